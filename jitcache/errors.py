@@ -114,6 +114,9 @@ class LaunchError(Error):
 class MemoryError(Error, builtins.MemoryError):
     """The device is out of memory."""
 
+    def __new__(cls, *args: object) -> MemoryError:
+        return Exception.__new__(cls, *args)  # The builtin's refuses this class, and tblib, which Dask uses, calls it.
+
 
 class RuntimeError(Error, builtins.RuntimeError):
     """The driver failed for a reason outside the program."""

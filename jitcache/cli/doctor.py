@@ -86,6 +86,7 @@ class _Examination:
             yield Finding("linker", "ok", f"{linker.name} at {linker.path}")
 
     def devices(self) -> Iterator[Finding]:
+        from ..runtime.api import bindings_advice
         from ..runtime.device import Device
 
         try:
@@ -96,6 +97,8 @@ class _Examination:
             yield Finding("driver", "note" if absent else "problem", "no GPU can be used", str(error))
             return
         yield Finding("driver", "ok", f"supports CUDA {self._driver}")
+        if advice := bindings_advice():
+            yield Finding("cuda-bindings", "note", "newer than the driver", advice)
         for index, device in enumerate(devices):
             self._gpu_archs.append("sm_{}{}".format(*device.compute_capability()))
             yield Finding(

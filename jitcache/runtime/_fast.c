@@ -17,7 +17,7 @@
 #endif
 
 enum { MAX_PARAMS = 128, MAX_BYTES = 4096, MAX_CONTEXTS = 8, MAX_TYPES = 256, MAX_DTYPES = 256 };
-enum { DL_CUDA = 2, DL_FLOAT = 2, DL_CODES = 32, STREAM_LEGACY = 1, ATTRIBUTE_DEVICE_POINTER = 3, NO_ELEMENT = 255 };
+enum { DL_CUDA = 2, DL_CODES = 32, STREAM_LEGACY = 1, ATTRIBUTE_DEVICE_POINTER = 3, NO_ELEMENT = 255 };
 enum { LAUNCH_COOPERATIVE = 2, LAUNCH_CLUSTER = 4 };
 
 /* What a parameter needs, and how a Python type is read. fastpath.py imports both sets. */
@@ -27,7 +27,8 @@ enum { LAUNCH_COOPERATIVE = 2, LAUNCH_CLUSTER = 4 };
     X(READ_CUPY) X(READ_GPUARRAY) X(READ_ALLOCATION) X(READ_STREAM)
 #define NAMES(X) X(block) X(grid) X(stream) X(shared) X(shared_size) X(time_kernel) X(cluster) X(cooperative) \
     X(data) X(ptr) X(device_id) X(dtype) X(_c_contiguous) X(gpudata) X(flags) X(forc) X(hasobject) X(isnative) \
-    X(names) X(is_neg) X(_call) X(_prepared_call) X(_prepared_async_call)
+    X(names) X(is_neg) X(_call) X(_prepared_call) X(_prepared_async_call) X(_last) X(untracked) X(torch) X(cupy) \
+    X(pycuda)
 #define ENUMERATE(name) name,
 #define DECLARE(name) static PyObject *name_##name;
 enum { NEEDS(ENUMERATE) };
@@ -38,7 +39,8 @@ NAMES(DECLARE)
 typedef struct {
     uint64_t elements; /* For a pointer or a struct, one bit for each element type that it takes. */
     uint32_t size;
-    uint16_t alignment;
+    uint8_t alignment;
+    uint8_t may_hold_address;
     uint8_t need;
     uint8_t check;
 } Slot;
@@ -66,12 +68,20 @@ typedef struct {
     PyObject *detail; /* A size, a flag, a capsule, a function, a base or a field's name, depending on `how`. */
     size_t size;
     const Exchange *exchange;
+    Py_ssize_t keys_index; /* Where torch keeps a tensor's lazy negation, if `negation` is not 0. */
+    unsigned long long negation;
 } Reader;
+
+/* libraries.StreamSource for torch or CuPy, from the first launch that finds the library imported. */
+typedef struct {
+    PyObject *source;
+    int started;
+} Library;
 
 typedef struct {
     unsigned long long context;
     void *function;
-    int device;
+    int device, is_primary;
 } Binding;
 
 typedef struct {
@@ -87,7 +97,7 @@ typedef struct {
     unsigned grid[3], block[3], shared, cluster[3];
     int cooperative, device;
     void *stream;
-    int stream_given, stream_known, stream_led;
+    int stream_given, stream_known, stream_led, has_raw_memory;
     const Reader *asked; /* The library whose current stream was read last. */
 } Call;
 
@@ -105,6 +115,7 @@ typedef struct {
 } LaunchConfig;
 
 static struct {
+    int (*current_context)(void **);
     int (*context_id)(void *, unsigned long long *);
     int (*launch)(void *, unsigned, unsigned, unsigned, unsigned, unsigned, unsigned, unsigned, void *, void **,
                   void **);
@@ -114,7 +125,8 @@ static struct {
 } driver;
 
 static int enabled;
-static PyObject *classify, *element_of, *dtype_elements;
+static PyObject *classify, *element_of, *dtype_elements, *stream_source, *allocations, *own_error, *modules;
+static Library torch, cupy;
 static uint8_t dlpack_elements[DL_CODES][32];
 static Reader readers[MAX_TYPES];
 static int reader_count;
@@ -126,16 +138,18 @@ static const Reader *learn(PyTypeObject *type)
 {
     if (structures.type && PyType_IsSubtype(type, structures.type))
         return &structures;
-    Reader reader = {type, 0, NULL, 0, NULL};
+    Reader reader = {.type = type};
     PyObject *answer = PyObject_CallOneArg(classify, (PyObject *)type);
     int known = answer && answer != Py_None && PyArg_ParseTuple(answer, "iO", &reader.how, &reader.detail);
     if (known && reader.how == READ_BYTES && PyType_Check(reader.detail)) {
-        structures = (Reader){(PyTypeObject *)Py_NewRef(reader.detail), READ_BYTES, NULL, 0, NULL};
+        structures = (Reader){.type = (PyTypeObject *)Py_NewRef(reader.detail), .how = READ_BYTES};
         Py_DECREF(answer);
         return &structures;
     }
     if (known && reader.how == READ_TENSOR) {
-        reader.exchange = PyCapsule_GetPointer(reader.detail, "dlpack_exchange_api");
+        PyObject *capsule;
+        if (PyArg_ParseTuple(reader.detail, "OnK", &capsule, &reader.keys_index, &reader.negation))
+            reader.exchange = PyCapsule_GetPointer(capsule, "dlpack_exchange_api");
         known = reader.exchange && reader.exchange->major == 1 && reader.exchange->describe;
     } else if (known && PyLong_Check(reader.detail)) {
         reader.size = PyLong_AsSize_t(reader.detail);
@@ -215,6 +229,50 @@ static int set_stream(Call *call, PyObject *value)
     return stream_of(value, &handle) && use_stream(call, handle);
 }
 
+static int use_stream_of_library(Call *call, PyObject *get)
+{
+    uint64_t handle;
+    PyObject *ordinal = PyLong_FromLong(call->device);
+    PyObject *stream = ordinal ? PyObject_CallOneArg(get, ordinal) : NULL;
+    int ok = stream && take_unsigned(PyLong_CheckExact(stream) ? Py_NewRef(stream) : PyObject_GetAttr(stream, name_ptr),
+                                     &handle);
+    Py_XDECREF(ordinal);
+    Py_XDECREF(stream);
+    return ok && use_stream(call, handle);
+}
+
+/* Uses a library's current stream, if the library is using CUDA. */
+static int follow_library(Call *call, Library *library, PyObject *name)
+{
+    if (!library->source) {
+        if (!PyDict_GetItem(modules, name))
+            return 1;
+        PyObject *source = PyObject_CallOneArg(stream_source, name);
+        if (!source || source == Py_None || library->source) {
+            Py_XDECREF(source);
+            return 0;
+        }
+        *library = (Library){source, PyTuple_GET_ITEM(source, 0) == Py_None};
+    }
+    if (!library->started) {
+        PyObject *started = PyObject_CallNoArgs(PyTuple_GET_ITEM(library->source, 0));
+        library->started = started == Py_True;
+        Py_XDECREF(started);
+        if (!library->started)
+            return started != NULL;
+    }
+    call->stream_led = 1;
+    return use_stream_of_library(call, PyTuple_GET_ITEM(library->source, 1));
+}
+
+/* Raw memory follows the libraries. If it could be jitcache's or PyCUDA's, the default stream must be ordered too. */
+static int follow_libraries(Call *call)
+{
+    if (call->stream || !follow_library(call, &torch, name_torch) || !follow_library(call, &cupy, name_cupy))
+        return 0;
+    return !call->stream || (!PySet_GET_SIZE(allocations) && !PyDict_GetItem(modules, name_pycuda));
+}
+
 /* Arrays */
 
 static int takes_element(const Slot *slot, uint64_t element)
@@ -262,8 +320,13 @@ static int64_t dense_count(const DLTensor *tensor)
     return count;
 }
 
-static int holds_its_values(PyObject *tensor)
+/* A tensor can be negated lazily, which DLPack does not say. */
+static int holds_its_values(const Reader *reader, PyObject *tensor)
 {
+    if (reader->negation) {
+        const uint64_t *object = *(const uint64_t **)((char *)tensor + sizeof(PyObject));
+        return !(object[reader->keys_index] & reader->negation);
+    }
     PyObject *negated = PyObject_CallMethodNoArgs(tensor, name_is_neg);
     int plain = negated == Py_False;
     Py_XDECREF(negated);
@@ -277,11 +340,7 @@ static int read_tensor(Call *call, const Slot *slot, const Reader *reader, PyObj
         return 0;
     *address = (uintptr_t)tensor.data + tensor.byte_offset;
     if (slot->check) {
-        int64_t count = dense_count(&tensor);
-        if (tensor.code >= DL_CODES || tensor.lanes != 1 || !count)
-            return 0;
-        /* z.conj().imag is negated lazily, which DLPack does not say. With more than one element it has gaps. */
-        if (count == 1 && tensor.code == DL_FLOAT && !holds_its_values(value))
+        if (tensor.code >= DL_CODES || tensor.lanes != 1 || !dense_count(&tensor) || !holds_its_values(reader, value))
             return 0;
         if (!takes_element(slot, dlpack_elements[tensor.code][tensor.bits / 8]))
             return 0;
@@ -296,7 +355,7 @@ static int read_tensor(Call *call, const Slot *slot, const Reader *reader, PyObj
 
 static int read_cupy(Call *call, const Slot *slot, const Reader *reader, PyObject *value, uint64_t *address)
 {
-    uint64_t device, handle;
+    uint64_t device;
     PyObject *memory = PyObject_GetAttr(value, name_data);
     int ok = memory && take_unsigned(PyObject_GetAttr(memory, name_ptr), address) &&
              take_unsigned(PyObject_GetAttr(memory, name_device_id), &device) && device == (uint64_t)call->device;
@@ -307,12 +366,7 @@ static int read_cupy(Call *call, const Slot *slot, const Reader *reader, PyObjec
         return 1;
     call->asked = reader;
     call->stream_led = 1;
-    PyObject *ordinal = PyLong_FromLong(call->device);
-    PyObject *stream = ordinal ? PyObject_CallOneArg(reader->detail, ordinal) : NULL;
-    ok = stream && take_unsigned(PyObject_GetAttr(stream, name_ptr), &handle) && use_stream(call, handle);
-    Py_XDECREF(ordinal);
-    Py_XDECREF(stream);
-    return ok;
+    return use_stream_of_library(call, reader->detail);
 }
 
 /* Memory whose owner names no device, so that the driver is asked whether it can be reached. */
@@ -339,14 +393,15 @@ static int read_gpuarray(Call *call, const Slot *slot, const Reader *reader, PyO
         ok = flags && field_is(flags, name_forc, Py_True) && takes_dtype(slot, value);
         Py_XDECREF(flags);
     }
-    if (!ok || reader->detail == Py_None)
+    if (!ok || reader->detail != Py_True) /* PyCUDA's has no stream. */
         return ok && use_default_stream(call);
     uint64_t handle;
-    PyObject *stream = PyObject_GetAttr(value, reader->detail);
+    PyObject *last = PyObject_GetAttr(value, name__last), *stream = last ? PyObject_GetAttr(last, name_stream) : NULL;
     if (stream == Py_None)
-        ok = use_default_stream(call);
+        ok = use_default_stream(call) && !(call->stream && PyObject_SetAttr(last, name_untracked, Py_True));
     else
         ok = stream && stream_of(stream, &handle) && use_stream(call, handle);
+    Py_XDECREF(last);
     Py_XDECREF(stream);
     return ok;
 }
@@ -433,7 +488,8 @@ static int put_numpy_number(const Slot *slot, const Reader *reader, PyObject *va
     if (slot->need == NEED_STRUCT)
         return 0;
     memcpy(&raw, (char *)value + sizeof(PyObject), reader->size);
-    if (reader->size == slot->size && (is_opaque(slot) || (reader->how != READ_FLOAT && !is_real(slot)))) {
+    int bit_for_bit = is_opaque(slot) || (reader->how != READ_FLOAT && !is_real(slot) && slot->need != NEED_BOOL);
+    if (reader->size == slot->size && bit_for_bit) {
         memcpy(out, &raw, 8);
         return 1;
     }
@@ -472,7 +528,7 @@ static int put_record(const Slot *slot, const Reader *reader, PyObject *value, v
 }
 
 /* `out` has room for the slot's size, rounded up to 16 bytes. */
-static inline int convert(Call *call, const Slot *slot, PyObject *value, void *out)
+static inline int convert(Call *call, const Slot *slot, PyObject *value, void *out, int *is_array)
 {
     if (PyLong_CheckExact(value) || (PyBool_Check(value) && slot->need != NEED_POINTER)) {
         int overflow;
@@ -496,6 +552,7 @@ static inline int convert(Call *call, const Slot *slot, PyObject *value, void *o
     case READ_RECORD:
         return slot->need == NEED_STRUCT && put_record(slot, reader, value, out);
     default:
+        *is_array = 1;
         return (slot->need == NEED_POINTER || (slot->need == NEED_UNKNOWN && slot->size == 8)) &&
                read_array(call, slot, reader, value, out);
     }
@@ -544,14 +601,19 @@ static int enqueue(const Call *call, void *function, void **params)
 static int launch(Launcher *self, int prepared, Call *call, PyObject *const *args, Py_ssize_t count)
 {
     unsigned long long context;
-    void *function = NULL;
+    void *handle, *function = NULL;
+    int is_primary = 0;
     PyObject *plan = self->plans[prepared];
-    if (!plan || PyBytes_GET_SIZE(plan) != count * (Py_ssize_t)sizeof(Slot) || driver.context_id(NULL, &context))
+    if (!plan || PyBytes_GET_SIZE(plan) != count * (Py_ssize_t)sizeof(Slot))
+        return 0;
+    /* With no context, asking for the id would fail, and compute-sanitizer counts that as an error. */
+    if (driver.current_context(&handle) || !handle || driver.context_id(NULL, &context))
         return 0;
     for (unsigned i = 0; i < MAX_CONTEXTS && !function; i++) {
         if (self->bindings[i].context == context) {
             function = self->bindings[i].function;
             call->device = self->bindings[i].device;
+            is_primary = self->bindings[i].is_primary;
         }
     }
     if (!function)
@@ -564,11 +626,16 @@ static int launch(Launcher *self, int prepared, Call *call, PyObject *const *arg
     Py_INCREF(plan); /* Reading an argument can run Python, and another thread can then call prepare(). */
     for (Py_ssize_t i = 0; ok && i < count; i++) {
         params[i] = next;
-        ok = convert(call, &slots[i], args[i], next);
+        int is_array = 0;
+        ok = convert(call, &slots[i], args[i], next, &is_array);
+        if (ok && !is_array)
+            call->has_raw_memory |= slots[i].may_hold_address || (slots[i].need == NEED_POINTER && *next);
         next += (slots[i].size + 15) / 16 * 2;
     }
     Py_DECREF(plan);
     if (!ok)
+        return 0;
+    if (call->has_raw_memory && is_primary && !call->stream_given && !call->stream_led && !follow_libraries(call))
         return 0;
 
     if (call->stream) {
@@ -584,13 +651,26 @@ static int launch(Launcher *self, int prepared, Call *call, PyObject *const *arg
     return status == 0;
 }
 
+/* Clears the current error if it only says that an argument is unfit, which Python will then explain.
+ *
+ * Such an error is jitcache's own, or comes straight from C and so has no traceback. Any other was raised by Python
+ * code that ran meanwhile, such as a signal handler, and must reach the caller.
+ */
+static int clear_argument_error(void)
+{
+    PyObject *type, *value, *traceback;
+    PyErr_Fetch(&type, &value, &traceback);
+    int unfit = PyErr_GivenExceptionMatches(type, traceback ? own_error : PyExc_Exception);
+    PyErr_Restore(type, value, traceback);
+    if (unfit)
+        PyErr_Clear();
+    return unfit;
+}
+
 static PyObject *hand_back(PyObject *self, PyObject *name, PyObject *const *args, Py_ssize_t count, PyObject *keywords)
 {
-    if (PyErr_Occurred()) {
-        if (!PyErr_ExceptionMatches(PyExc_Exception))
-            return NULL; /* KeyboardInterrupt */
-        PyErr_Clear();
-    }
+    if (PyErr_Occurred() && !clear_argument_error())
+        return NULL;
     PyObject *method = PyObject_GetAttr(self, name);
     PyObject *result = method ? PyObject_Vectorcall(method, args, count, keywords) : NULL;
     Py_XDECREF(method);
@@ -671,13 +751,13 @@ static PyObject *bind(PyObject *object, PyObject *args)
 {
     Launcher *self = (Launcher *)object;
     unsigned long long context, function;
-    int device;
-    if (!PyArg_ParseTuple(args, "KKi", &context, &function, &device))
+    int device, is_primary;
+    if (!PyArg_ParseTuple(args, "KKip", &context, &function, &device, &is_primary))
         return NULL;
     for (unsigned i = 0; i < MAX_CONTEXTS; i++)
         if (self->bindings[i].function && self->bindings[i].context == context)
             Py_RETURN_NONE;
-    self->bindings[self->bound++ % MAX_CONTEXTS] = (Binding){context, (void *)(uintptr_t)function, device};
+    self->bindings[self->bound++ % MAX_CONTEXTS] = (Binding){context, (void *)(uintptr_t)function, device, is_primary};
     Py_RETURN_NONE;
 }
 
@@ -725,10 +805,11 @@ static PyTypeObject LauncherType = {
 
 static PyObject *enable(PyObject *Py_UNUSED(module), PyObject *args)
 {
-    unsigned long long entries[5];
-    PyObject *new_classify, *new_element_of, *table, *key, *value;
-    if (!PyArg_ParseTuple(args, "(KKKKK)OOO!", &entries[0], &entries[1], &entries[2], &entries[3], &entries[4],
-                          &new_classify, &new_element_of, &PyDict_Type, &table))
+    unsigned long long entries[6];
+    PyObject *new_classify, *new_element_of, *table, *new_source, *new_allocations, *new_error, *key, *value;
+    if (!PyArg_ParseTuple(args, "(KKKKKK)OOO!OO!O", &entries[0], &entries[1], &entries[2], &entries[3], &entries[4],
+                          &entries[5], &new_classify, &new_element_of, &PyDict_Type, &table, &new_source, &PySet_Type,
+                          &new_allocations, &new_error))
         return NULL;
     memset(dlpack_elements, NO_ELEMENT, sizeof dlpack_elements);
     for (Py_ssize_t position = 0; PyDict_Next(table, &position, &key, &value);) {
@@ -742,6 +823,11 @@ static PyObject *enable(PyObject *Py_UNUSED(module), PyObject *args)
     *(void **)&driver.is_capturing = (void *)(uintptr_t)entries[2];
     *(void **)&driver.pointer_attribute = (void *)(uintptr_t)entries[3];
     *(void **)&driver.launch_ex = (void *)(uintptr_t)entries[4];
+    *(void **)&driver.current_context = (void *)(uintptr_t)entries[5];
+    Py_XSETREF(modules, Py_NewRef(PyImport_GetModuleDict()));
+    Py_XSETREF(stream_source, Py_NewRef(new_source));
+    Py_XSETREF(allocations, Py_NewRef(new_allocations));
+    Py_XSETREF(own_error, Py_NewRef(new_error));
     Py_XSETREF(classify, Py_NewRef(new_classify));
     Py_XSETREF(element_of, Py_NewRef(new_element_of));
     enabled = PY_LITTLE_ENDIAN && sizeof(void *) == 8;

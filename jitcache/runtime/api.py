@@ -6,23 +6,25 @@ import os
 from collections.abc import Callable
 from typing import Any
 
-from .. import errors
+from .. import errors, log
 
-__all__ = ["attempt", "bindings", "call", "error", "healthy", "init", "version_text"]
+__all__ = ["attempt", "bindings", "bindings_advice", "call", "error", "healthy", "init", "version_text"]
 
 INVALID_VALUE = 1
 OUT_OF_MEMORY = 2
 NOT_FOUND = 500
 NOT_READY = 600
+#: The flag for an event that only orders work.
+DISABLE_TIMING = 2
 
 _OLDEST_DRIVER = 12000
 # After one of these, every later call in the process fails.
-_FATAL = frozenset({214, 220, 700, 702, 710, 714, 715, 716, 717, 718, 719, 721})
+FATAL = frozenset({214, 220, 226, 700, 702, 710, 714, 715, 716, 717, 718, 719, 721, 810, 911})
 _KINDS: dict[int, type[errors.Error]] = {
     OUT_OF_MEMORY: errors.MemoryError,
     **dict.fromkeys((34, 35, 36, 100, 209, 221, 222, 223, 803, 804), errors.ToolchainError),
     **dict.fromkeys((46, 304, 802, 999), errors.RuntimeError),
-    **dict.fromkeys((701, 703, 720, 912, *_FATAL), errors.LaunchError),
+    **dict.fromkeys((701, 703, 720, 912, *FATAL), errors.LaunchError),
 }
 _FORKED = (
     "CUDA cannot be used in a process that was forked after its parent had started CUDA. "
@@ -77,14 +79,29 @@ def init(flags: int = 0) -> None:
         raise error(int(status), "starting CUDA")
     if driver.cuDriverGetVersion()[1] < _OLDEST_DRIVER:
         raise _too_old(f"jitcache needs CUDA {version_text(_OLDEST_DRIVER)} or later")
+    if advice := bindings_advice():
+        log.warn(advice)
     _started = True
+
+
+def bindings_advice() -> str:
+    """What to install if cuda-bindings is of a later major version than the driver. Otherwise nothing."""
+    driver = bindings()
+    version = driver.cuDriverGetVersion()[1]
+    if not _OLDEST_DRIVER // 1000 <= version // 1000 < driver.CUDA_VERSION // 1000:
+        return ""
+    return (
+        f"cuda-bindings {version_text(driver.CUDA_VERSION)} is newer than the driver, which supports CUDA "
+        f"{version_text(version)}. Run pip install 'cuda-bindings=={version // 1000}.*', or install jitcache with its "
+        f"cuda{version // 1000} extra, and compile with a CUDA {version // 1000} toolkit."
+    )
 
 
 def _too_old(need: str) -> errors.ToolchainError:
     driver = bindings()
     return errors.ToolchainError(
         f"{need}, but the driver supports CUDA {version_text(driver.cuDriverGetVersion()[1])} "
-        f"(cuda-bindings is {version_text(driver.CUDA_VERSION)}). Update the NVIDIA driver."
+        f"(cuda-bindings is {version_text(driver.CUDA_VERSION)}). Update the NVIDIA driver. {bindings_advice()}".strip()
     )
 
 
@@ -121,8 +138,10 @@ def error(status: int, doing: str, advice: str = "") -> errors.Error:
         text = f"{text} ({code.name})"
     except (RuntimeError, ValueError):
         text = f"error {status}"
-    if status in _FATAL:
+    if status in FATAL:
         _failed, advice = True, _RESTART
+    elif status in (35, 36):  # The driver is too old for the caller.
+        advice = advice or bindings_advice()
     made = _KINDS.get(status, errors.LogicError)(f"{doing} failed: {text}. {advice or _ADVICE.get(status, '')}".strip())
     made.code = status
     return made

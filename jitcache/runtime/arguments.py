@@ -12,11 +12,11 @@ from .. import log
 from ..config import settings
 from ..errors import ArgumentError, ArgumentWarning, Error
 from ..signature import Kernel, Param
-from .arrays import View, family, view_of
+from .arrays import View, family, read_steadily, view_of
 from .copies import host_array
 from .elements import name_of, pointee
 from .memory import device_pointer
-from .scalars import Refusal, address_in, encode
+from .scalars import Refusal, address_in, encode, may_hold_address
 
 __all__ = ["Arguments"]
 
@@ -42,6 +42,8 @@ class Arguments:
         #: `In` and `Out` objects by position. Their bytes are filled in once they have device memory.
         self.handlers: dict[int, Any] = {}
         self.data: list[bytes] = []
+        #: Whether an address or a struct's bytes may point to memory of which nothing else is known.
+        self.has_raw_memory = False
         for index, (param, value) in enumerate(zip(kernel.params, values, strict=True)):
             try:
                 self.data.append(self._convert(index, param, value))
@@ -51,6 +53,7 @@ class Arguments:
     def _convert(self, index: int, param: Param, value: Any) -> bytes:
         if param.kind == "pointer":
             address = address_in(value)
+            self.has_raw_memory |= bool(address)
             if address is None:
                 address = self._array(index, param, value)
             if address is None:
@@ -59,31 +62,28 @@ class Arguments:
         if param.kind == "unknown" and param.size == 8 and not _by_value(value):
             address = 0 if value is None else self._array(index, param, value)
             if address is None and type(value).__name__ == "CUdeviceptr":
-                address = int(value)
+                address, self.has_raw_memory = int(value), True
             if address is not None:
                 return address.to_bytes(8, "little")
+        self.has_raw_memory |= may_hold_address(param)
         return encode(param, value)
 
     def _array(self, index: int, param: Param, value: Any) -> int | None:
         if isinstance(value, _NOT_ARRAYS):
             return None
         handler = hasattr(type(value), "get_device_alloc")
-        try:
-            if handler:
-                host = host_array(value.array, writable=hasattr(value, "post_call"))
-                view: View | None = View(0, name_of(host.dtype))
-            else:
-                view = view_of(value)
-        except Exception as problem:  # Each library has errors of its own for an array that it cannot export.
-            if isinstance(problem, Error) and problem.code is not None:
-                raise
-            raise Refusal("an array whose memory can be used", f"Reading it failed: {problem}") from problem
+        view = read_steadily(lambda: _host_view(value) if handler else view_of(value))
+        if isinstance(view, Exception):
+            if isinstance(view, Error) and view.code is not None:
+                raise view
+            raise Refusal("an array whose memory can be used", f"Reading it failed: {view}") from view
         if view is None:
             return None
         if handler:
             self.handlers[index] = value
         else:
             self.views.append(view)
+            self.has_raw_memory |= view.is_bare
         if not self._check:
             return view.pointer
         try:
@@ -119,6 +119,11 @@ class Arguments:
         return f"{text} {refusal.fix.rstrip('.')}." if refusal.fix else text
 
 
+def _host_view(handler: Any) -> View:
+    """Describe the array of an `In`, `Out` or `InOut`, which has no device memory yet."""
+    return View(0, name_of(host_array(handler.array, writable=hasattr(handler, "post_call")).dtype))
+
+
 def _by_value(value: Any) -> bool:
     """For a parameter of unknown type: whether this is a host array that stands for a struct, as in PyCUDA."""
     return isinstance(value, np.ndarray) and value.nbytes == 8 and device_pointer(value.ctypes.data) is None
@@ -134,6 +139,11 @@ def _check_layout(param: Param, view: View) -> None:
         raise Refusal("a C-contiguous array", "This view is strided or transposed, so pass a contiguous copy")
     if view.readonly and param.kind == "pointer" and not param.const:
         raise Refusal("a writable array", "This one is read-only: if the kernel only reads it, declare it const")
+    if view.is_copy and param.kind == "pointer" and not param.const:
+        raise Refusal(
+            "an array that is not copied",
+            "This one's library exports a copy, so writes would be lost. If the kernel only reads it, declare it const",
+        )
     if rule and view.nbytes != 0 and view.pointer % rule.alignment:
         raise Refusal(f"an address that is a multiple of {rule.alignment}", f"This view starts at {view.pointer:#x}")
 
@@ -152,10 +162,7 @@ def _describe(value: Any) -> str:
         return f"the {name} {shown}"
     dtype = getattr(value, "dtype", None)
     if dtype is None and family(kind) == "other":
-        try:
-            view = view_of(value)
-        except Exception:  # The message is about something else.
-            view = None
-        dtype = view and view.element
+        view = read_steadily(lambda: view_of(value))  # If that fails, the message is about something else.
+        dtype = view.element if isinstance(view, View) else None
     text = f"{'an' if name[0] in 'AEIOUaeiou' else 'a'} {name}"
     return text if dtype is None else f"{text} of {str(dtype).removeprefix('torch.')}"

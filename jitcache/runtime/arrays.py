@@ -2,23 +2,25 @@
 
 from __future__ import annotations
 
-import contextlib
 import functools
 import math
 import operator
 import sys
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
 from . import dlpack
 from .context import Context, current
 from .elements import DLPACK, name_of
-from .memory import DeviceAllocation, PointerHolderBase
+from .libraries import current_stream
+from .memory import DeviceAllocation, PointerHolderBase, is_pinned, pointer_device
 from .stream import LEGACY, handle_of
 
-__all__ = ["View", "context_for", "family", "is_dense", "view_of"]
+__all__ = ["View", "context_for", "family", "is_dense", "read_steadily", "view_of"]
+
+T = TypeVar("T")
 
 _DLPACK_NAMES = {code: name for name, code in DLPACK.items()}
 
@@ -43,6 +45,19 @@ class View(NamedTuple):
     borrowed: object = None
     #: Why its memory does not hold its values, if so.
     flaw: str | None = None
+    #: The GPU that `stream` belongs to, where that is known.
+    stream_device: int | None = None
+    #: Its library exported a copy, so what is written to it is lost.
+    is_copy: bool = False
+    #: Nothing says which library it comes from, as with a raw address.
+    is_bare: bool = False
+    #: A `GPUArray`'s record of its work, while `stream` is None and so no event orders it.
+    last_work: Any = None
+
+    def note_work_on(self, stream: int) -> None:
+        """Tell a `GPUArray` of work that its `stream` does not cover."""
+        if stream and self.last_work:
+            self.last_work.untracked = True
 
 
 def is_dense(shape: Sequence[int], strides: Sequence[int] | None, itemsize: int) -> bool:
@@ -58,17 +73,14 @@ def is_dense(shape: Sequence[int], strides: Sequence[int] | None, itemsize: int)
 
 def _numpy(array: Any) -> View:
     pointer, readonly = array.__array_interface__["data"]
-    return View(pointer, name_of(array.dtype), array.nbytes, array.flags.c_contiguous, readonly)
+    return View(pointer, name_of(array.dtype), array.nbytes, array.flags.c_contiguous, readonly, borrowed=array)
 
 
 def _torch(tensor: Any) -> View:
     torch = sys.modules["torch"]
     device = tensor.device.index if tensor.is_cuda else None
-    stream = None
-    if device is not None or torch.cuda.is_initialized():
-        index = torch.cuda.current_device() if device is None else device
-        quick = getattr(torch._C, "_cuda_getCurrentRawStream", None)
-        stream = handle_of(quick(index) if quick else torch.cuda.current_stream(index).cuda_stream)
+    home = torch.cuda.current_device() if device is None and torch.cuda.is_initialized() else device
+    stream = None if home is None else current_stream("torch", home)
     lazy = tensor.is_conj() or tensor.is_neg()
     return View(
         tensor.data_ptr(),
@@ -78,21 +90,42 @@ def _torch(tensor: Any) -> View:
         device=device,
         stream=stream,
         leads=stream is not None,
+        stream_device=home,
+        borrowed=tensor if device is None else None,  # torch reuses pinned memory at once, whatever its streams do.
         flaw="is conjugated or negated only lazily. Pass tensor.resolve_conj().resolve_neg()" if lazy else None,
     )
 
 
+def _cupy_memory(memory: Any) -> View:
+    device = memory.device_id if memory.device_id >= 0 else None  # System memory has none.
+    return View(memory.ptr, stream=current_stream("cupy", memory.device_id), leads=True, stream_device=device)
+
+
 def _cupy(array: Any) -> View:
-    stream = handle_of(sys.modules["cupy"].cuda.get_current_stream().ptr)
     data, contiguous = array.data, array.flags.c_contiguous
-    return View(data.ptr, name_of(array.dtype), array.nbytes, contiguous, False, data.device_id, stream, True)
+    return View(
+        data.ptr,
+        name_of(array.dtype),
+        array.nbytes,
+        contiguous,
+        device=data.device_id,
+        stream=current_stream("cupy", data.device_id),
+        leads=True,
+        stream_device=data.device_id if data.device_id >= 0 else None,
+    )
 
 
 def _gpuarray(array: Any) -> View:
     pointer = 0 if array.gpudata is None else int(array.gpudata)
-    stream = getattr(array, "stream", None)
-    stream = None if stream is None else handle_of(stream)
-    return View(pointer, name_of(array.dtype), array.nbytes, array.flags.forc, stream=stream)
+    described = (pointer, name_of(array.dtype), array.nbytes, array.flags.forc)
+    if (stream := getattr(array, "stream", None)) is None:
+        return View(*described, last_work=getattr(array, "_last", None))
+    return View(*described, stream=handle_of(stream), stream_device=getattr(array, "_device", None))
+
+
+def _buffer(buffer: Any) -> View:
+    pointer = int(buffer.handle)
+    return View(pointer, None, buffer.size, borrowed=buffer if is_pinned(pointer) else None)
 
 
 def _interface(array: Any, interface: dict[str, Any]) -> View:
@@ -111,6 +144,7 @@ def _interface(array: Any, interface: dict[str, Any]) -> View:
         bool(readonly),
         stream=None if stream is None else handle_of(stream),
         leads=stream is not None,
+        stream_device=None if stream is None else pointer_device(operator.index(pointer or 0)),
         flaw=None if interface.get("mask") is None else "has a mask, which a kernel would not see. Pass its data",
     )
 
@@ -123,21 +157,30 @@ def _dlpack(array: Any) -> View:
         capsule = array.__dlpack__(stream=stream, max_version=(1, 0))
     except TypeError:
         capsule = array.__dlpack__(stream=stream)
-    tensor, readonly = dlpack.open_capsule(capsule)
+    tensor, flags = dlpack.open_capsule(capsule)
     shape = tensor.shape[: tensor.ndim]
     return View(
         tensor.data + tensor.byte_offset,
         _DLPACK_NAMES.get((tensor.code, tensor.bits), f"DLPack type {tensor.code} of {tensor.bits} bits"),
         math.prod(shape) * tensor.bits * tensor.lanes // 8,
         is_dense(shape, tensor.strides[: tensor.ndim] if tensor.strides else None, 1),
-        readonly,
+        bool(flags & dlpack.READ_ONLY),
         device=tensor.device_id if tensor.device_type == dlpack.CUDA else None,
+        stream_device=tensor.device_id if tensor.device_type == dlpack.CUDA else None,
+        is_copy=bool(flags & dlpack.IS_COPIED),
         stream=0 if on_gpu else None,
         borrowed=capsule,
     )
 
 
 def _other(value: Any) -> View | None:
+    view = _by_protocol(value)
+    if view and view.borrowed is None and is_pinned(view.pointer):
+        return view._replace(borrowed=value)
+    return view
+
+
+def _by_protocol(value: Any) -> View | None:
     interface = getattr(value, "__cuda_array_interface__", None)
     if interface is not None:
         return _interface(value, interface)
@@ -146,7 +189,8 @@ def _other(value: Any) -> View | None:
     if hasattr(value, "data_ptr"):
         dtype = str(getattr(value, "dtype", "")).rpartition(".")[2]
         contiguous = value.is_contiguous() if hasattr(value, "is_contiguous") else True
-        return View(operator.index(value.data_ptr()), dtype if dtype in DLPACK else None, None, contiguous)
+        element = dtype if dtype in DLPACK else None
+        return View(operator.index(value.data_ptr()), element, None, contiguous, is_bare=True)
     if hasattr(value, "gpudata"):
         return View(int(value.gpudata))
     return None
@@ -156,17 +200,18 @@ _READERS: dict[str, Callable[[Any], View | None]] = {
     "numpy": _numpy,
     "torch": _torch,
     "cupy": _cupy,
+    "cupy memory": _cupy_memory,
     "gpuarray": _gpuarray,
     "jax": lambda array: _dlpack(array)._replace(readonly=True),
     "allocation": lambda memory: View(int(memory), None, getattr(memory, "nbytes", None)),
-    "buffer": lambda buffer: View(int(buffer.handle), None, buffer.size),
+    "buffer": _buffer,
     "other": _other,
 }
 _FAMILIES = {
     ("numpy", "ndarray"): "numpy",
     ("torch", "Tensor"): "torch",
     ("cupy", "ndarray"): "cupy",
-    ("cupy", "MemoryPointer"): "allocation",
+    ("cupy", "MemoryPointer"): "cupy memory",
     ("jitcache", "GPUArray"): "gpuarray",
     ("pycuda", "GPUArray"): "gpuarray",
     ("pycuda", "DeviceAllocation"): "allocation",
@@ -194,6 +239,22 @@ def view_of(value: object) -> View | None:
     return _READERS[family(kind)](value)
 
 
+def read_steadily(read: Callable[[], T]) -> T | Exception:
+    """The result of reading an array, or the error that its library gives, which can be of any type.
+
+    An error that does not come again was not the array's. It may be a signal handler's, so it is raised.
+    """
+    try:
+        return read()
+    except Exception as first:
+        try:
+            read()
+        except Exception as second:
+            if type(second) is type(first):
+                return first
+        raise
+
+
 def context_for(values: Sequence[Any]) -> Context:
     """The current context. A thread that has none gets the primary one of the first value that names a GPU."""
     return Context.get_current() or current(_device_of(values))
@@ -203,8 +264,7 @@ def _device_of(values: Sequence[Any]) -> int | None:
     for value in values:
         if isinstance(value, DeviceAllocation):
             return value.context.device.ordinal
-        with contextlib.suppress(Exception):  # A bad array gets its own error later.
-            kind, ordinal = value.__dlpack_device__()
-            if kind == dlpack.CUDA:
-                return int(ordinal)
+        place = read_steadily(value.__dlpack_device__) if hasattr(value, "__dlpack_device__") else None
+        if isinstance(place, tuple) and place[0] == dlpack.CUDA:  # A bad array gets its own error later.
+            return int(place[1])
     return None

@@ -13,6 +13,7 @@ from typing import Any, NoReturn
 from ..errors import ArgumentError, Error, LogicError, UnsupportedError
 from . import api
 from .device import Device, default_ordinal, fixed_attribute
+from .libraries import current_streams
 
 __all__ = [
     "Context",
@@ -22,7 +23,9 @@ __all__ = [
     "current_arch",
     "driver_version",
     "is_alive",
+    "is_capturing_here",
     "primary",
+    "relaxed_capture",
     "synchronize_if_used",
 ]
 
@@ -31,6 +34,8 @@ _known: weakref.WeakValueDictionary[int, Context] = weakref.WeakValueDictionary(
 # The contexts that we did not create, by handle. One that we created lives while something uses it.
 _borrowed: dict[int, Context] = {}
 _lock = threading.RLock()
+# The statuses of kernels that failed unnoticed, in contexts that have been destroyed.
+_unreported: list[int] = []
 
 
 class _Pushed(threading.local):
@@ -56,10 +61,10 @@ class Context:
 
     @staticmethod
     def get_current() -> Context | None:
-        status, identity = api.attempt("cuCtxGetId", 0)
-        if status:
-            if int(api.call("cuCtxGetCurrent")) and status not in (201, 709):  # Invalid, or destroyed.
-                raise api.error(status, "cuCtxGetId")
+        status, identity = _current_id()
+        if status not in (0, 201, 709):  # Invalid, or destroyed.
+            raise api.error(status, "cuCtxGetId")
+        if identity is None:
             return None
         context = _known.get(identity) or _adopt(identity)
         while context._postponed:
@@ -93,8 +98,11 @@ class Context:
 
     @staticmethod
     def synchronize() -> None:
-        current()
+        from .lifetimes import release_finished
+
+        context = current()
         api.call("cuCtxSynchronize")
+        release_finished(context)
 
     @staticmethod
     def get_device() -> Device:
@@ -152,11 +160,11 @@ class Context:
 
         Another library may have destroyed a context of its own, and then even pushing the handle can crash.
         """
-        if api.attempt("cuCtxGetId", 0) == (0, self.id):
+        if _current_id() == (0, self.id):
             yield True
         elif self.alive and (self.is_primary or self._destroy) and not api.attempt("cuCtxPushCurrent", self.handle)[0]:
             try:
-                yield api.attempt("cuCtxGetId", 0) == (0, self.id)
+                yield _current_id() == (0, self.id)
             finally:
                 api.attempt("cuCtxPopCurrent")
         else:
@@ -173,6 +181,18 @@ class Context:
 
     def __repr__(self) -> str:
         return f"<{'primary ' * self.is_primary}Context {self.handle:#x} on device {self.device.ordinal}>"
+
+
+def _current_id() -> tuple[int, int | None]:
+    """The driver's status, and the id of the current context if there is one.
+
+    With no context, `cuCtxGetId` would fail, and compute-sanitizer counts each call that fails as an error.
+    """
+    status, handle = api.attempt("cuCtxGetCurrent")
+    if status or not int(handle):
+        return status, None
+    status, identity = api.attempt("cuCtxGetId", 0)
+    return status, None if status else identity
 
 
 def _peer_handle(peer: object) -> int:
@@ -210,13 +230,21 @@ def _release(identity: int, function: str, handle: int) -> None:
                 context._postponed.append((function, handle))
 
 
-def _release_now(function: str, handle: int) -> None:
-    # The garbage collector can strike during a graph capture, which only the relaxed mode lets survive.
+@contextlib.contextmanager
+def relaxed_capture() -> Iterator[None]:
+    """Let this thread make calls that would otherwise break a graph capture in progress on any thread."""
     relaxed = api.bindings().CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED
     status, mode = api.attempt("cuThreadExchangeStreamCaptureMode", relaxed)
-    api.attempt(function, handle)
-    if not status:
-        api.attempt("cuThreadExchangeStreamCaptureMode", mode)
+    try:
+        yield
+    finally:
+        if not status:
+            api.attempt("cuThreadExchangeStreamCaptureMode", mode)
+
+
+def _release_now(function: str, handle: int) -> None:
+    with relaxed_capture():  # The garbage collector can strike during a capture.
+        api.attempt(function, handle)
 
 
 def _register(handle: int, identity: int, ordinal: int, is_primary: bool) -> Context:
@@ -248,10 +276,20 @@ def create(device: Device, flags: int) -> Context:
     handle = int(api.call("cuCtxCreate", *no_params, int(flags), device.ordinal))
     context = _register(handle, api.call("cuCtxGetId", handle), device.ordinal, False)
     del _borrowed[handle]
-    context._destroy = weakref.finalize(context, lambda: api.healthy() and api.attempt("cuCtxDestroy", handle))
+    context._destroy = weakref.finalize(context, _destroy, handle)
     context._destroy.atexit = False
     _pushed.contexts.append(context)
     return context
+
+
+def _destroy(handle: int) -> None:
+    if not api.healthy():
+        return
+    if not api.attempt("cuCtxPushCurrent", handle)[0]:  # A kernel's failure would vanish with its context.
+        if (status := api.attempt("cuCtxSynchronize")[0]) in api.FATAL:
+            _unreported.append(status)
+        api.attempt("cuCtxPopCurrent")
+    api.attempt("cuCtxDestroy", handle)
 
 
 def current(ordinal: int | None = None) -> Context:
@@ -265,8 +303,8 @@ def current(ordinal: int | None = None) -> Context:
 
 def current_arch() -> tuple[int, int]:
     """The compute capability of the current context's device, else of the default device. Creates no context."""
-    status, device = api.attempt("cuCtxGetDevice")
-    ordinal = default_ordinal() if status else int(device)
+    status, device = api.attempt("cuCtxGetDevice") if int(api.call("cuCtxGetCurrent")) else (0, None)
+    ordinal = default_ordinal() if status or device is None else int(device)
     return fixed_attribute(ordinal, "COMPUTE_CAPABILITY_MAJOR"), fixed_attribute(ordinal, "COMPUTE_CAPABILITY_MINOR")
 
 
@@ -287,23 +325,34 @@ def synchronize_if_used() -> None:
         contexts = [context for context in _known.values() if context.has_modules]
     for context in contexts:
         with context._visit() as inside:
-            if inside and not _capturing():
+            if inside and not is_capturing_here(context.device.ordinal):
                 api.call("cuCtxSynchronize")
 
 
-def _capturing() -> bool:
-    torch, cupy = sys.modules.get("torch"), sys.modules.get("cupy")
-    return bool(
-        api.attempt("cuStreamIsCapturing", 0)[0] == 906  # A blocking stream is capturing.
-        or (torch and torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing())
-        or (cupy and api.attempt("cuStreamIsCapturing", cupy.cuda.get_current_stream().ptr)[1])
-    )
+def is_capturing_here(device: int) -> bool:
+    """Whether a blocking stream, or the current stream of torch or CuPy, is capturing a graph."""
+    answers = (api.attempt("cuStreamIsCapturing", stream) for stream in dict.fromkeys([*current_streams(device), 0]))
+    # The default stream answers with the status 906 while a blocking stream captures.
+    return any(status == 906 or (not status and capturing) for status, capturing in answers)
+
+
+def _exit_with_failure() -> None:
+    """Make the process's status 1, once Python has run its other exit handlers and closed its files."""
+    import ctypes
+
+    libc = ctypes.CDLL(None)
+    for function, argument in ((libc._exit, 1), (libc.fflush, 0)):  # They are called in reverse order.
+        libc["__cxa_atexit"](function, ctypes.c_void_p(argument), None)
 
 
 @atexit.register
 def _finish() -> None:
-    """A program that ends right after a launch still gets the kernel's output, or hears of its failure."""
+    """A program that ends right after a launch still gets the kernel's output, or fails if the kernel did."""
     try:
+        if _unreported and api.healthy():
+            raise api.error(_unreported[0], "cuCtxSynchronize")
         synchronize_if_used()
     except Error as problem:
         print(f"jitcache: at exit, {problem}", file=sys.stderr)
+        if problem.code in api.FATAL:
+            _exit_with_failure()

@@ -10,9 +10,12 @@ import numpy as np
 from ..errors import ArgumentError, LogicError, UsageError
 from . import api
 from .arrays import View, context_for, view_of
-from .memory import DeviceAllocation, count_of, mem_alloc
+from .context import current
+from .lifetimes import keep_forever, keep_until_done, release_finished
+from .memory import DeviceAllocation, count_of, is_pinned, mem_alloc
+from .ordering import Ordering
 from .scalars import Refusal, address_in
-from .stream import handle_of, is_capturing, order
+from .stream import handle_of
 
 __all__ = [
     "from_device",
@@ -72,9 +75,15 @@ def _device(memory: Any, nbytes: int, role: str) -> View:
         raise UsageError(f"{role} is not contiguous")
     if view.readonly and role == "dest":
         raise UsageError("dest is read-only")
+    if view.is_copy and role == "dest":
+        raise UsageError("dest's library exports a copy of it, so what is written would be lost")
     if view.nbytes is not None and nbytes > view.nbytes:
         raise LogicError(f"{nbytes:,} bytes would overrun {role}, which holds {view.nbytes:,}")
     return view
+
+
+def _host(array: np.ndarray[Any, Any]) -> View:
+    return View(array.ctypes.data, borrowed=array)
 
 
 def _run(function: str, nbytes: int, *args: int | View) -> None:
@@ -83,27 +92,34 @@ def _run(function: str, nbytes: int, *args: int | View) -> None:
         return
     numbers = [arg.pointer if isinstance(arg, View) else arg for arg in args]
     stream = numbers[-1] if function.endswith("Async") else 0
-    theirs = {arg.stream for arg in args if isinstance(arg, View) and arg.stream is not None} - {stream}
-    # A graph cannot depend on work outside it.
-    others = [other for other in sorted(theirs) if is_capturing(other) == is_capturing(stream)]
-    for other in others:
-        order(other, stream)
+    context, views = current(), [arg for arg in args if isinstance(arg, View)]
+    theirs = [(view.stream, view.stream_device) for view in views if view.stream is not None]
+    ordering = Ordering(stream, context.device.ordinal, theirs)
+    ordering.before()
     status, _ = api.attempt(function, *numbers)
     if status:
         advice = f"Check that the device memory is allocated and aligned, and holds {nbytes:,} bytes."
         raise api.error(status, function, advice if status == api.INVALID_VALUE else "")
-    for other in others:
-        order(stream, other)
+    ordering.after()
+    for view in views:
+        view.note_work_on(stream)
+    if function.endswith("Async"):  # Ordinary host memory has been read or written by now.
+        borrowed = [view.borrowed for view in views if view.borrowed is not None]
+        if ordering.capturing:
+            keep_forever(borrowed)
+        elif any(view.borrowed is not None and (view.device is not None or is_pinned(view.pointer)) for view in views):
+            release_finished(context)
+            keep_until_done(context, stream, borrowed)
 
 
 def _htod(function: str, dest: Any, src: Any, *stream: int) -> None:
     host = host_array(src)
-    _run(function, host.nbytes, _device(dest, host.nbytes, "dest"), host.ctypes.data, host.nbytes, *stream)
+    _run(function, host.nbytes, _device(dest, host.nbytes, "dest"), _host(host), host.nbytes, *stream)
 
 
 def _dtoh(function: str, dest: Any, src: Any, *stream: int) -> None:
     host = host_array(dest, writable=True)
-    _run(function, host.nbytes, host.ctypes.data, _device(src, host.nbytes, "src"), host.nbytes, *stream)
+    _run(function, host.nbytes, _host(host), _device(src, host.nbytes, "src"), host.nbytes, *stream)
 
 
 def _dtod(function: str, dest: Any, src: Any, size: int, *stream: int) -> None:

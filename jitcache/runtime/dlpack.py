@@ -5,12 +5,13 @@ from __future__ import annotations
 import ctypes
 from typing import Any
 
-__all__ = ["CUDA", "Tensor", "open_capsule"]
+__all__ = ["CUDA", "IS_COPIED", "READ_ONLY", "Tensor", "add_flags", "open_capsule"]
 
 #: The device type of ordinary CUDA memory.
 CUDA = 2
 
-_READ_ONLY = 1
+#: The flags of a versioned capsule.
+READ_ONLY, IS_COPIED = 1, 2
 
 
 class Tensor(ctypes.Structure):
@@ -47,12 +48,18 @@ _pointer = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)
 )
 
 
-def open_capsule(capsule: Any) -> tuple[Tensor, bool]:
-    """The tensor inside a capsule, and whether it is read-only. It is valid while the capsule is kept."""
+def open_capsule(capsule: Any) -> tuple[Tensor, int]:
+    """The tensor inside a capsule, and its flags. The tensor is valid while the capsule is kept."""
     name = _name(capsule)
     if name == b"dltensor":
-        return Tensor.from_address(_pointer(capsule, name)), False
+        return Tensor.from_address(_pointer(capsule, name)), 0
     managed = _Versioned.from_address(_pointer(capsule, b"dltensor_versioned"))
     if managed.major != 1:
         raise BufferError(f"it uses DLPack {managed.major}.{managed.minor}, and only version 1 is known")
-    return managed.tensor, bool(managed.flags & _READ_ONLY)
+    return managed.tensor, managed.flags
+
+
+def add_flags(capsule: Any, flags: int) -> None:
+    """Set flags in a capsule, if it is of the versioned kind, which has them."""
+    if (name := _name(capsule)) == b"dltensor_versioned":
+        _Versioned.from_address(_pointer(capsule, name)).flags |= flags

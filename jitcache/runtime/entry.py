@@ -42,6 +42,8 @@ class Entry:
         self._max_block = [fixed_attribute(device, f"MAX_BLOCK_DIM_{axis}") for axis in "XYZ"]
         self._max_grid = [fixed_attribute(device, f"MAX_GRID_DIM_{axis}") for axis in "XYZ"]
         self._last_checked: tuple[Dims, Dims] | None = None
+        if fixed_attribute(device, "CLUSTER_LAUNCH"):
+            self._allow_cluster(self._required_cluster())
 
     def attribute(self, name: str) -> int:
         return int(api.call("cuFuncGetAttribute", _attribute(name), self.handle))
@@ -96,6 +98,13 @@ class Entry:
             raise self._error("this device has no clusters; they need compute capability 9.0")
         if min(cluster) < 1 or any(size % step for size, step in zip(grid, cluster, strict=True)):
             raise self._error(f"the grid {grid} counts blocks, so it must be a multiple of the cluster {cluster}")
+        self._allow_cluster(cluster)
+
+    def _required_cluster(self) -> tuple[int, ...]:
+        """The kernel's `__cluster_dims__`, or zeros."""
+        return tuple(self.attribute(f"REQUIRED_CLUSTER_{side}") for side in ("WIDTH", "HEIGHT", "DEPTH"))
+
+    def _allow_cluster(self, cluster: tuple[int, ...]) -> None:
         if math.prod(cluster) > _PORTABLE_CLUSTER:
             api.call("cuFuncSetAttribute", self.handle, _attribute("NON_PORTABLE_CLUSTER_SIZE_ALLOWED"), 1)
 
@@ -109,11 +118,11 @@ class Entry:
             most = count * self.blocks_per_multiprocessor(math.prod(block), shared)
             return f"A cooperative grid must be resident all at once: {most} such blocks fit, not {math.prod(grid)}."
         if status in (api.INVALID_VALUE, 912):
-            fixed = tuple(self.attribute(f"REQUIRED_CLUSTER_{side}") for side in ("WIDTH", "HEIGHT", "DEPTH"))
-            if any(fixed):
+            fixed = self._required_cluster()
+            if any(fixed) and (cluster or any(size % (step or 1) for size, step in zip(grid, fixed, strict=True))):
                 return f"The kernel is compiled for clusters of {fixed}, and the grid {grid} must be a multiple."
-            if cluster:
-                return f"A cluster of {math.prod(cluster)} blocks may be too large: {_PORTABLE_CLUSTER} always fit."
+            if blocks := math.prod(cluster or fixed):
+                return f"A cluster of {blocks} blocks may be too large: {_PORTABLE_CLUSTER} always fit."
         return ""
 
     def _error(self, problem: str) -> LaunchError:

@@ -12,10 +12,12 @@ from typing import Any
 import numpy as np
 
 from ..config import settings
+from ..errors import Error
 from ..signature import Param
-from . import _fast, api
+from . import _fast, api, libraries, memory
 from .arrays import family
 from .elements import DLPACK, name_of, pointee
+from .scalars import may_hold_address
 
 __all__ = ["plan"]
 
@@ -25,9 +27,12 @@ _ENTRY_POINTS = (
     b"cuStreamIsCapturing",
     b"cuPointerGetAttribute",
     b"cuLaunchKernelEx",
+    b"cuCtxGetCurrent",
 )
 _ELEMENTS = {name: index for index, name in enumerate(DLPACK)}
 _OTHER_ELEMENT = 63
+#: The size of torch's `TensorImpl`, in words.
+_TENSOR_WORDS = 22
 _NEEDS = {
     "signed": _fast.NEED_SIGNED,
     "unsigned": _fast.NEED_UNSIGNED,
@@ -63,7 +68,8 @@ def _slot(param: Param, check: bool) -> bytes:
     elements = (1 << 64) - 1
     if rule and (by_value or not rule.any_data):
         elements = sum(1 << _ELEMENTS[name] for name in rule.accepted if name in _ELEMENTS)
-    return struct.pack("=QIHBB", elements, param.size, rule.alignment if rule else 1, need, check)
+    alignment = rule.alignment if rule else 1
+    return struct.pack("=QIBBBB", elements, param.size, alignment, may_hold_address(param), need, check)
 
 
 @functools.cache
@@ -74,13 +80,42 @@ def _enable() -> None:
     # DLPack does not say whether a complex tensor is lazily conjugated, so those go to Python.
     tensor_elements = {DLPACK[name]: index for name, index in _ELEMENTS.items() if "complex" not in name}
     if all(entry_points):
-        _fast.enable(entry_points, _classify, _element_of, tensor_elements)
+        _fast.enable(
+            entry_points, _classify, _element_of, tensor_elements, libraries.stream_source, memory.allocations, Error
+        )
     if hasattr(os, "register_at_fork"):
         os.register_at_fork(after_in_child=_fast.disable)
 
 
 def _element_of(dtype: Any) -> int:
     return _ELEMENTS.get(name_of(dtype), _OTHER_ELEMENT)
+
+
+@functools.cache
+def _negation_bit() -> tuple[int, int]:
+    """The index of the word of a tensor's C++ object that says it is lazily negated, and the bit. Zeros if unknown.
+
+    DLPack does not report negation, and calling `is_neg()` would add 2% to a launch for each tensor. The place is
+    found by comparing two tensors with what torch says of them. If they disagree, the compiled path calls `is_neg()`.
+    """
+    torch = sys.modules["torch"]
+    try:
+        plain = torch.empty(1, device="cpu")
+        tensors = (plain, torch._neg_view(plain))
+        keys = [torch._C._dispatch_keys(tensor).raw_repr() for tensor in tensors]
+        objects = [tensor._cdata for tensor in tensors]
+    except (AttributeError, RuntimeError, TypeError):
+        return 0, 0
+
+    def word(address: int) -> int:
+        return ctypes.c_uint64.from_address(address).value
+
+    bit = keys[1] & ~keys[0]
+    if bit.bit_count() == 1 and [word(id(tensor) + object.__basicsize__) for tensor in tensors] == objects:
+        for index in range(_TENSOR_WORDS):
+            if [word(address + 8 * index) for address in objects] == keys:
+                return index, bit
+    return 0, 0
 
 
 @functools.lru_cache(maxsize=256)
@@ -97,11 +132,11 @@ def _classify(kind: Any) -> tuple[int, object] | None:
     library, name, group = kind.__module__.partition(".")[0], kind.__name__, family(kind)
     if library == group == "torch" and name in ("Tensor", "Parameter"):
         exchange = getattr(kind, "__dlpack_c_exchange_api__", None)
-        return (_fast.READ_TENSOR, exchange) if type(exchange).__name__ == "PyCapsule" else None
+        return (_fast.READ_TENSOR, (exchange, *_negation_bit())) if type(exchange).__name__ == "PyCapsule" else None
     if library == group == "cupy":
         return _fast.READ_CUPY, sys.modules["cupy"].cuda.get_current_stream
     if library in ("jitcache", "pycuda") and group == "gpuarray":
-        return _fast.READ_GPUARRAY, "stream" if library == "jitcache" else None
+        return _fast.READ_GPUARRAY, library == "jitcache"
     if library in ("jitcache", "pycuda") and name in ("DeviceAllocation", "PooledDeviceAllocation"):
         return _fast.READ_ALLOCATION, None
     if library in _STREAM_FIELDS and name in ("Stream", "ExternalStream"):

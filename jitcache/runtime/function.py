@@ -108,7 +108,6 @@ class Function(Launcher):
         self.kernel = kernel
         self._check = bool(check)
         self.arg_format: str | None = None
-        self._prepared: Kernel | None = None
 
     @property
     def check(self) -> bool:
@@ -141,8 +140,8 @@ class Function(Launcher):
         if texrefs:
             raise UnsupportedError(NO_TEXTURE_REFERENCES)
         text = format_of(arg_types)
-        self._prepared, self.arg_format = apply_format(self.kernel, text), text
-        self._forget_prepared()
+        self._set_prepared(apply_format(self.kernel, text))
+        self.arg_format = text
         return self
 
     def _launch_prepared(

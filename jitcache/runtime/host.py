@@ -11,7 +11,7 @@ from ..errors import ArgumentError, LogicError, UsageError
 from . import api
 from .context import Resource, current
 from .copies import host_array
-from .memory import count_of
+from .memory import count_of, track
 from .stream import handle_of
 
 __all__ = [
@@ -81,6 +81,7 @@ class _Owned(HostPointer, Resource):
     def __init__(self, address: int, release: str, base: object = None) -> None:
         super().__init__(address, base)
         self._own(address, release)
+        track(self)
 
     def free(self) -> None:
         """Give the memory back now. Arrays over it must not be used afterwards."""

@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-import collections
 import ctypes
-import threading
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
@@ -13,22 +11,18 @@ from ..signature import Kernel
 from . import api
 from .arguments import Arguments
 from .arrays import context_for
-from .context import is_alive
 from .entry import Dims, dims
-from .memory import count_of
-from .stream import DISABLE_TIMING, Event, handle_of, is_capturing, order
+from .libraries import current_streams
+from .lifetimes import keep_forever, keep_until_done, release_finished
+from .memory import count_of, owns_memory
+from .ordering import Ordering, order
+from .stream import Event, handle_of, is_capturing
 from .unsupported import NO_TEXTURE_REFERENCES
 
 if TYPE_CHECKING:
     from .function import Function
 
 __all__ = ["Launch"]
-
-# What captured graphs use. A graph can be replayed at any time, and nothing tells us when it is gone.
-_captured: dict[int, object] = {}
-# By context, the arrays that running kernels use, each with an event that follows its kernel.
-_in_use: dict[int, collections.deque[tuple[Event, object]]] = {}
-_in_use_lock = threading.Lock()
 
 
 class Launch:
@@ -69,20 +63,34 @@ class Launch:
         self._arguments = Arguments(kernel, args, self.entry.device, function.check)
         self.entry.check(self._grid, self._block, self._shared, self._cluster)
 
-        views = self._arguments.views
-        if stream is None:
-            self.stream = next((view.stream or 0 for view in views if view.leads), 0)
-            others = {view.stream or 0 for view in views}
-        else:
-            self.stream = handle_of(stream)
-            others = {view.stream for view in views if view.stream is not None}
-        self._others = sorted(others - {self.stream})
-        self.capturing = is_capturing(self.stream)
-        if self.capturing:
-            if self._arguments.handlers:
-                raise UsageError(f"{kernel.name}: In, Out and InOut cannot be captured in a graph. Pass device arrays.")
-            # A graph cannot depend on work outside it.
-            self._others = [other for other in self._others if is_capturing(other)]
+        self._ordering = self._choose_stream(stream)
+        self.stream, self.capturing = self._ordering.stream, self._ordering.capturing
+        if self._ordering.escapes_capture:
+            raise UsageError(
+                f"{kernel.name}: an array's stream is capturing a graph, which the default stream cannot join. "
+                "Leave out stream=, or pass the capturing stream."
+            )
+        if self.capturing and self._arguments.handlers:
+            raise UsageError(f"{kernel.name}: In, Out and InOut cannot be captured in a graph. Pass device arrays.")
+
+    def _choose_stream(self, given: Any) -> Ordering:
+        """Pick the launch's stream, and the other streams that it must be ordered with."""
+        device, views = self.entry.device, self._arguments.views
+        others = [(view.stream, view.stream_device) for view in views if view.stream is not None]
+        if given is not None:
+            return Ordering(handle_of(given), device, others)
+        leaders = [view.stream or 0 for view in views if view.leads and view.stream_device in (None, device)]
+        uses_default = any(view.stream is None and not view.is_bare for view in views)
+        if not leaders and self._arguments.has_raw_memory and self.context.is_primary:
+            current = current_streams(device)
+            others += [(stream, None) for stream in current]
+            leaders = list(filter(None, current))
+            uses_default = uses_default or owns_memory()
+        if uses_default:
+            others.append((0, None))
+        if len(set(leaders)) > 1:
+            leaders = list(filter(is_capturing, leaders)) or leaders
+        return Ordering(leaders[0] if leaders else 0, device, others)
 
     def run(self) -> None:
         self.before()
@@ -104,36 +112,30 @@ class Launch:
             handler.pre_call(self._given_stream)
         if arguments.handlers and self.stream:
             order(0, self.stream)  # A copy from pageable memory can return before it has arrived.
-        for other in self._others:
-            order(other, self.stream)
+        self._ordering.before()
+        if not self.capturing:  # Now, since freeing device memory after the launch would wait for this kernel.
+            release_finished(self.context)
 
     def after(self, copy_back: bool = True) -> None:
         """Make the arrays' own streams wait for the kernel, and copy host arrays out."""
         arguments = self._arguments
-        for other in self._others:
-            order(self.stream, other)
-        self._keep([view.borrowed for view in arguments.views if view.borrowed is not None])
+        self._ordering.after()
+        for view in arguments.views:
+            view.note_work_on(self.stream)
+        borrowed = [view.borrowed for view in arguments.views if view.borrowed is not None]
         outputs = [handler for handler in arguments.handlers.values() if hasattr(handler, "post_call")]
-        if outputs and copy_back and 0 not in self._grid:
+        if self.capturing:
+            keep_forever([self._module, *borrowed])
+        elif outputs and copy_back and 0 not in self._grid:
             api.call("cuStreamSynchronize", self.stream)
             for handler in outputs:
                 handler.post_call(self._given_stream)
-        elif arguments.handlers and self.stream:
-            order(self.stream, 0)  # A handler that is used again is copied into the same memory, on that stream.
-
-    def _keep(self, borrowed: list[object]) -> None:
-        if self.capturing:
-            _captured.update((id(item), item) for item in (self._module, *borrowed))
-        elif borrowed or _in_use:
-            with _in_use_lock:
-                # Only this context's events are safe to query: another library may have destroyed any other.
-                waiting = _in_use.setdefault(self.context.id, collections.deque())
-                while waiting and waiting[0][0].query():
-                    waiting.popleft()
-                if borrowed:
-                    waiting.append((Event(DISABLE_TIMING).record(self.stream), borrowed))
-                for identity in [key for key, held in _in_use.items() if not held or not is_alive(key)]:
-                    del _in_use[identity]
+        else:
+            # Freeing a handler's device memory would wait for the kernel, so that is kept too.
+            borrowed += [handler.get_device_alloc() for handler in arguments.handlers.values()]
+            keep_until_done(self.context, self.stream, borrowed)
+            if arguments.handlers and self.stream:
+                order(self.stream, 0)  # A handler that is used again is copied into the same memory, on that stream.
 
     def enqueue(self) -> None:
         """Hand the kernel to the driver. An empty grid has nothing to run."""

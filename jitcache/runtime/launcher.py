@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import threading
 from typing import TYPE_CHECKING, Any
 
 from ..signature import Kernel
@@ -33,10 +34,14 @@ except ImportError:
 #: Whether the compiled path was built.
 COMPILED = _Base.__name__ != _Plain.__name__
 
+_installing = threading.RLock()
+
 
 class Launcher(_Base):
     #: For plain calls and for prepared ones, the context for which the compiled path was last set up.
     _ready: tuple[int | None, int | None] = (None, None)
+    #: The kernel as `prepare` last described it.
+    _prepared: Kernel | None = None
 
     def _remember(self, launch: Launch, kernel: Kernel, check: bool, *, prepared: bool) -> None:
         """Let the compiled path take later calls in this launch's context."""
@@ -44,11 +49,17 @@ class Launcher(_Base):
         if COMPILED and self._ready[prepared] != context:
             from .fastpath import plan
 
-            self._plan(prepared, plan(kernel.params, check))
-            self._bind(context, launch.entry.handle, launch.entry.device)
-            self._ready = (self._ready[0], context) if prepared else (context, self._ready[1])
+            slots = plan(kernel.params, check)
+            with _installing:
+                if prepared and kernel is not self._prepared:  # prepare() was called while this call was under way.
+                    return
+                self._plan(prepared, slots)
+                self._bind(context, launch.entry.handle, launch.entry.device, launch.context.is_primary)
+                self._ready = (self._ready[0], context) if prepared else (context, self._ready[1])
 
-    def _forget_prepared(self) -> None:
-        if COMPILED:
-            self._plan(True, None)
-            self._ready = (self._ready[0], None)
+    def _set_prepared(self, kernel: Kernel) -> None:
+        with _installing:
+            self._prepared = kernel
+            if COMPILED:
+                self._plan(True, None)
+                self._ready = (self._ready[0], None)

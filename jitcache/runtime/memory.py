@@ -2,24 +2,47 @@
 
 from __future__ import annotations
 
+import functools
 import operator
+import sys
+import weakref
 from typing import Any, NoReturn
 
 from ..errors import ArgumentError, LogicError, UnsupportedError, UsageError
 from . import api
 from .context import Resource, current
+from .device import Device
+from .lifetimes import release_finished
 
 __all__ = [
     "DeviceAllocation",
     "PointerHolderBase",
     "count_of",
     "device_pointer",
+    "is_pinned",
     "mem_alloc",
     "mem_alloc_like",
     "mem_alloc_pitch",
     "mem_get_address_range",
     "mem_get_info",
+    "owns_memory",
+    "pointer_device",
+    "track",
 ]
+
+#: A weak reference to each living allocation of ours. The compiled launch path reads its size.
+allocations: set[weakref.ref[Any]] = set()
+_device_count = functools.cache(Device.count)
+
+
+def track(allocation: object) -> None:
+    """Count an allocation in `owns_memory` for as long as it lives."""
+    allocations.add(weakref.ref(allocation, allocations.discard))
+
+
+def owns_memory() -> bool:
+    """Whether an address could be of jitcache's or PyCUDA's memory, which is worked on in the default stream."""
+    return bool(allocations) or "pycuda" in sys.modules
 
 
 class PointerHolderBase:
@@ -48,6 +71,7 @@ class DeviceAllocation(Resource, PointerHolderBase):
         self._pointer: int | None = pointer
         self.nbytes = nbytes
         self._own(pointer, "cuMemFree")
+        track(self)
 
     def get_pointer(self) -> int:
         if self._pointer is None:
@@ -83,12 +107,14 @@ def count_of(value: Any, what: str) -> int:
 def mem_alloc(bytes: int) -> DeviceAllocation:
     """Allocate device memory. No bytes give the null pointer."""
     nbytes = count_of(bytes, "the size")
-    current()
+    context = current()
     status, pointer = api.attempt("cuMemAlloc", nbytes) if nbytes else (0, 0)
     if status == api.OUT_OF_MEMORY:
         import gc
 
-        gc.collect()  # Allocations may be waiting in reference cycles.
+        api.attempt("cuCtxSynchronize")  # Allocations may be waiting for their kernels, or in reference cycles.
+        release_finished(context)
+        gc.collect()
         status, pointer = api.attempt("cuMemAlloc", nbytes)
     if status:
         advice = (
@@ -124,10 +150,27 @@ def mem_get_address_range(ptr: Any) -> tuple[int, int]:
     return int(base), size
 
 
+def _pointer_attribute(name: str, address: int) -> int:
+    """An attribute of any address, or 0. Unlike the call for one attribute, this does not fail on ordinary memory."""
+    attribute = getattr(api.bindings().CUpointer_attribute, f"CU_POINTER_ATTRIBUTE_{name}")
+    status, values = api.attempt("cuPointerGetAttributes", 1, [attribute], address)
+    if status not in (0, api.INVALID_VALUE, 201):  # The last is for memory of a context that this one cannot see.
+        raise api.error(status, "cuPointerGetAttributes")
+    return 0 if status else int(values[0])
+
+
 def device_pointer(address: int) -> int | None:
     """The address at which kernels of the current context see this memory, or None if they cannot reach it."""
-    attribute = api.bindings().CUpointer_attribute.CU_POINTER_ATTRIBUTE_DEVICE_POINTER
-    status, pointer = api.attempt("cuPointerGetAttribute", attribute, address)
-    if status not in (0, api.INVALID_VALUE, 201):  # The last is for memory of a context that this one cannot see.
-        raise api.error(status, "cuPointerGetAttribute")
-    return None if status else int(pointer)
+    return _pointer_attribute("DEVICE_POINTER", address) or None
+
+
+def is_pinned(address: int) -> bool:
+    """Whether this is host memory that the device reads and writes in place."""
+    return _pointer_attribute("MEMORY_TYPE", address) == 1
+
+
+def pointer_device(address: int) -> int | None:
+    """Which of several GPUs holds this memory. None if it is the host's or managed, or if there is only one GPU."""
+    if _device_count() == 1 or _pointer_attribute("MEMORY_TYPE", address) != 2:
+        return None
+    return None if _pointer_attribute("IS_MANAGED", address) else _pointer_attribute("DEVICE_ORDINAL", address)

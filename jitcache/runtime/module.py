@@ -67,6 +67,8 @@ def _refusal(status: int, artifact: Artifact, log: str) -> Error:
             f"Either the binary{maker} is damaged, or it is not for this {arch} device and its driver, which supports "
             f"CUDA {cuda}. Build it again with a toolkit no newer than that, or update the driver."
         )
+    if status in (200, 222, 300):
+        advice = f"{advice} {api.bindings_advice()}".strip()
     return api.error(status, f"loading the {artifact.target}", f"{advice}\n{log}".strip())
 
 

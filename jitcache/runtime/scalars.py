@@ -16,7 +16,7 @@ from .context import current
 from .elements import name_of, pointee
 from .memory import device_pointer
 
-__all__ = ["Refusal", "address_in", "encode", "raw_bytes"]
+__all__ = ["Refusal", "address_in", "encode", "may_hold_address", "raw_bytes"]
 
 _CTYPES = (ctypes.Structure, ctypes.Union, ctypes.Array, ctypes._SimpleCData)
 _FLOAT_FORMATS = {2: "=e", 4: "=f", 8: "=d"}
@@ -40,6 +40,11 @@ def encode(param: Param, value: Any) -> bytes:
     if type(value) not in (int, float):
         value = _unwrap(value)
     return _float(param, value) if param.kind == "float" else _integer(param, value)
+
+
+def may_hold_address(param: Param) -> bool:
+    """Whether the bytes of this by-value parameter could include a pointer."""
+    return param.size >= 8 and (param.kind == "unknown" or (param.kind == "struct" and not pointee(param.type)))
 
 
 def _unwrap(value: Any) -> Any:
@@ -86,7 +91,7 @@ def _bfloat16(number: float) -> bytes:
 def _integer(param: Param, value: Any) -> bytes:
     if isinstance(value, np.timedelta64):  # NumPy counts it among the integers.
         raise Refusal("an integer")
-    if isinstance(value, np.integer) and value.itemsize == param.size:
+    if isinstance(value, np.integer) and value.itemsize == param.size and param.kind != "bool":
         return value.tobytes()
     if isinstance(value, (int, np.integer, np.bool_)) or _is_handle(value):
         number = int(value)
@@ -107,7 +112,7 @@ def _integer(param: Param, value: Any) -> bytes:
 def _is_memory(value: object) -> bool:
     """Whether this is an allocation, whose `__index__` is its address."""
     kind: type = type(value)
-    return family(kind) == "allocation" or hasattr(kind, "get_device_pointer")
+    return family(kind) in ("allocation", "cupy memory") or hasattr(kind, "get_device_pointer")
 
 
 def _is_handle(value: object) -> bool:

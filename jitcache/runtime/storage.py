@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple, NoReturn
 
 import numpy as np
@@ -13,11 +13,13 @@ from .. import log
 from ..errors import ArgumentError, UnsupportedError, UsageError
 from . import copies, dlpack
 from .arrays import is_dense
-from .context import current
+from .context import Context, current, is_capturing_here
 from .elements import DLPACK
 from .host import Array, HostPointer, layout, pagelocked_empty
+from .libraries import current_streams
 from .memory import mem_alloc
-from .stream import LEGACY, handle_of, order
+from .ordering import order
+from .stream import LEGACY, handle_of
 from .unsupported import NO_TEXTURE_REFERENCES, USE_CUPY
 
 __all__ = ["GPUArray"]
@@ -38,6 +40,8 @@ class _LastWork:
     """The stream of the last asynchronous work on some memory. An array shares one with all its views."""
 
     stream: Any = None
+    #: Whether a launch or a copy used it on another stream, with no event to order that work.
+    untracked = False
 
 
 class GPUArray:
@@ -83,7 +87,7 @@ class GPUArray:
     def _set_stream(self, stream: Any) -> None:
         self._last.stream = stream
 
-    stream = property(operator.attrgetter("_last.stream"), _set_stream)  # The compiled path reads it on each launch.
+    stream = property(operator.attrgetter("_last.stream"), _set_stream)
 
     @property
     def ptr(self) -> int:
@@ -236,8 +240,25 @@ class GPUArray:
             raise UsageError("only a GPUArray of one element has a truth value")
         return bool(self.get())
 
+    def _hand_over(self, streams: Iterable[int]) -> None:
+        """Make these streams wait for all pending work on this array."""
+        if self._last.untracked and not is_capturing_here(self._device):
+            Context.synchronize()  # The streams of that work are not known, and may have been destroyed.
+            self._last.untracked = False
+        for theirs in streams:
+            for ours in {0, handle_of(self.stream)} - {theirs}:
+                order(ours, theirs)
+
     @property
     def __cuda_array_interface__(self) -> dict[str, Any]:
+        stream = None if self.stream is None else handle_of(self.stream) or LEGACY
+        context = current(self._device)
+        # During a capture, a consumer that waited for the default stream would break it.
+        if not is_capturing_here(self._device):
+            # torch ignores the field, so its current stream is made to wait here.
+            libraries = current_streams(self._device) if context.is_primary else []
+            self._hand_over({handle_of(self.stream), *libraries})
+            stream = stream or LEGACY
         return {
             "version": 3,
             "data": (self.ptr, False),
@@ -245,7 +266,7 @@ class GPUArray:
             "strides": self.strides,
             "typestr": self.dtype.str,
             "descr": self.dtype.descr,
-            "stream": None if self.stream is None else handle_of(self.stream) or LEGACY,
+            "stream": stream,
         }
 
     def __dlpack_device__(self) -> tuple[int, int]:
@@ -257,13 +278,14 @@ class GPUArray:
         if dl_device is not None and tuple(dl_device) != self.__dlpack_device__():
             raise BufferError("a GPUArray can be exported only to its own device. Use get() for a copy on the host")
         if copy:
-            return self.copy().__dlpack__(stream=stream, max_version=max_version)
+            capsule = self.copy().__dlpack__(stream=stream, max_version=max_version)
+            dlpack.add_flags(capsule, dlpack.IS_COPIED)
+            return capsule
         if self.dtype.name not in DLPACK or not self.dtype.isnative:
             raise BufferError(f"DLPack has no type for {self.dtype}")
         if stream != -1:
             current(self._device)
-            for ours in {0, handle_of(self.stream)} - {handle_of(stream)}:
-                order(ours, handle_of(stream))
+            self._hand_over([handle_of(stream)])
         # NumPy makes the capsule, with a deleter that is safe on any thread. Then it is pointed at the device.
         carrier = np.dtype("c16" if self.itemsize == 16 else f"u{self.itemsize}")
         try:

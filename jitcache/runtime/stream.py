@@ -7,13 +7,13 @@ from typing import Any
 
 from ..errors import ArgumentError
 from . import api
-from .context import Resource, current
+from .context import Context, Resource, current
+from .lifetimes import release_finished
 
-__all__ = ["Event", "Stream", "handle_of", "is_capturing", "order"]
+__all__ = ["Event", "Stream", "handle_of", "is_capturing"]
 
 #: The explicit name of the default stream, which the array protocols use in place of 0.
 LEGACY = 1
-DISABLE_TIMING = 2
 
 
 def handle_of(stream: Any) -> int:
@@ -50,16 +50,6 @@ def is_capturing(handle: int) -> bool:
     return bool(handle and api.call("cuStreamIsCapturing", handle))
 
 
-def order(first: int, then: int) -> None:
-    """Make later work on the stream `then` wait for the work that is now on `first`."""
-    event = api.call("cuEventCreate", DISABLE_TIMING)
-    try:
-        api.call("cuEventRecord", event, first)
-        api.call("cuStreamWaitEvent", then, event, 0)
-    finally:
-        api.attempt("cuEventDestroy", event)
-
-
 def _done(query: str, handle: int) -> bool:
     status, _ = api.attempt(query, handle)
     if status not in (0, api.NOT_READY):
@@ -77,6 +67,8 @@ class Stream(Resource):
 
     def synchronize(self) -> None:
         api.call("cuStreamSynchronize", self.handle)
+        if context := Context.get_current():
+            release_finished(context)
 
     def is_done(self) -> bool:
         return _done("cuStreamQuery", self.handle)

@@ -86,6 +86,7 @@ def test_arrays_that_are_refused():
         (Tensor("complex64", conj=True), "resolve_conj"),
         (Tensor(shape=(1,), strides=(2,), neg=True), "resolve_neg"),
         (Tensor(shape=(), strides=(), neg=True), "resolve_neg"),
+        (Tensor(neg=True), "resolve_neg"),
         (Tensor(offset=4), "a multiple of 16"),
         (np.zeros(4, "f"), r"pinned or managed memory.*In\(\)"),
         (OnlyDLPack(np.zeros(4, "f")), "pinned or managed memory"),

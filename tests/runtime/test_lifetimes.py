@@ -7,7 +7,9 @@ import pickle
 import subprocess
 import sys
 import threading
+import warnings
 
+import numpy as np
 import pytest
 import standin
 from standin import libraries
@@ -232,11 +234,43 @@ del things[0][:4]
 """
 
 
-def test_a_fault_is_reported_once():
-    caught = standin.run(FAULTY + "try: driver.Context.synchronize()\nexcept LaunchError as e: print(e)", fault=700)
-    assert (caught.stdout.count("must restart"), caught.stderr) == (1, "")
-    unseen = standin.run(FAULTY, fault=700)
-    assert unseen.stderr.count("\n") == unseen.stderr.count("must restart") == 1
+@pytest.mark.parametrize("fault", [700, 226, 810, 911])
+def test_a_fault_is_reported_once(fault):
+    caught = standin.run(FAULTY + "try: driver.Context.synchronize()\nexcept LaunchError as e: print(e)", fault=fault)
+    assert (caught.stdout.count("must restart"), caught.stderr, caught.returncode) == (1, "", 0)
+    unseen = standin.run(FAULTY, fault=fault)
+    assert unseen.stderr.count("\n") == unseen.stderr.count("must restart") == unseen.returncode == 1
+
+
+@pytest.mark.parametrize("ending", ["", "context.pop()", "context.detach()"])
+def test_a_fault_at_exit_fails_the_process_and_loses_no_output(ending, tmp_path):
+    start = "import atexit, sys\natexit.register(print, 'handler')\nfile = open(sys.argv[1], 'w'); file.write('data')\n"
+    start += "from jitcache import driver\ncontext = driver.Device(0).make_context()"
+    result = standin.run(start + FAULTY + ending, tmp_path / "file", fault=700)
+    assert (result.returncode, result.stdout, (tmp_path / "file").read_text()) == (1, "handler\n", "data")
+
+
+@standin.isolated
+def test_a_right_program_makes_no_call_that_fails():
+    take = jitcache.SourceModule("__global__ void k(long long *x) {}").get_function("k")
+    take(np.array(0x1234), block=1)
+    with concurrent.futures.ThreadPoolExecutor(1) as pool:
+        pool.submit(take, None, block=1).result()
+    driver.Context.pop()
+    context.synchronize_if_used()
+    assert kinds("failure", "launch") == ["launch"] * 2
+
+
+@standin.isolated
+def test_bindings_that_are_newer_than_the_driver_are_named():
+    from cuda.bindings.driver import CUDA_VERSION
+
+    standin.configure(driver=12080, refuse=200)
+    with warnings.catch_warnings(record=True) as heard, pytest.raises(LogicError) as caught:
+        warnings.simplefilter("always")
+        module().load()
+    said = [str(caught.value), *(str(warning.message) for warning in heard)]
+    assert sum("pip install 'cuda-bindings==12.*'" in text for text in said) == (2 if CUDA_VERSION >= 13000 else 0)
 
 
 @standin.isolated

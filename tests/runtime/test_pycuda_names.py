@@ -134,7 +134,7 @@ def test_gpuarray_refuses():
 def test_gpuarray_exports():
     stream, array = driver.Stream(), gpuarray.empty((2, 3), "f", order="F")
     fields = {"version": 3, "data": (array.ptr, False), "shape": (2, 3), "strides": (4, 8), "typestr": "<f4"}
-    assert array.__cuda_array_interface__.items() >= {**fields, "stream": None}.items()
+    assert array.__cuda_array_interface__.items() >= {**fields, "stream": 1}.items()
     array.set_async(np.zeros((2, 3), "f"), stream)
     assert array.__cuda_array_interface__["stream"] == stream.handle
     standin.calls()

@@ -12,7 +12,9 @@ import weakref
 import numpy as np
 import pytest
 import standin
+from standin import libraries
 from standin.kernels import TYPES, BothPaths, address, module
+from standin.libraries import Tensor, ndarray
 
 import jitcache
 from jitcache import ArgumentError, driver, gpuarray
@@ -121,6 +123,8 @@ def test_values_that_are_refused():
         ("u64", -1, "an integer from 0"),
         ("u64", np.int32(-1), "an integer from 0"),
         ("bool", 2, "an integer from 0 to 1"),
+        ("bool", np.uint8(2), "an integer from 0 to 1"),
+        ("bool", np.int8(-1), "an integer from 0 to 1"),
         ("floats", 1.0, "a device array"),
         ("floats", True, "a device array"),
         ("floats", np.int32(4), "a device array"),
@@ -174,11 +178,20 @@ def test_the_paths_agree_on_every_type_and_value():
         np.zeros(2, ">f4"),
         gpuarray.zeros(4, "f"),
     ]
-    takers = [BothPaths(f"take_{key}") for key in [*TYPES][:16]] + [unknown("take_f32", 4), unknown("take_f64", 8)]
+    libraries.install()
+    dtypes = ["float16", "float32", "float64", "complex64", "int8", "uint8", "int32", "uint32", "int64"]
+    others += [make(dtype) for dtype in dtypes for make in (Tensor, ndarray, lambda t: gpuarray.empty(4, t))]
+    others += [np.zeros(size // np.dtype(t).itemsize, t) for size in (8, 16) for t in dtypes]
+    others += [Tensor(offset=4), Tensor(neg=True), Tensor(strides=(2,), contiguous=False), Tensor(shape=(0,))]
+    others += [np.uint8(2), np.int8(1), np.True_, np.complex128(1j), MIXED, Mixed(b"a", 2.5), driver.mem_alloc(16)]
+    takers = [BothPaths(f"take_{key}") for key in TYPES] + [unknown("take_f32", 4), unknown("take_f64", 8)]
     for take in takers:
+        compiled = []
         for value in (*integers, *numpy_integers, *floats, *others):
             with contextlib.suppress(ArgumentError):
                 take(value)
+                compiled.append(take.compiled is not False)
+        assert any(compiled), take.function
 
 
 @standin.isolated

@@ -12,8 +12,8 @@ It has two devices, keeps "device" memory on the host and runs no kernels. It li
         (launch,) = standin.calls("launch")
 
 `environment()` gives the variables for a child that you start yourself. A call is a dict: `call` is `init`,
-`create_context`, `load`, `refuse`, `unload`, `launch`, `wait`, `copy`, `free`, `synchronize` and so on, and a launch
-has `kernel`, `grid`, `block`, `shared`, `stream`, `cluster`, `cooperative` and `params` (bytes for each).
+`create_context`, `load`, `refuse`, `unload`, `launch`, `wait`, `copy`, `free`, `synchronize`, `failure` (a probe
+that failed) and so on, and a launch has `kernel`, `grid`, `block`, `shared`, `stream`, `cluster`, `cooperative` and `params` (bytes for each).
 Inside the child, `configure` changes the settings at any time. It reads cubins, PTX and uncompressed fatbins,
 and does not itself compare an image's arch with the device's: use `refuse` for that.
 """
@@ -61,8 +61,8 @@ def configure(**settings):
 
     `capability` (9, 0); `driver` 13000; `init`, a CUresult for cuInit; `refuse`, a CUresult for loading an image,
     always or only the first `refuse_times` times; `fault`, a CUresult that every call gives after a launch;
-    `busy`, 1 for events that never complete; and for kernels not yet looked up, `registers` 32, `static_shared` 0
-    and `launch_bounds`.
+    `busy`, 1 for events that never complete; and for kernels not yet looked up, `registers` 32, `static_shared` 0,
+    `required_cluster` 0 and `launch_bounds`.
     """
     os.environ.update(_variables(**settings))
 

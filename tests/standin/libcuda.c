@@ -32,7 +32,7 @@ typedef struct {
     unsigned long long id;
     int device, alive;
     size_t limits[16];
-    int cache;
+    int cache, has_peer;
 } Context;
 typedef struct Function {
     char name[1024];
@@ -60,7 +60,7 @@ static unsigned long long counter = 0x1000;
 static Context primaries[DEVICES];
 static Range ranges[MAX_RANGES];
 static __thread Context *stack[64];
-static __thread int depth;
+static __thread int depth, capture_mode;
 
 static int setting(const char *name, int fallback) { return getenv(name) ? atoi(getenv(name)) : fallback; }
 static unsigned long long fresh(void) { return __sync_add_and_fetch(&counter, 16); }
@@ -210,12 +210,16 @@ int cuCtxPopCurrent(Context **out)
 int cuCtxGetId(Context *context, unsigned long long *out)
 {
     STARTED;
-    if (!context && !(context = current())) return INVALID_CONTEXT;
+    if (!context && !(context = current())) {
+        record("failure", "");
+        return INVALID_CONTEXT;
+    }
     *out = context->id;
     return context->alive ? OK : CONTEXT_IS_DESTROYED;
 }
 int cuCtxGetDevice(int *out)
 {
+    if (!current()) record("failure", "");
     IN_CONTEXT;
     *out = current()->device;
     return OK;
@@ -258,6 +262,7 @@ int cuDeviceCanAccessPeer(int *out, int device, int peer)
 int cuCtxEnablePeerAccess(Context *peer, unsigned flags)
 {
     IN_CONTEXT;
+    current()->has_peer = 1;
     record("enable_peer", "\"peer\": %llu", peer->id);
     return OK;
 }
@@ -267,7 +272,13 @@ int cuCtxDisablePeerAccess(Context *peer)
     record("disable_peer", "\"peer\": %llu", peer->id);
     return OK;
 }
-int cuThreadExchangeStreamCaptureMode(int *mode) { return OK; }
+int cuThreadExchangeStreamCaptureMode(int *mode)
+{
+    int previous = capture_mode;
+    capture_mode = *mode;
+    *mode = previous;
+    return OK;
+}
 
 /* Memory */
 
@@ -347,12 +358,37 @@ int cuMemGetInfo(size_t *free, size_t *total)
     *free = *total = 1 << 30;
     return OK;
 }
+static int reaches(const Range *range)
+{
+    return range->device < 0 || range->device == current()->device || current()->has_peer;
+}
 int cuPointerGetAttribute(void **out, int attribute, void *pointer)
 {
     IN_CONTEXT;
     Range *range = range_of(pointer);
-    if (attribute != 3 || !range || (range->device >= 0 && range->device != current()->device)) return INVALID_VALUE;
+    if (attribute != 3 || !range || !reaches(range)) {
+        record("failure", "");
+        return INVALID_VALUE;
+    }
     *out = pointer;
+    return OK;
+}
+int cuPointerGetAttributes(unsigned count, int *attributes, void **out, void *pointer)
+{
+    STARTED;
+    Range *range = range_of(pointer);
+    for (unsigned i = 0; i < count; i++) {
+        if (attributes[i] == 3)
+            *(void **)out[i] = range && current() && reaches(range) ? pointer : NULL;
+        else if (attributes[i] == 2)
+            *(int *)out[i] = !range ? 0 : range->device < 0 ? 1 : 2;
+        else if (attributes[i] == 8)
+            *(char *)out[i] = 0;
+        else if (attributes[i] == 9)
+            *(int *)out[i] = range ? range->device : -2;
+        else
+            return INVALID_VALUE;
+    }
     return OK;
 }
 int cuMemHostGetDevicePointer(void **out, void *pointer, unsigned flags)
@@ -402,7 +438,7 @@ FILL(8)
 FILL(16)
 FILL(32)
 
-/* Streams and events. An event remembers its stream. Any two events are a quarter of a millisecond apart. */
+/* Streams and events. An event remembers its stream and its context. Any two events are a quarter of a millisecond apart. */
 
 int cuStreamCreate(void **out, unsigned flags)
 {
@@ -442,7 +478,8 @@ int cuStreamIsCapturing(void *stream, int *out)
 int cuEventCreate(void ***out, unsigned flags)
 {
     IN_CONTEXT;
-    *out = calloc(1, sizeof(void *));
+    *out = calloc(2, sizeof(void *));
+    (*out)[1] = current();
     return OK;
 }
 int cuEventDestroy(void **event)
@@ -453,13 +490,14 @@ int cuEventDestroy(void **event)
 int cuEventRecord(void **event, void *stream)
 {
     IN_CONTEXT;
+    if (event[1] != current()) return INVALID_HANDLE;
     *event = stream;
     return OK;
 }
 int cuEventQuery(void **event)
 {
     IN_CONTEXT;
-    record("query", "");
+    record("query", "\"relaxed\": %d", capture_mode == 2);
     return setting("STANDIN_BUSY", 0) ? 600 : OK;
 }
 int cuEventSynchronize(void **event)
@@ -476,7 +514,8 @@ int cuEventElapsedTime(float *out, void *start, void *end)
 int cuStreamWaitEvent(void *stream, void **event, unsigned flags)
 {
     IN_CONTEXT;
-    record("wait", "\"stream\": %lu, \"after\": %lu", stream, *event);
+    record("wait", "\"stream\": %lu, \"after\": %lu, \"devices\": [%d, %d]", stream, *event, current()->device,
+           ((Context *)event[1])->device);
     return OK;
 }
 
@@ -586,6 +625,8 @@ int cuModuleGetFunction(Function **out, Module *module, const char *name)
     function->attributes[1] = shared;
     function->attributes[4] = registers;
     function->attributes[8] = 49152 - shared;
+    function->attributes[11] = setting("STANDIN_REQUIRED_CLUSTER", 0);
+    function->attributes[12] = function->attributes[13] = function->attributes[11] > 0;
     function->context = module->context;
     pthread_mutex_lock(&lock);
     function->next = module->functions;
@@ -668,6 +709,7 @@ static int launch(Function *function, const unsigned *size, unsigned shared, voi
     if (threads > (unsigned)function->attributes[0]) return OUT_OF_RESOURCES;
     if (cluster[0] && (setting("STANDIN_CAPABILITY", 90) < 90 || size[0] % cluster[0] || size[1] % cluster[1]))
         return 912;
+    if ((cluster[0] > 8 || function->attributes[11] > 8) && !function->attributes[14]) return 912;
     if (cooperative && size[0] * size[1] * size[2] > 4 * (2048 / threads)) return 720;
     sticky = setting("STANDIN_FAULT", 0);
     if (!getenv("STANDIN_LOG")) return OK;

@@ -11,7 +11,7 @@ from jitcache import driver
 from jitcache.runtime import dlpack
 
 #: Each library's current stream.
-streams = SimpleNamespace(torch=0, cupy=0)
+streams = SimpleNamespace(torch=0, cupy=0, torch_started=True)
 
 _CODES = {"i": 0, "u": 1, "f": 2, "c": 5}
 
@@ -63,13 +63,14 @@ class ndarray:
         self._c_contiguous, self.flags = contiguous, SimpleNamespace(c_contiguous=contiguous)
 
 
-def install():
-    cuda = SimpleNamespace(is_initialized=lambda: False)
+def install(cupy=True):
+    cuda = SimpleNamespace(is_initialized=lambda: streams.torch_started, current_device=lambda: 0)
     sys.modules["torch"] = SimpleNamespace(
         _C=SimpleNamespace(_cuda_getCurrentRawStream=lambda _: streams.torch), cuda=cuda
     )
     cuda = SimpleNamespace(get_current_stream=lambda device=-1: SimpleNamespace(ptr=streams.cupy))
-    sys.modules["cupy"] = SimpleNamespace(cuda=cuda)
+    if cupy:
+        sys.modules["cupy"] = SimpleNamespace(cuda=cuda)
 
 
 def interface(dtype="f4", readonly=False, **fields):

@@ -1,0 +1,53 @@
+"""The current streams of torch and CuPy. Neither library is imported here."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+__all__ = ["StreamSource", "current_stream", "current_streams", "stream_source"]
+
+#: In the order of preference, where a launch could follow either.
+LIBRARIES = ("torch", "cupy")
+
+
+class StreamSource(NamedTuple):
+    """How to ask a library for its current stream. The compiled launch path calls these too."""
+
+    #: Whether the library has started CUDA, or None if it may always be asked.
+    is_started: Callable[[], bool] | None
+    #: From a device's number to the stream's handle, or to an object that has the handle as `ptr`.
+    get: Callable[[int], Any]
+
+
+def stream_source(library: str) -> StreamSource | None:
+    """How to ask one of `LIBRARIES`, or None if it has not been imported."""
+    module: Any = sys.modules.get(library)
+    try:
+        if library == "cupy":
+            return StreamSource(None, module.cuda.get_current_stream)
+        quick = getattr(module._C, "_cuda_getCurrentRawStream", None)
+        return StreamSource(
+            module.cuda.is_initialized, quick or (lambda device: module.cuda.current_stream(device).cuda_stream)
+        )
+    except AttributeError:  # It is absent, or another thread is still importing it.
+        return None
+
+
+def current_stream(library: str, device: int) -> int:
+    """The handle of a library's current stream on a device. The default stream is 0."""
+    source = stream_source(library)
+    stream = source.get(device) if source else 0
+    handle = stream if isinstance(stream, int) else int(stream.ptr)
+    return 0 if handle == 1 else handle  # 1 is the default stream's explicit name.
+
+
+def current_streams(device: int) -> list[int]:
+    """The current stream of each library that is using CUDA."""
+    sources = ((library, stream_source(library)) for library in LIBRARIES)
+    return [
+        current_stream(library, device)
+        for library, source in sources
+        if source and (source.is_started is None or source.is_started())
+    ]
