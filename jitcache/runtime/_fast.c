@@ -68,7 +68,7 @@ typedef struct {
     PyObject *detail; /* A size, a flag, a capsule, a function, a base or a field's name, depending on `how`. */
     size_t size;
     const Exchange *exchange;
-    Py_ssize_t keys_index; /* Where torch keeps a tensor's lazy negation, if `negation` is not 0. */
+    Py_ssize_t object_index, keys_index; /* Where torch keeps a tensor's lazy negation, if `negation` is not 0. */
     unsigned long long negation;
 } Reader;
 
@@ -148,7 +148,7 @@ static const Reader *learn(PyTypeObject *type)
     }
     if (known && reader.how == READ_TENSOR) {
         PyObject *capsule;
-        if (PyArg_ParseTuple(reader.detail, "OnK", &capsule, &reader.keys_index, &reader.negation))
+        if (PyArg_ParseTuple(reader.detail, "OnnK", &capsule, &reader.object_index, &reader.keys_index, &reader.negation))
             reader.exchange = PyCapsule_GetPointer(capsule, "dlpack_exchange_api");
         known = reader.exchange && reader.exchange->major == 1 && reader.exchange->describe;
     } else if (known && PyLong_Check(reader.detail)) {
@@ -324,7 +324,7 @@ static int64_t dense_count(const DLTensor *tensor)
 static int holds_its_values(const Reader *reader, PyObject *tensor)
 {
     if (reader->negation) {
-        const uint64_t *object = *(const uint64_t **)((char *)tensor + sizeof(PyObject));
+        const uint64_t *object = ((const uint64_t **)tensor)[reader->object_index];
         return !(object[reader->keys_index] & reader->negation);
     }
     PyObject *negated = PyObject_CallMethodNoArgs(tensor, name_is_neg);

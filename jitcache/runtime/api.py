@@ -8,7 +8,17 @@ from typing import Any
 
 from .. import errors, log
 
-__all__ = ["attempt", "bindings", "bindings_advice", "call", "error", "healthy", "init", "version_text"]
+__all__ = [
+    "attempt",
+    "bindings",
+    "bindings_advice",
+    "call",
+    "error",
+    "healthy",
+    "init",
+    "raise_unreported_fault",
+    "version_text",
+]
 
 INVALID_VALUE = 1
 OUT_OF_MEMORY = 2
@@ -45,6 +55,7 @@ _RESTART = (
 
 _functions: dict[str, Callable[..., tuple[Any, ...]]] = {}
 _started = _forked = _failed = False
+_fault = 0
 
 
 def bindings() -> Any:
@@ -107,6 +118,7 @@ def _too_old(need: str) -> errors.ToolchainError:
 
 def attempt(name: str, *args: Any) -> tuple[int, Any]:
     """Call the driver. Returns the status, and the call's output: None, a value, or a tuple of several."""
+    global _fault
     function = _functions.get(name)
     if function is None:
         init()
@@ -117,7 +129,10 @@ def attempt(name: str, *args: Any) -> tuple[int, Any]:
         if "not found" not in str(problem):
             raise
         raise _too_old(f"this needs {name}") from problem
-    return int(result[0]), result[1] if len(result) == 2 else result[1:] or None
+    status = int(result[0])
+    if status in FATAL:
+        _fault = status
+    return status, result[1] if len(result) == 2 else result[1:] or None
 
 
 def call(name: str, *args: Any) -> Any:
@@ -145,6 +160,12 @@ def error(status: int, doing: str, advice: str = "") -> errors.Error:
     made = _KINDS.get(status, errors.LogicError)(f"{doing} failed: {text}. {advice or _ADVICE.get(status, '')}".strip())
     made.code = status
     return made
+
+
+def raise_unreported_fault() -> None:
+    """Raise for a kernel's failure that the driver has told only to callers that ignore its status, like finalisers."""
+    if _fault and healthy():
+        raise error(_fault, "a kernel")
 
 
 def healthy() -> bool:

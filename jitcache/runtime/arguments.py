@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import reprlib
 from collections.abc import Sequence
 from typing import Any
@@ -12,7 +13,7 @@ from .. import log
 from ..config import settings
 from ..errors import ArgumentError, ArgumentWarning, Error
 from ..signature import Kernel, Param
-from .arrays import View, family, read_steadily, view_of
+from .arrays import View, family, raise_unless_repeated, view_of
 from .copies import host_array
 from .elements import name_of, pointee
 from .memory import device_pointer
@@ -23,6 +24,7 @@ __all__ = ["Arguments"]
 _SKIP = "To skip the array checks, use get_function(name, check=False) or pass the address as an int."
 _ON_HOST = "Wrap a NumPy array in In(), Out() or InOut(), or move the data to the device"
 _NOT_ARRAYS = (bool, int, float, complex, str, bytes, np.generic)
+_ALWAYS_ARRAYS = ("torch", "cupy", "gpuarray", "jax")
 
 # Under JITCACHE_CHECK=warn, the kernels that have had their warning.
 _warned: set[tuple[str, tuple[Param, ...]]] = set()
@@ -52,10 +54,12 @@ class Arguments:
 
     def _convert(self, index: int, param: Param, value: Any) -> bytes:
         if param.kind == "pointer":
-            address = address_in(value)
-            self.has_raw_memory |= bool(address)
+            kind: type = type(value)
+            address = None if family(kind) in _ALWAYS_ARRAYS else address_in(value)
             if address is None:
                 address = self._array(index, param, value)
+            elif address:
+                self.has_raw_memory = True
             if address is None:
                 raise Refusal("a device array, In(), Out(), InOut(), an address or None")
             return address.to_bytes(8, "little")
@@ -65,25 +69,30 @@ class Arguments:
                 address, self.has_raw_memory = int(value), True
             if address is not None:
                 return address.to_bytes(8, "little")
-        self.has_raw_memory |= may_hold_address(param)
+        if may_hold_address(param):
+            self.has_raw_memory = True
         return encode(param, value)
 
     def _array(self, index: int, param: Param, value: Any) -> int | None:
         if isinstance(value, _NOT_ARRAYS):
             return None
         handler = hasattr(type(value), "get_device_alloc")
-        view = read_steadily(lambda: _host_view(value) if handler else view_of(value))
-        if isinstance(view, Exception):
-            if isinstance(view, Error) and view.code is not None:
-                raise view
-            raise Refusal("an array whose memory can be used", f"Reading it failed: {view}") from view
+        read = _host_view if handler else view_of
+        try:
+            view = read(value)
+        except Exception as problem:
+            if isinstance(problem, Error) and problem.code is not None:
+                raise
+            raise_unless_repeated(problem, functools.partial(read, value))
+            raise Refusal("an array whose memory can be used", f"Reading it failed: {problem}") from problem
         if view is None:
             return None
         if handler:
             self.handlers[index] = value
         else:
             self.views.append(view)
-            self.has_raw_memory |= view.is_bare
+            if view.is_bare:
+                self.has_raw_memory = True
         if not self._check:
             return view.pointer
         try:
@@ -162,7 +171,11 @@ def _describe(value: Any) -> str:
         return f"the {name} {shown}"
     dtype = getattr(value, "dtype", None)
     if dtype is None and family(kind) == "other":
-        view = read_steadily(lambda: view_of(value))  # If that fails, the message is about something else.
-        dtype = view.element if isinstance(view, View) else None
+        try:
+            view = view_of(value)
+        except Exception as problem:  # The message is about something else.
+            raise_unless_repeated(problem, functools.partial(view_of, value))
+            view = None
+        dtype = view and view.element
     text = f"{'an' if name[0] in 'AEIOUaeiou' else 'a'} {name}"
     return text if dtype is None else f"{text} of {str(dtype).removeprefix('torch.')}"

@@ -7,7 +7,7 @@ import math
 import operator
 import sys
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -18,9 +18,7 @@ from .libraries import current_stream
 from .memory import DeviceAllocation, PointerHolderBase, is_pinned, pointer_device
 from .stream import LEGACY, handle_of
 
-__all__ = ["View", "context_for", "family", "is_dense", "read_steadily", "view_of"]
-
-T = TypeVar("T")
+__all__ = ["View", "context_for", "family", "is_dense", "raise_unless_repeated", "view_of"]
 
 _DLPACK_NAMES = {code: name for name, code in DLPACK.items()}
 
@@ -76,6 +74,11 @@ def _numpy(array: Any) -> View:
     return View(pointer, name_of(array.dtype), array.nbytes, array.flags.c_contiguous, readonly, borrowed=array)
 
 
+@functools.lru_cache(maxsize=64)
+def _torch_name(dtype: object) -> str:
+    return str(dtype).removeprefix("torch.")
+
+
 def _torch(tensor: Any) -> View:
     torch = sys.modules["torch"]
     device = tensor.device.index if tensor.is_cuda else None
@@ -84,7 +87,7 @@ def _torch(tensor: Any) -> View:
     lazy = tensor.is_conj() or tensor.is_neg()
     return View(
         tensor.data_ptr(),
-        str(tensor.dtype).removeprefix("torch."),
+        _torch_name(tensor.dtype),
         tensor.numel() * tensor.element_size(),
         tensor.is_contiguous(),
         device=device,
@@ -239,20 +242,17 @@ def view_of(value: object) -> View | None:
     return _READERS[family(kind)](value)
 
 
-def read_steadily(read: Callable[[], T]) -> T | Exception:
-    """The result of reading an array, or the error that its library gives, which can be of any type.
+def raise_unless_repeated(error: Exception, read: Callable[[], object]) -> None:
+    """Check that `error`, which reading an array raised, is the array's own. Its library may raise any type.
 
-    An error that does not come again was not the array's. It may be a signal handler's, so it is raised.
+    An error that does not come again may be a signal handler's, which must reach the caller as it is.
     """
     try:
-        return read()
-    except Exception as first:
-        try:
-            read()
-        except Exception as second:
-            if type(second) is type(first):
-                return first
-        raise
+        read()
+    except Exception as again:
+        if type(again) is type(error):
+            return
+    raise error
 
 
 def context_for(values: Sequence[Any]) -> Context:
@@ -264,7 +264,12 @@ def _device_of(values: Sequence[Any]) -> int | None:
     for value in values:
         if isinstance(value, DeviceAllocation):
             return value.context.device.ordinal
-        place = read_steadily(value.__dlpack_device__) if hasattr(value, "__dlpack_device__") else None
-        if isinstance(place, tuple) and place[0] == dlpack.CUDA:  # A bad array gets its own error later.
-            return int(place[1])
+        if hasattr(value, "__dlpack_device__"):
+            try:
+                kind, ordinal = value.__dlpack_device__()
+            except Exception as problem:  # A bad array gets its own error later.
+                raise_unless_repeated(problem, lambda: tuple(value.__dlpack_device__()))  # noqa: B023
+                continue
+            if kind == dlpack.CUDA:
+                return int(ordinal)
     return None

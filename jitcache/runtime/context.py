@@ -34,8 +34,6 @@ _known: weakref.WeakValueDictionary[int, Context] = weakref.WeakValueDictionary(
 # The contexts that we did not create, by handle. One that we created lives while something uses it.
 _borrowed: dict[int, Context] = {}
 _lock = threading.RLock()
-# The statuses of kernels that failed unnoticed, in contexts that have been destroyed.
-_unreported: list[int] = []
 
 
 class _Pushed(threading.local):
@@ -286,8 +284,7 @@ def _destroy(handle: int) -> None:
     if not api.healthy():
         return
     if not api.attempt("cuCtxPushCurrent", handle)[0]:  # A kernel's failure would vanish with its context.
-        if (status := api.attempt("cuCtxSynchronize")[0]) in api.FATAL:
-            _unreported.append(status)
+        api.attempt("cuCtxSynchronize")
         api.attempt("cuCtxPopCurrent")
     api.attempt("cuCtxDestroy", handle)
 
@@ -327,6 +324,7 @@ def synchronize_if_used() -> None:
         with context._visit() as inside:
             if inside and not is_capturing_here(context.device.ordinal):
                 api.call("cuCtxSynchronize")
+    api.raise_unreported_fault()
 
 
 def is_capturing_here(device: int) -> bool:
@@ -349,8 +347,6 @@ def _exit_with_failure() -> None:
 def _finish() -> None:
     """A program that ends right after a launch still gets the kernel's output, or fails if the kernel did."""
     try:
-        if _unreported and api.healthy():
-            raise api.error(_unreported[0], "cuCtxSynchronize")
         synchronize_if_used()
     except Error as problem:
         print(f"jitcache: at exit, {problem}", file=sys.stderr)

@@ -31,8 +31,8 @@ _ENTRY_POINTS = (
 )
 _ELEMENTS = {name: index for index, name in enumerate(DLPACK)}
 _OTHER_ELEMENT = 63
-#: The size of torch's `TensorImpl`, in words.
-_TENSOR_WORDS = 22
+#: The largest size of torch's `TensorImpl`, in words.
+_TENSOR_WORDS = 26
 _NEEDS = {
     "signed": _fast.NEED_SIGNED,
     "unsigned": _fast.NEED_UNSIGNED,
@@ -92,11 +92,12 @@ def _element_of(dtype: Any) -> int:
 
 
 @functools.cache
-def _negation_bit() -> tuple[int, int]:
-    """The index of the word of a tensor's C++ object that says it is lazily negated, and the bit. Zeros if unknown.
+def _negation_bit() -> tuple[int, int, int]:
+    """Where torch notes that a tensor is lazily negated, or zeros if that cannot be found.
 
-    DLPack does not report negation, and calling `is_neg()` would add 2% to a launch for each tensor. The place is
-    found by comparing two tensors with what torch says of them. If they disagree, the compiled path calls `is_neg()`.
+    These are the word of the Python object that points to the C++ one, the word of that with its flags, and the bit.
+    DLPack does not report negation, and calling `is_neg()` adds 5% to a launch for each tensor. The place is found by
+    comparing two tensors with what torch says of them. Without it, the compiled path calls `is_neg()`.
     """
     torch = sys.modules["torch"]
     try:
@@ -105,17 +106,15 @@ def _negation_bit() -> tuple[int, int]:
         keys = [torch._C._dispatch_keys(tensor).raw_repr() for tensor in tensors]
         objects = [tensor._cdata for tensor in tensors]
     except (AttributeError, RuntimeError, TypeError):
-        return 0, 0
+        return 0, 0, 0
 
-    def word(address: int) -> int:
-        return ctypes.c_uint64.from_address(address).value
+    def find(values: list[int], addresses: list[int], words: int) -> int | None:
+        read = ctypes.c_uint64.from_address
+        return next((i for i in range(words) if [read(a + 8 * i).value for a in addresses] == values), None)
 
-    bit = keys[1] & ~keys[0]
-    if bit.bit_count() == 1 and [word(id(tensor) + object.__basicsize__) for tensor in tensors] == objects:
-        for index in range(_TENSOR_WORDS):
-            if [word(address + 8 * index) for address in objects] == keys:
-                return index, bit
-    return 0, 0
+    pointer = find(objects, list(map(id, tensors)), type(plain).__basicsize__ // 8)
+    flags, bit = find(keys, objects, _TENSOR_WORDS), keys[1] & ~keys[0]
+    return (0, 0, 0) if pointer is None or flags is None or bit.bit_count() != 1 else (pointer, flags, bit)
 
 
 @functools.lru_cache(maxsize=256)

@@ -76,19 +76,25 @@ class Launch:
     def _choose_stream(self, given: Any) -> Ordering:
         """Pick the launch's stream, and the other streams that it must be ordered with."""
         device, views = self.entry.device, self._arguments.views
-        others = [(view.stream, view.stream_device) for view in views if view.stream is not None]
+        others: set[tuple[int, int | None]] = set()
+        leaders, uses_default = [], False
+        for view in views:
+            if view.stream is None:
+                uses_default = uses_default or not view.is_bare
+                continue
+            others.add((view.stream, view.stream_device))
+            if view.leads and view.stream_device in (None, device):
+                leaders.append(view.stream)
         if given is not None:
             return Ordering(handle_of(given), device, others)
-        leaders = [view.stream or 0 for view in views if view.leads and view.stream_device in (None, device)]
-        uses_default = any(view.stream is None and not view.is_bare for view in views)
         if not leaders and self._arguments.has_raw_memory and self.context.is_primary:
             current = current_streams(device)
-            others += [(stream, None) for stream in current]
+            others.update((stream, None) for stream in current)
             leaders = list(filter(None, current))
             uses_default = uses_default or owns_memory()
         if uses_default:
-            others.append((0, None))
-        if len(set(leaders)) > 1:
+            others.add((0, None))
+        if len(others) > 1 and len(leaders) > 1:
             leaders = list(filter(is_capturing, leaders)) or leaders
         return Ordering(leaders[0] if leaders else 0, device, others)
 
@@ -120,9 +126,11 @@ class Launch:
         """Make the arrays' own streams wait for the kernel, and copy host arrays out."""
         arguments = self._arguments
         self._ordering.after()
-        for view in arguments.views:
+        for view in arguments.views if self.stream else ():
             view.note_work_on(self.stream)
         borrowed = [view.borrowed for view in arguments.views if view.borrowed is not None]
+        if not (self.capturing or borrowed or arguments.handlers):
+            return
         outputs = [handler for handler in arguments.handlers.values() if hasattr(handler, "post_call")]
         if self.capturing:
             keep_forever([self._module, *borrowed])

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import sys
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -21,23 +22,29 @@ class StreamSource(NamedTuple):
     get: Callable[[int], Any]
 
 
+_sources: dict[str, StreamSource] = {}
+
+
+def _torch(torch: Any) -> StreamSource:
+    quick = getattr(torch._C, "_cuda_getCurrentRawStream", None)
+    return StreamSource(
+        torch.cuda.is_initialized, quick or (lambda index: torch.cuda.current_stream(index).cuda_stream)
+    )
+
+
 def stream_source(library: str) -> StreamSource | None:
     """How to ask one of `LIBRARIES`, or None if it has not been imported."""
-    module: Any = sys.modules.get(library)
-    try:
-        if library == "cupy":
-            return StreamSource(None, module.cuda.get_current_stream)
-        quick = getattr(module._C, "_cuda_getCurrentRawStream", None)
-        return StreamSource(
-            module.cuda.is_initialized, quick or (lambda device: module.cuda.current_stream(device).cuda_stream)
-        )
-    except AttributeError:  # It is absent, or another thread is still importing it.
-        return None
+    if library not in _sources and (module := sys.modules.get(library)):
+        with contextlib.suppress(AttributeError):  # Another thread may still be importing it.
+            _sources[library] = (
+                _torch(module) if library == "torch" else StreamSource(None, module.cuda.get_current_stream)
+            )
+    return _sources.get(library)
 
 
 def current_stream(library: str, device: int) -> int:
     """The handle of a library's current stream on a device. The default stream is 0."""
-    source = stream_source(library)
+    source = _sources.get(library) or stream_source(library)
     stream = source.get(device) if source else 0
     handle = stream if isinstance(stream, int) else int(stream.ptr)
     return 0 if handle == 1 else handle  # 1 is the default stream's explicit name.

@@ -150,10 +150,14 @@ def mem_get_address_range(ptr: Any) -> tuple[int, int]:
     return int(base), size
 
 
+@functools.cache
+def _attribute_list(name: str) -> list[Any]:
+    return [getattr(api.bindings().CUpointer_attribute, f"CU_POINTER_ATTRIBUTE_{name}")]
+
+
 def _pointer_attribute(name: str, address: int) -> int:
     """An attribute of any address, or 0. Unlike the call for one attribute, this does not fail on ordinary memory."""
-    attribute = getattr(api.bindings().CUpointer_attribute, f"CU_POINTER_ATTRIBUTE_{name}")
-    status, values = api.attempt("cuPointerGetAttributes", 1, [attribute], address)
+    status, values = api.attempt("cuPointerGetAttributes", 1, _attribute_list(name), address)
     if status not in (0, api.INVALID_VALUE, 201):  # The last is for memory of a context that this one cannot see.
         raise api.error(status, "cuPointerGetAttributes")
     return 0 if status else int(values[0])

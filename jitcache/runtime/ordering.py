@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 
 from . import api
 from .context import primary
@@ -43,14 +43,21 @@ class Ordering:
     Each of `others` is a handle and its GPU, or None for the same GPU.
     """
 
+    #: Whether the work goes into a graph. A stream that waits for a capturing one joins its capture.
+    capturing: bool
+    #: Whether another stream is capturing a graph that the work cannot join, because it is on the default stream.
+    escapes_capture = False
+    _others: Sequence[tuple[int, int | None]] = ()
+
     def __init__(self, stream: int, device: int, others: Iterable[tuple[int, int | None]]) -> None:
         self.stream = stream
         found = {(handle, None if home == device else home) for handle, home in others} - {(stream, None)}
+        if not found:
+            self.capturing = is_capturing(stream)
+            return
         self._others = sorted(found, key=lambda other: (other[0], other[1] or 0))
         captured = [other for other in self._others if is_capturing(other[0])]
-        #: Whether one of the other streams is capturing a graph that the work cannot join, as it is on the default one.
         self.escapes_capture = bool(captured) and not stream
-        #: Whether the work goes into a graph. A stream that waits for a capturing one joins its capture.
         self.capturing = bool(stream) and (bool(captured) or is_capturing(stream))
         # A graph and the work outside it cannot depend on each other.
         self._others = [other for other in self._others if (other in captured) == self.capturing]

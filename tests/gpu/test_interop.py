@@ -280,6 +280,7 @@ def test_a_gpuarray_is_shared_with_each_library(torch, cp, jnp):
 
 def test_an_exported_gpuarray_is_ordered_after_its_stream(torch, kernel):
     array, stream = gpuarray.zeros(4, "f"), driver.Stream(1)
+    driver.Context.synchronize()  # A non-blocking stream does not wait for `zeros`.
     kernel("slow_add")(array.fill(1, stream), array, 1, block=4, stream=stream)
     with torch.cuda.stream(torch.cuda.Stream()):
         assert torch.from_dlpack(array).tolist() == [2] * 4

@@ -214,6 +214,7 @@ int cuCtxGetId(Context *context, unsigned long long *out)
         record("failure", "");
         return INVALID_CONTEXT;
     }
+    if (sticky) return sticky;
     *out = context->id;
     return context->alive ? OK : CONTEXT_IS_DESTROYED;
 }
