@@ -20,6 +20,10 @@ class Deadline:
         self._end = float("inf") if timeout is None else time.monotonic() + timeout
         self._cancel = cancel
 
+    def remaining(self) -> float:
+        """The seconds that are left: infinity with no timeout, and never less than 0."""
+        return max(0.0, self._end - time.monotonic())
+
     def check(self) -> None:
         """Raise if it is time to stop."""
         if self._cancel is not None and self._cancel.is_set():

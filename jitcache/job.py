@@ -75,7 +75,7 @@ class Job:
                 reason = conditions.first_change(environ)
                 if not reason and compiler not in (None, variant["compiler"]):
                     reason = reasons.compiler_change(variant["compiler"], compiler or "")
-                artifact = None if reason else self._layers.fetch(variant["key"])
+                artifact = None if reason else self._layers.fetch(variant["key"], self._deadline)
             except _MALFORMED:  # Also a root that this request lacks.
                 self._reason = self._reason or "the include folders differ"
                 continue
@@ -151,7 +151,7 @@ class Job:
         with contextlib.ExitStack() as stack:
             artifact = None
             if not refresh:
-                artifact = layers.fetch(key)
+                artifact = layers.fetch(key, self._deadline)
                 if artifact is None and not self._settings.require_hit:
                     artifact = stack.enter_context(layers.turn_to_build(key, self._deadline))
             reason = "" if artifact else refresh or self._why(prepared.compiler)
@@ -164,7 +164,7 @@ class Job:
                     log.info("%s is not stored: an input changed while it was compiled", order.about["name"])
                     return self._finish(artifact, prepared.log, None)
                 files = [Place(*state[:2]).locate(order.roots) for state in variant["user"]["files"]] if variant else []
-                layers.store(artifact, {**order.about, "files": files})
+                layers.store(artifact, {**order.about, "files": files}, self._deadline)
             else:
                 log.info("%s: hit (%s) after preprocessing", order.about["name"], artifact.origin)
         variant = recording.result()

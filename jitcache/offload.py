@@ -73,7 +73,7 @@ def receive(delivery: Delivery, request: Request, cache_dir: CacheDir, deadline:
             manifest.add(key, manifest.parse(content), layers)
         elif kind == "entries":
             if artifact := entry.decode(key, content, "compiled"):
-                layers.store(artifact, entry.about(content))
+                layers.store(artifact, entry.about(content), deadline)
         else:
             layers.local.put(kind, key, content)
     ours = pipeline.obtain(request, cache_dir, deadline)

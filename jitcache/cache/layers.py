@@ -67,10 +67,10 @@ class Layers:
             self.local.put("entries", key, content)
         return artifact
 
-    def fetch(self, key: str) -> Artifact | None:
+    def fetch(self, key: str, deadline: Deadline) -> Artifact | None:
         if artifact := self.nearby(key):
             return artifact
-        return self._from_remote(key, remote.get(key)) if (remote := self.remote) else None
+        return self._from_remote(key, remote.get(key, deadline)) if (remote := self.remote) else None
 
     @contextlib.contextmanager
     def turn_to_build(self, key: str, deadline: Deadline) -> Iterator[Artifact | None]:
@@ -83,12 +83,12 @@ class Layers:
                 artifact = self._from_remote(key, stack.enter_context(remote.building(key, deadline)))
             yield artifact
 
-    def store(self, artifact: Artifact, about: Mapping[str, Any]) -> None:
+    def store(self, artifact: Artifact, about: Mapping[str, Any], deadline: Deadline) -> None:
         content = entry.encode(artifact, about)
         if self.local:
             self.local.put("entries", artifact.key, content)
         if remote := self.remote:
-            remote.put(artifact.key, content)
+            remote.put(artifact.key, content, deadline)
 
     def persist(self, files: Mapping[str, bytes]) -> str:
         """Keep source files for debuggers: in the cache, or failing that among the temporary files."""

@@ -42,19 +42,22 @@ def release(descriptor: int) -> None:
 
 @contextlib.contextmanager
 def heartbeat(beat: Callable[[], object]) -> Iterator[None]:
-    done = threading.Event()
+    working = threading.Lock()  # Not an Event, which Ctrl-C can leave locked.
+    working.acquire()
 
     def keep_beating() -> None:
         with contextlib.suppress(OSError):
-            while not done.wait(HEARTBEAT):
+            while not working.acquire(timeout=HEARTBEAT):
                 beat()
 
-    task = Task(keep_beating, daemon=True, needed=False)
+    task = None
     try:
+        task = Task(keep_beating, daemon=True, needed=False)
         yield
     finally:
-        done.set()
-        task.wait()
+        working.release()
+        if task:
+            task.wait()
 
 
 def _wait_for(descriptor: int, deadline: Deadline, give_up: float, finished: Callable[[], bool]) -> bool:

@@ -1,10 +1,13 @@
 """The shared cache, against a real Redis and a real S3 server on loopback."""
 
 import contextlib
+import http.server
 import os
 import signal
 import socket
 import subprocess
+import sys
+import threading
 
 import pytest
 from support import build_elsewhere, cli, finish_build, python, start_build, store, wait_until, wrapper
@@ -43,6 +46,7 @@ def redis_server(program, tmp_path):
 
     (port,) = free_ports(1)
     command = [program("redis-server"), "--bind", "127.0.0.1", "--port", port, "--save", "", "--requirepass", PASSWORD]
+    command += ["--unixsocket", "socket"]
     with server(command, port, tmp_path) as process:
         url = f"redis://:{PASSWORD}@127.0.0.1:{port}/0"
         with redis.Redis.from_url(url) as client:
@@ -55,7 +59,8 @@ def s3_server(program, tmp_path_factory):
 
     folder = tmp_path_factory.mktemp("s3")
     (folder / "s3.json").write_text(
-        f'{{"identities": [{{"name": "test", "credentials": [{{"accessKey": "test", "secretKey": "{PASSWORD}"}}], "actions": ["Admin", "Read", "Write", "List"]}}]}}'
+        f'{{"identities": [{{"name": "test", "credentials": [{{"accessKey": "test", "secretKey": "{PASSWORD}"}}], "actions": ["Admin", "Read", "Write", "List"]}},'
+        f'{{"name": "unlisted", "credentials": [{{"accessKey": "unlisted", "secretKey": "{PASSWORD}"}}], "actions": ["Read", "Write"]}}]}}'
     )
     ports = dict(
         zip(
@@ -145,7 +150,7 @@ def test_of_many_ranks_one_compiles(redis_server, tmp_path):
 def test_the_lease_of_a_killed_rank_runs_out(redis_server, tmp_path):
     variables, client, _ = redis_server
     nvcc = wrapper(tmp_path / "nvcc", on_compile=f"mkdir {tmp_path}/once 2>&- && {{ kill -9 $PPID; exit; }}")
-    short = "import jitcache.cache.remote as remote; remote.LEASE = 2\n"
+    short = "import jitcache.cache.servers as servers; servers.LEASE = 2\n"
     with start_build(store(1), nvcc=nvcc, cache_dir=tmp_path / "a", env=variables, prefix=short) as doomed:
         assert doomed.wait() == -signal.SIGKILL
     assert 0 < client.pttl(*client.keys("*lease*")) <= 2000
@@ -227,3 +232,88 @@ def test_a_full_redis_is_still_read(redis_server, machine, tmp_path):
     program = f"import jitcache; print(*(jitcache.build(s, arch=90).origin for s in {[store(2), store(1)]}))"
     done = python(program, **variables, JITCACHE_CACHE_DIR=tmp_path / "b")
     assert done.stdout == "compiled remote\n" and done.stderr.count("cannot be written") == 1
+
+
+def assert_shared(machine, variables, **arguments):
+    results = [machine(name, variables, backend="nvrtc", **arguments) for name in "ab"]
+    assert [(result.origin, result.warnings) for result in results] == [("compiled", []), ("remote", [])]
+
+
+def test_redis_on_a_unix_socket(redis_server, machine, tmp_path):
+    assert_shared(machine, {"JITCACHE_REMOTE": f"unix://:{PASSWORD}@/proc/self/cwd/socket"}, cwd=tmp_path)
+
+
+@pytest.mark.parametrize("rights", ["+@all -@scripting", "+@connection +get +set +strlen"])
+def test_a_restricted_redis_user(rights, redis_server, machine):
+    variables, client, _ = redis_server
+    client.execute_command("ACL", "SETUSER", "builder", "on", f">{PASSWORD}", "~jitcache:*", *rights.split())
+    assert_shared(machine, {"JITCACHE_REMOTE": variables["JITCACHE_REMOTE"].replace("//:", "//builder:")})
+
+
+@pytest.mark.parametrize(("expiry", "readonly"), [(None, 0), (86400, 0), (None, 1)])
+def test_a_lease_that_would_not_run_out_is_ignored(expiry, readonly, redis_server, machine):
+    variables, client, _ = redis_server
+    client.set(f"jitcache:v1:lease:{machine('a', {}, backend='nvrtc').key}", "stuck", ex=expiry)
+    result = machine("b", variables | {"JITCACHE_REMOTE_READONLY": readonly}, backend="nvrtc", timeout=60)
+    assert (result.error, result.origin) == (None, "compiled")
+
+
+def test_a_frozen_remote_takes_at_most_half_of_a_builds_time(redis_server, cache):
+    variables, _, process = redis_server
+    process.send_signal(signal.SIGSTOP)
+    program = THREE_BUILDS.replace('backend="nvrtc"', 'backend="nvrtc", timeout=3.9')
+    *origins, failures, _ = python(program, **variables).stdout.splitlines()
+    assert origins == ["compiled"] * 3 and float(failures.strip("[]")) < 1.95
+
+
+def test_an_s3_role_that_may_not_list(s3_server, machine, tmp_path):
+    variables = s3_server[0] | {"JITCACHE_REMOTE": f"s3://kernels/{tmp_path.name}"}
+    assert_shared(machine, variables | {"AWS_ACCESS_KEY_ID": "unlisted"})
+    (warning,) = machine("c", variables | {"AWS_ACCESS_KEY_ID": "nobody"}, backend="nvrtc").warnings
+    assert "is not working" in warning
+
+
+class ForbidsMissingKeys(http.server.BaseHTTPRequestHandler):
+    """Answers as Amazon's S3 does to a role without ListBucket."""
+
+    protocol_version = "HTTP/1.1"
+
+    def do_PUT(self):
+        self.server.objects[self.path] = self.rfile.read(int(self.headers["Content-Length"]))
+        self.answer(200, b"")
+
+    def do_GET(self):
+        found = self.server.objects.get(self.path)
+        self.answer(200 if found else 403, found or b"<Error><Code>AccessDenied</Code><Message>No</Message></Error>")
+
+    do_HEAD = do_GET
+
+    def answer(self, status, body):
+        self.send_response(status)
+        self.send_header("Content-Length", str(len(body)))
+        self.end_headers()
+        self.wfile.write(b"" if self.command == "HEAD" else body)
+
+
+def test_an_s3_that_forbids_missing_keys(s3_server, machine):
+    with http.server.ThreadingHTTPServer(("127.0.0.1", 0), ForbidsMissingKeys) as stub:
+        stub.objects = {}
+        threading.Thread(target=stub.serve_forever, daemon=True).start()
+        endpoint = f"http://127.0.0.1:{stub.server_port}"
+        assert_shared(machine, s3_server[0] | {"AWS_ENDPOINT_URL": endpoint, "JITCACHE_REMOTE": "s3://kernels/x"})
+        stub.shutdown()
+
+
+@pytest.mark.parametrize("chain", ["", "simplecache::"])
+def test_ftp_whose_folder_does_not_exist(chain, machine, tmp_path):
+    (port,) = free_ports(1)
+    (tmp_path / "ftp").mkdir()
+    command = [sys.executable, "-m", "pyftpdlib", "-i", "127.0.0.1", "-p", port, "-w", "-u", "me", "-P", PASSWORD]
+    with server(command, port, tmp_path / "ftp"):
+        assert_shared(machine, {"JITCACHE_REMOTE": f"{chain}ftp://me:{PASSWORD}@127.0.0.1:{port}/new/folder"})
+
+
+@pytest.mark.parametrize("chain", ["simplecache", "filecache"])
+def test_chained_urls(chain, s3_server, machine, tmp_path):
+    assert_shared(machine, s3_server[0] | {"JITCACHE_REMOTE": f"{chain}::s3://kernels/{tmp_path.name}"})
+    assert_shared(machine, {"JITCACHE_REMOTE": f"{chain}::file://{tmp_path}/shared"}, source=store(2))
