@@ -60,7 +60,7 @@ def _arch(arch: Arch, items: Sequence[Linkable], parts: Sequence[Part]) -> str:
     ]
     fixed = [name for kind, name in named if kind == "cubin"]
     if arch is None and fixed:
-        return max(fixed, key=lambda name: (archs.number(name), name))
+        return _with_suffix(max(fixed, key=lambda name: (archs.number(name), name)), items, parts)
     try:
         names, _ = intake.resolve_arch(arch, config.settings(), gpu.device_arch)
     except UsageError:
@@ -74,7 +74,17 @@ def _arch(arch: Arch, items: Sequence[Linkable], parts: Sequence[Part]) -> str:
             raise LinkError(
                 f"a cubin for {name} cannot be linked for {archs.real(names[0])}. Build it for that arch, or as PTX."
             )
-    return archs.real(names[0])
+    return _with_suffix(archs.real(names[0]), items, parts)
+
+
+def _with_suffix(arch: str, items: Sequence[Linkable], parts: Sequence[Part]) -> str:
+    """`sm_90a` for `sm_90` if an input is only for that, since such code links for no other arch."""
+    for item, (_, data, _) in zip(items, parts, strict=True):
+        names = (item.arch if isinstance(item, Artifact) else binaries.read(data).arch).split(",")
+        real = [archs.real(name) for name in names if name]
+        if arch + "a" in real and arch not in real:
+            return arch + "a"
+    return arch
 
 
 class _Link:

@@ -110,12 +110,16 @@ def obtain(
 
 
 def _prepare(request: Request, shop: Workshop) -> Prepared:
+    from . import threads
+
     if request.backend == "nvrtc":
-        from .toolchain import nvrtc
+        with threads.no_fork:
+            from .toolchain import nvrtc
 
         return nvrtc.NvrtcBuild(request, shop)
     discovery.require_nvcc(request.nvcc, shop.environ)  # Before the imports, which a machine without one never needs.
-    from .toolchain import nvcc
+    with threads.no_fork:
+        from .toolchain import nvcc
 
     return nvcc.prepare(request, shop)
 

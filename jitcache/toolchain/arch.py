@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterable
 
 from ..errors import UsageError
 
-_HOW = 'Write it as "sm_90", "sm_90a", "compute_80", 90, "9.0", (9, 0) or "native"; for a fatbin, a list of those.'
+_HOW = 'Write it as "sm_90", "sm_90a", "compute_80", 90, "9.0", "9.0+PTX", (9, 0) or "native", or list several.'
 
 
 @functools.lru_cache(maxsize=256)
@@ -33,9 +33,20 @@ def _is_capability(value: object) -> bool:
     return all(hasattr(part, "__index__") for part in value) and 0 <= value[1] < 10
 
 
+def _listed(text: str) -> list[str]:
+    """The archs in a list such as torch's `8.0;9.0+PTX`, where `+PTX` adds the virtual arch."""
+    names = []
+    for item in re.split(r"\s*[,;]\s*|(?<=[\dafx])\s+", re.sub(r"\s*\+\s*", "+", text.strip().lower())):
+        name = item.removesuffix("+ptx")
+        if name != item and name == "native":
+            raise UsageError(f"{item!r} is not an arch. {_HOW}")
+        names += [name, virtual(_one(name))] if name != item else [name]
+    return names
+
+
 def _spellings(value: object) -> list[str]:
     if isinstance(value, str):
-        return [value] if value.isidentifier() else re.split(r"\s*[,;]\s*|(?<=[\daf])\s+", value.strip())
+        return [value] if value.isidentifier() else _listed(value)
     if isinstance(value, tuple | list):
         if _is_capability(value):
             return [f"{value[0]}.{value[1]}"]

@@ -17,6 +17,8 @@ _SHT_SYMTAB = 2
 _STT_OBJECT, _STT_FUNC, _STT_CUDA_OBJECT = 1, 2, 13
 _STO_ENTRY = 0x10
 _ATTRIBUTE_PARAM, _ATTRIBUTE_LARGE_PARAM, _ATTRIBUTE_REGISTERS = 0x17, 0x45, 0x2F
+#: In `.nv.compat`, from CUDA 13: the code is for an arch with the suffix `a`. Before, that was a flag.
+_ATTRIBUTE_SPECIFIC = 9
 _PTX_COMMENT = re.compile(r'"[^"\n]*"|//[^\n]*|/\*.*?\*/', re.DOTALL)
 _PTX_ENTRY = re.compile(r"\.entry\s+([\w$%]+)\s*(?:\(([^)]*)\))?[^{;]*\{")
 _PTX_PARAM = re.compile(r"\.(?:[busf]|bf)(\d+)(x2)?\b.*?(?:\[\s*(\d+)\s*\])?\s*$", re.DOTALL)
@@ -81,7 +83,7 @@ def read_ptx(image: bytes) -> Contents:
 
 
 def _attributes(data: bytes) -> Iterator[tuple[int, bytes]]:
-    """The records of a `.nv.info` section that carry a sized value."""
+    """Each attribute of a `.nv.info` or `.nv.compat` section, with its value."""
     at = 0
     while at + 4 <= len(data):
         form, attribute, size = struct.unpack_from("<BBH", data, at)
@@ -89,6 +91,8 @@ def _attributes(data: bytes) -> Iterator[tuple[int, bytes]]:
         if form == 4:
             yield attribute, data[at : at + size]
             at += size
+        else:
+            yield attribute, data[at - 2 : at]
 
 
 def _parameter_sizes(info: bytes) -> tuple[int, ...]:
@@ -143,7 +147,9 @@ def _read_cubin(image: bytes) -> Contents:
             ):
                 variables.append(symbol)
     arch = flags >> 8 & 0xFF if image[8] >= 8 else flags & 0xFF  # The flags were rearranged in ABI version 8.
-    return Contents(f"sm_{arch}", kernels, variables)
+    compatibility = content(sections[".nv.compat"]) if ".nv.compat" in sections else b""
+    specific = flags & (8 if image[8] >= 8 else 0x800) or (_ATTRIBUTE_SPECIFIC, b"\1\0") in _attributes(compatibility)
+    return Contents(f"sm_{arch}{'a' if specific else ''}", kernels, variables)
 
 
 def fatbin_members(image: bytes) -> Iterator[tuple[str, bytes]]:
@@ -156,7 +162,9 @@ def fatbin_members(image: bytes) -> Iterator[tuple[str, bytes]]:
         kind, _, header, payload, _, _, _, arch = struct.unpack_from("<HHIQIIII", image, at)
         if header < 32 or at + header + payload > end:
             raise ValueError
-        yield f"{'sm' if kind == 2 else 'compute'}_{arch}", image[at + header : at + header + payload]
+        flags = int.from_bytes(image[at + 40 : at + 44], "little") if header >= 48 else 0
+        suffix = "a" if flags & 1 << 20 else "f" if flags & 1 << 21 else ""
+        yield f"{'sm' if kind == 2 else 'compute'}_{arch}{suffix}", image[at + header : at + header + payload]
         at += header + payload
 
 

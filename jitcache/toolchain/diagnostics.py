@@ -22,6 +22,7 @@ _PREPROCESSOR = re.compile(
     r"^(?P<head>(?P<file>[^\n]+?):(?P<line>\d+):(?P<column>\d+): [^\n]*\n)(?: +\d* \|[^\n]*\n)*", re.MULTILINE
 )
 _MISSING = re.compile(r"fatal error: (.+?): No such file|cannot open source file \"(.+?)\"")
+_ARCH_SPECIFIC = re.compile(r"'(wgmma|setmaxnreg|tensormap|tcgen05)\b[^\n]*?\b(?:sm|compute)_(\d+)'")
 _WIDTH = 160
 
 
@@ -91,6 +92,12 @@ def _hint(log: str) -> str:
             )
         where = "include_dirs=['.']" if os.path.isfile(name) else "its folder in include_dirs=, or its text in headers="
         return f". To find {name}, pass {where}"
+    if refused := _ARCH_SPECIFIC.search(log):
+        instruction, number = refused[1], int(refused[2])
+        if instruction == "wgmma":
+            return '. wgmma is only for Hopper GPUs, and needs arch="sm_90a"'
+        if number >= (100 if instruction == "tcgen05" else 90):
+            return f'. {instruction} needs an arch with the suffix "a": pass arch="sm_{number}a"'
     for name in dict.fromkeys(re.findall(r"(?m)^(.+?)(?::\d+:\d+|\(\d+\)): ", log)):
         with contextlib.suppress(OSError):
             if wide_encoding(scratch.read(name)):

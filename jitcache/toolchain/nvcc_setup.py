@@ -39,6 +39,10 @@ def misfit(output: str, nvcc: str, compiler: str, environ: Mapping[str, str]) ->
         error = UnknownArchError(arch.unsupported(name, compiler, known) if known else output)
         error.substitute = arch.ptx_for(name, known)
         return error
+    if re.search(r"Unknown option '-+ltoir'", output):
+        return ToolchainError(
+            f'target="ltoir" needs nvcc 12.8 or later, and this is {compiler}. Upgrade it, or use backend="nvrtc".'
+        )
     if "host compiler properties" in output and re.search("No such file|not found|cannot execute", output):
         missing = discovery.NoCompilerError(
             f"{compiler} needs a host C++ compiler, and found none ({output.splitlines()[0]}). "

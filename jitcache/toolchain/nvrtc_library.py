@@ -4,18 +4,28 @@ from __future__ import annotations
 
 import ctypes
 import functools
-import threading
+import os
+import signal
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
+from .. import threads
 from ..deadline import POLL, Deadline
 from ..errors import ToolchainError
-from ..threads import Task
 from .discovery import INSTALL_HINT, NoCompilerError
 from .text import encode, readable
 
 _OUTPUTS = {"cubin": "CUBIN", "ptx": "PTX", "ltoir": "LTOIR", "optixir": "OptiXIR"}
-_loading = threading.Lock()
+#: NVRTC recurses over expressions, and a thread's default stack is only 2 MiB under `ulimit -s unlimited`.
+_STACK_BYTES = 256 << 20
+#: NVRTC's default of 256 MiB is too small for CUB from version 13.5 on. Pages that are not used cost nothing.
+_PCH_HEAP_BYTES = 1 << 30
+#: Larger than a `struct sigaction`.
+_SIGACTION_BYTES = 256
+
+#: The options of each compile that is inside NVRTC now, by the id of its `Call`.
+_inside: dict[int, Sequence[str]] = {}
+_forked_while_inside = False
 
 
 class Library(NamedTuple):
@@ -56,12 +66,60 @@ def _load() -> Library:
     except (ImportError, RuntimeError, OSError) as problem:
         cause = str(problem).partition("\n")[0][:200]
         raise NoCompilerError(f"NVRTC was not found ({cause}). To get it, {INSTALL_HINT}.") from None
+    _use_up_signal_handlers(nvrtc)
+    if version >= (12, 8) and "NVRTC_PCH_HEAP_SIZE" not in os.environ:
+        status, size = nvrtc.nvrtcGetPCHHeapSize()
+        if not int(status) and size == 256 << 20:  # Any other size is someone's choice.
+            nvrtc.nvrtcSetPCHHeapSize(_PCH_HEAP_BYTES)
     return Library(nvrtc, path, version, sorted(_value(nvrtc.nvrtcGetSupportedArchs())))
 
 
+def _use_up_signal_handlers(api: Any) -> None:
+    """Make the process's first compile one that ends at once.
+
+    During that compile NVRTC has its own handlers for SIGINT and SIGTERM, which crash on any other thread. This one
+    fails on its options within a millisecond. Meanwhile the signals wait, and NVRTC leaves an ignored SIGINT alone.
+    """
+    libc, numbers = ctypes.CDLL(None), (signal.SIGINT, signal.SIGTERM)
+    saved = {int(number): ctypes.create_string_buffer(_SIGACTION_BYTES) for number in numbers}
+    for number, action in saved.items():
+        libc.sigaction(number, None, action)
+    program = _value(api.nvrtcCreateProgram(b"", b"first.cu", 0, [], []))
+    mask = signal.pthread_sigmask(signal.SIG_BLOCK, ())
+    try:
+        signal.pthread_sigmask(signal.SIG_BLOCK, numbers)
+        libc.signal(int(signal.SIGINT), ctypes.c_void_p(int(signal.SIG_IGN)))
+        api.nvrtcCompileProgram(program, 1, [b"--diag-error=99999999"])
+    finally:
+        for number, action in saved.items():  # With their flags, which NVRTC does not put back.
+            libc.sigaction(number, action, None)
+        signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+        api.nvrtcDestroyProgram(program)
+
+
 def library() -> Library:
-    with _loading:
+    """The loaded NVRTC. Raises `NoCompilerError` if there is none."""
+    if _forked_while_inside:
+        raise ToolchainError(
+            "NVRTC cannot be used in this process, which was forked while another thread was compiling with it. "
+            "Start workers with multiprocessing.get_context('spawn'), fork when no build is running, "
+            'or use backend="nvcc".'
+        )
+    with threads.no_fork:
         return _load()
+
+
+def is_using_pch() -> bool:
+    """Whether a compile is using the one heap for precompiled headers. A cancelled one does so until it stops."""
+    return any("-pch" in options for options in _inside.copy().values())
+
+
+def _after_fork() -> None:
+    global _forked_while_inside
+    _forked_while_inside = _forked_while_inside or bool(_inside)  # Its locks stay held, by a thread that is gone.
+
+
+os.register_at_fork(after_in_child=_after_fork)
 
 
 def _fetch(api: Any, program: Any, what: str) -> bytes:
@@ -111,13 +169,20 @@ class Call(NamedTuple):
         finally:
             api.nvrtcDestroyProgram(program)
 
+    def _run_unless_stopped(self, nvrtc: Library, stop: ctypes.Array[ctypes.c_char]) -> Outcome:
+        _inside[id(self)] = self.options
+        try:
+            return Outcome(False, False, "cancelled") if stop.value else self._run(nvrtc, stop)
+        finally:
+            del _inside[id(self)]
+
     def run(self, deadline: Deadline) -> Outcome:
         """Compile on another thread, so that this one can see Ctrl-C and the deadline."""
         nvrtc, stop = library(), ctypes.create_string_buffer(2)
         deadline.check()
         task = None
         try:
-            task = Task(lambda: self._run(nvrtc, stop))
+            task = threads.Task(lambda: self._run_unless_stopped(nvrtc, stop), stack_size=_STACK_BYTES)
             while not task.wait(POLL):
                 deadline.check()
         except BaseException:

@@ -13,7 +13,8 @@ import threading
 from collections import Counter
 from collections.abc import Hashable, Iterator
 
-from .. import scratch
+from .. import scratch, threads
+from .nvrtc_library import is_using_pch
 
 #: With this many headers, one pays from its first use. With fewer, it is made once builds have started alike thrice.
 _HEAVY = 100
@@ -58,7 +59,7 @@ def _folder_for(key: Hashable, heavy: bool) -> str | None:
 @contextlib.contextmanager
 def folder_for(key: Hashable | None, headers: int) -> Iterator[str | None]:
     """The folder for builds that start alike, or None. NVRTC has one heap for all, so only one thread gets one."""
-    if key is None or not _lock.acquire(blocking=False):
+    if key is None or is_using_pch() or not _lock.acquire(blocking=False):
         yield None
         return
     try:
@@ -73,6 +74,7 @@ def folder_for(key: Hashable | None, headers: int) -> Iterator[str | None]:
 
 @atexit.register
 def _clean_up() -> None:
+    threads.wait_for_tasks()  # A cancelled compile may still be writing.
     while _folders:
         scratch.remove(_folders.popitem()[1])
 
