@@ -164,8 +164,8 @@ def order_for(request: Request, settings: Settings) -> Order:
         "no_extern_c": request.no_extern_c,
     }
     flags, places = _variables(settings, request.backend)
-    if request.backend == "nvcc" and (macros := [v or "" for f, v in options.parse(request.options) if f == "-D"]):
-        # A -D from a variable or a wrapper overrides the same -D in `options`, but not in `defines`.
+    if macros := [value or "" for flag, value in options.parse(request.options) if flag == "-D"]:
+        # Unlike one of `defines`, a -D reaches every header, and a -D from a variable or a wrapper overrides it.
         spelling = ("the -D options", " ".join(macros))
         flags, places = (*flags, spelling) if flags else (), (*places, spelling)
     return Order(

@@ -51,6 +51,25 @@ def fresh(source, *options, arch=ARCH, phase="-cubin"):
         return Path(folder, "out").read_bytes()
 
 
+def fresh_nvrtc(source, *options, name="kernel.cu"):
+    """The cubin that NVRTC itself makes of a text, or None if it refuses."""
+    from cuda.bindings import nvrtc
+
+    _, program = nvrtc.nvrtcCreateProgram(source.encode(), str(name).encode(), 0, [], [])
+    flags = [f"-arch={ARCH}".encode(), b"-default-device", *(str(option).encode() for option in options)]
+    if int(nvrtc.nvrtcCompileProgram(program, len(flags), flags)[0]):
+        return None
+    cubin = bytearray(nvrtc.nvrtcGetCUBINSize(program)[1])
+    nvrtc.nvrtcGetCUBIN(program, cubin)
+    nvrtc.nvrtcDestroyProgram(program)
+    return bytes(cubin)
+
+
+def machine_code(cubin):
+    """A cubin's code, whatever its functions are called."""
+    return sorted(code(cubin).values())
+
+
 def write(path, text):
     path = Path(path)
     path.parent.mkdir(parents=True, exist_ok=True)

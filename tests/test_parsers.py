@@ -10,7 +10,7 @@ from support import SAXPY, fresh
 from jitcache import Artifact, UsageError
 from jitcache.cache import entry, format
 from jitcache.signature import Kernel, Kernels, Param
-from jitcache.toolchain import arch, binaries, options, outline, params, text
+from jitcache.toolchain import arch, binaries, options, params, text
 from jitcache.toolchain.preprocessed import tokens_only
 
 seeded = settings(derandomize=True, max_examples=150, deadline=None, database=None)
@@ -82,20 +82,6 @@ def test_layout_is_dropped_and_no_token_is(first, second, data):
 
     assert tokens_only(spaced(first)) == tokens_only(spaced(first))
     assert (tokens_only(spaced(first)) == tokens_only(spaced(second))) == (first == second)
-
-
-@seeded
-@given(
-    st.lists(
-        st.sampled_from([*"{}();\"'#\\/*<>,= \n", "namespace ", "extern", '"C"', "f", "R", "const ", "operator"]),
-        max_size=40,
-    ).map("".join)
-)
-def test_the_outline_takes_any_text(source):
-    items = list(outline.declarations(outline.without_comments(source.encode())))
-    assert not outline.breaks_c_linkage([item for item in items if not item.has_body]) and "" not in outline.constants(
-        items
-    )
 
 
 @seeded

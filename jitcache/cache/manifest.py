@@ -19,6 +19,9 @@ from .layers import Layers
 from .snapshot import Watch
 
 MAX_VARIANTS = 12
+#: Raised when a fix makes some requests lead to other keys. Where there is a compiler, an older variant is not trusted:
+#: the key is worked out again, and a sound entry is still found under it. A variant with no revision has the first.
+REVISION = 2
 
 Variant = dict[str, Any]
 
@@ -89,6 +92,8 @@ class Conditions:
             return "the compiler does not know this arch"
         if self._portable:
             return self._own.change()
+        if variant.get("revision", 1) < REVISION:
+            return "an earlier version of jitcache built it, in a way that could give a wrong binary"
         if variant["pinned"] and variant["pinned"]["roots"] != order.roots:
             return "the binary holds the source's path, which changed"
         return self.change(environ) or self._system_change()
@@ -174,6 +179,7 @@ def make(
     tools["files"] += snapshot.take([Place(None, path) for path in inputs.copies], (), roots, None, store)["files"]
     return {
         "key": key,
+        "revision": REVISION,
         "compiler": prepared.compiler,
         "log": prepared.log,
         "fallback": prepared.fallback,

@@ -9,16 +9,14 @@ from typing import TYPE_CHECKING, Any
 
 from ..errors import ArgumentError
 from ..signature import Kernel
+from ..toolchain.cxx import directives
+from ..toolchain.cxx.declarations import declarations
+from ..toolchain.cxx.lexer import Source
+from ..toolchain.text import clean
 
 if TYPE_CHECKING:
     from ..runtime.function import Function
     from ..runtime.module import Module
-
-_NOT_CODE = re.compile(r'//[^\n]*|/\*.*?\*/|"(?:\\.|[^"\\\n])*"|\'[{}"]\'', re.DOTALL)
-_ATTRIBUTE = re.compile(r"\b__\w+__\s*\((?:[^()]|\([^()]*\))*\)")
-_SCOPE_OR_TEMPLATE = re.compile(
-    r"\bnamespace\b(?P<scope>[\w:\s]*)\{|[{}]|\btemplate\s*<[^;{}]*?\b__global__\b[^;{}(<]*?(?P<template>\w+)\s*[(<]"
-)
 
 
 class Family:
@@ -83,14 +81,11 @@ def _identifier(name: str) -> str:
 
 def _templates(source: str) -> Iterator[str]:
     """The full names of the kernel templates that a source spells out."""
-    scopes: list[str] = []
-    for match in _SCOPE_OR_TEMPLATE.finditer(_ATTRIBUTE.sub(" ", _NOT_CODE.sub(" ", source))):
-        if match["template"]:
-            yield "::".join(filter(None, [*scopes, match["template"]]))
-        elif match[0] == "}":
-            del scopes[-1:]
-        else:
-            scopes.append(re.sub(r"\binline\b|\s", "", match["scope"] or ""))
+    lexed = Source(clean(source))
+    for code in (directives.code_without(lexed, False), *(body for _, body in directives.macro_bodies(lexed))):
+        for item in declarations(code + ";"):
+            if "template" in item.tokens and (kernel := item.kernel()):
+                yield kernel.name
 
 
 def bindings(module: Module, source: str) -> dict[str, Function | Family]:

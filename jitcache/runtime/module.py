@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, NoReturn
 
 from ..artifact import Artifact
 from ..errors import ArgumentError, Error, UnsupportedError, UsageError
-from ..signature import Kernel, Param
+from ..signature import Kernel, Param, squeeze
 from . import api
 from .context import Context, current, driver_version, is_alive
 from .entry import Entry
@@ -141,12 +141,21 @@ class Module:
         return Kernel(name, symbol, tuple(params), entry.attribute("NUM_REGS"), entry.attribute("SHARED_SIZE_BYTES"))
 
     def get_global(self, name: str) -> tuple[int, int]:
-        """The address and the size of a `__device__` or `__constant__` variable, in the current context."""
-        symbol = self.artifact.names.get(name, name)
-        status, found = api.attempt("cuModuleGetGlobal", self._in(current()).handle, symbol.encode())
+        """The address and the size of a `__device__` or `__constant__` variable, in the current context.
+
+        `name` is its C++ name or its symbol. Its namespaces may be left out where no other variable has that name.
+        """
+        names, handle = self.artifact.names, self._in(current()).handle
+        status, found = api.attempt("cuModuleGetGlobal", handle, names.get(name, name).encode())
         if status:
             kernels = {kernel.symbol for kernel in self.artifact.kernels.values()}
-            known = ", ".join(key for key, value in self.artifact.names.items() if value not in kernels)
+            variables = {squeeze(key): symbol for key, symbol in names.items() if symbol not in kernels}
+            wanted = squeeze(name)
+            symbols = {symbol for key, symbol in variables.items() if f"::{key}".endswith(f"::{wanted}")}
+            if status == api.NOT_FOUND and len(symbols) < 2 and (symbol := min(symbols, default=wanted)) != name:
+                status, found = api.attempt("cuModuleGetGlobal", handle, symbol.encode())
+        if status:
+            known = ", ".join(key for key, value in names.items() if value not in kernels)
             advice = f"This module has: {known}." if known else "It must be a __device__ or __constant__ variable."
             raise api.error(status, f"finding the variable {name!r}", advice if status == api.NOT_FOUND else "")
         return int(found[0]), found[1]

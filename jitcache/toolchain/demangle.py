@@ -7,8 +7,6 @@ import functools
 import re
 from collections.abc import Callable
 
-from .outline import split_commas
-
 _ANONYMOUS = re.compile(r"\(anonymous namespace\)::|\b_INTERNAL_\w+::|\b_NV_ANON_NAMESPACE::|\[abi:\w+\]")
 
 
@@ -39,6 +37,17 @@ def demangle(symbol: str) -> str:
     start = symbol.find("__Z") + 1 if symbol.startswith("__nv_static_") else 0  # Under -rdc, statics get a prefix.
     text = _demangler()(symbol[start:].encode()) if symbol.startswith("_Z", start) else None
     return _ANONYMOUS.sub("", text.decode(errors="replace")).replace(" >", ">") if text else symbol
+
+
+def split_commas(text: str) -> list[str]:
+    """Split a compiler's own list of types or parameters at the commas that are inside no brackets."""
+    parts, depth, start = [], 0, 0
+    for index, char in enumerate(text):
+        depth += (char in "<([{") - (char in ">)]}")
+        if char == "," and not depth:
+            parts.append(text[start:index].strip())
+            start = index + 1
+    return [*parts, text[start:].strip()] if text.strip() not in ("", "void") else []
 
 
 def split_function(text: str) -> tuple[str, list[str]] | None:

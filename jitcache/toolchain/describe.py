@@ -10,8 +10,9 @@ from ..errors import UsageError
 from ..signature import Kernel, Kernels
 from . import binaries, params
 from .binaries import Entry
+from .cxx import lexer
+from .cxx.declarations import Declaration, constants
 from .demangle import demangle, split_function
-from .outline import Declaration, constants
 
 _LIBRARY = re.compile(r"(?:cub|thrust|cuda|cooperative_groups|nv|nvcuda|std|jitcache_probe)::|__cccl_")
 _REPORT = re.compile(r"^(?:ptxas info .*|(?:ptxas +\.)? +\d+ bytes stack frame.*)\n?", re.MULTILINE)
@@ -46,32 +47,45 @@ def without_report(log: str) -> str:
     return _REPORT.sub("", log)
 
 
-def variable_names(symbols: Iterable[str]) -> dict[str, str]:
-    """The symbols of device variables by C++ name, where the two differ."""
-    return {name: symbol for symbol in symbols if (name := demangle(symbol)) != symbol and not _LIBRARY.match(name)}
+def variable_names(symbols: Iterable[str], cxx_names: Mapping[str, str] | None = None) -> dict[str, str]:
+    """The symbols of device variables by C++ name, where the two differ.
+
+    `cxx_names` has the names of symbols that the `extern "C"` wrapper has left without their namespaces.
+    """
+    named = (((cxx_names or {}).get(symbol) or demangle(symbol), symbol) for symbol in symbols)
+    return {name: symbol for name, symbol in named if name != symbol and not _LIBRARY.match(name)}
 
 
-def user_state(symbols: Iterable[str], code: bytes, outline: list[Declaration]) -> tuple[str, ...]:
-    """Those of a binary's device variables that the user's code defines and that can change."""
+def user_state(symbols: Iterable[str], code: str, outline: list[Declaration]) -> tuple[str, ...]:
+    """Those of a binary's device variables that the user's masked `code` defines and that can change."""
     names = [name for name in map(demangle, symbols) if not _LIBRARY.match(name) and " for " not in name]
-    fixed = constants(outline) if names else set()
+    if not names:
+        return ()
+    fixed, fixed_locally, written, pastes = (
+        constants(outline),
+        _static_constants(code),
+        set(lexer.words(code)),
+        "##" in code,
+    )
     state = []
     for name in dict.fromkeys(names):
         word = re.sub(r"<.*>", "", name).rpartition("::")[2]
-        if word in fixed or "$" in word:
-            continue
-        word_pattern = rb"\b" + re.escape(word.encode()) + rb"\b"
-        if "::" in name and _is_local_constant(word_pattern, code):
-            continue
-        if re.search(word_pattern, code) or (b"##" in code and not word.startswith("__")):
+        is_fixed = word in fixed or "$" in word or ("::" in name and word in fixed_locally)
+        if not is_fixed and (word in written or (pastes and not word.startswith("__"))):
             state.append(name)
     return tuple(state)
 
 
-def _is_local_constant(word: bytes, code: bytes) -> bool:
-    """Whether every static variable of this name inside a function or a class is const."""
-    heads = re.findall(rb"(?:const\s+|constexpr\s+)?\bstatic\b[^;=(){}]*?" + word, code)
-    return bool(heads) and all(re.search(rb"\bconstexpr\b|\bconst\b[^*]*$", head) for head in heads)
+def _static_constants(code: str) -> set[str]:
+    """The names whose every static variable, inside a function or a class, is const."""
+    is_const: dict[str, bool] = {}
+    for head in re.findall(r"\b(?:const\s+|constexpr\s+)?static\b[^;=(){}]*", code) if "static" in code else ():
+        const = always = False
+        for token in lexer.tokens(head):
+            always = always or token == "constexpr"
+            const = always or token == "const" or (const and token != "*")
+            is_const[token] = is_const.get(token, True) and const
+    return {word for word, const in is_const.items() if const}
 
 
 def ready(image: bytes, key: str, known: Mapping[str, Kernel] | None = None) -> Artifact:

@@ -80,7 +80,7 @@ def _excerpt(match: re.Match[str], line: str, column: int) -> str:
     return f"{match['head']}{match['line']:>5} | {line[start : start + _WIDTH]}\n      | {' ' * (column - start)}^"
 
 
-def _hint(log: str) -> str:
+def _hint(log: str, request: Request) -> str:
     if missing := _MISSING.search(log):
         name = missing[1] or missing[2]
         if name.startswith("pycuda-"):
@@ -94,6 +94,8 @@ def _hint(log: str) -> str:
         return f". To find {name}, pass {where}"
     if refused := _ARCH_SPECIFIC.search(log):
         instruction, number = refused[1], int(refused[2])
+        if f"sm_{number}a" in request.arch and request.target == "fatbin":
+            return f'. nvcc also puts PTX for sm_{number} in this fatbin. To leave that out, pass code="sm_{number}a"'
         if instruction == "wgmma":
             return '. wgmma is only for Hopper GPUs, and needs arch="sm_90a"'
         if number >= (100 if instruction == "tcgen05" else 90):
@@ -110,7 +112,7 @@ def compile_error(
 ) -> CompileError:
     """`name` is what the diagnostics call the source."""
     stderr = with_source_lines(stderr, {name: request.source, **dict(request.headers)})
-    return CompileError(what + _hint(stderr), command, stdout, stderr, readable(encode(request.source)), name)
+    return CompileError(what + _hint(stderr, request), command, stdout, stderr, readable(encode(request.source)), name)
 
 
 def keep_for_debuggers(request: Request, shop: Workshop) -> tuple[str, dict[str, str], list[str]]:

@@ -11,10 +11,10 @@ from typing import NamedTuple
 
 from ..signature import Param
 from . import params
-from .demangle import demangle, split_function
-from .outline import split_commas
+from .demangle import demangle, split_commas, split_function
 
 NAME_PROBE = "jitcache_name_"
+_PROBE_PARAMETER = "jitcache_address"
 
 _KERNEL = re.compile(r"\b__global__ [^\n;]*?\bvoid\s+([\w$]+)\(", re.MULTILINE)
 _ATTRIBUTE = re.compile(r"__attribute__\s*\(\((?:[^()]|\((?:[^()]|\([^()]*\))*\))*\)\)")
@@ -33,7 +33,16 @@ def name_probe(index: int, expression: str, salt: str) -> str:
     """Code that instantiates an expression, and shows its symbol in the lowered C."""
     pointer = "const volatile void*"
     address = expression.strip().removeprefix("&")
-    return f'extern "C" __device__ void {NAME_PROBE}{index}_{salt}({pointer}* p) {{ *p = ({pointer})&{address}; }}\n'
+    head = f'extern "C" __device__ void {NAME_PROBE}{index}_{salt}({pointer}* {_PROBE_PARAMETER})'
+    return f"{head} {{ *{_PROBE_PARAMETER} = ({pointer})&{address}; }}\n"
+
+
+def with_stored_probe_spelling(preprocessed: bytes) -> bytes:
+    """Call the probes' parameter `p`, as the keys of stored entries do, unless an expression has a `p` of its own."""
+    code, marker, probes = preprocessed.rpartition(f"{NAME_PROBE}0_".encode())
+    if not marker or re.search(rb"\bp\b", probes):
+        return preprocessed
+    return code + marker + probes.replace(_PROBE_PARAMETER.encode(), b"p")
 
 
 class Lowered:

@@ -13,9 +13,14 @@ from ..artifact import Artifact
 from ..errors import CompileError, ToolchainError, UsageError
 from ..request import Inputs, Place, Request, Workshop
 from ..signature import Kernel, Kernels
-from . import arch, binaries, describe, diagnostics, discovery, nvcc_setup, outline, process
-from .lowered import Lowered
+from . import arch, binaries, describe, diagnostics, discovery, nvcc_setup, process
+from .comparison import choose_linkage
+from .cxx import linkage
+from .cxx.declarations import Declaration, declarations
+from .cxx.linkage import Linkage
+from .lowered import Lowered, with_stored_probe_spelling
 from .nvcc_command import PHASES, Command
+from .nvcc_defines import Placement
 from .nvcc_inputs import HostReport, diagnostics_only, forget_system, header_inputs
 from .plan import Plan, recall_plan, remember_plan
 from .preprocessed import Preprocessed
@@ -69,29 +74,67 @@ class NvccBuild:
             children = [single] if single else [start(*self._preprocess(*item)) for item in enumerate(self._passes)]
             self._stamp = plan.stamp()
             identity = [version, *plan.identity(shop.digest)]
-            failure = f"nvcc could not preprocess {request.filename}"
-            results = [self._checked(child.wait(shop.deadline), failure) for child in children]
+            results = [child.wait(shop.deadline) for child in children]
+        results = self._settle_defines(results)
         messages = "".join(dict.fromkeys(self._tidy(result.stderr) for result in results))
         self.log = diagnostics.with_source_lines(messages, {command.name: request.source, **dict(request.headers)})
-        self._host = HostReport(
-            results[0].stderr, [*command.host, *plan.preprocessing[0]], shop.roots, command.environ, command.pycuda
-        )
-        host, self._texts = self._host, []
-        for index, result in enumerate(results):
-            data = self._product(self._path(index, "ii"), result)
-            self._texts.append(
-                Preprocessed(data, command.source, host.is_system, host.lasting_prefixes(shop.folder), shop.folder)
-            )
-        self._outlines = [list(outline.declarations(text.user_code())) for text in self._texts]
-        self._wrap = not request.no_extern_c and not any(map(outline.breaks_c_linkage, self._outlines))
+        self._outlines = [declarations(text.user_code) for text in self._texts]
+        self._wrap = not request.no_extern_c and not any(map(linkage.cannot_be_wrapped, self._outlines))
+        self._relocatable = request.target == "ltoir" or plan.is_relocatable
+        self._compares = self._wrap and any(map(self._needs_comparing, self._outlines, self._texts))
         self._positional = plan.has_line_info or any(text.reads_positions for text in self._texts)
         described = [*identity, "", *command.effective, "", *request.name_expressions, "", self._arch(), request.target]
         described += [str(self._wrap), process.working_directory() if plan.has_line_info else ""]
-        code = [text.text(False) if self._positional else text.normalised() for text in self._texts]
+        described += ["compared with the bare source"] if self._compares else []
+        code = [text.text() if self._positional else text.normalised() for text in self._texts]
         if any("-show-src" in step for step in plan.steps):
             self.uncacheable = "the PTX holds the source's comments"
         self.fields = [*map(encode, described), *code]
         self._seed = zlib.crc32(code[0])
+
+    def _needs_comparing(self, outline: list[Declaration], text: Preprocessed) -> bool:
+        is_edited = self._relocatable and linkage.shared_inline_functions(outline)
+        return bool(is_edited) or linkage.needs_comparing(outline, text.is_called_elsewhere)
+
+    def _read_preprocessed(self, results: list[Finished]) -> None:
+        command, shop = self._command, self._shop
+        for result in results:
+            self._checked(result, f"nvcc could not preprocess {self._request.filename}")
+        arguments = [*command.host, *self._plan.preprocessing[0]]
+        self._host = host = HostReport(results[0].stderr, arguments, shop.roots, command.environ, command.pycuda)
+        self._texts: list[Preprocessed] = []
+        for index, result in enumerate(results):
+            data = self._product(self._path(index, "ii"), result)
+            data = with_stored_probe_spelling(data) if self._request.name_expressions else data
+            folders = host.lasting_prefixes(shop.folder)
+            self._texts.append(Preprocessed(data, command.source, host.is_system, folders, shop.folder))
+
+    def _settle_defines(self, results: list[Finished]) -> list[Finished]:
+        """Read the preprocessor's output, and run it again until each define reaches the headers that it should."""
+        command, has_hidden = self._command, False
+        while True:
+            if any(result.status for result in results) and command.preamble.includes:
+                command.write_main_file(0)  # A header there may have missed a late define.
+            else:
+                self._read_preprocessed(results)
+                if has_hidden or not self._request.defines:
+                    return results
+                placement = Placement(
+                    self._texts, self._plan.forced_includes(), self._host.in_toolkit, command.early, command.late,
+                    command.preamble.includes,
+                )  # fmt: skip
+                if (count := placement.shorter_preamble()) is not None:
+                    command.write_main_file(count)
+                elif hidden := placement.to_hide():
+                    command.hide_defines(hidden)
+                    has_hidden = True
+                else:
+                    return results
+            results = [self._run(self._preprocess(*item)) for item in enumerate(self._passes)]
+
+    def _run(self, arguments: list[str]) -> Finished:
+        command = self._command
+        return process.run([command.nvcc, *arguments], command.environ, self._shop.folder, self._shop.deadline)
 
     def _path(self, index: int, extension: str) -> str:
         return os.path.join(self._shop.folder, f"pass{index}", f"kernel.{extension}")
@@ -188,24 +231,44 @@ class NvccBuild:
         return self._plan.stamp() == self._stamp  # The text cannot differ: the compiler is given what was hashed.
 
     def preprocessed(self) -> bytes:
-        return self._texts[0].text(False)
+        return self._texts[0].text()
 
     def compile(self) -> Artifact:
         passes = range(len(self._passes))
-        try:
-            results = [self._compile_pass(index, self._wrap) for index in passes]
-        except CompileError as error:
-            if not self._wrap or isinstance(error, TimeoutError):
-                raise
-            results = []
-        if not results:
-            log.debug('trying again without extern "C"')
-            results = [self._compile_pass(index, False) for index in passes]
-        return self._artifact(results)
+        chosen: Linkage = "bare"
+        cxx_names: dict[str, str] = {}
+        if self._wrap:
+            try:
+                results = [self._compile_pass(index, "wrapped") for index in passes]
+            except CompileError as error:
+                if isinstance(error, TimeoutError):
+                    raise
+                log.debug('trying again without extern "C"')
+            else:
+                chosen, cxx_names = choose_linkage(self._ptx) if self._compares else ("wrapped", {})
+        if chosen != "wrapped":
+            results = [self._compile_pass(index, chosen) for index in passes]
+        return self._artifact(results, cxx_names)
 
-    def _compile_pass(self, index: int, wrap: bool) -> Finished:
+    def _ptx(self, chosen: Linkage) -> str | None:
+        """The PTX of every pass with this linkage, or None if that fails. The wrapped one has just been made."""
+        passes = range(len(self._passes))
+        kept = [self._kept(index, "ptx") for index in passes]
+        if chosen == "wrapped" and all(kept):
+            return readable(b"".join(kept))
+        flags = [flag for flag in self._command.flags if not re.fullmatch("--?(?:dlto|lto|dlink-time-opt)", flag)]
+        flags += ["-rdc=true"] if self._relocatable else []
+        texts = []
+        for text, virtual in zip(self._texts, sorted(self._plan.virtual_archs, key=arch.number), strict=True):
+            source = scratch.write(f"{self._shop.folder}/{chosen}/kernel.cup", text.text(chosen, self._relocatable))
+            if self._run(["-ptx", f"-arch={virtual}", *flags, source, "-o", source + ".ptx"]).status:
+                return None
+            texts.append(scratch.read(source + ".ptx"))
+        return readable(b"".join(texts))
+
+    def _compile_pass(self, index: int, chosen: Linkage) -> Finished:
         command, target = self._command, self._request.target
-        source = scratch.write(self._path(index, "cup"), self._texts[index].text(wrap))
+        source = scratch.write(self._path(index, "cup"), self._texts[index].text(chosen, self._relocatable))
         # Internal symbols are named after the source's path. This one is the same in each pass and each build.
         front_end = ["--orig_src_path_name", f"/jitcache/{self._seed:08x}"]
         if re.match(r"nvcc (1[3-9]|[2-9]\d)\.", self.compiler):
@@ -217,8 +280,7 @@ class NvccBuild:
         arguments += ["-Xptxas", "-v"] if self._plan.real_archs else []
         arguments += ["-v"] if len(self._passes) > 1 else []
         arguments += ["--keep", "--keep-dir", os.path.dirname(source), source, "-o", self._path(index, target)]
-        result = process.run([command.nvcc, *arguments], command.environ, self._shop.folder, self._shop.deadline)
-        return self._checked(result, f"nvcc could not compile {self._request.filename}")
+        return self._checked(self._run(arguments), f"nvcc could not compile {self._request.filename}")
 
     def _join(self, results: list[Finished]) -> bytes:
         """One fatbin with the members that each pass made."""
@@ -237,7 +299,7 @@ class NvccBuild:
         paths = glob.glob(self._path(index, "*" + extension))
         return scratch.read(paths[0]) if paths else b""
 
-    def _artifact(self, results: list[Finished]) -> Artifact:
+    def _artifact(self, results: list[Finished], cxx_names: dict[str, str]) -> Artifact:
         request = self._request
         image = self._join(results) if len(results) > 1 else self._product(self._path(0, request.target), results[0])
         try:
@@ -260,16 +322,19 @@ class NvccBuild:
                 kernels[symbol] = _agreed(
                     kernels.get(symbol), kernel or describe.from_symbol(symbol, contents.kernels[symbol])
                 )
-            names.update(describe.variable_names(contents.variables))
+            names.update(describe.variable_names(contents.variables, cxx_names))
+            symbols = {*contents.kernels, *contents.variables}
             for expression, found in zip(
                 request.name_expressions, lowered.names(len(request.name_expressions)), strict=True
             ):
-                if found is None or (ptx and found not in (*contents.kernels, *contents.variables)):
+                if found is None or (ptx and found not in symbols):
                     raise self._error(
                         f"the name expression {expression!r} is not a kernel or a device variable", results[0]
                     )
                 names[expression] = found
-            state += describe.user_state(contents.variables, text.all_user_code(), self._outlines[index])
+            forced = text.forced_user_code()
+            outline = [*declarations(forced), *self._outlines[index]]
+            state += describe.user_state(contents.variables, forced + text.user_code, outline)
         outputs = [re.sub(r"(?m)^#\$ .*\n?", "", result.stderr) + result.stdout for result in results]
         shown = outputs if self._command.reports_resources else map(describe.without_report, outputs)
         fresh = (line for output in dict.fromkeys(shown) for line in output.splitlines(True))

@@ -9,12 +9,15 @@ from __future__ import annotations
 import os
 import re
 import zlib
+from collections.abc import Iterable, Mapping
 
 from .. import scratch
 from ..errors import UsageError
 from ..request import SOURCE_NAME, Request, Workshop
-from . import arch, diagnostics, discovery, macros, options
+from . import arch, defines, diagnostics, discovery, options
+from .cxx.lexer import Source
 from .lowered import name_probe
+from .nvcc_defines import hiding_header
 from .options import ARCH_FLAGS, FOLDER_FLAGS, Option
 from .text import clean, encode, line_directive, wide_encoding
 
@@ -33,6 +36,8 @@ _DROPPED = ("-keep", "--keep", "-v", "--verbose", "-save-temps", "--save-temps")
 _PREPROCESSOR_ONLY = ("-D", "-U", "-include", "-Xcompiler", "-ccbin")
 _SHELL = re.compile(r"[$`]")
 _PLAIN_PATH = re.compile(r"[\w/.+@=-]+", re.ASCII)
+#: Linux takes 128 KiB in one argument or variable. nvcc puts a whole command in one, and gcc all of its flags.
+_MAX_MACRO_BYTES = 32 << 10
 
 
 class Command:
@@ -99,6 +104,7 @@ class Command:
             return False
 
     def _is_toolkit_header(self, name: str) -> bool:
+        """A guess, which `nvcc_defines` checks: a wrapper or a host flag can add folders too."""
         folders = [*self._shop.roots.values(), *(value or "." for flag, value in self._options if flag in FOLDER_FLAGS)]
         folders.append(os.path.join(self._shop.folder, "include"))
         return not any(os.path.isfile(os.path.join(folder, name)) for folder in folders)
@@ -114,17 +120,24 @@ class Command:
         if request.headers:
             self.host += ["-I", os.path.join(folder, "include")]
         forced = any(option.flag == "-include" or "-include" in (option.value or "") for option in self._options)
-        self._early, late = macros.split(request.defines, forced_includes=forced)
-        text = ""
-        if late:  # The source includes these headers again, and their guards make that harmless.
-            text = line_directive(self.name) + macros.preamble(request.source, self._is_toolkit_header, late)
-            text += line_directive("defines") + macros.definitions(late)
+        # A header that comes through -include must see them all.
+        self.early, self.late = (list(request.defines), []) if forced else defines.split(request.defines)
+        if request.path and not self.includes_source:
+            self.host += ["-iquote", self._shop.roots["source"]]
+        self.write_main_file()
+
+    def write_main_file(self, most_includes: int | None = None) -> None:
+        """Write nvcc's input, in which at most `most_includes` of the source's includes precede the late defines."""
+        request, text = self._request, ""
+        self.preamble = defines.Preamble()
+        if self.late:  # The source includes these headers again, and their guards make that harmless.
+            self.preamble = defines.preamble(Source(request.source), self._is_toolkit_header, self.late, most_includes)
+            text = line_directive(self.name) + self.preamble.text
+            text += line_directive("defines") + defines.definitions(self.late)
         if self.includes_source:
             text += f'#include "{request.path}"\n'
         else:
             text += line_directive(self.name) + request.source + "\n\n"
-            if request.path:
-                self.host += ["-iquote", self._shop.roots["source"]]
         if request.name_expressions:
             # Relocatable code exports the probes, so two sources must not give them the same names.
             different = [
@@ -138,8 +151,21 @@ class Command:
                 text += line_directive("name_expressions", index + 1) + name_probe(index, expression, salt)
         scratch.write(self.source, encode(text))
 
+    def hide_defines(self, hidden: Mapping[str, Iterable[str]]) -> None:
+        """Have each of these headers read without the macros that are given for it."""
+        folder = os.path.join(self._shop.folder, "hiding")
+        for name, macros in hidden.items():
+            scratch.write(os.path.join(folder, name), encode(hiding_header(name, macros)))
+        self.host[:0] = ["-I", folder]
+
     def _sort_options(self) -> None:
         request = self._request
+        macros = [value or "" for flag, value in self._options if flag in ("-D", "-U")]
+        # nvcc splits a value at commas, and its shell takes quotes away, so only plain ones can go round it.
+        too_many = sum(len(macro) + 8 for macro in macros) > _MAX_MACRO_BYTES and not re.search(
+            r"""[,"'\\]""", "".join(macros)
+        )
+        direct: list[str] = []
         defined = {name.partition("(")[0] for name, _ in request.defines}
         for option in self._options:
             flag, value = option
@@ -158,8 +184,8 @@ class Command:
                 self.host += [flag, (value or ".").rstrip("/") or "/"]
             elif flag == "-D" and value and value.partition("=")[0] in defined and "," not in value:
                 continue
-            elif flag in ("-D", "-U") and value and _SHELL.search(value):
-                self.host.append(flag + value)
+            elif flag in ("-D", "-U") and value and (too_many or _SHELL.search(value)):
+                direct.append(flag + value)
             elif flag == "-include" and value and not _PLAIN_PATH.fullmatch(value):
                 self.preprocessor += [flag, self._forwarding_header(value)]
             elif _SHELL.search(str(option)):
@@ -173,7 +199,10 @@ class Command:
             raise UsageError("an arch option holds $ or a backtick, which nvcc would hand to a shell")
         if self.pycuda:
             self.host += ["-idirafter", self.pycuda]
-        self.host += [f"-D{name}={value}" for name, value in self._early]
+        direct += [f"-D{name}={value}" for name, value in self.early]
+        if sum(len(flag) + 8 for flag in direct) > _MAX_MACRO_BYTES:  # gcc hands this file to its preprocessor unread.
+            direct = [f"-Wp,@{self._write_arguments('defines.rsp', direct)}"]
+        self.host += direct
 
     def _forwarding_header(self, name: str) -> str:
         """A header with a harmless name that includes one whose name a shell would mangle."""
@@ -186,5 +215,8 @@ class Command:
 
     def response_file(self, name: str, extra: list[str]) -> list[str]:
         """The flags that give the host preprocessor the folders, the defines and `extra`."""
-        quoted = ['"' + re.sub(r'(["\\])', r"\\\1", word) + '"' for word in (*extra, *self.host)]
-        return ["-Xcompiler", "@" + scratch.write(os.path.join(self._shop.folder, name), encode("\n".join(quoted)))]
+        return ["-Xcompiler", "@" + self._write_arguments(name, [*extra, *self.host])]
+
+    def _write_arguments(self, name: str, words: list[str]) -> str:
+        quoted = ['"' + re.sub(r'(["\\])', r"\\\1", word) + '"' for word in words]
+        return scratch.write(os.path.join(self._shop.folder, name), encode("\n".join(quoted)))

@@ -11,7 +11,7 @@ from .. import scratch
 from ..request import Inputs, Place, Request, Roots
 from .options import SEARCH_VARIABLES
 from .preprocessed import TEMPORARY, Enter, Include, Preprocessed
-from .search import Doubt, Search, Spot
+from .search import Doubt, Search, Spot, may_embed
 from .text import encode, readable
 
 _END = "End of search list.\n"
@@ -48,6 +48,7 @@ class HostReport:
         # Messages were decoded for reading, so a folder whose name is not UTF-8 is recognised by how it reads.
         self._root_of = {readable(encode(path)): name for name, path in reversed(list(roots.items()))}
         self.pinned = False
+        self._toolkit: set[str] = set()
         self.quoted = [self._folder(line[1:]) for line in quoted.splitlines()]
         self.angled = [self._folder(line[1:]) for line in angled.splitlines()]
         self.missing = [self._folder(f) for f in re.findall(r'(?m)^ignoring nonexistent directory "(.*)"$', self._text)]
@@ -65,6 +66,8 @@ class HostReport:
         path = path.rstrip("/") or "/"
         homes = (path, os.path.dirname(path)) if path.endswith("/cccl") else (path,)
         toolkit = any(os.path.isfile(os.path.join(home, "crt", "host_config.h")) for home in homes)
+        if toolkit or path == self._pycuda:
+            self._toolkit.update((path + "/", os.path.realpath(path) + "/"))
         if toolkit or path == self._pycuda or not self._is_users(path):
             self.pinned |= path in self._root_of
             return Spot(Place(None, path), True)
@@ -83,6 +86,12 @@ class HostReport:
     def is_system(self, path: str, flagged: bool) -> bool:
         """gcc resolves a system header's symlinks, which can lead out of every include folder."""
         return next((system for prefix, system in self._prefixes if path.startswith(prefix)), flagged)
+
+    def in_toolkit(self, path: str) -> bool:
+        """Whether a system header is the CUDA toolkit's or PyCUDA's, and not the host compiler's or a third party's."""
+        if "/usr/include/" in self._toolkit and re.match(r"/usr/include/(?:c\+\+|[\w-]+-linux-gnu)/", path):
+            return False  # Debian installs the toolkit among the system's headers.
+        return path.startswith(tuple(self._toolkit))
 
     def lasting_prefixes(self, temporary: str) -> list[tuple[str, bool]]:
         """What `is_system` goes by, but for the build's own folder."""
@@ -170,7 +179,7 @@ def _searched(
 
 
 def _check_clock(text: Preprocessed, sources: Iterable[bytes], environ: Mapping[str, str]) -> None:
-    stamps = set(_CLOCK.findall(text.all_user_code()))
+    stamps = set(_CLOCK.findall(text.all_user_text()))
     if stamps:
         written = b"\n".join(sources)
         if "SOURCE_DATE_EPOCH" in environ and b"__TIMESTAMP__" not in written:
@@ -193,9 +202,9 @@ def header_inputs(
     search.follow_system_probes()
     search.follow_own_probes([request.source, defines], [Spot(Place("source", ""), False)] if request.path else [])
     inputs = search.inputs(folder)
-    written = "".join([request.source, defines, flags, *(text for _, text in request.headers)])
-    own = [encode(written), *(scratch.read(place.locate(roots)) for place in inputs.files)]
-    if any(re.search(rb"#\s*embed\b|__has_embed", data) for data in own if b"embed" in data):
+    written = [request.source, defines, f"#define FLAGS {flags}", *(text for _, text in request.headers)]
+    own = [*map(encode, written), *(scratch.read(place.locate(roots)) for place in inputs.files)]
+    if any(map(may_embed, own)):
         raise Doubt("the source uses #embed")
     for text in texts:
         _check_clock(text, own, environ)

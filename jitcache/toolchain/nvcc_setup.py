@@ -39,6 +39,11 @@ def misfit(output: str, nvcc: str, compiler: str, environ: Mapping[str, str]) ->
         error = UnknownArchError(arch.unsupported(name, compiler, known) if known else output)
         error.substitute = arch.ptx_for(name, known)
         return error
+    if "Argument list too long" in output:
+        return ToolchainError(
+            "the options and include folders are too long for one command, which the system limits to 128 KiB. "
+            "Pass macros in defines=, and reach headers through fewer folders."
+        )
     if re.search(r"Unknown option '-+ltoir'", output):
         return ToolchainError(
             f'target="ltoir" needs nvcc 12.8 or later, and this is {compiler}. Upgrade it, or use backend="nvrtc".'

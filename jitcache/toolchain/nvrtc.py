@@ -12,35 +12,25 @@ from ..artifact import Artifact
 from ..errors import CompileError, ToolchainError, UsageError
 from ..request import SOURCE_NAME, Inputs, Place, Request, Workshop
 from ..signature import Kernels
-from . import arch, binaries, describe, diagnostics, discovery, host_headers, macros, nvrtc_probe, options, outline, pch
+from . import arch, binaries, defines, describe, diagnostics, discovery, host_headers, nvrtc_probe, options, pch
+from .comparison import choose_linkage
+from .cxx import directives, linkage
+from .cxx.declarations import declarations
+from .cxx.lexer import Source
+from .cxx.linkage import Linkage
+from .nvrtc_headers import PRELUDE, InMemoryHeaders
 from .nvrtc_library import Call, Outcome, library
+from .nvrtc_options import NvrtcOptions, nvcc_only
 from .nvrtc_scan import Scan, toolkit_folders
 from .process import working_directory
 from .search import Spot, under_roots
-from .text import encode, line_directive
+from .text import encode, line_directive, readable
 
 # NVRTC looks for quoted includes beside the program's name. Text has no folder, as with nvcc.
 _NOWHERE = "/nonexistent/jitcache/"
-_NAMES_PATHS = re.compile(rb"__FILE__|__builtin_FILE|source_location|(?<!static_)(?i:assert)\w*\s*\(")
-_CLOCK = re.compile(rb"__(?:TIME|DATE|TIMESTAMP)__")
-_PRELUDE = "jitcache_implicit.h"
-# -g is for host code, and PyCUDA's debugging switch gives it. NVRTC's source is always CUDA.
-_IGNORED = (("-g", None), ("-x", "cu"))
-
-
-def _nvcc_only(option: str) -> UsageError:
-    return UsageError(f'NVRTC does not take the option {option}. Leave it out, or use backend="nvcc".')
-
-
-def _unconditional(code: str) -> bytes:
-    """The code outside every `#if`."""
-    kept, depth = [], 0
-    for index, part in enumerate(re.split(r"(?m)^[ \t]*#[ \t]*(if|endif).*", code)):
-        if index % 2:
-            depth += 1 if part == "if" else -1
-        elif depth <= 0:
-            kept.append(part)
-    return encode("".join(kept))
+_NAMES_PATHS = re.compile(r"__FILE__|__builtin_FILE|source_location|(?<!static_)(?i:assert)\w*\s*\(")
+_RELOCATABLE = re.compile(r"-rdc=true|-dc|--device-c")
+_CLOCK = re.compile(r"__(?:TIME|DATE|TIMESTAMP)__")
 
 
 class NvrtcBuild:
@@ -53,10 +43,8 @@ class NvrtcBuild:
         self._library = nvrtc = library()
         self.compiler = nvrtc.name
         self._request, self._shop = request, shop
-        self._files: list[str] = []
-        self._flags: list[str] = []
-        self._forced: list[str] = []
-        own_folders = self._sort_options()
+        given = NvrtcOptions(request)
+        self._files, self._flags, self._forced, own_folders = given.files, given.flags, given.forced, given.folders
         self._tool_files = options.files_named(flag for flag in self._flags if flag.startswith("-X"))
         builtins = os.path.join(glob.escape(os.path.dirname(nvrtc.path)), "libnvrtc-builtins.so.*")
         self._libraries = [nvrtc.path, *sorted(glob.glob(builtins))] if nvrtc.path else []
@@ -78,45 +66,25 @@ class NvrtcBuild:
         self._scan = scan = Scan(
             request, shop, spots + [Spot(Place(None, f), True) for f in self._toolkit], self._forced
         )
-        code = scan.user_code()
-        self._code = code + encode("\n" + " ".join(self._flags) + "\n" + macros.definitions(self._late))
-        self._outline = list(outline.declarations(code))
-        certain = list(outline.declarations(_unconditional(scan.code[0])))
-        self._wrap = not request.no_extern_c and not outline.breaks_c_linkage(certain)
+        names = frozenset(defines.bare_name(name) for name, _ in request.defines if options.is_early(name))
+        breaking = defines.breaking(scan.toolkit.paths(), names) if names else frozenset()
+        early, self._late = defines.split(request.defines, breaking.__contains__)
+        self._flags += [f"-D{name}={value}" for name, value in early]
+        self._sources = [file.source for file in scan.files]
+        self._code = "\n".join(
+            [*(source.masked for source in self._sources), *self._flags, defines.definitions(self._late)]
+        )
+        certain = declarations(directives.code_without(self._sources[0], False, None))
+        self._wrap = not request.no_extern_c and not linkage.cannot_be_wrapped(certain)
         self._pinned = self._debug or bool(_NAMES_PATHS.search(self._code) and (request.path or self._on_disk()))
         self._steady = True
         self._stamps = self._own_stamps()
-        self.uncacheable = scan.doubt or ("the source uses __TIME__ or __DATE__" if _CLOCK.search(self._code) else None)
+        self.uncacheable = scan.doubt
+        if _CLOCK.search(self._code):
+            self.uncacheable = "the source uses __TIME__ or __DATE__"
+        elif 'R"' in self._code and any(flag.endswith("=c++03") for flag in self._flags):
+            self.uncacheable = "the source has what would be a raw string after C++03"
         self.fields = list(self._fields())
-
-    def _sort_options(self) -> list[Place]:
-        """Fill in the flags, and give the user's include folders in the order that they are searched."""
-        request = self._request
-        early: list[Place] = []
-        late: list[Place] = []
-        count = 0
-        for given in options.parse(request.options):
-            for flag, value in options.expand([given], self._files):
-                if flag in options.FOLDER_FLAGS:
-                    place = Place(f"I{count}", "") if given.flag == flag else Place(None, value or ".")
-                    count += given.flag == flag
-                    (early if flag == "-I" else late).append(place)
-                elif flag == "-include" and value:
-                    self._forced.append(value)
-                    self._flags.append(f"--pre-include={value}")
-                elif flag in options.ARCH_FLAGS:
-                    raise _nvcc_only(flag)
-                elif flag in ("-pch", "--pch"):
-                    raise UsageError("precompiled headers are automatic: leave out -pch")
-                elif flag == "-D" and value and value.partition("=")[0] in dict(request.defines):
-                    continue
-                elif flag == "-Xptxas" and value:
-                    self._flags += [f"{flag}={part}" for part in value.split(",")]
-                elif (flag, value) not in _IGNORED:
-                    self._flags.append(str(options.Option(flag, value)))
-        defines, self._late = macros.split(request.defines, forced_includes=bool(self._forced))
-        self._flags += [f"-D{name}={value}" for name, value in defines]
-        return [*early, *(Place(f"I{count + index}", "") for index in range(len(request.include_dirs))), *late]
 
     def _choose_arch(self) -> None:
         request, known = self._request, self._library.archs
@@ -148,7 +116,8 @@ class NvrtcBuild:
         request, scan, shop = self._request, self._scan, self._shop
         texts = [self.compiler, *dict.fromkeys(map(shop.digest, self._libraries)), *map(shop.digest, self._tool_files)]
         texts += [self._arch, self._target, str(self._wrap), os.path.basename(self._name), request.source]
-        texts += [*self._flags, macros.definitions(self._late), *request.name_expressions, ""]
+        texts += [*self._flags, "", *self._forced, defines.definitions(self._late), *request.name_expressions, ""]
+        texts += host_headers.IMPLICIT.values()
         texts += [field for pair in (*request.headers, *scan.supplied.items()) for field in pair]
         texts += [self._name, *self._folders, working_directory() if self._debug else ""] if self._pinned else []
         texts.append(scan.toolkit.digest)
@@ -196,30 +165,34 @@ class NvrtcBuild:
 
     def compile(self) -> Artifact:
         scan, request = self._scan, self._request
+        relocatable = self._target == "ltoir" or any(_RELOCATABLE.fullmatch(flag) for flag in self._flags)
+        self._headers = InMemoryHeaders(scan, self._late, self._flags, relocatable)
         usable = self._library.version >= (12, 8) and not (self._forced or scan.toolkit.entangled or self.uncacheable)
-        self._start = start = macros.preamble(request.source, scan.is_toolkit_header, self._late)
-        alike = (start, self._name, self._arch, self._target, *self._flags, *self._folders, scan.toolkit.digest)
-        with pch.folder_for(
-            (*alike, *self._memory().items(), bool(request.headers)) if usable else None, len(scan.toolkit)
-        ) as folder:
+        alike = (self._preamble(request.source), self._name, self._arch, self._target, *self._flags, *self._folders)
+        key = (*alike, scan.toolkit.digest, *self._headers.lasting().items(), bool(request.headers))
+        with pch.folder_for(key if usable else None, len(scan.toolkit)) as folder:
             self._extra = [f"-I{path}" for path in (*self._write_headers(folder or self._shop.folder), *self._folders)]
             self._extra += ["-pch", f"--pch-dir={folder}", "--diag-suppress=20283"] if folder else []
             return self._compile()
 
-    def _memory(self) -> dict[str, str]:
-        headers = self._scan.in_memory()
-        implicit = host_headers.implicit(self._code.decode("utf-8", "replace"))
-        return {**headers, _PRELUDE: implicit} if implicit else headers
+    def _preamble(self, text: str) -> str:
+        source = self._sources[0] if text == self._sources[0].text else Source(text)
+        return defines.preamble(source, self._scan.is_toolkit_header, self._late).text
 
-    def _call(self, wrap: bool, probed: list[str], target: str) -> Outcome:
-        request, start = self._request, self._start
+    def _program(self, source: str, chosen: Linkage) -> str:
+        """The source with the prelude after its leading toolkit headers, and the wrapper round the rest."""
+        start = self._preamble(source)
         precompiled = "-pch" in self._extra  # A #line before the stop would prevent it.
         text = start + "#pragma nv_hdrstop\n" if precompiled else line_directive(self._name) + start
-        text += line_directive("defines") + macros.definitions(self._late) + 'extern "C" {\n' * wrap
-        text += line_directive(self._name, start.count("\n") + 1) + request.source[len(start) :] + "\n\n" + "}\n" * wrap
+        text += "" if self._forced else f"#include <{PRELUDE}>\n"
+        rest = line_directive(self._name, start.count("\n") + 1) + source[len(start) :] + "\n\n"
+        return text + (rest if chosen == "bare" else f'extern "C" {{\n{rest}}}\n')
+
+    def _call(self, chosen: Linkage, probed: list[str], target: str) -> Outcome:
+        request = self._request
+        source, memory = self._headers.texts(chosen)
         names = [*request.name_expressions, *probed]
         expressions = [*map(nvrtc_probe.address_of, names), *map(nvrtc_probe.signature_of, probed)]
-        memory = self._memory()
         flags = [f"-arch={arch.virtual(self._arch) if target in ('ptx', 'optixir') else self._arch}", "-default-device"]
         flags += ["-device-int128"]
         flags += {"cubin": ["-Xptxas=-v"], "ltoir": ["-dlto"], "optixir": ["--optix-ir"]}.get(target, [])
@@ -227,12 +200,12 @@ class NvrtcBuild:
             self._target == "ltoir" and not any(f.startswith(("-rdc", "-dc")) for f in self._flags)
         )
         flags += ["--no-cache"] * (self._library.version >= (12, 9))  # Its own cache would initialise CUDA.
-        flags += [f"--pre-include={_PRELUDE}"] * (_PRELUDE in memory)
+        flags += [f"--pre-include={name}" for name in (PRELUDE, *self._forced) if self._forced]
         own = [flag for flag in self._flags if flag not in flags and not (flag == "-dlto" and self._target == "ltoir")]
         self._command = ["nvrtc", *flags, *own, *self._extra]
         call = Call(
-            text + nvrtc_probe.support_code() * bool(probed), request.path or _NOWHERE + SOURCE_NAME, memory,
-            self._command[1:], list(dict.fromkeys(expressions)), target,
+            self._program(source, chosen) + nvrtc_probe.support_code() * bool(probed),
+            request.path or _NOWHERE + SOURCE_NAME, memory, self._command[1:], list(dict.fromkeys(expressions)), target,
         )  # fmt: skip
         outcome = call.run(self._shop.deadline)
         if self._shop.keep:
@@ -240,37 +213,55 @@ class NvrtcBuild:
                 scratch.write(os.path.join(self._shop.folder, f"kernel.{extension}"), data)
         if outcome.bad_option:
             named = re.search(r"unrecognized option (\S+) found", outcome.log)
-            raise _nvcc_only(named[1]) if named else UsageError(f"NVRTC refused the options: {outcome.log.strip()}")
+            raise nvcc_only(named[1]) if named else UsageError(f"NVRTC refused the options: {outcome.log.strip()}")
         messages = pch.without_messages(outcome.log).replace(_NOWHERE + SOURCE_NAME, self._name)
         # Nothing can be done about a warning in the toolkit's headers, or about libcu++ redefining a stand-in's macro.
         noise = [f"^{re.escape(folder)}/" for folder in self._toolkit]
-        noise += [rf"redefinition .* line \d+ of {re.escape(name)}\)" for name in memory]
-        return outcome._replace(log=diagnostics.without_warnings(messages, "|".join(noise) or "(?!)"))
+        noise += [rf"redefinition .* line \d+ of {re.escape(name)}\)" for name in (PRELUDE, *self._scan.supplied)]
+        return outcome._replace(log=diagnostics.without_warnings(messages, "|".join(noise)))
 
-    def _with_probes(self, wrap: bool, probed: list[str], target: str) -> tuple[Outcome, list[str]]:
-        """Compile, dropping the probes that fail. A probe never fails the build."""
-        while True:
-            outcome = self._call(wrap, probed, target)
+    def _with_probes(self, chosen: Linkage, probed: list[str], target: str) -> tuple[Outcome, list[str]]:
+        """Compile, correcting the in-memory headers and dropping probes that fail. A probe never fails the build."""
+        failures: list[tuple[int, int, Outcome]] = []
+        while not (outcome := self._call(chosen, probed, target)).succeeded:
             places = re.findall(r"(?m)^(.*?)(?:\(\d+\))?: (?:catastrophic )?error", outcome.log)
-            if outcome.succeeded or not probed or (places and places[0] not in ("__nv_name_map", "jitcache_probe")):
-                return outcome, probed
-            innocent = [name for name in probed if f"decltype({name.strip().removeprefix('&')})" not in outcome.log]
-            probed = innocent if len(innocent) < len(probed) else []
+            if probed and (not places or places[0] in ("__nv_name_map", "jitcache_probe")):
+                innocent = [name for name in probed if f"decltype({name.strip().removeprefix('&')})" not in outcome.log]
+                probed = innocent if len(innocent) < len(probed) else []
+                continue
+            failures.append((len(places), -len(failures), outcome))
+            if not self._headers.learn_from(outcome.log):
+                return min(failures)[2], probed  # The one with the fewest errors has none of our making.
+        return outcome, probed
+
+    def _settle_linkage(self, wanted: list[str], target: str) -> tuple[Linkage, dict[str, str], Outcome, list[str]]:
+        """Compile in the wrapper where that keeps the source's meaning. Also gives C++ names, and the probes."""
+        if self._wrap:
+            outcome, probed = self._with_probes("wrapped", wanted, target)
+            if outcome.succeeded:
+                outcomes: dict[Linkage, Outcome] = {"wrapped": outcome}
+
+                def ptx_of(chosen: Linkage) -> str | None:
+                    outcomes[chosen] = outcomes.get(chosen) or self._call(chosen, probed, target)
+                    return readable(outcomes[chosen].ptx) if outcomes[chosen].succeeded else None
+
+                in_doubt = self._scan.doubt or linkage.may_open_namespace(self._code)
+                chosen, cxx_names = choose_linkage(ptx_of) if in_doubt else ("wrapped", {})
+                return chosen, cxx_names, outcomes[chosen], probed
+            log.debug('trying again without extern "C"')
+        return "bare", {}, *self._with_probes("bare", wanted, target)
 
     def _compile(self) -> Artifact:
         request = self._request
-        guesses = nvrtc_probe.Guesses(self._outline)
+        macros = {defines.bare_name(name) for name, _ in request.defines}
+        macros |= {defines.bare_name(flag[2:].partition("=")[0]) for flag in self._flags if flag.startswith("-D")}
+        guesses = nvrtc_probe.Guesses(self._sources, macros)
         # Debug data would name the probes' source, which is no file. They get a compile of their own then.
         wanted = [] if self._debug else list(dict.fromkeys([*guesses.names, *request.name_expressions]))
         # LTO-IR and OptiX-IR cannot be read, so their kernels are learnt from a compile to PTX.
-        readable = self._target if self._target in ("cubin", "ptx") else "ptx"
-        wrap = self._wrap
-        outcome, probed = self._with_probes(wrap, wanted, readable)
-        if wrap and not outcome.succeeded:
-            log.debug('trying again without extern "C"')
-            wrap = False
-            outcome, probed = self._with_probes(wrap, wanted, readable)
-        final = self._call(wrap, [], self._target) if outcome.succeeded and readable != self._target else outcome
+        legible = self._target if self._target in ("cubin", "ptx") else "ptx"
+        chosen, cxx_names, outcome, probed = self._settle_linkage(wanted, legible)
+        final = self._call(chosen, [], self._target) if outcome.succeeded and legible != self._target else outcome
         if not final.succeeded:
             message = f"NVRTC could not compile {request.filename}"
             report = describe.without_report(final.log)
@@ -289,10 +280,11 @@ class NvrtcBuild:
             if k.symbol not in probes and any(p.kind == "unknown" or p.element == "?" for p in k.params)
         ]
         if vague:  # Kernels that macros made, and instances of templates: now their names are known.
-            again, probed = self._with_probes(wrap, [guesses.qualified(kernel.name) for kernel in vague], "ptx")
+            qualified = [cxx_names.get(kernel.symbol) or guesses.qualified(kernel.name) for kernel in vague]
+            again, probed = self._with_probes(chosen, qualified, "ptx")
             probes |= self._by_symbol(again, probed) if again.succeeded else {}
             kernels = [nvrtc_probe.kernel(s, e, *probes.get(s, (None, None)), guesses) for s, e in entries.items()]
-        names = describe.variable_names(contents.variables)
+        names = describe.variable_names(contents.variables, cxx_names)
         names.update({name: final.symbols[nvrtc_probe.address_of(name)] for name in request.name_expressions})
         if not self._pinned:  # A path can reach the binary through a macro that the scan did not think of.
             paths = [*filter(None, [request.path]), *map(self._scan.search.path, self._on_disk())]
@@ -308,7 +300,7 @@ class NvrtcBuild:
             names,
             diagnostics.with_source_lines(messages, {self._name: request.source, **dict(request.headers)}),
             compiler=self.compiler,
-            state=describe.user_state(contents.variables, self._code, self._outline),
+            state=describe.user_state(contents.variables, self._code, guesses.outline),
         )
 
     @staticmethod

@@ -4,36 +4,36 @@ from __future__ import annotations
 
 import re
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Sequence
 
 from ..signature import Kernel
-from . import outline, params
+from . import params
 from .binaries import Entry
+from .cxx import directives, lexer
+from .cxx.declarations import Declaration, Function, declarations, parameter_names
+from .cxx.lexer import Source
 from .demangle import demangle, split_function
 from .describe import from_symbol
-from .outline import Declaration
 
 _NAMESPACE = "jitcache_probe"
-# `of<void(A...)>::type` lists the parameters, and then what each is made of.
-_TEMPLATES = (
-    """
-namespace jitcache_probe {
-struct aggregate {};
-template <class _T, bool = __is_enum(_T), bool = __is_class(_T) || __is_union(_T)> struct made_of { typedef _T _R; };
-template <class _T> struct made_of<_T, true, false> { typedef __underlying_type(_T) _R; };
-template <class _T> struct made_of<_T, false, true> { typedef aggregate _R; };
-template <class _T> struct of { typedef void _R; };
-template <class... _A> struct of<void(_A...)> { typedef void _R(_A..., typename made_of<_A>::_R...); };
+# `jitcache_of<void(A...)>::jitcache_type` lists the parameters, and then what each is made of. Each `@` stands for the
+# prefix `jitcache_`, which keeps these names apart from the user's macros.
+_TEMPLATES = """
+namespace @probe {
+struct @struct {};
+template <class @T, bool = __is_enum(@T), bool = __is_class(@T) || __is_union(@T)>
+struct @made_of { typedef @T @type; };
+template <class @T> struct @made_of<@T, true, false> { typedef __underlying_type(@T) @type; };
+template <class @T> struct @made_of<@T, false, true> { typedef @struct @type; };
+template <class @T> struct @of { typedef void @type; };
+template <class... @A> struct @of<void(@A...)> { typedef void @type(@A..., typename @made_of<@A>::@type...); };
 #if __cplusplus >= 201402L
-template <class _T> __device__ char jitcache_signature;
+template <class @T> __device__ char @signature;
 #else
-template <class _T> __global__ void jitcache_signature() {}
+template <class @T> __global__ void @signature() {}
 #endif
 }
-""".replace("made_of", "jitcache_made_of")
-    .replace("struct of", "struct jitcache_of")
-    .replace("aggregate", "jitcache_struct")
-)
+""".replace("@", "jitcache_")
 
 
 def support_code() -> str:
@@ -49,34 +49,67 @@ def address_of(name: str) -> str:
 
 
 def signature_of(name: str) -> str:
-    return (
-        f"&{_NAMESPACE}::jitcache_signature<{_NAMESPACE}::jitcache_of<decltype({name.strip().removeprefix('&')})>::_R>"
-    )
+    types = f"{_NAMESPACE}::jitcache_of<decltype({name.strip().removeprefix('&')})>::jitcache_type"
+    return f"&{_NAMESPACE}::jitcache_signature<{types}>"
 
 
 class Guesses:
-    """The kernels that the text seems to define. A wrong guess costs a second compile, and nothing else."""
+    """The kernels that the text seems to define. A wrong guess costs a second compile, and nothing else.
 
-    def __init__(self, declarations: Iterable[Declaration]) -> None:
+    A parameter's name is given only where no `#if` and no macro, `macros` among them, could make it another.
+    """
+
+    def __init__(self, sources: Sequence[Source], macros: set[str]) -> None:
+        #: The declarations in every branch that may be compiled.
+        self.outline: list[Declaration] = []
         self._parameters: dict[str, set[tuple[str | None, ...]]] = {}
+        self._sources = sources
+        self._macros = macros.union(*(filter(None, map(directives.macro_name, s.directives)) for s in sources))
+        self._codes = [directives.code_without(source, False) for source in sources]
         plain: Counter[str] = Counter()
-        for item in declarations:
-            if item.has_body and "__global__" in item.head:
-                head = re.sub(
-                    r"^(?:extern\s*\"C(?:\+\+)?\"\s*)?template\s*<.*>\s*(?=(?:static\s+)?__global__)",
-                    "",
-                    item.head,
-                    flags=re.DOTALL,
-                )
-                if function := item._replace(head=head).function():
-                    name = "::".join(filter(None, (*item.namespace, function[0])))
-                    self._parameters.setdefault(name, set()).add(tuple(outline.parameter_names(function[1])))
-                    plain[name] += 1 if head == item.head else 2
+        spelled: Counter[str] = Counter()
+        conditional = set()
+        for source, code in zip(sources, self._codes, strict=True):
+            certain = directives.code_without(source, False, None)
+            for item in declarations(code):
+                self.outline.append(item)
+                if not (function := item.kernel()):
+                    continue
+                spelled[function.name.rpartition("::")[2]] += 1
+                if item.body:
+                    plain[function.name] += 2 if "template" in item.tokens else 1
+                    head = certain[item.start : item.start + len(item.head)]
+                    if head != item.head:
+                        conditional.add(function.name)
+                    self._add(function, is_split=head != item.head and self._spans_branches(source, item))
         self.names = [name for name, count in plain.items() if count == 1]
+        self._by_last_name: dict[str, list[str]] = {}
+        for name in self._parameters:
+            self._by_last_name.setdefault(name.rpartition("::")[2], []).append(name)
+        self._drop_doubtful(conditional, spelled)
+
+    @staticmethod
+    def _spans_branches(source: Source, item: Declaration) -> bool:
+        head = slice(item.start, item.start + len(item.head.rstrip()))
+        return source.masked[head] != source.code[head]
+
+    def _add(self, function: Function, *, is_split: bool) -> None:
+        names = [None if is_split or name in self._macros else name for name in parameter_names(function.parameters)]
+        self._parameters.setdefault(function.name, set()).add(tuple(names))
+
+    def _drop_doubtful(self, conditional: set[str], spelled: Counter[str]) -> None:
+        """A definition under an `#if` may be skipped, and the kernel defined by a macro."""
+        if conditional:
+            bodies = [body for source in self._sources for _, body in directives.macro_bodies(source)]
+            mentions = Counter(word for text in (*self._codes, *bodies) for word in lexer.words(text))
+            pastes = any("##" in body for body in bodies)
+            for name in conditional:
+                if pastes or mentions[last := name.rpartition("::")[2]] > spelled[last]:
+                    self._parameters[name].clear()
 
     def qualified(self, symbol: str) -> str:
         """The C++ name of a kernel that has C linkage."""
-        names = [name for name in self._parameters if name.rpartition("::")[2] == symbol]
+        names = self._by_last_name.get(symbol, [])
         return names[0] if len(names) == 1 else symbol
 
     def parameter_names(self, name: str, count: int) -> tuple[str | None, ...]:

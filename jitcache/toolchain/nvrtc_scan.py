@@ -7,20 +7,31 @@ import os
 import re
 from collections import deque
 from collections.abc import Iterable, Sequence
+from typing import NamedTuple
 
 from .. import scratch
 from ..request import Place, Request, Roots, Workshop
 from . import discovery, host_headers
-from .search import Doubt, Search, Spot, code_of
-from .text import clean, encode, line_directive
+from .cxx import directives
+from .cxx.directives import Include
+from .cxx.lexer import Source
+from .search import Doubt, Search, Spot, embeds
+from .text import clean, decode
 
-_INCLUDE = re.compile(
-    r'^[ \t]*(?:#|%:)[ \t]*(?:include(_next)?|import)\b[ \t]*(?:<([^>\n]+)>|"([^"\n]+)"|(.*))', re.MULTILINE
-)
-_SYSTEM_INCLUDE = re.compile(rb'#[ \t]*include(_next)?[ \t]*(?:<([^>\n]+)>|"([^"\n]+)")')
 _TOOLKIT_INCLUDES = ("include/cuda_fp16.h", "targets/*/include/cuda_fp16.h", "../cuda_runtime/include/cuda_fp16.h")
 
-Line = tuple[str, str, str, str]
+
+class UserFile(NamedTuple):
+    """The source, or one of the user's headers."""
+
+    #: Its real path, and a path by which it is reached. Both are empty for the source.
+    path: str
+    shown: str
+    source: Source
+    #: It has a BOM or a lone carriage return, which NVRTC does not read.
+    needs_cleaning: bool
+    #: Each include, with the real path of the user's header that it finds, if it finds one.
+    includes: list[tuple[Include, str | None]]
 
 
 def toolkit_folders(library: str, request: Request, shop: Workshop) -> list[str]:
@@ -58,21 +69,26 @@ class _Walk:
             self._seen.add((spot.place.root, path))
             self.reached.append(spot)
 
-    def follow(self, lines: Iterable[Line], beside: Spot | None, *, own: bool) -> None:
-        for is_next, angled, quoted, _ in lines:
-            name = angled or quoted
-            found = self.search.first(name, beside if quoted else None)
-            if found is None:
-                stand_in = host_headers.C_HEADERS.get(name, host_headers.CXX_HEADERS.get(name) if own else None)
-            else:
-                stand_in = host_headers.REPLACEMENTS.get(name) if own and found.system else None
-            if stand_in is None:
-                self.meanings.setdefault(name, set()).add(found)
-                for spot in self.search.every(name) if is_next else filter(None, [found]):
-                    self.reach(spot)
-            elif name not in self.supplied:
-                self.supplied[name] = stand_in
-                self.follow(_INCLUDE.findall(stand_in), None, own=False)
+    def follow(self, includes: Iterable[Include], beside: Spot | None, *, own: bool) -> list[Spot | None]:
+        """Reach what each include could find, and give the file that each finds first."""
+        return [self._follow(include, beside, own) for include in includes]
+
+    def _follow(self, include: Include, beside: Spot | None, own: bool) -> Spot | None:
+        if (name := include.name) is None:
+            return None
+        found = self.search.first(name, beside if include.quoted else None)
+        if found is None:
+            stand_in = host_headers.C_HEADERS.get(name, host_headers.CXX_HEADERS.get(name) if own else None)
+        else:
+            stand_in = host_headers.REPLACEMENTS.get(name) if own and found.system else None
+        if stand_in is None:
+            self.meanings.setdefault(name, set()).add(found)
+            for spot in self.search.every(name) if include.is_next else filter(None, [found]):
+                self.reach(spot)
+        elif name not in self.supplied:
+            self.supplied[name] = stand_in
+            self.follow(directives.includes(Source(stand_in)), None, own=False)
+        return None if include.is_next else found
 
 
 def _identity(path: str) -> tuple[int, int]:
@@ -94,9 +110,8 @@ class _ToolkitWalk(_Walk):
                 path = self.search.path(spot)
                 self._identities[path] = _identity(path)
                 digests.update(shop.digest(path).encode())
-                data = scratch.read(path)
-                lines = [(a.decode(), os.fsdecode(b), os.fsdecode(c), "") for a, b, c in _SYSTEM_INCLUDE.findall(data)]
-                self.follow(lines, spot.parent(), own=False)
+                source = Source(decode(scratch.read(path)).replace("\r\n", "\n"))
+                self.follow(directives.includes(source), spot.parent(), own=False)
         self.search.follow_system_probes()
         #: Of the content of them all.
         self.digest = digests.hexdigest()
@@ -112,6 +127,9 @@ class _ToolkitWalk(_Walk):
 
     def __len__(self) -> int:
         return len(self.reached)
+
+    def paths(self) -> tuple[str, ...]:
+        return tuple(self.search.path(spot) for spot in self.reached if spot.system)
 
     def still_holds(self) -> bool:
         try:
@@ -139,14 +157,14 @@ def _toolkit_walk(starts: list[Spot], folders: Sequence[Spot], request: Request,
 class Scan(_Walk):
     def __init__(self, request: Request, shop: Workshop, folders: Sequence[Spot], forced: Sequence[str]) -> None:
         super().__init__(folders, shop.roots)
-        #: The source and each of the user's headers, without comments.
-        self.code: list[str] = []
+        #: The source, and then each of the user's headers once.
+        self.files: list[UserFile] = []
         #: The raw content of the user's headers.
         self.own: dict[Spot, bytes] = {}
         #: Why the list of headers may be incomplete.
         self.doubt: str | None = None
         beside = Spot(Place("source", ""), False) if request.path else None
-        self._follow_own(request.source, beside)
+        self._follow_own(request.source, "", beside)
         for name in forced:
             for spot in self.search.every(name, [Spot(Place(None, ""), False), *filter(None, [beside])]):
                 self.meanings.setdefault(name, set()).add(spot)
@@ -155,7 +173,7 @@ class Scan(_Walk):
             for spot in self.reached:
                 if not spot.system and spot not in self.own:
                     self.own[spot] = scratch.read(self.search.path(spot))
-                    self._follow_own(self.own[spot], spot.parent())
+                    self._follow_own(self.own[spot], self.search.path(spot), spot.parent())
             self.toolkit = _toolkit_walk([spot for spot in self.reached if spot.system], folders, request, shop)
             count = len(self.reached)
             for spot in self.toolkit.reached if self.toolkit.entangled else ():
@@ -163,6 +181,7 @@ class Scan(_Walk):
                     self.reach(spot)
             if len(self.reached) == count:
                 break
+        self.files = list({file.path: file for file in self.files}.values())
         self._named_by_user = set(self.meanings)
         self.search.looked.update((spot, True) for spot in self.own)
         self._follow_probes(request, beside)
@@ -174,18 +193,26 @@ class Scan(_Walk):
         self.own_looks = dict(self.search.looked)
         self.search.looked.update(self.toolkit.search.looked)
 
-    def _follow_own(self, text: str | bytes, beside: Spot | None) -> None:
+    def _follow_own(self, text: str | bytes, path: str, beside: Spot | None) -> None:
         try:
-            self.code.append(code_of(text))
-        except Doubt as doubt:
-            self.doubt = str(doubt)
+            source = Source(clean(text))
+        except ValueError as problem:
+            self.doubt = str(problem)
             return
-        lines = _INCLUDE.findall(self.code[-1])
-        if re.search(r"#\s*embed\b", self.code[-1]):
+        includes = directives.includes(source)
+        if source.ambiguity:
+            self.doubt = f"{os.path.basename(path) or 'the source'} has {source.ambiguity}, which compilers differ on"
+        if embeds(source):
             self.doubt = "the source uses #embed"
-        if not all(line[1] or line[2] for line in lines):
+        if not all(include.name for include in includes):
             self.doubt = "an #include names its file by a macro"
-        self.follow((line for line in lines if line[1] or line[2]), beside, own=True)
+        found = [self._user_path(spot) for spot in self.follow(includes, beside, own=True)]
+        needs_cleaning = isinstance(text, bytes) and bool(re.search(rb"\A\xef\xbb\xbf|\r(?![\n\0])", text))
+        real = path and os.path.realpath(path)
+        self.files.append(UserFile(real, path, source, needs_cleaning, list(zip(includes, found, strict=True))))
+
+    def _user_path(self, spot: Spot | None) -> str | None:
+        return os.path.realpath(self.search.path(spot)) if spot and not spot.system else None
 
     def _follow_probes(self, request: Request, beside: Spot | None) -> None:
         flags = "".join(f"#define {name} {value}\n" for name, value in request.defines)
@@ -202,28 +229,13 @@ class Scan(_Walk):
         meanings = self.meanings.get(name)
         return all(spot and spot.system for spot in meanings) if meanings else name in self.supplied
 
-    def in_memory(self) -> dict[str, str]:
-        """The stand-ins, headers that keep the toolkit's own out of the `extern "C"` wrapper, and copies with no BOM.
+    def toolkit_paths(self) -> dict[str, str]:
+        """The toolkit headers that the user's code names, where a name means one file wherever it stands."""
+        meanings = self.toolkit.meanings | self.meanings
+        names = sorted({*self._named_by_user, host_headers.LIBCUDACXX_STDINT}.intersection(meanings))
+        found = ((name, next(iter(meanings[name]))) for name in names if len(meanings[name]) == 1)
+        return {name: self.search.path(spot) for name, spot in found if spot and spot.system}
 
-        NVRTC prefers these to any file, so none takes a name that means different files in different places.
-        """
-        headers = {}
-        for name, text in self.supplied.items():
-            if not any(spot and not spot.system for spot in self.meanings.get(name, ())):
-                guard = "JITCACHE_" + re.sub(r"\W", "_", name)
-                headers[name] = f"#ifndef {guard}\n#define {guard}\n{text}#endif\n"
-        for name in sorted(self._named_by_user - set(headers)):
-            spot, *others = self.meanings[name]
-            if spot is None or others:
-                continue
-            path = self.search.path(spot)
-            if spot.system:
-                headers[name] = f'extern "C++" {{\n#include "{path}"\n}}\n'
-            elif re.search(rb"\A\xef\xbb\xbf|\r(?![\n\0])", self.own.get(spot, b"")):  # NVRTC reads no BOM or lone CR.
-                whole = os.path.realpath(os.path.dirname(path)) + "/" + os.path.basename(path)
-                headers[name] = f'#include "{whole}"\n'
-                headers[whole] = line_directive(path) + clean(self.own[spot]) + "\n"
-        return headers
-
-    def user_code(self) -> bytes:
-        return encode("\n".join(self.code))
+    def user_paths(self) -> dict[str, list[str | None]]:
+        """The real paths that each name in the user's code means somewhere, with None for all but user headers."""
+        return {name: list(set(map(self._user_path, self.meanings[name]))) for name in sorted(self._named_by_user)}

@@ -9,7 +9,6 @@ from typing import NamedTuple
 
 from ..errors import UsageError
 from ..request import Request
-from .macros import is_early
 
 #: Variables that add flags to nvcc or its tools.
 FLAG_VARIABLES = (
@@ -181,6 +180,12 @@ def roots(request: Request, environ: Mapping[str, str]) -> dict[str, str]:
                 }
             )
     return found
+
+
+def is_early(name: str) -> bool:
+    """Whether a define is named like one that may configure a header, such as `NDEBUG`, and not like `T` or `real`."""
+    name = name.partition("(")[0]
+    return name.startswith("_") or (len(name) > 2 and name.isupper())
 
 
 def portable(request: Request) -> tuple[list[str], list[str], list[str]]:

@@ -65,6 +65,11 @@ class Plan:
     def has_line_info(self) -> bool:
         return any(word in _DEBUG for command in self.commands("cicc") for word in command)
 
+    @property
+    def is_relocatable(self) -> bool:
+        """Whether the code is made to be linked with other sources'."""
+        return any("--device-c" in command for command in self.commands("cicc"))
+
     def members(self) -> list[tuple[str, str]]:
         """A fatbin's members, each as its code (`sm_90`, `compute_90`, `lto_90`) and the pass that makes it."""
         makers = {command[-1]: command for command in self.steps if "-o" in command[-2:]}

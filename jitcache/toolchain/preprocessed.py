@@ -10,13 +10,14 @@ from collections import deque
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
-from .outline import LITERAL
+from .cxx import lexer, linkage
+from .cxx.linkage import Linkage
+from .text import decode, edited, encode
 
 # A line marker, or an #include that `-dI` echoed.
 _DIRECTIVE = re.compile(rb'\n(#(?: \d+ "|include|import)[^\n]*)')
-_LITERAL = re.compile(LITERAL)
-_VERBATIM = re.compile(rb"(" + LITERAL + rb"|#[^\n]*\n?)")
 _SPACES = bytes.maketrans(b"\t\n\v\f", b"    ")
+_BETWEEN_RUNS = b"\n#jitcache_system_header\n"
 _POSITIONS = re.compile(rb"__builtin_(?:LINE|COLUMN|FILE|source_location)")
 _ESCAPE = re.compile(rb"\\([0-7]{3}|.)")
 
@@ -31,6 +32,7 @@ class Include(NamedTuple):
 
 class Enter(NamedTuple):
     path: str
+    system: bool
 
 
 class Leave(NamedTuple):
@@ -55,12 +57,8 @@ def _unescape(spelled: bytes) -> str:
 
 def _ends_in_raw_string(text: bytes) -> bytes | None:
     """What would close the raw string that is open at the end of `text`."""
-    if b'R"' in text:
-        for match in _LITERAL.finditer(text):
-            delimiter = match["delimiter"]
-            if delimiter is not None and match.end() == len(text) and not text.endswith(b")" + delimiter + b'"'):
-                return b")" + delimiter + b'"'
-    return None
+    closer = lexer.unclosed_raw_string(decode(text)) if b'R"' in text else None
+    return encode(closer) if closer else None
 
 
 def _pieces(data: bytes) -> Iterator[tuple[bytes, bytes]]:
@@ -83,9 +81,9 @@ def _pieces(data: bytes) -> Iterator[tuple[bytes, bytes]]:
 
 def tokens_only(text: bytes) -> bytes:
     """Code without its layout, so that it is the same after a comment edit."""
-    parts = _VERBATIM.split(text)
+    parts = list(map(encode, lexer.split_verbatim(decode(text))))
     out = []
-    for index in range(0, len(parts), 3):  # Code, a verbatim token, and the group inside LITERAL.
+    for index in range(0, len(parts), 2):
         code = b"\0" + parts[index].translate(_SPACES) + b"\0"
         while b"  " in code:
             code = code.replace(b"  ", b" ")
@@ -123,7 +121,7 @@ class _Stretch:
                 if flags.startswith(b" 1"):
                     path = _unescape(spelled)
                     stack.append((spelled, path, is_system(path, b"3" in flags)))
-                    self.events.append(Enter(path))
+                    self.events.append(Enter(path, stack[-1][2]))
                 elif flags.startswith(b" 2") and len(stack) > 1:
                     stack.pop()
                     self.events.append(Leave())
@@ -207,23 +205,45 @@ class Preprocessed:
         self.self_naming = {path for stretch in self._stretches for path in stretch.self_naming}
         self.reads_positions = any(stretch.reads_positions for stretch in self._stretches)
 
-    def user_code(self) -> bytes:
-        """The source and the user's headers that it includes."""
-        return b"".join(run.code for run in self._main if not run.system)
+    @functools.cached_property
+    def user_code(self) -> str:
+        """The masked code of the source and of the user's headers that it includes."""
+        return lexer.Source(decode(b"".join(run.code for run in self._main if not run.system))).code
 
-    def all_user_code(self) -> bytes:
-        """The same, after the user's headers that come through `-include`."""
+    def forced_user_code(self) -> str:
+        """The masked code of the user's headers that come through `-include`, outside the wrapper."""
+        return lexer.Source(decode(b"".join(run.code for run in self._before.runs if not run.system))).code
+
+    def all_user_text(self) -> bytes:
+        """The text of all of the user's files, with its literals."""
         return b"".join(run.code for run in (*self._before.runs, *self._main) if not run.system)
+
+    @functools.cached_property
+    def _called_elsewhere(self) -> set[bytes]:
+        runs = (*self._before.runs, *(run for run in self._main if run.system))
+        # Read backwards, the search starts at a parenthesis, which is many times quicker.
+        return {name[::-1] for run in runs for name in set(re.findall(rb"\([\s)]*(\w+)", run.code[::-1]))}
+
+    def is_called_elsewhere(self, name: str) -> bool:
+        """Whether a parenthesis follows this name anywhere outside the user's wrapped code, as in a declaration."""
+        return encode(name) in self._called_elsewhere
 
     def normalised(self) -> bytes:
         """What stands for the code in the key."""
         return b"".join(stretch.digest for stretch in self._stretches)
 
-    def text(self, wrap: bool) -> bytes:
-        """What is compiled. With `wrap`, the user's code has C linkage, and the headers that it includes do not."""
+    def text(self, chosen: Linkage = "bare", relocatable: bool = False) -> bytes:
+        """What is compiled. The wrapper goes round the user's code, and not the system headers that it includes."""
+        wrap, own = chosen != "bare", [run.marked for run in self._main if not run.system]
+        if chosen == "isolated" or (wrap and relocatable):
+            source = lexer.Source(decode(_BETWEEN_RUNS.join(own)))
+            own = encode(edited(source.text, linkage.insertions(source, chosen, relocatable))).split(_BETWEEN_RUNS)
         out = [*(run.marked for run in self._before.runs), b'\nextern "C" {' * wrap]
         out[0] = out[0].lstrip(b"\n")
+        own.reverse()
         for run in self._main:
-            outside = wrap and run.system and _has_tokens(run.code)
-            out += [b'\nextern "C++" {', run.marked, b"\n}"] if outside else [run.marked]
+            if wrap and run.system and _has_tokens(run.code):
+                out += [b'\nextern "C++" {', run.marked, b"\n}"]
+            else:
+                out.append(run.marked if run.system else own.pop())
         return b"".join([*out, b"\n}" * wrap, b"\n"])

@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 import os
-import re
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 from .. import scratch
 from ..request import Inputs, Place, Roots
-from .outline import without_comments
-from .text import clean, encode
+from .cxx import directives
+from .cxx.lexer import Source
+from .text import clean, decode, encode
 
 
 class Doubt(Exception):
@@ -27,34 +27,31 @@ class Spot(NamedTuple):
         return Spot(self.place.parent(), self.system)
 
 
-# Libraries wrap the operator in macros such as _CCCL_HAS_INCLUDE, which keep its name.
-_PROBE = re.compile(r"(?i:has_include)\w*[ \t]*(?:\(\s*(?:<([^>\n]*)>|\"([^\"\n]*)\"|([^)\n]*))|(?=\n|\Z))")
-_OWN_PROBE = re.compile(r"#\s*define\s+\w*(?i:has_include)\w*\(\s*(\w+)\s*\)")
 _system_probes: dict[tuple[str, int, int], list[str]] = {}
 
 
-def probes(text: str, *, strict: bool) -> list[str]:
-    """The headers that `text` tests with `__has_include`, whichever branch the test is in."""
-    names = []
-    for match in _PROBE.finditer(text):
-        if name := match[1] or match[2]:
-            names.append(name)
-        elif strict:
-            line = text[text.rfind("\n", 0, match.start()) + 1 : match.end()] + ")"
-            wrapper = _OWN_PROBE.search(line)
-            if wrapper and wrapper[1] == (match[3] or "").strip():
-                continue
-            if "#" in line and (match[3] is not None or re.search(r"#\s*define\s+\w+.*\s__has_include", line)):
-                raise Doubt("__has_include takes its header from a macro")
-    return names
+def _spliced(data: bytes) -> bytes:
+    return data.replace(b"\\\r\n", b"").replace(b"\\\n", b"").replace(b"\\\r", b"")
 
 
-def code_of(text: str | bytes) -> str:
-    """Source text with lines spliced and comments gone."""
+def lexed(text: str | bytes) -> Source:
+    """Lex one of the user's files. Raises `Doubt` if it is no text, or if a compiler might read it otherwise."""
     try:
-        return without_comments(encode(clean(text)).replace(b"\\\n", b"")).decode("utf-8", "surrogateescape")
+        source = Source(clean(text))
     except ValueError as problem:
         raise Doubt(str(problem)) from None
+    if source.ambiguity:
+        raise Doubt(f"the source has {source.ambiguity}")
+    return source
+
+
+def embeds(source: Source) -> bool:
+    """Whether it reads or looks for a file that is no header."""
+    return any(d.name == "embed" or "__has_embed" in d.text for d in source.directives)
+
+
+def may_embed(data: bytes) -> bool:
+    return b"embed" in _spliced(data) and embeds(lexed(data))
 
 
 def under_roots(system_files: Iterable[Place], roots: Roots) -> list[str]:
@@ -118,8 +115,10 @@ class Search:
         own = [spot for spot, exists in self.looked.items() if exists and not spot.system]
         folders = list(dict.fromkeys([*besides, *(spot.parent() for spot in own)]))
         for text in (*map(encode, texts), *(scratch.read(self.path(spot)) for spot in own)):
-            if b"has_include" in text.lower():
-                for name in probes(code_of(text), strict=True):
+            if b"has_include" in _spliced(text).lower():
+                for name in directives.probed_headers(lexed(text)):
+                    if name is None:
+                        raise Doubt("__has_include takes its header from a macro")
                     self.probe_names.append(name)
                     self.every(name, folders)
                     self._probed.update(folder.place.child(name) for folder in (*folders, *self._quoted))
@@ -136,7 +135,8 @@ class Search:
         if identity not in _system_probes:
             data = scratch.read(path)
             asks = b"has_include" in data or b"HAS_INCLUDE" in data
-            _system_probes[identity] = probes(os.fsdecode(data), strict=False) if asks else []
+            names = directives.probed_headers(Source(decode(data).replace("\r\n", "\n"))) if asks else ()
+            _system_probes[identity] = list(filter(None, names))
         return _system_probes[identity]
 
     def inputs(self, temporary: str) -> Inputs:

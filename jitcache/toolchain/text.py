@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import codecs
+from collections.abc import Iterable
 
 from ..errors import UsageError
 
@@ -48,7 +49,7 @@ def clean(source: str | bytes, what: str = "the source") -> str:
         elif encoding := wide_encoding(source):
             source = source.decode(encoding)
         else:
-            source = source.decode("utf-8", "surrogateescape")
+            source = decode(source)
     except UnicodeError as problem:
         raise UsageError(f"{what} is not valid text ({problem}). Save it as UTF-8.") from None
     if "\0" in source:
@@ -60,6 +61,21 @@ def clean(source: str | bytes, what: str = "the source") -> str:
 
 def encode(text: str) -> bytes:
     return text.encode("utf-8", "surrogateescape")
+
+
+def decode(data: bytes) -> str:
+    """The text that `encode` turns back into exactly these bytes."""
+    return data.decode("utf-8", "surrogateescape")
+
+
+def edited(text: str, edits: Iterable[tuple[int, int, str]]) -> str:
+    """The text with each span, given by its start and its end, replaced."""
+    parts: list[str] = []
+    at = 0
+    for start, end, replacement in sorted(edits, key=lambda edit: edit[:2]):
+        parts += (text[at:start], replacement)
+        at = end
+    return "".join([*parts, text[at:]])
 
 
 def readable(data: bytes) -> str:

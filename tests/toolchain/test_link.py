@@ -119,3 +119,15 @@ def test_the_device_runtimes_own_kernels_are_not_listed():
         "c",
         "p",
     ]
+
+
+@pytest.mark.parametrize("target", ["cubin", "ptx", "fatbin"])
+@pytest.mark.parametrize("arch", [None, "sm_90"])
+def test_code_for_sm_90a_links_from_bytes(target, arch, monkeypatch):
+    monkeypatch.setenv("JITCACHE_ARCH", "sm_90")
+    source = '__global__ void k() { asm volatile("wgmma.fence.sync.aligned;"); }'
+    image = build(
+        source, arch="sm_90a", code="sm_90a" if target == "fatbin" else None, target=target, options="-rdc=true"
+    ).image
+    linked = link([image], arch=arch)
+    assert (linked.arch, list(linked.kernels)) == ("sm_90a", ["k"])

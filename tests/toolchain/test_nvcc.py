@@ -6,7 +6,21 @@ import warnings
 from pathlib import Path
 
 import pytest
-from support import ARCH, NVCC, SAXPY, STORE, build_elsewhere, code, compiles, fresh, processes, script, store, write
+from support import (
+    ARCH,
+    NVCC,
+    SAXPY,
+    STORE,
+    build_elsewhere,
+    code,
+    compiles,
+    fresh,
+    processes,
+    script,
+    store,
+    wrapper,
+    write,
+)
 
 import jitcache
 from jitcache import CompileError, CompilerWarning, ToolchainError, UsageError, build, compiler
@@ -298,3 +312,26 @@ def test_a_whole_program_with_x_cu():
         .symbol
         == "saxpy"
     )
+
+
+@pytest.mark.parametrize("backend", ["nvcc", "nvrtc"])
+def test_wgmma_on_sm_90_suggests_sm_90a(backend):
+    with pytest.raises(CompileError, match='arch="sm_90a"'):
+        build('__global__ void k() { asm volatile("wgmma.fence.sync.aligned;"); }', arch="sm_90", backend=backend)
+
+
+def test_lto_ir_from_an_nvcc_that_is_too_old(tmp_path):
+    refuse = """case "$*" in *-ltoir*) echo "nvcc fatal   : Unknown option '-ltoir'" >&2; exit 1;; esac"""
+    with pytest.raises(ToolchainError, match=r"needs nvcc 12\.8"):
+        build(store(1), arch=ARCH, target="ltoir", nvcc=wrapper(tmp_path / "nvcc", before=refuse))
+
+
+@pytest.mark.parametrize("spelled", ["8.0;9.0+PTX", "9.0+ptx 8.0", ["8.0", "9.0 + PTX"]])
+def test_torchs_spelling_of_archs(spelled):
+    artifact = build(store(1), arch=spelled)
+    assert (artifact.target, artifact.arch) == ("fatbin", "sm_80,sm_90,compute_90")
+
+
+def test_raw_strings_that_differ_in_spaces():
+    sizes = (f'#define V sizeof(R""(a{gap}b)"")' + STORE for gap in (" ", "   "))
+    assert [code(build(source, arch=ARCH).image) for source in sizes] == [code(fresh(store(n))) for n in (4, 6)]

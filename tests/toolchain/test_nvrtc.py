@@ -12,6 +12,7 @@ from support import (
     build_elsewhere,
     code,
     fresh,
+    fresh_nvrtc,
     processes,
     python,
     store,
@@ -97,7 +98,7 @@ def test_the_users_own_header_beats_a_stand_in(tmp_path):
     assert code(nvrtc("#include <stdint.h>" + STORE, include_dirs=[tmp_path]).image) == code(fresh(store(4)))
 
 
-@pytest.mark.parametrize("option", ["-O3", "-ccbin=g++", "-Xcompiler=-fPIC", "--expt-relaxed-constexpr"])
+@pytest.mark.parametrize("option", ["-Xcompiler=-funsigned-char", "-Xcompiler=-fPIC,-DN=1", "--no-such-option"])
 def test_an_nvcc_only_option_is_named(option):
     with pytest.raises(UsageError, match=f'NVRTC does not take the option {option.partition("=")[0]}.*backend="nvcc"'):
         nvrtc(SAXPY, options=[option])
@@ -181,3 +182,46 @@ def test_a_host_header_that_it_lacks():
 def test_a_header_with_lone_carriage_returns(tmp_path):
     write(tmp_path / "v.h", "// old\r#define V 4\r")
     assert code(nvrtc('#include "v.h"' + STORE, include_dirs=[tmp_path]).image) == code(fresh(store(4)))
+
+
+@pytest.mark.parametrize(
+    ("start", "is_cached"),
+    [
+        ("\f", True),
+        ("#if 0\ndon't use dir/*.h\n#endif\n", True),
+        ('#if 0\nsay "dir/*.h\n#endif\n', True),
+        ('const char *s = R""(")/*)"";\n', True),
+        ("/* a\n */ ", True),
+        ("// a \\ \n", False),
+        ("int y; /* a\n */ ", False),
+    ],
+)
+def test_a_header_edit_is_seen_after_any_text(start, is_cached, tmp_path):
+    source = start + '#include "v.h"\n/* */' + STORE
+    for value in (1, 2, 2):
+        write(tmp_path / "v.h", f"#define V {value}")
+        artifact = nvrtc(source, include_dirs=[tmp_path], options="-w")
+        assert code(artifact.image) == code(fresh_nvrtc(store(value)))
+    assert (artifact.origin != "compiled") == is_cached
+
+
+@pytest.mark.parametrize(
+    ("source", "names"),
+    [
+        ("#if 0\n__global__ void k(int a, int b)\n#else\n__global__ void k(int b, int a)\n#endif\n{}", ["b", "a"]),
+        (
+            "#if 0\n__global__ void k(int a, int b) {}\n#endif\n#define K(n) __global__ void n(int b, int a) {}\nK(k)",
+            None,
+        ),
+        (
+            "#ifdef X\n__global__ void k(int a, int b) {}\n#else\n#define K __global__ void k(int b, int a) {}\nK\n#endif",
+            None,
+        ),
+        ("#ifdef X\n__global__ void k(int a, int b)\n#else\n__global__ void k(int b, int a)\n#endif\n{}", None),
+        ("__global__ void k(\n#ifdef X\nint a,\n#else\nint b\n#endif\n#ifndef X\n, int\n#endif\n) {}", None),
+        ("#define a b\n__global__ void k(int a, int c) {}", [None, "c"]),
+        ("#ifndef X\n__global__ void k(int a, int b) {}\n#endif", ["a", "b"]),
+    ],
+)
+def test_a_parameters_name_is_right_or_unknown(source, names):
+    assert [param.name for param in nvrtc(source).kernels["k"].params] == (names or [None, None])

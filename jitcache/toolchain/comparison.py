@@ -1,0 +1,71 @@
+"""Choosing a linkage by comparing its PTX with the bare source's. `cxx.linkage` says why that is needed."""
+
+from __future__ import annotations
+
+import re
+from collections import Counter
+from collections.abc import Callable, Iterator
+
+from .cxx.linkage import Linkage
+from .demangle import demangle, split_function
+
+_NOT_CODE = re.compile(
+    r"//.*|^\s*\.(?:loc|file|version|target|address_size)\s.*|^\s*\.section\s+\.debug\w+\s*\{[^}]*\}", re.MULTILINE
+)
+_TOKEN = re.compile(r"[\w$.%]+|\S")
+
+
+def _cxx_name(symbol: str) -> str:
+    text = demangle(symbol)
+    return (split_function(text) or (text,))[0]
+
+
+def _items(tokens: list[str]) -> Iterator[list[str]]:
+    """Each variable and function. Prototypes of functions that are defined later depend on the order."""
+    start = depth = 0
+    for index, token in enumerate(tokens):
+        depth += (token == "{") - (token == "}")
+        if not depth and token in ("}", ";"):
+            item, start = tokens[start : index + 1], index + 1
+            if token == "}" or ".extern" in item or not {".func", ".entry"}.intersection(item):
+                yield item
+
+
+def _shapes(tokens: list[str], plain: set[str]) -> Counter[tuple[str | int, ...]]:
+    """The items in no order, each with its symbols and labels numbered as they first appear in it."""
+    names = {token for token in set(tokens) if token in plain or re.fullmatch(r"(?=.*[_$])[\w$]+", token)}
+    shapes: Counter[tuple[str | int, ...]] = Counter()
+    for item in _items(tokens):
+        numbers: dict[str, int] = {}
+        shapes[tuple(numbers.setdefault(token, len(numbers)) if token in names else token for token in item)] += 1
+    return shapes
+
+
+def cxx_names(bare_ptx: str, other_ptx: str) -> dict[str, str] | None:
+    """The C++ name behind each symbol that only the other PTX has plain, or None if the two differ in more than names.
+
+    C linkage can only merge things. That leaves fewer of them, or changes the code that uses them.
+    """
+    bare, other = (_TOKEN.findall(_NOT_CODE.sub("", ptx)) for ptx in (bare_ptx, other_ptx))
+    mangled, kept = (
+        {name for token in set(tokens) if "_Z" in token and (name := _cxx_name(token)) != token}
+        for tokens in (bare, other)
+    )
+    plain = {name.rpartition("::")[2]: name for name in sorted(mangled) if name not in kept and "(" not in name}
+    symbols = {name.rpartition("::")[2] for name in mangled}
+    return plain if _shapes(bare, symbols) == _shapes(other, symbols) else None
+
+
+def choose_linkage(ptx_of: Callable[[Linkage], str | None]) -> tuple[Linkage, dict[str, str]]:
+    """The linkage nearest to "wrapped" that gives the bare compiler's code, and the C++ names of its plain symbols.
+
+    `ptx_of` compiles, and gives None for a failure. A source that compiles only inside the wrapper keeps it.
+    """
+    bare = ptx_of("bare")
+    if bare is None:
+        return "wrapped", {}
+    candidates: tuple[Linkage, ...] = ("wrapped", "isolated")
+    for linkage in candidates:
+        if (ptx := ptx_of(linkage)) is not None and (names := cxx_names(bare, ptx)) is not None:
+            return linkage, names
+    return "bare", {}

@@ -1,0 +1,188 @@
+"""The declarations at namespace scope in lexed code.
+
+This is no parser. What it finds is checked by a compiler, or costs at most a second compile or a parameter's name.
+"""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterable, Iterator, Sequence
+from typing import NamedTuple
+
+from . import lexer
+
+_STRUCTURE = re.compile(r"[{};]")
+_BRACE = re.compile(r"[{}]")
+_DECORATIONS = {
+    *("__attribute__", "__launch_bounds__", "__cluster_dims__", "__maxnreg__", "__align__", "alignas", "__declspec"),
+    "decltype",
+}
+_TYPE_WORDS = {"int", "char", "short", "long", "float", "double", "bool", "unsigned", "signed", "void"}
+_QUALIFIERS = {"const", "volatile", "__restrict__", "__restrict", "__grid_constant__", "struct", "enum", "typename"}
+_CLOSERS = {"(": ")", "[": "]", "<": ">"}
+_MAX_HEAD = 8192
+
+
+class Function(NamedTuple):
+    name: str
+    #: The tokens between its parentheses.
+    parameters: Sequence[str]
+
+
+class Declaration(NamedTuple):
+    #: The tokens before its `{` or `;`, without attributes.
+    tokens: Sequence[str]
+    #: The same as masked text, with attributes, and the masked text of its braces if it has any.
+    head: str
+    body: str
+    #: Where `head` starts in the code.
+    start: int
+    #: An unnamed namespace is "".
+    namespace: tuple[str, ...]
+    #: The linkage that the code itself gives it: "C", "C++", or None.
+    linkage: str | None
+
+    @property
+    def has_template(self) -> bool:
+        """Whether it is a template, or has one as a member."""
+        return any("template" in text and re.search(r"\btemplate\s*<", text) for text in (self.head, self.body))
+
+    @property
+    def is_kernel(self) -> bool:
+        return bool(re.search(r"\b__global__\b|\(\(\s*global\s*\)\)", self.head))
+
+    def function(self) -> Function | None:
+        """The function that this declares, if it is one function that is no member and has no trailing return type."""
+        tokens = self.tokens[:-1] if self.tokens[-1:] == ["noexcept"] else self.tokens
+        if "(" not in tokens or _closing(tokens, opening := tokens.index("(")) != len(tokens) - 1:
+            return None
+        first = tokens.index("operator") if "operator" in tokens[:opening] else opening - 1
+        if first < 0 or not lexer.is_word(tokens[first]) or "=" in tokens[:first] or tokens[first - 1] == "::":
+            return None
+        return Function("".join(tokens[first:opening]), tokens[opening + 1 : -1])
+
+    def kernel(self) -> Function | None:
+        """The kernel or kernel template that this declares, by its name with its namespaces."""
+        outside = list(_outside_brackets(self.tokens, "<")) if self.is_kernel else []
+        opening = next((index for index in outside if self.tokens[index] == "("), None)
+        before = [self.tokens[index] for index in outside if opening and index < opening]
+        if opening is None or not before or not lexer.is_word(before[-1]):
+            return None
+        names = [before.pop()]
+        while len(before) > 1 and before.pop() == "::":
+            names.insert(0, before.pop())
+        parameters = self.tokens[opening + 1 : _closing(self.tokens, opening)]
+        return Function("::".join(filter(None, (*self.namespace, *names))), parameters)
+
+    def constant(self) -> str | None:
+        """The name of the variable that this declares, if that is const."""
+        tokens = [self.tokens[index] for index in _outside_brackets(self.tokens, "<[")]
+        declarator = tokens[: tokens.index("=")] if "=" in tokens else tokens
+        last = declarator[len(declarator) - declarator[::-1].index("*") :] if "*" in declarator else declarator
+        is_const = "const" in last or "constexpr" in declarator
+        return last[-1] if last and is_const and "(" not in declarator and lexer.is_word(last[-1]) else None
+
+
+def _closing(tokens: Sequence[str], opening: int) -> int:
+    """The index of the bracket that closes the one at `opening`, or the number of tokens if none does."""
+    opener, depth, parentheses = tokens[opening], 0, 0
+    for index in range(opening, len(tokens)):
+        if opener == "<":  # As in `enable_if<(N > 1)>`.
+            parentheses += (tokens[index] == "(") - (tokens[index] == ")")
+        if not parentheses:
+            depth += (tokens[index] == opener) - (tokens[index] == _CLOSERS[opener])
+        if not depth:
+            return index
+    return len(tokens)
+
+
+def _outside_brackets(tokens: Sequence[str], openers: str) -> Iterator[int]:
+    """The index of each token that is in no bracket of these kinds, and is no such bracket itself."""
+    index = 0
+    while index < len(tokens):
+        if tokens[index] in _CLOSERS and tokens[index] in openers:
+            index = _closing(tokens, index)
+        else:
+            yield index
+        index += 1
+
+
+def _undecorated(tokens: list[str]) -> list[str]:
+    kept, index = [], 0
+    while index < len(tokens):
+        following = tokens[index + 1 : index + 2]
+        if tokens[index] in _DECORATIONS and following == ["("]:
+            index = _closing(tokens, index + 1)
+        elif tokens[index] == "[" and following == ["["]:
+            index = _closing(tokens, index)
+        else:
+            kept.append(tokens[index])
+        index += 1
+    return kept
+
+
+def _linkage(tokens: Sequence[str]) -> str | None:
+    return tokens[1].strip('"') if list(tokens[:2]) in (["extern", '"C"'], ["extern", '"C++"']) else None
+
+
+def _end_of_body(code: str, start: int) -> int:
+    depth = 0
+    for brace in _BRACE.finditer(code, start):
+        depth += 1 if brace[0] == "{" else -1
+        if not depth:
+            return brace.end()
+    return len(code)
+
+
+def declarations(code: str) -> list[Declaration]:
+    """Outline code that `lexer.Source` has masked. What follows a class's or an initialiser's braces is an item too."""
+    found = []
+    scopes: list[tuple[tuple[str, ...], str | None]] = [((), None)]  # The namespace and the linkage of each.
+    at = 0
+    while mark := _STRUCTURE.search(code, at):
+        head = code[at : mark.start()].lstrip()
+        start, at, body = mark.start() - len(head), mark.end(), ""
+        tokens = _undecorated(lexer.tokens(head[:_MAX_HEAD]))
+        # Code that closes more than it opened has left the `extern "C"` wrapper, as some sources for PyCUDA do.
+        namespace, linkage = scopes[-1] if scopes else ((), "C++")
+        linkage, rest = (_linkage(tokens), tokens[2:]) if _linkage(tokens) else (linkage, tokens)
+        if mark[0] == "}":
+            del scopes[-1:]
+            continue
+        if mark[0] == "{":
+            if tokens and not rest:
+                scopes.append((namespace, linkage))
+                continue
+            if "namespace" in rest:  # A macro's call may come first.
+                names = [token for token in rest[rest.index("namespace") + 1 :] if token not in ("inline", "::")]
+                scopes.append(((*namespace, *(names or [""])), linkage))
+                continue
+            at = _end_of_body(code, mark.start())
+            body = code[mark.start() : at]
+        if head:
+            found.append(Declaration(tokens, head, body, start, namespace, linkage))
+    return found
+
+
+def constants(outline: Iterable[Declaration]) -> set[str]:
+    """The names of the variables that are declared const."""
+    return set(filter(None, (item.constant() for item in outline)))
+
+
+def parameter_names(parameters: Sequence[str]) -> list[str | None]:
+    """The name of each of a function's parameters, or None where it has none or a macro declares it."""
+    commas = [index for index in _outside_brackets(parameters, "<([") if parameters[index] == ","]
+    names: list[str | None] = []
+    for start, end in zip([-1, *commas], [*commas, len(parameters)], strict=True):
+        tokens = [parameters[start + 1 + index] for index in _outside_brackets(parameters[start + 1 : end], "<[")]
+        tokens = tokens[: tokens.index("=")] if "=" in tokens else tokens
+        opening = tokens.index("(") if "(" in tokens else None
+        by_macro = opening is not None and tokens[opening + 1 : opening + 2] not in (["*"], ["&"])
+        tokens = tokens[: tokens.index(")")] if ")" in tokens else tokens
+        named = [
+            token
+            for token, following in zip(tokens, [*tokens[1:], ""], strict=False)
+            if lexer.is_word(token) and token not in _QUALIFIERS and following != "::"
+        ]
+        names.append(named[-1] if len(named) > 1 and not by_macro and named[-1] not in _TYPE_WORDS else None)
+    return names if list(parameters) not in ([], ["void"]) else []

@@ -1,0 +1,180 @@
+"""The one C++ lexer: it finds line splices, comments, literals and directives as a preprocessor does.
+
+A table of ten million numbers must not become ten million objects. So `Source` blanks the comments and the contents of
+literals in a copy of the text, where every other character keeps its place. Braces and words can then be searched for
+in that copy, and `tokens` splits the short stretches that need it.
+"""
+
+from __future__ import annotations
+
+import bisect
+import re
+from collections.abc import Iterable
+from typing import NamedTuple
+
+_LETTER = r"\w$\x80-\U0010ffff"
+# After `R"`: the R is a whole prefix, or follows an encoding prefix. After a closing quote it would be a suffix.
+_JOINED = rf"""[{_LETTER}"']"""
+_RAW_START = rf'R"(?:(?<!{_JOINED}R")|(?<=(?<!{_JOINED})[uUL]R")|(?<=(?<!{_JOINED})u8R"))'
+_LITERAL = (
+    rf'{_RAW_START}(?P<delimiter>[^\s()\\]{{0,16}})\((?s:.*?)(?:\)(?P=delimiter)"|(?P<unclosed>\Z))'
+    r'|"[^"\\\n]*(?:\\.[^"\\\n]*)*"'
+    rf"|\d(?<![{_LETTER}]\d)[\w.]*(?:'\w[\w.]*)+"  # A number with separators, whose quotes open nothing.
+    r"|'[^'\\\n]*(?:\\.[^'\\\n]*)*'"
+)
+# A quote that nothing closes takes the rest of its line, as in `#if 0` and `#error`.
+_OPAQUE = re.compile(
+    rf"""(?=[R"'/\d])(?:{_LITERAL}|//[^\n]*|/\*(?s:.*?)(?:\*/|\Z)|(?P<bad_raw>{_RAW_START})|(?P<stray>["'][^\n]*))""",
+    re.ASCII,
+)
+_VERBATIM = re.compile(rf"""(?=[R"'#\d])(?:{_LITERAL}|#[^\n]*\n?)""", re.ASCII)
+_HASH = r"[ \t\f\v]*(?:#|%:)"
+_DIRECTIVE = re.compile(rf"^{_HASH}[ \t\f\v]*([{_LETTER}]*)([^\n]*)", re.ASCII | re.MULTILINE)
+_HEADER_NAME = re.compile(r"(?i:include)\w*[\s(]*<([^>]*)(>?)", re.ASCII)
+_WORD = re.compile(rf"[{_LETTER}]+", re.ASCII)
+_TOKEN = re.compile(rf"""[{_LETTER}]+|"[^"]*"|'[^']*'|::|->|\S""", re.ASCII)
+_ODD_LETTER = r"[$\x80-\U0010ffff]"
+#: Spellings that NVRTC and gcc, or one compiler under two standards, read differently.
+_AMBIGUOUS = {
+    "a trigraph": re.compile(r"\?\?[=/']"),
+    "a $ or a letter outside ASCII before a raw string": re.compile(
+        rf'R"(?:(?<={_ODD_LETTER}R")|(?<={_ODD_LETTER}[uUL]R")|(?<={_ODD_LETTER}u8R"))'
+    ),
+    "a backslash with spaces after it at the end of a line": re.compile(r"\\[ \t\f\v]+\n"),
+}
+
+
+class Directive(NamedTuple):
+    """A preprocessing directive. Its offsets are in `Source.masked`."""
+
+    #: As in `include`. It is empty for a lone `#`.
+    name: str
+    #: What follows the name, with its literals and without its comments.
+    text: str
+    start: int
+    #: Where `text` starts, and where its line ends.
+    text_start: int
+    end: int
+
+
+class Source:
+    """Lexed text, whose lines end in `\\n`."""
+
+    def __init__(self, text: str) -> None:
+        self.text = text
+        #: Why a compiler might read the text otherwise than this lexer has, or None.
+        self.ambiguity = next((what for what, pattern in _AMBIGUOUS.items() if pattern.search(text)), None)
+        self._splices = [match.start() - 2 * index for index, match in enumerate(re.finditer(r"\\\n", text))]
+        spliced = text.replace("\\\n", "")
+        self._comment_ends: list[int] = []
+        uncommented, masked = self._blank(spliced)
+        #: The text with its lines spliced, and spaces for its comments and for the contents of its literals.
+        self.masked = masked
+        self.directives = [
+            Directive(match[1], uncommented[match.start(2) : match.end()], match.start(), *match.span(2))
+            for match in (_DIRECTIVE.finditer(masked) if "#" in masked or "%:" in masked else ())
+        ]
+        #: The same without the directives. It has every branch of every `#if`, and digraphs for braces are braces.
+        self.code = blanked(masked, ((d.start, d.end) for d in self.directives)).replace("<%", "{ ").replace("%>", " }")
+        self._check_directives(spliced)
+
+    def offset(self, position: int) -> int:
+        """Where a position of `masked` or `code` is in `text`."""
+        return position + 2 * bisect.bisect_right(self._splices, position)
+
+    def _blank(self, text: str) -> tuple[str, str]:
+        """The text without comments, and the same without the contents of literals either."""
+        uncommented: list[str] = []
+        masked: list[str] = []
+        at = checked_to = 0
+        for match in _OPAQUE.finditer(text):
+            token, (start, end) = match[0], match.span()
+            if token[0] == "/":
+                token = hidden = " " * len(token)
+                if "\n" in match[0]:
+                    self._comment_ends.append(end)
+            elif token[0].isdigit():
+                hidden = token.replace("'", "0")
+                if end > checked_to:
+                    checked_to = self._check_after_separator(text, end)
+            elif match["stray"] or match["bad_raw"]:
+                hidden = " " * len(token)
+                if match["bad_raw"]:
+                    self.ambiguity = "a raw string with no valid delimiter"
+            elif token[0] == "R":
+                hidden = f'R"{" " * (len(token) - 3)}"'
+                self._check_raw_string(match)
+            else:
+                hidden = token if token in ('"C"', '"C++"') else f"{token[0]}{' ' * (len(token) - 2)}{token[0]}"
+            uncommented += (text[at:start], token)
+            masked += (uncommented[-2], hidden)
+            at = end
+        return "".join([*uncommented, text[at:]]), "".join([*masked, text[at:]])
+
+    def _check_after_separator(self, text: str, start: int) -> int:
+        """Old standards, and NVRTC in a skipped branch, take the quote in `1'000` to open a literal."""
+        end = text.find("\n", start) % (len(text) + 1)
+        opened = text.rfind("/*", start, end)
+        if (opened >= 0 and text.find("*/", opened + 2, end) < 0) or text.find('R"', start, end) >= 0:
+            self.ambiguity = "a digit separator on a line that opens a long comment or a raw string"
+        return end
+
+    def _check_raw_string(self, match: re.Match[str]) -> None:
+        """Lines are not spliced inside a raw string, which matters only if that forms a delimiter."""
+        if self._splices and match["unclosed"] is None:
+            start, end = self.offset(match.start()), self.offset(match.end() - 1) + 1
+            delimiter = match["delimiter"]
+            if not (self.text.startswith(f'R"{delimiter}(', start) and self.text.endswith(f'){delimiter}"', 0, end)):
+                self.ambiguity = "a line splice in the delimiter of a raw string"
+
+    def _check_directives(self, spliced: str) -> None:
+        hash_mark = re.compile(_HASH)
+        if any(hash_mark.match(self.code, end) for end in self._comment_ends):
+            self.ambiguity = "a # after a comment that began after code on an earlier line"
+        for directive in self.directives:
+            if directive.name not in ("error", "warning", "pragma"):
+                for name in _HEADER_NAME.finditer(self.masked, directive.start, directive.end):
+                    if not name[2] or name[1] != spliced[name.start(1) : name.end(1)]:
+                        self.ambiguity = "a header's name that holds a quote or a comment mark"
+
+
+def blanked(text: str, spans: Iterable[tuple[int, int]]) -> str:
+    """The text with spaces in place of these spans, which are in order and do not overlap."""
+    parts: list[str] = []
+    at = 0
+    for start, end in spans:
+        parts += (text[at:start], " " * (end - start))
+        at = end
+    return "".join([*parts, text[at:]])
+
+
+def tokens(masked: str) -> list[str]:
+    """Split masked text into words, literals, `::`, `->` and single marks."""
+    return _TOKEN.findall(masked)
+
+
+def words(masked: str) -> list[str]:
+    """The identifiers, keywords and numbers of masked text."""
+    return _WORD.findall(masked)
+
+
+def is_word(token: str) -> bool:
+    return bool(_WORD.match(token))
+
+
+def split_verbatim(preprocessed: str) -> list[str]:
+    """Split a preprocessor's output: the odd items are literals and pragmas, whose spaces matter."""
+    parts: list[str] = []
+    at = 0
+    for match in _VERBATIM.finditer(preprocessed):
+        parts += (preprocessed[at : match.start()], match[0])
+        at = match.end()
+    return [*parts, preprocessed[at:]]
+
+
+def unclosed_raw_string(preprocessed: str) -> str | None:
+    """What would close the raw string that is still open at the end of a preprocessor's output."""
+    for match in _VERBATIM.finditer(preprocessed):
+        if match["unclosed"] is not None:
+            return f'){match["delimiter"]}"'
+    return None

@@ -1,0 +1,121 @@
+"""The `extern "C"` wrapper, which gives kernels plain symbols and must not change what a source means.
+
+C linkage ignores namespaces: `a::x` and `b::x` become one variable, and `safe::sqrt` becomes the library's `sqrt`.
+Where a source could suffer from that, it is also compiled bare, and the two results are compared.
+"""
+
+from __future__ import annotations
+
+import re
+from collections import Counter
+from collections.abc import Callable, Iterable, Sequence
+from typing import Literal
+
+from . import lexer
+from .declarations import Declaration, declarations
+from .directives import macro_bodies
+from .lexer import Source
+
+#: "wrapped" is all inside the wrapper. "isolated" is too, but namespaces keep C++ linkage for all but their kernels.
+Linkage = Literal["wrapped", "isolated", "bare"]
+
+_NAMESPACE = re.compile(r"\b(?:(using)\s+|inline\s+)?namespace\b(?!\s*\w+\s*=)")
+_INLINE = {"inline", "__inline__", "__inline", "__forceinline__", "constexpr"}
+_WITHOUT_LINKAGE = {"using", "typedef", "static_assert", "namespace"}
+_CLASS_KEYS = {"struct", "class", "union", "enum"}
+
+
+def _is_wrapped(item: Declaration) -> bool:
+    return item.linkage != "C++"
+
+
+def cannot_be_wrapped(outline: Sequence[Declaration]) -> bool:
+    """Whether `extern "C"` around this code is sure to be an error: it has a template or an overload."""
+    if any(_is_wrapped(item) and item.has_template for item in outline):
+        return True
+    defined: Counter[tuple[str, tuple[str, ...]]] = Counter()
+    exempt = set()  # A function keeps the linkage of its first declaration, and static ones may overload.
+    for item in outline:
+        if function := item.function():
+            if not _is_wrapped(item) or "static" in item.tokens:
+                exempt.add(function.name)
+            elif item.body and len(lexer.words(" ".join(item.tokens))) > 1:
+                defined[function.name, item.namespace if "" in item.namespace else ()] += 1
+    return any(count > 1 and name not in exempt for (name, _), count in defined.items())
+
+
+def may_open_namespace(masked: str) -> bool:
+    """Whether text that has not been preprocessed might define a namespace, through a library's macro too."""
+    return "NAMESPACE" in masked or any(not match[1] for match in _NAMESPACE.finditer(masked))
+
+
+def _declares_more(item: Declaration) -> bool:
+    """Whether its braces hold a declaration that belongs to the namespace around it."""
+    return any(word in item.body and word in lexer.words(item.body) for word in ("extern", "friend"))
+
+
+def _has_no_symbol(item: Declaration) -> bool:
+    tokens = item.tokens
+    is_type = tokens[0] in _CLASS_KEYS and "(" not in tokens and "=" not in tokens and (item.body or len(tokens) == 2)
+    is_constant = item.constant() and not {"extern", "inline", "volatile", ","} & set(tokens)
+    return bool(tokens[0] in _WITHOUT_LINKAGE or is_type or is_constant or "static" in tokens)
+
+
+def needs_comparing(outline: Sequence[Declaration], is_system_function: Callable[[str], bool]) -> bool:
+    """Whether preprocessed code has anything in a namespace but types, constants, and functions with unique names.
+
+    A variable always counts, since only the comparison tells its C++ name.
+    """
+    homes: dict[str, set[tuple[str, ...]]] = {}
+    for item in outline if any(item.namespace for item in outline) else ():
+        for word in (*item.tokens, *(lexer.words(item.body) if _declares_more(item) else ())):
+            homes.setdefault(word, set()).add(item.namespace)
+    for item in outline:
+        if not (item.namespace and item.linkage is None and item.tokens):
+            continue
+        if _declares_more(item):
+            return True
+        if not _has_no_symbol(item):
+            if (function := item.function()) is None:
+                return True
+            name = function.name
+            if homes.get(name) != {item.namespace} or name.startswith("__") or is_system_function(name):
+                return True
+    return False
+
+
+def shared_inline_functions(outline: Sequence[Declaration]) -> list[Declaration]:
+    """The declarations of inline functions in namespaces. A linker would merge those of one name without a word."""
+    functions = [
+        (item, (item.namespace, function.name))
+        for item in outline
+        if item.namespace and item.linkage is None and not item.is_kernel and (function := item.function())
+    ]
+    inline = {name for item, name in functions if _INLINE.intersection(item.tokens)}
+    inline -= {name for item, name in functions if "static" in item.tokens}
+    return [item for item, name in functions if name in inline]
+
+
+def _isolating(code: str) -> Iterable[tuple[int, str]]:
+    yield from ((match.start(), 'extern "C++" ') for match in _NAMESPACE.finditer(code) if not match[1])
+    for item in declarations(code + ";"):
+        has_linkage = item.linkage or {"static", "extern", "template"}.intersection(item.tokens)
+        if item.is_kernel and not has_linkage:
+            yield item.start + _end_of_macro_calls(item.head), 'extern "C" '
+
+
+def _end_of_macro_calls(head: str) -> int:
+    """Where a kernel's own declaration starts. Macros that open or close a namespace need no semicolon after them."""
+    calls = re.match(r"(?:(?!__)[A-Z_][A-Z_\d]*\b\s*(?:\([^()]*\))?\s*)*", head)
+    return calls.end() if calls else 0
+
+
+def insertions(source: Source, linkage: Linkage, relocatable: bool) -> list[tuple[int, int, str]]:
+    """The edits that a source needs inside the wrapper, each as a span of its text and what goes there."""
+    found: list[tuple[int, str]] = []
+    if linkage == "isolated":
+        for start, code in ((0, source.code), *macro_bodies(source)):
+            found += [(start + offset, text) for offset, text in _isolating(code)]
+    elif linkage == "wrapped" and relocatable:
+        found += [(item.start, 'extern "C++" ') for item in shared_inline_functions(declarations(source.code))]
+    return [(source.offset(position), source.offset(position), text) for position, text in found]
