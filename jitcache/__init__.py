@@ -34,7 +34,7 @@ if TYPE_CHECKING:
     from .runtime.module import Module
     from .runtime.transfer import In, InOut, Out
 
-__version__ = "0.1.0"
+__version__ = "0.1.1"
 #: The version, under PyCUDA's names.
 VERSION = tuple(int(part) for part in __version__.split(".")[:3])
 VERSION_TEXT = __version__

@@ -19,7 +19,7 @@ _RAW_START = rf'R"(?:(?<!{_JOINED}R")|(?<=(?<!{_JOINED})[uUL]R")|(?<=(?<!{_JOINE
 _LITERAL = (
     rf'{_RAW_START}(?P<delimiter>[^\s()\\]{{0,16}})\((?s:.*?)(?:\)(?P=delimiter)"|(?P<unclosed>\Z))'
     r'|"[^"\\\n]*(?:\\.[^"\\\n]*)*"'
-    rf"|\d(?<![{_LETTER}]\d)[\w.]*(?:'\w[\w.]*)+"  # A number with separators, whose quotes open nothing.
+    rf"|\d(?<![{_LETTER}]\d)[{_LETTER}.]*(?:'\w[{_LETTER}.]*)+"  # A number with separators, whose quotes open nothing.
     r"|'[^'\\\n]*(?:\\.[^'\\\n]*)*'"
 )
 # A quote that nothing closes takes the rest of its line, as in `#if 0` and `#error`.
@@ -33,11 +33,11 @@ _DIRECTIVE = re.compile(rf"^{_HASH}[ \t\f\v]*([{_LETTER}]*)([^\n]*)", re.ASCII |
 _HEADER_NAME = re.compile(r"(?i:include)\w*[\s(]*<([^>]*)(>?)", re.ASCII)
 _WORD = re.compile(rf"[{_LETTER}]+", re.ASCII)
 _TOKEN = re.compile(rf"""[{_LETTER}]+|"[^"]*"|'[^']*'|::|->|\S""", re.ASCII)
-_ODD_LETTER = r"[$\x80-\U0010ffff]"
+_ODD_LETTER = r"[$\\\x80-\U0010ffff]"
 #: Spellings that NVRTC and gcc, or one compiler under two standards, read differently.
 _AMBIGUOUS = {
     "a trigraph": re.compile(r"\?\?[=/']"),
-    "a $ or a letter outside ASCII before a raw string": re.compile(
+    "a $, a backslash or a letter outside ASCII before a raw string": re.compile(
         rf'R"(?:(?<={_ODD_LETTER}R")|(?<={_ODD_LETTER}[uUL]R")|(?<={_ODD_LETTER}u8R"))'
     ),
     "a backslash with spaces after it at the end of a line": re.compile(r"\\[ \t\f\v]+\n"),
@@ -62,10 +62,10 @@ class Source:
 
     def __init__(self, text: str) -> None:
         self.text = text
-        #: Why a compiler might read the text otherwise than this lexer has, or None.
-        self.ambiguity = next((what for what, pattern in _AMBIGUOUS.items() if pattern.search(text)), None)
         self._splices = [match.start() - 2 * index for index, match in enumerate(re.finditer(r"\\\n", text))]
         spliced = text.replace("\\\n", "")
+        #: Why a compiler might read the text otherwise than this lexer has, or None.
+        self.ambiguity = next((what for what, pattern in _AMBIGUOUS.items() if pattern.search(spliced)), None)
         self._comment_ends: list[int] = []
         uncommented, masked = self._blank(spliced)
         #: The text with its lines spliced, and spaces for its comments and for the contents of its literals.
