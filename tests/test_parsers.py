@@ -3,6 +3,7 @@
 import contextlib
 import functools
 
+import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from support import SAXPY, fresh
@@ -136,3 +137,8 @@ def test_a_binary_that_is_cut_is_refused_and_a_damaged_one_never_crashes(phase, 
         raise AssertionError("it was taken for whole")
     with contextlib.suppress(UsageError):
         binaries.read(data[:at] + bytes([data[at] ^ flip]) + data[at + 1 :])
+
+
+def test_a_cubin_whose_sections_are_said_to_be_far_away():
+    with pytest.raises(UsageError, match="damaged"):
+        binaries.read(image("-cubin")[:40] + b"\xff" * 8 + image("-cubin")[48:])

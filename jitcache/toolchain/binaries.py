@@ -66,7 +66,7 @@ def read(image: bytes) -> Contents:
             return _read_cubin(image)
         if kind == "fatbin":
             return _read_fatbin(image)
-    except (struct.error, IndexError, ValueError):
+    except (struct.error, IndexError, OverflowError, ValueError):
         raise UsageError(f"this {kind} is cut short or damaged. Build or copy it again.") from None
     return Contents("", {}, [])
 
