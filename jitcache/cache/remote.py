@@ -8,12 +8,13 @@ import os
 import random
 import re
 import time
+import weakref
 from collections.abc import Callable, Iterator
 from typing import TypeVar
 from urllib.parse import unquote
 
 from .. import log, threads
-from ..deadline import Deadline
+from ..deadline import POLL, Deadline
 from . import format, locks, servers
 from .servers import TIMEOUT, Server
 
@@ -59,6 +60,8 @@ class Remote:
         self._url, self._readonly, self._secret = url, readonly, secret
         self._server: Server | None = None
         self._resting_until = self._no_writes_until = 0.0
+        #: The builds that had too little time for the server, which is no sign that it has failed.
+        self._hurried: weakref.WeakSet[Deadline] = weakref.WeakSet()
         #: The last failure, fit to show.
         self.problem: str | None = None
 
@@ -66,21 +69,31 @@ class Remote:
         self, action: Callable[[Server], T], deadline: Deadline, size: int = 0, *, writes: bool = False
     ) -> T | None:
         """Gives None if the server fails, or failed a moment ago. Half of a build's time is always left to it."""
-        if time.monotonic() < max(self._resting_until, self._no_writes_until if writes else 0):
+        started = time.monotonic()
+        if started < max(self._resting_until, self._no_writes_until if writes else 0) or deadline in self._hurried:
             return None
         refused = False
+
+        def limited(seconds: float) -> float:
+            return min(seconds, max(deadline.remaining() / 2, POLL))
+
         try:
             if self._server is None:  # Threads that race here each connect, and none waits for another's deadline.
                 with threads.no_fork:
                     connect = servers.connector(self._url)
-                self._server = _within(min(10 * TIMEOUT, deadline.remaining() / 2), connect)
-            server, seconds = self._server, TIMEOUT + size / 1e6 * _SECONDS_PER_MEGABYTE
-            return _within(min(seconds, deadline.remaining() / 2), lambda: action(server))
+                started = time.monotonic()
+                self._server = _within(limited(10 * TIMEOUT), connect)
+            server = self._server
+            return _within(limited(TIMEOUT + size / 1e6 * _SECONDS_PER_MEGABYTE), lambda: action(server))
         except ImportError as problem:
             self.problem = (
                 f"{problem}; install jitcache with its {'redis' if servers.is_redis(self._url) else 's3'} extra"
             )
         except Exception as problem:
+            if isinstance(problem, TimeoutError) and time.monotonic() - started < TIMEOUT / 2:
+                log.info("the remote cache is left out of this build, whose timeout is near")
+                self._hurried.add(deadline)
+                return None
             self.problem = f"{type(problem).__name__}: {_scrub(str(problem), self._url)}"
             # A server that is full or read-only answers, and can still be read.
             refused = writes and not re.search("Timeout|Connection", type(problem).__name__)

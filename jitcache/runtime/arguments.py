@@ -69,7 +69,7 @@ class Arguments:
                 address, self.has_raw_memory = int(value), True
             if address is not None:
                 return address.to_bytes(8, "little")
-        if may_hold_address(param):
+        if may_hold_address(param, self._kernel.params):
             self.has_raw_memory = True
         return encode(param, value)
 

@@ -58,10 +58,10 @@ def plan(params: tuple[Param, ...], check: bool) -> bytes | None:
         return None
     if any(param.size > 8 and param.kind not in ("struct", "unknown") for param in params):
         return None
-    return b"".join(_slot(param, check) for param in params)
+    return b"".join(_slot(param, check, may_hold_address(param, params)) for param in params)
 
 
-def _slot(param: Param, check: bool) -> bytes:
+def _slot(param: Param, check: bool, is_raw: bool) -> bytes:
     need = _fast.NEED_BFLOAT if param.kind == "float" and "bfloat16" in param.type else _NEEDS[param.kind]
     by_value = param.kind == "struct"
     rule = pointee(param.type) if by_value else pointee(param.element) if check else None
@@ -69,7 +69,7 @@ def _slot(param: Param, check: bool) -> bytes:
     if rule and (by_value or not rule.any_data):
         elements = sum(1 << _ELEMENTS[name] for name in rule.accepted if name in _ELEMENTS)
     alignment = rule.alignment if rule else 1
-    return struct.pack("=QIBBBB", elements, param.size, alignment, may_hold_address(param), need, check)
+    return struct.pack("=QIBBBB", elements, param.size, alignment, is_raw, need, check)
 
 
 @functools.cache

@@ -9,11 +9,12 @@ from . import api
 from .context import primary
 from .stream import is_capturing
 
-__all__ = ["Ordering", "order"]
+__all__ = ["Ordering", "on_device", "order"]
 
 
 @contextlib.contextmanager
-def _on_device(peer: int | None) -> Iterator[None]:
+def on_device(peer: int | None) -> Iterator[None]:
+    """Make a GPU's primary context current for a moment. None leaves the current context."""
     if peer is not None:
         api.call("cuCtxPushCurrent", primary(peer).handle)
     try:
@@ -29,11 +30,11 @@ def order(first: int, then: int, first_peer: int | None = None, then_peer: int |
     A stream of another GPU comes with that GPU's number, since a handle such as 0 means one stream on each.
     """
     with contextlib.ExitStack() as cleanup:
-        with _on_device(first_peer):
+        with on_device(first_peer):
             event = api.call("cuEventCreate", api.DISABLE_TIMING)
             cleanup.callback(api.attempt, "cuEventDestroy", event)
             api.call("cuEventRecord", event, first)
-        with _on_device(then_peer):
+        with on_device(then_peer):
             api.call("cuStreamWaitEvent", then, event, 0)
 
 

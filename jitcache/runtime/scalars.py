@@ -42,9 +42,16 @@ def encode(param: Param, value: Any) -> bytes:
     return _float(param, value) if param.kind == "float" else _integer(param, value)
 
 
-def may_hold_address(param: Param) -> bool:
-    """Whether the bytes of this by-value parameter could include a pointer."""
-    return param.size >= 8 and (param.kind == "unknown" or (param.kind == "struct" and not pointee(param.type)))
+def may_hold_address(param: Param, params: tuple[Param, ...]) -> bool:
+    """Whether this by-value parameter, one of `params`, could hold a pointer.
+
+    A 64-bit integer is taken for a size, unless the kernel has no pointer by which to reach memory.
+    """
+    if param.size < 8:
+        return False
+    if param.kind in ("signed", "unsigned"):
+        return not any(other.kind == "pointer" for other in params)
+    return param.kind == "unknown" or (param.kind == "struct" and not pointee(param.type))
 
 
 def _unwrap(value: Any) -> Any:

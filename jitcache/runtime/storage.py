@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 import operator
 from collections.abc import Callable, Iterable
+from contextlib import AbstractContextManager
 from typing import Any, NamedTuple, NoReturn
 
 import numpy as np
@@ -18,7 +19,7 @@ from .elements import DLPACK
 from .host import Array, HostPointer, layout, pagelocked_empty
 from .libraries import current_streams
 from .memory import mem_alloc
-from .ordering import order
+from .ordering import on_device, order
 from .stream import LEGACY, handle_of
 from .unsupported import NO_TEXTURE_REFERENCES, USE_CUPY
 
@@ -240,6 +241,10 @@ class GPUArray:
             raise UsageError("only a GPUArray of one element has a truth value")
         return bool(self.get())
 
+    def _at_home(self) -> AbstractContextManager[None]:
+        """Make sure that the current context is on this array's GPU, for a moment."""
+        return on_device(None if current(self._device).device.ordinal == self._device else self._device)
+
     def _hand_over(self, streams: Iterable[int]) -> None:
         """Make these streams wait for all pending work on this array."""
         if self._last.untracked and not is_capturing_here(self._device):
@@ -252,13 +257,13 @@ class GPUArray:
     @property
     def __cuda_array_interface__(self) -> dict[str, Any]:
         stream = None if self.stream is None else handle_of(self.stream) or LEGACY
-        context = current(self._device)
-        # During a capture, a consumer that waited for the default stream would break it.
-        if not is_capturing_here(self._device):
-            # torch ignores the field, so its current stream is made to wait here.
-            libraries = current_streams(self._device) if context.is_primary else []
-            self._hand_over({handle_of(self.stream), *libraries})
-            stream = stream or LEGACY
+        with self._at_home():
+            # During a capture, a consumer that waited for the default stream would break it.
+            if not is_capturing_here(self._device):
+                # torch ignores the field, so its current stream is made to wait here.
+                libraries = current_streams(self._device) if current().is_primary else []
+                self._hand_over({handle_of(self.stream), *libraries})
+                stream = stream or LEGACY
         return {
             "version": 3,
             "data": (self.ptr, False),
@@ -284,8 +289,8 @@ class GPUArray:
         if self.dtype.name not in DLPACK or not self.dtype.isnative:
             raise BufferError(f"DLPack has no type for {self.dtype}")
         if stream != -1:
-            current(self._device)
-            self._hand_over([handle_of(stream)])
+            with self._at_home():
+                self._hand_over([handle_of(stream)])
         # NumPy makes the capsule, with a deleter that is safe on any thread. Then it is pointed at the device.
         carrier = np.dtype("c16" if self.itemsize == 16 else f"u{self.itemsize}")
         try:

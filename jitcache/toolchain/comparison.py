@@ -10,7 +10,8 @@ from .cxx.linkage import Linkage
 from .demangle import demangle, split_function
 
 _NOT_CODE = re.compile(
-    r"//.*|^\s*\.(?:loc|file|version|target|address_size)\s.*|^\s*\.section\s+\.debug\w+\s*\{[^}]*\}", re.MULTILINE
+    r"//.*|\.visible\b|^\s*\.(?:loc|file|version|target|address_size)\s.*|^\s*\.section\s+\.debug\w+\s*\{[^}]*\}",
+    re.MULTILINE,
 )
 _TOKEN = re.compile(r"[\w$.%]+|\S")
 
@@ -51,7 +52,10 @@ def cxx_names(bare_ptx: str, other_ptx: str) -> dict[str, str] | None:
         {name for token in set(tokens) if "_Z" in token and (name := _cxx_name(token)) != token}
         for tokens in (bare, other)
     )
-    plain = {name.rpartition("::")[2]: name for name in sorted(mangled) if name not in kept and "(" not in name}
+    lost = [name for name in mangled - kept if "(" not in name]  # What a function holds stays mangled.
+    plain = {name.rpartition("::")[2]: name for name in lost}
+    if len(plain) < len(lost):
+        return None
     symbols = {name.rpartition("::")[2] for name in mangled}
     return plain if _shapes(bare, symbols) == _shapes(other, symbols) else None
 
@@ -59,9 +63,10 @@ def cxx_names(bare_ptx: str, other_ptx: str) -> dict[str, str] | None:
 def choose_linkage(ptx_of: Callable[[Linkage], str | None]) -> tuple[Linkage, dict[str, str]]:
     """The linkage nearest to "wrapped" that gives the bare compiler's code, and the C++ names of its plain symbols.
 
-    `ptx_of` compiles, and gives None for a failure. A source that compiles only inside the wrapper keeps it.
+    `ptx_of` compiles, and gives None for a failure. A source that compiles only inside the wrapper is judged
+    by its isolated form.
     """
-    bare = ptx_of("bare")
+    bare = ptx_of("bare") or ptx_of("isolated")
     if bare is None:
         return "wrapped", {}
     candidates: tuple[Linkage, ...] = ("wrapped", "isolated")

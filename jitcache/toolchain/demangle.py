@@ -34,7 +34,8 @@ def _demangler() -> Callable[[bytes], bytes | None]:
 @functools.lru_cache(maxsize=8192)  # libcu++ puts a thousand constants in every module.
 def demangle(symbol: str) -> str:
     """The C++ text of a symbol, or the symbol itself if it is not mangled."""
-    start = symbol.find("__Z") + 1 if symbol.startswith("__nv_static_") else 0  # Under -rdc, statics get a prefix.
+    prefix = re.match(r"__nv_static_(\d+)_", symbol)  # Under -rdc, statics get the module's id, after its length.
+    start = prefix.end() + int(prefix[1]) + 1 if prefix else 0
     text = _demangler()(symbol[start:].encode()) if symbol.startswith("_Z", start) else None
     return _ANONYMOUS.sub("", text.decode(errors="replace")).replace(" >", ">") if text else symbol
 

@@ -30,18 +30,24 @@ _C_TYPES = {8: "char", 16: "short", 32: "int", 64: "long long"}
 _WIDTHS = {f"{kind}{bits}": bits for kind in ("", "_least", "_fast") for bits in _C_TYPES} | {"ptr": 64, "max": 64}
 _WIDTHS |= {"_fast16": 64, "_fast32": 64}
 #: libcu++ declares these with fewer bits than the host does. So they are macros, which it is not shown.
-_FAST = {f"{sign}int{kind}_t": f"{sign}intptr_t" for sign in ("", "u") for kind in ("_fast16", "_fast32")}
+_LONG = ("_fast16", "_fast32")
+_FAST = {f"{sign}int{kind}_t": f"jitcache_{sign}int{kind}_t" for sign in ("", "u") for kind in _LONG}
+_FAST_TYPES = {alias: "unsigned long" if name.startswith("u") else "long" for name, alias in _FAST.items()}
 _INTEGERS = {
     name: f"{c_sign} {_C_TYPES[bits]}"
     for kind, bits in _WIDTHS.items()
     for sign, c_sign in (("", "signed"), ("u", "unsigned"))
     if (name := f"{sign}int{kind}_t") not in _FAST
-}
+} | _FAST_TYPES
+
+
+def _suffix(kind: str) -> str:
+    return "L" if kind in _LONG else "LL" if _WIDTHS[kind] == 64 else ""
 
 
 def _integer_limits(kind: str) -> dict[str, str]:
     bits, name = _WIDTHS[kind], f"INT{kind.upper()}"
-    suffix = "LL" if bits == 64 else ""
+    suffix = _suffix(kind)
     return {
         f"{name}_MAX": f"{2 ** (bits - 1) - 1}{suffix}",
         f"{name}_MIN": f"(-{2 ** (bits - 1) - 1}{suffix} - 1)",
@@ -57,14 +63,15 @@ STDINT_MACROS = {name: value for kind in _WIDTHS for name, value in _integer_lim
     **{"UINT8_C(x)": "x", "UINT16_C(x)": "x", "UINT32_C(x)": "x##U"},
     **{"INT64_C(x)": "x##LL", "UINT64_C(x)": "x##ULL", "INTMAX_C(x)": "x##LL", "UINTMAX_C(x)": "x##ULL"},
     **{"SIZE_MAX": f"{2**64 - 1}UL", "PTRDIFF_MAX": f"{2**63 - 1}L", "PTRDIFF_MIN": f"(-{2**63 - 1}L - 1)"},
+    **{"WCHAR_MAX": "0x7fffffff", "WCHAR_MIN": "(-0x7fffffff - 1)"},
 }
 _STDINT = (
     "".join(f"typedef {c} {name};\n" for name, c in _INTEGERS.items())
     + f"#define {_FAST_GUARD}\n{_UNDEFINE_FAST}{_macros(_FAST | STDINT_MACROS)}"
 )
 _FORMATS = {
-    f"PRI{letter}{kind.upper().lstrip('_')}": f'"{"ll" if bits == 64 else ""}{letter}"'
-    for kind, bits in _WIDTHS.items()
+    f"PRI{letter}{kind.upper().lstrip('_')}": f'"{_suffix(kind).lower()}{letter}"'
+    for kind in _WIDTHS
     for letter in "diouxX"
 }
 
@@ -92,7 +99,7 @@ FLOAT_MACROS = dict(
     FLT_MIN_10_EXP="(-37)", DBL_MIN_10_EXP="(-307)", FLT_MAX_10_EXP=38, DBL_MAX_10_EXP=308,
     FLT_MIN=f"{2.0**-126!r}F", FLT_MAX=f"{(2 - 2.0**-23) * 2.0**127!r}F", FLT_EPSILON=f"{2.0**-23!r}F",
     FLT_TRUE_MIN=f"{2.0**-149!r}F", DBL_MIN=2.0**-1022, DBL_MAX=(2 - 2.0**-52) * 2.0**1023, DBL_EPSILON=2.0**-52,
-    DBL_TRUE_MIN="4.9406564584124654e-324",
+    DBL_TRUE_MIN="4.9406564584124654e-324", DECIMAL_DIG=21,
 )  # fmt: skip
 STDLIB_MACROS = dict(EXIT_SUCCESS=0, EXIT_FAILURE=1, RAND_MAX=2147483647)
 _STDIO = {"EOF": "(-1)"}
@@ -174,14 +181,14 @@ LIBCUDACXX_STDINT = "cuda/std/cstdint"
 
 
 def guess_implicit(sources: Sequence[Source], defines: Iterable[tuple[str, str]], flags: Iterable[str]) -> set[str]:
-    """The names of `IMPLICIT` that the code seems to need. None is guessed that a directive defines or tests."""
+    """The names of `IMPLICIT` that the code uses and does not seem to define."""
     given = [f"{name}={value}" for name, value in defines] + [flag[2:] for flag in flags if flag.startswith("-D")]
     code = "\n".join([*(source.masked for source in sources), *given])
     used = {name for name in IMPLICIT if name in code and re.search(rf"\b{name}\b", code)}
     used |= {f"std::{name}" for name in re.findall(r"std\s*::\s*(\w+)", code)}.intersection(IMPLICIT)
     own = {lexer.words(macro)[0] for macro in given if lexer.words(macro)}
     for source in sources if used else ():
-        own |= directives.tested_names(source).union(filter(None, map(directives.macro_name, source.directives)))
+        own.update(filter(None, map(directives.macro_name, source.directives)))
         own.update(re.findall(r"(?:\btypedef\b[^;]*?\b|\busing\s+)(\w+)\s*[;=]", source.code))
     return used - own
 
@@ -194,4 +201,8 @@ def guarded(name: str, text: str, guard: str) -> str:
 def around_libcudacxx_stdint(include: str) -> str:
     """The text that includes libcu++'s `<cstdint>` without losing the host's widths of the fast integers."""
     restore = _UNDEFINE_FAST + _macros(_FAST_MACROS)
-    return f"#ifdef {_FAST_GUARD}\n{_UNDEFINE_FAST}{include}{restore}#else\n{include}#endif\n"
+    types = "".join(f"typedef {meaning} {alias};\n" for alias, meaning in _FAST_TYPES.items())
+    declare = guarded(
+        "", f"namespace cuda {{ namespace std {{\n{types}}} }}\n", "JITCACHE_LIBCUDACXX_HAS_FAST_INTEGERS"
+    )
+    return f"#ifdef {_FAST_GUARD}\n{_UNDEFINE_FAST}{include}{restore}#else\n{include}#endif\n{declare}"

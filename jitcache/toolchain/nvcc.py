@@ -93,8 +93,8 @@ class NvccBuild:
         self._seed = zlib.crc32(code[0])
 
     def _needs_comparing(self, outline: list[Declaration], text: Preprocessed) -> bool:
-        is_edited = self._relocatable and linkage.shared_inline_functions(outline)
-        return bool(is_edited) or linkage.needs_comparing(outline, text.is_called_elsewhere)
+        is_edited = self._relocatable and linkage.is_edited_for_linking(outline)
+        return is_edited or linkage.needs_comparing(outline, text.has_c_function)
 
     def _read_preprocessed(self, results: list[Finished]) -> None:
         command, shop = self._command, self._shop

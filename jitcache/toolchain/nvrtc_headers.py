@@ -39,6 +39,7 @@ class InMemoryHeaders:
         #: The names of `host_headers.IMPLICIT` that the prelude has, and whether those are still only a guess.
         self._implicit = host_headers.guess_implicit(sources, late, flags)
         self._is_guess = True
+        self._tested = {name for source in sources if self._implicit for name in directives.tested_names(source)}
         #: Headers that are included inside a function or a class.
         self._nested: set[str] = set()
         self._stand_ins = {
@@ -58,8 +59,9 @@ class InMemoryHeaders:
         if missing := undefined.intersection(host_headers.IMPLICIT) - self._implicit:
             self._implicit |= missing
             return True
-        if self._is_guess and self._implicit:  # The source may declare one of them itself, as in `enum { M_E }`.
-            self._is_guess, self._implicit = False, set()
+        # The source may declare one of them itself, as in `enum { M_E }`. No error would bring back one that #if needs.
+        if self._is_guess and self._implicit - self._tested:
+            self._is_guess, self._implicit = False, self._implicit & self._tested
             return True
         return False
 

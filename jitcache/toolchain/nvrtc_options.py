@@ -10,16 +10,16 @@ from . import options
 
 #: nvcc's options that cannot change device code. With `-default-device`, NVRTC always allows what the `--expt` ones do.
 _IGNORED = re.compile(
-    r"-O[0-3]?|-O=[0-3]|--optimize=[0-3]|-g|--debug|-pg|--profile|-x=cu|-ccbin=.*|-Xlinker=.*|-[lL].+"
+    r"-O[0-3]?|-O=[0-3]|--optimize=[0-3]|-g|--debug|-pg|--profile|-x=cu|-ccbin=.*|-Xlinker=.*|-L.+|-l(?!to$|toir$|ineinfo$).+"
     r"|--?shared|--?cudart=\w+|-t=?\d+|--threads=\d+|--?(?:expt-)?(?:relaxed-constexpr|extended-lambda)"
     r"|--?Wno-deprecated-(?:gpu-targets|declarations)|--?Wreorder|-Wall|-Wextra|-fPIC|--?allow-unsupported-compiler"
-    r"|--?forward-unknown-(?:opts|to-host-compiler|to-host-linker)|--?use-local-env|-m64|--machine=64"
+    r"|--?forward-unknown-(?:opts|to-host-compiler|to-host-linker)|--?use-local-env|-m64|--machine=64|-Xfatbin=.*|-v|--verbose|-pthread"
 )
 #: Those of them that can have their value as the next argument.
 _TAKE_A_VALUE = ("-O", "--optimize", "-t", "--threads", "-cudart", "--cudart", "-l", "-L")
 #: The host compiler's flags that define no macro that device code would test, and change no type.
 _HOST_ONLY = re.compile(
-    r"-O[0-3sg]?|-g\w*|-f(?:PIC|pic|PIE|pie|visibility=\w+|no-omit-frame-pointer)|-W[\w=+-]+|-w|-pipe"
+    r"-O[0-3sg]?|-g\w*|-f(?:PIC|pic|PIE|pie|visibility=\w+|no-omit-frame-pointer)|-W[\w=+-]+|-w|-pipe|-pthread"
 )
 
 
@@ -71,11 +71,13 @@ class NvrtcOptions:
             raise UsageError("precompiled headers are automatic: leave out -pch")
         elif flag == "-Xptxas" and value:
             self.flags += [f"{flag}={part}" for part in value.split(",")]
+        elif flag in ("-res-usage", "--resource-usage"):
+            self.flags.append("-Xptxas=-v")
         elif flag == "-Xcompiler":
             for part in re.findall(r'[^\s,"]+', value or ""):
                 if not _HOST_ONLY.fullmatch(part):
                     raise nvcc_only(f"-Xcompiler {part}, which could change device code")
         elif flag == "-D" and value and value.partition("=")[0] in self._defined:
             return
-        elif not _IGNORED.fullmatch(str(option)) or flag in ("-ltoir", "-lineinfo"):
+        elif not _IGNORED.fullmatch(str(option)):
             self.flags.append(str(option))

@@ -24,13 +24,13 @@ _TOOLKIT_INCLUDES = ("include/cuda_fp16.h", "targets/*/include/cuda_fp16.h", "..
 class UserFile(NamedTuple):
     """The source, or one of the user's headers."""
 
-    #: Its real path, and a path by which it is reached. Both are empty for the source.
+    #: Its canonical path, and a path by which it is reached. Both are empty for the source.
     path: str
     shown: str
     source: Source
     #: It has a BOM or a lone carriage return, which NVRTC does not read.
     needs_cleaning: bool
-    #: Each include, with the real path of the user's header that it finds, if it finds one.
+    #: Each include, with the canonical path of the user's header that it finds, if it finds one.
     includes: list[tuple[Include, str | None]]
 
 
@@ -45,6 +45,11 @@ def toolkit_folders(library: str, request: Request, shop: Workshop) -> list[str]
             folders.append(os.path.dirname(cub))
     folders += [path for folder in folders if os.path.isdir(path := os.path.join(folder, "cccl"))]
     return [*dict.fromkeys(folders), *filter(None, [discovery.pycuda_headers()])]
+
+
+def _canonical(path: str) -> str:
+    """One spelling of a path. A link to a file stays, since the file's own includes are looked for beside the link."""
+    return os.path.join(os.path.realpath(os.path.dirname(path)), os.path.basename(path))
 
 
 class _Walk:
@@ -64,7 +69,7 @@ class _Walk:
         # `a/../b.h` and `b.h` may include each other under ever longer names.
         path = self.search.path(spot)
         if "./" in path:
-            path = os.path.join(os.path.realpath(os.path.dirname(path)), os.path.basename(path))
+            path = _canonical(path)
         if (spot.place.root, path) not in self._seen:
             self._seen.add((spot.place.root, path))
             self.reached.append(spot)
@@ -208,11 +213,11 @@ class Scan(_Walk):
             self.doubt = "an #include names its file by a macro"
         found = [self._user_path(spot) for spot in self.follow(includes, beside, own=True)]
         needs_cleaning = isinstance(text, bytes) and bool(re.search(rb"\A\xef\xbb\xbf|\r(?![\n\0])", text))
-        real = path and os.path.realpath(path)
+        real = path and _canonical(path)
         self.files.append(UserFile(real, path, source, needs_cleaning, list(zip(includes, found, strict=True))))
 
     def _user_path(self, spot: Spot | None) -> str | None:
-        return os.path.realpath(self.search.path(spot)) if spot and not spot.system else None
+        return _canonical(self.search.path(spot)) if spot and not spot.system else None
 
     def _follow_probes(self, request: Request, beside: Spot | None) -> None:
         flags = "".join(f"#define {name} {value}\n" for name, value in request.defines)
@@ -237,5 +242,5 @@ class Scan(_Walk):
         return {name: self.search.path(spot) for name, spot in found if spot and spot.system}
 
     def user_paths(self) -> dict[str, list[str | None]]:
-        """The real paths that each name in the user's code means somewhere, with None for all but user headers."""
+        """The paths that each name in the user's code means somewhere, with None for all but user headers."""
         return {name: list(set(map(self._user_path, self.meanings[name]))) for name in sorted(self._named_by_user)}

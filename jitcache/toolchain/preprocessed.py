@@ -11,6 +11,7 @@ from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 from .cxx import lexer, linkage
+from .cxx.declarations import declarations
 from .cxx.linkage import Linkage
 from .text import decode, edited, encode
 
@@ -154,6 +155,21 @@ class _Stretch:
                 md5.update(code)
         return md5.digest()
 
+    def _system_code(self) -> bytes:
+        return b"".join(run.code for run in self.runs if run.system)
+
+    @functools.cached_property
+    def called(self) -> set[bytes]:
+        """The names that a parenthesis follows in system headers. This is quick, and saves asking for `c_names`."""
+        # Read backwards, each match starts at a parenthesis, which is many times quicker to search for.
+        return {name[::-1] for name in set(re.findall(rb"\([\s)]*(\w+)", self._system_code()[::-1]))}
+
+    @functools.cached_property
+    def c_names(self) -> set[str]:
+        """The words of the system headers' declarations that have C linkage."""
+        outline = declarations(lexer.Source(decode(self._system_code())).code)
+        return {token for item in outline if item.linkage == "C" for token in item.tokens}
+
 
 def _has_tokens(code: bytes) -> bool:
     return bool(code) and not code.isspace()
@@ -218,15 +234,11 @@ class Preprocessed:
         """The text of all of the user's files, with its literals."""
         return b"".join(run.code for run in (*self._before.runs, *self._main) if not run.system)
 
-    @functools.cached_property
-    def _called_elsewhere(self) -> set[bytes]:
-        runs = (*self._before.runs, *(run for run in self._main if run.system))
-        # Read backwards, the search starts at a parenthesis, which is many times quicker.
-        return {name[::-1] for run in runs for name in set(re.findall(rb"\([\s)]*(\w+)", run.code[::-1]))}
-
-    def is_called_elsewhere(self, name: str) -> bool:
-        """Whether a parenthesis follows this name anywhere outside the user's wrapped code, as in a declaration."""
-        return encode(name) in self._called_elsewhere
+    def has_c_function(self, name: str) -> bool:
+        """Whether a system header, or one that comes through `-include`, may declare this name with C linkage."""
+        word = encode(name)
+        forced = any(word in run.code for run in self._before.runs if not run.system)
+        return forced or any(word in stretch.called and name in stretch.c_names for stretch in self._stretches)
 
     def normalised(self) -> bytes:
         """What stands for the code in the key."""

@@ -266,6 +266,20 @@ def test_a_frozen_remote_takes_at_most_half_of_a_builds_time(redis_server, cache
     assert origins == ["compiled"] * 3 and float(failures.strip("[]")) < 1.95
 
 
+def test_a_build_that_is_short_of_time_does_not_turn_the_remote_off(redis_server, machine, cache):
+    variables = redis_server[0]
+    key = machine("a", variables).key
+    program = f"""if True:
+        import redis
+        from jitcache.cache.remote import connect
+        from jitcache.deadline import Deadline
+        remote = connect({variables["JITCACHE_REMOTE"]!r}, False, None)
+        redis.Redis.from_url({variables["JITCACHE_REMOTE"]!r}).client_pause(600)
+        print(remote.get({key!r}, Deadline(0.001)), bool(remote.get({key!r}, Deadline())))"""
+    done = python(program)
+    assert (done.stdout, done.stderr) == ("None True\n", "")
+
+
 def test_an_s3_role_that_may_not_list(s3_server, machine, tmp_path):
     variables = s3_server[0] | {"JITCACHE_REMOTE": f"s3://kernels/{tmp_path.name}"}
     assert_shared(machine, variables | {"AWS_ACCESS_KEY_ID": "unlisted"})

@@ -32,7 +32,12 @@ def test_raw_memory_follows_the_current_stream_of_the_library_in_use():
     streams.torch, streams.torch_started = 0x100, False
     assert outcome(pointer(0x1000)) == (0, ["launch"])
     streams.torch_started = True
-    for take, value in ((pointer, 0x1000), (pointer, np.uintp(0x1000)), (record, bytes(16))):
+    for take, value in (
+        (pointer, 0x1000),
+        (pointer, np.uintp(0x1000)),
+        (record, bytes(16)),
+        (BothPaths("take_u64"), 1 << 40),
+    ):
         assert outcome(take(value)) == (0x100, ["launch"])
         assert take.compiled is not False
     for value in (ctypes.c_void_p(0x1000), np.array(0x1000)):
@@ -42,6 +47,7 @@ def test_raw_memory_follows_the_current_stream_of_the_library_in_use():
         pointer.function.prepared_call(1, 1, 0x1000)
     assert [launch["stream"] for launch in standin.calls("launch")] == [0x100] * 2
     assert [pointer(None)["stream"], pointer(0)["stream"], vector(bytes(16))["stream"]] == [0] * 3
+    assert BothPaths("saxpy")(1, None, None, 1 << 40)["stream"] == 0
     assert outcome(pointer(0x1000, stream=0x300)) == (0x300, ["launch"])
     libraries.install()
     streams.torch, streams.cupy = 0, 0x200
@@ -157,6 +163,17 @@ def test_an_exported_gpuarray_covers_all_its_pending_work():
     assert [(call["stream"], call["after"]) for call in standin.calls("wait")] == [(0x100, 0)]
     streams.torch = standin.CAPTURING
     assert (array.__cuda_array_interface__["stream"], standin.calls("wait")) == (None, [])
+
+
+@standin.isolated
+def test_a_gpuarray_is_exported_in_its_own_gpus_context():
+    peer = driver.Device(1).retain_primary_context()
+    peer.push()
+    array = gpuarray.zeros(4, "f")
+    module().get_function("take_floats")(array, block=1, stream=0x300)
+    driver.Device(0).retain_primary_context().push()
+    assert array.__cuda_array_interface__["stream"] == 1
+    assert [call["context"] for call in standin.calls("synchronize")] == [peer.id]
 
 
 @pytest.mark.skipif(np.lib.NumpyVersion(np.__version__) < "2.1.0", reason="this NumPy makes no versioned capsules")

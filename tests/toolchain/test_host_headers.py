@@ -64,6 +64,12 @@ def test_ndebug_counts_where_assert_h_is_included(start, options, is_on):
         ("enum { M_E = 6 };\n#define V (M_E + (INT_MAX > 1))", 7),
         ("#define DECLARE(n) constexpr int n = 8;\nDECLARE(INFINITY)\n#define V INFINITY", 8),
         ("#if 0\n#define M_PI 1\n#endif\n#define V int(M_PI)", 3),
+        ("enum { M_E = 6 };\n#if INT_MAX > 40000 && LONG_MAX != INT_MAX\n#define V M_E\n#endif", 6),
+        (
+            "#include <stdint.h>\nnamespace m { using int_fast32_t = int; enum { n = sizeof(intptr_t) }; }\n#define V m::n",
+            8,
+        ),
+        ("#include <cuda/std/cstdint>\n#include <cstdint>\n#define V sizeof(cuda::std::int_fast32_t)", 8),
         ("struct uint { char c[9]; };\n#define V sizeof(uint)", 9),
         ("#define JOIN(a, b) a##b\n#define V JOIN(CHAR, _BIT)", 8),
         ("#include <inttypes.h>\n#define V (sizeof(PRId64 PRIu32) + sizeof(int_fast32_t))", 13),
@@ -81,8 +87,8 @@ def test_sources_that_the_stand_ins_must_not_break(start, value):
     assert code(artifact.image) == code(fresh(store(value)))
 
 
-def test_a_source_that_bare_nvrtc_takes_keeps_its_meaning():
-    source = "#ifndef M_PI\n#define M_PI 4\n#endif\n#ifdef INT_MAX\n#define V 1\n#else\n#define V M_PI\n#endif" + STORE
+def test_a_sources_own_default_is_kept():
+    source = "#ifndef M_PI\n#define M_PI 4\n#endif\n#define V M_PI" + STORE
     assert code(nvrtc(source).image) == code(fresh_nvrtc(source)) == code(fresh(store(4)))
 
 
@@ -101,6 +107,13 @@ def test_a_header_with_a_bom_by_several_routes(tmp_path):
         tmp_path / "inc/k.cu", '#include "v.h"\n#include <sub/w.h>\n#include "same.h"\n#define V A + B + C' + STORE
     )
     assert code(nvrtc(source, include_dirs=[tmp_path / "inc"]).image) == code(fresh(store(321)))
+
+
+def test_a_linked_header_with_a_bom_includes_from_beside_the_link(tmp_path):
+    write(tmp_path / "real/v.h", "#define V 5"), write(tmp_path / "link/v.h", "#define V 6")
+    (tmp_path / "link/b.h").symlink_to(write(tmp_path / "real/b.h", '\ufeff#include "v.h"'))
+    source = '#include "b.h"' + STORE
+    assert code(nvrtc(source, include_dirs=[tmp_path / "link"]).image) == code(fresh(source, f"-I{tmp_path}/link"))
 
 
 def test_options_that_cannot_change_device_code_are_taken():

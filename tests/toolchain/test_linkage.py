@@ -29,6 +29,7 @@ CLASHES = {
     "kernel in a macro's namespace": (f"{MACROS}{TWO} OPEN(c) __global__ void k(int *o) {{ {RACE} }} CLOSE", 1),
     "digraphs": (f"namespace a <% __shared__ int x; %> name\\\nspace b <% __shared__ int x; %> __global__ void k(int *o) {{ {RACE} }}", 1),
     "header": (f'#include "two.h"\n__global__ void k(int *o) {{ {RACE} }}', 1),
+    "only in the wrapper": (f'}} template <class T> struct S {{}}; extern "C" {{ {TWO} __global__ void k(int *o) {{ {RACE} }}', 1),
     "friend": ("namespace m { struct S { friend __device__ double fabs(double v) { return 7; } }; } __global__ void k(int *o) { *o = fabs(-2.0); }", 2),
 }  # fmt: skip
 
@@ -112,9 +113,35 @@ def test_linked_sources_keep_their_inline_functions_apart(backend):
     assert code(linked.image)[".text.k"] == code(fresh(store(12)))[".text.k"]
 
 
+@backends
+def test_an_unnamed_namespace_costs_no_plain_symbol_and_is_not_shared(backend):
+    def part(source, options="-rdc=true"):
+        return build(source, arch=ARCH, backend=backend, options=options)
+
+    kernels = (
+        "namespace { __constant__ int c; __global__ void q(int *o) { *o = c; } } __global__ void k(int *o) { *o = 1; }"
+    )
+    for options in ("", "-rdc=true"):
+        found = part(kernels, options).kernels
+        assert found["k"].symbol == "k" and (found["q"].symbol == "q" or backend == "nvrtc")  # It always mangles q.
+    helper = "namespace { __device__ int h(int v) { return v * v; } }"
+    library = part(helper + "namespace lib { __device__ int gain; __device__ int f(int v) { return h(v) * gain; } }")
+    caller = part(helper + "namespace lib { __device__ int f(int); } __global__ void k(int *o) { *o = lib::f(h(*o)); }")
+    assert list(link([caller, library]).kernels) == ["k"]
+
+
+@pytest.mark.parametrize(
+    "declaration", ["__constant__ float g(9.8f);", "__device__ int g(1);", "__constant__ struct S g{1};"]
+)
+def test_a_variable_has_its_cxx_name_however_it_is_initialised(declaration):
+    source = f"struct S {{ int a; }}; namespace cfg {{ {declaration} }} __global__ void k() {{}}"
+    assert build(source, arch=ARCH).names == {"cfg::g": "g"}
+
+
 def test_a_namespace_of_unique_functions_compiles_once():
-    source = """namespace util { struct P { int a; }; constexpr int two = 2; using std::size_t;
-    __device__ int doubled(P p) { return two * p.a; } __global__ void doubler(int *x) { *x = doubled({*x}); } }"""
+    source = """namespace util { __device__ void fill() {} struct P { int a; }; constexpr int two = 2; using std::size_t;
+    __device__ int doubled(P p) { return two * p.a; } __global__ void doubler(int *x) { *x = doubled({*x}); } }
+    using util::doubled;"""
     with processes() as started:
         assert build(source, arch=ARCH, cache_dir=False).kernels["util::doubler"].symbol == "doubler"
     assert compiles(started) == 1

@@ -98,7 +98,7 @@ def test_the_users_own_header_beats_a_stand_in(tmp_path):
     assert code(nvrtc("#include <stdint.h>" + STORE, include_dirs=[tmp_path]).image) == code(fresh(store(4)))
 
 
-@pytest.mark.parametrize("option", ["-Xcompiler=-funsigned-char", "-Xcompiler=-fPIC,-DN=1", "--no-such-option"])
+@pytest.mark.parametrize("option", ["-Xcompiler=-funsigned-char", "-Xcompiler=-fPIC,-DN=1", "--no-such-option", "-lto"])
 def test_an_nvcc_only_option_is_named(option):
     with pytest.raises(UsageError, match=f'NVRTC does not take the option {option.partition("=")[0]}.*backend="nvcc"'):
         nvrtc(SAXPY, options=[option])

@@ -151,7 +151,7 @@ def declarations(code: str) -> list[Declaration]:
             continue
         if mark[0] == "{":
             if tokens and not rest:
-                scopes.append((namespace, linkage))
+                scopes.append((namespace, linkage if scopes or linkage != "C" else None))  # Or it enters it again.
                 continue
             if "namespace" in rest:  # A macro's call may come first.
                 names = [token for token in rest[rest.index("namespace") + 1 :] if token not in ("inline", "::")]

@@ -9,10 +9,11 @@ from __future__ import annotations
 import re
 from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
+from itertools import takewhile
 from typing import Literal
 
 from . import lexer
-from .declarations import Declaration, declarations
+from .declarations import Declaration, Function, declarations
 from .directives import macro_bodies
 from .lexer import Source
 
@@ -56,9 +57,16 @@ def _declares_more(item: Declaration) -> bool:
 
 def _has_no_symbol(item: Declaration) -> bool:
     tokens = item.tokens
-    is_type = tokens[0] in _CLASS_KEYS and "(" not in tokens and "=" not in tokens and (item.body or len(tokens) == 2)
+    named = [token for token in takewhile(":".__ne__, tokens) if token not in (*_CLASS_KEYS, "final")]
+    is_type = tokens[0] in _CLASS_KEYS and len(named) < 2
     is_constant = item.constant() and not {"extern", "inline", "volatile", ","} & set(tokens)
     return bool(tokens[0] in _WITHOUT_LINKAGE or is_type or is_constant or "static" in tokens)
+
+
+def _is_initialised_in_parentheses(item: Declaration, function: Function) -> bool:
+    """Whether what looks like a prototype is a variable, as in `__constant__ float g(9.8f)`."""
+    starts_with_value = re.match(r"[\d.+-]", "".join(function.parameters[:1]))
+    return not item.body and bool(starts_with_value or re.search(r"\(\((?:constant|shared|managed)\)\)", item.head))
 
 
 def needs_comparing(outline: Sequence[Declaration], is_system_function: Callable[[str], bool]) -> bool:
@@ -68,7 +76,10 @@ def needs_comparing(outline: Sequence[Declaration], is_system_function: Callable
     """
     homes: dict[str, set[tuple[str, ...]]] = {}
     for item in outline if any(item.namespace for item in outline) else ():
-        for word in (*item.tokens, *(lexer.words(item.body) if _declares_more(item) else ())):
+        for word in (
+            *(item.tokens if item.tokens[:1] != ["using"] else ()),
+            *(lexer.words(item.body) if _declares_more(item) else ()),
+        ):
             homes.setdefault(word, set()).add(item.namespace)
     for item in outline:
         if not (item.namespace and item.linkage is None and item.tokens):
@@ -76,7 +87,7 @@ def needs_comparing(outline: Sequence[Declaration], is_system_function: Callable
         if _declares_more(item):
             return True
         if not _has_no_symbol(item):
-            if (function := item.function()) is None:
+            if (function := item.function()) is None or _is_initialised_in_parentheses(item, function):
                 return True
             name = function.name
             if homes.get(name) != {item.namespace} or name.startswith("__") or is_system_function(name):
@@ -84,7 +95,7 @@ def needs_comparing(outline: Sequence[Declaration], is_system_function: Callable
     return False
 
 
-def shared_inline_functions(outline: Sequence[Declaration]) -> list[Declaration]:
+def _shared_inline_functions(outline: Sequence[Declaration]) -> list[Declaration]:
     """The declarations of inline functions in namespaces. A linker would merge those of one name without a word."""
     functions = [
         (item, (item.namespace, function.name))
@@ -96,11 +107,19 @@ def shared_inline_functions(outline: Sequence[Declaration]) -> list[Declaration]
     return [item for item, name in functions if name in inline]
 
 
-def _isolating(code: str) -> Iterable[tuple[int, str]]:
-    yield from ((match.start(), 'extern "C++" ') for match in _NAMESPACE.finditer(code) if not match[1])
+def is_edited_for_linking(outline: Sequence[Declaration]) -> bool:
+    """Whether relocatable code has something that the wrapper would wrongly share with other sources."""
+    return any("" in item.namespace for item in outline) or bool(_shared_inline_functions(outline))
+
+
+def _isolating(code: str, *, only_unnamed: bool = False) -> Iterable[tuple[int, str]]:
+    """Give namespaces C++ linkage, and their kernels C linkage."""
+    for match in _NAMESPACE.finditer(code):
+        if not match[1] and (not only_unnamed or re.compile(r"\s*\{").match(code, match.end())):
+            yield match.start(), 'extern "C++" '
     for item in declarations(code + ";"):
         has_linkage = item.linkage or {"static", "extern", "template"}.intersection(item.tokens)
-        if item.is_kernel and not has_linkage:
+        if item.is_kernel and not has_linkage and (not only_unnamed or "" in item.namespace):
             yield item.start + _end_of_macro_calls(item.head), 'extern "C" '
 
 
@@ -117,5 +136,6 @@ def insertions(source: Source, linkage: Linkage, relocatable: bool) -> list[tupl
         for start, code in ((0, source.code), *macro_bodies(source)):
             found += [(start + offset, text) for offset, text in _isolating(code)]
     elif linkage == "wrapped" and relocatable:
-        found += [(item.start, 'extern "C++" ') for item in shared_inline_functions(declarations(source.code))]
+        found += [(item.start, 'extern "C++" ') for item in _shared_inline_functions(declarations(source.code))]
+        found += _isolating(source.code, only_unnamed=True)
     return [(source.offset(position), source.offset(position), text) for position, text in found]
