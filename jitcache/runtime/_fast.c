@@ -76,6 +76,8 @@ typedef struct {
 typedef struct {
     PyObject *source;
     int started;
+    const Exchange *exchange; /* What its capsule holds, for torch and for CuPy. Either may be NULL. */
+    intptr_t (*stream_of_device)(int);
 } Library;
 
 typedef struct {
@@ -229,9 +231,31 @@ static int set_stream(Call *call, PyObject *value)
     return stream_of(value, &handle) && use_stream(call, handle);
 }
 
-static int use_stream_of_library(Call *call, PyObject *get)
+static Library library_from(PyObject *source)
+{
+    Library library = {.source = source, .started = PyTuple_GET_ITEM(source, 0) == Py_None};
+    PyObject *capsule = PyTuple_GET_ITEM(source, 2);
+    if (PyCapsule_IsValid(capsule, "intptr_t (int)")) { /* Cython names a function's capsule by its type. */
+        *(void **)&library.stream_of_device = PyCapsule_GetPointer(capsule, "intptr_t (int)");
+    } else if (PyCapsule_IsValid(capsule, "dlpack_exchange_api")) {
+        const Exchange *exchange = PyCapsule_GetPointer(capsule, "dlpack_exchange_api");
+        library.exchange = exchange->major == 1 ? exchange : NULL;
+    }
+    return library;
+}
+
+static int use_stream_of_library(Call *call, const Library *library)
 {
     uint64_t handle;
+    if (library->exchange) {
+        void *stream;
+        return !library->exchange->current_stream(DL_CUDA, call->device, &stream) && use_stream(call, (uintptr_t)stream);
+    }
+    if (library->stream_of_device) {
+        handle = (uint64_t)library->stream_of_device(call->device);
+        return !PyErr_Occurred() && use_stream(call, handle);
+    }
+    PyObject *get = PyTuple_GET_ITEM(library->source, 1);
     PyObject *ordinal = PyLong_FromLong(call->device);
     PyObject *stream = ordinal ? PyObject_CallOneArg(get, ordinal) : NULL;
     int ok = stream && take_unsigned(PyLong_CheckExact(stream) ? Py_NewRef(stream) : PyObject_GetAttr(stream, name_ptr),
@@ -252,7 +276,7 @@ static int follow_library(Call *call, Library *library, PyObject *name)
             Py_XDECREF(source);
             return 0;
         }
-        *library = (Library){source, PyTuple_GET_ITEM(source, 0) == Py_None};
+        *library = library_from(source);
     }
     if (!library->started) {
         PyObject *started = PyObject_CallNoArgs(PyTuple_GET_ITEM(library->source, 0));
@@ -262,7 +286,7 @@ static int follow_library(Call *call, Library *library, PyObject *name)
             return started != NULL;
     }
     call->stream_led = 1;
-    return use_stream_of_library(call, PyTuple_GET_ITEM(library->source, 1));
+    return use_stream_of_library(call, library);
 }
 
 /* Raw memory follows the libraries. If it could be jitcache's or PyCUDA's, the default stream must be ordered too. */
@@ -365,8 +389,7 @@ static int read_cupy(Call *call, const Slot *slot, const Reader *reader, PyObjec
     if (call->asked == reader)
         return 1;
     call->asked = reader;
-    call->stream_led = 1;
-    return use_stream_of_library(call, reader->detail);
+    return follow_library(call, &cupy, name_cupy);
 }
 
 /* Memory whose owner names no device, so that the driver is asked whether it can be reached. */

@@ -45,7 +45,7 @@ def enable(
     classify: Callable[[type], tuple[int, object] | None],
     element_of: Callable[[Any], int],
     dlpack_elements: dict[tuple[int, int], int],
-    stream_source: Callable[[str], tuple[object, object] | None],
+    stream_source: Callable[[str], tuple[object, object, object] | None],
     allocations: set[Any],
     own_error: type[Exception],
     /,

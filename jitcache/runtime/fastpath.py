@@ -133,7 +133,7 @@ def _classify(kind: Any) -> tuple[int, object] | None:
         exchange = getattr(kind, "__dlpack_c_exchange_api__", None)
         return (_fast.READ_TENSOR, (exchange, *_negation_bit())) if type(exchange).__name__ == "PyCapsule" else None
     if library == group == "cupy":
-        return _fast.READ_CUPY, sys.modules["cupy"].cuda.get_current_stream
+        return _fast.READ_CUPY, None
     if library in ("jitcache", "pycuda") and group == "gpuarray":
         return _fast.READ_GPUARRAY, library == "jitcache"
     if library in ("jitcache", "pycuda") and name in ("DeviceAllocation", "PooledDeviceAllocation"):

@@ -20,6 +20,8 @@ class StreamSource(NamedTuple):
     is_started: Callable[[], bool] | None
     #: From a device's number to the stream's handle, or to an object that has the handle as `ptr`.
     get: Callable[[int], Any]
+    #: A capsule through which C can ask the same more quickly, or None.
+    native: object
 
 
 _sources: dict[str, StreamSource] = {}
@@ -27,18 +29,20 @@ _sources: dict[str, StreamSource] = {}
 
 def _torch(torch: Any) -> StreamSource:
     quick = getattr(torch._C, "_cuda_getCurrentRawStream", None)
-    return StreamSource(
-        torch.cuda.is_initialized, quick or (lambda index: torch.cuda.current_stream(index).cuda_stream)
-    )
+    get = quick or (lambda index: torch.cuda.current_stream(index).cuda_stream)
+    return StreamSource(torch.cuda.is_initialized, get, getattr(torch.Tensor, "__dlpack_c_exchange_api__", None))
+
+
+def _cupy(cupy: Any) -> StreamSource:
+    exports = getattr(sys.modules.get("cupy_backends.cuda.stream"), "__pyx_capi__", {})
+    return StreamSource(None, cupy.cuda.get_current_stream, exports.get("get_stream_ptr"))
 
 
 def stream_source(library: str) -> StreamSource | None:
     """How to ask one of `LIBRARIES`, or None if it has not been imported."""
     if library not in _sources and (module := sys.modules.get(library)):
         with contextlib.suppress(AttributeError):  # Another thread may still be importing it.
-            _sources[library] = (
-                _torch(module) if library == "torch" else StreamSource(None, module.cuda.get_current_stream)
-            )
+            _sources[library] = _torch(module) if library == "torch" else _cupy(module)
     return _sources.get(library)
 
 

@@ -144,10 +144,11 @@ def test_the_driver_links_where_nvjitlink_is_missing(monkeypatch):
 def test_the_driver_rejects_a_cached_image_and_it_is_rebuilt(cache):
     from jitcache.cache.layers import layers_for
     from jitcache.config import settings
+    from jitcache.deadline import Deadline
     from jitcache.job import memo
 
     good = build(store(3))
-    layers_for(None, settings()).store(good._replace(image=build(store(4), arch="sm_75").image), {})
+    layers_for(None, settings()).store(good._replace(image=build(store(4), arch="sm_75").image), {}, Deadline())
     memo.clear()
     module = SourceModule(store(3))
     assert (stored(module), module.artifact.miss_reason) == (3, "the driver rejected the cached binary")

@@ -57,16 +57,6 @@ def kernel(request):
 
 
 @pytest.fixture
-def torch():
-    return pytest.importorskip("torch")
-
-
-@pytest.fixture
-def cp():
-    return pytest.importorskip("cupy")
-
-
-@pytest.fixture
 def jnp():
     os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
     return pytest.importorskip("jax.numpy")

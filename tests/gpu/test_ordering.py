@@ -46,16 +46,6 @@ def kernel(request):
     return find
 
 
-@pytest.fixture
-def torch():
-    return pytest.importorskip("torch")
-
-
-@pytest.fixture
-def cp():
-    return pytest.importorskip("cupy")
-
-
 def test_addresses_and_bytes_follow_torch(torch, kernel):
     copy, copy_job, slow_add = map(kernel, ("copy", "copy_job", "slow_add"))
     (x, y, z), graph = torch.zeros(3, 4, device="cuda"), torch.cuda.CUDAGraph()

@@ -66,7 +66,7 @@ class ndarray:
 def install(cupy=True):
     cuda = SimpleNamespace(is_initialized=lambda: streams.torch_started, current_device=lambda: 0)
     sys.modules["torch"] = SimpleNamespace(
-        _C=SimpleNamespace(_cuda_getCurrentRawStream=lambda _: streams.torch), cuda=cuda
+        _C=SimpleNamespace(_cuda_getCurrentRawStream=lambda _: streams.torch), cuda=cuda, Tensor=Tensor
     )
     cuda = SimpleNamespace(get_current_stream=lambda device=-1: SimpleNamespace(ptr=streams.cupy))
     if cupy:

@@ -1,0 +1,11 @@
+import pytest
+
+
+@pytest.fixture
+def torch():
+    return pytest.importorskip("torch")
+
+
+@pytest.fixture
+def cp():
+    return pytest.importorskip("cupy")
