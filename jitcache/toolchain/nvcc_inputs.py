@@ -17,6 +17,11 @@ from .text import encode, readable
 _END = "End of search list.\n"
 _TRAILER = re.compile(r"^(?:COMPILER_PATH|LIBRARY_PATH|COLLECT_GCC_OPTIONS)=.*\n?", re.MULTILINE)
 _WORD = re.compile(r"\"([^\"]*)\"|'([^']*)'|\S+")
+#: How the toolkit's headers begin, for systems such as Debian that install them among all others.
+_TOOLKIT_NAMES = re.compile(
+    r"cu(?:da|b|rand|Complex|fft|sparse|solver)|nv|crt/|cccl/|thrust/|cooperative_groups|mma\.h|sm_\d"
+    r"|(?:builtin|channel|device|driver|host|library|math|surface|texture|vector)_"
+)
 _CLOCK = re.compile(rb"\d\d:\d\d:\d\d|[A-Z][a-z][a-z] [ \d]\d \d{4}")
 
 
@@ -89,8 +94,8 @@ class HostReport:
 
     def in_toolkit(self, path: str) -> bool:
         """Whether a system header is the CUDA toolkit's or PyCUDA's, and not the host compiler's or a third party's."""
-        if "/usr/include/" in self._toolkit and re.match(r"/usr/include/(?:c\+\+|[\w-]+-linux-gnu)/", path):
-            return False  # Debian installs the toolkit among the system's headers.
+        if "/usr/include/" in self._toolkit and path.startswith("/usr/include/"):
+            return bool(_TOOLKIT_NAMES.match(path, len("/usr/include/")))
         return path.startswith(tuple(self._toolkit))
 
     def lasting_prefixes(self, temporary: str) -> list[tuple[str, bool]]:

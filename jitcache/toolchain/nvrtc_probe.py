@@ -78,10 +78,10 @@ class Guesses:
                 spelled[function.name.rpartition("::")[2]] += 1
                 if item.body:
                     plain[function.name] += 2 if "template" in item.tokens else 1
-                    head = certain[item.start : item.start + len(item.head)]
-                    if head != item.head:
+                    is_conditional = not certain.startswith(item.head, item.start)
+                    if is_conditional:
                         conditional.add(function.name)
-                    self._add(function, is_split=head != item.head and self._spans_branches(source, item))
+                    self._add(function, is_split=is_conditional and self._spans_branches(source, item))
         self.names = [name for name, count in plain.items() if count == 1]
         self._by_last_name: dict[str, list[str]] = {}
         for name in self._parameters:
