@@ -55,8 +55,9 @@ class Arguments:
     def _convert(self, index: int, param: Param, value: Any) -> bytes:
         if param.kind == "pointer":
             kind: type = type(value)
-            address = None if family(kind) in _ALWAYS_ARRAYS else address_in(value)
-            if address is None:
+            if family(kind) in _ALWAYS_ARRAYS:
+                address = self._read(index, param, value, handler=False)
+            elif (address := address_in(value)) is None:
                 address = self._array(index, param, value)
             elif address:
                 self.has_raw_memory = True
@@ -76,7 +77,9 @@ class Arguments:
     def _array(self, index: int, param: Param, value: Any) -> int | None:
         if isinstance(value, _NOT_ARRAYS):
             return None
-        handler = hasattr(type(value), "get_device_alloc")
+        return self._read(index, param, value, handler=hasattr(type(value), "get_device_alloc"))
+
+    def _read(self, index: int, param: Param, value: Any, *, handler: bool) -> int | None:
         read = _host_view if handler else view_of
         try:
             view = read(value)

@@ -84,10 +84,11 @@ def _torch(tensor: Any) -> View:
     device = tensor.device.index if tensor.is_cuda else None
     home = torch.cuda.current_device() if device is None and torch.cuda.is_initialized() else device
     stream = None if home is None else current_stream("torch", home)
-    lazy = tensor.is_conj() or tensor.is_neg()
+    element = _torch_name(tensor.dtype)
+    lazy = tensor.is_neg() or (element.startswith("complex") and tensor.is_conj())
     return View(
         tensor.data_ptr(),
-        _torch_name(tensor.dtype),
+        element,
         tensor.numel() * tensor.element_size(),
         tensor.is_contiguous(),
         device=device,

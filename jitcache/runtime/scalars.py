@@ -96,11 +96,13 @@ def _bfloat16(number: float) -> bytes:
 
 
 def _integer(param: Param, value: Any) -> bytes:
-    if isinstance(value, np.timedelta64):  # NumPy counts it among the integers.
+    if type(value) is int:
+        number = value
+    elif isinstance(value, np.timedelta64):  # NumPy counts it among the integers.
         raise Refusal("an integer")
-    if isinstance(value, np.integer) and value.itemsize == param.size and param.kind != "bool":
+    elif isinstance(value, np.integer) and value.itemsize == param.size and param.kind != "bool":
         return value.tobytes()
-    if isinstance(value, (int, np.integer, np.bool_)) or _is_handle(value):
+    elif isinstance(value, (int, np.integer, np.bool_)) or _is_handle(value):
         number = int(value)
     elif _is_memory(value):
         raise Refusal("an integer", "If the kernel expects an address, convert it with int()")

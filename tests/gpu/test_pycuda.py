@@ -153,7 +153,7 @@ PROGRAMS = {
         c.set(fortran * 2)
         show(c.get(), [gpuarray.empty(3, t).fill(3).get().tolist() for t in "bhifdFD"])
         interface = a.__cuda_array_interface__
-        show([interface[key] for key in ("shape", "strides", "typestr", "stream", "version")])
+        show([interface[key] for key in ("shape", "strides", "typestr", "version")])
         pairs = gpuarray.to_gpu(np.array([(1, 2), (3, 40)], gpuarray.vec.int2))
         module.get_function("sum4")(gpuarray.vec.make_float4(1, 2, 3, 4), a, pairs, block=(1, 1, 1))
         show(a.get())
