@@ -13,6 +13,7 @@ from .. import threads
 from ..deadline import POLL, Deadline
 from ..errors import ToolchainError
 from .discovery import INSTALL_HINT, NoCompilerError
+from .process import interrupts_held
 from .text import encode, readable
 
 _OUTPUTS = {"cubin": "CUBIN", "ptx": "PTX", "ltoir": "LTOIR", "optixir": "OptiXIR"}
@@ -106,7 +107,10 @@ def library() -> Library:
             'or use backend="nvcc".'
         )
     with threads.no_fork:
-        return _load()
+        if _load.cache_info().currsize:
+            return _load()
+        with interrupts_held():  # A library that is loaded without its builtins stays unusable.
+            return _load()
 
 
 def is_using_pch() -> bool:

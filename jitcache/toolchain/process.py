@@ -129,8 +129,8 @@ Child = _Child | _ServedChild
 
 
 @contextlib.contextmanager
-def _interrupts_held() -> Iterator[None]:
-    """Delay Ctrl-C. Between starting a process and knowing its id, it would leave that process running."""
+def interrupts_held() -> Iterator[None]:
+    """Delay Ctrl-C over steps that must not be parted, such as starting a process and learning its id."""
     handler = signal.getsignal(signal.SIGINT)
     if threading.current_thread() is not threading.main_thread() or not callable(handler):
         yield
@@ -153,7 +153,7 @@ def started(command: Sequence[str], environ: Mapping[str, str], folder: str) -> 
     environ.update(TMPDIR=folder, LANGUAGE="en")  # Parts of the host compiler's output are read.
     server = getattr(sys.modules.get("pytools.prefork"), "forker", None)
     with contextlib.ExitStack() as running:
-        with _interrupts_held():
+        with interrupts_held():
             served = type(server).__name__ == "IndirectForker"
             child = _ServedChild(list(command), environ, folder, server) if served else _Child(list(command), environ)
             running.callback(child.stop)

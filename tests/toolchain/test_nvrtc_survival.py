@@ -31,6 +31,20 @@ except KeyboardInterrupt:
     assert python(program).stdout == "after\n"
 
 
+def test_ctrl_c_while_the_library_loads():
+    program = f"""{START}
+def interrupt(event, arguments):
+    if event == "ctypes.dlopen" and "nvrtc" in str(arguments[0]) and not nvrtc_library._load.cache_info().currsize:
+        signal.raise_signal(signal.SIGINT)
+sys.addaudithook(interrupt)
+try:
+    build(SLOW)
+except KeyboardInterrupt:
+    print(*build("__global__ void after() {{}}").kernels)
+"""
+    assert python(program).stdout == "after\n"
+
+
 def test_an_interrupt_at_any_step_of_starting_and_waiting():
     program = f"""{START}
 from jitcache import threads
