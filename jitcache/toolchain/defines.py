@@ -18,11 +18,11 @@ from .. import scratch
 from .cxx import directives, lexer
 from .cxx.lexer import Source
 from .options import is_early
-from .text import decode
+from .text import as_included
 
 Defines = list[tuple[str, str]]
 
-# A quick way to the few headers that are worth lexing: it finds more lines than are directives, and never fewer.
+# A quick way to the few headers that are worth lexing: it finds each directive that is spelled plainly, and more.
 _MACRO_LINES = re.compile(r"#[ \t]*(?:(?:el)?if[^\n]*(?:(?<=\\)\n[^\n]*)*|(?:define|undef)[ \t]+\w+)")
 _FEW = 16
 
@@ -82,7 +82,7 @@ def _among(names: frozenset[str] | set[str], text: str) -> set[str]:
 
 
 def _texts(paths: Iterable[str]) -> Iterator[str]:
-    return (decode(scratch.read(path)).replace("\r\n", "\n") for path in paths)
+    return (as_included(scratch.read(path)) for path in paths)
 
 
 @functools.lru_cache(maxsize=64)

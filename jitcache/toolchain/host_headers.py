@@ -12,6 +12,7 @@ from collections.abc import Iterable, Mapping, Sequence
 
 from .cxx import directives, lexer
 from .cxx.lexer import Source
+from .defines import bare_name
 
 
 def _macros(values: Mapping[str, object]) -> str:
@@ -170,7 +171,7 @@ _IMPLICIT_TYPES |= {f"int{bits}_t": _INTEGERS[f"int{bits}_t"] for bits in _C_TYP
 #: What nvcc has without an `#include`, and NVRTC has not: the text that declares each name.
 IMPLICIT = {
     **{
-        name.partition("(")[0]: _macros({name: value})
+        bare_name(name): _macros({name: value})
         for group in (MATH_MACROS, LIMITS_MACROS, STDLIB_MACROS, _STDIO, _STDDEF)
         for name, value in group.items()
     },

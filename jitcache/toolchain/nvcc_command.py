@@ -166,7 +166,7 @@ class Command:
             r"""[,"'\\]""", "".join(macros)
         )
         direct: list[str] = []
-        defined = {name.partition("(")[0] for name, _ in request.defines}
+        defined = {defines.bare_name(name) for name, _ in request.defines}
         for option in self._options:
             flag, value = option
             if (

@@ -16,7 +16,7 @@ from .cxx import directives
 from .cxx.directives import Include
 from .cxx.lexer import Source
 from .search import Doubt, Search, Spot, embeds
-from .text import clean, decode
+from .text import as_included, clean
 
 _TOOLKIT_INCLUDES = ("include/cuda_fp16.h", "targets/*/include/cuda_fp16.h", "../cuda_runtime/include/cuda_fp16.h")
 
@@ -115,7 +115,7 @@ class _ToolkitWalk(_Walk):
                 path = self.search.path(spot)
                 self._identities[path] = _identity(path)
                 digests.update(shop.digest(path).encode())
-                source = Source(decode(scratch.read(path)).replace("\r\n", "\n"))
+                source = Source(as_included(scratch.read(path)))
                 self.follow(directives.includes(source), spot.parent(), own=False)
         self.search.follow_system_probes()
         #: Of the content of them all.

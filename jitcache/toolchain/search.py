@@ -10,7 +10,7 @@ from .. import scratch
 from ..request import Inputs, Place, Roots
 from .cxx import directives
 from .cxx.lexer import Source
-from .text import clean, decode, encode
+from .text import as_included, clean, encode
 
 
 class Doubt(Exception):
@@ -135,7 +135,7 @@ class Search:
         if identity not in _system_probes:
             data = scratch.read(path)
             asks = b"has_include" in data or b"HAS_INCLUDE" in data
-            names = directives.probed_headers(Source(decode(data).replace("\r\n", "\n"))) if asks else ()
+            names = directives.probed_headers(Source(as_included(data))) if asks else ()
             _system_probes[identity] = list(filter(None, names))
         return _system_probes[identity]
 

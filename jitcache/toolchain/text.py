@@ -68,6 +68,11 @@ def decode(data: bytes) -> str:
     return data.decode("utf-8", "surrogateescape")
 
 
+def as_included(data: bytes) -> str:
+    """A system header's text for the lexer. Unlike `clean`, this refuses nothing."""
+    return decode(data).replace("\r\n", "\n")
+
+
 def edited(text: str, edits: Iterable[tuple[int, int, str]]) -> str:
     """The text with each span, given by its start and its end, replaced."""
     parts: list[str] = []

@@ -12,6 +12,8 @@ import re
 from collections.abc import Iterable
 from typing import NamedTuple
 
+from ..text import edited
+
 _LETTER = r"\w$\x80-\U0010ffff"
 # After `R"`: the R is a whole prefix, or follows an encoding prefix. After a closing quote it would be a suffix.
 _JOINED = rf"""[{_LETTER}"']"""
@@ -139,13 +141,8 @@ class Source:
 
 
 def blanked(text: str, spans: Iterable[tuple[int, int]]) -> str:
-    """The text with spaces in place of these spans, which are in order and do not overlap."""
-    parts: list[str] = []
-    at = 0
-    for start, end in spans:
-        parts += (text[at:start], " " * (end - start))
-        at = end
-    return "".join([*parts, text[at:]])
+    """The text with spaces in place of these spans, which do not overlap."""
+    return edited(text, ((start, end, " " * (end - start)) for start, end in spans))
 
 
 def tokens(masked: str) -> list[str]:
