@@ -191,9 +191,11 @@ def test_a_header_with_lone_carriage_returns(tmp_path):
         ("#if 0\ndon't use dir/*.h\n#endif\n", True),
         ('#if 0\nsay "dir/*.h\n#endif\n', True),
         ('const char *s = R""(")/*)"";\n', True),
+        ('const char *s = ("pixel.R");\n', True),
         ("/* a\n */ ", True),
         ("// a \\ \n", False),
         ("int y; /* a\n */ ", False),
+        *((f'#if 0\n{number}R"("\n#endif\n', False) for number in ("1.", "1.L", "1e+", "0x1p-u8")),
     ],
 )
 def test_a_header_edit_is_seen_after_any_text(start, is_cached, tmp_path):

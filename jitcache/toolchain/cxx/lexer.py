@@ -35,12 +35,22 @@ _DIRECTIVE = re.compile(rf"^{_HASH}[ \t\f\v]*([{_LETTER}]*)([^\n]*)", re.ASCII |
 _HEADER_NAME = re.compile(r"(?i:include)\w*[\s(]*<([^>]*)(>?)", re.ASCII)
 _WORD = re.compile(rf"[{_LETTER}]+", re.ASCII)
 _TOKEN = re.compile(rf"""[{_LETTER}]+|"[^"]*"|'[^']*'|::|->|\S""", re.ASCII)
-_ODD_LETTER = r"[$\\\x80-\U0010ffff]"
+
+
+def _raw_string_after(*befores: str) -> str:
+    """A pattern for the `R"` of a raw string that directly follows one of these patterns, each of a fixed width."""
+    starts = (f'(?<={before}{prefix}R")' for before in befores for prefix in ("", "[uUL]", "u8"))
+    return f'R"(?:{"|".join(starts)})'
+
+
 #: Spellings that NVRTC and gcc, or one compiler under two standards, read differently.
 _AMBIGUOUS = {
     "a trigraph": re.compile(r"\?\?[=/']"),
     "a $, a backslash or a letter outside ASCII before a raw string": re.compile(
-        rf'R"(?:(?<={_ODD_LETTER}R")|(?<={_ODD_LETTER}[uUL]R")|(?<={_ODD_LETTER}u8R"))'
+        _raw_string_after(r"[$\\\x80-\U0010ffff]")
+    ),
+    "what could be the end of a number before a raw string": re.compile(
+        _raw_string_after(r"\.", "[eEpP][+-]") + r"[^\s()\\]{0,16}\("
     ),
     "a backslash with spaces after it at the end of a line": re.compile(r"\\[ \t\f\v]+\n"),
 }

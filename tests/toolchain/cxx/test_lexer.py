@@ -103,6 +103,8 @@ def test_it_sees_the_code_that_gcc_sees(tmp_path):
         "#include <a/*b>\n/* */",
         "#if __has_include(<a//b>)",
         "1'0 /* '\n*/",
+        '1.R"(x)"',
+        '1E-uR"(x)"',
         'R"a b(x)a b"',
         'R"a(x)a\\\n"',
     ],
