@@ -22,7 +22,7 @@ from unittest import mock
 import peers
 
 import jitcache
-from jitcache.gpu import device_arch
+from jitcache.building.gpu import device_arch
 from jitcache.toolchain import discovery
 
 OURS, NVRTC, BARE, PREPROCESS = "jitcache", "jitcache, NVRTC", "bare nvcc", "nvcc -E"

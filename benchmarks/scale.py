@@ -11,8 +11,8 @@ import sys
 import tempfile
 import time
 
-from jitcache.cache import format
-from jitcache.cache.disk import DiskStore
+from jitcache.cache.storage import format
+from jitcache.cache.storage.disk import DiskStore
 
 _BUILD = """
 import re, sys, time

@@ -2,14 +2,18 @@
 
 from __future__ import annotations
 
+import sys
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from .artifact import Artifact
-    from .batch import BuildManyError, build_many
-    from .dynamic import DynamicModule, DynamicSourceModule
-    from .errors import (
+    from importlib.machinery import ModuleSpec
+
+    from jitcache.building.artifact import Artifact
+    from jitcache.building.batch import BuildManyError, build_many
+    from jitcache.building.builds import build, compile
+    from jitcache.building.linking import link
+    from jitcache.errors import (
         ArgumentError,
         ArgumentWarning,
         CacheMissError,
@@ -21,24 +25,23 @@ if TYPE_CHECKING:
         LaunchError,
         LinkError,
         LogicError,
-        MemoryError,
-        RuntimeError,
         ToolchainError,
         UnsupportedError,
         UsageError,
     )
-    from .linking import link
-    from .modules import SourceModule, load
-    from .pipeline import build, compile
-    from .runtime.function import Function
-    from .runtime.module import Module
-    from .runtime.transfer import In, InOut, Out
+    from jitcache.errors import MemoryError as MemoryError
+    from jitcache.errors import RuntimeError as RuntimeError
+    from jitcache.modules.dynamic import DynamicModule, DynamicSourceModule
+    from jitcache.modules.module import Function, Module, load
+    from jitcache.modules.source import SourceModule
+    from jitcache.runtime.memory.transfer import In, InOut, Out
 
-__version__ = "0.1.1"
+__version__ = "0.1.2"
 #: The version, under PyCUDA's names.
 VERSION = tuple(int(part) for part in __version__.split(".")[:3])
 VERSION_TEXT = __version__
 
+# `MemoryError` and `RuntimeError` are public too. They are left out so that `import *` does not hide the builtins.
 __all__ = [
     "ArgumentError",
     "ArgumentWarning",
@@ -58,10 +61,8 @@ __all__ = [
     "LaunchError",
     "LinkError",
     "LogicError",
-    "MemoryError",
     "Module",
     "Out",
-    "RuntimeError",
     "SourceModule",
     "ToolchainError",
     "UnsupportedError",
@@ -72,33 +73,60 @@ __all__ = [
     "link",
     "load",
 ]
+_PUBLIC = (*__all__, "MemoryError", "RuntimeError")
 
 # Each name is imported on first use, so that a program that only builds never loads NumPy or the driver.
+# The names that are not listed here are in `errors`.
 _HOMES = {
-    "artifact": ("Artifact",),
-    "batch": ("BuildManyError", "build_many"),
-    "linking": ("link",),
-    "dynamic": ("DynamicModule", "DynamicSourceModule"),
-    "modules": ("SourceModule", "load"),
-    "pipeline": ("build", "compile"),
-    "runtime.function": ("Function",),
-    "runtime.module": ("Module",),
-    "runtime.transfer": ("In", "InOut", "Out"),
+    "building.artifact": ("Artifact",),
+    "building.batch": ("BuildManyError", "build_many"),
+    "building.builds": ("build", "compile"),
+    "building.linking": ("link",),
+    "modules.dynamic": ("DynamicModule", "DynamicSourceModule"),
+    "modules.module": ("Function", "Module", "load"),
+    "modules.source": ("SourceModule",),
+    "runtime.memory.transfer": ("In", "InOut", "Out"),
 }
 
 
 def __getattr__(name: str) -> Any:
-    if name not in __all__:
+    if name not in _PUBLIC:
         raise AttributeError(f"module 'jitcache' has no attribute {name!r}")
+    _hook_into_ipython()
     home = next((module for module, names in _HOMES.items() if name in names), "errors")
     value = globals()[name] = getattr(import_module(f"jitcache.{home}"), name)
     return value
 
 
 def __dir__() -> list[str]:
-    return sorted({*globals(), *__all__})
+    return sorted({*globals(), *_PUBLIC})
 
 
 def load_ipython_extension(ipython: Any) -> None:
-    """What `%load_ext jitcache` calls."""
-    import_module("jitcache.notebook").load_extension(ipython)
+    """Add the `%%cuda` magic to the shell `ipython`. `%load_ext jitcache` calls this."""
+    from jitcache import notebook
+
+    notebook.load_extension(ipython)
+
+
+def _hook_into_ipython() -> None:
+    if "IPython" in sys.modules:
+        from jitcache import notebook
+
+        notebook.install_hooks()
+
+
+class _OldPathFinder:
+    """The last finder that Python asks. It answers for modules that earlier releases had, which pickles name."""
+
+    @staticmethod
+    def find_spec(name: str, path: object = None, target: object = None) -> ModuleSpec | None:
+        if not name.startswith("jitcache.") or name.startswith("jitcache.compat"):
+            return None
+        from jitcache.compat import moved
+
+        return moved.find_spec(name)
+
+
+sys.meta_path.append(_OldPathFinder)
+_hook_into_ipython()

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from .driver import Device
-from .tools import make_default_context
+from jitcache.driver import Device
+from jitcache.tools import make_default_context
 
 __all__ = ["context", "device"]
 

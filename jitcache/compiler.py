@@ -4,15 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from . import config, gpu, intake, scratch
-from .deadline import Deadline
-from .dynamic import DynamicModule, DynamicSourceModule
-from .errors import CompileError, Error
-from .intake import CacheDir, Source
-from .modules import SourceModule
-from .pipeline import announce, compile, obtain
-from .request import Request
-from .toolchain import discovery
+from jitcache.building import plain
+from jitcache.building.arguments import CacheDir, Source
+from jitcache.building.builds import compile
+from jitcache.core import config, hooks
+from jitcache.errors import CompileError
+from jitcache.modules.dynamic import DynamicModule, DynamicSourceModule
+from jitcache.modules.source import SourceModule
 
 __all__ = [
     "DEFAULT_NVCC_FLAGS",
@@ -32,52 +30,30 @@ _FLAGS_AT_IMPORT = config.settings().default_nvcc_flags
 DEFAULT_NVCC_FLAGS: list[str] = list(_FLAGS_AT_IMPORT)
 
 
-def _find(nvcc: str) -> str:
-    settings = config.settings()
-    return discovery.require_nvcc(settings.nvcc if nvcc == "nvcc" else nvcc, settings.environ)
+def _changed_flags() -> list[str] | None:
+    flags: list[str] | None = globals().get("DEFAULT_NVCC_FLAGS")
+    return None if flags is None or tuple(flags) == _FLAGS_AT_IMPORT else flags
+
+
+hooks.default_options = _changed_flags
 
 
 def get_nvcc_version(nvcc: str = "nvcc") -> str:
-    """What `nvcc --version` prints."""
-    from .toolchain.nvcc_setup import version_text
-
-    return version_text(_find(nvcc), config.settings().environ)
-
-
-def _plain_request(source: Source, options: Sequence[str], nvcc: str, target: str) -> Request:
-    """PyCUDA's lower-level calls add nothing: no wrapper, and with no GPU, nvcc's oldest arch."""
-    settings = config.settings()
-
-    def arch() -> str:
-        try:
-            return gpu.device_arch()
-        except Error:
-            from .toolchain.nvcc_setup import supported_archs
-
-            return f"sm_{supported_archs(_find(nvcc), settings.environ)[0]}"
-
-    return intake.make_request(
-        source, nvcc, options, True, None, None, None, target, "nvcc", None, None, (), settings, arch
-    )
+    """Return what `nvcc --version` prints. Raises `ToolchainError` if that compiler is missing."""
+    return plain.nvcc_version(nvcc)
 
 
 def compile_plain(
     source: Source, options: Sequence[str], keep: bool, nvcc: str, cache_dir: CacheDir, target: str = "cubin"
 ) -> bytes:
-    """Compile the source as it is, without `extern "C"`. With no `cache_dir`, nothing is cached."""
-    request = _plain_request(source, options, nvcc, target)
-    return announce(obtain(request, cache_dir or False, Deadline(), keep=keep)).image
+    """Compile with nvcc and without the `extern "C"` wrapper, and return the binary's bytes.
+
+    `source`, `options`, `keep`, `nvcc`, `target` and the errors are those of `build`. If `cache_dir` is None, nothing
+    is cached. With no arch and no GPU, nvcc's oldest arch is used.
+    """
+    return plain.compile(source, options, keep, nvcc, cache_dir or False, target)
 
 
 def preprocess_source(source: Source, options: Sequence[str], nvcc: str) -> str:
-    """The source after nvcc's preprocessor."""
-    from .cache.layers import NOWHERE
-    from .request import Workshop
-    from .toolchain import options as flags
-    from .toolchain.nvcc import NvccBuild
-    from .toolchain.text import readable
-
-    request, environ = _plain_request(source, options, nvcc, "cubin"), config.settings().environ
-    with scratch.temporary_folder() as folder:
-        shop = Workshop(folder, Deadline(), environ, flags.roots(request, environ), str, NOWHERE.persist)
-        return readable(NvccBuild(request, shop).preprocessed())
+    """Return `source` after the preprocessor of `nvcc` has run with `options`. Raises what `build` raises."""
+    return plain.preprocess(source, options, nvcc)

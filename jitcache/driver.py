@@ -9,19 +9,20 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-from . import config
-from .errors import CompileError, Error, LaunchError, LogicError, MemoryError, RuntimeError
-from .runtime import api, copies, enums, host
-from .runtime.api import init
-from .runtime.context import Context, current, current_arch
-from .runtime.context import driver_version as get_driver_version
-from .runtime.copies import *  # noqa: F403
-from .runtime.device import Device
-from .runtime.enums import *  # noqa: F403
-from .runtime.function import Function
-from .runtime.host import *  # noqa: F403
-from .runtime.linker import link_with_driver
-from .runtime.memory import (
+from jitcache.core import config
+from jitcache.core.unsupported import NO_TEXTURE_REFERENCES, left_out
+from jitcache.errors import CompileError, Error, LaunchError, LogicError, MemoryError, RuntimeError
+from jitcache.modules.module import Function, Module, load
+from jitcache.runtime.cuda import api, enums
+from jitcache.runtime.cuda.api import init
+from jitcache.runtime.cuda.context import Context, current, current_arch
+from jitcache.runtime.cuda.context import driver_version as get_driver_version
+from jitcache.runtime.cuda.device import Device
+from jitcache.runtime.cuda.enums import *  # noqa: F403
+from jitcache.runtime.cuda.linker import link_with_driver
+from jitcache.runtime.cuda.stream import Event, Stream
+from jitcache.runtime.memory import copies, host
+from jitcache.runtime.memory.allocation import (
     DeviceAllocation,
     PointerHolderBase,
     mem_alloc,
@@ -30,10 +31,9 @@ from .runtime.memory import (
     mem_get_address_range,
     mem_get_info,
 )
-from .runtime.module import Module
-from .runtime.stream import Event, Stream
-from .runtime.transfer import ArgumentHandler, In, InOut, Out
-from .runtime.unsupported import NO_TEXTURE_REFERENCES, left_out
+from jitcache.runtime.memory.copies import *  # noqa: F403
+from jitcache.runtime.memory.host import *  # noqa: F403
+from jitcache.runtime.memory.transfer import ArgumentHandler, In, InOut, Out
 
 __all__ = [
     "ArgumentHandler",
@@ -88,8 +88,6 @@ def get_version() -> tuple[int, int, int]:
 
 def module_from_file(filename: str | os.PathLike[str]) -> Module:
     """Load a cubin, PTX or fatbin file."""
-    from .modules import load
-
     return load(Path(filename))
 
 
@@ -102,8 +100,6 @@ def module_from_buffer(
 
     `options` are `(jit_option, value)` pairs for assembling PTX. `message_handler` gets (succeeded, log, errors).
     """
-    from .modules import load
-
     image = buffer.encode() if isinstance(buffer, str) else bytes(memoryview(buffer))
     chosen, log = dict(options), ""
     try:

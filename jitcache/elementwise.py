@@ -1,6 +1,6 @@
 """PyCUDA's `elementwise` is not provided. Its names can be imported, and say what to use when they are called."""
 
-from .runtime.unsupported import USE_CUPY, left_out
+from jitcache.core.unsupported import USE_CUPY, left_out
 
 __all__: list[str] = []
 

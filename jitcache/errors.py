@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import builtins
 from collections.abc import Sequence
-from importlib import import_module
 
+# `MemoryError` and `RuntimeError` are public too. They are left out so that `import *` does not hide the builtins.
 __all__ = [
     "ArgumentError",
     "ArgumentWarning",
@@ -18,8 +18,6 @@ __all__ = [
     "LaunchError",
     "LinkError",
     "LogicError",
-    "MemoryError",
-    "RuntimeError",
     "ToolchainError",
     "UnsupportedError",
     "UsageError",
@@ -32,16 +30,16 @@ class Error(Exception):
     #: The driver's `CUresult`, where the driver reported the error.
     code: int | None = None
 
-    def _render_traceback_(self) -> list[str]:
-        """What IPython shows in place of a full traceback."""
-        lines: list[str] = import_module("jitcache.notebook.tracebacks").render(self)
-        return lines
-
 
 class CompileError(Error):
     """The compiler refused the source.
 
-    `source` is the text that was compiled, and `filename` is what the diagnostics call it.
+    Attributes:
+        msg: What failed, and any advice.
+        command_line: The compiler's arguments.
+        stdout, stderr: What the compiler printed.
+        source: The text that was compiled, or None.
+        filename: What the diagnostics call that text, or None.
     """
 
     def __init__(

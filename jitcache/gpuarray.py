@@ -8,12 +8,12 @@ from typing import Any
 
 import numpy as np
 
-from .driver import mem_alloc
-from .errors import ArgumentError
-from .runtime.arrays import context_for
-from .runtime.elements import VECTORS
-from .runtime.storage import GPUArray
-from .runtime.unsupported import USE_CUPY, left_out
+from jitcache.arrays.gpuarray import GPUArray
+from jitcache.core.unsupported import USE_CUPY, left_out
+from jitcache.driver import mem_alloc
+from jitcache.errors import ArgumentError
+from jitcache.runtime.interop.elements import VECTORS
+from jitcache.runtime.interop.views import context_for
 
 __all__ = [
     "GPUArray",

@@ -10,12 +10,12 @@ from typing import Any, ParamSpec, TypeVar
 
 import numpy as np
 
-from .config import settings
-from .errors import Error, UsageError
-from .runtime.context import Context, current
-from .runtime.device import Device, default_ordinal
-from .runtime.elements import VECTORS
-from .runtime.unsupported import left_out
+from jitcache.core.config import settings
+from jitcache.core.unsupported import left_out
+from jitcache.errors import Error, UsageError
+from jitcache.runtime.cuda.context import Context, current
+from jitcache.runtime.cuda.device import Device, default_ordinal
+from jitcache.runtime.interop.elements import VECTORS
 
 __all__ = [
     "clear_context_caches",

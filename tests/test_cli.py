@@ -8,7 +8,7 @@ from support import ARCH, HIDE_NVCC, SAXPY, STORE, build_elsewhere, cli, code, f
 
 from jitcache import build
 from jitcache.cli import main
-from jitcache.toolchain import binaries
+from jitcache.toolchain.binary import binaries
 
 
 @pytest.fixture(autouse=True)
@@ -162,7 +162,7 @@ def test_flags_may_come_before_the_files(run):
 def test_warm_keeps_an_arch_that_the_program_chose(run, monkeypatch):
     with monkeypatch.context() as patch:
         patch.setenv("JITCACHE_RECORD", "calls.jsonl")
-        patch.setattr("jitcache.gpu.device_arch", lambda: "sm_86")
+        patch.setattr("jitcache.building.gpu.device_arch", lambda: "sm_86")
         for value, arch in enumerate(("sm_90a", "sm_89", None)):
             build(SAXPY + "//" * value, arch=arch, backend="nvrtc")
     assert [b["arch"] for b in run("warm", "calls.jsonl", "--arch", "80")["builds"]] == [

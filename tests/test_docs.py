@@ -8,7 +8,8 @@ import pytest
 from support import ROOT, python
 
 import jitcache
-from jitcache import cli, config
+from jitcache import cli
+from jitcache.core import config
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 #: The code of these pages launches kernels. That of the others must run with no GPU.

@@ -9,8 +9,10 @@ import pytest
 from support import SAXPY, python, write
 
 import jitcache
-from jitcache import ArgumentError, UsageError, build, config, errors, intake
-from jitcache.cache.layers import NOWHERE, layers_for
+from jitcache import ArgumentError, UsageError, build, errors
+from jitcache.building.options import BuildOptions
+from jitcache.cache.storage.tiers import NO_CACHE, tiers_for
+from jitcache.core import config
 
 
 def request(source=SAXPY, device="sm_86", **arguments):
@@ -19,9 +21,7 @@ def request(source=SAXPY, device="sm_86", **arguments):
             raise jitcache.ToolchainError("no driver")
         return device
 
-    defaults = {name: p.default for name, p in inspect.signature(build).parameters.items()}
-    values = {k: v for k, v in (defaults | arguments).items() if k not in ("source", "keep", "cache_dir", "timeout")}
-    return intake.make_request(source, **values, settings=config.settings(), device_arch=device_arch)
+    return BuildOptions(**arguments).job(source, config.settings(), device_arch).request
 
 
 @pytest.mark.parametrize(
@@ -153,8 +153,8 @@ def test_a_bad_setting_is_named(name, value, monkeypatch):
 
 def test_precedence(monkeypatch):
     def folder(argument=None):
-        layers = layers_for(argument, config.settings())
-        return None if layers is NOWHERE else layers.local.folder
+        layers = tiers_for(argument, config.settings())
+        return None if layers is NO_CACHE else layers.local.folder
 
     monkeypatch.delenv("JITCACHE_CACHE_DIR"), monkeypatch.setenv("PYCUDA_CACHE_DIR", "/theirs")
     assert folder() == "/theirs"

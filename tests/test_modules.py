@@ -11,7 +11,7 @@ from support import ARCH, SAXPY, fresh, store, write
 
 import jitcache
 from jitcache import CompileError, DynamicModule, LinkError, LogicError, SourceModule, UsageError, build, driver, load
-from jitcache.job import memo
+from jitcache.cache import memory
 
 TEMPLATE = "typedef float real; template <class T> __global__ void put(T *x, T value) { *x = value; }"
 backends = pytest.mark.parametrize("backend", ["nvcc", "nvrtc"])
@@ -62,7 +62,7 @@ def test_templates_are_built_on_demand(backend, cache):
     assert standin.calls("launch")[0]["params"] == [bytes(8), struct.pack("d", 3)]
     assert module.get_function("put< double >").module is module.get_function("put<double>").module is not module
     assert module.get_function("put<real>").module is module
-    memo.clear()
+    memory.results.clear()
     assert SourceModule(TEMPLATE, backend=backend).get_function("put<double>").module.artifact.origin == "disk"
     with pytest.raises(CompileError, match=r"pot<int> is not among this module's kernels \(put<float>\)"):
         module.get_function("pot<int>")

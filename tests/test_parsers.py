@@ -8,11 +8,14 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from support import SAXPY, fresh
 
-from jitcache import Artifact, UsageError
-from jitcache.cache import entry, format
-from jitcache.signature import Kernel, Kernels, Param
-from jitcache.toolchain import arch, binaries, options, params, text
-from jitcache.toolchain.preprocessed import tokens_only
+from jitcache import UsageError
+from jitcache.cache.storage import entry, format
+from jitcache.core.binary import Binary
+from jitcache.core.signature import Kernel, Kernels, Param
+from jitcache.toolchain import arch, options
+from jitcache.toolchain.binary import binaries, params
+from jitcache.toolchain.cxx import text
+from jitcache.toolchain.nvcc.preprocessed import tokens_only
 
 seeded = settings(derandomize=True, max_examples=150, deadline=None, database=None)
 KEY = "0" * 32
@@ -49,8 +52,8 @@ PARAMS = st.builds(Param, st.none() | st.text(max_size=5), st.text(max_size=5), 
 )
 def test_an_entry_comes_back_whole(image, log, kernels):
     found = Kernels(Kernel(name, name, listed, 8, 0, None) for name, listed in kernels.items())
-    artifact = Artifact(image, KEY, "cubin", "sm_90", found, {"a": "b"}, log, "disk", compiler="nvcc", state=("a",))
-    assert entry.decode(KEY, entry.encode(artifact, {}), "disk") == artifact
+    binary = Binary(image, "cubin", "sm_90", found, {"a": "b"}, log, "nvcc", ("a",))
+    assert entry.decode(entry.encode(binary, {})) == binary
 
 
 TOKENS = st.sampled_from(

@@ -1,1 +1,1 @@
-"""Keys in, bytes out. Knows no compiler and no GPU."""
+"""Keys in, bytes out. This layer knows no compiler and no GPU."""

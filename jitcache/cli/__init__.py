@@ -9,11 +9,12 @@ import sys
 import warnings
 from collections.abc import Callable, Sequence
 
-from .. import __version__
-from ..errors import Error
-from ..intake import BACKENDS, TARGETS
-from . import building, doctor, stored
-from .output import Report, show
+from jitcache import __version__
+from jitcache.building.options import TARGETS
+from jitcache.cli import building, doctor, stored
+from jitcache.cli.output import Report, show
+from jitcache.core.config import BACKENDS
+from jitcache.errors import Error
 
 __all__ = ["main"]
 
@@ -71,7 +72,7 @@ def _parser() -> argparse.ArgumentParser:
     )
     command("clear", stored.clear, "remove everything that jitcache cached")
     command("export", stored.export, "write the cache to a bundle").add_argument("bundle", metavar="BUNDLE.zip")
-    command("import", stored.unpack, "add a bundle to the cache").add_argument("bundle", metavar="BUNDLE.zip")
+    command("import", stored.import_, "add a bundle to the cache").add_argument("bundle", metavar="BUNDLE.zip")
     return parser
 
 
@@ -90,6 +91,7 @@ def _joined(arguments: Sequence[str]) -> list[str]:
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
+    """Run the command with these `arguments`, by default the process's, and return its exit status."""
     args = _parser().parse_args(
         _joined(sys.argv[1:] if arguments is None else arguments), argparse.Namespace(json=False, cache_dir=None)
     )

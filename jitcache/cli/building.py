@@ -1,4 +1,4 @@
-"""`build` and `warm`."""
+"""The commands `build` and `warm`."""
 
 from __future__ import annotations
 
@@ -8,14 +8,14 @@ from argparse import Namespace
 from pathlib import Path
 from typing import Any
 
-from .. import gpu, recording
-from ..artifact import Artifact
-from ..batch import BuildManyError, build_many
-from ..errors import UsageError
-from ..intake import TARGETS
-from ..toolchain import arch as archs
-from ..toolchain import options
-from .output import Report, Table, counted
+from jitcache.building import gpu, recording
+from jitcache.building.artifact import Artifact
+from jitcache.building.batch import BuildManyError, build_many
+from jitcache.building.options import TARGETS
+from jitcache.cli.output import Report, Table, counted
+from jitcache.errors import UsageError
+from jitcache.toolchain import arch as archs
+from jitcache.toolchain import options
 
 
 def _archs(args: Namespace) -> tuple[str, ...]:
@@ -57,7 +57,7 @@ def _output_paths(args: Namespace, names: list[str], results: list[Artifact | No
     if len(results) == 1 and not (os.path.isdir(output) or output.endswith(os.sep)):
         return [output if results[0] else None]
     return [
-        a and os.path.join(output, f"{Path(name).stem}.{a.arch.replace(',', '-')}.{a.target}")
+        os.path.join(output, f"{Path(name).stem}.{a.arch.replace(',', '-')}.{a.target}") if a else None
         for name, a in zip(names, results, strict=True)
     ]
 

@@ -9,16 +9,22 @@ from argparse import Namespace
 from collections.abc import Callable, Iterator
 from typing import Any, Literal, NamedTuple
 
-from .. import __version__, config, gpu, intake, pipeline, scratch
-from ..cache import bundle, remote
-from ..cache.layers import layers_for
-from ..config import Settings
-from ..deadline import Deadline
-from ..errors import Error
-from ..toolchain import arch, discovery, nvcc_setup, nvjitlink, nvrtc_library, options
-from .output import Report, Table, size_text
+from jitcache import __version__
+from jitcache.building import gpu
+from jitcache.building.builds import run_job
+from jitcache.building.options import BuildOptions
+from jitcache.cache.storage import bundle, remote
+from jitcache.cache.storage.tiers import tiers_for
+from jitcache.cli.output import Report, Table, size_text
+from jitcache.core import config, scratch
+from jitcache.core.config import Settings
+from jitcache.core.deadline import Deadline
+from jitcache.errors import Error
+from jitcache.toolchain import arch, discovery, options
+from jitcache.toolchain.nvcc import installation
+from jitcache.toolchain.nvjitlink.linker import linker as find_nvjitlink
+from jitcache.toolchain.nvrtc.library import library as load_nvrtc
 
-_NO_DEVICE = 100
 _TRIAL = "#include <cuda_fp16.h>\n__global__ void trial(int* x) { *x = 42; }"
 
 
@@ -34,7 +40,7 @@ def _version(text: str) -> tuple[int, ...]:
     return tuple(int(part) for part in text.rpartition(" ")[2].split(".")[:2] if part.isdecimal())
 
 
-class _Examination:
+class _Checks:
     def __init__(self, settings: Settings, cache_dir: str | None) -> None:
         self._settings, self._cache_dir = settings, cache_dir
         self._compilers: dict[str, tuple[str, list[int]]] = {}
@@ -50,24 +56,24 @@ class _Examination:
         settings = self._settings
         try:
             path = discovery.require_nvcc(settings.nvcc, settings.environ)
-            version = nvcc_setup.short_version(nvcc_setup.version_text(path, settings.environ))
+            version = installation.short_version(installation.version_text(path, settings.environ))
         except Error as error:
             yield self._missing("nvcc", error)
             return
         how = "JITCACHE_NVCC" if settings.nvcc else (discovery.find_tool("nvcc", settings.environ) or ("", ""))[1]
-        self._compilers["nvcc"] = (version, nvcc_setup.supported_archs(path, settings.environ))
+        self._compilers["nvcc"] = (version, installation.supported_archs(path, settings.environ))
         yield Finding("nvcc", "ok", f"{version} at {path} (from {how}), toolkit {discovery.toolkit_of(path)}")
 
     def libraries(self) -> Iterator[Finding]:
         try:
-            library = nvrtc_library.library()
+            library = load_nvrtc()
             self._compilers["nvrtc"] = (library.name, library.archs)
             yield Finding(
                 "nvrtc", "ok", f"{library.name} at {library.path}, for sm_{library.archs[0]} to sm_{library.archs[-1]}"
             )
         except Error as error:
             yield self._missing("nvrtc", error)
-        linker = nvjitlink.linker()
+        linker = find_nvjitlink()
         if linker is None:
             yield Finding(
                 "linker",
@@ -86,14 +92,14 @@ class _Examination:
             yield Finding("linker", "ok", f"{linker.name} at {linker.path}")
 
     def devices(self) -> Iterator[Finding]:
-        from ..runtime.api import bindings_advice
-        from ..runtime.device import Device
+        from jitcache.runtime.cuda.api import bindings_advice, is_no_device
+        from jitcache.runtime.cuda.device import Device
 
         try:
             self._driver = gpu.driver_version()
             devices = [Device(index) for index in range(Device.count())]
         except Error as error:
-            absent = error.code == _NO_DEVICE or str(error).startswith("no NVIDIA driver")
+            absent = is_no_device(error) or str(error).startswith("no NVIDIA driver")
             yield Finding("driver", "note" if absent else "problem", "no GPU can be used", str(error))
             return
         yield Finding("driver", "ok", f"supports CUDA {self._driver}")
@@ -122,19 +128,17 @@ class _Examination:
                     yield Finding("arch", "note" if works else severity, detail, arch.unsupported(device, name, known))
 
     def trials(self) -> Iterator[Finding]:
-        settings = self._settings._replace(require_hit=False, record=None)
+        settings = Settings(self._settings.environ, require_hit=False, record=None)
         for backend, (_, known) in self._compilers.items():
             chosen = backend == settings.backend
             wanted = None if settings.arch or self._gpu_archs else (known or [75])[0]
             try:
-                request = intake.make_request(
-                    _TRIAL, None, None if chosen else (), False, wanted, None, None, "cubin", backend, None, None, (),
-                    settings, gpu.device_arch,
-                )  # fmt: skip
-                artifact = pipeline.obtain(request, False, Deadline(120), settings=settings)
+                flags = None if chosen else ()  # The default flags are meant for the chosen backend.
+                trial = BuildOptions(options=flags, arch=wanted, cache_dir=False, backend=backend, timeout=120)
+                artifact = run_job(trial.job(_TRIAL, settings), settings)
                 detail = f"built a {artifact.target} for {artifact.arch} in {artifact.seconds:.2f} s"
                 if self._gpu_archs:
-                    from ..modules import load
+                    from jitcache.modules.module import load
 
                     load(artifact)
                     detail += ", and loaded it"
@@ -144,16 +148,16 @@ class _Examination:
 
     def caches(self) -> Iterator[Finding]:
         settings = self._settings
-        layers = layers_for(self._cache_dir, settings)
-        if layers.local is None:
+        tiers = tiers_for(self._cache_dir, settings)
+        if tiers.local is None:
             yield Finding(
                 "cache", "note", "off", "Unset JITCACHE_DISABLE_CACHE, and set JITCACHE_CACHE_DIR if there is no home."
             )
         else:
             probe = "0" * 32
-            detail = f"{layers.local.folder}, up to {size_text(layers.local.max_size)}"
-            if layers.local.put("tools", probe, b"probe"):
-                scratch.remove(layers.local.path("tools", probe))
+            detail = f"{tiers.local.folder}, up to {size_text(tiers.local.max_size)}"
+            if tiers.local.put("tools", probe, b"probe"):
+                scratch.remove(tiers.local.path("tools", probe))
                 yield Finding("cache", "ok", detail)
             else:
                 yield Finding(
@@ -169,8 +173,8 @@ class _Examination:
                 yield Finding("read-only cache", "ok", path)
             except Error as error:
                 yield Finding("read-only cache", "problem", path, str(error))
-        if settings.remote and (server := layers.remote):
-            server.get("0" * 32)
+        if settings.remote and (server := tiers.remote):
+            server.get("0" * 32, Deadline())
             where = remote.redact(settings.remote)
             yield (
                 Finding("remote", "problem", where, f"Check JITCACHE_REMOTE: {server.problem}")
@@ -195,11 +199,11 @@ def _variables(environ: dict[str, str]) -> dict[str, str]:
 
 def run(args: Namespace) -> Report:
     settings = config.settings()
-    exam = _Examination(settings, args.cache_dir)
+    checks = _Checks(settings, args.cache_dir)
     findings = [Finding("jitcache", "ok", f"{__version__} on Python {sys.version.split()[0]}")]
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")  # The findings say the same.
-        for part in (exam.nvcc, exam.libraries, exam.devices, exam.mismatches, exam.trials, exam.caches):
+        for part in (checks.nvcc, checks.libraries, checks.devices, checks.mismatches, checks.trials, checks.caches):
             findings += part()
     variables = _variables(dict(settings.environ))
     fixes = [f"\n{f.subject}: {f.fix}" for f in findings if f.fix and f.status == "note"]

@@ -1,4 +1,4 @@
-"""The commands that look after the cache folder. They touch only jitcache's own files."""
+"""The commands that manage the cache folder. They touch only jitcache's own files."""
 
 from __future__ import annotations
 
@@ -11,47 +11,49 @@ from collections import Counter
 from collections.abc import Iterator
 from typing import Any
 
-from .. import config, log, scratch
-from ..artifact import Artifact
-from ..cache import bundle, entry, eviction, format, reasons
-from ..cache.disk import DiskStore
-from ..cache.eviction import Item
-from ..cache.layers import layers_for
-from ..errors import UsageError
-from .output import Report, Table, counted, size_text
+from jitcache.cache.manifest import reasons
+from jitcache.cache.storage import bundle, entry, eviction, format
+from jitcache.cache.storage.disk import DiskStore
+from jitcache.cache.storage.eviction import StoredRecord
+from jitcache.cache.storage.tiers import tiers_for
+from jitcache.cache.unpack import import_bundle
+from jitcache.cli.output import Report, Table, counted, size_text
+from jitcache.core import config, log, scratch
+from jitcache.core.binary import Binary
+from jitcache.errors import UsageError
 
 _SECONDS = {"s": 1, "m": 60, "h": 3600, "d": 86400, "w": 7 * 86400}
 
 
 def _store(args: Namespace) -> DiskStore:
-    store = layers_for(args.cache_dir, config.settings()._replace(disable_cache=False)).local
+    store = tiers_for(args.cache_dir, config.Settings(config.settings().environ, disable_cache=False)).local
     if store is None or not store.is_trusted():
         raise UsageError("there is no cache folder that can be used. Name one with --cache-dir or JITCACHE_CACHE_DIR.")
     return store
 
 
-def _content(store: DiskStore, item: Item) -> bytes | None:
-    """Unlike `get`, this neither counts as a use nor removes a damaged file."""
+def _content(store: DiskStore, item: StoredRecord) -> bytes | None:
+    """A record's content, or None if it is damaged. Unlike `get`, this changes nothing in the folder."""
     return format.unseal(item.kind, item.key, store.read(item.kind, item.key) or b"")
 
 
-def _entries(store: DiskStore, start: str = "") -> Iterator[tuple[Item, Artifact, dict[str, Any]]]:
+def _entries(store: DiskStore, start: str = "") -> Iterator[tuple[StoredRecord, Binary, dict[str, Any]]]:
     for item in sorted(eviction.scan(store.base), reverse=True):
         wanted = item.kind == "entries" and item.key.startswith(start)
-        if wanted and (content := _content(store, item)) and (artifact := entry.decode(item.key, content, "disk")):
-            yield item, artifact, entry.about(content)
+        if wanted and (content := _content(store, item)) and (binary := entry.decode(content)):
+            yield item, binary, entry.description(content)
 
 
-def _summary(item: Item, artifact: Artifact, about: dict[str, Any]) -> dict[str, Any]:
+def _summary(item: StoredRecord, binary: Binary, description: dict[str, Any]) -> dict[str, Any]:
     return {
         "key": item.key,
-        "source": about.get("name"),
-        "arch": artifact.arch,
-        "target": artifact.target,
-        "compiler": artifact.compiler,
+        "source": description.get("name"),
+        "arch": binary.arch,
+        "target": binary.target,
+        "compiler": binary.compiler,
         "bytes": item.size,
         "last_used": time.strftime("%Y-%m-%d %H:%M:%S", time.localtime(item.used)),
-        "kernels": list(artifact.kernels),
+        "kernels": list(binary.kernels),
     }
 
 
@@ -71,20 +73,22 @@ def details(args: Namespace) -> Report:
     if len(found) != 1:
         problem = f"{len(found)} keys start" if found else "no key starts"
         raise UsageError(f"{problem} with {args.key!r}. `jitcache list` shows the keys.")
-    _, artifact, about = found[0]
-    data = _summary(*found[0]) | {name: about.get(name, []) for name in ("options", "defines", "name_expressions")}
-    data["headers"] = [*about.get("headers", ()), *about.get("files", ())]
+    _, binary, description = found[0]
+    data = _summary(*found[0]) | {
+        name: description.get(name, []) for name in ("options", "defines", "name_expressions")
+    }
+    data["headers"] = [*description.get("headers", ()), *description.get("files", ())]
     facts = [
         (name.replace("_", " "), " ".join(v) if isinstance(v, list) else v)
         for name, v in data.items()
         if v and name != "kernels"
     ]
-    kernels = artifact.kernels.values()
+    kernels = binary.kernels.values()
     data["kernels"] = [
         k._asdict() | {"signature": k.signature, "params": [p._asdict() for p in k.params]} for k in kernels
     ]
     table = Table(("kernel", "registers", "shared", "spills"), [(k.signature, *k[3:]) for k in kernels])
-    return Report(data | {"log": artifact.log}, [Table((), facts), "", table, *filter(None, [artifact.log])])
+    return Report(data | {"log": binary.log}, [Table((), facts), "", table, *filter(None, [binary.log])])
 
 
 def stats(args: Namespace) -> Report:
@@ -119,7 +123,7 @@ def _remove(store: DiskStore, max_size: int, used_since: float) -> Report:
     return Report(
         {"removed": len(removed), "bytes": size},
         [f"removed {counted(len(removed), 'file')}, {size_text(size)}"],
-        [f"{counted(stuck, 'file')} in {store.folder} could not be removed"] * bool(stuck),
+        [f"{counted(stuck, 'file')} in {store.folder} could not be removed"] if stuck else [],
     )
 
 
@@ -151,15 +155,17 @@ def export(args: Namespace) -> Report:
     store = _store(args)
     count = bundle.export(store, args.bundle, secret)
     recent = (_content(store, item) for item in eviction.scan(store.base) if item.kind == "recent")
-    for name in filter(None, map(reasons.unfindable, filter(None, recent))):
-        log.warn(f"a machine with no compiler cannot get {name} from this bundle, because {reasons.UNFINDABLE}")
+    for name in filter(None, map(reasons.name_if_no_manifest, filter(None, recent))):
+        log.warn(f"a machine with no compiler cannot get {name} from this bundle, because {reasons.NEEDS_COMPILER}")
     data = {"bundle": args.bundle, "entries": count, "bytes": os.path.getsize(args.bundle), "signed": bool(secret)}
-    return Report(data, [f"wrote {counted(count, 'binary', 'binaries')} to {args.bundle}{', signed' * bool(secret)}"])
+    return Report(
+        data, [f"wrote {counted(count, 'binary', 'binaries')} to {args.bundle}{', signed' if secret else ''}"]
+    )
 
 
-def unpack(args: Namespace) -> Report:
+def import_(args: Namespace) -> Report:
     store = _store(args)
-    count = bundle.unpack(args.bundle, store, config.settings().secret)
+    count = import_bundle(args.bundle, store, config.settings().secret)
     return Report(
         {"bundle": args.bundle, "entries": count}, [f"added {counted(count, 'binary', 'binaries')} to {store.folder}"]
     )

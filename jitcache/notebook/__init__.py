@@ -1,9 +1,13 @@
-"""Jupyter and IPython. Importing this package imports neither."""
+"""Jupyter and IPython. The layers below know nothing of them: this package takes part through `core.hooks`."""
 
 from __future__ import annotations
 
-import sys
+import contextlib
 from typing import Any
+
+from jitcache.core import hooks
+from jitcache.errors import Error
+from jitcache.notebook.shell import kernel_shell, running_shell
 
 __all__ = ["attach", "kernel_shell", "load_extension", "running_shell", "wait_for_kernels"]
 
@@ -11,31 +15,42 @@ __all__ = ["attach", "kernel_shell", "load_extension", "running_shell", "wait_fo
 wait_for_kernels = True
 
 
-def running_shell() -> Any:
-    """The IPython shell that runs this program, or None."""
-    find = getattr(sys.modules.get("IPython"), "get_ipython", None)
-    return find() if find else None
-
-
-def kernel_shell() -> Any:
-    """The shell of the Jupyter kernel that this process is, or None. A kernel's workers are not kernels."""
-    shell, multiprocessing = running_shell(), sys.modules.get("multiprocessing")
-    if getattr(shell, "kernel", None) is None or (multiprocessing and multiprocessing.parent_process()):
-        return None
-    return shell
-
-
 def attach() -> None:
     """In a Jupyter kernel, make `printf` on the GPU show in the cell from now on. Elsewhere, do nothing."""
     if shell := kernel_shell():
-        from . import printing
+        from jitcache.notebook import printing
 
-        printing.attach(shell)
+        printing.attach(shell, lambda: wait_for_kernels)
 
 
 def load_extension(shell: Any) -> None:
-    """Add the `%%cuda` magic."""
-    from .magic import CellMagic
+    """Add the `%%cuda` magic to the IPython shell `shell`."""
+    from jitcache.notebook.magic import CellMagic
 
+    install_hooks()
     CellMagic(shell).register()
     attach()
+
+
+def install_hooks() -> None:
+    """Show builds, batches, errors and `printf` as IPython and Jupyter do best. Each part is imported on first use."""
+    hooks.while_compiling, hooks.progress_bar, hooks.module_created = _while_compiling, _progress_bar, attach
+    Error._render_traceback_ = _render_traceback  # type: ignore[attr-defined]
+
+
+def _while_compiling(name: str) -> contextlib.AbstractContextManager[object]:
+    from jitcache.notebook import activity
+
+    return activity.elapsed_time(name)
+
+
+def _progress_bar(total: int) -> hooks.ProgressBar | None:
+    from jitcache.notebook import activity
+
+    return activity.progress_bar(total) if kernel_shell() else None
+
+
+def _render_traceback(error: Error) -> list[str]:
+    from jitcache.notebook import tracebacks
+
+    return tracebacks.render(error)

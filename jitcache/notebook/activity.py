@@ -1,4 +1,4 @@
-"""A line under the cell that counts the seconds of a slow build, and goes when the build ends."""
+"""What a cell shows while it builds: the seconds that a slow build has taken, or the progress of a batch."""
 
 from __future__ import annotations
 
@@ -7,18 +7,18 @@ import contextvars
 import os
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
-from . import kernel_shell
+from jitcache.notebook.shell import kernel_shell
 
 _TICK = 1.0
 _showing = threading.Lock()
 
 
 @contextlib.contextmanager
-def working(name: str) -> Iterator[None]:
-    """Show that `name` is being built, once that takes over a second. Silent but for a kernel's main thread."""
+def elapsed_time(name: str) -> Iterator[None]:
+    """Show that `name` is being built, once that takes over a second. Only a kernel's main thread shows this."""
     shell = kernel_shell()
     if shell is None or threading.current_thread() is not threading.main_thread() or _showing.locked():
         yield
@@ -39,11 +39,24 @@ def working(name: str) -> Iterator[None]:
 
 
 def _count(shell: Any, name: str, done: threading.Event) -> None:
-    begun, shown = time.monotonic(), False
+    started, shown = time.monotonic(), False
     line = {"display_id": f"jitcache-{os.urandom(8).hex()}"}
     while not done.wait(_TICK):
-        text = f"Compiling {name}… {time.monotonic() - begun:.0f} s. Interrupt the kernel to stop."
+        text = f"Compiling {name}… {time.monotonic() - started:.0f} s. Interrupt the kernel to stop."
         shell.display_pub.publish({"text/plain": text}, transient=line, update=shown)
         shown = True
     if shown:
         shell.display_pub.publish({"text/plain": "", "text/html": ""}, transient=line, update=True)
+
+
+@contextlib.contextmanager
+def progress_bar(total: int) -> Iterator[Callable[[int], None]]:
+    """Show a bar for `total` builds, and give a function that takes the number that are done."""
+    from IPython.display import display
+
+    def output(done: int) -> dict[str, str]:
+        label = f"{done} of {total} built"
+        return {"text/plain": label, "text/html": f'<progress value="{done}" max="{total}"></progress> {label}'}
+
+    handle = display(output(0), raw=True, display_id=True)  # type: ignore[no-untyped-call, unused-ignore]
+    yield lambda done: handle.update(output(done), raw=True)

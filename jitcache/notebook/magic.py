@@ -1,7 +1,8 @@
-"""`%%cuda`."""
+"""The `%%cuda` cell magic."""
 
 from __future__ import annotations
 
+import builtins
 import itertools
 import keyword
 import re
@@ -11,16 +12,16 @@ import warnings
 import weakref
 from typing import Any, NoReturn
 
-from .. import config, gpu, intake
-from ..artifact import Artifact
-from ..errors import CompileError, CompilerWarning, Error, UsageError
-from ..modules import SourceModule
-from ..request import SOURCE_NAME
-from ..runtime.function import Function
-from ..runtime.module import Module
-from . import names, tracebacks
+from jitcache.building import arguments, gpu
+from jitcache.building.artifact import Artifact, result_of
+from jitcache.core import config
+from jitcache.core.request import SOURCE_NAME
+from jitcache.errors import CompileError, CompilerWarning, Error, UsageError
+from jitcache.modules.module import Function, Module
+from jitcache.modules.source import SourceModule
+from jitcache.notebook import names, tracebacks
+from jitcache.runtime.cuda.module import ModuleLoader, is_for_another_gpu
 
-_FOR_ANOTHER_GPU = 209
 _FILE = re.escape(SOURCE_NAME)
 # With line information, the compiler is given a lasting copy of the source, in a folder named by its digest.
 _COPY = re.compile(rf'(?<![^\s"])/[^\n"]*?/[0-9a-f]{{32}}/{_FILE}')
@@ -39,17 +40,18 @@ _ADVICE = {
 class CellModule(SourceModule):
     """A cell's module. Where it cannot run, it is still built, and its kernels raise when they are called."""
 
-    def _adopt(self, artifact: Artifact) -> None:
+    def _load(self, artifact: Artifact) -> tuple[Artifact, ModuleLoader]:
+        not_loaded = artifact, ModuleLoader(result_of(artifact).binary)
         try:
             gpu.device_arch()
         except Error:
-            Module.__init__(self, artifact)
-            return
+            return not_loaded
         try:
-            super()._adopt(artifact)
+            return super()._load(artifact)
         except Error as refusal:
-            if refusal.code != _FOR_ANOTHER_GPU:
-                raise
+            if is_for_another_gpu(refusal):
+                return not_loaded
+            raise
 
     def get_function(self, name: str, check: bool = True) -> Function:
         try:
@@ -59,7 +61,7 @@ class CellModule(SourceModule):
             raise
 
 
-def _refuse(problem: str) -> NoReturn:
+def _usage_error(problem: str) -> NoReturn:
     raise UsageError(f"%%cuda: {problem}. %%cuda? lists the options.")
 
 
@@ -68,7 +70,7 @@ def _parse(line: str) -> tuple[str | None, dict[str, Any]]:
     try:
         words = iter(shlex.split(line))
     except ValueError as problem:
-        _refuse(f"its line cannot be split into words ({problem})")
+        _usage_error(f"its line cannot be split into words ({problem})")
     build: dict[str, Any] = {"include_dirs": [], "defines": {}, "name_expressions": []}
     flags = []
     for word in words:
@@ -79,7 +81,7 @@ def _parse(line: str) -> tuple[str | None, dict[str, Any]]:
             continue
         option, value = match[1], match[2] or next(words, "")
         if not value or value.startswith("-"):
-            _refuse(f"{option} needs a value after it")
+            _usage_error(f"{option} needs a value after it")
         if option == "-I":
             build["include_dirs"].append(value)
         elif option == "--name-expression":
@@ -90,20 +92,22 @@ def _parse(line: str) -> tuple[str | None, dict[str, Any]]:
         else:
             build[option[2:]] = value
     if flags and not flags[0].startswith("-"):
-        _refuse(f"{flags[0]!r} is not an option. To name the module, write --name {flags[0]}")
+        _usage_error(f"{flags[0]!r} is not an option. To name the module, write --name {flags[0]}")
     name = build.pop("name", None)
     if name and (not name.isidentifier() or keyword.iskeyword(name)):
-        _refuse(f"--name needs a Python name, and {name!r} is not one")
-    return name, {**build, "options": [*intake.default_options(config.settings()), *flags]}
+        _usage_error(f"--name needs a Python name, and {name!r} is not one")
+    return name, {**build, "options": [*arguments.default_options(config.settings()), *flags]}
 
 
 def _by_cell_line(log: str) -> str:
+    """A compiler's messages, with the source's locations written as `line N`."""
     log = _COPY.sub(SOURCE_NAME, log)
     log = _LOCATION.sub(lambda match: f"{match[1] or ''}line {match[2] or match[3]}", log)
     return re.sub(rf'(?m)^(\d+ [a-z ]*errors? detected) in the compilation of "{_FILE}"', r"\1", log)
 
 
 def _reword(error: Error) -> None:
+    """Change an error's message to speak of the cell and of the magic's options."""
     message = error.msg if isinstance(error, CompileError) else str(error)
     for theirs, ours in _ADVICE.items():
         message = re.sub(rf"(?<![\w/]){re.escape(theirs)}(?!\w)", ours, message)
@@ -114,6 +118,8 @@ def _reword(error: Error) -> None:
 
 
 class CellMagic:
+    """The magic of one shell. It remembers which names each cell bound."""
+
     def __init__(self, shell: Any) -> None:
         self._shell = shell
         self._cell: Any = None
@@ -141,12 +147,12 @@ class CellMagic:
         All else goes to the compiler. `{expression}` on this line is replaced by its Python value.
         A template is bound too, and takes its arguments in brackets: scale["float"].
         """
-        name, arguments = _parse(line)
+        name, options = _parse(line)
         source = "\n" * self._lines_above() + cell
         try:
             with warnings.catch_warnings():
                 warnings.simplefilter("ignore", CompilerWarning)  # The cell shows them itself, every time.
-                module = CellModule(source, **arguments)
+                module = CellModule(source, **options)
         except Error as error:
             _reword(error)
             raise
@@ -155,15 +161,21 @@ class CellMagic:
         values: dict[str, object] = {**names.bindings(module, cell)}
         if name:
             if name in values:
-                _refuse(f"--name {name} would hide the kernel of that name, so choose another")
+                _usage_error(f"--name {name} would hide the kernel of that name, so choose another")
             values[name] = module
         self._bind(module, values)
+        for hidden in filter(vars(builtins).__contains__, values):
+            print(
+                f"warning: {hidden} now hides Python's builtin {hidden}. Choose another name, or run `del {hidden}` "
+                f"to get the builtin back.",
+                file=sys.stderr,
+            )
         if module.artifact.log:
             print(tracebacks.coloured(_by_cell_line(module.artifact.log)), file=sys.stderr)
         # Were the module returned, IPython's `Out` would keep it loaded.
         self._shell.display_pub.publish(*self._shell.display_formatter.format(module))
         for value in values.values():
-            if isinstance(value, names.Family):
+            if isinstance(value, names.KernelFamily):
                 print(value)
 
     def _lines_above(self) -> int:
@@ -179,7 +191,9 @@ class CellMagic:
             if earlier := reference():
                 for name in bound:
                     value = namespace.get(name)
-                    if value is earlier or (isinstance(value, Function | names.Family) and value.module is earlier):
+                    if value is earlier or (
+                        isinstance(value, Function | names.KernelFamily) and value.module is earlier
+                    ):
                         del namespace[name]
         if cell_id:
             self._bound[cell_id] = (weakref.ref(module), list(values))

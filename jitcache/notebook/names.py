@@ -5,21 +5,18 @@ from __future__ import annotations
 import keyword
 import re
 from collections.abc import Iterator, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from ..errors import ArgumentError
-from ..signature import Kernel
-from ..toolchain.cxx import directives
-from ..toolchain.cxx.declarations import declarations
-from ..toolchain.cxx.lexer import Source
-from ..toolchain.text import clean
-
-if TYPE_CHECKING:
-    from ..runtime.function import Function
-    from ..runtime.module import Module
+from jitcache.core.signature import Kernel
+from jitcache.errors import ArgumentError
+from jitcache.modules.module import Function, Module
+from jitcache.toolchain.cxx import directives
+from jitcache.toolchain.cxx.declarations import declarations
+from jitcache.toolchain.cxx.lexer import Source
+from jitcache.toolchain.cxx.text import clean
 
 
-class Family:
+class KernelFamily:
     """A template or a set of overloads. Index it to choose a kernel: `scale["float"]`, `fill["int", 256]`.
 
     `plain` are the kernels of this name that are not templates. If there is just one, a call launches it.
@@ -33,7 +30,7 @@ class Family:
         self._chosen: dict[str, Function] = {}
 
     def __getitem__(self, arguments: Any) -> Function:
-        spelled = ", ".join(map(self._spell, arguments if isinstance(arguments, tuple) else (arguments,)))
+        spelled = ", ".join(map(self._cxx_text, arguments if isinstance(arguments, tuple) else (arguments,)))
         if spelled not in self._chosen:
             name = f"{self._name}({spelled})"
             if self._template and not (self._overloads and self.module.artifact.kernels.matches(name)):
@@ -41,7 +38,7 @@ class Family:
             self._chosen[spelled] = self.module.get_function(name)
         return self._chosen[spelled]
 
-    def _spell(self, argument: object) -> str:
+    def _cxx_text(self, argument: object) -> str:
         if isinstance(argument, bool):
             return str(argument).lower()
         if isinstance(argument, str) or (hasattr(argument, "__index__") and not isinstance(argument, type)):
@@ -88,7 +85,7 @@ def _templates(source: str) -> Iterator[str]:
                 yield kernel.name
 
 
-def bindings(module: Module, source: str) -> dict[str, Function | Family]:
+def bindings(module: Module, source: str) -> dict[str, Function | KernelFamily]:
     """`ns::k` is `k`, or `ns_k` where another kernel is a `k` too. A Python keyword gains an underscore."""
     plain: dict[str, list[Kernel]] = {}
     templates = []
@@ -104,11 +101,11 @@ def bindings(module: Module, source: str) -> dict[str, Function | Family]:
     templates += [name for name in written if _unqualified(name) not in renamed]
     full = list(dict.fromkeys([*plain, *templates]))
     short = list(map(_unqualified, full))
-    found: dict[str, Function | Family] = {}
+    found: dict[str, Function | KernelFamily] = {}
     for word, name in zip(short, full, strict=True):
         bound, kernels = _identifier(word if short.count(word) == 1 else name), plain.get(name, [])
         if name in templates or len(kernels) > 1:
-            found[bound] = Family(module, name, bound, name in templates, kernels)
+            found[bound] = KernelFamily(module, name, bound, name in templates, kernels)
         else:
             found[bound] = module.get_function(kernels[0].symbol)
     return found

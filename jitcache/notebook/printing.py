@@ -1,6 +1,6 @@
 """A kernel's `printf`, in the cell that launched it.
 
-The text passes three stations, and can be left behind in each: the GPU's buffer, until the host waits for the GPU;
+The text passes through three buffers, and can be held up in each: the GPU's buffer, until the host waits for the GPU;
 C's `stdout` buffer; and file descriptor 1. ipykernel forwards that descriptor only in some set-ups, and offers no
 way to wait until it has done so, so we forward it ourselves.
 """
@@ -17,10 +17,11 @@ import os
 import select
 import sys
 import threading
+from collections.abc import Callable
 from typing import Any
 
-from .. import notebook
-from ..errors import Error
+from jitcache.errors import Error
+from jitcache.runtime.cuda.context import synchronize_if_used
 
 _PIPE_BYTES = 1 << 20
 _attaching = threading.Lock()
@@ -74,16 +75,16 @@ class _Relay:
 
 
 def _wait_for_gpu() -> Error | None:
-    context = sys.modules.get("jitcache.runtime.context")
+    """Wait for the current context if it has been used, and return the error of a kernel that failed."""
     try:
-        if context and notebook.wait_for_kernels:
-            context.synchronize_if_used()
+        synchronize_if_used()
     except Error as failure:
         return failure
     return None
 
 
-def attach(shell: Any) -> None:
+def attach(shell: Any, should_wait: Callable[[], bool]) -> None:
+    """End each cell of `shell` by showing what the GPU printed, after waiting for it if `should_wait` says so."""
     global _attached
     with _attaching:
         if _attached:
@@ -96,7 +97,7 @@ def attach(shell: Any) -> None:
     libc = ctypes.CDLL(None)
 
     def finish_cell() -> None:
-        failure = _wait_for_gpu()
+        failure = _wait_for_gpu() if should_wait() else None
         libc.fflush(ctypes.c_void_p.in_dll(libc, "stdout"))
         if relay:
             relay.drain()

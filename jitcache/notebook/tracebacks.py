@@ -13,8 +13,8 @@ from pygments.formatters import TerminalFormatter
 from pygments.lexers import get_lexer_by_name
 from pygments.token import Keyword, Number, String, Token
 
-from ..errors import CompileError
-from . import running_shell
+from jitcache.errors import CompileError
+from jitcache.notebook.shell import running_shell
 
 # Bold red would be too dark to read in Jupyter's dark theme. The marker is black on yellow.
 _BOLD, _RED, _MARKER, _RESET = "\x1b[1m", "\x1b[31m", "\x1b[30;43m", "\x1b[0m"
@@ -28,8 +28,8 @@ _CARET = re.compile(r"( +\| )([ ~]*\^[ ~]*)")
 _MESSAGE = re.compile(r"(\S.*?: )((?:fatal |catastrophic )?error|warning)\b(.*)")
 
 
-def _harmless(text: str) -> str:
-    """Control characters as their pictures, so that a source cannot recolour or rub out what is shown."""
+def _printable(text: str) -> str:
+    """Replace control characters by their symbols, so that a source cannot recolour or erase what is shown."""
     return _CONTROL.sub(lambda match: chr(0x2400 + ord(match[0])) if match[0] < " " else "\ufffd", text)
 
 
@@ -45,7 +45,7 @@ def _code(line: str, column: int | None) -> str:
 
 def coloured(log: str) -> str:
     """A compiler's output, with its messages, source lines and carets picked out."""
-    plain, lines = _harmless(log).strip("\n").split("\n"), []
+    plain, lines = _printable(log).strip("\n").split("\n"), []
     for line, following in zip(plain, [*plain[1:], ""], strict=True):
         if match := _EXCERPT.fullmatch(line):
             caret = _CARET.fullmatch(following)
@@ -60,31 +60,32 @@ def coloured(log: str) -> str:
 
 def _users_frames(whole: TracebackType | None) -> TracebackType | None:
     """The traceback without jitcache, IPython, and the call that IPython makes of a cell magic."""
-    entries = []
+    links = []
     while whole:
-        entries.append(whole)
+        links.append(whole)
         whole = whole.tb_next
     kept, callee = None, ""
-    for entry in reversed(entries):
-        frame = entry.tb_frame
+    for link in reversed(links):
+        frame = link.tb_frame
         package = str(frame.f_globals.get("__name__")).partition(".")[0]
         machinery = package in ("jitcache", "IPython", "ipykernel") or (package == "contextlib" and not kept)
         if not machinery and callee != "run_cell_magic":
-            kept = TracebackType(kept, frame, entry.tb_lasti, entry.tb_lineno)
+            kept = TracebackType(kept, frame, link.tb_lasti, link.tb_lineno)
         callee = frame.f_code.co_name
     return kept
 
 
 def render(error: BaseException) -> list[str]:
+    """The lines that IPython shows in place of a full traceback."""
     shell, frames = running_shell(), _users_frames(error.__traceback__)
     lines: list[str] = []
     if shell and frames:
         # The blank exception has no chain of causes to show, and its message, which comes last, is dropped.
         lines += shell.InteractiveTB.structured_traceback(type(error), Exception(), frames, tb_offset=0)[:-1]
     headline, _, log = str(error).partition("\n")
-    lines.append(f"{_RED}{type(error).__name__}{_RESET}: {_harmless(headline)}")
+    lines.append(f"{_RED}{type(error).__name__}{_RESET}: {_printable(headline)}")
     if log and isinstance(error, CompileError):
         lines.append("\n" + coloured(log))
     elif log:
-        lines.append(_harmless(log))
-    return [*lines, *(_harmless(str(note)) for note in getattr(error, "__notes__", ()))]
+        lines.append(_printable(log))
+    return [*lines, *(_printable(str(note)) for note in getattr(error, "__notes__", ()))]

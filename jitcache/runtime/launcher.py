@@ -5,10 +5,10 @@ from __future__ import annotations
 import threading
 from typing import TYPE_CHECKING, Any
 
-from ..signature import Kernel
+from jitcache.core.signature import Kernel
 
 if TYPE_CHECKING:
-    from .launch import Launch
+    from jitcache.runtime.launch.launch import Launch
 
 __all__ = ["COMPILED", "Launcher"]
 
@@ -27,7 +27,7 @@ class _Plain:
 
 
 try:
-    from ._fast import Launcher as _Base
+    from jitcache.runtime._fast import Launcher as _Base
 except ImportError:
     _Base = _Plain  # type: ignore[assignment,misc]
 
@@ -47,7 +47,7 @@ class Launcher(_Base):
         """Let the compiled path take later calls in this launch's context."""
         context = launch.context.id
         if COMPILED and self._ready[prepared] != context:
-            from .fastpath import plan
+            from jitcache.runtime.launch.fastpath import plan
 
             slots = plan(kernel.params, check)
             with _installing:

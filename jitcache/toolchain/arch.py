@@ -6,7 +6,7 @@ import functools
 import re
 from collections.abc import Callable, Iterable
 
-from ..errors import UsageError
+from jitcache.errors import UsageError
 
 _HOW = 'Write it as "sm_90", "sm_90a", "compute_80", 90, "9.0", "9.0+PTX", (9, 0) or "native", or list several.'
 

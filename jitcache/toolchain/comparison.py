@@ -6,8 +6,8 @@ import re
 from collections import Counter
 from collections.abc import Callable, Iterator
 
-from .cxx.linkage import Linkage
-from .demangle import demangle, split_function
+from jitcache.toolchain.binary.demangle import demangle, split_function
+from jitcache.toolchain.cxx.linkage import Linkage
 
 _NOT_CODE = re.compile(
     r"//.*|\.visible\b|^\s*\.(?:loc|file|version|target|address_size)\s.*|^\s*\.section\s+\.debug\w+\s*\{[^}]*\}",

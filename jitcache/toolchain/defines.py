@@ -14,11 +14,11 @@ import re
 from collections.abc import Callable, Iterable, Iterator
 from typing import NamedTuple
 
-from .. import scratch
-from .cxx import directives, lexer
-from .cxx.lexer import Source
-from .options import is_early
-from .text import as_included
+from jitcache.core import scratch
+from jitcache.toolchain.cxx import directives, lexer
+from jitcache.toolchain.cxx.lexer import Source
+from jitcache.toolchain.cxx.text import as_included
+from jitcache.toolchain.options import is_early
 
 Defines = list[tuple[str, str]]
 

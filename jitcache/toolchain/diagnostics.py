@@ -7,10 +7,11 @@ import os
 import re
 from collections.abc import Mapping, Sequence
 
-from .. import scratch
-from ..errors import CompileError
-from ..request import SOURCE_NAME, Request, Workshop
-from .text import clean, encode, readable, wide_encoding
+from jitcache.core import scratch
+from jitcache.core.request import SOURCE_NAME, Request
+from jitcache.errors import CompileError
+from jitcache.toolchain.backend import BuildContext
+from jitcache.toolchain.cxx.text import clean, encode, readable, wide_encoding
 
 # The front end's message, then the line as it saw it, then a caret.
 _EXCERPT = re.compile(
@@ -115,12 +116,12 @@ def compile_error(
     return CompileError(what + _hint(stderr, request), command, stdout, stderr, readable(encode(request.source)), name)
 
 
-def keep_for_debuggers(request: Request, shop: Workshop) -> tuple[str, dict[str, str], list[str]]:
+def keep_for_debuggers(request: Request, context: BuildContext) -> tuple[str, dict[str, str], list[str]]:
     """Give the texts that have no file a lasting one. Returns the source's path, the headers', and the copies made."""
     copies = {os.path.join("include", name): encode(text) for name, text in request.headers}
     if not (request.path and os.path.isfile(request.path)) or '"' in request.path:  # PTX cannot quote a quote.
         copies[SOURCE_NAME] = encode(request.source)
-    home = shop.persist(copies) if copies else ""
+    home = context.persist(copies) if copies else ""
     source = os.path.join(home, SOURCE_NAME) if SOURCE_NAME in copies else request.filename
     headers = {name: os.path.join(home, "include", name) for name, _ in request.headers}
     return source, headers, [os.path.join(home, name) for name in copies]

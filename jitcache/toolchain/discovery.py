@@ -8,9 +8,9 @@ import re
 import sys
 from collections.abc import Iterator, Mapping
 
-from ..config import settings
-from ..errors import ToolchainError
-from ..request import Inputs
+from jitcache.core.config import settings
+from jitcache.core.dependencies import Dependencies
+from jitcache.errors import ToolchainError
 
 _HOMES = ("CUDA_HOME", "CUDA_PATH", "CUDA_ROOT")
 _USUAL = ("/usr/local/cuda", "/opt/cuda", "/usr/lib/nvidia-cuda-toolkit")
@@ -129,7 +129,9 @@ def locate(question: str, nvcc: str | None, environ: Mapping[str, str]) -> str |
         return pycuda_headers()
     if question in _WHEEL_LIBRARIES:
         return _library_hint(question)
-    _, name, before = question.split(":", 2)
+    if not question.startswith("which:"):  # From the manifest of a later release.
+        return None
+    name, _, before = question.removeprefix("which:").partition(":")
     path = environ.get("PATH", os.defpath)
     return which(name, before + os.pathsep + path if before else path)
 
@@ -181,7 +183,7 @@ def pycuda_headers() -> str | None:
     return next((folder for folder in folders if os.path.isfile(os.path.join(folder, "pycuda-complex.hpp"))), None)
 
 
-def pycuda_lookups(inputs: Inputs, answer: str | None) -> list[tuple[str, str | None]]:
+def pycuda_lookups(inputs: Dependencies, answer: str | None) -> list[tuple[str, str | None]]:
     """Where PyCUDA was, for a build that looked for one of its headers. Other builds are spared the question."""
     places = (*inputs.files, *inputs.absent, *inputs.system_files, *inputs.system_absent)
     return [("pycuda", answer)] if any("pycuda-" in os.path.basename(place.path) for place in places) else []

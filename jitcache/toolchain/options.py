@@ -7,8 +7,8 @@ import re
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import NamedTuple
 
-from ..errors import UsageError
-from ..request import Request
+from jitcache.core.request import Request
+from jitcache.errors import UsageError
 
 #: Variables that add flags to nvcc or its tools.
 FLAG_VARIABLES = (

@@ -13,10 +13,10 @@ import time
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from .. import log, scratch
-from ..deadline import POLL, Deadline
-from ..errors import ToolchainError
-from .text import readable
+from jitcache.core import log, scratch
+from jitcache.core.deadline import POLL, Deadline
+from jitcache.errors import ToolchainError
+from jitcache.toolchain.cxx.text import readable
 
 # Tools have no use for these, and `nvcc --dryrun` or a wrapper script could print them.
 _PRIVATE = ("JITCACHE_SECRET", "JITCACHE_REMOTE")

@@ -6,11 +6,11 @@ import os
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
-from .. import scratch
-from ..request import Inputs, Place, Roots
-from .cxx import directives
-from .cxx.lexer import Source
-from .text import as_included, clean, encode
+from jitcache.core import scratch
+from jitcache.core.dependencies import Dependencies, RootedPath, Roots
+from jitcache.toolchain.cxx import directives
+from jitcache.toolchain.cxx.lexer import Source
+from jitcache.toolchain.cxx.text import as_included, clean, encode
 
 
 class Doubt(Exception):
@@ -20,7 +20,7 @@ class Doubt(Exception):
 class Spot(NamedTuple):
     """A folder or a file, and whether it is the toolkit's or the host compiler's."""
 
-    place: Place
+    place: RootedPath
     system: bool
 
     def parent(self) -> Spot:
@@ -54,7 +54,7 @@ def may_embed(data: bytes) -> bool:
     return b"embed" in _spliced(data) and embeds(lexed(data))
 
 
-def under_roots(system_files: Iterable[Place], roots: Roots) -> list[str]:
+def under_roots(system_files: Iterable[RootedPath], roots: Roots) -> list[str]:
     """A folder that the user names can hold their headers among the toolkit's. These are checked on every build."""
     folders = tuple(folder + "/" for name, folder in roots.items() if name != "source")
     return [place.path for place in system_files if place.path.startswith(folders) and "/cccl/" not in place.path]
@@ -73,7 +73,7 @@ class Search:
         self.shadows: list[Spot] = []
         self.looked: dict[Spot, bool] = {}
         self._answers: dict[tuple[str, bool], Spot | None] = {}
-        self._probed: set[Place] = set()
+        self._probed: set[RootedPath] = set()
         #: What the user's own code asks `__has_include` about.
         self.probe_names: list[str] = []
 
@@ -139,12 +139,12 @@ class Search:
             _system_probes[identity] = list(filter(None, names))
         return _system_probes[identity]
 
-    def inputs(self, temporary: str) -> Inputs:
+    def inputs(self, temporary: str) -> Dependencies:
         """What was found and not found, outside the build's `temporary` folder."""
 
-        places: dict[tuple[bool, bool], list[Place]] = {(s, e): [] for s in (False, True) for e in (False, True)}
+        places: dict[tuple[bool, bool], list[RootedPath]] = {(s, e): [] for s in (False, True) for e in (False, True)}
         for (place, system), exists in self.looked.items():
             if system or not place.path.startswith(temporary):
                 places[system, exists].append(place)
         absent, files, system_absent, system_files = map(tuple, places.values())
-        return Inputs(files, absent, system_files, system_absent, tuple(p for p in absent if p in self._probed))
+        return Dependencies(files, absent, system_files, system_absent, tuple(p for p in absent if p in self._probed))

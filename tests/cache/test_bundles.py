@@ -6,8 +6,9 @@ import pytest
 from support import ARCH, HIDE_NVCC, NVCC, STORE, build_elsewhere, cli, files_in, script, wrapper, write
 
 from jitcache import UsageError, build
-from jitcache.cache import bundle
-from jitcache.cache.disk import DiskStore
+from jitcache.cache.storage import bundle
+from jitcache.cache.storage.disk import DiskStore
+from jitcache.cache.unpack import import_bundle
 
 SOURCE = '#include <assert.h>\n#include <cuda_fp16.h>\n#include "v.h"\n__device__ void f(int a) { assert(a); }' + STORE
 
@@ -131,7 +132,7 @@ DAMAGE = {
 def test_a_bad_bundle_is_refused_and_changes_nothing(cause, made, tmp_path):
     rewritten(made[0] / "plain.zip", tmp_path / "bad.zip", DAMAGE[cause])
     with pytest.raises(UsageError, match=cause):
-        bundle.unpack(str(tmp_path / "bad.zip"), DiskStore(str(tmp_path / "cache"), max_size=1 << 30), None)
+        import_bundle(str(tmp_path / "bad.zip"), DiskStore(str(tmp_path / "cache"), max_size=1 << 30), None)
     assert list(tmp_path.iterdir()) == [tmp_path / "bad.zip"]
 
 

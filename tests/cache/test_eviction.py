@@ -6,8 +6,8 @@ import pytest
 from support import ARCH, build_elsewhere, files_in, store, write
 
 from jitcache import CacheWarning, build
-from jitcache.cache import eviction, format
-from jitcache.cache.disk import DiskStore
+from jitcache.cache.storage import eviction, format
+from jitcache.cache.storage.disk import DiskStore
 
 
 def key(number):

@@ -30,17 +30,18 @@ from support import (
 )  # fmt: skip
 
 from jitcache import CacheWarning, CompileError, CompileTimeoutError, build
-from jitcache.cache import eviction, format, locks, manifest
-from jitcache.cache.disk import SUBFOLDER, DiskStore
-from jitcache.config import default_cache_dir
-from jitcache.job import memo
+from jitcache.cache import memory
+from jitcache.cache.manifest import system_headers
+from jitcache.cache.storage import eviction, format, locks
+from jitcache.cache.storage.disk import SUBFOLDER, DiskStore
+from jitcache.core.config import default_cache_dir
 
 # Root may write anywhere, so children that test permissions import everything and then become nobody.
 AS_NOBODY = """
-import os, jitcache, pkgutil, importlib, jitcache.threads, json, pathlib, tempfile, shlex, difflib, platformdirs
+import os, jitcache, pkgutil, importlib, jitcache.core.threads, json, pathlib, tempfile, shlex, difflib, platformdirs
 for package in ("toolchain", "cache"):
-    for module in pkgutil.iter_modules([jitcache.__path__[0] + "/" + package]):
-        importlib.import_module(f"jitcache.{package}.{module.name}")
+    for module in pkgutil.walk_packages([jitcache.__path__[0] + "/" + package], f"jitcache.{package}."):
+        importlib.import_module(module.name)
 jitcache.build, jitcache.Error
 if os.geteuid() == 0:
     os.setuid(54321)
@@ -55,8 +56,8 @@ def project(tmp_path, monkeypatch, cache):
 
 
 def as_new_process():
-    memo.clear()
-    manifest._checked_headers.clear()
+    memory.results.clear()
+    system_headers.verified.clear()
 
 
 DAMAGE = {
@@ -257,7 +258,7 @@ def test_a_compiler_that_misbehaves_is_an_error_and_is_not_cached(fault, message
 KILLER = """
 import os, random, signal, sys, time, warnings
 from jitcache import build
-from jitcache.job import memo
+from jitcache.cache import memory
 from support import store
 warnings.simplefilter("error")
 def one(value):
@@ -270,7 +271,7 @@ def spawn():
         return pid
     try:
         while True:
-            memo.clear()
+            memory.results.clear()
             one(random.randrange(24))
     finally:
         import traceback; traceback.print_exc(); os._exit(1)

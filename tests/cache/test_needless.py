@@ -27,8 +27,7 @@ from support import (
 )  # fmt: skip
 
 from jitcache import CacheMissError, build
-from jitcache.cache import memo as memo_module
-from jitcache.job import memo
+from jitcache.cache import memory
 
 
 @pytest.fixture(autouse=True)
@@ -160,12 +159,12 @@ def test_require_hit(monkeypatch):
     assert (caught.value.reason, compiles(started)) == ("header p/inc/v.h changed", 0)
 
 
-def test_the_memo_is_bounded(monkeypatch):
-    monkeypatch.setattr(memo_module, "MAX_ITEMS", 3)
-    memo.clear()
+def test_the_in_memory_cache_is_bounded(monkeypatch):
+    monkeypatch.setattr(memory.results, "max_items", 3)
+    memory.results.clear()
     for value in range(5):
         build(store(value), arch=ARCH, backend="nvrtc")
-    assert len(memo) == 3
+    assert len(memory.results) == 3
     assert [build(store(value), arch=ARCH, backend="nvrtc").origin for value in (4, 0)] == ["memory", "disk"]
 
 

@@ -12,8 +12,8 @@ from hypothesis.stateful import RuleBasedStateMachine, invariant, rule, run_stat
 from support import ARCH, code, fresh, write
 
 from jitcache import build
-from jitcache.cache import digests, manifest
-from jitcache.job import memo
+from jitcache.cache import memory
+from jitcache.cache.manifest import digests, system_headers
 
 FOLDERS = st.sampled_from(["src", "one", "two", "link", "base"])
 HEADERS = st.sampled_from(["a.h", "sub/b.h", "maybe.h"])
@@ -91,8 +91,8 @@ class Project(RuleBasedStateMachine):
 
     @rule()
     def forget_as_a_new_process_would(self):
-        memo.clear()
-        manifest._checked_headers.clear()
+        memory.results.clear()
+        system_headers.verified.clear()
 
     @invariant()
     def equals_an_uncached_build(self):

@@ -12,7 +12,7 @@ import threading
 import pytest
 from support import build_elsewhere, cli, finish_build, python, start_build, store, wait_until, wrapper
 
-from jitcache.cache import remote
+from jitcache.cache.storage import remote
 
 PASSWORD = "pa55w0rd"
 
@@ -150,7 +150,7 @@ def test_of_many_ranks_one_compiles(redis_server, tmp_path):
 def test_the_lease_of_a_killed_rank_runs_out(redis_server, tmp_path):
     variables, client, _ = redis_server
     nvcc = wrapper(tmp_path / "nvcc", on_compile=f"mkdir {tmp_path}/once 2>&- && {{ kill -9 $PPID; exit; }}")
-    short = "import jitcache.cache.servers as servers; servers.LEASE = 2\n"
+    short = "import jitcache.cache.storage.servers as servers; servers.LEASE = 2\n"
     with start_build(store(1), nvcc=nvcc, cache_dir=tmp_path / "a", env=variables, prefix=short) as doomed:
         assert doomed.wait() == -signal.SIGKILL
     assert 0 < client.pttl(*client.keys("*lease*")) <= 2000
@@ -159,7 +159,7 @@ def test_the_lease_of_a_killed_rank_runs_out(redis_server, tmp_path):
 
 THREE_BUILDS = """
 import warnings, jitcache
-from jitcache.cache import remote
+from jitcache.cache.storage import remote
 failures, real = [], remote._within
 def watched(seconds, action):
     try:
@@ -271,8 +271,8 @@ def test_a_build_that_is_short_of_time_does_not_turn_the_remote_off(redis_server
     key = machine("a", variables).key
     program = f"""if True:
         import redis
-        from jitcache.cache.remote import connect
-        from jitcache.deadline import Deadline
+        from jitcache.cache.storage.remote import connect
+        from jitcache.core.deadline import Deadline
         remote = connect({variables["JITCACHE_REMOTE"]!r}, False, None)
         redis.Redis.from_url({variables["JITCACHE_REMOTE"]!r}).client_pause(600)
         print(remote.get({key!r}, Deadline(0.001)), bool(remote.get({key!r}, Deadline())))"""

@@ -5,7 +5,7 @@ import shutil
 import pytest
 from support import HIDE_NVCC, ROOT, build_elsewhere, cli, code
 
-from jitcache import recording
+from jitcache.building import recording
 
 SAMPLES = ROOT / "tests/samples/v1"
 

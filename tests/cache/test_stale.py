@@ -13,9 +13,10 @@ import pytest
 from support import ARCH, NVCC, STORE, build_elsewhere, code, fresh, processes, script, store, wrapper, write
 
 from jitcache import CompilerWarning, build, link
-from jitcache.cache import digests
-from jitcache.job import Job
-from jitcache.toolchain import binaries, discovery
+from jitcache.building.lookup import Lookup
+from jitcache.cache.manifest import digests
+from jitcache.toolchain import discovery
+from jitcache.toolchain.binary import binaries
 
 INCLUDE = '#include "v.h"' + STORE
 
@@ -277,7 +278,7 @@ def test_a_symlink_is_repointed_to_a_twin_folder_during_the_build(tmp_path):
 
 
 def test_a_header_changes_while_nvrtc_reads_it(monkeypatch):
-    from jitcache.toolchain.nvrtc_library import Call
+    from jitcache.toolchain.nvrtc.library import Call
 
     define("inc/v.h", 1)
     watcher, real = Watcher(INCLUDE, include_dirs=["inc"], backend="nvrtc"), Call.run
@@ -415,15 +416,15 @@ def test_the_program_behind_a_scripted_ptxas_changes(tmp_path, toolkit_copy):
 
 
 def test_nvrtcs_builtins_are_in_its_key(monkeypatch):
-    before, real = build(store(1), arch=ARCH, backend="nvrtc"), Job._workshop
+    before, real = build(store(1), arch=ARCH, backend="nvrtc"), Lookup._context
 
     @contextlib.contextmanager
     def with_other_builtins(self, keep):
-        with real(self, keep) as shop:
-            yield shop._replace(digest=lambda path: "other" if "nvrtc-builtins" in path else shop.digest(path))
+        with real(self, keep) as context:
+            yield context._replace(digest=lambda path: "other" if "nvrtc-builtins" in path else context.digest(path))
 
     assert build(store(1), arch=ARCH, backend="nvrtc", cache_dir="second").key == before.key
-    monkeypatch.setattr(Job, "_workshop", with_other_builtins)
+    monkeypatch.setattr(Lookup, "_context", with_other_builtins)
     assert build(store(1), arch=ARCH, backend="nvrtc", cache_dir="third").key != before.key
 
 

@@ -3,15 +3,15 @@
 import pytest
 from support import HIDE_NVCC, STORE, build_elsewhere, code, store
 
-from jitcache.cache import format, manifest
-from jitcache.cache.disk import DiskStore
+from jitcache.cache.storage import format
+from jitcache.cache.storage.disk import DiskStore
 
 
 def age_manifests(cache, key=None):
     """Make the variants like those of 0.1.0, which has no revision, and optionally point them at another entry."""
     disk = DiskStore(str(cache), max_size=1 << 30)
     for path in cache.glob("*/manifests/*/*"):
-        variants = manifest.parse(disk.get("manifests", path.name))
+        variants = format.parse(disk.get("manifests", path.name))
         for variant in variants:
             del variant["revision"]
             variant["key"] = key or variant["key"]

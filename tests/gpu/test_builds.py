@@ -10,7 +10,7 @@ from support import HIDE_NVCC, NVCC, ROOT, SAXPY, cli, environment, python, stor
 
 import jitcache
 from jitcache import DynamicModule, In, InOut, Out, SourceModule, build, driver, link, load
-from jitcache.gpu import device_arch
+from jitcache.building.gpu import device_arch
 
 pytestmark = pytest.mark.gpu
 backends = pytest.mark.parametrize("backend", ["nvcc", "nvrtc"])
@@ -133,7 +133,7 @@ def test_a_static_library_links(tmp_path):
 
 
 def test_the_driver_links_where_nvjitlink_is_missing(monkeypatch):
-    monkeypatch.setattr("jitcache.toolchain.nvjitlink.linker", lambda: None)
+    monkeypatch.setattr("jitcache.toolchain.nvjitlink.linker.linker", lambda: None)
     parts = [build(CALLER, options="-rdc=true"), build(CALLEE, options="-rdc=true", target="ptx")]
     linked = link(parts, options=["-O3"], cache_dir=False)
     assert "driver" in linked.compiler and stored(load(linked)) == 77
@@ -142,14 +142,17 @@ def test_the_driver_links_where_nvjitlink_is_missing(monkeypatch):
 
 
 def test_the_driver_rejects_a_cached_image_and_it_is_rebuilt(cache):
-    from jitcache.cache.layers import layers_for
-    from jitcache.config import settings
-    from jitcache.deadline import Deadline
-    from jitcache.job import memo
+    from jitcache.building.artifact import result_of
+    from jitcache.cache import memory
+    from jitcache.cache.storage.tiers import tiers_for
+    from jitcache.core.config import settings
+    from jitcache.core.deadline import Deadline
 
     good = build(store(3))
-    layers_for(None, settings()).store(good._replace(image=build(store(4), arch="sm_75").image), {}, Deadline())
-    memo.clear()
+    tiers_for(None, settings()).store(
+        good.key, result_of(good._replace(image=build(store(4), arch="sm_75").image)).binary, {}, Deadline()
+    )
+    memory.results.clear()
     module = SourceModule(store(3))
     assert (stored(module), module.artifact.miss_reason) == (3, "the driver rejected the cached binary")
 

@@ -12,7 +12,7 @@ import pytest
 
 import jitcache
 from jitcache import ArgumentError, driver, gpuarray
-from jitcache.runtime.context import synchronize_if_used
+from jitcache.runtime.cuda.context import synchronize_if_used
 from jitcache.runtime.launcher import COMPILED
 
 pytestmark = pytest.mark.gpu

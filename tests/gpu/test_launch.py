@@ -313,7 +313,7 @@ def test_images_that_the_driver_refuses():
 
 
 def test_the_drivers_linker():
-    from jitcache.runtime.linker import link_with_driver
+    from jitcache.runtime.cuda.linker import link_with_driver
 
     arch = "sm_{}{}".format(*driver.Context.get_device().compute_capability())
     caller = "__device__ int twice(int);\n__global__ void call(int *x) { *x = twice(*x); }"

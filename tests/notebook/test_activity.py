@@ -2,7 +2,7 @@ import os
 import threading
 from pathlib import Path
 
-from jitcache.notebook.activity import working
+from jitcache.notebook.activity import elapsed_time
 
 
 def test_a_slow_build_shows_itself_and_stops_on_an_interrupt(kernel):
@@ -37,11 +37,11 @@ def test_a_slow_build_shows_itself_and_stops_on_an_interrupt(kernel):
 def test_quick_builds_and_worker_threads_are_silent(kernel):
     cell = kernel.run(
         """import threading, time
-from jitcache.notebook.activity import working
+from jitcache.notebook.activity import elapsed_time
 def slow():
-    with working("k"):
+    with elapsed_time("k"):
         time.sleep(1.2)
-with working("k"):
+with elapsed_time("k"):
     pass
 worker = threading.Thread(target=slow); worker.start(); worker.join()"""
     )
@@ -52,5 +52,5 @@ def test_outside_a_kernel_nothing_is_started():
     import ipykernel  # noqa: F401
 
     before = threading.active_count()
-    with working("k"):
+    with elapsed_time("k"):
         assert threading.active_count() == before

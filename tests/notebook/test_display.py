@@ -4,9 +4,9 @@ import sys
 import pytest
 
 import jitcache
-from jitcache import display
-from jitcache.listings import Listing
-from jitcache.signature import Kernel, Kernels, Param
+from jitcache.building import display
+from jitcache.building.listings import Listing
+from jitcache.core.signature import Kernel, Kernels, Param
 from jitcache.toolchain import discovery
 
 SOURCE = "__global__ void add(float *x) { x[threadIdx.x] += __CUDA_ARCH__; }"

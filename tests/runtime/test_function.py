@@ -12,8 +12,8 @@ from standin.kernels import BothPaths, address, module
 
 import jitcache
 from jitcache import ArgumentError, LaunchError, driver, gpuarray
+from jitcache.core.signature import Kernel, Param
 from jitcache.runtime.launcher import COMPILED
-from jitcache.signature import Kernel, Param
 
 
 @standin.isolated

@@ -17,9 +17,9 @@ from standin.kernels import BothPaths, module
 
 import jitcache
 from jitcache import LogicError, Module, ToolchainError, driver, gpuarray
-from jitcache.runtime import context
-from jitcache.runtime.linker import link_with_driver
-from jitcache.signature import Kernels
+from jitcache.core.signature import Kernels
+from jitcache.runtime.cuda import context
+from jitcache.runtime.cuda.linker import link_with_driver
 
 
 def kinds(*wanted):
@@ -28,10 +28,10 @@ def kinds(*wanted):
 
 def test_importing_starts_nothing():
     result = standin.run(
-        "import sys, jitcache.runtime.module, jitcache.runtime.function\n"
+        "import sys, jitcache.modules.module\n"
         "assert not [name for name in sys.modules if name.startswith(('numpy', 'cuda.'))]\n"
-        "import jitcache.driver, jitcache.gpuarray, jitcache.tools, jitcache.runtime.launch\n"
-        "jitcache.runtime.context.synchronize_if_used()"
+        "import jitcache.driver, jitcache.gpuarray, jitcache.tools, jitcache.runtime.launch.launch\n"
+        "jitcache.runtime.cuda.context.synchronize_if_used()"
     )
     assert (result.returncode, result.stderr, result.calls) == (0, "", [])
 
@@ -87,7 +87,7 @@ def test_each_context_has_its_own_handles():
         assert kinds("free", "destroy_context") == ["destroy_context"]
     assert len(set(seen)) == 13
     assert nothing()["context"] == seen[0]
-    assert len(module()._loaded) <= 2
+    assert len(module()._loader._loaded) <= 2
 
 
 @standin.isolated

@@ -16,7 +16,8 @@ from standin.libraries import Tensor, interface, ndarray, streams
 
 import jitcache
 from jitcache import ArgumentError, In, Module, driver, gpuarray
-from jitcache.runtime import dlpack, lifetimes
+from jitcache.runtime.cuda import lifetimes
+from jitcache.runtime.interop import dlpack
 from jitcache.runtime.launcher import COMPILED
 
 

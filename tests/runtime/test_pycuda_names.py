@@ -12,8 +12,9 @@ import standin
 from standin.kernels import module
 
 import jitcache
-from jitcache import ArgumentError, LogicError, UsageError, config, driver, gpuarray, tools
-from jitcache.runtime import dlpack
+from jitcache import ArgumentError, LogicError, UsageError, driver, gpuarray, tools
+from jitcache.core import config
+from jitcache.runtime.interop import dlpack
 
 
 @standin.isolated

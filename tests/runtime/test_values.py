@@ -18,7 +18,7 @@ from standin.libraries import Tensor, ndarray
 
 import jitcache
 from jitcache import ArgumentError, driver, gpuarray
-from jitcache.signature import Kernel, Param
+from jitcache.core.signature import Kernel, Param
 
 
 class Mixed(ctypes.Structure):

@@ -8,7 +8,7 @@ from types import SimpleNamespace
 import numpy as np
 
 from jitcache import driver
-from jitcache.runtime import dlpack
+from jitcache.runtime.interop import dlpack
 
 #: Each library's current stream.
 streams = SimpleNamespace(torch=0, cupy=0, torch_started=True)

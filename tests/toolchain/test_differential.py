@@ -11,7 +11,7 @@ import pytest
 from support import ARCH, fresh, fresh_nvrtc, machine_code, write
 
 from jitcache import build
-from jitcache.toolchain import describe
+from jitcache.toolchain.binary import describe
 
 pytestmark = pytest.mark.filterwarnings("ignore::jitcache.CompilerWarning")
 

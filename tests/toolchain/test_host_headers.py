@@ -6,7 +6,7 @@ import pytest
 from support import ARCH, STORE, code, fresh, fresh_nvrtc, store, write
 
 from jitcache import CompileError, build
-from jitcache.toolchain import host_headers
+from jitcache.toolchain.nvrtc import host_headers
 
 pytestmark = pytest.mark.filterwarnings("error")
 

@@ -5,8 +5,9 @@ import pytest
 from support import ARCH, NVCC, ROOT, write
 
 from jitcache import LinkError, ToolchainError, UsageError, build, link
-from jitcache.job import memo
-from jitcache.toolchain import binaries, discovery
+from jitcache.cache import memory
+from jitcache.toolchain import discovery
+from jitcache.toolchain.binary import binaries
 
 CALLER = "struct P { int a, b; }; __device__ float twice(float); __global__ void k(float *x, P p) { *x = twice(*x); }"
 CALLEE = "#include <cuda_fp16.h>\n__device__ float twice(float x) { return 2 * x; }"
@@ -43,7 +44,7 @@ def test_links_are_cached_by_content(cache, tmp_path):
     caller, path = part(CALLER), write(tmp_path / "f.ptx", part(CALLEE, target="ptx").image)
     first = link([caller, path])
     assert (first.origin, link([caller, path.read_bytes()]).origin) == ("compiled", "memory")
-    memo.clear()
+    memory.results.clear()
     assert link([caller, path])[:4] == first[:4] and link([caller, path]).kernels == first.kernels
     assert link([caller, path], options="-O0").miss_reason == "options differ: +-O0"
     write(path, part(CALLEE.replace("2 *", "3 *"), target="ptx").image)
@@ -81,8 +82,8 @@ def test_with_neither_nvjitlink_nor_a_driver(monkeypatch):
     def no_driver():
         raise ToolchainError("no driver")
 
-    monkeypatch.setattr("jitcache.toolchain.nvjitlink.linker", lambda: None)
-    monkeypatch.setattr("jitcache.gpu.driver_version", no_driver)
+    monkeypatch.setattr("jitcache.toolchain.nvjitlink.linker.linker", lambda: None)
+    monkeypatch.setattr("jitcache.building.gpu.driver_version", no_driver)
     with pytest.raises(ToolchainError, match=r"needs nvJitLink or a GPU driver.*cuda13"):
         link([part(CALLER)], cache_dir=False)
 

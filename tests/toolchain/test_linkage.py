@@ -6,7 +6,7 @@ from support import ARCH, code, compiles, fresh, machine_code, processes, store,
 
 import jitcache
 from jitcache import build, link
-from jitcache.toolchain import binaries
+from jitcache.toolchain.binary import binaries
 from jitcache.toolchain.comparison import cxx_names
 
 pytestmark = pytest.mark.filterwarnings("ignore::jitcache.CompilerWarning")

@@ -24,7 +24,8 @@ from support import (
 
 import jitcache
 from jitcache import CompileError, CompilerWarning, ToolchainError, UsageError, build, compiler
-from jitcache.toolchain import binaries, discovery
+from jitcache.toolchain import discovery
+from jitcache.toolchain.binary import binaries
 
 backends = pytest.mark.parametrize("backend", ["nvcc", "nvrtc"])
 
@@ -291,7 +292,7 @@ def test_pycudas_lower_level_calls(monkeypatch, cache):
 
 
 def test_pycudas_debugging_switch(monkeypatch, cache, capsys):
-    monkeypatch.setattr("jitcache.config.debugging", True)
+    monkeypatch.setattr("jitcache.core.config.debugging", True)
     assert b".debug_info" in jitcache.compile(SAXPY, arch=ARCH) and os.listdir(cache) == []
     shutil.rmtree(capsys.readouterr().err.split()[-1])
 

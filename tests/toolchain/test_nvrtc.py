@@ -21,8 +21,8 @@ from support import (
 )
 
 from jitcache import CompileError, CompileTimeoutError, UsageError, build
-from jitcache.toolchain import host_headers, nvrtc_library
-from jitcache.toolchain.nvrtc_library import Call
+from jitcache.toolchain.nvrtc import host_headers, library
+from jitcache.toolchain.nvrtc.library import Call
 
 CUB = """#include <cub/block/block_reduce.cuh>
 #include "v.h"
@@ -57,8 +57,8 @@ def test_it_needs_no_nvcc_and_one_call(logs):
 
 
 def test_its_version_and_archs():
-    library = nvrtc_library.library()
-    assert library.version >= (12, 0) and 90 in library.archs and nvrtc(SAXPY).compiler == library.name
+    found = library.library()
+    assert found.version >= (12, 0) and 90 in found.archs and nvrtc(SAXPY).compiler == found.name
 
 
 @pytest.mark.filterwarnings("error")
@@ -124,7 +124,7 @@ def test_precompiled_headers_are_used_and_hide_no_edit(logs, tmp_path, cache):
 def test_the_pch_heap_grows_and_the_folder_is_cleaned_up(tmp_path):
     program = f"""if True:
         import os, jitcache
-        from jitcache.toolchain.nvrtc_library import library
+        from jitcache.toolchain.nvrtc.library import library
         api = library().api
         api.nvrtcSetPCHHeapSize(1 << 20)
         jitcache.build({CUB!r}, arch=90, backend="nvrtc", cache_dir=False, headers={{"v.h": "#define V 1"}})

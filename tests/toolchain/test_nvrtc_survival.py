@@ -8,7 +8,7 @@ from support import environment, python
 
 START = """
 import os, signal, sys, threading, time, jitcache
-from jitcache.toolchain import nvrtc_library
+from jitcache.toolchain.nvrtc import library as nvrtc_library
 signal.signal(signal.SIGINT, signal.default_int_handler)
 SLOW = "".join(f"__global__ void k{n}(float *x) {{ *x = powf(sinf(*x), x[1]); }}\\n" for n in range(60))
 def build(source):
@@ -48,7 +48,7 @@ except KeyboardInterrupt:
 def test_an_interrupt_at_any_step_of_starting_and_waiting():
     program = f"""{START}
 from jitcache import threads
-from jitcache.deadline import Deadline
+from jitcache.core.deadline import Deadline
 call, interrupted = nvrtc_library.Call("__global__ void k() {{}}", "k.cu", {{}}, [], [], "ptx"), 0
 nvrtc_library.library()
 for step in range(60):

@@ -4,7 +4,7 @@ import pytest
 from support import ARCH, SAXPY, compiles, fresh, processes, write
 
 from jitcache import CompileError, LogicError, build
-from jitcache.toolchain import binaries, describe
+from jitcache.toolchain.binary import binaries, describe
 
 pytestmark = pytest.mark.filterwarnings("ignore::jitcache.CompilerWarning")
 backends = pytest.mark.parametrize("backend", ["nvcc", "nvrtc"])

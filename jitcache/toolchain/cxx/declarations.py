@@ -9,7 +9,7 @@ import re
 from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
-from . import lexer
+from jitcache.toolchain.cxx import lexer
 
 _STRUCTURE = re.compile(r"[{};]")
 _BRACE = re.compile(r"[{}]")

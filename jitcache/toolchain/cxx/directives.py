@@ -6,8 +6,8 @@ import re
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from . import lexer
-from .lexer import Directive, Source
+from jitcache.toolchain.cxx import lexer
+from jitcache.toolchain.cxx.lexer import Directive, Source
 
 _INCLUDES = ("include", "include_next", "import")
 _OPENERS = ("if", "ifdef", "ifndef")

@@ -12,7 +12,7 @@ import re
 from collections.abc import Iterable
 from typing import NamedTuple
 
-from ..text import edited
+from jitcache.toolchain.cxx.text import edited
 
 _LETTER = r"\w$\x80-\U0010ffff"
 # After `R"`: the R is a whole prefix, or follows an encoding prefix. After a closing quote it would be a suffix.

@@ -12,10 +12,10 @@ from collections.abc import Callable, Iterable, Sequence
 from itertools import takewhile
 from typing import Literal
 
-from . import lexer
-from .declarations import Declaration, Function, declarations
-from .directives import macro_bodies
-from .lexer import Source
+from jitcache.toolchain.cxx import lexer
+from jitcache.toolchain.cxx.declarations import Declaration, Function, declarations
+from jitcache.toolchain.cxx.directives import macro_bodies
+from jitcache.toolchain.cxx.lexer import Source
 
 #: "wrapped" is all inside the wrapper. "isolated" is too, but namespaces keep C++ linkage for all but their kernels.
 Linkage = Literal["wrapped", "isolated", "bare"]

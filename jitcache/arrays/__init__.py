@@ -1,0 +1,1 @@
+"""`GPUArray`, the array type of PyCUDA."""

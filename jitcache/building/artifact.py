@@ -1,0 +1,197 @@
+"""`Artifact`: a build's plain result, with the listings and displays that users see on top."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Iterator, Mapping
+from typing import TYPE_CHECKING, Any
+
+from jitcache.building.arguments import CacheDir
+from jitcache.building.options import Job
+from jitcache.core.attributes import raises_attribute_errors
+from jitcache.core.binary import Binary, BuildResult, Origin
+from jitcache.core.request import Request
+from jitcache.core.signature import Kernels
+
+if TYPE_CHECKING:
+    from jitcache.building.listings import Listing
+
+
+class Artifact:
+    """A binary and what is known of it, as `build` and `link` return it. The parameters are its attributes.
+
+    It cannot be changed, and can be pickled and hashed. Two artifacts are equal if they hold the same build, wherever
+    each came from. It also unpacks and indexes like a named tuple, and has `_fields`, `_asdict` and `_replace`.
+    """
+
+    _fields = __match_args__ = (
+        *("image", "key", "target", "arch", "kernels", "names", "log", "origin", "miss_reason", "seconds"),
+        *("compiler", "state", "recipe"),
+    )
+
+    def __init__(
+        self,
+        image: bytes,
+        key: str,
+        target: str,
+        arch: str,
+        kernels: Kernels,
+        names: Mapping[str, str],
+        log: str = "",
+        origin: Origin = "compiled",
+        miss_reason: str | None = None,
+        seconds: float = 0.0,
+        compiler: str = "",
+        state: tuple[str, ...] = (),
+        recipe: tuple[Request, CacheDir] | None = None,
+    ) -> None:
+        binary = Binary(image, target, arch, kernels, names, log, compiler, state)
+        self._result, self._seconds, self._recipe = BuildResult(binary, key, origin, miss_reason), seconds, recipe
+
+    @property
+    def image(self) -> bytes:
+        """The cubin, PTX, fatbin, LTO-IR or OptiX-IR."""
+        return self._result.binary.image
+
+    @property
+    def key(self) -> str:
+        """The result key: an md5, in hex."""
+        return self._result.key
+
+    @property
+    def target(self) -> str:
+        """The kind of image: `"cubin"`, `"ptx"`, `"fatbin"`, `"ltoir"` or `"optixir"`."""
+        return self._result.binary.target
+
+    @property
+    def arch(self) -> str:
+        """An arch such as `"sm_90"`, or a fatbin's archs joined by commas. Empty if a loaded file does not say."""
+        return self._result.binary.arch
+
+    @property
+    def kernels(self) -> Kernels:
+        """The kernels by C++ name. Empty if only the driver can read the image, as with a compressed fatbin's file."""
+        return self._result.binary.kernels
+
+    @property
+    def names(self) -> Mapping[str, str]:
+        """The symbol of each name expression, and of each device variable by its C++ name."""
+        return self._result.binary.names
+
+    @property
+    def log(self) -> str:
+        """What the compiler or the linker printed."""
+        return self._result.binary.log
+
+    @property
+    def origin(self) -> Origin:
+        """Where it came from: `"compiled"`, or the cache in `"memory"`, on `"disk"` or at the `"remote"`."""
+        return self._result.origin
+
+    @property
+    def miss_reason(self) -> str | None:
+        """Why it had to be compiled, or None on a hit."""
+        return self._result.miss_reason
+
+    @property
+    def seconds(self) -> float:
+        """How long the build or link took, whether it was a hit or a miss."""
+        return self._seconds
+
+    @property
+    def compiler(self) -> str:
+        """The tool that made it, as in `"nvcc 13.0.88"`. Empty for a binary that was loaded from bytes or a file."""
+        return self._result.binary.compiler
+
+    @property
+    def state(self) -> tuple[str, ...]:
+        """The device variables that the user's own files define and that can change."""
+        return self._result.binary.state
+
+    @property
+    def recipe(self) -> tuple[Request, CacheDir] | None:
+        """The request and the `cache_dir` that it was built with. None if it was linked or loaded."""
+        return self._recipe
+
+    @property
+    @raises_attribute_errors
+    def ptx(self) -> Listing:
+        """The PTX, as text. If the build's own PTX is no longer at hand, the source is built again to that stage.
+
+        Raises:
+            UsageError: There is no PTX to show, or the source would now give other code.
+        """
+        from jitcache.building import listings
+
+        return listings.ptx(self._result, self._recipe and Job(*self._recipe))
+
+    @property
+    @raises_attribute_errors
+    def sass(self) -> Listing:
+        """The machine code, as text from NVIDIA's disassembler.
+
+        Raises:
+            UsageError: The image holds no machine code.
+            ToolchainError: `nvdisasm` is not installed.
+        """
+        from jitcache.building import listings
+
+        return listings.sass(self._result.binary, self._recipe and Job(*self._recipe))
+
+    def _asdict(self) -> dict[str, Any]:
+        return {field: getattr(self, field) for field in self._fields}
+
+    def _replace(self, **changes: Any) -> Artifact:
+        if unknown := changes.keys() - self._fields:
+            raise ValueError(f"an Artifact has no field called {min(unknown)}")
+        return Artifact(**self._asdict() | changes)
+
+    __replace__ = _replace
+
+    def __iter__(self) -> Iterator[Any]:
+        return iter(self._asdict().values())
+
+    def __len__(self) -> int:
+        return len(self._fields)
+
+    def __getitem__(self, index: Any) -> Any:
+        return tuple(self)[index]
+
+    def __eq__(self, other: object) -> bool:
+        if not isinstance(other, Artifact):
+            return NotImplemented
+        mine, theirs = (each._result.binary._replace(ptx=b"") for each in (self, other))
+        return self.key == other.key and mine == theirs
+
+    def __hash__(self) -> int:
+        return hash(self.key)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Artifact, tuple(self)
+
+    def __repr__(self) -> str:
+        return f"<Artifact {self.target} {self.arch} {self.key[:8]} {self.origin}: {', '.join(self.kernels)}>"
+
+    def _repr_html_(self) -> str:
+        from jitcache.building import display
+
+        return display.html(self._result, self._seconds, list(self.kernels.values()))
+
+    def _repr_pretty_(self, printer: Any, cycle: bool) -> None:
+        from jitcache.building import display
+
+        printer.text(display.text(self._result, self._seconds, list(self.kernels.values())))
+
+
+def artifact_of(result: BuildResult, started: float | None = None, job: Job | None = None) -> Artifact:
+    """Wrap a result. `started` is the `time.perf_counter()` at which the work began, and `job` is what was built."""
+    artifact = Artifact.__new__(Artifact)
+    artifact._result = result
+    artifact._seconds = 0.0 if started is None else time.perf_counter() - started
+    artifact._recipe = job and (job.request, job.cache_dir)
+    return artifact
+
+
+def result_of(artifact: Artifact) -> BuildResult:
+    """The plain record inside an artifact, which is what the layers below take."""
+    return artifact._result

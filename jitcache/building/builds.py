@@ -1,0 +1,121 @@
+"""`build` and `compile`."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Iterable, Mapping
+
+from jitcache.building import pipeline
+from jitcache.building.arguments import Arch, CacheDir, Folders, Options, Source, StrPath
+from jitcache.building.artifact import Artifact, artifact_of
+from jitcache.building.options import BuildOptions, Job
+from jitcache.core import config, log
+from jitcache.core.config import Settings
+from jitcache.core.deadline import Deadline
+from jitcache.errors import CompilerWarning
+
+
+def build(
+    source: Source,
+    nvcc: StrPath = "nvcc",
+    options: Options = None,
+    keep: bool = False,
+    no_extern_c: bool = False,
+    arch: Arch = None,
+    code: Arch = None,
+    cache_dir: CacheDir = None,
+    include_dirs: Folders = None,
+    *,
+    target: str = "cubin",
+    backend: str | None = None,
+    defines: Mapping[str, object] | None = None,
+    headers: Mapping[str, str | bytes] | None = None,
+    name_expressions: Iterable[str] = (),
+    timeout: float | None = None,
+) -> Artifact:
+    """Compile CUDA C++, or fetch the result from the cache. No GPU is needed when the arch is given.
+
+    Args:
+        source: Code as `str` or `bytes`, or a `pathlib.Path` to read it from.
+        nvcc: The compiler. The default means `JITCACHE_NVCC`, and otherwise a search of the usual places.
+        options: The compiler's flags, as a list or one string. None means the default flags.
+        keep: Compile even on a cache hit, keep the intermediate files, and print their folder.
+        no_extern_c: Do not wrap the source in `extern "C"`.
+        arch: An arch such as `"sm_90"`, `90` or `"compute_80"`, or a list of them. The default is `JITCACHE_ARCH`,
+            and otherwise the current device's.
+        code: nvcc's `-code`, for a single `arch`.
+        cache_dir: The cache folder, None for the default one, or False for no cache of any kind.
+        include_dirs: Folders to search for headers.
+        target: `"cubin"`, `"ptx"`, `"fatbin"`, `"ltoir"` or `"optixir"`. The default becomes a fatbin for several
+            archs, and PTX for a virtual one.
+        backend: `"nvcc"` or `"nvrtc"`. The default is `JITCACHE_BACKEND`, and otherwise nvcc.
+        defines: Macros by name. A value of True or None is 1.
+        headers: The text of in-memory headers by name. They are searched before `include_dirs`.
+        name_expressions: Template kernels and variables to instantiate, such as `"saxpy<float>"`.
+        timeout: The seconds after which the build is stopped.
+
+    Returns:
+        The binary, with its kernels' signatures and where it came from.
+
+    Raises:
+        CompileError: The compiler refuses the source, or `timeout` passes (`CompileTimeoutError`).
+        ToolchainError: The source must be compiled, and the compiler is missing or does not know the arch.
+        CacheMissError: The source must be compiled while `JITCACHE_REQUIRE_HIT` is on.
+        ArgumentError, UsageError: An argument or a setting has a wrong type or value.
+
+    Warns:
+        CompilerWarning: The compiler printed something, now or when the cached binary was made.
+        CacheWarning: A cache cannot be used. The build goes on without it.
+    """
+    chosen = BuildOptions(
+        nvcc, options, keep, no_extern_c, arch, code, cache_dir, include_dirs, target, backend, defines, headers,
+        name_expressions, timeout,
+    )  # fmt: skip
+    return build_with(source, chosen)
+
+
+def compile(
+    source: Source,
+    nvcc: StrPath = "nvcc",
+    options: Options = None,
+    keep: bool = False,
+    no_extern_c: bool = False,
+    arch: Arch = None,
+    code: Arch = None,
+    cache_dir: CacheDir = None,
+    include_dirs: Folders = None,
+    target: str = "cubin",
+    *,
+    backend: str | None = None,
+    defines: Mapping[str, object] | None = None,
+    headers: Mapping[str, str | bytes] | None = None,
+    name_expressions: Iterable[str] = (),
+    timeout: float | None = None,
+) -> bytes:
+    """Like `build`, with the same parameters and errors, but return only the binary's bytes, as PyCUDA does."""
+    chosen = BuildOptions(
+        nvcc, options, keep, no_extern_c, arch, code, cache_dir, include_dirs, target, backend, defines, headers,
+        name_expressions, timeout,
+    )  # fmt: skip
+    return build_with(source, chosen).image
+
+
+def build_with(source: Source, options: BuildOptions) -> Artifact:
+    """`build`, for callers that have its arguments as a record."""
+    settings = config.settings()
+    return warn_about_log(run_job(options.job(source, settings), settings))
+
+
+def run_job(
+    job: Job, settings: Settings, deadline: Deadline | None = None, *, recompile: str | None = None
+) -> Artifact:
+    """`pipeline.run`, with its result as an artifact."""
+    started = time.perf_counter()
+    return artifact_of(pipeline.run(job, settings, deadline, recompile=recompile), started, job)
+
+
+def warn_about_log(artifact: Artifact) -> Artifact:
+    """Issue what the compiler printed as a warning, on a hit as on a miss, and return the artifact."""
+    if artifact.log:
+        log.warn(f"{artifact.compiler} said:\n{artifact.log.rstrip()}", CompilerWarning)
+    return artifact

@@ -1,0 +1,36 @@
+"""What a build may ask of the GPU. The runtime is imported only when it asks, which keeps it off the path of a hit."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Mapping, Sequence
+
+
+@functools.cache
+def _current_arch() -> Callable[[], tuple[int, int]]:
+    """Import once, since an import statement would add a microsecond to every hit."""
+    from jitcache.runtime.cuda.context import current_arch
+
+    return current_arch
+
+
+def device_arch() -> str:
+    """The current device's arch, as in `sm_90`."""
+    major, minor = _current_arch()()
+    return f"sm_{major}{minor}"
+
+
+def driver_version() -> str:
+    """The newest CUDA version that the driver supports, as in `13.0`."""
+    from jitcache.runtime.cuda import api, context
+
+    return api.version_text(context.driver_version())
+
+
+def link(parts: Sequence[tuple[str, bytes, str]], arch: str, options: Mapping[str, int]) -> tuple[bytes, str]:
+    """Link with the driver, and return the cubin and the log. `options` are by their names in `CUjit_option`."""
+    from jitcache.runtime.cuda import api
+    from jitcache.runtime.cuda.linker import link_with_driver
+
+    values = {int(api.bindings().CUjit_option[name]): value for name, value in options.items()}
+    return link_with_driver(parts, arch=arch, options=values, verbose=True)

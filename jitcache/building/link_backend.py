@@ -1,0 +1,148 @@
+"""Linking as a `Backend`. It is in this layer because it uses the driver's linker where nvJitLink is missing."""
+
+from __future__ import annotations
+
+import os
+import re
+from typing import TYPE_CHECKING, NamedTuple
+
+from jitcache.building import gpu
+from jitcache.core.binary import Binary
+from jitcache.core.dependencies import Dependencies, RootedPath
+from jitcache.core.signature import Kernels
+from jitcache.errors import Error, LinkError
+from jitcache.toolchain import discovery
+from jitcache.toolchain.backend import BuildContext, KeyMaterial
+from jitcache.toolchain.options import files_named
+
+if TYPE_CHECKING:
+    from jitcache.toolchain.nvjitlink.linker import Linker
+
+# cudadevrt brings dozens of kernels with such names.
+_RUNTIME_KERNEL = re.compile(r"mem(?:set|cpy)_3d_device<")
+#: The flags of nvJitLink that the driver's linker also has, with their names in `CUjit_option`.
+_DRIVER_OPTIONS = {
+    r"-maxrregcount=(\d+)": "CU_JIT_MAX_REGISTERS",
+    r"-O(\d)": "CU_JIT_OPTIMIZATION_LEVEL",
+    r"-g()": "CU_JIT_GENERATE_DEBUG_INFO",
+    r"-lineinfo()": "CU_JIT_GENERATE_LINE_INFO",
+}
+
+
+class LinkInput(NamedTuple):
+    #: As `binaries.kind_of` names it.
+    kind: str
+    data: bytes
+    #: What messages call it.
+    name: str
+    #: As `Binary.arch`.
+    arch: str
+    #: What its build learnt of it, if it was given as an artifact.
+    built: Binary | None
+
+
+class LinkRequest(NamedTuple):
+    inputs: list[LinkInput]
+    arch: str
+    flags: list[str]
+    #: A digest of the three fields above.
+    digest: str
+
+
+class LinkUnit(NamedTuple):
+    """A request, with the linker that will serve it."""
+
+    request: LinkRequest
+    context: BuildContext
+    #: None where the driver links.
+    nvjitlink: Linker | None
+    linker_name: str
+    linker_digest: str
+    #: The digest of each file that a flag names, by its path.
+    flag_files: dict[str, str]
+
+
+class LinkOutput(NamedTuple):
+    image: bytes
+    log: str
+
+
+class LinkBackend:
+    """The stages of a link. See `Backend` for what each does."""
+
+    def preprocess(self, request: LinkRequest, context: BuildContext) -> LinkUnit:
+        from jitcache.toolchain.nvjitlink.linker import linker
+
+        if nvjitlink := linker():
+            name, digest = nvjitlink.name, context.digest(nvjitlink.path) if nvjitlink.path else ""
+        else:
+            try:
+                name = digest = f"the linker of driver {gpu.driver_version()}"
+            except Error as problem:
+                raise discovery.NoCompilerError(
+                    f"linking needs nvJitLink or a GPU driver, and neither was found ({problem}). "
+                    f"To get nvJitLink, {discovery.INSTALL_HINT}."
+                ) from None
+        paths = files_named(flag for flag in request.flags if flag.startswith("-X"))
+        return LinkUnit(request, context, nvjitlink, name, digest, {path: context.digest(path) for path in paths})
+
+    def key(self, unit: LinkUnit) -> KeyMaterial:
+        fields = (unit.request.digest, unit.linker_name, unit.linker_digest, *unit.flag_files.values())
+        return KeyMaterial([field.encode() for field in fields], unit.linker_name)
+
+    def dependencies(self, unit: LinkUnit) -> Dependencies | None:
+        if not (unit.nvjitlink and unit.nvjitlink.path):
+            return None
+        return Dependencies(
+            files=tuple(RootedPath(None, path) for path in unit.flag_files),
+            tools=(unit.nvjitlink.path,),
+            lookups=(("libnvJitLink", discovery.locate("libnvJitLink", None, unit.context.environ)),),
+        )
+
+    def compile(self, unit: LinkUnit) -> LinkOutput:
+        from jitcache.toolchain.nvjitlink.linker import failure
+
+        request = unit.request
+        parts = [(part.kind, part.data, part.name) for part in request.inputs]
+        if unit.nvjitlink:
+            return LinkOutput(*unit.nvjitlink.link(parts, request.arch, request.flags, unit.context))
+        options = dict(map(_driver_option, request.flags))
+        try:
+            return LinkOutput(*gpu.link(parts, request.arch, options))
+        except LinkError as error:
+            raise failure("the driver could not link", error.log or error.msg) from None
+
+    def read_signatures(self, unit: LinkUnit, output: LinkOutput) -> Binary:
+        from jitcache.toolchain.binary import describe
+
+        request = unit.request
+        built = [part.built for part in request.inputs if part.built]
+        known = {kernel.symbol: kernel for binary in built for kernel in binary.kernels.values()}
+        linked = describe.ready(output.image, known)
+        users_kernels = (kernel for kernel in linked.kernels.values() if not _RUNTIME_KERNEL.match(kernel.name))
+        kernels = describe.with_resources(users_kernels, output.log)
+        kept = {kernel.symbol for kernel in kernels}
+        lost = ", ".join(kernel.name for symbol, kernel in known.items() if symbol not in kept)
+        if lost and not any(flag.startswith("-kernels-used") for flag in request.flags):
+            fix = f'Build its source for {request.arch} with options="-rdc=true".'
+            raise LinkError(f"the linker left out {lost}. {fix}", output.log)
+        names = {name: symbol for binary in (linked, *built) for name, symbol in binary.names.items()}
+        return linked._replace(
+            arch=request.arch,
+            kernels=Kernels(kernels, names),
+            names=names,
+            log=output.log,
+            compiler=unit.linker_name,
+            state=tuple(dict.fromkeys(name for binary in built for name in binary.state)),
+        )
+
+    def matches_key(self, unit: LinkUnit, output: LinkOutput) -> bool:
+        files = unit.flag_files.items()
+        return all(os.path.isfile(path) and unit.context.digest(path) == digest for path, digest in files)
+
+
+def _driver_option(flag: str) -> tuple[str, int]:
+    for pattern, option in _DRIVER_OPTIONS.items():
+        if match := re.fullmatch(pattern, flag):
+            return option, int(match[1] or 1)
+    raise LinkError(f"{flag} needs nvJitLink, which was not found. To get it, {discovery.INSTALL_HINT}.")

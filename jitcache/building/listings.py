@@ -1,0 +1,88 @@
+"""The PTX and SASS listings of a binary. `job` is what it was built from, or None if it was linked or loaded."""
+
+from __future__ import annotations
+
+import re
+
+from jitcache.building import pipeline
+from jitcache.building.options import Job
+from jitcache.cache.storage.tiers import tiers_for
+from jitcache.core import config
+from jitcache.core.binary import Binary, BuildResult
+from jitcache.core.request import Request
+from jitcache.errors import CompileError, UsageError
+from jitcache.toolchain import options
+from jitcache.toolchain.binary import disassembler
+from jitcache.toolchain.cxx.text import readable
+
+
+class Listing(str):
+    """Text that shows itself without quotes, and in a notebook with colours."""
+
+    def __repr__(self) -> str:
+        return str(self)
+
+    def _repr_html_(self) -> str:
+        from jitcache.building.display import listing_html
+
+        return listing_html(self)
+
+
+def sass(binary: Binary, job: Job | None) -> Listing:
+    settings = config.settings()
+    nvcc = job.request.nvcc if job else settings.nvcc
+    if binary.target in ("cubin", "fatbin") and (text := disassembler.sass(binary.image, nvcc, settings.environ)):
+        return Listing(text)
+    raise UsageError(
+        f'this {binary.target} holds no machine code. For SASS, build a cubin for a real arch, such as "sm_90".'
+    )
+
+
+def ptx(result: BuildResult, job: Job | None) -> Listing:
+    binary = result.binary
+    if binary.target == "ptx":
+        return Listing(readable(binary.image.rstrip(b"\0")))
+    if binary.target not in ("cubin", "fatbin"):
+        raise UsageError(f'{binary.target} is made before PTX is. Build the source with target="ptx".')
+    if job is None:
+        raise UsageError(
+            f"a PTX listing is built from source, and this {binary.target} was linked or loaded ready-made. "
+            'Use .sass, or build the source with target="ptx".'
+        )
+    settings = config.settings()
+    if kept := binary.ptx or tiers_for(job.cache_dir, settings).stored_ptx(result.key):
+        return Listing(readable(kept))
+    _check_unchanged(result, job)
+    rebuilt = [pipeline.run(job._replace(request=each), settings) for each in _ptx_requests(job.request, binary)]
+    if any(each.origin == "compiled" for each in rebuilt):  # That took long enough for an editor to save a file.
+        _check_unchanged(result, job)
+    return Listing("\n".join(ptx(each, None) for each in rebuilt))
+
+
+def _check_unchanged(result: BuildResult, job: Job) -> None:
+    """Raise if the job now gives other code, because a header, the compiler or the working directory has changed."""
+    try:
+        again = pipeline.run(job, config.settings())
+    except CompileError:
+        reason = "it no longer compiles"
+    else:
+        if again.key == result.key or again.binary.image == result.binary.image:
+            return
+        reason = again.miss_reason or "a header, the compiler or a setting differs"
+    raise UsageError(
+        f"the source no longer builds into this {result.binary.target} ({reason}), so its PTX would show other code. "
+        "Build it again first, or use .sass, which reads the binary itself."
+    )
+
+
+def _ptx_requests(request: Request, binary: Binary) -> list[Request]:
+    """A request for PTX for each arch that the source was compiled for."""
+    kept: list[str] = []
+    archs = list(request.arch)
+    for option in options.expand(options.parse(request.options), []):
+        if option.flag == "-gencode":
+            archs += re.findall(r"arch=(compute_\w+)", option.value or "")
+        elif option.flag not in options.ARCH_FLAGS:
+            kept += option.words()
+    by_number = {name.partition("_")[2]: name for name in archs or binary.arch.split(",")}
+    return [request._replace(options=tuple(kept), arch=(name,), code=None, target="ptx") for name in by_number.values()]

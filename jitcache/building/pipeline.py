@@ -1,0 +1,78 @@
+"""The path of one build: the in-memory cache, and then a `Lookup`.
+
+request -> (memory | manifest | preprocess -> key -> entry | compile) -> result
+"""
+
+from __future__ import annotations
+
+from typing import Any
+
+from jitcache.building import query
+from jitcache.building.lookup import Lookup
+from jitcache.building.options import Job
+from jitcache.cache import memory
+from jitcache.cache.storage.tiers import NO_CACHE, Tiers, tiers_for
+from jitcache.core import config, fork
+from jitcache.core.binary import BuildResult
+from jitcache.core.config import Settings
+from jitcache.core.deadline import Deadline
+from jitcache.core.request import Request
+from jitcache.toolchain import discovery
+from jitcache.toolchain.backend import Backend
+
+
+def run(job: Job, settings: Settings, deadline: Deadline | None = None, *, recompile: str | None = None) -> BuildResult:
+    """Fetch a job's result from the cache, or compile it.
+
+    `deadline` defaults to the job's timeout. `recompile` is a reason to compile even on a cache hit.
+    """
+    request, tiers, memory_key = _start(job, settings)
+    keep = job.keep or config.debugging
+    if keep:
+        recompile = recompile or "keep=True needs a compile"
+    if not recompile and (result := memory.get(memory_key, settings.environ, tiers.local)):
+        return result
+    lookup = _lookup(request, tiers, memory_key, settings, deadline or Deadline(job.timeout))
+    if not recompile and (result := lookup.by_manifest()):
+        return result
+    return lookup.by_backend(lambda: _backend(request, settings), request, keep=keep, recompile=recompile)
+
+
+def cached_or_reason(job: Job, settings: Settings) -> BuildResult | str:
+    """A job's result if it can be found without starting a tool, and otherwise the reason for the miss."""
+    request, tiers, memory_key = _start(job, settings)
+    if result := memory.get(memory_key, settings.environ, tiers.local):
+        return result
+    lookup = _lookup(request, tiers, memory_key, settings, Deadline())
+    return lookup.by_manifest() or lookup.miss_reason()
+
+
+def _start(job: Job, settings: Settings) -> tuple[Request, Tiers, tuple[object, ...]]:
+    """Record the request if that is asked for. Returns it, its caches, and its key in the in-memory cache."""
+    request = job.request
+    tiers = NO_CACHE if config.debugging else tiers_for(job.cache_dir, settings)
+    if settings.record:
+        from jitcache.building.recording import record
+
+        record(request, settings.record)
+    return request, tiers, (request, tiers, query.variables(settings, request.backend))
+
+
+def _lookup(
+    request: Request, tiers: Tiers, memory_key: tuple[object, ...], settings: Settings, deadline: Deadline
+) -> Lookup:
+    return Lookup(query.for_request(request, settings), tiers, settings, deadline, memory_key, len(request.source))
+
+
+def _backend(request: Request, settings: Settings) -> Backend[Request, Any, Any]:
+    """Import the request's backend. That is slow, so only a miss does it."""
+    if request.backend == "nvrtc":
+        with fork.no_fork():
+            from jitcache.toolchain.nvrtc.backend import NvrtcBackend
+
+        return NvrtcBackend()
+    discovery.require_nvcc(request.nvcc, settings.environ)  # A machine without nvcc is spared the import.
+    with fork.no_fork():
+        from jitcache.toolchain.nvcc.backend import NvccBackend
+
+    return NvccBackend()

@@ -1,0 +1,73 @@
+"""Translating a request into the `CacheQuery` by which its manifest is found."""
+
+from __future__ import annotations
+
+import functools
+import os
+import re
+from collections.abc import Callable, Mapping
+
+from jitcache.cache.manifest.query import CacheQuery
+from jitcache.cache.storage import format
+from jitcache.core.config import Settings
+from jitcache.core.request import Request
+from jitcache.toolchain import discovery, options
+
+Variables = tuple[tuple[str, str], ...]
+
+
+@functools.lru_cache(maxsize=4)
+def variables(settings: Settings, backend: str) -> tuple[Variables, Variables]:
+    """The environment variables that affect a backend: those that add flags, and those that say where things are."""
+    environ = settings.environ
+    flags, paths = [], [(name, environ[name]) for name in options.TOOL_VARIABLES[backend] if environ.get(name)]
+    if backend == "nvcc":
+        paths += [(name, environ[name]) for name in options.SEARCH_VARIABLES if environ.get(name)]
+        for name in options.FLAG_VARIABLES:
+            if value := environ.get(name, "").strip():
+                # conda's activation script names its host compiler here. That is a path, and not a flag.
+                paths.append((name, value))
+                flags.append((name, re.sub(r"(?:-ccbin|--compiler-bindir)[= ]\S+", "", value).strip()))
+    return tuple(pair for pair in flags if pair[1]), tuple(paths)
+
+
+def for_request(request: Request, settings: Settings) -> CacheQuery:
+    source_key = format.make_key([request.source])
+    portable, defines, folders = options.portable(request)
+    # The manifest's key is made from this, so a change to it would hide every stored manifest.
+    description = {
+        "name": os.path.basename(request.filename),
+        "given_as": "a file" if request.path else "text",
+        "options": portable,
+        "folders": folders,
+        "defines": defines,
+        "headers": {name: format.make_key([text]) for name, text in request.headers},
+        "name_expressions": list(request.name_expressions),
+        "arch": ",".join(request.arch),
+        "code": request.code,
+        "target": request.target,
+        "backend": request.backend,
+        "no_extern_c": request.no_extern_c,
+    }
+    flags, paths = map(dict, variables(settings, request.backend))
+    if macros := [value or "" for flag, value in options.parse(request.options) if flag == "-D"]:
+        # The description spells a plain -D like one of `defines`. They can differ: a -D reaches every header, and a
+        # -D from a variable or a wrapper script overrides it.
+        paths["the -D options"] = " ".join(macros)
+        if flags:
+            flags["the -D options"] = " ".join(macros)
+    return CacheQuery(
+        key=format.make_key([source_key, format.dump(description)]),
+        source_key=source_key,
+        description=description,
+        roots=options.roots(request, settings.environ),
+        flag_variables=flags,
+        path_variables=paths,
+        locate=locator(request.nvcc),
+        native=request.native,
+    )
+
+
+def locator(nvcc: str | None) -> Callable[[str, Mapping[str, str]], str | None]:
+    """The `CacheQuery.locate` of a request that names this compiler."""
+    return lambda question, environ: discovery.locate(question, nvcc, environ)

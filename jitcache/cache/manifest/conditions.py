@@ -1,0 +1,143 @@
+"""Recording the conditions under which a build ran, and checking whether they still hold."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+
+from jitcache.cache.manifest import snapshot, system_headers
+from jitcache.cache.manifest.query import CacheQuery
+from jitcache.cache.manifest.variant import REVISION, Variant, add_variants
+from jitcache.cache.manifest.watch import Watch
+from jitcache.cache.storage import format
+from jitcache.cache.storage.tiers import Tiers
+from jitcache.core.dependencies import Dependencies, RootedPath
+from jitcache.core.scratch import working_directory
+
+#: A hit rewrites its manifest once this many files had to be compared by content because their stamps changed.
+_RENEW_AFTER = 4
+
+
+def _variable_digest(environ: Mapping[str, str], name: str) -> str | None:
+    """Only a digest is stored, since a wrapper script could mention a variable that holds a password."""
+    return format.make_key([environ[name]]) if name in environ else None
+
+
+def make_variant(
+    query: CacheQuery,
+    dependencies: Dependencies,
+    tiers: Tiers,
+    environ: Mapping[str, str],
+    started: int,
+    *,
+    key: str,
+    compiler: str,
+    log: str,
+    fallback: bool,
+) -> Variant:
+    """Describe the build that began at `started`, in nanoseconds. The keywords are stored as they are.
+
+    Raises `ChangedDuringBuild` or OSError if one of its dependencies has changed since then.
+    """
+    roots, store = query.roots, tiers.local
+    user_files = snapshot.take(dependencies.files, dependencies.absent, roots, started, store)
+    snapshot.check_routes(dependencies.files, dependencies.probed, roots, started)
+    tools = snapshot.take([RootedPath(None, path) for path in dependencies.tools], (), roots, started, store)
+    copies = snapshot.take([RootedPath(None, path) for path in dependencies.copies], (), roots, None, store)
+    return Variant(
+        key=key,
+        revision=REVISION,
+        compiler=compiler,
+        log=log,
+        fallback=fallback,
+        flag_variables=query.flag_variables,
+        path_variables=query.path_variables,
+        script_variables={name: _variable_digest(environ, name) for name in dependencies.variables},
+        lookups=dependencies.lookups,
+        pinned=(roots, working_directory()) if dependencies.pinned else None,
+        user_files=user_files,
+        tools=tools._replace(files=tools.files + copies.files),
+        system_headers=system_headers.record(dependencies, tiers, started),
+        unknown={},
+    )
+
+
+def has_roots(query: CacheQuery, variant: Variant) -> bool:
+    """Whether the query has every root that the variant's paths start from."""
+    return query.roots.keys() >= variant.user_files.roots() | variant.tools.roots()
+
+
+def _variable_change(now: Mapping[str, str], then: Mapping[str, str]) -> str | None:
+    for name in sorted({*now, *then}):
+        if now.get(name) != then.get(name):
+            return f"{name} changed: {then.get(name, '')!r} -> {now.get(name, '')!r}"
+    return None
+
+
+class Conditions:
+    """A variant, set up to be checked again and again for a query that `has_roots`.
+
+    With `portable`, only the user's own files and flags are compared, which is all that a machine without a compiler
+    has. The checks return the first difference in words, or None if there is none.
+    """
+
+    def __init__(self, variant: Variant, query: CacheQuery, tiers: Tiers, *, portable: bool = False) -> None:
+        self._variant, self._query, self._tiers, self._portable = variant, query, tiers, portable
+        self._user_files = Watch(variant.user_files, query.roots, "header", tiers.local)
+        self._tools = Watch(variant.tools, query.roots, "compiler file", tiers.local)
+        self._system_headers = variant.system_headers
+        self._lookups = variant.lookups
+
+    def check_all(self, environ: Mapping[str, str]) -> str | None:
+        """The check that comes before a variant's first use in a process."""
+        variant, query = self._variant, self._query
+        if reason := _variable_change(query.flag_variables, variant.flag_variables):
+            return reason
+        if not self._portable and (reason := _variable_change(query.path_variables, variant.path_variables)):
+            return reason
+        if variant.fallback and not query.native:
+            return "the compiler does not know this arch"
+        if self._portable:
+            return self._user_files.change()
+        if variant.revision < REVISION:
+            return "an earlier version of jitcache built it, in a way that could give a wrong binary"
+        if variant.pinned and variant.pinned[0] != query.roots:
+            return "the binary holds the source's path, which changed"
+        reason = self.check_again(environ)
+        if reason is None and self._system_headers:
+            reason, self._system_headers = system_headers.check(self._system_headers, self._tiers)
+        return reason
+
+    def check_again(self, environ: Mapping[str, str]) -> str | None:
+        """The part of `check_all` that is repeated on every hit in memory."""
+        if reason := self._user_files.change():
+            return reason
+        for question, answer in self._lookups:
+            if (now := self._query.locate(question, environ)) != answer:
+                name = question.split(":")[1] if ":" in question else question
+                return f"{name} changed: {answer or 'none'} -> {now or 'none'}"
+        if self._portable:
+            return None
+        variant = self._variant
+        if variant.pinned and variant.pinned[1] != working_directory():
+            return "the binary holds the working directory, which changed"
+        for name, digest in variant.script_variables.items():
+            if _variable_digest(environ, name) != digest:
+                return f"{name} changed, which a wrapper script uses"
+        return self._tools.change()
+
+    def accept(self, environ: Mapping[str, str]) -> None:
+        """Note that the variant passed `check_all`, and is being used.
+
+        A portable variant then holds until a compiler is installed. Another is stored again if many stamps were
+        renewed, so that the next process need not compare the files' content.
+        """
+        if self._portable:
+            self._lookups = [(question, self._query.locate(question, environ)) for question, _ in self._lookups]
+        elif (
+            self._user_files.renewed + self._tools.renewed >= _RENEW_AFTER
+            or self._system_headers != self._variant.system_headers
+        ):
+            renewed = self._variant._replace(
+                user_files=self._user_files.snapshot, tools=self._tools.snapshot, system_headers=self._system_headers
+            )
+            add_variants(self._tiers.local, self._query.key, [renewed])

@@ -1,0 +1,34 @@
+"""A request in the cache's own terms, which name no compiler."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
+
+from jitcache.core.dependencies import Roots
+
+
+class CacheQuery(NamedTuple):
+    """What the cache needs to look up a build or a link."""
+
+    #: The key of the manifest. It holds no include folder's path and nothing about the compiler, so that it is the
+    #: same in another checkout and on a machine with no compiler.
+    key: str
+    #: The same for every request with this source, so that a miss can be compared with the last of them.
+    source_key: str
+    #: The request as JSON values, for `jitcache show` and for the reasons of misses. It always has a `name`.
+    description: Mapping[str, Any]
+    roots: Roots
+    #: The environment variables that add compiler flags, with their values.
+    flag_variables: Mapping[str, str]
+    #: Those that say where tools and headers are. A machine with no compiler does not compare them.
+    path_variables: Mapping[str, str]
+    #: Answers a question of `Dependencies.lookups`, given the environment.
+    locate: Callable[[str, Mapping[str, str]], str | None]
+    #: As `Request.native`.
+    native: bool = False
+
+    @property
+    def name(self) -> str:
+        """What messages call the source."""
+        return str(self.description["name"])

@@ -1,0 +1,58 @@
+"""The snapshot of the toolkit's and the host compiler's headers.
+
+These are much the same for every kernel, so the snapshot is a record of its own, which a process checks only once.
+"""
+
+from __future__ import annotations
+
+from jitcache.cache.manifest import snapshot
+from jitcache.cache.manifest.watch import Watch
+from jitcache.cache.storage import format
+from jitcache.cache.storage.tiers import Tiers
+from jitcache.core.dependencies import Dependencies
+from jitcache.core.lru import LruCache
+
+#: The keys of the records that this process has found to hold.
+verified: LruCache[str, bool] = LruCache(4096)
+#: The latest snapshots with their records' content, by the paths in them.
+_recent: LruCache[object, tuple[Watch, bytes]] = LruCache(4)
+
+
+def _store(content: bytes, tiers: Tiers) -> str:
+    key = format.make_key([content])
+    if tiers.local and tiers.local.get("headers", key) is None:
+        tiers.local.put("headers", key, content)
+    verified.put(key, True)
+    return key
+
+
+def record(dependencies: Dependencies, tiers: Tiers, started: int) -> str | None:
+    """Store the snapshot of a build's system headers and return its key, or None if the build read none."""
+    paths = (dependencies.system_files, dependencies.system_absent)
+    if not any(paths):
+        return None
+    recent = _recent.get(paths)
+    if recent is None or not recent[0].is_untouched():
+        taken = snapshot.take(*paths, {}, started, tiers.local)
+        recent = _recent.put(paths, (Watch(taken, {}, "system header", None), format.dump(taken._asdict())))
+    return _store(recent[1], tiers)
+
+
+def check(key: str, tiers: Tiers) -> tuple[str | None, str]:
+    """Compare the record `key` with the headers. Returns what changed or None, and the key to use from now on.
+
+    The key is a new one if the headers are the same and their stamps are not, as on another machine.
+    """
+    if verified.get(key):
+        return None, key
+    try:
+        stored = snapshot.decode(format.parse(tiers.get("headers", key) or b""))
+    except format.MalformedRecord:
+        return "the record of the toolkit's headers is gone", key
+    if stored.roots():
+        return "the record of the toolkit's headers is damaged", key
+    watch = Watch(stored, {}, "system header", tiers.local)
+    if reason := watch.change():
+        return reason, key
+    verified.put(key, True)
+    return None, _store(format.dump(watch.snapshot._asdict()), tiers) if watch.renewed else key

@@ -1,0 +1,1 @@
+"""Where records are kept: the cache folder, bundles and remote servers."""

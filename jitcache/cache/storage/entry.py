@@ -1,0 +1,69 @@
+"""An entry: the record that holds one binary.
+
+entry  = length header image
+length = the size of the header, as 4 bytes, little-endian
+header = JSON: {"target", "arch", "compiler", "log": text, "names": {name: symbol}, "state": [name],
+                "kernels": [kernel], "about": the description of the request}
+kernel = [name, symbol, [param], registers, shared bytes, spill bytes]
+param  = [name, type, size, kind, element, const]
+"""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from types import NoneType
+from typing import Any
+
+from jitcache.cache.storage import format
+from jitcache.cache.storage.format import MalformedRecord, expect, expect_each, expect_mapping, expect_rows
+from jitcache.core.binary import Binary
+from jitcache.core.signature import Kernel, Kernels, Param
+
+_KERNEL_COLUMNS = ((str,), (str,), (list,), (int, NoneType), (int, NoneType), (int, NoneType))
+_PARAM_COLUMNS = ((str, NoneType), (str,), (int,), (str,), (str, NoneType), (bool,))
+
+
+def encode(binary: Binary, description: Mapping[str, Any]) -> bytes:
+    """The content of an entry. `description` is what `jitcache show` says of the request."""
+    header = format.dump(
+        {
+            "target": binary.target,
+            "arch": binary.arch,
+            "compiler": binary.compiler,
+            "kernels": list(binary.kernels.values()),
+            "names": dict(binary.names),
+            "state": binary.state,
+            "log": binary.log,
+            "about": description,
+        }
+    )
+    return b"".join((len(header).to_bytes(4, "little"), header, binary.image))
+
+
+def _split(content: bytes) -> tuple[dict[str, Any], bytes]:
+    end = 4 + int.from_bytes(content[:4], "little")
+    return expect(format.parse(content[4:end]), dict), content[end:]
+
+
+def decode(content: bytes | None) -> Binary | None:
+    """The binary in an entry, or None if the entry is missing or malformed."""
+    if content is None:
+        return None
+    try:
+        header, image = _split(content)
+        target, arch, log, compiler = (expect(header.get(name), str) for name in ("target", "arch", "log", "compiler"))
+        names, state = expect_mapping(header.get("names"), str), expect(header.get("state"), list)
+        expect_each(state, str)
+        expect(header.get("about"), dict)
+        kernels = [
+            Kernel(name, symbol, tuple(map(Param._make, expect_rows(params, *_PARAM_COLUMNS))), *resources)
+            for name, symbol, params, *resources in expect_rows(header.get("kernels"), *_KERNEL_COLUMNS)
+        ]
+    except MalformedRecord:
+        return None
+    return Binary(image, target, arch, Kernels(kernels, names), names, log, compiler, tuple(state))
+
+
+def description(content: bytes) -> dict[str, Any]:
+    """The description of the request, from an entry that `decode` accepts."""
+    return dict(_split(content)[0]["about"])

@@ -1,0 +1,1 @@
+"""What programs and pickles from earlier releases need."""

@@ -1,0 +1,50 @@
+"""The module paths of earlier releases. Pickles name classes and functions by them, so each must keep working."""
+
+from __future__ import annotations
+
+from importlib import import_module
+from importlib.abc import Loader
+from importlib.machinery import ModuleSpec
+from types import ModuleType
+from typing import Any
+
+#: For each old module, the modules that now hold its names. All are below `jitcache`.
+MOVED = {
+    "artifact": ("compat.artifact",),
+    "batch": ("building.batch",),
+    "dynamic": ("modules.dynamic",),
+    "linking": ("building.linking",),
+    "listings": ("building.listings",),
+    "pipeline": ("building.builds",),
+    "request": ("core.request",),
+    "signature": ("core.signature",),
+    "runtime.device": ("runtime.cuda.device",),
+    "runtime.enums": ("runtime.cuda.enums",),
+    "runtime.function": ("modules.module", "runtime.launch.function"),
+    "runtime.module": ("modules.module",),
+    "runtime.storage": ("arrays.gpuarray",),
+    "runtime.timing": ("runtime.launch.timing",),
+    "runtime.transfer": ("runtime.memory.transfer",),
+}
+
+
+class _Forwarder(Loader):
+    """Makes an empty module that looks each name up in its new homes."""
+
+    def __init__(self, homes: tuple[str, ...]) -> None:
+        self._homes = homes
+
+    def exec_module(self, module: ModuleType) -> None:
+        def forward(name: str) -> Any:
+            for home in () if name.startswith("__") else self._homes:
+                if hasattr(found := import_module(f"jitcache.{home}"), name):
+                    return getattr(found, name)
+            raise AttributeError(f"module {module.__name__!r} has no attribute {name!r}")
+
+        vars(module)["__getattr__"] = forward
+
+
+def find_spec(name: str) -> ModuleSpec | None:
+    """How to import the module `name`, or None if no earlier release had it."""
+    homes = MOVED.get(name.removeprefix("jitcache."))
+    return ModuleSpec(name, _Forwarder(homes)) if homes else None

@@ -1,0 +1,62 @@
+"""The one table of C++ types: their spellings, sizes and NumPy dtypes on 64-bit Linux."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+from jitcache.core.signature import Kind
+
+POINTER_SIZE = 8
+
+
+class ScalarType(NamedTuple):
+    """A built-in arithmetic type, or one of the toolkit's floating-point types."""
+
+    #: As the demangler spells it.
+    name: str
+    #: How a Python value converts when the type is passed by value.
+    kind: Kind
+    size: int
+    #: The name of the NumPy or ml_dtypes dtype with the same bits, if there is one.
+    dtype: str | None
+    #: Its characters in a format of the `struct` module.
+    format_chars: str = ""
+    #: Its spellings in the C that nvcc lowers a source to.
+    aliases: tuple[str, ...] = ()
+    #: Its vector types are called this, followed by the number of lanes.
+    vector: str | None = None
+
+
+#: Where several types have one dtype, the first is the one that stands for the dtype.
+SCALAR_TYPES = (
+    ScalarType("bool", "bool", 1, "bool", "?", ("__nv_bool",)),
+    ScalarType("signed char", "signed", 1, "int8", "b", vector="char"),
+    ScalarType("unsigned char", "unsigned", 1, "uint8", "B", vector="uchar"),
+    ScalarType("short", "signed", 2, "int16", "h", vector="short"),
+    ScalarType("unsigned short", "unsigned", 2, "uint16", "H", vector="ushort"),
+    ScalarType("int", "signed", 4, "int32", "i", vector="int"),
+    ScalarType("unsigned int", "unsigned", 4, "uint32", "I", ("unsigned",), "uint"),
+    ScalarType("long", "signed", 8, "int64", "ln", vector="long"),
+    ScalarType("unsigned long", "unsigned", 8, "uint64", "LN", vector="ulong"),
+    ScalarType("long long", "signed", 8, "int64", "q", vector="longlong"),
+    ScalarType("unsigned long long", "unsigned", 8, "uint64", "Q", vector="ulonglong"),
+    ScalarType("__int128", "signed", 16, None, aliases=("__int128_t",)),
+    ScalarType("unsigned __int128", "unsigned", 16, None, aliases=("__uint128_t",)),
+    ScalarType("char", "signed", 1, "int8"),
+    ScalarType("char8_t", "unsigned", 1, "uint8"),
+    ScalarType("char16_t", "unsigned", 2, "uint16"),
+    ScalarType("char32_t", "unsigned", 4, "uint32"),
+    ScalarType("wchar_t", "signed", 4, "int32"),
+    ScalarType("float", "float", 4, "float32", "f", vector="float"),
+    ScalarType("double", "float", 8, "float64", "d", vector="double"),
+    ScalarType("__half", "float", 2, "float16", "e"),
+    ScalarType("__nv_bfloat16", "float", 2, "bfloat16"),
+    # No Python number converts to the rest. They are in the table as the elements of arrays.
+    ScalarType("_Float16", "unknown", 2, "float16"),
+    ScalarType("__nv_fp8_e4m3", "struct", 1, "float8_e4m3fn"),
+    ScalarType("__nv_fp8_e5m2", "struct", 1, "float8_e5m2"),
+    ScalarType("__nv_fp8_e8m0", "struct", 1, "float8_e8m0fnu"),
+)
+
+#: Each type under its name and under its aliases.
+SCALARS = {spelling: scalar for scalar in SCALAR_TYPES for spelling in (scalar.name, *scalar.aliases)}

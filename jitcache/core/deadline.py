@@ -1,0 +1,32 @@
+"""When a build must stop: at its timeout, or when its batch is interrupted."""
+
+from __future__ import annotations
+
+import time
+from typing import TYPE_CHECKING
+
+from jitcache.errors import CompileTimeoutError
+
+if TYPE_CHECKING:
+    import threading
+
+#: How often anything that waits looks at its deadline, in seconds.
+POLL = 0.05
+
+
+class Deadline:
+    def __init__(self, timeout: float | None = None, cancel: threading.Event | None = None) -> None:
+        self._timeout = timeout
+        self._end = float("inf") if timeout is None else time.monotonic() + timeout
+        self._cancel = cancel
+
+    def remaining(self) -> float:
+        """The seconds that are left: infinity with no timeout, and never less than 0."""
+        return max(0.0, self._end - time.monotonic())
+
+    def check(self) -> None:
+        """Raise if it is time to stop."""
+        if self._cancel is not None and self._cancel.is_set():
+            raise KeyboardInterrupt
+        if time.monotonic() > self._end:
+            raise CompileTimeoutError(f"the build timed out after {self._timeout:g} s; give it a larger timeout=")

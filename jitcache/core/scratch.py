@@ -1,0 +1,116 @@
+"""Temporary files, and small file helpers.
+
+A temporary name says which machine and process made it, so that what a killed process left can be removed.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import os
+import re
+import time
+import zlib
+from collections.abc import Iterator
+
+from jitcache.errors import ToolchainError
+
+_PREFIX = "jitcache-tmp-"
+_ABANDONED_AFTER = 24 * 3600
+_SWEEP_EVERY = 60
+_swept: dict[str, float] = {}
+
+
+@functools.cache
+def _machine() -> str:
+    """A digest of the host and the PID namespace, within which a process id is unique."""
+    namespace = ""
+    with contextlib.suppress(OSError):
+        namespace = os.readlink("/proc/self/ns/pid")
+    return f"{zlib.crc32(os.fsencode(os.uname().nodename + namespace)):08x}"
+
+
+def unique_name() -> str:
+    return f"{_PREFIX}{_machine()}-{os.getpid()}-{os.urandom(6).hex()}"
+
+
+def _is_abandoned(entry: os.DirEntry[str]) -> bool:
+    match = re.fullmatch(_PREFIX + r"([0-9a-f]{8})-(\d{1,9})-[0-9a-f]{12}", entry.name)
+    if not match:
+        return False
+    if match[1] != _machine():
+        return time.time() - entry.stat(follow_symlinks=False).st_mtime > _ABANDONED_AFTER
+    try:
+        os.kill(int(match[2]), 0)
+    except ProcessLookupError:
+        return True
+    return False
+
+
+def remove(path: str) -> None:
+    """Remove a file or a folder, if that can be done."""
+    try:
+        os.unlink(path)
+    except FileNotFoundError:
+        pass
+    except OSError:
+        import shutil
+
+        shutil.rmtree(path, ignore_errors=True)
+
+
+def sweep(folder: str, *, now: bool = False) -> None:
+    """Remove what dead processes left in `folder`. Without `now`, this runs at most once a minute."""
+    if not now and time.monotonic() < _swept.get(folder, float("-inf")) + _SWEEP_EVERY:
+        return
+    _swept[folder] = time.monotonic()
+    with contextlib.suppress(OSError), os.scandir(folder) as entries:
+        for entry in entries:
+            with contextlib.suppress(OSError):
+                if entry.name.startswith(_PREFIX) and _is_abandoned(entry):
+                    remove(entry.path)
+
+
+@contextlib.contextmanager
+def temporary_folder() -> Iterator[str]:
+    folder = make_folder()
+    try:
+        yield folder
+    finally:
+        remove(folder)
+
+
+def make_folder(name: str | None = None) -> str:
+    """A new private folder, whose path is safe in the shell commands that nvcc writes."""
+    parents = [*filter(None, map(os.environ.get, ("TMPDIR", "TEMP", "TMP"))), "/tmp", "/var/tmp", "/dev/shm"]
+    for parent in parents:
+        if re.fullmatch(r"/[\w/.+-]*", parent, re.ASCII):
+            sweep(parent)
+            folder = os.path.join(os.path.normpath(parent), name or unique_name())
+            with contextlib.suppress(OSError):
+                os.mkdir(folder, 0o700)
+                return folder
+    raise ToolchainError(
+        f"there is no folder to compile in: tried {', '.join(parents)}. "
+        "Set TMPDIR to a writable folder whose path has no spaces or punctuation."
+    )
+
+
+def write(path: str, data: bytes) -> str:
+    """Write a file, making its folder as needed, and return its path."""
+    os.makedirs(os.path.dirname(path), exist_ok=True)
+    with open(path, "wb") as file:
+        file.write(data)
+    return path
+
+
+def working_directory() -> str:
+    """The working directory, or an empty string if it has been deleted."""
+    with contextlib.suppress(OSError):
+        return os.getcwd()
+    return ""
+
+
+def read(path: str) -> bytes:
+    with open(path, "rb", buffering=0) as file:
+        return file.readall()

@@ -1,0 +1,121 @@
+"""What a binary holds: its kernels and their parameters."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Literal, NamedTuple
+
+from jitcache.errors import LogicError
+
+Kind = Literal["signed", "unsigned", "bool", "float", "pointer", "struct", "unknown"]
+
+
+class Param(NamedTuple):
+    """One parameter of a kernel.
+
+    `type` is C++ text with typedefs resolved (`const float*`, `unsigned long`, `ns::Point`), or "?".
+    `kind` says how a value converts: "float" covers `__half` and `__nv_bfloat16` too, an enum has its
+    integer's kind, and vectors are structs. For a pointer, `element` is the type it points to, without
+    qualifiers or array bounds ("?" if unknown), and `const` says that the kernel cannot write through it.
+    """
+
+    name: str | None
+    type: str
+    size: int
+    kind: Kind = "unknown"
+    element: str | None = None
+    const: bool = False
+
+    def __str__(self) -> str:
+        shown = f"<{self.size} bytes>" if self.type == "?" else self.type
+        return f"{shown} {self.name}" if self.name else shown
+
+
+class Kernel(NamedTuple):
+    """One `__global__` function. The last three fields are None until it is assembled."""
+
+    name: str
+    symbol: str
+    params: tuple[Param, ...]
+    registers: int | None = None
+    shared_bytes: int | None = None
+    spill_bytes: int | None = None
+
+    @property
+    def signature(self) -> str:
+        """The declaration, as in `saxpy(float a, const float* x)`."""
+        return f"{self.name}({', '.join(map(str, self.params))})"
+
+
+def normalise_name(name: str) -> str:
+    """A C++ name without the spaces that carry no meaning."""
+    return re.sub(r" ?(\W) ?", r"\1", " ".join(name.split())).removeprefix("&").removeprefix("::")
+
+
+def _with_types(kernel: Kernel) -> str:
+    return f"{kernel.name}({', '.join(param.type for param in kernel.params)})"
+
+
+class Kernels(Mapping[str, Kernel]):
+    """A binary's kernels by C++ name. Overloads are listed with their types: `scale(float*)`.
+
+    A lookup also takes a symbol, a name expression as it was given to the build, or a name without
+    its namespaces where only one kernel has it.
+    """
+
+    def __init__(self, kernels: Iterable[Kernel] = (), aliases: Mapping[str, str] | None = None) -> None:
+        groups: dict[str, list[Kernel]] = {}
+        for kernel in kernels:
+            groups.setdefault(kernel.name, []).append(kernel)
+        self._by_name: dict[str, Kernel] = {}
+        for name, group in groups.items():
+            for kernel in group:
+                label = name if len(group) == 1 else _with_types(kernel)
+                self._by_name[kernel.symbol if label in self._by_name else label] = kernel
+        self._aliases = dict(aliases or {})
+
+    def matches(self, name: str) -> list[Kernel]:
+        """Every kernel that `name` could mean."""
+        if name in self._by_name:
+            return [self._by_name[name]]
+        wanted = normalise_name(name)
+        symbols = {name} | {symbol for alias, symbol in self._aliases.items() if normalise_name(alias) == wanted}
+        kernels = self._by_name.values()
+        return (
+            [k for k in kernels if k.symbol in symbols]
+            or [k for k in kernels if wanted in (normalise_name(k.name), normalise_name(_with_types(k)))]
+            or [k for k in kernels if normalise_name(k.name).endswith("::" + wanted)]
+        )
+
+    def find(self, name: str) -> Kernel:
+        """The one kernel that `name` means, or a `LogicError` that lists the kernels."""
+        found = self.matches(name)
+        if len(found) == 1:
+            return found[0]
+        hint = (
+            f"A template's instance must be built with its source: pass name_expressions=[{name!r}]."
+            if "<" in name
+            else f"A kernel needs __global__, and a template needs its arguments, as in get_function('{name}<float>')."
+        )
+        if not self._by_name:
+            raise LogicError(f"no kernel is named {name!r}: this module has no kernels. {hint}")
+        listing = "".join(f"\n  {label}" for label, k in self._by_name.items() if not found or k in found)
+        if found:
+            raise LogicError(f"the kernel name {name!r} is ambiguous. Use one of:{listing}")
+        raise LogicError(f"no kernel is named {name!r}. This module has:{listing}\n{hint}")
+
+    def __getitem__(self, name: str) -> Kernel:
+        found = self.matches(name) if isinstance(name, str) else []
+        if len(found) != 1:
+            raise KeyError(name)
+        return found[0]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._by_name)
+
+    def __len__(self) -> int:
+        return len(self._by_name)
+
+    def __repr__(self) -> str:
+        return f"Kernels({[kernel.signature for kernel in self._by_name.values()]})"

@@ -1,0 +1,102 @@
+"""Work on another thread, in a way that survives Ctrl-C, a fork and the interpreter's shutdown.
+
+`threading.Thread.start` and `threading.Event.wait` take locks in Python code, which an interrupt can leave held.
+So this uses the primitives beneath them, each of which is one step that either happens or does not.
+"""
+
+from __future__ import annotations
+
+import _thread
+import atexit
+import contextlib
+import os
+import sys
+from collections.abc import Callable
+from typing import Any, Generic, TypeVar
+
+from jitcache.core.fork import after_fork
+
+T = TypeVar("T")
+
+_running: set[Task[Any]] = set()
+_starting = _thread.allocate_lock()
+
+
+class Task(Generic[T]):
+    """Runs `work` on a new thread, which the process waits for at exit unless it is a `daemon`.
+
+    Where no thread can be had, as during shutdown, work that is `needed` is done before the constructor returns.
+    `stack_size` is in bytes, and 0 means the system's default.
+    """
+
+    def __init__(
+        self, work: Callable[[], T], *, daemon: bool = False, needed: bool = True, stack_size: int = 0
+    ) -> None:
+        self._finished = False
+        self._busy = _thread.allocate_lock()
+        self._busy.acquire()
+        self._results: list[T] = []
+        self._problem: BaseException | None = None
+        for size in dict.fromkeys((stack_size, stack_size // 8, 0)):  # Address space may be limited.
+            with contextlib.suppress(RuntimeError):
+                self._start(work, daemon, size)
+                return
+        self._run(work, daemon) if needed else self._finish()
+
+    def _start(self, work: Callable[[], T], daemon: bool, stack_size: int) -> None:
+        if not stack_size:
+            _thread.start_new_thread(self._run, (work, daemon))
+            return
+        with _starting:  # The size is a setting of the whole process.
+            previous = _thread.stack_size(stack_size)
+            try:
+                _thread.start_new_thread(self._run, (work, daemon))
+            finally:
+                _thread.stack_size(previous)
+
+    def _run(self, work: Callable[[], T], daemon: bool) -> None:
+        if not daemon:
+            _running.add(self)
+        try:
+            self._results.append(work())
+        except BaseException as problem:
+            self._problem = problem
+        self._finish()
+
+    def _finish(self) -> None:
+        self._finished = True
+        _running.discard(self)
+        self._busy.release()
+
+    def wait(self, seconds: float | None = None) -> bool:
+        """Wait for the work to end, for at most `seconds`, and say whether it has."""
+        if not self._finished and self._busy.acquire(True, -1 if seconds is None else seconds):
+            self._busy.release()
+        return self._finished
+
+    def result(self) -> T:
+        """Wait for the work, and return its result or raise its error."""
+        self.wait()
+        if self._problem:
+            raise self._problem
+        return self._results[0]
+
+
+@atexit.register
+def wait_for_tasks() -> None:
+    """Wait for abandoned work. A library's destructors would crash a thread that was still inside it."""
+    try:
+        for task in _running.copy():
+            task.wait()
+    except KeyboardInterrupt:
+        for stream in (sys.stdout, sys.stderr):
+            with contextlib.suppress(AttributeError, OSError, ValueError):
+                stream.flush()
+        os._exit(130)
+
+
+@after_fork
+def _forget_threads() -> None:
+    global _starting
+    _starting = _thread.allocate_lock()
+    _running.clear()

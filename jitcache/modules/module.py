@@ -1,0 +1,256 @@
+"""`Module` and `Function`: a loaded artifact and its kernels, as users see them."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any, NoReturn
+
+from jitcache.building import arguments, gpu
+from jitcache.building.arguments import StrPath
+from jitcache.building.artifact import Artifact, artifact_of, result_of
+from jitcache.core import hooks, log
+from jitcache.core.binary import BuildResult
+from jitcache.core.signature import Kernel
+from jitcache.core.unsupported import NO_TEXTURE_REFERENCES
+from jitcache.errors import ArgumentError, Error, UnsupportedError, UsageError
+from jitcache.runtime.cuda.module import ModuleLoader, is_rejected_image
+from jitcache.runtime.launch.function import KernelFunction
+from jitcache.toolchain import arch as archs
+
+if TYPE_CHECKING:
+    import inspect
+
+    from jitcache.building.listings import Listing
+
+_LAUNCH_KEYWORDS = {"grid": 1, "stream": None, "shared": 0, "time_kernel": False, "cluster": None, "cooperative": False}
+
+
+class Module:
+    """The kernels and device variables of an artifact.
+
+    It is loaded into a context on first use there, and unloaded when it and its functions are gone. It can be pickled.
+
+    Args:
+        artifact: A cubin, PTX or fatbin. It is kept as the attribute `artifact`.
+    """
+
+    def __init__(self, artifact: Artifact) -> None:
+        self._hold(artifact, ModuleLoader(result_of(artifact).binary))
+
+    def _hold(self, artifact: Artifact, loader: ModuleLoader) -> None:
+        self.artifact, self._loader = artifact, loader
+        hooks.module_created()
+
+    def load(self) -> None:
+        """Load into the current context now, and not on first use. Raises `Error` if the driver refuses the binary."""
+        self._loader.load()
+
+    def get_function(self, name: str, check: bool = True) -> Function:
+        """Look up a kernel.
+
+        Args:
+            name: Its C++ name, its symbol, or a name expression that it was built with. An overload needs its
+                parameter types, as in `"scale(float*)"`.
+            check: Whether calls check their array arguments.
+
+        Returns:
+            A callable that launches the kernel.
+
+        Raises:
+            LogicError: No kernel has this name, or several have. The message lists the kernels.
+        """
+        if not isinstance(name, str):
+            raise ArgumentError(f"a kernel's name must be a str, but it is {name!r}")
+        if not self.artifact.kernels and self.artifact.target == "fatbin":
+            return Function(self, self._loader.describe_kernel(name), check)
+        return Function(self, self.artifact.kernels.find(name), check)
+
+    def get_global(self, name: str) -> tuple[int, int]:
+        """Look up a `__device__` or `__constant__` variable.
+
+        Args:
+            name: Its C++ name or its symbol. Its namespaces may be left out where no other variable has that name.
+
+        Returns:
+            Its address in the current context, and its size in bytes.
+
+        Raises:
+            LogicError: There is no such variable.
+        """
+        return self._loader.get_global(name)
+
+    def get_texref(self, name: str) -> NoReturn:
+        """Raise `UnsupportedError` for any `name`, since CUDA 12 removed texture and surface references."""
+        raise UnsupportedError(NO_TEXTURE_REFERENCES)
+
+    get_surfref = get_texref
+
+    @property
+    def ptx(self) -> Listing:
+        """The artifact's PTX listing."""
+        return self.artifact.ptx
+
+    @property
+    def sass(self) -> Listing:
+        """The artifact's machine code listing."""
+        return self.artifact.sass
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Module, (self.artifact,)
+
+    def __repr__(self) -> str:
+        return f"<{type(self).__name__} {self.artifact.arch}: {', '.join(self.artifact.kernels)}>"
+
+    def _repr_html_(self) -> str | None:
+        return self.artifact._repr_html_()
+
+    def _repr_pretty_(self, printer: Any, cycle: bool) -> None:
+        self.artifact._repr_pretty_(printer, cycle)
+
+
+class _PerInstance:
+    """An attribute that is computed for an instance and has a plain value on the class, for `help` and `inspect`."""
+
+    def __init__(self, compute: Callable[[Function], object], on_class: object) -> None:
+        self._compute, self._on_class = compute, on_class
+
+    def __get__(self, instance: Function | None, owner: type | None = None) -> Any:
+        return self._on_class if instance is None else self._compute(instance)
+
+
+def _python_signature(function: Function) -> inspect.Signature:
+    import keyword
+    from inspect import Parameter, Signature
+
+    taken = {"block", *_LAUNCH_KEYWORDS}
+    parameters = []
+    for index, param in enumerate(function.kernel.params):
+        name = param.name if param.name and param.name.isidentifier() else f"arg{index}"
+        while name in taken or keyword.iskeyword(name):
+            name += "_"
+        taken.add(name)
+        parameters.append(Parameter(name, Parameter.POSITIONAL_ONLY, annotation=str(param._replace(name=None))))
+    parameters.append(Parameter("block", Parameter.KEYWORD_ONLY))
+    parameters += [Parameter(name, Parameter.KEYWORD_ONLY, default=value) for name, value in _LAUNCH_KEYWORDS.items()]
+    return Signature(parameters)
+
+
+def _docstring(function: Function) -> str:
+    return (
+        f"__global__ void {function.kernel.signature}\n\n"
+        "Call it with those arguments, block= (threads in a block) and grid= (blocks), each an int or a tuple.\n"
+        "shared= is dynamic shared memory in bytes. With time_kernel=True it waits, and returns the seconds taken."
+    )
+
+
+class Function(KernelFunction):
+    """A kernel, as `Module.get_function` returns it. Calling it checks the arguments and launches it.
+
+    It works from any thread and in any context, and can be pickled. The driver's attributes read as fields: `num_regs`,
+    `shared_size_bytes`, `local_size_bytes`, `max_threads_per_block` and so on.
+
+    Args:
+        module: The module that holds the kernel. It is kept as the attribute `module`.
+        kernel: One of the module's `artifact.kernels`. It is kept as the attribute `kernel`.
+        check: Whether calls check their array arguments.
+
+    A call takes the kernel's arguments by position, and these keywords:
+        block: The threads in a block, as an int or a tuple. It is required.
+        grid: The blocks, as an int or a tuple.
+        stream: A stream of any library, or a handle. The default is the current stream of the arrays' library.
+        shared: The bytes of dynamic shared memory.
+        cluster: The blocks in a cluster, as an int or a tuple.
+        cooperative: Launch so that the whole grid can synchronise.
+        time_kernel: Wait for the kernel, and return the seconds that it took. A call otherwise returns None.
+
+    A call raises:
+        ArgumentError: An argument does not fit the kernel's signature. Nothing was launched.
+        LaunchError: The sizes are beyond the device's limits, or the driver refused the launch.
+    """
+
+    __doc__ = _PerInstance(_docstring, __doc__)
+    __signature__ = _PerInstance(_python_signature, None)
+
+    def __init__(self, module: Module, kernel: Kernel, check: bool = True) -> None:
+        super().__init__(module._loader, kernel, check)
+        self.module = module
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        state = {"arg_format": self.arg_format, "_prepared": self._prepared}
+        return Function, (self.module, self.kernel, self.check), state
+
+    def __repr__(self) -> str:
+        return f"<Function {self.kernel.signature}>"
+
+    def _repr_html_(self) -> str:
+        from jitcache.building import display
+
+        return display.html(result_of(self.module.artifact), self.module.artifact.seconds, [self.kernel])
+
+    def _repr_pretty_(self, printer: Any, cycle: bool) -> None:
+        from jitcache.building import display
+
+        printer.text(display.text(result_of(self.module.artifact), self.module.artifact.seconds, [self.kernel]))
+
+
+def load(binary: Artifact | bytes | bytearray | memoryview | StrPath) -> Module:
+    """Load a cubin, PTX or fatbin into the current context.
+
+    Args:
+        binary: An artifact, the bytes or the path of a binary, or PTX text. Without an artifact, only mangled kernels
+            have known parameter types.
+
+    Returns:
+        The loaded module.
+
+    Raises:
+        UsageError: It cannot be read, or is no binary that the driver loads.
+        Error: The driver refuses it, as when it is for another GPU.
+    """
+    if isinstance(binary, Artifact):
+        artifact = binary
+    else:
+        from jitcache.cache.storage.format import make_key
+        from jitcache.toolchain.binary import describe
+
+        image = arguments.read_binary(binary)
+        artifact = artifact_of(BuildResult(describe.ready(image), make_key([image]), "memory"))
+    check_loadable(artifact.target)
+    _warn_if_newer(artifact)
+    module = Module(artifact)
+    module.load()
+    return module
+
+
+def check_loadable(target: str) -> None:
+    """Raise `UsageError` unless the driver can load this kind of binary."""
+    if target not in ("cubin", "ptx", "fatbin"):
+        way = "give it to OptiX" if target == "optixir" else "pass it to link() first"
+        raise UsageError(f"the driver loads a cubin, PTX or fatbin, not {target}: build() it, and {way}")
+
+
+def _warn_if_newer(artifact: Artifact) -> None:
+    device = gpu.device_arch()
+    if artifact.arch not in ("", device) and min(map(archs.number, artifact.arch.split(","))) > archs.number(device):
+        log.warn(
+            f"this module is built for {artifact.arch}, which is newer than the GPU ({device}). "
+            "Leave out arch= to build for it."
+        )
+
+
+def load_or_rebuild(artifact: Artifact, rebuild: Callable[[str], Artifact]) -> tuple[Artifact, ModuleLoader]:
+    """Load an artifact. If it came from a cache and the driver rejects it, load what `rebuild(reason)` makes."""
+    _warn_if_newer(artifact)
+    loader = ModuleLoader(result_of(artifact).binary)
+    try:
+        loader.load()
+    except Error as rejection:
+        if not is_rejected_image(rejection) or artifact.origin == "compiled":
+            raise
+        try:
+            artifact = rebuild("the driver rejected the cached binary")
+        except Error:
+            raise rejection from None
+        loader = ModuleLoader(result_of(artifact).binary)
+        loader.load()
+    return artifact, loader

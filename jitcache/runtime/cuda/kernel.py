@@ -1,0 +1,133 @@
+"""A kernel as loaded in one context, and the limits on its launches."""
+
+from __future__ import annotations
+
+import math
+import operator
+from typing import Any
+
+from jitcache.errors import ArgumentError, LaunchError
+from jitcache.runtime.cuda import api
+from jitcache.runtime.cuda.device import fixed_attribute
+
+__all__ = ["Dims", "Entry", "dims"]
+
+Dims = tuple[int, int, int]
+
+_PORTABLE_CLUSTER = 8
+
+
+def dims(value: Any, what: str) -> Dims:
+    """Three sizes from an int or a sequence of one to three."""
+    if type(value) is int:
+        return value, 1, 1
+    try:
+        sizes = [operator.index(size) for size in (value if hasattr(value, "__len__") else (value,))]
+    except TypeError:
+        sizes = []
+    if not 1 <= len(sizes) <= 3 or isinstance(value, (bytes, set, dict)):
+        raise ArgumentError(f"{what} must be an int or a tuple of one to three ints, but it is {value!r}")
+    x, y, z = (*sizes, 1, 1)[:3]
+    return x, y, z
+
+
+class Entry:
+    """A `CUfunction`. It is valid while its module stays loaded."""
+
+    def __init__(self, name: str, handle: int, device: int) -> None:
+        self.name = name
+        self.handle = handle
+        self.device = device
+        self._max_threads = self.attribute("MAX_THREADS_PER_BLOCK")
+        self._max_block = [fixed_attribute(device, f"MAX_BLOCK_DIM_{axis}") for axis in "XYZ"]
+        self._max_grid = [fixed_attribute(device, f"MAX_GRID_DIM_{axis}") for axis in "XYZ"]
+        self._last_checked: tuple[Dims, Dims] | None = None
+        if fixed_attribute(device, "CLUSTER_LAUNCH"):
+            self._allow_cluster(self._required_cluster())
+
+    def attribute(self, name: str) -> int:
+        return int(api.call("cuFuncGetAttribute", _attribute(name), self.handle))
+
+    def check(self, grid: Dims, block: Dims, shared: int, cluster: Dims | None) -> None:
+        """Raise an error that names the limit that this launch would break, and lift those that can be lifted."""
+        if (grid, block) != self._last_checked:
+            self._check_sizes(grid, block)
+            self._last_checked = grid, block
+        if shared:
+            self.allow_shared(shared)
+        if cluster:
+            self._check_cluster(grid, cluster)
+
+    def _check_sizes(self, grid: Dims, block: Dims) -> None:
+        for what, sizes, least, limits in (("block", block, 1, self._max_block), ("grid", grid, 0, self._max_grid)):
+            for axis, size, most in zip("xyz", sizes, limits, strict=True):
+                if not least <= size <= most:
+                    raise self._error(f"{what}.{axis} is {size}, but on this device it must be from {least} to {most}")
+        if math.prod(block) > self._max_threads:
+            raise self._error(f"a block of {math.prod(block)} threads is too large: {self._thread_limit()}")
+
+    def _thread_limit(self) -> str:
+        most, registers = self._max_threads, self.attribute("NUM_REGS")
+        if most == fixed_attribute(self.device, "MAX_THREADS_PER_BLOCK"):
+            return f"this device allows {most} threads in a block"
+        available = fixed_attribute(self.device, "MAX_REGISTERS_PER_BLOCK")
+        # Registers are handed out eight to a thread, for four warps at a time.
+        if -(-registers // 8) * 8 * (most + 128) > available:
+            return (
+                f"the kernel uses {registers} registers in each thread and a block has {available}, which allows "
+                f"{most} threads. Use a smaller block, __launch_bounds__ or -maxrregcount"
+            )
+        return f"the kernel's __launch_bounds__ allows {most}"
+
+    def allow_shared(self, shared: int) -> None:
+        """Opt in to more dynamic shared memory than the default, if `shared` needs that."""
+        if shared <= self.attribute("MAX_DYNAMIC_SHARED_SIZE_BYTES"):
+            return
+        static = self.attribute("SHARED_SIZE_BYTES")
+        limit = fixed_attribute(self.device, "MAX_SHARED_MEMORY_PER_BLOCK_OPTIN")
+        if static + shared > limit:
+            raise self._error(
+                f"{shared} bytes of dynamic and {static} of static shared memory are more than the "
+                f"{limit} that this device allows in a block"
+            )
+        # Ask for all there is, so that two threads with different needs cannot undo each other.
+        api.call("cuFuncSetAttribute", self.handle, _attribute("MAX_DYNAMIC_SHARED_SIZE_BYTES"), limit - static)
+
+    def _check_cluster(self, grid: Dims, cluster: Dims) -> None:
+        if not fixed_attribute(self.device, "CLUSTER_LAUNCH"):
+            raise self._error("this device has no clusters; they need compute capability 9.0")
+        if min(cluster) < 1 or any(size % step for size, step in zip(grid, cluster, strict=True)):
+            raise self._error(f"the grid {grid} counts blocks, so it must be a multiple of the cluster {cluster}")
+        self._allow_cluster(cluster)
+
+    def _required_cluster(self) -> tuple[int, ...]:
+        """The kernel's `__cluster_dims__`, or zeros."""
+        return tuple(self.attribute(f"REQUIRED_CLUSTER_{side}") for side in ("WIDTH", "HEIGHT", "DEPTH"))
+
+    def _allow_cluster(self, cluster: tuple[int, ...]) -> None:
+        if math.prod(cluster) > _PORTABLE_CLUSTER:
+            api.call("cuFuncSetAttribute", self.handle, _attribute("NON_PORTABLE_CLUSTER_SIZE_ALLOWED"), 1)
+
+    def blocks_per_multiprocessor(self, threads: int, shared: int) -> int:
+        return int(api.call("cuOccupancyMaxActiveBlocksPerMultiprocessor", self.handle, threads, shared))
+
+    def advice(self, status: int, grid: Dims, block: Dims, shared: int, cluster: Dims | None) -> str:
+        """What to say of a launch that passed `check` and that the driver refused."""
+        if status == 720:
+            count = fixed_attribute(self.device, "MULTIPROCESSOR_COUNT")
+            most = count * self.blocks_per_multiprocessor(math.prod(block), shared)
+            return f"A cooperative grid must be resident all at once: {most} such blocks fit, not {math.prod(grid)}."
+        if status in (api.INVALID_VALUE, 912):
+            fixed = self._required_cluster()
+            if any(fixed) and (cluster or any(size % (step or 1) for size, step in zip(grid, fixed, strict=True))):
+                return f"The kernel is compiled for clusters of {fixed}, and the grid {grid} must be a multiple."
+            if blocks := math.prod(cluster or fixed):
+                return f"A cluster of {blocks} blocks may be too large: {_PORTABLE_CLUSTER} always fit."
+        return ""
+
+    def _error(self, problem: str) -> LaunchError:
+        return LaunchError(f"{self.name} was not launched: {problem}.")
+
+
+def _attribute(name: str) -> Any:
+    return getattr(api.bindings().CUfunction_attribute, f"CU_FUNC_ATTRIBUTE_{name}")

@@ -1,0 +1,74 @@
+"""Ordering a launch or a copy with the streams that its arrays' libraries work on."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterable, Iterator, Sequence
+
+from jitcache.runtime.cuda import api
+from jitcache.runtime.cuda.context import primary
+from jitcache.runtime.cuda.stream import is_capturing
+
+__all__ = ["Ordering", "on_device", "order"]
+
+
+@contextlib.contextmanager
+def on_device(peer: int | None) -> Iterator[None]:
+    """Make a GPU's primary context current for a moment. None leaves the current context."""
+    if peer is not None:
+        api.call("cuCtxPushCurrent", primary(peer).handle)
+    try:
+        yield
+    finally:
+        if peer is not None:
+            api.attempt("cuCtxPopCurrent")
+
+
+def order(first: int, then: int, first_peer: int | None = None, then_peer: int | None = None) -> None:
+    """Make later work on the stream `then` wait for the work that is now on `first`.
+
+    A stream of another GPU comes with that GPU's number, since a handle such as 0 means one stream on each.
+    """
+    with contextlib.ExitStack() as cleanup:
+        with on_device(first_peer):
+            event = api.call("cuEventCreate", api.DISABLE_TIMING)
+            cleanup.callback(api.attempt, "cuEventDestroy", event)
+            api.call("cuEventRecord", event, first)
+        with on_device(then_peer):
+            api.call("cuStreamWaitEvent", then, event, 0)
+
+
+class Ordering:
+    """The events that order work on `stream`, of the GPU `device`, with other streams.
+
+    Each of `others` is a handle and its GPU, or None for the same GPU.
+    """
+
+    #: Whether the work goes into a graph. A stream that waits for a capturing one joins its capture.
+    capturing: bool
+    #: Whether another stream is capturing a graph that the work cannot join, because it is on the default stream.
+    escapes_capture = False
+    _others: Sequence[tuple[int, int | None]] = ()
+
+    def __init__(self, stream: int, device: int, others: Iterable[tuple[int, int | None]]) -> None:
+        self.stream = stream
+        found = {(handle, None if home == device else home) for handle, home in others} - {(stream, None)}
+        if not found:
+            self.capturing = is_capturing(stream)
+            return
+        self._others = sorted(found, key=lambda other: (other[0], other[1] or 0))
+        captured = [other for other in self._others if is_capturing(other[0])]
+        self.escapes_capture = bool(captured) and not stream
+        self.capturing = bool(stream) and (bool(captured) or is_capturing(stream))
+        # A graph and the work outside it cannot depend on each other.
+        self._others = [other for other in self._others if (other in captured) == self.capturing]
+
+    def before(self) -> None:
+        """Make the work wait for the other streams."""
+        for handle, peer in self._others:
+            order(handle, self.stream, first_peer=peer)
+
+    def after(self) -> None:
+        """Make the other streams wait for the work."""
+        for handle, peer in self._others:
+            order(self.stream, handle, then_peer=peer)

@@ -1,0 +1,120 @@
+"""Streams and events, and the order between streams."""
+
+from __future__ import annotations
+
+import operator
+from typing import Any
+
+from jitcache.errors import ArgumentError
+from jitcache.runtime.cuda import api
+from jitcache.runtime.cuda.context import Context, Resource, current
+from jitcache.runtime.cuda.lifetimes import release_finished
+
+__all__ = ["Event", "Stream", "handle_of", "is_capturing"]
+
+#: The explicit name of the default stream, which the array protocols use in place of 0.
+LEGACY = 1
+
+
+def handle_of(stream: Any) -> int:
+    """The driver's handle for any library's stream. None is the default stream."""
+    handle = 0 if stream is None else _find_handle(stream)
+    if handle is None or not 0 <= handle < 1 << 64:
+        raise ArgumentError(
+            "stream must be a Stream of jitcache, PyCUDA, torch or CuPy, a CUstream, an object with "
+            f"__cuda_stream__, or a handle as an int, but it is {stream!r}"
+        )
+    return 0 if handle == LEGACY else handle
+
+
+def _find_handle(stream: Any) -> int | None:
+    if isinstance(stream, int):
+        return None if isinstance(stream, bool) else stream
+    protocol = getattr(stream, "__cuda_stream__", None)
+    if protocol is not None:
+        return int((protocol() if callable(protocol) else protocol)[1])
+    names = {base.__name__ for base in type(stream).__mro__}
+    if names & {"CUstream", "cudaStream_t"}:
+        return int(stream)
+    # Events and allocations have a `handle` or a `ptr` too, and the driver would crash on those.
+    if any(name.endswith("Stream") for name in names):
+        for field in ("cuda_stream", "ptr", "handle"):
+            if hasattr(stream, field):
+                value = getattr(stream, field)
+                return int(getattr(value, "value", value) or 0)
+    return operator.index(stream) if "integer" in names else None
+
+
+def is_capturing(handle: int) -> bool:
+    """Whether work on this stream goes into a CUDA graph."""
+    return bool(handle and api.call("cuStreamIsCapturing", handle))
+
+
+def _done(query: str, handle: int) -> bool:
+    status, _ = api.attempt(query, handle)
+    if status not in (0, api.NOT_READY):
+        raise api.error(status, query)
+    return not status
+
+
+class Stream(Resource):
+    """A queue of work on the device."""
+
+    def __init__(self, flags: int = 0) -> None:
+        current()
+        self.handle = int(api.call("cuStreamCreate", int(flags)))
+        self._own(self.handle, "cuStreamDestroy")
+
+    def synchronize(self) -> None:
+        api.call("cuStreamSynchronize", self.handle)
+        if context := Context.get_current():
+            release_finished(context)
+
+    def is_done(self) -> bool:
+        return _done("cuStreamQuery", self.handle)
+
+    def wait_for_event(self, evt: Event) -> None:
+        api.call("cuStreamWaitEvent", self.handle, _event_handle(evt), 0)
+
+    def __cuda_stream__(self) -> tuple[int, int]:
+        return 0, self.handle
+
+    def __repr__(self) -> str:
+        return f"<Stream {self.handle:#x}>"
+
+
+class Event(Resource):
+    """A point in a stream's work. Times are in milliseconds."""
+
+    def __init__(self, flags: int = 0) -> None:
+        current()
+        self.handle = int(api.call("cuEventCreate", int(flags)))
+        self._own(self.handle, "cuEventDestroy")
+
+    def record(self, stream: Any = None) -> Event:
+        current()
+        api.call("cuEventRecord", self.handle, handle_of(stream))
+        return self
+
+    def synchronize(self) -> Event:
+        api.call("cuEventSynchronize", self.handle)
+        return self
+
+    def query(self) -> bool:
+        return _done("cuEventQuery", self.handle)
+
+    def time_since(self, event: Event) -> float:
+        status, elapsed = api.attempt("cuEventElapsedTime", _event_handle(event), self.handle)
+        if status:
+            raise api.error(status, "timing", "Record both events, with timing on, and synchronize the later one.")
+        return float(elapsed)
+
+    def time_till(self, event: Event) -> float:
+        _event_handle(event)
+        return event.time_since(self)
+
+
+def _event_handle(event: object) -> int:
+    if not isinstance(event, Event):
+        raise ArgumentError(f"this needs a jitcache.driver.Event, but it got {event!r}")
+    return event.handle

@@ -1,0 +1,180 @@
+"""What can be read from a cubin, PTX or fatbin alone."""
+
+from __future__ import annotations
+
+import re
+import struct
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from jitcache.errors import UsageError
+
+_ELF = b"\x7fELF"
+_FATBIN = b"\x50\xed\x55\xba"
+_LTOIR = (b"\xed\x43\x4e\x7f", b"BC\xc0\xde")
+_EM_CUDA = 190
+_SHT_SYMTAB = 2
+_STT_OBJECT, _STT_FUNC, _STT_CUDA_OBJECT = 1, 2, 13
+_STO_ENTRY = 0x10
+_ATTRIBUTE_PARAM, _ATTRIBUTE_LARGE_PARAM, _ATTRIBUTE_REGISTERS = 0x17, 0x45, 0x2F
+#: In `.nv.compat`, from CUDA 13: the code is for an arch with the suffix `a`. Before, that was a flag.
+_ATTRIBUTE_SPECIFIC = 9
+_PTX_COMMENT = re.compile(r'"[^"\n]*"|//[^\n]*|/\*.*?\*/', re.DOTALL)
+_PTX_ENTRY = re.compile(r"\.entry\s+([\w$%]+)\s*(?:\(([^)]*)\))?[^{;]*\{")
+_PTX_PARAM = re.compile(r"\.(?:[busf]|bf)(\d+)(x2)?\b.*?(?:\[\s*(\d+)\s*\])?\s*$", re.DOTALL)
+_PTX_VARIABLE = re.compile(
+    r"^(?:\.(?:visible|weak|common)\s+)*\.(?:global|const)\s[^;=\[]*?([\w$]+)\s*[\[=;]", re.MULTILINE
+)
+
+
+class Entry(NamedTuple):
+    """A kernel, as a binary describes it."""
+
+    sizes: tuple[int, ...]
+    #: For each parameter, whether it is an aggregate. Only PTX says.
+    aggregates: tuple[bool, ...] | None = None
+    registers: int | None = None
+    shared_bytes: int | None = None
+
+
+class Contents(NamedTuple):
+    arch: str
+    kernels: dict[str, Entry]
+    variables: list[str]
+
+
+def kind_of(image: bytes) -> str | None:
+    """`cubin`, `ptx`, `fatbin`, `ltoir`, `object` or `library`."""
+    if image.startswith(_ELF):
+        return "cubin" if int.from_bytes(image[18:20], "little") == _EM_CUDA else "object"
+    if image.startswith(_FATBIN):
+        return "fatbin"
+    if image.startswith(_LTOIR):
+        return "ltoir"
+    if image.startswith(b"!<arch>\n"):
+        return "library"
+    return "ptx" if re.search(rb"(?m)^(?:\xef\xbb\xbf)?[ \t]*\.version\s+\d", image) else None
+
+
+def read(image: bytes) -> Contents:
+    """Raises `UsageError` for a binary that is cut short, since the driver would read past its end."""
+    kind = kind_of(image)
+    try:
+        if kind == "ptx":
+            return read_ptx(image)
+        if kind == "cubin":
+            return _read_cubin(image)
+        if kind == "fatbin":
+            return _read_fatbin(image)
+    except (struct.error, IndexError, OverflowError, ValueError):
+        raise UsageError(f"this {kind} is cut short or damaged. Build or copy it again.") from None
+    return Contents("", {}, [])
+
+
+def read_ptx(image: bytes) -> Contents:
+    text = _PTX_COMMENT.sub(" ", image.decode("latin-1"))
+    kernels = {}
+    for symbol, parameters in _PTX_ENTRY.findall(text):
+        found = [_PTX_PARAM.search(part) for part in parameters.split(",") if part.strip()]
+        sizes = (int(m[1]) // 8 * (2 if m[2] else 1) * int(m[3] or 1) if m else 8 for m in found)
+        kernels[symbol] = Entry(tuple(sizes), tuple(bool(m and m[3]) for m in found))
+    target = re.search(r"\.target\s+(?:sm|compute)_(\w+)", text)
+    return Contents(f"compute_{target[1]}" if target else "", kernels, _PTX_VARIABLE.findall(text))
+
+
+def _attributes(data: bytes) -> Iterator[tuple[int, bytes]]:
+    """Each attribute of a `.nv.info` or `.nv.compat` section, with its value."""
+    at = 0
+    while at + 4 <= len(data):
+        form, attribute, size = struct.unpack_from("<BBH", data, at)
+        at += 4
+        if form == 4:
+            yield attribute, data[at : at + size]
+            at += size
+        else:
+            yield attribute, data[at - 2 : at]
+
+
+def _parameter_sizes(info: bytes) -> tuple[int, ...]:
+    sizes = {}
+    for attribute, value in _attributes(info):
+        if attribute in (_ATTRIBUTE_PARAM, _ATTRIBUTE_LARGE_PARAM):
+            _, ordinal, _, packed = struct.unpack("<IHHI", value)
+            sizes[ordinal] = packed >> 18 if attribute == _ATTRIBUTE_PARAM else packed & 0xFFFF
+    return tuple(sizes[ordinal] for ordinal in sorted(sizes))
+
+
+def _read_cubin(image: bytes) -> Contents:
+    segments_at, table, flags, _, segment_size, segments, _, count, names_index = struct.unpack_from(
+        "<QQIHHHHHH", image, 32
+    )
+    headers = [struct.unpack_from("<IIQQQQI", image, table + 64 * index) for index in range(count)]
+    if segments_at + segment_size * segments > len(image) or table + 64 * count > len(image):
+        raise ValueError
+
+    def content(index: int) -> bytes:
+        _, _, _, _, offset, size, _ = headers[index]
+        if offset + size > len(image):
+            raise ValueError
+        return image[offset : offset + size]
+
+    def string(strings: bytes, at: int) -> str:
+        return strings[at : strings.index(b"\0", at)].decode("latin-1")
+
+    section_names = content(names_index)
+    names = [string(section_names, header[0]) for header in headers]
+    sections = {name: index for index, name in enumerate(names)}
+    info = content(sections[".nv.info"]) if ".nv.info" in sections else b""
+    registers = dict(struct.unpack("<II", value) for name, value in _attributes(info) if name == _ATTRIBUTE_REGISTERS)
+    reserved = 1024 if ".nv.shared.reserved.0" in sections else 0  # From sm_90, the system's own share is counted in.
+    kernels, variables = {}, []
+    for index, header in enumerate(headers):
+        if header[1] != _SHT_SYMTAB:
+            continue
+        strings = content(header[6])
+        for number, (at, what, other, home, _, _) in enumerate(struct.iter_unpack("<IBBHQQ", content(index))):
+            symbol = string(strings, at)
+            if not 0 < home < count:
+                continue
+            if what & 15 == _STT_FUNC and other & _STO_ENTRY:
+                own, shared = sections.get(".nv.info." + symbol), sections.get(".nv.shared." + symbol)
+                sizes = _parameter_sizes(content(own)) if own else ()
+                kernels[symbol] = Entry(
+                    sizes, None, registers.get(number), max(0, headers[shared][5] - reserved) if shared else 0
+                )
+            elif what & 15 in (_STT_OBJECT, _STT_CUDA_OBJECT) and names[home].startswith(
+                (".nv.global", ".nv.constant3")
+            ):
+                variables.append(symbol)
+    arch = flags >> 8 & 0xFF if image[8] >= 8 else flags & 0xFF  # The flags were rearranged in ABI version 8.
+    compatibility = content(sections[".nv.compat"]) if ".nv.compat" in sections else b""
+    specific = flags & (8 if image[8] >= 8 else 0x800) or (_ATTRIBUTE_SPECIFIC, b"\1\0") in _attributes(compatibility)
+    return Contents(f"sm_{arch}{'a' if specific else ''}", kernels, variables)
+
+
+def fatbin_members(image: bytes) -> Iterator[tuple[str, bytes]]:
+    """Each member's arch and payload. A compressed payload is left as it is."""
+    at, size = struct.unpack_from("<HQ", image, 6)
+    end = at + size
+    if end > len(image):
+        raise ValueError
+    while at < end:
+        kind, _, header, payload, _, _, _, arch = struct.unpack_from("<HHIQIIII", image, at)
+        if header < 32 or at + header + payload > end:
+            raise ValueError
+        flags = int.from_bytes(image[at + 40 : at + 44], "little") if header >= 48 else 0
+        suffix = "a" if flags & 1 << 20 else "f" if flags & 1 << 21 else ""
+        yield f"{'sm' if kind == 2 else 'compute'}_{arch}{suffix}", image[at + header : at + header + payload]
+        at += header + payload
+
+
+def _read_fatbin(image: bytes) -> Contents:
+    members = list(fatbin_members(image))
+    kernels: dict[str, Entry] = {}
+    variables: list[str] = []
+    for _, payload in members:
+        if payload.startswith(_ELF):
+            contents = _read_cubin(payload)
+            kernels.update(contents.kernels)
+            variables += contents.variables
+    return Contents(",".join(arch for arch, _ in members), kernels, variables)

@@ -1,0 +1,109 @@
+"""Putting what is known of a binary into a `Binary`."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterable, Mapping
+
+from jitcache.core.binary import Binary
+from jitcache.core.signature import Kernel, Kernels
+from jitcache.errors import UsageError
+from jitcache.toolchain.binary import binaries, params
+from jitcache.toolchain.binary.binaries import Entry
+from jitcache.toolchain.binary.demangle import demangle, split_function
+from jitcache.toolchain.cxx import lexer
+from jitcache.toolchain.cxx.declarations import Declaration, constants
+
+_LIBRARY = re.compile(r"(?:cub|thrust|cuda|cooperative_groups|nv|nvcuda|std|jitcache_probe)::|__cccl_")
+_REPORT = re.compile(r"^(?:ptxas info .*|(?:ptxas +\.)? +\d+ bytes stack frame.*)\n?", re.MULTILINE)
+
+
+def from_symbol(symbol: str, entry: Entry) -> Kernel:
+    """A kernel with the types that its symbol gives. Under `extern "C"` that is none."""
+    name, types = split_function(demangle(symbol)) or (symbol, [])
+    if len(types) != len(entry.sizes):
+        found = tuple(params.unknown(size) for size in entry.sizes)
+    else:
+        aggregates = entry.aggregates or (False,) * len(types)
+        found = tuple(
+            params.describe(text, size, None, "struct" if aggregate and not params.is_dependent(text) else None)
+            for text, size, aggregate in zip(types, entry.sizes, aggregates, strict=True)
+        )
+    return Kernel(name, symbol, found, entry.registers, entry.shared_bytes)
+
+
+def with_resources(kernels: Iterable[Kernel], report: str) -> list[Kernel]:
+    """Add what `ptxas -v` reported. Of several archs, the last one counts."""
+    usage = {}
+    for block in report.split("Compiling entry function '")[1:]:
+        symbol = block.partition("'")[0]
+        spills = re.search(rf"properties for {re.escape(symbol)}\s.*?(\d+) bytes spill stores", block, re.DOTALL)
+        if used := re.search(r"Used (\d+) registers(?:[^\n]*?(\d+) bytes smem)?", block):
+            usage[symbol] = (int(used[1]), int(used[2] or 0), int(spills[1]) if spills else 0)
+    return [Kernel(*kernel[:3], *usage[kernel.symbol]) if kernel.symbol in usage else kernel for kernel in kernels]
+
+
+def without_report(log: str) -> str:
+    return _REPORT.sub("", log)
+
+
+def variable_names(symbols: Iterable[str], cxx_names: Mapping[str, str] | None = None) -> dict[str, str]:
+    """The symbols of device variables by C++ name, where the two differ.
+
+    `cxx_names` has the names of symbols that the `extern "C"` wrapper has left without their namespaces.
+    """
+    named = (((cxx_names or {}).get(symbol) or demangle(symbol), symbol) for symbol in symbols)
+    return {name: symbol for name, symbol in named if name != symbol and not _LIBRARY.match(name)}
+
+
+def user_state(symbols: Iterable[str], code: str, outline: list[Declaration]) -> tuple[str, ...]:
+    """Those of a binary's device variables that the user's masked `code` defines and that can change."""
+    names = [name for name in map(demangle, symbols) if not _LIBRARY.match(name) and " for " not in name]
+    if not names:
+        return ()
+    fixed, fixed_locally, written, pastes = (
+        constants(outline),
+        _static_constants(code),
+        set(lexer.words(code)),
+        "##" in code,
+    )
+    state = []
+    for name in dict.fromkeys(names):
+        word = re.sub(r"<.*>", "", name).rpartition("::")[2]
+        is_fixed = word in fixed or "$" in word or ("::" in name and word in fixed_locally)
+        if not is_fixed and (word in written or (pastes and not word.startswith("__"))):
+            state.append(name)
+    return tuple(state)
+
+
+def _static_constants(code: str) -> set[str]:
+    """The names whose every static variable, inside a function or a class, is const."""
+    is_const: dict[str, bool] = {}
+    for head in re.findall(r"\b(?:const\s+|constexpr\s+)?static\b[^;=(){}]*", code) if "static" in code else ():
+        const = always = False
+        for token in lexer.tokens(head):
+            always = always or token == "constexpr"
+            const = always or token == "const" or (const and token != "*")
+            is_const[token] = is_const.get(token, True) and const
+    return {word for word, const in is_const.items() if const}
+
+
+def ready(image: bytes, known: Mapping[str, Kernel] | None = None) -> Binary:
+    """Describe a binary that was not compiled here. `known` has signatures from elsewhere, by symbol."""
+    kind = binaries.kind_of(image)
+    if kind is None:
+        raise UsageError("this is not a cubin, PTX or fatbin. For CUDA C++ source, use SourceModule or build().")
+    if kind == "ptx":
+        image = image.rstrip(b"\0").removeprefix(b"\xef\xbb\xbf")
+    contents = binaries.read(image)
+    kernels = []
+    for symbol, entry in contents.kernels.items():
+        kernel = from_symbol(symbol, entry)
+        earlier = (known or {}).get(symbol)
+        if earlier and len(earlier.params) == len(entry.sizes):
+            pairs = list(zip(earlier.params, entry.sizes, strict=True))
+            if all(param.size in (0, size) for param, size in pairs):  # LTO-IR leaves a struct's size open.
+                sized = tuple(param._replace(size=size) for param, size in pairs)
+                kernel = kernel._replace(name=earlier.name, params=sized, spill_bytes=earlier.spill_bytes)
+        kernels.append(kernel)
+    return Binary(image, kind, contents.arch, Kernels(kernels), variable_names(contents.variables))

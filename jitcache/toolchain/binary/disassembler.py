@@ -1,0 +1,61 @@
+"""Machine code as text, from NVIDIA's `nvdisasm`."""
+
+from __future__ import annotations
+
+import os
+import re
+from collections.abc import Mapping
+
+from jitcache.core import scratch
+from jitcache.core.deadline import Deadline
+from jitcache.errors import ToolchainError
+from jitcache.toolchain import arch, discovery, process
+from jitcache.toolchain.binary import binaries
+
+# What only an assembler needs: directives, section labels and rules.
+_BOOKKEEPING = re.compile(r"\s*(?:$|//-|\.(?!target\b|L_))")
+
+
+def sass(image: bytes, nvcc: str | None, environ: Mapping[str, str]) -> str:
+    """The listing of a cubin, or of each cubin in a fatbin. Empty where a fatbin holds none."""
+    if binaries.kind_of(image) == "cubin":
+        cubins = [image]
+    else:
+        cubins = [payload for name, payload in binaries.fatbin_members(image) if not arch.is_virtual(name)]
+    if all(binaries.kind_of(cubin) == "cubin" for cubin in cubins):
+        return "\n".join(_tidy(_run("nvdisasm", "--print-code", cubin, nvcc, environ)) for cubin in cubins)
+    # Only cuobjdump can unpack a compressed member. It runs nvdisasm in turn.
+    environ = {**environ, "NVDISASM_PATH": os.path.dirname(_find("nvdisasm", nvcc, environ))}
+    return _run("cuobjdump", "--dump-sass", image, nvcc, environ).strip("\n") + "\n"
+
+
+def _find(tool: str, nvcc: str | None, environ: Mapping[str, str]) -> str:
+    """The compiler's own copy comes first, since an older one may not know the arch."""
+    found = discovery.find_part((f"bin/{tool}",), None, nvcc, environ)
+    if found := found or discovery.which(tool, environ.get("PATH", os.defpath)):
+        return found
+    raise ToolchainError(
+        f"a SASS listing needs NVIDIA's {tool}, which is not beside nvcc, in another toolkit or on PATH. "
+        f"Install it with: pip install nvidia-cuda-{tool}"
+    )
+
+
+def _run(tool: str, flag: str, image: bytes, nvcc: str | None, environ: Mapping[str, str]) -> str:
+    program = _find(tool, nvcc, environ)
+    with scratch.temporary_folder() as folder:
+        path = scratch.write(os.path.join(folder, "binary"), image)
+        result = process.run([program, flag, path], environ, folder, Deadline())
+    if result.status:
+        raise ToolchainError(
+            f"{program} could not read this binary. It must be no older than the compiler.\n{result.stderr.strip()}"
+        )
+    return result.stdout
+
+
+def _tidy(listing: str) -> str:
+    lines = []
+    for line in listing.expandtabs().splitlines():
+        if not _BOOKKEEPING.match(line):
+            starts_function = line.endswith(":") and not line.startswith(".")
+            lines.append("\n" * starts_function + re.sub(r"^ +(/\*\w+\*/) {0,12}", r"  \1", line))
+    return "\n".join(lines).strip() + "\n"

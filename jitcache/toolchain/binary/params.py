@@ -1,0 +1,92 @@
+"""From the text of a C++ type to a `Param`. On any doubt the type is unknown."""
+
+from __future__ import annotations
+
+import re
+
+from jitcache.core.signature import Kind, Param
+
+_SCALARS: dict[str, tuple[Kind, int]] = {
+    "bool": ("bool", 1),
+    "char": ("signed", 1),
+    "signed char": ("signed", 1),
+    "unsigned char": ("unsigned", 1),
+    "char8_t": ("unsigned", 1),
+    "short": ("signed", 2),
+    "unsigned short": ("unsigned", 2),
+    "char16_t": ("unsigned", 2),
+    "int": ("signed", 4),
+    "unsigned int": ("unsigned", 4),
+    "wchar_t": ("signed", 4),
+    "char32_t": ("unsigned", 4),
+    "long": ("signed", 8),
+    "unsigned long": ("unsigned", 8),
+    "long long": ("signed", 8),
+    "unsigned long long": ("unsigned", 8),
+    "__int128": ("signed", 16),
+    "unsigned __int128": ("unsigned", 16),
+    "__half": ("float", 2),
+    "__nv_bfloat16": ("float", 2),
+    "float": ("float", 4),
+    "double": ("float", 8),
+}
+_POINTER_SIZE = 8
+_CV = r"(?:const|volatile|restrict|__restrict__)"
+
+
+def is_dependent(text: str) -> bool:
+    """Whether a demangled type may be a typedef that the symbol leaves unresolved, as `A<T>::type` is."""
+    return ">::" in text or "decltype" in text
+
+
+def _split(text: str) -> tuple[str, bool, str]:
+    """`float const* const*` gives `float`, whether that is const, and `**`."""
+    text = re.sub(rf"(?<=[*&])(?:\s*\b{_CV}\b)+", "", text).strip()
+    match = re.fullmatch(r"(.*?)\s*((?:[*&]\s*)*(?:\(\s*[*&]+\s*\)\s*(?:\[\d*\]\s*)+)?)", text, re.DOTALL)
+    assert match
+    base, shape = match[1], match[2].replace(" ", "")
+    before = re.match(rf"(?:{_CV}\b\s*)*", base)
+    after = re.search(rf"(?:\s*\b{_CV})*$", base)
+    assert before and after
+    return base[before.end() : after.start()], "const" in before[0] + after[0], shape
+
+
+def unknown(size: int, name: str | None = None, text: str = "?") -> Param:
+    return Param(name, text, size)
+
+
+def describe(text: str, size: int | None, name: str | None = None, underlying: str | None = None) -> Param:
+    """A parameter of type `text` that the binary gives `size` bytes, or None where there is no binary to say.
+
+    `underlying` is what the compiler says of a named type: `struct`, or an enum's integer type.
+    """
+    if re.search(r"\(\s*\*[\w\s]*\)\s*\(", re.sub(r"<.*>", "", text)):  # A pointer to a function.
+        return (
+            Param(name, text, _POINTER_SIZE, "pointer", "void", True) if size in (None, 8) else unknown(size or 0, name)
+        )
+    base, const, shape = _split(text)
+    if shape:
+        if size not in (None, _POINTER_SIZE):
+            return unknown(size or 0, name)
+        shown = ("const " if const else "") + base + (" " + shape if "(" in shape else shape)
+        levels = len(re.findall(r"[*&]", shape))
+        element = "?" if is_dependent(base) and underlying is None else base + "*" * (levels - 1)
+        return Param(name, shown, _POINTER_SIZE, "pointer", element, const and levels == 1)
+    if scalar := _SCALARS.get(base) or _SCALARS.get(underlying or ""):
+        return Param(name, base, scalar[1], scalar[0]) if size in (None, scalar[1]) else unknown(size or 0, name)
+    if underlying == "struct":
+        return Param(name, base, size or 0, "struct")
+    return unknown(size or 0, name, base)
+
+
+def reconcile(declared: str, lowered: str, is_struct: bool, size: int | None, name: str | None) -> Param:
+    """A parameter from its type in the kernel's symbol, and its type in the C that nvcc lowered it to.
+
+    The symbol is exact but leaves enums and dependent types unresolved. The C has neither, but loses names.
+    """
+    base, _, shape = _split(lowered)
+    if is_dependent(declared) and base != _split(declared)[0]:
+        declared = lowered
+    if "::*" in declared or _split(declared)[0] in ("long double", "decltype(nullptr)"):
+        return unknown(size or 0, name, declared)
+    return describe(declared, size, name, "struct" if is_struct or shape else base)

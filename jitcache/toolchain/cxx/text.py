@@ -1,0 +1,98 @@
+"""Source text as people save it."""
+
+from __future__ import annotations
+
+import codecs
+from collections.abc import Iterable
+
+from jitcache.errors import UsageError
+
+MAX_SOURCE_BYTES = 64 << 20
+
+_WIDE = (
+    (codecs.BOM_UTF32_LE, "utf-32"),
+    (codecs.BOM_UTF32_BE, "utf-32"),
+    (codecs.BOM_UTF16_LE, "utf-16"),
+    (codecs.BOM_UTF16_BE, "utf-16"),
+)
+
+
+def wide_encoding(data: bytes) -> str | None:
+    """The UTF-16 or UTF-32 codec that `data` needs, if any. Compilers read neither."""
+    for mark, encoding in _WIDE:
+        if data.startswith(mark):
+            return encoding
+    if len(data) >= 4 and len(data) % 2 == 0:
+        shape = [bool(byte) for byte in data[:4]]
+        if shape in ([True, False, True, False], [False, True, False, True]):
+            return "utf-16-le" if shape[0] else "utf-16-be"
+    return None
+
+
+def check_size(size: int, what: str) -> None:
+    if size > MAX_SOURCE_BYTES:
+        raise UsageError(
+            f"{what} is over the limit of {MAX_SOURCE_BYTES >> 20} MiB. Pass large tables to the kernel as arrays."
+        )
+
+
+def clean(source: str | bytes, what: str = "the source") -> str:
+    """The text with no BOM and with `\\n` line ends.
+
+    Bytes that are not UTF-8 (Latin-1, say) are kept as they are, so string literals hold what nvcc would read.
+    """
+    check_size(len(source), what)
+    try:
+        if isinstance(source, str):
+            if not source.isascii():
+                check_size(len(encode(source)), what)
+        elif encoding := wide_encoding(source):
+            source = source.decode(encoding)
+        else:
+            source = decode(source)
+    except UnicodeError as problem:
+        raise UsageError(f"{what} is not valid text ({problem}). Save it as UTF-8.") from None
+    if "\0" in source:
+        raise UsageError(f"{what} holds a NUL byte, so it is not CUDA C++ text. For a ready binary, use load().")
+    if "\r" in source:
+        source = source.replace("\r\n", "\n").replace("\r", "\n")
+    return source.removeprefix("\ufeff")
+
+
+def encode(text: str) -> bytes:
+    return text.encode("utf-8", "surrogateescape")
+
+
+def decode(data: bytes) -> str:
+    """The text that `encode` turns back into exactly these bytes."""
+    return data.decode("utf-8", "surrogateescape")
+
+
+def as_included(data: bytes) -> str:
+    """A system header's text for the lexer. Unlike `clean`, this refuses nothing."""
+    return decode(data).replace("\r\n", "\n")
+
+
+def edited(text: str, edits: Iterable[tuple[int, int, str]]) -> str:
+    """The text with each span, given by its start and its end, replaced."""
+    parts: list[str] = []
+    at = 0
+    for start, end, replacement in sorted(edits, key=lambda edit: edit[:2]):
+        parts += (text[at:start], replacement)
+        at = end
+    return "".join([*parts, text[at:]])
+
+
+def readable(data: bytes) -> str:
+    """Text fit to print. Lines that are not UTF-8 are read as Latin-1."""
+    try:
+        return data.decode()
+    except UnicodeDecodeError:
+        lines = data.split(b"\n")
+        return data.decode("latin-1") if len(lines) == 1 else "\n".join(map(readable, lines))
+
+
+def line_directive(name: str, line: int = 1) -> str:
+    """The `#line` that makes the compiler call what follows `name`."""
+    escaped = name.replace("\\", "\\\\").replace('"', '\\"').replace("\n", "\\n")
+    return f'#line {line} "{escaped}"\n'

@@ -1,0 +1,84 @@
+"""Checking, against what the preprocessor really read, that each define reached the headers that it should."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import NamedTuple
+
+from jitcache.toolchain import defines
+from jitcache.toolchain.nvcc.preprocessed import Enter, Include, Preprocessed
+
+
+class Inclusion(NamedTuple):
+    """A header that the source includes itself, or a system header that the user's code or a flag includes."""
+
+    #: As it was written, or None if that is not known.
+    name: str | None
+    #: How many includes of the source come before the one that led here. It is -1 for `-include`.
+    position: int
+    is_users: bool
+    #: The system headers that were read for it.
+    paths: list[str]
+
+
+def _inclusions(text: Preprocessed, forced: Sequence[str]) -> Iterator[Inclusion]:
+    stack: list[Inclusion | None] = []  # For each open file, the system inclusion that it is part of.
+    name, position = None, -1
+    for event in text.events:
+        if isinstance(event, Include):
+            name, position = event.name, position + (not stack)
+        elif isinstance(event, Enter):
+            inclusion = stack[-1] if stack else None
+            if inclusion is None and not event.path.startswith("<"):
+                name = name or next((each for each in forced if event.path.endswith("/" + each)), None)
+                made = Inclusion(name, position, not event.system, [])
+                inclusion = made if event.system else None
+                yield made
+            if inclusion and event.system:
+                inclusion.paths.append(event.path)
+            stack.append(inclusion)
+            name = None
+        else:
+            stack.pop()
+            name = None
+
+
+class Placement:
+    """What the texts of one build show of its defines. `preamble` counts the includes that precede the late ones."""
+
+    def __init__(
+        self, texts: Iterable[Preprocessed], forced: Sequence[str], is_toolkit: Callable[[str], bool],
+        early: defines.Defines, late: defines.Defines, preamble: int,
+    ) -> None:  # fmt: skip
+        self._inclusions = [inclusion for text in texts for inclusion in list(_inclusions(text, forced))]
+        self._early, self._late = (frozenset(defines.bare_name(name) for name, _ in part) for part in (early, late))
+        self._is_toolkit, self._preamble = is_toolkit, preamble
+
+    def _paths(self, inclusion: Inclusion, *, toolkit: bool) -> tuple[str, ...]:
+        return tuple(path for path in dict.fromkeys(inclusion.paths) if self._is_toolkit(path) == toolkit)
+
+    def shorter_preamble(self) -> int | None:
+        """The position of the first header in the preamble that is the user's or tests a late define, if any."""
+        for inclusion in self._inclusions:
+            if not 0 <= inclusion.position < self._preamble:
+                continue
+            if inclusion.is_users or defines.tested_by(self._paths(inclusion, toolkit=False), self._late):
+                return inclusion.position
+        return None
+
+    def to_hide(self) -> dict[str, set[str]]:
+        """The defines that break toolkit headers, by the name of the header that leads to those."""
+        hidden: dict[str, set[str]] = {}
+        for inclusion in self._inclusions:
+            visible = self._early | self._late if inclusion.position >= self._preamble else self._early
+            names = defines.breaking(self._paths(inclusion, toolkit=True), visible) if visible else frozenset()
+            if names and inclusion.name and not inclusion.name.startswith(("/", "..")):
+                hidden.setdefault(inclusion.name, set()).update(names)
+        return hidden
+
+
+def hiding_header(name: str, macros: Iterable[str]) -> str:
+    """A header to be found before the one called `name`, which includes that one without these macros."""
+    macros = sorted(macros)
+    hide = "".join(f'#pragma push_macro("{macro}")\n#undef {macro}\n' for macro in macros)
+    return f"{hide}#include_next <{name}>\n" + "".join(f'#pragma pop_macro("{macro}")\n' for macro in macros)

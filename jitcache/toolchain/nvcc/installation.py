@@ -1,0 +1,67 @@
+"""What an nvcc says of itself, and failures that are the installation's fault and not the source's."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Mapping
+
+from jitcache.errors import ToolchainError
+from jitcache.toolchain import arch, discovery, process
+
+
+class UnknownArchError(ToolchainError):
+    #: The virtual arch whose PTX that GPU could run.
+    substitute: str | None = None
+
+
+def version_text(nvcc: str, environ: Mapping[str, str]) -> str:
+    return process.ask([nvcc, "--version"], environ).stdout
+
+
+def short_version(text: str) -> str:
+    match = re.search(r"\bV(\d+\.\d+\S*)", text)
+    release = re.search(r"release (\d+\.\d+)", text)
+    if match and (not release or match[1].startswith(release[1])):
+        return f"nvcc {match[1]}"
+    return f"nvcc {release[1]}" if release else "nvcc"
+
+
+def supported_archs(nvcc: str, environ: Mapping[str, str]) -> list[int]:
+    listing = process.ask([nvcc, "--list-gpu-arch"], environ).stdout
+    return sorted(set(map(int, re.findall(r"compute_(\d+)", listing))))
+
+
+def misfit(output: str, nvcc: str, compiler: str, environ: Mapping[str, str]) -> ToolchainError | None:
+    """The error for a failed run whose `output` shows that the tools do not fit. `compiler` is nvcc's version."""
+    if unknown := re.search(r"Unsupported gpu architecture '(\w+_\d+[af]?)'", output):
+        known = supported_archs(nvcc, environ)
+        name = arch.real(unknown[1])
+        error = UnknownArchError(arch.unsupported(name, compiler, known) if known else output)
+        error.substitute = arch.ptx_for(name, known)
+        return error
+    if "Argument list too long" in output:
+        return ToolchainError(
+            "the options and include folders are too long for one command, which the system limits to 128 KiB. "
+            "Pass macros in defines=, and reach headers through fewer folders."
+        )
+    if re.search(r"Unknown option '-+ltoir'", output):
+        return ToolchainError(
+            f'target="ltoir" needs nvcc 12.8 or later, and this is {compiler}. Upgrade it, or use backend="nvrtc".'
+        )
+    if "host compiler properties" in output and re.search("No such file|not found|cannot execute", output):
+        missing = discovery.NoCompilerError(
+            f"{compiler} needs a host C++ compiler, and found none ({output.splitlines()[0]}). "
+            "Install g++, or "
+            'name one with options=["-ccbin", PATH] or NVCC_CCBIN. Or use backend="nvrtc", which needs none.'
+        )
+        missing.present = compiler
+        return missing
+    if rejected := re.search(r"error: #error -* *(unsupported (?:GNU|clang) version[^\n]*?supported!?)", output):
+        host = re.search(r"(?m)^.*?\b((?:gcc|clang) version \S+)", output)
+        return ToolchainError(
+            f"{compiler} rejects the host compiler, {host[1] if host else 'of unknown version'}: "
+            f"{rejected[1]} "
+            'Name a supported one with options=["-ccbin", "g++-12"] or NVCC_CCBIN, install a newer toolkit, or use '
+            'backend="nvrtc". The option -allow-unsupported-compiler skips the check.'
+        )
+    return None

@@ -1,0 +1,129 @@
+"""Kernel signatures from the C that nvcc lowers a source to.
+
+`*.cudafe1.gpu` has each kernel's parameter names and the typedefs behind their types. `*.cudafe1.stub.c` has
+each kernel's mangled signature, even under `extern "C"`. Both are undocumented, so what cannot be read stays unknown.
+"""
+
+from __future__ import annotations
+
+import re
+from typing import NamedTuple
+
+from jitcache.core.signature import Param
+from jitcache.toolchain.binary import params
+from jitcache.toolchain.binary.demangle import demangle, split_commas, split_function
+
+NAME_PROBE = "jitcache_name_"
+_PROBE_PARAMETER = "jitcache_address"
+
+_KERNEL = re.compile(r"\b__global__ [^\n;]*?\bvoid\s+([\w$]+)\(", re.MULTILINE)
+_ATTRIBUTE = re.compile(r"__attribute__\s*\(\((?:[^()]|\((?:[^()]|\([^()]*\))*\))*\)\)")
+_STUB = re.compile(r"__device_stub_(_Z\w+)\(")
+_WORDS = {"unsigned": "unsigned int", "__nv_bool": "bool", "__int128_t": "__int128", "__uint128_t": "unsigned __int128"}
+_BUILT_IN = {"void", "char", "short", "int", "long", "float", "double", "signed", "unsigned", "__int128"}
+_QUALIFIERS = {"const", "volatile", "__restrict__"}
+
+
+class Signature(NamedTuple):
+    name: str
+    params: tuple[Param, ...]
+
+
+def name_probe(index: int, expression: str, salt: str) -> str:
+    """Code that instantiates an expression, and shows its symbol in the lowered C."""
+    pointer = "const volatile void*"
+    address = expression.strip().removeprefix("&")
+    head = f'extern "C" __device__ void {NAME_PROBE}{index}_{salt}({pointer}* {_PROBE_PARAMETER})'
+    return f"{head} {{ *{_PROBE_PARAMETER} = ({pointer})&{address}; }}\n"
+
+
+def with_stored_probe_spelling(preprocessed: bytes) -> bytes:
+    """Call the probes' parameter `p`, as the keys of stored entries do, unless an expression has a `p` of its own."""
+    code, marker, probes = preprocessed.rpartition(f"{NAME_PROBE}0_".encode())
+    if not marker or re.search(rb"\bp\b", probes):
+        return preprocessed
+    return code + marker + probes.replace(_PROBE_PARAMETER.encode(), b"p")
+
+
+class Lowered:
+    def __init__(self, gpu: str, stub: str) -> None:
+        self._gpu = re.sub(r"(?m)^#.*\n", "", gpu)
+        # A parameter that the kernel assigns to, or takes the address of, is wrapped in a macro.
+        self._gpu = re.sub(r"\b__val_param(?:ref)?\(([^()]*)\)", r"\1", self._gpu)
+        self._typedefs: dict[str, str] | None = None
+        self._by_last_name: dict[str, list[tuple[str, list[str]]]] = {}
+        for symbol in dict.fromkeys(_STUB.findall(stub)):
+            if function := split_function(demangle(symbol)):
+                self._by_last_name.setdefault(function[0].rpartition("::")[2], []).append(function)
+        self._mangled_here = {demangle(symbol) for symbol in _KERNEL.findall(self._gpu)}
+        #: Each kernel that is defined here, with the text of its parameters.
+        self.kernels: dict[str, list[str]] = {}
+        for match in _KERNEL.finditer(self._gpu):
+            end = self._closing(match.end())
+            if self._gpu[end + 1 : end + 200].lstrip().startswith("{"):
+                self.kernels[match[1]] = split_commas(_ATTRIBUTE.sub(" ", self._gpu[match.end() : end]))
+
+    def _closing(self, at: int) -> int:
+        depth = 1
+        for match in re.compile(r"[()]").finditer(self._gpu, at):
+            depth += 1 if match[0] == "(" else -1
+            if not depth:
+                return match.start()
+        return len(self._gpu)
+
+    def names(self, count: int) -> list[str | None]:
+        """The symbol of each of the first `count` name probes."""
+        found = re.finditer(rf"{NAME_PROBE}(\d+)_\w+\(\s*[^;{{]*\{{[^=]*=([^;]*);", self._gpu)
+        symbols = {int(match[1]): re.findall(r"[A-Za-z_$][\w$]*", match[2])[-1] for match in found}
+        return [symbols.get(index) for index in range(count)]
+
+    def _resolve(self, text: str, depth: int = 0) -> tuple[str, bool]:
+        """A lowered type with its typedefs expanded, and whether it is built on a struct."""
+        if self._typedefs is None:
+            found = re.findall(r"(?m)^typedef ([^;(){}\[\]]*?)\s*\b(\w+);", _ATTRIBUTE.sub("", self._gpu))
+            self._typedefs = {name: meaning for meaning, name in found}
+        base, star, rest = text.partition("*")
+        words = base.split()
+        const = " const" if "const" in words else ""
+        words = [word for word in words if word not in _QUALIFIERS]
+        spelled, is_struct = " ".join(words), False
+        if len(words) == 2 and words[0] in ("struct", "union", "enum"):
+            is_struct = words[0] != "enum"
+            spelled = demangle(words[1]) if is_struct else "int"
+        elif spelled in _WORDS:
+            spelled = _WORDS[spelled]
+        elif spelled in self._typedefs and depth < 50:
+            spelled, is_struct = self._resolve(self._typedefs[spelled], depth + 1)
+        elif not _BUILT_IN.issuperset(words):
+            spelled = "?"
+        return spelled + const + star + rest, is_struct
+
+    def _declared(self, symbol: str, count: int) -> tuple[str, list[str] | None]:
+        text = demangle(symbol)
+        if text != symbol:
+            return split_function(text) or (symbol, None)
+        # Under extern "C". The stubs that belong to mangled kernels of the same name are not this one's.
+        functions = self._by_last_name.get(symbol, [])
+        mine = [f for f in functions if len(f[1]) == count and f"{f[0]}({', '.join(f[1])})" not in self._mangled_here]
+        return mine[0] if len(mine) == 1 else (symbol, None)
+
+    def signature(self, symbol: str, sizes: tuple[int, ...] | None) -> Signature | None:
+        """`sizes` are the binary's, which every type is checked against."""
+        declarators = self.kernels.get(symbol)
+        if declarators is None or (sizes is not None and len(sizes) != len(declarators)):
+            return None
+        name, declared = self._declared(symbol, len(declarators))
+        found = []
+        for index, declarator in enumerate(declarators):
+            named = re.search(r"([\w$\x80-\U0010ffff]+)\s*(?:[)\[].*)?$", declarator.partition(")")[0], re.DOTALL)
+            label = re.sub(r"^__\d+_\d+_\d+_|^__T\d+$", "", named[1]) if named else None
+            lowered, is_struct = self._resolve(declarator[: named.start()] if named and "(" not in declarator else "?")
+            text = declared[index] if declared and len(declared) == len(declarators) else lowered
+            size = None if sizes is None else sizes[index]
+            if text.startswith("?"):
+                found.append(params.unknown(size or 0, label or None))
+            elif lowered.startswith("?"):
+                found.append(params.describe(text, size, label or None))
+            else:
+                found.append(params.reconcile(text, lowered, is_struct, size, label or None))
+        return Signature(name, tuple(found))

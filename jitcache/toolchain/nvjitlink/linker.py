@@ -1,0 +1,82 @@
+"""Linking through nvJitLink, which needs no GPU."""
+
+from __future__ import annotations
+
+import functools
+import json
+import os
+import re
+import sys
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from jitcache.core import scratch
+from jitcache.errors import LinkError
+from jitcache.toolchain import process
+from jitcache.toolchain.backend import BuildContext
+from jitcache.toolchain.binary.demangle import demangle
+from jitcache.toolchain.cxx.text import encode, readable
+
+#: The kind of an input, its bytes, and its name in messages.
+Part = tuple[str, bytes, str]
+
+
+class Linker(NamedTuple):
+    path: str
+    version: tuple[int, int]
+
+    @property
+    def name(self) -> str:
+        return f"nvJitLink {self.version[0]}.{self.version[1]}"
+
+    def link(
+        self, parts: Sequence[Part], arch: str, options: Sequence[str], context: BuildContext
+    ) -> tuple[bytes, str]:
+        """The cubin and the log."""
+        output = os.path.join(context.folder, "linked.cubin")
+        paths = [scratch.write(os.path.join(context.folder, f"input{n}"), part[1]) for n, part in enumerate(parts)]
+        job = {
+            "path": sys.path,
+            "library": self.path,
+            "flags": list(dict.fromkeys([f"-arch={arch}", "-verbose", "-no-cache", *options])),
+            "parts": [(kind, path, readable(encode(name))) for (kind, _, name), path in zip(parts, paths, strict=True)],
+            "output": output,
+        }
+        program = os.path.join(os.path.dirname(__file__), "child.py")
+        orders = scratch.write(os.path.join(context.folder, "job.json"), json.dumps(job, default=str).encode())
+        done = process.run([sys.executable, "-I", program, orders], context.environ, context.folder, context.deadline)
+        info, problems = (re.sub(r"@[A-Z]@", "", text) for text in (done.stdout, done.stderr))
+        problems += "".join(re.findall(r"(?mi)^(?:error|fatal) *:.*\n?", info))
+        if done.status or re.search(r"(?mi)^(?:error|fatal)", problems):
+            raise failure(f"{self.name} could not link", problems or f"it ended with status {done.status}")
+        return scratch.read(output), info + problems
+
+
+def failure(what: str, log: str) -> LinkError:
+    """An error that names the unresolved symbols, as C++ too."""
+    missing = dict.fromkeys(re.findall(r"(?:Undefined reference to|Unresolved extern function) '([^']+)'", log))
+    if not missing:
+        newer = re.search(r"(?i)unsupported \.version|newer than|version mismatch", log)
+        hint = "\nThe linker must be at least as new as the compiler: upgrade nvidia-nvjitlink." if newer else ""
+        return LinkError(f"{what}:\n{log.strip()}{hint}", log)
+    names = ", ".join(symbol if demangle(symbol) == symbol else f"{demangle(symbol)} ({symbol})" for symbol in missing)
+    hint = (
+        'Build each source with options="-rdc=true", or as target="ltoir". A source with templates or overloads '
+        "has C++ "
+        'linkage and others have C linkage, so declare what they share extern "C", or pass no_extern_c=True to all.'
+    )
+    if any("cudaCDP" in symbol or "cudaLaunchDevice" in symbol for symbol in missing):
+        hint = "A kernel that launches kernels needs libcudadevrt.a: use DynamicSourceModule."
+    return LinkError(f"{what}: no input defines {names}. {hint}\n{log.strip()}", log)
+
+
+@functools.cache
+def linker() -> Linker | None:
+    """None where the library is not installed."""
+    try:
+        from cuda import pathfinder
+        from cuda.bindings import nvjitlink
+
+        return Linker(pathfinder.load_nvidia_dynamic_lib("nvJitLink").abs_path or "", nvjitlink.version())
+    except (ImportError, RuntimeError, OSError):
+        return None

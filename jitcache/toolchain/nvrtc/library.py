@@ -1,0 +1,197 @@
+"""One call of NVRTC, which can be cancelled."""
+
+from __future__ import annotations
+
+import ctypes
+import functools
+import os
+import signal
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+from jitcache.core import fork, threads
+from jitcache.core.deadline import POLL, Deadline
+from jitcache.errors import ToolchainError
+from jitcache.toolchain.cxx.text import encode, readable
+from jitcache.toolchain.discovery import INSTALL_HINT, NoCompilerError
+from jitcache.toolchain.process import interrupts_held
+
+_OUTPUTS = {"cubin": "CUBIN", "ptx": "PTX", "ltoir": "LTOIR", "optixir": "OptiXIR"}
+#: NVRTC recurses over expressions, and a thread's default stack is only 2 MiB under `ulimit -s unlimited`.
+_STACK_BYTES = 256 << 20
+#: NVRTC's default of 256 MiB is too small for CUB from version 13.5 on. Pages that are not used cost nothing.
+_PCH_HEAP_BYTES = 1 << 30
+#: Larger than a `struct sigaction`.
+_SIGACTION_BYTES = 256
+
+#: The options of each compile that is inside NVRTC now, by the id of its `Call`.
+_inside: dict[int, Sequence[str]] = {}
+_forked_while_inside = False
+
+
+class Library(NamedTuple):
+    api: Any
+    path: str
+    version: tuple[int, int]
+    archs: list[int]
+
+    @property
+    def name(self) -> str:
+        return f"NVRTC {self.version[0]}.{self.version[1]}"
+
+
+class Outcome(NamedTuple):
+    succeeded: bool
+    bad_option: bool
+    log: str
+    image: bytes = b""
+    ptx: bytes = b""
+    #: The symbol of each name expression.
+    symbols: Mapping[str, str] = {}
+
+
+def _value(result: tuple[Any, ...]) -> Any:
+    if int(result[0]):
+        raise ToolchainError(f"NVRTC failed with {result[0].name}")
+    return result[1] if len(result) == 2 else result[1:]
+
+
+@functools.cache
+def _load() -> Library:
+    try:
+        from cuda import pathfinder
+        from cuda.bindings import nvrtc
+
+        path = pathfinder.load_nvidia_dynamic_lib("nvrtc").abs_path or ""
+        version = _value(nvrtc.nvrtcVersion())
+    except (ImportError, RuntimeError, OSError) as problem:
+        cause = str(problem).partition("\n")[0][:200]
+        raise NoCompilerError(f"NVRTC was not found ({cause}). To get it, {INSTALL_HINT}.") from None
+    _use_up_signal_handlers(nvrtc)
+    if version >= (12, 8) and "NVRTC_PCH_HEAP_SIZE" not in os.environ:
+        status, size = nvrtc.nvrtcGetPCHHeapSize()
+        if not int(status) and size == 256 << 20:  # Any other size is someone's choice.
+            nvrtc.nvrtcSetPCHHeapSize(_PCH_HEAP_BYTES)
+    return Library(nvrtc, path, version, sorted(_value(nvrtc.nvrtcGetSupportedArchs())))
+
+
+def _use_up_signal_handlers(api: Any) -> None:
+    """Make the process's first compile one that ends at once.
+
+    During that compile NVRTC has its own handlers for SIGINT and SIGTERM, which crash on any other thread. This one
+    fails on its options within a millisecond. Meanwhile the signals wait, and NVRTC leaves an ignored SIGINT alone.
+    """
+    libc, numbers = ctypes.CDLL(None), (signal.SIGINT, signal.SIGTERM)
+    saved = {int(number): ctypes.create_string_buffer(_SIGACTION_BYTES) for number in numbers}
+    for number, action in saved.items():
+        libc.sigaction(number, None, action)
+    program = _value(api.nvrtcCreateProgram(b"", b"first.cu", 0, [], []))
+    mask = signal.pthread_sigmask(signal.SIG_BLOCK, ())
+    try:
+        signal.pthread_sigmask(signal.SIG_BLOCK, numbers)
+        libc.signal(int(signal.SIGINT), ctypes.c_void_p(int(signal.SIG_IGN)))
+        api.nvrtcCompileProgram(program, 1, [b"--diag-error=99999999"])
+    finally:
+        for number, action in saved.items():  # With their flags, which NVRTC does not put back.
+            libc.sigaction(number, action, None)
+        signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+        api.nvrtcDestroyProgram(program)
+
+
+def library() -> Library:
+    """The loaded NVRTC. Raises `NoCompilerError` if there is none."""
+    if _forked_while_inside:
+        raise ToolchainError(
+            "NVRTC cannot be used in this process, which was forked while another thread was compiling with it. "
+            "Start workers with multiprocessing.get_context('spawn'), fork when no build is running, "
+            'or use backend="nvcc".'
+        )
+    with fork.no_fork():
+        if _load.cache_info().currsize:
+            return _load()
+        with interrupts_held():  # A library that is loaded without its builtins stays unusable.
+            return _load()
+
+
+def is_using_pch() -> bool:
+    """Whether a compile is using the one heap for precompiled headers. A cancelled one does so until it stops."""
+    return any("-pch" in options for options in _inside.copy().values())
+
+
+def _after_fork() -> None:
+    global _forked_while_inside
+    _forked_while_inside = _forked_while_inside or bool(_inside)  # Its locks stay held, by a thread that is gone.
+
+
+os.register_at_fork(after_in_child=_after_fork)
+
+
+def _fetch(api: Any, program: Any, what: str) -> bytes:
+    buffer = bytearray(_value(getattr(api, f"nvrtcGet{what}Size")(program)))
+    if buffer:
+        _value(getattr(api, f"nvrtcGet{what}")(program, buffer))
+    return bytes(buffer)
+
+
+def _grow_pch_heap(api: Any, program: Any) -> None:
+    """If the header did not fit, make room for the next try."""
+    if api.nvrtcGetPCHCreateStatus(program)[0].name == "NVRTC_ERROR_PCH_CREATE_HEAP_EXHAUSTED":
+        status, needed = api.nvrtcGetPCHHeapSizeRequired(program)
+        if not int(status):
+            api.nvrtcSetPCHHeapSize(needed + needed // 4)
+
+
+class Call(NamedTuple):
+    source: str
+    name: str
+    headers: Mapping[str, str]
+    options: Sequence[str]
+    expressions: Sequence[str]
+    target: str
+
+    def _run(self, nvrtc: Library, stop: ctypes.Array[ctypes.c_char]) -> Outcome:
+        api = nvrtc.api
+        texts, names = list(map(encode, self.headers.values())), list(map(encode, self.headers))
+        program = _value(api.nvrtcCreateProgram(encode(self.source), encode(self.name), len(names), texts, names))
+        try:
+            if nvrtc.version >= (12, 8):
+                # The callback must give 1 to cancel and 0 to go on. strlen on a one-byte flag does, without the GIL.
+                strlen = ctypes.cast(ctypes.CDLL(None).strlen, ctypes.c_void_p).value
+                _value(api.nvrtcSetFlowCallback(program, strlen, ctypes.addressof(stop)))
+            for expression in self.expressions:
+                _value(api.nvrtcAddNameExpression(program, encode(expression)))
+            (status,) = api.nvrtcCompileProgram(program, len(self.options), list(map(encode, self.options)))
+            log = readable(_fetch(api, program, "ProgramLog").rstrip(b"\0"))
+            if int(status):
+                return Outcome(False, status.name == "NVRTC_ERROR_INVALID_OPTION", log or status.name)
+            if "-pch" in self.options:
+                _grow_pch_heap(api, program)
+            ptx = _fetch(api, program, "PTX").rstrip(b"\0")
+            image = ptx if self.target == "ptx" else _fetch(api, program, _OUTPUTS[self.target])
+            symbols = {e: _value(api.nvrtcGetLoweredName(program, encode(e))).decode() for e in self.expressions}
+            return Outcome(True, False, log, image, ptx, symbols)
+        finally:
+            api.nvrtcDestroyProgram(program)
+
+    def _run_unless_stopped(self, nvrtc: Library, stop: ctypes.Array[ctypes.c_char]) -> Outcome:
+        _inside[id(self)] = self.options
+        try:
+            return Outcome(False, False, "cancelled") if stop.value else self._run(nvrtc, stop)
+        finally:
+            del _inside[id(self)]
+
+    def run(self, deadline: Deadline) -> Outcome:
+        """Compile on another thread, so that this one can see Ctrl-C and the deadline."""
+        nvrtc, stop = library(), ctypes.create_string_buffer(2)
+        deadline.check()
+        task = None
+        try:
+            task = threads.Task(lambda: self._run_unless_stopped(nvrtc, stop), stack_size=_STACK_BYTES)
+            while not task.wait(POLL):
+                deadline.check()
+        except BaseException:
+            stop.value = b"x"
+            if task:
+                task.wait(0.5)  # NVRTC looks at the flag only between its phases. It is left to wind down alone.
+            raise
+        return task.result()
