@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import TYPE_CHECKING, Any
 
 from jitcache.building.arguments import CacheDir
@@ -21,7 +21,7 @@ class Artifact:
     """A binary and what is known of it, as `build` and `link` return it. The parameters are its attributes.
 
     It cannot be changed, and can be pickled and hashed. Two artifacts are equal if they hold the same build, wherever
-    each came from. It also unpacks and indexes like a named tuple, and has `_fields`, `_asdict` and `_replace`.
+    each came from. It also unpacks and indexes like a named tuple, and has `_replace` and its other helpers.
     """
 
     _fields = __match_args__ = (
@@ -137,6 +137,10 @@ class Artifact:
         from jitcache.building import listings
 
         return listings.sass(self._result.binary, self._recipe and Job(*self._recipe))
+
+    @classmethod
+    def _make(cls, fields: Iterable[Any]) -> Artifact:
+        return cls(*fields)
 
     def _asdict(self) -> dict[str, Any]:
         return {field: getattr(self, field) for field in self._fields}

@@ -11,6 +11,7 @@ from typing import TypeAlias
 from jitcache.building import arguments, gpu, query
 from jitcache.building.arguments import Arch, CacheDir, Options, StrPath
 from jitcache.building.artifact import Artifact, artifact_of, result_of
+from jitcache.building.compilation import Compilation
 from jitcache.building.link_backend import LinkBackend, LinkInput, LinkRequest
 from jitcache.building.lookup import Lookup
 from jitcache.building.options import resolve_arch
@@ -72,7 +73,7 @@ def link(
     if result is None:
         lookup = Lookup(cache_query, tiers, settings, Deadline(), (cache_query.key, tiers))
         request = LinkRequest(parts, chosen_arch, flags, cache_query.key)
-        result = lookup.by_manifest() or lookup.by_backend(LinkBackend, request)
+        result = lookup.by_manifest() or Compilation(lookup, settings).run(LinkBackend, request)
     if warnings := re.findall(r"(?mi)^.*\bwarning\s*:.*", result.binary.log):
         log.warn(f"{result.binary.compiler} said:\n" + "\n".join(warnings), CompilerWarning)
     return artifact_of(result, started)

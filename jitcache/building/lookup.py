@@ -1,36 +1,22 @@
-"""Looking up a build on disk and remotely after an in-memory miss, and compiling it if it is absent."""
+"""Looking up a build on disk and remotely, after an in-memory miss and without running a tool."""
 
 from __future__ import annotations
 
-import contextlib
-import os
-import sys
-import time
-from collections.abc import Callable, Hashable, Iterator
-from typing import Any, TypeVar
+from collections.abc import Hashable
 
 from jitcache.cache import memory
-from jitcache.cache.manifest import digests, reasons
-from jitcache.cache.manifest.conditions import Conditions, has_roots, make_variant
+from jitcache.cache.manifest.conditions import Conditions, has_roots
 from jitcache.cache.manifest.query import CacheQuery
-from jitcache.cache.manifest.snapshot import ChangedDuringBuild
-from jitcache.cache.manifest.variant import Variant, add_variants, decode_manifest
-from jitcache.cache.storage import format
+from jitcache.cache.manifest.variant import Variant, decode_manifest
 from jitcache.cache.storage.tiers import NO_CACHE, Tiers
-from jitcache.core import hooks, log, scratch
+from jitcache.core import log
 from jitcache.core.binary import BuildResult
 from jitcache.core.config import Settings
 from jitcache.core.deadline import Deadline
-from jitcache.core.dependencies import Dependencies, RootedPath
-from jitcache.errors import CacheMissError, Error, ToolchainError
-from jitcache.toolchain.backend import Backend, BuildContext, KeyMaterial
-from jitcache.toolchain.discovery import NoCompilerError
-
-RequestT = TypeVar("RequestT")
 
 
 class Lookup:
-    """The search for one query's result: `by_manifest` first, and `by_backend` if that fails.
+    """The search for one query's result through its manifests. A `Compilation` takes over if that fails.
 
     What it finds goes into the in-memory cache under `memory_key`, which holds `key_bytes` bytes of source.
     """
@@ -44,7 +30,7 @@ class Lookup:
         memory_key: Hashable,
         key_bytes: int = 0,
     ) -> None:
-        self._query, self._tiers, self._settings, self._deadline = query, tiers, settings, deadline
+        self.query, self.tiers, self._settings, self.deadline = query, tiers, settings, deadline
         self._memory_key, self._key_bytes = memory_key, key_bytes
         self._variants: list[Variant] = []
         #: Why the variants do not hold, once they have been checked.
@@ -52,170 +38,52 @@ class Lookup:
 
     def by_manifest(self) -> BuildResult | None:
         """The result, if a manifest leads to it. This starts no process and takes no lock."""
-        manifests = (store.get("manifests", self._query.key) for store in self._tiers.on_disk)
+        manifests = (store.get("manifests", self.query.key) for store in self.tiers.on_disk)
         self._variants = [variant for content in manifests for variant in decode_manifest(content)]
-        return self._first_valid_variant()
-
-    def by_backend(
-        self,
-        load_backend: Callable[[], Backend[RequestT, Any, Any]],
-        request: RequestT,
-        *,
-        keep: bool = False,
-        recompile: str | None = None,
-    ) -> BuildResult:
-        """Have the backend compute the result key, and compile unless a cache has an entry with that key.
-
-        `keep` leaves the intermediate files. `recompile` is a reason to compile even if there is an entry.
-        """
-        self._deadline.check()
-        try:
-            with self._context(keep) as context, hooks.while_compiling(self._query.name):
-                backend, started = load_backend(), time.time_ns()
-                return self._fetch_or_compile(backend, backend.preprocess(request, context), started, recompile)
-        except NoCompilerError as missing:
-            return self._without_compiler(missing, recompile)
-        except OSError as problem:
-            if isinstance(problem, Error):  # A CompileTimeoutError is an OSError.
-                raise
-            raise ToolchainError(f"the build failed: {problem}. Is the temporary folder (TMPDIR) full?") from problem
+        return self.first_valid_variant()
 
     def miss_reason(self, compiler: str | None = None) -> str:
         """Why `by_manifest` found nothing. `compiler` is the one that is installed now, where that is known."""
-        if self._tiers is NO_CACHE:
+        from jitcache.cache.manifest import reasons
+
+        if self.tiers is NO_CACHE:
             return "the cache is disabled"
         compilers = [variant.compiler for variant in self._variants]
         if compiler and compilers and compiler not in compilers:
-            return reasons.compiler_change(compilers[0], compiler)
-        return self._variants_reason or reasons.explain(self._query, self._tiers)
+            return _compiler_change(compilers[0], compiler)
+        return self._variants_reason or reasons.explain(self.query, self.tiers)
 
-    def _first_valid_variant(self, *, portable: bool = False, compiler: str | None = None) -> BuildResult | None:
+    def first_valid_variant(self, *, portable: bool = False, compiler: str | None = None) -> BuildResult | None:
         """The result of the first variant that holds, was made by `compiler` if that is given, and has its entry."""
-        query, environ = self._query, self._settings.environ
+        query, environ = self.query, self._settings.environ
         self._variants_reason = None
         for variant in self._variants:
             if not has_roots(query, variant):
                 self._variants_reason = self._variants_reason or "the include folders differ"
                 continue
-            conditions = Conditions(variant, query, self._tiers, portable=portable)
+            conditions = Conditions(variant, query, self.tiers, portable=portable)
             reason = conditions.check_all(environ)
             if not reason and compiler is not None and compiler != variant.compiler:
-                reason = reasons.compiler_change(variant.compiler, compiler)
+                reason = _compiler_change(variant.compiler, compiler)
             if reason:
                 self._variants_reason = self._variants_reason or reason
-            elif result := self._tiers.fetch(variant.key, self._deadline):
+            elif result := self.tiers.fetch(variant.key, self.deadline):
                 conditions.accept(environ)
                 log.info("%s: hit (%s)", query.name, result.origin)
-                return self._finish(result, variant.log, conditions)
+                return self.finish(result, variant.log, conditions)
             else:
                 self._variants_reason = "its entry is damaged or no longer in the cache"
         return None
 
-    def _finish(self, result: BuildResult, preprocessor_log: str, conditions: Conditions | None) -> BuildResult:
+    def finish(self, result: BuildResult, preprocessor_log: str, conditions: Conditions | None) -> BuildResult:
         """Add the preprocessor's messages to a result, and keep it in memory if there are conditions to check it by."""
         if preprocessor_log:
             result = result._replace(binary=result.binary._replace(log=preprocessor_log + result.binary.log))
         if conditions:
-            memory.put(self._memory_key, self._key_bytes, result, conditions, self._query.key)
+            memory.put(self._memory_key, self._key_bytes, result, conditions, self.query.key)
         return result
 
-    def _raise_if_hit_required(self, reason: str) -> None:
-        if self._settings.require_hit:
-            message = f"JITCACHE_REQUIRE_HIT is on, and {self._query.name} is not in the cache: {reason}"
-            raise CacheMissError(message, reason)
 
-    def _without_compiler(self, missing: NoCompilerError, recompile: str | None) -> BuildResult:
-        """With no compiler to compare, use any variant whose user files and flags are unchanged."""
-        if result := self._first_valid_variant(portable=True, compiler=missing.present):
-            if path := missing.mistyped:
-                message = f"there is no compiler at {path}, so a cached binary of {result.binary.compiler} is used."
-                log.warn_about_cache(path, message)
-            return result
-        reason = recompile or self.miss_reason()
-        self._raise_if_hit_required(reason)
-        raise ToolchainError(f"{missing}\n{self._query.name} must be compiled because {reason}.") from None
-
-    @contextlib.contextmanager
-    def _context(self, keep: bool) -> Iterator[BuildContext]:
-        folder = scratch.make_folder(f"jitcache-keep-{os.urandom(6).hex()}" if keep else None)
-        tiers, environ = self._tiers, self._settings.environ
-
-        def digest(path: str) -> str:
-            return digests.examine(path, tiers.local)[0]
-
-        try:
-            if keep:
-                print(f"jitcache: the intermediate files are kept in {folder}", file=sys.stderr)
-            yield BuildContext(folder, self._deadline, environ, self._query.roots, digest, tiers.persist, keep)
-        finally:
-            if not keep:
-                scratch.remove(folder)
-
-    def _fetch_or_compile(
-        self, backend: Backend[Any, Any, Any], unit: object, started: int, recompile: str | None
-    ) -> BuildResult:
-        from jitcache.core.threads import Task
-
-        query, tiers = self._query, self._tiers
-        material = backend.key(unit)
-        key = format.make_key(material.fields)
-        if tiers is NO_CACHE or material.uncacheable:
-            reasons.remember(query, tiers, has_manifest=False)
-            reason = f"it cannot be cached: {material.uncacheable}" if material.uncacheable else self.miss_reason()
-            return self._finish(self._compile(backend, unit, key, reason)[0], material.log, None)
-        with contextlib.ExitStack() as stack:
-            result = None if recompile else tiers.fetch(key, self._deadline)
-            if result is None and not recompile and not self._settings.require_hit:
-                result = stack.enter_context(tiers.compile_lock(key, self._deadline))
-            reason = "" if result else recompile or self.miss_reason(material.compiler)
-            # The dependencies are traced while the compiler runs.
-            tracing = Task(lambda: self._variant(key, material, lambda: backend.dependencies(unit), started))
-            stack.callback(tracing.wait)
-            if result:
-                log.info("%s: hit (%s) after preprocessing", query.name, result.origin)
-            else:
-                result, output = self._compile(backend, unit, key, reason)
-                variant = tracing.result()
-                if not backend.matches_key(unit, output):
-                    log.info("%s is not stored: an input changed while it was compiled", query.name)
-                    return self._finish(result, material.log, None)
-                states = variant.user_files.files if variant else ()
-                files = [RootedPath(state.root, state.path).locate(query.roots) for state in states]
-                tiers.store(key, result.binary, {**query.description, "files": files}, self._deadline)
-        variant = tracing.result()
-        reasons.remember(query, tiers, has_manifest=variant is not None)
-        if variant is None:
-            return self._finish(result, material.log, None)
-        add_variants(tiers.local, query.key, [variant])
-        return self._finish(result, material.log, Conditions(variant, query, tiers))
-
-    def _compile(
-        self, backend: Backend[Any, Any, Any], unit: object, key: str, reason: str
-    ) -> tuple[BuildResult, object]:
-        """Run the backend's last two stages. Returns the result, and the backend's own record of its output."""
-        self._raise_if_hit_required(reason)
-        log.info("%s: compiling, because %s", self._query.name, reason)
-        output = backend.compile(unit)
-        return BuildResult(backend.read_signatures(unit, output), key, "compiled", reason), output
-
-    def _variant(
-        self, key: str, material: KeyMaterial, trace: Callable[[], Dependencies | None], started: int
-    ) -> Variant | None:
-        """The manifest variant of this build, or None if what it read is not known for sure."""
-        try:
-            if (dependencies := trace()) is None:
-                return None
-            return make_variant(
-                self._query,
-                dependencies,
-                self._tiers,
-                self._settings.environ,
-                started,
-                key=key,
-                compiler=material.compiler,
-                log=material.log,
-                fallback=material.fallback,
-            )
-        except (ChangedDuringBuild, OSError) as problem:
-            log.info("no manifest is kept, because an input changed during the build: %s", problem)
-            return None
+def _compiler_change(old: str, new: str) -> str:
+    """A change of compiler in words, as in `nvcc 13.0.88 -> 13.1.80`."""
+    return f"{old} -> {new.removeprefix(old.partition(' ')[0] + ' ')}"

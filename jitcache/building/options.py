@@ -1,7 +1,5 @@
 """`BuildOptions`, the one record behind the signatures of `build`, `compile`, `SourceModule` and the rest."""
 
-from __future__ import annotations
-
 import re
 from collections.abc import Callable, Iterable, Mapping
 from typing import NamedTuple

@@ -1,11 +1,11 @@
-"""The path of one build: the in-memory cache, and then a `Lookup`.
+"""The path of one build: the in-memory cache, then a `Lookup`, then a `Compilation`.
 
 request -> (memory | manifest | preprocess -> key -> entry | compile) -> result
 """
 
 from __future__ import annotations
 
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from jitcache.building import query
 from jitcache.building.lookup import Lookup
@@ -18,7 +18,9 @@ from jitcache.core.config import Settings
 from jitcache.core.deadline import Deadline
 from jitcache.core.request import Request
 from jitcache.toolchain import discovery
-from jitcache.toolchain.backend import Backend
+
+if TYPE_CHECKING:
+    from jitcache.toolchain.backend import Backend
 
 
 def run(job: Job, settings: Settings, deadline: Deadline | None = None, *, recompile: str | None = None) -> BuildResult:
@@ -35,7 +37,12 @@ def run(job: Job, settings: Settings, deadline: Deadline | None = None, *, recom
     lookup = _lookup(request, tiers, memory_key, settings, deadline or Deadline(job.timeout))
     if not recompile and (result := lookup.by_manifest()):
         return result
-    return lookup.by_backend(lambda: _backend(request, settings), request, keep=keep, recompile=recompile)
+    with fork.no_fork():
+        from jitcache.building.compilation import Compilation
+
+    return Compilation(lookup, settings).run(
+        lambda: _backend(request, settings), request, keep=keep, recompile=recompile
+    )
 
 
 def cached_or_reason(job: Job, settings: Settings) -> BuildResult | str:

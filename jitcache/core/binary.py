@@ -1,7 +1,5 @@
 """The plain records that a build produces."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping
 from typing import Literal, NamedTuple
 

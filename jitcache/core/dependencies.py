@@ -1,7 +1,5 @@
 """What a build read, beyond its request. The toolchain reports it, and the cache watches it for changes."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping
 from typing import NamedTuple
 
@@ -19,10 +17,10 @@ class RootedPath(NamedTuple):
     root: str | None
     path: str
 
-    def child(self, name: str) -> RootedPath:
+    def child(self, name: str) -> "RootedPath":
         return RootedPath(None, name) if name.startswith("/") else RootedPath(self.root, _join(self.path, name))
 
-    def parent(self) -> RootedPath:
+    def parent(self) -> "RootedPath":
         folder, slash, _ = self.path.rpartition("/")
         return RootedPath(self.root, folder or slash)
 

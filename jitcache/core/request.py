@@ -1,7 +1,5 @@
 """What a build is asked to make."""
 
-from __future__ import annotations
-
 from typing import NamedTuple
 
 #: What diagnostics and `__FILE__` call a source that came as text.

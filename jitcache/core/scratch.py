@@ -10,7 +10,6 @@ import functools
 import os
 import re
 import time
-import zlib
 from collections.abc import Iterator
 
 from jitcache.errors import ToolchainError
@@ -24,6 +23,8 @@ _swept: dict[str, float] = {}
 @functools.cache
 def _machine() -> str:
     """A digest of the host and the PID namespace, within which a process id is unique."""
+    import zlib
+
     namespace = ""
     with contextlib.suppress(OSError):
         namespace = os.readlink("/proc/self/ns/pid")

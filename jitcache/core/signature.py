@@ -1,7 +1,5 @@
 """What a binary holds: its kernels and their parameters."""
 
-from __future__ import annotations
-
 import re
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Literal, NamedTuple

@@ -37,14 +37,18 @@ def is_program(path: str) -> bool:
 
 
 @functools.lru_cache(maxsize=64)
-def _on_path(name: str, path: str) -> tuple[str, ...]:
-    return tuple(os.path.join(folder or ".", name) for folder in dict.fromkeys(path.split(os.pathsep)))
+def _on_path(name: str, path: str) -> list[bytes]:
+    """Where `which` looks. Every hit tries each path, which is quicker for bytes than for text."""
+    file, folders = os.fsencode(name), dict.fromkeys(os.fsencode(path).split(b":"))
+    if b"/" in file:
+        return [file]
+    return [folder + file if folder.endswith(b"/") else b"%s/%s" % (folder or b".", file) for folder in folders]
 
 
 def which(name: str, path: str) -> str | None:
-    for candidate in (name,) if os.sep in name else _on_path(name, path):
-        if is_program(candidate):
-            return candidate
+    for candidate in _on_path(name, path):
+        if os.access(candidate, os.X_OK) and os.path.isfile(candidate):
+            return os.fsdecode(candidate)
     return None
 
 

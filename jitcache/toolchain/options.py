@@ -1,7 +1,5 @@
 """The compiler flags that jitcache must understand. All others pass through unread."""
 
-from __future__ import annotations
-
 import os
 import re
 from collections.abc import Callable, Iterable, Iterator, Mapping

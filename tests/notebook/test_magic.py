@@ -163,3 +163,13 @@ def test_a_template_that_shares_a_variable(kernel):
     assert '%%cuda --name-expression "amplify<float>"' in kernel.attempt("amplify['float']").error
     kernel.run('%%cuda --name module --name-expression "amplify<float>"' + source)
     assert kernel.value("amplify['float'].module is module") == "True"
+
+
+def test_a_kernel_that_hides_a_builtin_gets_a_warning(kernel):
+    try:
+        cell = kernel.run("%%cuda\n__global__ void sum(int *x) {}\n__global__ void total(int *x) {}")
+        assert cell.stream("stderr").count("warning") == 1 and "sum now hides Python's builtin" in cell.stream("stderr")
+        assert kernel.value("type(sum).__name__") == "'Function'"
+    finally:
+        kernel.run("del sum")
+    assert kernel.value("sum([1, 2])") == "3"

@@ -6,6 +6,7 @@ import hashlib
 import os
 import stat as stat_module
 import time
+from operator import attrgetter, eq
 
 from jitcache.cache.storage import format
 from jitcache.cache.storage.disk import DiskStore
@@ -13,6 +14,7 @@ from jitcache.core.lru import LruCache
 
 #: A file's size, mtime, ctime and inode.
 Stamp = list[int]
+_stamp_fields = attrgetter("st_size", "st_mtime_ns", "st_ctime_ns", "st_ino")
 
 #: File systems' clocks are coarse, so a file this new could change again without its stamp changing.
 SETTLE_NS = 2_000_000_000
@@ -25,7 +27,15 @@ _known_to_be_stored: LruCache[tuple[object, ...], bool] = LruCache(32)
 
 
 def stamp(stat: os.stat_result) -> Stamp:
-    return [stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns, stat.st_ino]
+    return list(_stamp_fields(stat))
+
+
+def have_stamps(paths: list[str], stamps: list[Stamp | None]) -> bool:
+    """Whether each path exists and has its stamp. Every hit calls this, so it loops in C."""
+    try:
+        return all(map(eq, map(list, map(_stamp_fields, map(os.stat, paths))), stamps))
+    except OSError:
+        return False
 
 
 def settled_stamp(stat: os.stat_result) -> Stamp | None:

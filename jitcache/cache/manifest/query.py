@@ -1,7 +1,5 @@
 """A request in the cache's own terms, which name no compiler."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 

@@ -64,8 +64,3 @@ def explain(query: CacheQuery, tiers: Tiers) -> str:
         return f"the source ({query.name}) is new or changed"
     nearest = min(candidates, key=len)
     return "; ".join(nearest) or "its entry is no longer in the cache"
-
-
-def compiler_change(old: str, new: str) -> str:
-    """A change of compiler in words, as in `nvcc 13.0.88 -> 13.1.80`."""
-    return f"{old} -> {new.removeprefix(old.partition(' ')[0] + ' ')}"

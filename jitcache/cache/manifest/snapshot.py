@@ -7,18 +7,17 @@
 A root is null or a name from `Roots`. A stamp is null where the file was too new for it to be trusted.
 """
 
-from __future__ import annotations
-
 import os
 from collections.abc import Iterable
 from itertools import chain
+from operator import itemgetter
 from types import NoneType
 from typing import NamedTuple
 
 from jitcache.cache.manifest import digests
 from jitcache.cache.manifest.digests import Stamp
 from jitcache.cache.storage.disk import DiskStore
-from jitcache.cache.storage.format import MalformedRecord, expect, expect_each, expect_rows
+from jitcache.cache.storage.format import MalformedRecord, expect, expect_each, expect_records
 from jitcache.core.dependencies import RootedPath, Roots
 
 _ROOT, _STAMP = (str, NoneType), (list, NoneType)
@@ -50,23 +49,25 @@ class Snapshot(NamedTuple):
 
     def roots(self) -> set[str]:
         """The names of the roots that its paths start from."""
-        return {state[0] for states in self for state in states if state[0] is not None}
+        return set(map(itemgetter(0), chain(*self))) - {None}
 
 
 def decode(value: object) -> Snapshot:
     """A snapshot from its JSON value, which `Snapshot._asdict` gives. Raises `MalformedRecord`."""
     parts = expect(value, dict)
-    files = expect_rows(parts.get("files"), _ROOT, (str,), (str,), _STAMP)
-    folders = expect_rows(parts.get("folders"), _ROOT, (str,), _STAMP, (list,))
-    gaps = expect_rows(parts.get("gaps"), _ROOT, (str,))
-    names = [name for folder in folders for name in folder[3]]
+    snapshot = Snapshot(
+        expect_records(parts.get("files"), FileState, _ROOT, (str,), (str,), _STAMP),
+        expect_records(parts.get("folders"), FolderState, _ROOT, (str,), _STAMP, (list,)),
+        expect_records(parts.get("gaps"), RootedPath, _ROOT, (str,)),
+    )
+    names = list(chain.from_iterable(folder.absent_names for folder in snapshot.folders))
     expect_each(names, str)
     try:
-        if b"\0" in os.fsencode("".join([*(row[1] for row in chain(files, folders, gaps)), *names])):
+        if b"\0" in os.fsencode("".join(chain(map(itemgetter(1), chain(*snapshot)), names))):
             raise MalformedRecord("a path holds a NUL")
     except UnicodeEncodeError as problem:
         raise MalformedRecord(str(problem)) from None
-    return Snapshot([*map(FileState._make, files)], [*map(FolderState._make, folders)], [*map(RootedPath._make, gaps)])
+    return snapshot
 
 
 class ChangedDuringBuild(Exception):

@@ -9,8 +9,6 @@
 A variant with no revision has revision 1. Members that are not listed here are a later release's, and are kept.
 """
 
-from __future__ import annotations
-
 import contextlib
 from collections.abc import Mapping, Sequence
 from types import NoneType
@@ -20,7 +18,7 @@ from jitcache.cache.manifest import snapshot
 from jitcache.cache.manifest.snapshot import Snapshot
 from jitcache.cache.storage import format
 from jitcache.cache.storage.disk import DiskStore
-from jitcache.cache.storage.format import MalformedRecord, expect, expect_key, expect_mapping, expect_rows
+from jitcache.cache.storage.format import MalformedRecord, expect, expect_key, expect_mapping, expect_records
 from jitcache.core.dependencies import Roots
 
 MAX_VARIANTS = 12
@@ -93,7 +91,7 @@ def _decode(value: object) -> Variant:
         flag_variables=expect_mapping(take("flags"), str),
         path_variables=expect_mapping(take("places"), str),
         script_variables=expect_mapping(take("variables"), str, NoneType),
-        lookups=[(question, answer) for question, answer in expect_rows(take("lookups"), (str,), (str, NoneType))],
+        lookups=expect_records(take("lookups"), tuple, (str,), (str, NoneType)),
         pinned=None if (pinned := take("pinned")) is None else _decode_pinned(pinned),
         user_files=snapshot.decode(take("user")),
         tools=snapshot.decode(take("tools")),

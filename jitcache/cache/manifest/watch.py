@@ -24,39 +24,49 @@ class Watch:
         #: The number of files for which that has happened.
         self.renewed = 0
         self._files = [RootedPath(root, path).locate(roots) if root else path for root, path, _, _ in snapshot.files]
-        self._folders = [RootedPath(folder.root, folder.path).locate(roots) for folder in snapshot.folders]
+        self._file_stamps = [file.stamp for file in snapshot.files]
+        self._folders = [
+            RootedPath(root, path).locate(roots) if root else path or "." for root, path, _, _ in snapshot.folders
+        ]
         self._gaps = [gap.locate(roots) for gap in snapshot.gaps]
 
     def is_untouched(self) -> bool:
         """Whether stamps alone show that nothing has changed."""
-        stamps = [file.stamp for file in self.snapshot.files] + [folder.stamp for folder in self.snapshot.folders]
-        try:
-            now = [digests.stamp(os.stat(path)) for path in (*self._files, *self._folders)]
-        except OSError:
-            return False
-        return now == stamps and not any(map(is_present, self._gaps))
+        return (
+            digests.have_stamps(self._files, self._file_stamps)
+            and digests.have_stamps(self._folders, [folder.stamp for folder in self.snapshot.folders])
+            and not any(map(is_present, self._gaps))
+        )
 
     def change(self) -> str | None:
         """The first difference from the snapshot, in words, or None if there is none."""
-        files, folders, _ = self.snapshot
-        stat_of, stamp = os.stat, digests.stamp
+        if self._files and not digests.have_stamps(self._files, self._file_stamps) and (reason := self._changed_file()):
+            return reason
+        return self._new_header() if self._folders or self._gaps else None
+
+    def _changed_file(self) -> str | None:
+        files = self.snapshot.files
         for index, path in enumerate(self._files):
             try:
-                if stamp(stat_of(path)) == files[index].stamp:
+                if digests.stamp(os.stat(path)) == files[index].stamp:
                     continue
                 digest, settled = digests.examine(path, self._store)
             except OSError:
                 return f"{self._noun} {_shown(path)} is gone"
             if digest != files[index].digest:
                 return f"{self._noun} {_shown(path)} changed"
-            files[index] = files[index]._replace(stamp=settled)
+            files[index], self._file_stamps[index] = files[index]._replace(stamp=settled), settled
             self.renewed += settled is not None
+        return None
+
+    def _new_header(self) -> str | None:
+        folders = self.snapshot.folders
         for index, path in enumerate(self._folders):
             try:
-                stat = stat_of(path)
+                stat = os.stat(path)
             except OSError:
                 continue  # A folder that is gone holds no header.
-            if stamp(stat) != folders[index].stamp:
+            if digests.stamp(stat) != folders[index].stamp:
                 settled = digests.settled_stamp(stat)
                 for name in folders[index].absent_names:
                     if os.access(f"{path}/{name}", os.F_OK, follow_symlinks=False):

@@ -15,7 +15,7 @@ from types import NoneType
 from typing import Any
 
 from jitcache.cache.storage import format
-from jitcache.cache.storage.format import MalformedRecord, expect, expect_each, expect_mapping, expect_rows
+from jitcache.cache.storage.format import MalformedRecord, expect, expect_each, expect_mapping, expect_records
 from jitcache.core.binary import Binary
 from jitcache.core.signature import Kernel, Kernels, Param
 
@@ -56,8 +56,8 @@ def decode(content: bytes | None) -> Binary | None:
         expect_each(state, str)
         expect(header.get("about"), dict)
         kernels = [
-            Kernel(name, symbol, tuple(map(Param._make, expect_rows(params, *_PARAM_COLUMNS))), *resources)
-            for name, symbol, params, *resources in expect_rows(header.get("kernels"), *_KERNEL_COLUMNS)
+            Kernel(name, symbol, tuple(expect_records(params, Param, *_PARAM_COLUMNS)), *resources)
+            for name, symbol, params, *resources in expect_records(header.get("kernels"), tuple, *_KERNEL_COLUMNS)
         ]
     except MalformedRecord:
         return None

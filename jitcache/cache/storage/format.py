@@ -19,9 +19,11 @@ from __future__ import annotations
 import hashlib
 import json
 from collections.abc import Iterable
+from itertools import repeat
 from typing import Any, Literal, Protocol, TypeVar
 
 T = TypeVar("T")
+R = TypeVar("R", bound=tuple[Any, ...])
 
 #: The version of keys, records and the folder's layout.
 VERSION = 1
@@ -120,15 +122,16 @@ def expect_mapping(value: object, *kinds: type) -> dict[str, Any]:
     return mapping
 
 
-def expect_rows(value: object, *columns: tuple[type, ...]) -> list[list[Any]]:
-    """An array of arrays, each with one item for each column. A column lists the types that its items may have."""
+def expect_records(value: object, record: type[R], *columns: tuple[type, ...]) -> list[R]:
+    """An array of arrays, as tuples of the class `record`. Each column lists the types that one field may have."""
     rows = expect(value, list)
-    expect_each(rows, list)
-    if set(map(len, rows)).difference([len(columns)]):
-        raise MalformedRecord(f"expected rows of {len(columns)} items")
-    for values, kinds in zip(zip(*rows, strict=True), columns, strict=False):
-        expect_each(values, *kinds)
-    return rows
+    if rows:
+        expect_each(rows, list)
+        if set(map(len, rows)) != {len(columns)}:
+            raise MalformedRecord(f"expected rows of {len(columns)} items")
+        for values, kinds in zip(zip(*rows, strict=True), columns, strict=True):
+            expect_each(values, *kinds)
+    return list(map(tuple.__new__, repeat(record), rows))
 
 
 def expect_key(value: object) -> str:

@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import functools
 import os
-import zlib
 from collections.abc import Iterator, Mapping
 from typing import TYPE_CHECKING, Any
 
@@ -97,6 +96,8 @@ class Tiers:
 
     def store(self, key: str, binary: Binary, description: Mapping[str, Any], deadline: Deadline) -> None:
         """Write an entry to the local folder and the remote. Its PTX, which few readers want, is a local record."""
+        import zlib
+
         content = entry.encode(binary, description)
         if self.local:
             packed = zlib.compress(binary.ptx, 1) if binary.ptx else b""
@@ -109,6 +110,8 @@ class Tiers:
 
     def stored_ptx(self, key: str) -> bytes | None:
         """The PTX that `store` kept beside the entry with this key."""
+        import zlib
+
         try:
             return zlib.decompress(self.get("ptx", key) or b"")
         except zlib.error:

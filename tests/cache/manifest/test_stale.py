@@ -13,7 +13,7 @@ import pytest
 from support import ARCH, NVCC, STORE, build_elsewhere, code, fresh, processes, script, store, wrapper, write
 
 from jitcache import CompilerWarning, build, link
-from jitcache.building.lookup import Lookup
+from jitcache.building.compilation import Compilation
 from jitcache.cache.manifest import digests
 from jitcache.toolchain import discovery
 from jitcache.toolchain.binary import binaries
@@ -416,7 +416,7 @@ def test_the_program_behind_a_scripted_ptxas_changes(tmp_path, toolkit_copy):
 
 
 def test_nvrtcs_builtins_are_in_its_key(monkeypatch):
-    before, real = build(store(1), arch=ARCH, backend="nvrtc"), Lookup._context
+    before, real = build(store(1), arch=ARCH, backend="nvrtc"), Compilation._context
 
     @contextlib.contextmanager
     def with_other_builtins(self, keep):
@@ -424,7 +424,7 @@ def test_nvrtcs_builtins_are_in_its_key(monkeypatch):
             yield context._replace(digest=lambda path: "other" if "nvrtc-builtins" in path else context.digest(path))
 
     assert build(store(1), arch=ARCH, backend="nvrtc", cache_dir="second").key == before.key
-    monkeypatch.setattr(Lookup, "_context", with_other_builtins)
+    monkeypatch.setattr(Compilation, "_context", with_other_builtins)
     assert build(store(1), arch=ARCH, backend="nvrtc", cache_dir="third").key != before.key
 
 

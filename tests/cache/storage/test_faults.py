@@ -38,7 +38,7 @@ from jitcache.core.config import default_cache_dir
 
 # Root may write anywhere, so children that test permissions import everything and then become nobody.
 AS_NOBODY = """
-import os, jitcache, pkgutil, importlib, jitcache.core.threads, json, pathlib, tempfile, shlex, difflib, platformdirs
+import os, jitcache, pkgutil, importlib, jitcache.building.compilation, json, pathlib, tempfile, shlex, difflib, platformdirs
 for package in ("toolchain", "cache"):
     for module in pkgutil.walk_packages([jitcache.__path__[0] + "/" + package], f"jitcache.{package}."):
         importlib.import_module(module.name)
@@ -291,7 +291,7 @@ for value in range(24):
 def test_200_kills_among_writers_leave_no_wrong_result_and_no_lasting_litter(cache):
     # The cache is too small for all the kernels, so the writers keep compiling, storing and evicting.
     variables = environment(JITCACHE_MAX_SIZE="100kB")
-    variables["PYTHONPATH"] += os.pathsep + str(Path(__file__).parents[1])
+    variables["PYTHONPATH"] += os.pathsep + str(Path(__file__).parents[2])
     done = subprocess.run([sys.executable, "-c", KILLER], env=variables, capture_output=True, text=True, timeout=400)
     assert (done.returncode, done.stderr) == (0, "")
     assert build_elsewhere(store(1)).origin == "compiled"

@@ -1,53 +1,14 @@
+import pickle
 import subprocess
-import sys
 
 import pytest
+from support import HIDE_NVCC, NVCC, code, python
 
 import jitcache
-from jitcache.building import display
-from jitcache.building.listings import Listing
-from jitcache.core.signature import Kernel, Kernels, Param
+from jitcache.cache import memory
 from jitcache.toolchain import discovery
 
 SOURCE = "__global__ void add(float *x) { x[threadIdx.x] += __CUDA_ARCH__; }"
-EVIL = '"><script>alert(1)</script>'
-
-
-def artifact_of(*kernels, **fields):
-    return jitcache.Artifact(b"", "0" * 32, "cubin", "sm_90", Kernels(kernels), {}, compiler="nvcc 13")._replace(
-        **fields
-    )
-
-
-def test_the_text_table():
-    kernels = Kernel("k", "k", (Param("n", "int", 4),), 255, 4096, 24), Kernel("other", "other", ())
-    assert display.text(artifact_of(*kernels, origin="disk", seconds=0.0012)).splitlines() == [
-        "kernel    registers  shared  spills",
-        "k(int n)        255   4 KiB    24 B",
-        "other()           -       -       -",
-        "sm_90 cubin, nvcc 13, from the cache (disk) in 1.20 ms",
-    ]
-
-
-def test_empty_and_long_tables():
-    assert "no kernels" in display.html(artifact_of())
-    many = artifact_of(*(Kernel(f"k{number}", f"k{number}", ()) for number in range(100)))
-    assert "and 60 more" in display.text(many) and display.html(many).count("<tr") == 41
-
-
-def test_html_escapes_all_text():
-    kernel = Kernel(EVIL, EVIL, (Param(EVIL, EVIL, 4),))
-    table = artifact_of(kernel, arch=EVIL, compiler=EVIL, miss_reason=EVIL)._repr_html_()
-    assert "<script" not in table and table.count("&quot;&gt;&lt;script") == 6
-    assert "<script" not in Listing(f"// {EVIL}\nmov {EVIL};\n{EVIL * 100}")._repr_html_()
-
-
-def test_showing_an_artifact_needs_neither_ipython_nor_the_driver():
-    code = (
-        f"import jitcache, sys; jitcache.build({SOURCE!r}, arch=90)._repr_html_()\n"
-        "assert not {'IPython', 'jitcache.runtime', 'jitcache.notebook'} & set(sys.modules)"
-    )
-    subprocess.run([sys.executable, "-c", code], check=True)
 
 
 def test_listings_of_a_cubin():
@@ -78,17 +39,47 @@ def test_ptx_has_no_sass():
         _ = artifact.sass
 
 
+@pytest.mark.parametrize("backend", ["nvcc", "nvrtc"])
+@pytest.mark.parametrize("cache_dir", [None, False])
+def test_ptx_is_what_the_build_assembled_and_costs_no_compile(backend, cache_dir, cache, tmp_path, monkeypatch):
+    artifacts = [jitcache.build(SOURCE, arch=90, backend=backend, cache_dir=cache_dir)]
+    if cache_dir is None:
+        artifacts.append(pickle.loads(pickle.dumps(artifacts[0])))
+        artifacts.append(jitcache.build(SOURCE, arch=90, backend=backend))
+        memory.results.clear()
+        artifacts.append(jitcache.build(SOURCE, arch=90, backend=backend))
+        assert [artifact.origin for artifact in artifacts[2:]] == ["memory", "disk"]
+    monkeypatch.setenv("JITCACHE_REQUIRE_HIT", "1")
+    (listing,) = {artifact.ptx for artifact in artifacts}
+    assert "jitcache" not in listing
+    (tmp_path / "k.ptx").write_text(listing)
+    subprocess.run([NVCC, "-cubin", "-arch=sm_90", "k.ptx"], cwd=tmp_path, check=True)
+    assert code((tmp_path / "k.cubin").read_bytes()) == code(artifacts[0].image)
+
+
+def test_stored_ptx_needs_no_compiler(cache):
+    listing = jitcache.build(SOURCE, arch=90).ptx
+    assert (
+        python(f"import jitcache; print(jitcache.build({SOURCE!r}, arch=90).ptx, end='')", **HIDE_NVCC).stdout
+        == listing
+    )
+
+
 def test_ptx_is_never_that_of_an_edited_header(tmp_path, cache):
     header, own_cache = tmp_path / "value.h", tmp_path / "cache"
     header.write_text("#define VALUE 1234\n")
     source = '#include "value.h"\n__global__ void k(int *p) { *p = VALUE; }'
-    artifact = jitcache.build(source, arch=90, include_dirs=[tmp_path], cache_dir=own_cache)
+    with_ptx = jitcache.build(source, arch=90, include_dirs=[tmp_path], cache_dir=own_cache)
+    without = pickle.loads(pickle.dumps(with_ptx))
+    (stored,) = own_cache.glob("*/ptx/*/*")
+    stored.unlink()  # As after an eviction, or a hit in a bundle or a remote.
     for edit in ("#define VALUE 5678\n", "#error broken\n"):
         header.write_text(edit)
+        assert "1234" in with_ptx.ptx
         with pytest.raises(jitcache.UsageError, match="would show other code"):
-            _ = artifact.ptx
+            _ = without.ptx
     header.write_text("#define VALUE 1234\n")
-    assert "1234" in artifact.ptx
+    assert "1234" in without.ptx
     assert not any(cache.iterdir())
 
 

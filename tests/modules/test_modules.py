@@ -199,3 +199,13 @@ def test_a_missing_kernel_gets_a_hint_about_templates():
     with pytest.raises(LogicError, match=r"name_expressions=\['put<float>'\]"):
         jitcache.DynamicSourceModule(TEMPLATE + SAXPY).get_function("put<float>")
     assert jitcache.DynamicSourceModule(TEMPLATE, name_expressions=["put<float>"]).get_function("put<float>")
+
+
+def test_an_unlinked_module_says_so_and_hasattr_answers():
+    module = DynamicModule(arch=ARCH)
+    assert {name for name in dir(module) if not hasattr(module, name)} == {"artifact", "_loader", "ptx", "sass"}
+    for use in (lambda: module.ptx, lambda: module.get_function("k"), module.load, lambda: pickle.dumps(module)):
+        with pytest.raises(LogicError, match="not linked yet"):
+            use()
+    with pytest.raises(jitcache.ArgumentError, match="no keyword 'define'"):
+        DynamicModule(define={"N": 1})

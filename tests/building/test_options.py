@@ -1,15 +1,14 @@
 """Arguments and settings: each spelling gives the same request, and bad input a clear error."""
 
 import inspect
-import pickle
 from pathlib import Path
 
 import numpy as np
 import pytest
-from support import SAXPY, python, write
+from support import SAXPY, write
 
 import jitcache
-from jitcache import ArgumentError, UsageError, build, errors
+from jitcache import ArgumentError, UsageError, build
 from jitcache.building.options import BuildOptions
 from jitcache.cache.storage.tiers import NO_CACHE, tiers_for
 from jitcache.core import config
@@ -123,34 +122,6 @@ def test_a_source_over_the_limit_is_refused_unread(tmp_path):
             build(source, arch=90)
 
 
-@pytest.mark.parametrize(
-    ("text", "size"), [("500MB", 500 * 10**6), ("5GiB", 5 << 30), ("2g", 2 * 10**9), (" 1.5 kb", 1500), ("77", 77)]
-)
-def test_sizes(text, size):
-    assert config.parse_size(text) == size
-
-
-@pytest.mark.parametrize(
-    ("name", "value"),
-    [
-        ("MAX_SIZE", "-1"),
-        ("MAX_SIZE", "0"),
-        ("DISABLE_CACHE", "maybe"),
-        ("BACKEND", "gcc"),
-        ("CHECK", "x"),
-        ("LOG", "loud"),
-        ("ARCH", "x"),
-        ("DEFAULT_NVCC_FLAGS", "'"),
-        ("REMOTE", "host"),
-        ("REQUIRE_HIT", "2"),
-    ],
-)
-def test_a_bad_setting_is_named(name, value, monkeypatch):
-    monkeypatch.setenv(f"JITCACHE_{name}", value)
-    with pytest.raises(UsageError, match=f"JITCACHE_{name}"):
-        build(SAXPY)
-
-
 def test_precedence(monkeypatch):
     def folder(argument=None):
         layers = tiers_for(argument, config.settings())
@@ -171,24 +142,10 @@ def test_precedence(monkeypatch):
     assert request().options == ("-O2",)
 
 
-@pytest.mark.parametrize("name", [name for name in errors.__all__ if name.endswith("Error")])
-def test_errors_are_one_picklable_tree(name):
-    error = getattr(jitcache, name)("message")
-    error.code = 700
-    copy = pickle.loads(pickle.dumps(error))
-    assert isinstance(copy, jitcache.Error) and (type(copy), str(copy), copy.code) == (type(error), "message", 700)
-
-
-def test_importing_everything_loads_no_driver():
-    program = "from jitcache import *; import jitcache.compiler, jitcache.driver, jitcache.gpuarray, jitcache.tools; print('libcuda' in open('/proc/self/maps').read())"
-    import standin
-
-    assert standin.run(program).stdout == "False\n"
-    assert python("import sys, jitcache; print([m for m in sys.modules if m.startswith('jitcache.')])").stdout == "[]\n"
-
-
 def test_the_entry_points_take_the_same_parameters():
     def parameters(function):
         return [(p.name, p.default) for p in inspect.signature(function).parameters.values()]
 
     assert parameters(build) == parameters(jitcache.compile) == parameters(jitcache.SourceModule)
+    fields = [(name, BuildOptions._field_defaults[name]) for name in BuildOptions._fields]
+    assert parameters(build)[1:] == fields

@@ -1,0 +1,161 @@
+"""What follows when no manifest holds: preprocessing, a second look in the caches, and compiling."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import sys
+import time
+from collections.abc import Callable, Iterator
+from typing import Any, TypeVar
+
+from jitcache.building.lookup import Lookup
+from jitcache.cache.manifest import digests, reasons
+from jitcache.cache.manifest.conditions import Conditions, make_variant
+from jitcache.cache.manifest.snapshot import ChangedDuringBuild
+from jitcache.cache.manifest.variant import Variant, add_variants
+from jitcache.cache.storage import format
+from jitcache.cache.storage.tiers import NO_CACHE
+from jitcache.core import hooks, log, scratch
+from jitcache.core.binary import BuildResult
+from jitcache.core.config import Settings
+from jitcache.core.dependencies import Dependencies, RootedPath
+from jitcache.core.threads import Task
+from jitcache.errors import CacheMissError, Error, ToolchainError
+from jitcache.toolchain.backend import Backend, BuildContext, KeyMaterial
+from jitcache.toolchain.discovery import NoCompilerError
+
+RequestT = TypeVar("RequestT")
+
+
+class Compilation:
+    """Runs a backend's stages for a `Lookup` that has missed, and stores what they make."""
+
+    def __init__(self, lookup: Lookup, settings: Settings) -> None:
+        self._lookup, self._settings = lookup, settings
+        self._query, self._tiers, self._deadline = lookup.query, lookup.tiers, lookup.deadline
+
+    def run(
+        self,
+        load_backend: Callable[[], Backend[RequestT, Any, Any]],
+        request: RequestT,
+        *,
+        keep: bool = False,
+        recompile: str | None = None,
+    ) -> BuildResult:
+        """Have the backend compute the result key, and compile unless a cache has an entry with that key.
+
+        `keep` leaves the intermediate files. `recompile` is a reason to compile even if there is an entry.
+        """
+        self._deadline.check()
+        try:
+            with self._context(keep) as context, hooks.while_compiling(self._query.name):
+                backend, started = load_backend(), time.time_ns()
+                return self._fetch_or_compile(backend, backend.preprocess(request, context), started, recompile)
+        except NoCompilerError as missing:
+            return self._without_compiler(missing, recompile)
+        except OSError as problem:
+            if isinstance(problem, Error):  # A CompileTimeoutError is an OSError.
+                raise
+            raise ToolchainError(f"the build failed: {problem}. Is the temporary folder (TMPDIR) full?") from problem
+
+    def _raise_if_hit_required(self, reason: str) -> None:
+        if self._settings.require_hit:
+            message = f"JITCACHE_REQUIRE_HIT is on, and {self._query.name} is not in the cache: {reason}"
+            raise CacheMissError(message, reason)
+
+    def _without_compiler(self, missing: NoCompilerError, recompile: str | None) -> BuildResult:
+        """With no compiler to compare, use any variant whose user files and flags are unchanged."""
+        if result := self._lookup.first_valid_variant(portable=True, compiler=missing.present):
+            if path := missing.mistyped:
+                message = f"there is no compiler at {path}, so a cached binary of {result.binary.compiler} is used."
+                log.warn_about_cache(path, message)
+            return result
+        reason = recompile or self._lookup.miss_reason()
+        self._raise_if_hit_required(reason)
+        raise ToolchainError(f"{missing}\n{self._query.name} must be compiled because {reason}.") from None
+
+    @contextlib.contextmanager
+    def _context(self, keep: bool) -> Iterator[BuildContext]:
+        folder = scratch.make_folder(f"jitcache-keep-{os.urandom(6).hex()}" if keep else None)
+        tiers, environ = self._tiers, self._settings.environ
+
+        def digest(path: str) -> str:
+            return digests.examine(path, tiers.local)[0]
+
+        try:
+            if keep:
+                print(f"jitcache: the intermediate files are kept in {folder}", file=sys.stderr)
+            yield BuildContext(folder, self._deadline, environ, self._query.roots, digest, tiers.persist, keep)
+        finally:
+            if not keep:
+                scratch.remove(folder)
+
+    def _fetch_or_compile(
+        self, backend: Backend[Any, Any, Any], unit: object, started: int, recompile: str | None
+    ) -> BuildResult:
+        query, tiers = self._query, self._tiers
+        material = backend.key(unit)
+        key = format.make_key(material.fields)
+        if tiers is NO_CACHE or material.uncacheable:
+            reasons.remember(query, tiers, has_manifest=False)
+            reason = (
+                f"it cannot be cached: {material.uncacheable}" if material.uncacheable else self._lookup.miss_reason()
+            )
+            return self._lookup.finish(self._compile(backend, unit, key, reason)[0], material.log, None)
+        with contextlib.ExitStack() as stack:
+            result = None if recompile else tiers.fetch(key, self._deadline)
+            if result is None and not recompile and not self._settings.require_hit:
+                result = stack.enter_context(tiers.compile_lock(key, self._deadline))
+            reason = "" if result else recompile or self._lookup.miss_reason(material.compiler)
+            # The dependencies are traced while the compiler runs.
+            tracing = Task(lambda: self._variant(key, material, lambda: backend.dependencies(unit), started))
+            stack.callback(tracing.wait)
+            if result:
+                log.info("%s: hit (%s) after preprocessing", query.name, result.origin)
+            else:
+                result, output = self._compile(backend, unit, key, reason)
+                variant = tracing.result()
+                if not backend.matches_key(unit, output):
+                    log.info("%s is not stored: an input changed while it was compiled", query.name)
+                    return self._lookup.finish(result, material.log, None)
+                states = variant.user_files.files if variant else ()
+                files = [RootedPath(state.root, state.path).locate(query.roots) for state in states]
+                tiers.store(key, result.binary, {**query.description, "files": files}, self._deadline)
+        variant = tracing.result()
+        reasons.remember(query, tiers, has_manifest=variant is not None)
+        if variant is None:
+            return self._lookup.finish(result, material.log, None)
+        add_variants(tiers.local, query.key, [variant])
+        return self._lookup.finish(result, material.log, Conditions(variant, query, tiers))
+
+    def _compile(
+        self, backend: Backend[Any, Any, Any], unit: object, key: str, reason: str
+    ) -> tuple[BuildResult, object]:
+        """Run the backend's last two stages. Returns the result, and the backend's own record of its output."""
+        self._raise_if_hit_required(reason)
+        log.info("%s: compiling, because %s", self._query.name, reason)
+        output = backend.compile(unit)
+        return BuildResult(backend.read_signatures(unit, output), key, "compiled", reason), output
+
+    def _variant(
+        self, key: str, material: KeyMaterial, trace: Callable[[], Dependencies | None], started: int
+    ) -> Variant | None:
+        """The manifest variant of this build, or None if what it read is not known for sure."""
+        try:
+            if (dependencies := trace()) is None:
+                return None
+            return make_variant(
+                self._query,
+                dependencies,
+                self._tiers,
+                self._settings.environ,
+                started,
+                key=key,
+                compiler=material.compiler,
+                log=material.log,
+                fallback=material.fallback,
+            )
+        except (ChangedDuringBuild, OSError) as problem:
+            log.info("no manifest is kept, because an input changed during the build: %s", problem)
+            return None
