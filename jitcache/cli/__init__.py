@@ -30,7 +30,7 @@ def _parser() -> argparse.ArgumentParser:
     common.add_argument("--json", action="store_true", help="print one JSON object")
     common.add_argument("--cache-dir", metavar="DIR", help="the cache folder (default: JITCACHE_CACHE_DIR)")
     parser = argparse.ArgumentParser(
-        "jitcache", description="Build CUDA kernels, and look after their cache.", parents=[common]
+        "jitcache", description="Build CUDA kernels, and manage their cache.", parents=[common]
     )
     parser.add_argument("--version", action="version", version=f"jitcache {__version__}")
     commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)

@@ -107,7 +107,7 @@ def build(args: Namespace) -> Report:
 
 
 def _for_archs(request: dict[str, Any], named: tuple[str, ...]) -> list[dict[str, Any]]:
-    """A request as it would be made on other GPUs. An arch that the program chose is built as well."""
+    """A recorded request for each of the archs `named`. An arch that the program chose itself is kept as well."""
     request = dict(request)
     native, recorded = request.pop("native"), list(request["arch"] or ())
     ordinary = len(recorded) == 1 and re.fullmatch(r"sm_\d+", recorded[0]) and not request["code"]

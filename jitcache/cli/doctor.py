@@ -1,4 +1,4 @@
-"""`doctor`: what was found, where it came from, whether it works, and the fix where it does not."""
+"""The command `doctor`. It reports each tool that it finds, tests it, and gives the fix for each problem."""
 
 from __future__ import annotations
 
@@ -41,6 +41,8 @@ def _version(text: str) -> tuple[int, ...]:
 
 
 class _Checks:
+    """Each public method makes one group of findings. Later ones use the versions that earlier ones found."""
+
     def __init__(self, settings: Settings, cache_dir: str | None) -> None:
         self._settings, self._cache_dir = settings, cache_dir
         self._compilers: dict[str, tuple[str, list[int]]] = {}
@@ -48,7 +50,7 @@ class _Checks:
         self._gpu_archs: list[str] = []
 
     def _missing(self, backend: str, error: Error) -> Finding:
-        """A compiler is needed only if it is the chosen one, and no read-only cache stands in for it."""
+        """A missing compiler is a problem only if it is the chosen one and there is no read-only cache."""
         needed = backend == self._settings.backend and not self._settings.readonly_dirs
         return Finding(backend, "problem" if needed else "note", "not found", str(error))
 
@@ -184,6 +186,7 @@ class _Checks:
 
 
 def _variables(environ: dict[str, str]) -> dict[str, str]:
+    """The variables that affect builds, without passwords. A misspelt one of ours could hold a password too."""
     others = {
         *options.FLAG_VARIABLES,
         *options.SEARCH_VARIABLES,

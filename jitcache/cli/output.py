@@ -1,4 +1,4 @@
-"""What a command has to say, as JSON, as tables on a terminal, or as plain columns in a pipe."""
+"""A command's output: as JSON, as tables on a terminal, or as plain columns in a pipe."""
 
 from __future__ import annotations
 
@@ -16,7 +16,11 @@ class Table(NamedTuple):
 
 
 class Report(NamedTuple):
+    """What a command returns."""
+
+    #: The output under `--json`.
     data: Mapping[str, Any]
+    #: The output otherwise.
     parts: Sequence[str | Table] = ()
     #: These go to stderr, and make the exit status 1.
     failures: Sequence[str] = ()
@@ -31,6 +35,7 @@ def size_text(size: float) -> str:
 
 
 def counted(count: int, one: str, many: str | None = None) -> str:
+    """A number with its noun, as in `1 file` or `2 files`."""
     return f"{count} {one if count == 1 else many or one + 's'}"
 
 

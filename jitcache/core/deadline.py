@@ -10,11 +10,13 @@ from jitcache.errors import CompileTimeoutError
 if TYPE_CHECKING:
     import threading
 
-#: How often anything that waits looks at its deadline, in seconds.
+#: Code that waits checks its deadline at this interval, in seconds.
 POLL = 0.05
 
 
 class Deadline:
+    """It passes `timeout` seconds from now, or when `cancel` is set. With neither, it never passes."""
+
     def __init__(self, timeout: float | None = None, cancel: threading.Event | None = None) -> None:
         self._timeout = timeout
         self._end = float("inf") if timeout is None else time.monotonic() + timeout
@@ -25,7 +27,7 @@ class Deadline:
         return max(0.0, self._end - time.monotonic())
 
     def check(self) -> None:
-        """Raise if it is time to stop."""
+        """Raise `CompileTimeoutError` after the timeout, or KeyboardInterrupt if the build was cancelled."""
         if self._cancel is not None and self._cancel.is_set():
             raise KeyboardInterrupt
         if time.monotonic() > self._end:

@@ -16,10 +16,12 @@ if TYPE_CHECKING:
 _PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
 _handler: logging.Handler | None = None
 _level: int | None = None
+#: The topics that have had their warning.
 _warned: set[object] = set()
 
 
 def _logger() -> logging.Logger | None:
+    """The logger, set to the level of `JITCACHE_LOG`, or None if nothing could be listening."""
     global _handler, _level
     level = settings().log_level
     if level is None and "logging" not in sys.modules:
@@ -58,7 +60,10 @@ def warn(message: str, category: type[Warning] = UserWarning) -> None:
 
 
 def warn_about_cache(topic: object, message: str) -> None:
-    """Warn once a process for each topic. Never raises, even under `-W error`: a cache must not fail a build."""
+    """Issue a `CacheWarning`, once in a process for each `topic`, such as a folder.
+
+    It never raises, even under `-W error`, since a cache must not fail a build.
+    """
     debug("%s", message)
     if topic not in _warned:
         _warned.add(topic)

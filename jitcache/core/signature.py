@@ -1,4 +1,4 @@
-"""What a binary holds: its kernels and their parameters."""
+"""The signatures of a binary's kernels."""
 
 import re
 from collections.abc import Iterable, Iterator, Mapping
@@ -12,10 +12,14 @@ Kind = Literal["signed", "unsigned", "bool", "float", "pointer", "struct", "unkn
 class Param(NamedTuple):
     """One parameter of a kernel.
 
-    `type` is C++ text with typedefs resolved (`const float*`, `unsigned long`, `ns::Point`), or "?".
-    `kind` says how a value converts: "float" covers `__half` and `__nv_bfloat16` too, an enum has its
-    integer's kind, and vectors are structs. For a pointer, `element` is the type it points to, without
-    qualifiers or array bounds ("?" if unknown), and `const` says that the kernel cannot write through it.
+    Attributes:
+        name: Its name in the source, or None if that is not known.
+        type: C++ text with typedefs resolved, such as `const float*` or `ns::Point`, or "?" if it is not known.
+        size: Its size in bytes.
+        kind: How a Python value converts. "float" covers `__half` and `__nv_bfloat16` too, an enum has its integer's
+            kind, and a vector is a "struct".
+        element: For a pointer, the type that it points to, without qualifiers or array bounds, or "?".
+        const: For a pointer, whether the kernel cannot write through it.
     """
 
     name: str | None
@@ -31,7 +35,15 @@ class Param(NamedTuple):
 
 
 class Kernel(NamedTuple):
-    """One `__global__` function. The last three fields are None until it is assembled."""
+    """One `__global__` function.
+
+    Attributes:
+        name: Its C++ name, with namespaces and template arguments.
+        symbol: Its name in the binary.
+        params: Its parameters.
+        registers, shared_bytes, spill_bytes: The registers of each thread, the static shared memory, and the bytes
+            that are spilled to local memory. Each is None where it is not known, as in PTX.
+    """
 
     name: str
     symbol: str
@@ -47,7 +59,7 @@ class Kernel(NamedTuple):
 
 
 def normalise_name(name: str) -> str:
-    """A C++ name without the spaces that carry no meaning."""
+    """A C++ name without needless spaces, a leading `&` or a leading `::`, so that spellings can be compared."""
     return re.sub(r" ?(\W) ?", r"\1", " ".join(name.split())).removeprefix("&").removeprefix("::")
 
 
@@ -59,7 +71,7 @@ class Kernels(Mapping[str, Kernel]):
     """A binary's kernels by C++ name. Overloads are listed with their types: `scale(float*)`.
 
     A lookup also takes a symbol, a name expression as it was given to the build, or a name without
-    its namespaces where only one kernel has it.
+    its namespaces where only one kernel has it. `aliases` gives the symbol of each name expression.
     """
 
     def __init__(self, kernels: Iterable[Kernel] = (), aliases: Mapping[str, str] | None = None) -> None:
@@ -87,7 +99,7 @@ class Kernels(Mapping[str, Kernel]):
         )
 
     def find(self, name: str) -> Kernel:
-        """The one kernel that `name` means, or a `LogicError` that lists the kernels."""
+        """The one kernel that `name` means. Raises a `LogicError` that lists the kernels if there is not exactly one."""
         found = self.matches(name)
         if len(found) == 1:
             return found[0]

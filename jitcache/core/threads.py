@@ -1,7 +1,7 @@
 """Work on another thread, in a way that survives Ctrl-C, a fork and the interpreter's shutdown.
 
 `threading.Thread.start` and `threading.Event.wait` take locks in Python code, which an interrupt can leave held.
-So this uses the primitives beneath them, each of which is one step that either happens or does not.
+So this module uses the primitives of `_thread`, which an interrupt cannot cut in half.
 """
 
 from __future__ import annotations
@@ -25,7 +25,7 @@ _starting = _thread.allocate_lock()
 class Task(Generic[T]):
     """Runs `work` on a new thread, which the process waits for at exit unless it is a `daemon`.
 
-    Where no thread can be had, as during shutdown, work that is `needed` is done before the constructor returns.
+    Where no thread can be started, as during shutdown, the constructor runs the work itself if it is `needed`.
     `stack_size` is in bytes, and 0 means the system's default.
     """
 
@@ -84,7 +84,7 @@ class Task(Generic[T]):
 
 @atexit.register
 def wait_for_tasks() -> None:
-    """Wait for abandoned work. A library's destructors would crash a thread that was still inside it."""
+    """Wait at exit for work that nobody waited for. A library's destructors would crash a thread still inside it."""
     try:
         for task in _running.copy():
             task.wait()

@@ -1,4 +1,4 @@
-"""The Python names of a module's kernels."""
+"""The Python names that `%%cuda` gives to a module's kernels."""
 
 from __future__ import annotations
 
@@ -86,7 +86,10 @@ def _templates(source: str) -> Iterator[str]:
 
 
 def bindings(module: Module, source: str) -> dict[str, Function | KernelFamily]:
-    """`ns::k` is `k`, or `ns_k` where another kernel is a `k` too. A Python keyword gains an underscore."""
+    """The Python names for a cell's kernels.
+
+    `ns::k` is bound to `k`, or to `ns_k` if another kernel is called `k` too. A Python keyword gains an underscore.
+    """
     plain: dict[str, list[Kernel]] = {}
     templates = []
     for kernel in module.artifact.kernels.values():

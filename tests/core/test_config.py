@@ -48,6 +48,6 @@ def test_no_message_or_repr_shows_a_password(monkeypatch):
     monkeypatch.setenv("JITCACHE_SECRET", "hunter2")
     assert "hunter2" not in repr(config.settings())
     monkeypatch.setenv("JITCACHE_REMOTE", "user:hunter2@host")
-    with pytest.raises(UsageError, match="^JITCACHE_REMOTE is not valid: write a URL") as caught:
+    with pytest.raises(UsageError, match=r"^JITCACHE_REMOTE is not valid: write a URL") as caught:
         config.settings()
     assert "hunter2" not in str(caught.value)
