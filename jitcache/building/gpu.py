@@ -32,5 +32,5 @@ def link(parts: Sequence[tuple[str, bytes, str]], arch: str, options: Mapping[st
     from jitcache.runtime.cuda import api
     from jitcache.runtime.cuda.linker import link_with_driver
 
-    values = {int(api.bindings().CUjit_option[name]): value for name, value in options.items()}
+    values = {int(getattr(api.bindings().CUjit_option, name)): value for name, value in options.items()}
     return link_with_driver(parts, arch=arch, options=values, verbose=True)

@@ -78,6 +78,22 @@ def test_bad_inputs():
             link(inputs, **arguments)
 
 
+def test_flags_reach_the_drivers_linker_as_its_options(monkeypatch):
+    given, linked = [], link([part(CALLEE)]).image
+
+    def driver_link(parts, *, arch, options, verbose):
+        given.append(options)
+        return linked, ""
+
+    monkeypatch.setattr("jitcache.toolchain.nvjitlink.linker.linker", lambda: None)
+    monkeypatch.setattr("jitcache.building.gpu.driver_version", lambda: "13.0")
+    monkeypatch.setattr("jitcache.runtime.cuda.linker.link_with_driver", driver_link)
+    link([part(CALLEE)], options="-maxrregcount=40 -O2 -g -lineinfo", cache_dir=False)
+    assert given == [{0: 40, 7: 2, 11: 1, 13: 1}]  # The values of CUjit_option in cuda.h.
+    with pytest.raises(LinkError, match="-ftz=1 needs nvJitLink"):
+        link([part(CALLEE)], options="-ftz=1", cache_dir=False)
+
+
 def test_with_neither_nvjitlink_nor_a_driver(monkeypatch):
     def no_driver():
         raise ToolchainError("no driver")

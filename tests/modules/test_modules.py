@@ -209,3 +209,31 @@ def test_an_unlinked_module_says_so_and_hasattr_answers():
             use()
     with pytest.raises(jitcache.ArgumentError, match="no keyword 'define'"):
         DynamicModule(define={"N": 1})
+
+
+def test_link_options_have_the_drivers_values():
+    from cuda.bindings.driver import CUjit_option, CUjitInputType
+
+    from jitcache.modules import dynamic
+
+    for name in [
+        "MAX_REGISTERS",
+        "OPTIMIZATION_LEVEL",
+        "TARGET",
+        "GENERATE_DEBUG_INFO",
+        "GENERATE_LINE_INFO",
+        "CACHE_MODE",
+    ]:
+        assert getattr(dynamic, f"_{name}") == int(getattr(CUjit_option, f"CU_JIT_{name}"))
+    inputs = (
+        getattr(CUjitInputType, f"CU_JIT_INPUT_{name}")
+        for name in ["CUBIN", "PTX", "FATBINARY", "OBJECT", "LIBRARY", "NVVM"]
+    )
+    assert [dynamic._INPUT_KINDS[int(kind)] for kind in inputs] == [
+        "cubin",
+        "ptx",
+        "fatbin",
+        "object",
+        "library",
+        "ltoir",
+    ]
