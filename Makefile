@@ -4,7 +4,7 @@ BIN := .venv/bin
 TOOLKIT := $(if $(or $(JITCACHE_NVCC),$(shell command -v nvcc),$(wildcard /usr/local/cuda/bin/nvcc)),,cuda13)
 comma := ,
 install = $(BIN)/python -m pip install --quiet --editable '.$(if $(strip $(1)),[$(subst $() ,$(comma),$(strip $(1)))])'
-INPUTS := pyproject.toml jitcache/runtime/_fast.c
+INPUTS := pyproject.toml jitcache/runtime/_fast.c $(wildcard jitcache/runtime/csrc/*.h)
 
 .PHONY: demo test lint bench
 

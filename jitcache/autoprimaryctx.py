@@ -1,4 +1,4 @@
-"""The same as `autoinit`, which here uses the primary context too."""
+"""The same as `autoinit`. Unlike PyCUDA's, jitcache's `autoinit` already uses the primary context."""
 
 from jitcache.autoinit import context, device
 

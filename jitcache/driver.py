@@ -1,30 +1,28 @@
-"""PyCUDA's `driver`, over jitcache's runtime."""
+"""PyCUDA's `driver`: devices, contexts, streams, memory and copies."""
 
 from __future__ import annotations
 
-import os
 import sys
-from collections.abc import Callable, Iterable
-from pathlib import Path
 from types import ModuleType
-from typing import Any
 
 from jitcache.core import config
 from jitcache.core.unsupported import NO_TEXTURE_REFERENCES, left_out
-from jitcache.errors import CompileError, Error, LaunchError, LogicError, MemoryError, RuntimeError
-from jitcache.modules.module import Function, Module, load
-from jitcache.runtime.cuda import api, enums
-from jitcache.runtime.cuda.api import init
-from jitcache.runtime.cuda.context import Context, current, current_arch
+from jitcache.errors import CompileError, Error, LaunchError, LogicError
+from jitcache.errors import MemoryError as MemoryError
+from jitcache.errors import RuntimeError as RuntimeError
+from jitcache.modules.module import Function, Module, module_from_buffer, module_from_file
+from jitcache.runtime.cuda import enums
+from jitcache.runtime.cuda.api import get_version, init
 from jitcache.runtime.cuda.context import driver_version as get_driver_version
-from jitcache.runtime.cuda.device import Device
+from jitcache.runtime.cuda.device import Context, Device
 from jitcache.runtime.cuda.enums import *  # noqa: F403
-from jitcache.runtime.cuda.linker import link_with_driver
+from jitcache.runtime.cuda.profiler import initialize_profiler as initialize_profiler
+from jitcache.runtime.cuda.profiler import start_profiler, stop_profiler
 from jitcache.runtime.cuda.stream import Event, Stream
+from jitcache.runtime.interop.pointers import PointerHolderBase
 from jitcache.runtime.memory import copies, host
 from jitcache.runtime.memory.allocation import (
     DeviceAllocation,
-    PointerHolderBase,
     mem_alloc,
     mem_alloc_like,
     mem_alloc_pitch,
@@ -35,6 +33,7 @@ from jitcache.runtime.memory.copies import *  # noqa: F403
 from jitcache.runtime.memory.host import *  # noqa: F403
 from jitcache.runtime.memory.transfer import ArgumentHandler, In, InOut, Out
 
+# `MemoryError` and `RuntimeError` are public too. They are left out so that `import *` does not hide the builtins.
 __all__ = [
     "ArgumentHandler",
     "CompileError",
@@ -48,11 +47,9 @@ __all__ = [
     "InOut",
     "LaunchError",
     "LogicError",
-    "MemoryError",
     "Module",
     "Out",
     "PointerHolderBase",
-    "RuntimeError",
     "Stream",
     "get_driver_version",
     "get_version",
@@ -77,57 +74,8 @@ CUDA_DEBUGGING: bool
 
 
 def set_debugging(flag: bool = True) -> None:
+    """Set `CUDA_DEBUGGING` to `flag`. While it is on, builds use `-g -G`, keep their files and skip the cache."""
     config.debugging = bool(flag)
-
-
-def get_version() -> tuple[int, int, int]:
-    """The version of CUDA that cuda-bindings was built for."""
-    version = api.bindings().CUDA_VERSION
-    return version // 1000, version % 1000 // 10, version % 10
-
-
-def module_from_file(filename: str | os.PathLike[str]) -> Module:
-    """Load a cubin, PTX or fatbin file."""
-    return load(Path(filename))
-
-
-def module_from_buffer(
-    buffer: Any,
-    options: Iterable[tuple[int, int]] = (),
-    message_handler: Callable[[bool, str, str], object] | None = None,
-) -> Module:
-    """Load a cubin, PTX or fatbin.
-
-    `options` are `(jit_option, value)` pairs for assembling PTX. `message_handler` gets (succeeded, log, errors).
-    """
-    image = buffer.encode() if isinstance(buffer, str) else bytes(memoryview(buffer))
-    chosen, log = dict(options), ""
-    try:
-        if chosen and b"\0" not in image.rstrip(b"\0"):
-            arch = "sm_{}{}".format(*current_arch())
-            image, log = link_with_driver([("ptx", image, "buffer")], arch=arch, options=chosen)
-        module = load(image)
-    except Error as problem:
-        if message_handler:
-            message_handler(False, log, str(problem))
-        raise
-    if message_handler:
-        message_handler(True, log, "")
-    return module
-
-
-def start_profiler() -> None:
-    current()
-    api.call("cuProfilerStart")
-
-
-def stop_profiler() -> None:
-    current()
-    api.call("cuProfilerStop")
-
-
-def initialize_profiler(config_file: str, output_file: str, output_mode: int) -> None:
-    """Does nothing, as in CUDA 11 and later: Nsight takes its settings from its command line."""
 
 
 class _Driver(ModuleType):

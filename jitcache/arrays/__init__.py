@@ -1,1 +1,1 @@
-"""`GPUArray`, the array type of PyCUDA."""
+"""`GPUArray`, which is PyCUDA's array type, with the functions that create one and the dtypes of C++ types."""

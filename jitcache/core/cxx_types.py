@@ -25,6 +25,8 @@ class ScalarType(NamedTuple):
     aliases: tuple[str, ...] = ()
     #: Its vector types are called this, followed by the number of lanes.
     vector: str | None = None
+    #: What `tools.dtype_to_ctype` calls it, where PyCUDA's spelling is not `name`.
+    pycuda_name: str | None = None
 
 
 #: Where several types have one dtype, the first is the one that stands for the dtype.
@@ -35,7 +37,7 @@ SCALAR_TYPES = (
     ScalarType("short", "signed", 2, "int16", "h", vector="short"),
     ScalarType("unsigned short", "unsigned", 2, "uint16", "H", vector="ushort"),
     ScalarType("int", "signed", 4, "int32", "i", vector="int"),
-    ScalarType("unsigned int", "unsigned", 4, "uint32", "I", ("unsigned",), "uint"),
+    ScalarType("unsigned int", "unsigned", 4, "uint32", "I", ("unsigned",), "uint", "unsigned"),
     ScalarType("long", "signed", 8, "int64", "ln", vector="long"),
     ScalarType("unsigned long", "unsigned", 8, "uint64", "LN", vector="ulong"),
     ScalarType("long long", "signed", 8, "int64", "q", vector="longlong"),
@@ -60,3 +62,6 @@ SCALAR_TYPES = (
 
 #: Each type under its name and under its aliases.
 SCALARS = {spelling: scalar for scalar in SCALAR_TYPES for spelling in (scalar.name, *scalar.aliases)}
+
+#: The element of CUDA's vector types, by their name without the lanes: `uint` for `uint4`.
+VECTOR_ELEMENTS = {scalar.vector: scalar for scalar in SCALAR_TYPES if scalar.vector}

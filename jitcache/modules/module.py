@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+import os
+from collections.abc import Callable, Iterable
 from typing import TYPE_CHECKING, Any, NoReturn
 
 from jitcache.building import arguments, gpu
@@ -12,8 +13,9 @@ from jitcache.core import hooks, log
 from jitcache.core.binary import BuildResult
 from jitcache.core.signature import Kernel
 from jitcache.core.unsupported import NO_TEXTURE_REFERENCES
-from jitcache.errors import ArgumentError, Error, UnsupportedError, UsageError
+from jitcache.errors import ArgumentError, Error, UnsupportedError
 from jitcache.runtime.cuda.module import ModuleLoader, is_rejected_image
+from jitcache.runtime.cuda.module import check_loadable as check_loadable
 from jitcache.runtime.launch.function import KernelFunction
 from jitcache.toolchain import arch as archs
 
@@ -222,11 +224,47 @@ def load(binary: Artifact | bytes | bytearray | memoryview | StrPath) -> Module:
     return module
 
 
-def check_loadable(target: str) -> None:
-    """Raise `UsageError` unless the driver can load this kind of binary."""
-    if target not in ("cubin", "ptx", "fatbin"):
-        way = "give it to OptiX" if target == "optixir" else "pass it to link() first"
-        raise UsageError(f"the driver loads a cubin, PTX or fatbin, not {target}: build() it, and {way}")
+def module_from_file(filename: str | os.PathLike[str]) -> Module:
+    """Load the cubin, PTX or fatbin in the file `filename`. The result and the errors are those of `load`."""
+    from pathlib import Path
+
+    return load(Path(filename))
+
+
+def module_from_buffer(
+    buffer: Any,
+    options: Iterable[tuple[int, int]] = (),
+    message_handler: Callable[[bool, str, str], object] | None = None,
+) -> Module:
+    """Load a cubin, PTX or fatbin from memory into the current context.
+
+    Args:
+        buffer: The binary's bytes, or PTX text.
+        options: `(jit_option, value)` pairs, with which the driver assembles PTX.
+        message_handler: Called with whether loading succeeded, the log, and the errors.
+
+    Returns:
+        The loaded module.
+
+    Raises:
+        LinkError: There are options, and the PTX cannot be assembled with them.
+        Error: Whatever `load` raises.
+    """
+    image = buffer.encode() if isinstance(buffer, str) else bytes(memoryview(buffer))
+    chosen, messages = dict(options), ""
+    try:
+        if chosen and b"\0" not in image.rstrip(b"\0"):  # Only PTX is text, and only PTX takes options.
+            from jitcache.runtime.cuda.linker import link_with_driver
+
+            image, messages = link_with_driver([("ptx", image, "buffer")], arch=gpu.device_arch(), options=chosen)
+        module = load(image)
+    except Error as problem:
+        if message_handler:
+            message_handler(False, messages, str(problem))
+        raise
+    if message_handler:
+        message_handler(True, messages, "")
+    return module
 
 
 def _warn_if_newer(artifact: Artifact) -> None:

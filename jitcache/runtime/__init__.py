@@ -1,4 +1,1 @@
-"""Binary in, running kernel out: contexts, loading, arguments, launches, memory and streams.
-
-This package knows no compiler and no cache, and importing it never initialises CUDA.
-"""
+"""Loads binaries and launches their kernels. It knows no compiler or cache, and importing it never starts CUDA."""

@@ -1,22 +1,23 @@
+"""The C extension of the compiled launch path. csrc/types.h explains its constants."""
+
 from collections.abc import Callable
 from typing import Any
 
 MAX_BYTES: int
 MAX_PARAMS: int
-NEED_BFLOAT: int
-NEED_BOOL: int
-NEED_FLOAT: int
-NEED_POINTER: int
-NEED_SIGNED: int
-NEED_STRUCT: int
-NEED_UNKNOWN: int
-NEED_UNSIGNED: int
+CONVERT_BFLOAT16: int
+CONVERT_BOOL: int
+CONVERT_FLOAT: int
+CONVERT_INTEGER: int
+CONVERT_POINTER: int
+CONVERT_STRUCT: int
+CONVERT_UNKNOWN: int
 READ_ALLOCATION: int
 READ_BYTES: int
 READ_CUPY: int
 READ_FLOAT: int
 READ_GPUARRAY: int
-READ_RECORD: int
+READ_NUMPY_STRUCT: int
 READ_SIGNED: int
 READ_STREAM: int
 READ_TENSOR: int
@@ -37,17 +38,33 @@ class Launcher:
     ) -> Any: ...
     def prepared_call(self, grid: Any, block: Any, *args: Any, shared_size: int = 0) -> None: ...
     def prepared_async_call(self, grid: Any, block: Any, stream: Any, *args: Any, shared_size: int = 0) -> None: ...
-    def _plan(self, prepared: bool, plan: bytes | None, /) -> None: ...
-    def _bind(self, context: int, function: int, device: int, is_primary: bool, /) -> None: ...
+    def _set_plan(self, prepared: bool, plan: bytes | None, /) -> None:
+        """Set the plan for plain or for prepared calls. With None, those calls go to Python."""
+
+    def _bind(self, context: int, function: int, device: int, is_primary: bool, /) -> None:
+        """Give the kernel's `CUfunction` for the context with that id. Calls in other contexts go to Python."""
 
 def enable(
-    entry_points: tuple[int, ...],
+    driver_functions: tuple[int, ...],
     classify: Callable[[type], tuple[int, object] | None],
-    element_of: Callable[[Any], int],
-    dlpack_elements: dict[tuple[int, int], int],
+    element_bit_of: Callable[[Any], int],
+    dlpack_bits: dict[tuple[int, int], int],
     stream_source: Callable[[str], tuple[object, object, object] | None],
     allocations: set[Any],
-    own_error: type[Exception],
+    jitcache_error: type[Exception],
     /,
-) -> None: ...
-def disable() -> None: ...
+) -> None:
+    """Turn the compiled path on.
+
+    Args:
+        driver_functions: The addresses of the driver's functions.
+        classify: Gives a type's `READ_*` constant and its detail, or None if only Python can read the type.
+        element_bit_of: Gives a NumPy dtype's bit in a rule's mask of element types.
+        dlpack_bits: The same bits for torch's tensors, by DLPack's (type code, bits).
+        stream_source: Gives the `StreamSource` of "torch" or "cupy".
+        allocations: A set that is empty exactly while jitcache holds no memory.
+        jitcache_error: The base class of jitcache's errors.
+    """
+
+def disable() -> None:
+    """Send every call to Python from now on, as a forked child must."""

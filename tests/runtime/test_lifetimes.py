@@ -30,7 +30,7 @@ def test_importing_starts_nothing():
     result = standin.run(
         "import sys, jitcache.modules.module\n"
         "assert not [name for name in sys.modules if name.startswith(('numpy', 'cuda.'))]\n"
-        "import jitcache.driver, jitcache.gpuarray, jitcache.tools, jitcache.runtime.launch.launch\n"
+        "import jitcache.driver, jitcache.gpuarray, jitcache.tools, jitcache.runtime.launch.python_path\n"
         "jitcache.runtime.cuda.context.synchronize_if_used()"
     )
     assert (result.returncode, result.stderr, result.calls) == (0, "", [])

@@ -50,6 +50,7 @@ class Tensor:
         self.sizes, self.steps = ((ctypes.c_int64 * len(shape))(*values) for values in (shape, strides))
         self.data_ptr, self.is_contiguous = lambda: int(self.memory) + offset, lambda: contiguous
         self.numel, self.element_size = lambda: math.prod(shape), lambda: np.dtype(dtype).itemsize
+        self.shape, self.stride = shape, lambda: strides
         self.is_conj, self.is_neg = lambda: conj, lambda: neg
         self.__dlpack_device__ = lambda: (2, self.device.index)
 
@@ -60,6 +61,7 @@ class ndarray:
     def __init__(self, dtype="float32", contiguous=True):
         self.memory, self.dtype, self.nbytes = driver.mem_alloc(1024), np.dtype(dtype), 1024
         self.data = SimpleNamespace(ptr=int(self.memory), device_id=self.memory.context.device.ordinal)
+        self.shape, self.strides = (4,), (self.dtype.itemsize if contiguous else 2 * self.dtype.itemsize,)
         self._c_contiguous, self.flags = contiguous, SimpleNamespace(c_contiguous=contiguous)
 
 

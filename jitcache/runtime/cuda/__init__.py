@@ -1,0 +1,1 @@
+"""The CUDA driver's own objects: devices, contexts, streams, events and loaded modules."""

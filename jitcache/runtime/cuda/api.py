@@ -1,53 +1,40 @@
-"""The one door to the CUDA driver: it starts the driver on first use and turns each status into an error."""
+"""Calls to the CUDA driver. The driver is started on first use, and each failing status becomes an error."""
 
 from __future__ import annotations
 
-import os
+import operator
 from collections.abc import Callable
 from typing import Any
 
 from jitcache import errors
 from jitcache.core import log
+from jitcache.core.fork import after_fork
+from jitcache.runtime.cuda.status import STICKY, Status, error_class
 
-__all__ = [
-    "attempt",
-    "bindings",
-    "bindings_advice",
-    "call",
-    "error",
-    "healthy",
-    "init",
-    "raise_unreported_fault",
-    "version_text",
-]
+#: `CU_EVENT_DISABLE_TIMING`, the flag for an event that only orders work.
+EVENT_DISABLE_TIMING = 2
+#: `CU_STREAM_LEGACY`, the default stream's explicit handle. The array protocols use it in place of 0.
+STREAM_LEGACY = 1
+#: The oldest CUDA version that the driver may have.
+OLDEST_DRIVER = 12000
 
-INVALID_VALUE = 1
-OUT_OF_MEMORY = 2
-NOT_FOUND = 500
-NOT_READY = 600
-#: The flag for an event that only orders work.
-DISABLE_TIMING = 2
-
-_OLDEST_DRIVER = 12000
-# After one of these, every later call in the process fails.
-FATAL = frozenset({214, 220, 226, 700, 702, 710, 714, 715, 716, 717, 718, 719, 721, 810, 911})
-_KINDS: dict[int, type[errors.Error]] = {
-    OUT_OF_MEMORY: errors.MemoryError,
-    **dict.fromkeys((34, 35, 36, 100, 209, 221, 222, 223, 803, 804), errors.ToolchainError),
-    **dict.fromkeys((46, 304, 802, 999), errors.RuntimeError),
-    **dict.fromkeys((701, 703, 720, 912, *FATAL), errors.LaunchError),
-}
 _FORKED = (
     "CUDA cannot be used in a process that was forked after its parent had started CUDA. "
     "Start workers with multiprocessing.get_context('spawn'), or fork before the first use of the GPU."
 )
 _NO_GPU_NEEDED = "Building needs no GPU: give build() an arch, such as arch='sm_90'."
 _ADVICE = {
-    3: _FORKED,
-    34: "The libcuda.so.1 that was found is the toolkit's stub. Take its stubs folder off LD_LIBRARY_PATH.",
-    100: f"Check nvidia-smi and CUDA_VISIBLE_DEVICES. {_NO_GPU_NEEDED}",
-    400: "A stream, an event or a module works only in the context that made it, and only until it is destroyed.",
-    803: "The driver's library and its kernel module differ in version. Reboot after a driver update.",
+    Status.NOT_INITIALIZED: _FORKED,
+    Status.STUB_LIBRARY: (
+        "The libcuda.so.1 that was found is the toolkit's stub. Take its stubs folder off LD_LIBRARY_PATH."
+    ),
+    Status.NO_DEVICE: f"Check nvidia-smi and CUDA_VISIBLE_DEVICES. {_NO_GPU_NEEDED}",
+    Status.INVALID_HANDLE: (
+        "A stream, an event or a module works only in the context that made it, and only until it is destroyed."
+    ),
+    Status.SYSTEM_DRIVER_MISMATCH: (
+        "The driver's library and its kernel module differ in version. Reboot after a driver update."
+    ),
 }
 _RESTART = (
     "A kernel failed while it ran, possibly one launched earlier. CUDA cannot recover from that: the process must "
@@ -55,24 +42,39 @@ _RESTART = (
 )
 
 _functions: dict[str, Callable[..., tuple[Any, ...]]] = {}
-_started = _forked = _failed = False
-_fault = 0
+_started = _forked = _fault_raised = False
+#: The sticky error that some call has returned, whether or not it was raised.
+_sticky_status = Status.SUCCESS
 
 
 def bindings() -> Any:
-    """The module `cuda.bindings.driver`, for its types. Importing it starts nothing."""
+    """Import and return `cuda.bindings.driver`. Importing it is slow, but does not start CUDA."""
     from cuda.bindings import driver
 
     return driver
 
 
 def version_text(version: int) -> str:
-    """`13.0` for 13000."""
+    """Format one of the driver's version numbers: `13.0` for 13000."""
     return f"{version // 1000}.{version % 1000 // 10}"
 
 
+def get_version() -> tuple[int, int, int]:
+    """Return the CUDA version that cuda-bindings was built for, as (major, minor, patch). It needs no driver."""
+    version = bindings().CUDA_VERSION
+    return version // 1000, version % 1000 // 10, version % 10
+
+
 def init(flags: int = 0) -> None:
-    """Start the driver. Every call that needs it does so by itself."""
+    """Start the driver. This is optional, since every call that needs the driver starts it.
+
+    Args:
+        flags: Passed to `cuInit`, which accepts only 0.
+
+    Raises:
+        ToolchainError: There is no driver or no GPU, or the driver is too old.
+        RuntimeError: This process was forked after its parent had started CUDA.
+    """
     global _started
     if _forked:
         raise errors.RuntimeError(_FORKED)
@@ -89,18 +91,18 @@ def init(flags: int = 0) -> None:
         ) from problem
     if status:
         raise error(int(status), "starting CUDA")
-    if driver.cuDriverGetVersion()[1] < _OLDEST_DRIVER:
-        raise _too_old(f"jitcache needs CUDA {version_text(_OLDEST_DRIVER)} or later")
+    if driver.cuDriverGetVersion()[1] < OLDEST_DRIVER:
+        raise _too_old(f"jitcache needs CUDA {version_text(OLDEST_DRIVER)} or later")
     if advice := bindings_advice():
         log.warn(advice)
     _started = True
 
 
 def bindings_advice() -> str:
-    """What to install if cuda-bindings is of a later major version than the driver. Otherwise nothing."""
+    """Say what to install if cuda-bindings has a later major version than the driver. Otherwise return ""."""
     driver = bindings()
     version = driver.cuDriverGetVersion()[1]
-    if not _OLDEST_DRIVER // 1000 <= version // 1000 < driver.CUDA_VERSION // 1000:
+    if not OLDEST_DRIVER // 1000 <= version // 1000 < driver.CUDA_VERSION // 1000:
         return ""
     return (
         f"cuda-bindings {version_text(driver.CUDA_VERSION)} is newer than the driver, which supports CUDA "
@@ -118,8 +120,8 @@ def _too_old(need: str) -> errors.ToolchainError:
 
 
 def attempt(name: str, *args: Any) -> tuple[int, Any]:
-    """Call the driver. Returns the status, and the call's output: None, a value, or a tuple of several."""
-    global _fault
+    """Call the driver function `name`. Return its status, and its output: None, a value, or a tuple of several."""
+    global _sticky_status
     function = _functions.get(name)
     if function is None:
         init()
@@ -127,17 +129,17 @@ def attempt(name: str, *args: Any) -> tuple[int, Any]:
     try:
         result = function(*args)
     except RuntimeError as problem:
-        if "not found" not in str(problem):
+        if "not found" not in str(problem):  # This is how cuda.bindings says that the driver lacks a function.
             raise
         raise _too_old(f"this needs {name}") from problem
     status = int(result[0])
-    if status in FATAL:
-        _fault = status
+    if status in STICKY:
+        _sticky_status = status
     return status, result[1] if len(result) == 2 else result[1:] or None
 
 
 def call(name: str, *args: Any) -> Any:
-    """Call the driver, and return the call's output or raise its error."""
+    """Call the driver function `name` and return its output, or raise the error for its status."""
     status, value = attempt(name, *args)
     if status:
         raise error(status, name)
@@ -145,8 +147,8 @@ def call(name: str, *args: Any) -> Any:
 
 
 def error(status: int, doing: str, advice: str = "") -> errors.Error:
-    """The error for a `CUresult`."""
-    global _failed
+    """Make the error for a failing status. `doing` names the action, and `advice` replaces the default advice."""
+    global _fault_raised
     driver = bindings()
     try:
         code = driver.CUresult(status)
@@ -154,36 +156,45 @@ def error(status: int, doing: str, advice: str = "") -> errors.Error:
         text = f"{text} ({code.name})"
     except (RuntimeError, ValueError):
         text = f"error {status}"
-    if status in FATAL:
-        _failed, advice = True, _RESTART
-    elif status in (35, 36):  # The driver is too old for the caller.
+    if status in STICKY:
+        _fault_raised, advice = True, _RESTART
+    elif status in (Status.INSUFFICIENT_DRIVER, Status.CALL_REQUIRES_NEWER_DRIVER):
         advice = advice or bindings_advice()
-    made = _KINDS.get(status, errors.LogicError)(f"{doing} failed: {text}. {advice or _ADVICE.get(status, '')}".strip())
+    made = error_class(status)(f"{doing} failed: {text}. {advice or _ADVICE.get(status, '')}".strip())
     made.code = status
     return made
 
 
 def raise_unreported_fault() -> None:
-    """Raise for a kernel's failure that the driver has told only to callers that ignore its status, like finalisers."""
-    if _fault and healthy():
-        raise error(_fault, "a kernel")
+    """Raise a kernel's fault that so far only reached callers that ignore statuses, such as finalizers."""
+    if _sticky_status and is_usable():
+        raise error(_sticky_status, "a kernel")
 
 
-def healthy() -> bool:
-    """Whether the driver has been started and can still be used. Finalisers do nothing otherwise."""
-    return _started and not _forked and not _failed
+def is_usable() -> bool:
+    """Whether the driver has been started and can still be used. Finalizers do nothing otherwise."""
+    return _started and not _forked and not _fault_raised
 
 
-def _after_fork() -> None:
+@after_fork
+def _disable_in_child() -> None:
+    """CUDA does not survive a fork. With no function cached, each call goes through `init`, which says so."""
     global _forked
     _forked = _started
     _functions.clear()
 
 
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_after_fork)
-
-
 def is_no_device(error: errors.Error) -> bool:
     """Whether the driver raised this error because there is no GPU."""
-    return error.code == 100
+    return error.code == Status.NO_DEVICE
+
+
+def count_of(value: Any, what: str) -> int:
+    """Convert a size or a count to an int that the driver can take. `what` names it in errors."""
+    try:
+        count = operator.index(value)
+    except TypeError:
+        raise errors.ArgumentError(f"{what} must be an integer, but it is {value!r}") from None
+    if not 0 <= count < 1 << 63:
+        raise errors.UsageError(f"{what} must be from 0 to 2**63 - 1, but it is {count}")
+    return count

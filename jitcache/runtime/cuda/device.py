@@ -1,41 +1,45 @@
-"""GPUs and what they can do."""
+"""`Device` and `Context`, and the choice of the current context. The two classes return each other."""
 
 from __future__ import annotations
 
-import functools
 import operator
-from typing import TYPE_CHECKING, Any
+import threading
+import weakref
+from typing import Any, NoReturn
 
-from jitcache.core.config import settings
-from jitcache.errors import LogicError, UsageError
+from jitcache.core.attributes import raises_attribute_errors
+from jitcache.errors import ArgumentError, LogicError, UnsupportedError
 from jitcache.runtime.cuda import api
+from jitcache.runtime.cuda.attributes import compute_capability, default_ordinal, device_count
+from jitcache.runtime.cuda.context import TrackedContext, current_context_id, known_contexts, known_contexts_lock
+from jitcache.runtime.cuda.lifetimes import release_finished
+from jitcache.runtime.cuda.status import Status
 
-if TYPE_CHECKING:
-    from jitcache.runtime.cuda.context import Context
-
-__all__ = ["Device", "default_ordinal", "fixed_attribute"]
-
-
-@functools.cache
-def fixed_attribute(ordinal: int, name: str) -> int:
-    """An attribute that never changes, by the end of its name in the driver: `WARP_SIZE`."""
-    attribute = getattr(api.bindings().CUdevice_attribute, f"CU_DEVICE_ATTRIBUTE_{name}")
-    return int(api.call("cuDeviceGetAttribute", attribute, ordinal))
+# Primary contexts and other libraries' contexts, by handle. This keeps their `Context` objects alive.
+# A context that jitcache created is not here: it lives only while something refers to it.
+_borrowed: dict[int, Context] = {}
 
 
-def default_ordinal() -> int:
-    """The device to use where no context says otherwise: `CUDA_DEVICE`, or the first."""
-    text = settings().cuda_device
-    if text is None:
-        return 0
-    count = Device.count()
-    if not text.isdecimal() or int(text) >= count:
-        raise UsageError(f"CUDA_DEVICE={text!r} is not valid: use a device number from 0 to {count - 1}")
-    return int(text)
+class _PushedContexts(threading.local):
+    """The contexts that this thread has pushed, which must stay alive until they are popped."""
+
+    def __init__(self) -> None:
+        self.contexts: list[Context] = []
+
+
+_pushed = _PushedContexts()
 
 
 class Device:
-    """A GPU, by its number or its PCI bus id. Its attributes read as fields too: `device.warp_size`."""
+    """A GPU. Each `device_attribute` can also be read as a field in lower case, such as `device.warp_size`.
+
+    Args:
+        number: The device's ordinal, or its PCI bus id as text. The ordinal is kept as the attribute `ordinal`.
+
+    Raises:
+        LogicError: There is no such device.
+        ToolchainError: There is no driver, or no GPU at all.
+    """
 
     def __init__(self, number: int | str) -> None:
         if isinstance(number, str):
@@ -46,59 +50,63 @@ class Device:
 
     @staticmethod
     def count() -> int:
-        return int(api.call("cuDeviceGetCount"))
+        """Return the number of GPUs that this process can see. Raises `ToolchainError` if there is none."""
+        return device_count()
 
     def name(self) -> str:
+        """Return the product's name, such as `NVIDIA H100`."""
         return self._text("cuDeviceGetName")
 
     def pci_bus_id(self) -> str:
+        """Return the PCI address, as `domain:bus:device.function`."""
         return self._text("cuDeviceGetPCIBusId")
 
     def _text(self, query: str) -> str:
         return bytes(api.call(query, 256, self.ordinal)).partition(b"\0")[0].decode()
 
     def compute_capability(self) -> tuple[int, int]:
-        return (
-            fixed_attribute(self.ordinal, "COMPUTE_CAPABILITY_MAJOR"),
-            fixed_attribute(self.ordinal, "COMPUTE_CAPABILITY_MINOR"),
-        )
+        """Return the compute capability, as (major, minor)."""
+        return compute_capability(self.ordinal)
 
     def total_memory(self) -> int:
+        """Return the size of the device's memory in bytes."""
         return int(api.call("cuDeviceTotalMem", self.ordinal))
 
     def get_attribute(self, attr: int) -> int:
+        """Return the value of `attr`, a `device_attribute`. Raises `LogicError` if the driver does not know it."""
         from jitcache.runtime.cuda.enums import compute_mode, device_attribute
 
         value = int(api.call("cuDeviceGetAttribute", api.bindings().CUdevice_attribute(int(attr)), self.ordinal))
         return compute_mode(value) if attr == device_attribute.COMPUTE_MODE else value
 
     def get_attributes(self) -> dict[Any, int]:
-        """Every `device_attribute` that this driver knows."""
+        """Return the value of every `device_attribute` that this driver knows."""
         from jitcache.runtime.cuda.enums import device_attribute
 
         found = {}
         for attribute in device_attribute:
             try:
                 found[attribute] = self.get_attribute(attribute)
-            except LogicError:
+            except LogicError:  # cuda.bindings is newer than the driver, which does not know this attribute.
                 continue
         return found
 
     def can_access_peer(self, dev: Device) -> bool:
+        """Return whether this device's kernels can be given access to the memory of the device `dev`."""
         return bool(api.call("cuDeviceCanAccessPeer", self.ordinal, dev.ordinal))
 
     def make_context(self, flags: int = 0) -> Context:
-        """Create a context of its own and make it current."""
-        from jitcache.runtime.cuda.context import create
+        """Create a context on this device, make it current and return it. `flags` combines `ctx_flags`.
 
-        return create(self, flags)
+        It is destroyed by `detach`, or when nothing refers to it any more. Raises `Error` if the driver refuses.
+        """
+        return _create_context(self, flags)
 
     def retain_primary_context(self) -> Context:
-        """The context that torch, CuPy, JAX and the runtime API share. It is not made current."""
-        from jitcache.runtime.cuda.context import primary
+        """Return the primary context, which torch, CuPy, JAX and the runtime API share. It is not made current."""
+        return primary_context(self.ordinal)
 
-        return primary(self.ordinal)
-
+    @raises_attribute_errors
     def __getattr__(self, name: str) -> int:
         from jitcache.runtime.cuda.enums import device_attribute
 
@@ -114,3 +122,210 @@ class Device:
 
     def __repr__(self) -> str:
         return f"Device({self.ordinal})"
+
+
+class Context(TrackedContext):
+    """A CUDA context. Get one from `Device.make_context`, `Device.retain_primary_context` or `get_current`.
+
+    The static methods act on the calling thread's current context. If there is none, all but `get_current` and `pop`
+    first make the default device's primary context current. Any method raises `Error` if the driver refuses it.
+
+    Args:
+        handle: The `CUcontext`.
+        identity: The driver's unique id for it, kept as the attribute `id`.
+        device: The device that it is on.
+        is_primary: Whether it is that device's primary context.
+    """
+
+    def __init__(self, handle: int, identity: int, device: Device, is_primary: bool) -> None:
+        super().__init__(handle, identity, device.ordinal, is_primary)
+        self.device = device
+
+    @staticmethod
+    def get_current() -> Context | None:
+        """Return this thread's current context, whichever library made it, or None if there is none."""
+        status, identity = current_context_id()
+        if identity is None:
+            if status not in (Status.SUCCESS, Status.INVALID_CONTEXT, Status.CONTEXT_IS_DESTROYED):
+                raise api.error(status, "cuCtxGetId")
+            return None
+        context: Context = known_contexts.get(identity) or _register_current(identity)
+        if context._postponed:
+            context._release_postponed()
+        return context
+
+    def push(self) -> None:
+        """Make this context current, on top of the one that was. Raises `LogicError` if it has been destroyed."""
+        if not self.alive:
+            raise LogicError("this context has been detached, and cannot be made current again")
+        api.call("cuCtxPushCurrent", self.handle)
+        _pushed.contexts.append(self)
+
+    @staticmethod
+    def pop() -> None:
+        """Go back to the context that was current before. Raises `LogicError` if no context is current."""
+        if not int(api.call("cuCtxGetCurrent")):
+            raise LogicError("there is no current context to pop")
+        handle = int(api.call("cuCtxPopCurrent"))
+        if _pushed.contexts and _pushed.contexts[-1].handle == handle:
+            _pushed.contexts.pop()
+
+    def detach(self) -> None:
+        """Pop this context if it is current, and destroy it if `make_context` made it."""
+        if self.alive and int(api.call("cuCtxGetCurrent")) == self.handle:
+            self.pop()
+        if self._destroy:
+            self.alive = False
+            self._destroy()
+
+    @staticmethod
+    def synchronize() -> None:
+        """Wait for all work in the current context. Raises `LaunchError` if a kernel has faulted."""
+        context = current_context()
+        api.call("cuCtxSynchronize")
+        release_finished(context)
+
+    @staticmethod
+    def get_device() -> Device:
+        """Return the current context's device."""
+        return current_context().device
+
+    @staticmethod
+    def get_limit(limit: int) -> int:
+        """Return the current context's value of `limit`, a member of `driver.limit`."""
+        current_context()
+        return int(api.call("cuCtxGetLimit", api.bindings().CUlimit(int(limit))))
+
+    @staticmethod
+    def set_limit(limit: int, value: int) -> None:
+        """Set `limit`, a member of `driver.limit`, to `value` in the current context."""
+        current_context()
+        api.call("cuCtxSetLimit", api.bindings().CUlimit(int(limit)), value)
+
+    @staticmethod
+    def get_cache_config() -> Any:
+        """Return the current context's preference between L1 cache and shared memory, as a `func_cache`."""
+        from jitcache.runtime.cuda.enums import func_cache
+
+        current_context()
+        return func_cache(int(api.call("cuCtxGetCacheConfig")))
+
+    @staticmethod
+    def set_cache_config(cc: int) -> None:
+        """Set the current context's preference between L1 cache and shared memory to `cc`, a `func_cache`."""
+        current_context()
+        api.call("cuCtxSetCacheConfig", api.bindings().CUfunc_cache(int(cc)))
+
+    @staticmethod
+    def enable_peer_access(peer: Context, flags: int = 0) -> None:
+        """Let the current context's kernels reach the memory of the context `peer`. `flags` must be 0.
+
+        Raises `ArgumentError` if `peer` is no `Context`, and `LogicError` if it is detached or the driver refuses.
+        """
+        current_context()
+        api.call("cuCtxEnablePeerAccess", _peer_handle(peer), int(flags))
+
+    @staticmethod
+    def disable_peer_access(peer: Context) -> None:
+        """Undo `enable_peer_access` for the context `peer`. Raises `LogicError` if access was not enabled."""
+        current_context()
+        api.call("cuCtxDisablePeerAccess", _peer_handle(peer))
+
+    @staticmethod
+    def attach(flags: int = 0) -> NoReturn:
+        """Raise `UnsupportedError` for any `flags`. Use `get_current` instead."""
+        raise UnsupportedError("Context.attach is not provided. Use Context.get_current(), which needs no detach().")
+
+    @staticmethod
+    def set_shared_config(sc: object = None) -> NoReturn:
+        """Raise `UnsupportedError` for any `sc`, since the bank size of shared memory can no longer be chosen."""
+        raise UnsupportedError("Shared memory's bank size has been fixed since Maxwell. Remove this call.")
+
+    get_shared_config = set_shared_config
+
+    def get_api_version(self) -> int:
+        """Return the version of the driver API with which this context was created."""
+        return int(api.call("cuCtxGetApiVersion", self.handle))
+
+    def __reduce__(self) -> NoReturn:
+        raise ArgumentError("a context belongs to its process and cannot be pickled")
+
+    def __repr__(self) -> str:
+        kind = "primary Context" if self.is_primary else "Context"
+        return f"<{kind} {self.handle:#x} on device {self.device.ordinal}>"
+
+
+def _peer_handle(peer: object) -> int:
+    if not isinstance(peer, Context):
+        raise ArgumentError(f"peer must be a jitcache.driver.Context, but it is {peer!r}")
+    if not peer.alive:
+        raise LogicError("the peer context has been detached")
+    return peer.handle
+
+
+class Resource:
+    """The base of objects that own a driver handle, which is released when the object is garbage collected."""
+
+    def _own(self, handle: int, release: str) -> None:
+        """Take ownership of `handle`, from the current context. `release` names the driver function that frees it."""
+        self.context = current_context()
+        self._release = self.context.release_with(self, release, handle)
+
+    def __reduce__(self) -> NoReturn:
+        raise ArgumentError(f"a {type(self).__name__} belongs to its process and cannot be pickled or copied")
+
+
+def _register(handle: int, identity: int, ordinal: int, is_primary: bool) -> Context:
+    """Return the one `Context` for a driver's context, which is created the first time that its id is seen."""
+    with known_contexts_lock:
+        context: Context | None = known_contexts.get(identity)
+        if context is None:
+            if handle in _borrowed:  # The driver has reused the handle, so its earlier context was destroyed.
+                _borrowed[handle].alive = False
+            context = known_contexts[identity] = _borrowed[handle] = Context(
+                handle, identity, Device(ordinal), is_primary
+            )
+        return context
+
+
+def _register_current(identity: int) -> Context:
+    """Make the `Context` for the current context, which another library created."""
+    handle, ordinal = int(api.call("cuCtxGetCurrent")), int(api.call("cuCtxGetDevice"))
+    _, active = api.call("cuDevicePrimaryCtxGetState", ordinal)
+    return _register(handle, identity, ordinal, bool(active) and primary_context(ordinal).handle == handle)
+
+
+def primary_context(ordinal: int) -> Context:
+    """Retain and return a device's primary context. It is never released, so it lives until the process ends."""
+    handle = int(api.call("cuDevicePrimaryCtxRetain", ordinal))
+    return _register(handle, api.call("cuCtxGetId", handle), ordinal, True)
+
+
+def _create_context(device: Device, flags: int) -> Context:
+    """Create a context and make it current."""
+    no_params = (None,) if api.bindings().CUDA_VERSION >= 13000 else ()
+    handle = int(api.call("cuCtxCreate", *no_params, int(flags), device.ordinal))
+    context = _register(handle, api.call("cuCtxGetId", handle), device.ordinal, False)
+    del _borrowed[handle]
+    context._destroy = weakref.finalize(context, _destroy, handle)
+    context._destroy.atexit = False
+    _pushed.contexts.append(context)
+    return context
+
+
+def _destroy(handle: int) -> None:
+    if not api.is_usable():
+        return
+    if not api.attempt("cuCtxPushCurrent", handle)[0]:  # Wait first, or a kernel's fault would go unnoticed.
+        api.attempt("cuCtxSynchronize")
+        api.attempt("cuCtxPopCurrent")
+    api.attempt("cuCtxDestroy", handle)
+
+
+def current_context(ordinal: int | None = None) -> Context:
+    """The current context. A thread with none gets the primary context of `ordinal`, or of the default device."""
+    context = Context.get_current()
+    if context is None:
+        context = primary_context(default_ordinal() if ordinal is None else ordinal)
+        api.call("cuCtxSetCurrent", context.handle)
+    return context

@@ -8,17 +8,17 @@ from typing import Any
 
 from jitcache.errors import ArgumentError, LaunchError
 from jitcache.runtime.cuda import api
-from jitcache.runtime.cuda.device import fixed_attribute
-
-__all__ = ["Dims", "Entry", "dims"]
+from jitcache.runtime.cuda.attributes import fixed_attribute
+from jitcache.runtime.cuda.status import Status
 
 Dims = tuple[int, int, int]
 
+# The most blocks in a cluster that every device with clusters allows. More need an opt-in.
 _PORTABLE_CLUSTER = 8
 
 
 def dims(value: Any, what: str) -> Dims:
-    """Three sizes from an int or a sequence of one to three."""
+    """Convert an int, or a sequence of one to three, to (x, y, z). `what` names the value in errors."""
     if type(value) is int:
         return value, 1, 1
     try:
@@ -31,8 +31,8 @@ def dims(value: Any, what: str) -> Dims:
     return x, y, z
 
 
-class Entry:
-    """A `CUfunction`. It is valid while its module stays loaded."""
+class LoadedKernel:
+    """A `CUfunction`, with the limits on its launches. It is valid while its module stays loaded."""
 
     def __init__(self, name: str, handle: int, device: int) -> None:
         self.name = name
@@ -46,10 +46,11 @@ class Entry:
             self._allow_cluster(self._required_cluster())
 
     def attribute(self, name: str) -> int:
+        """Read a `CUfunction_attribute`. `name` lacks the driver's prefix, as in `NUM_REGS`."""
         return int(api.call("cuFuncGetAttribute", _attribute(name), self.handle))
 
     def check(self, grid: Dims, block: Dims, shared: int, cluster: Dims | None) -> None:
-        """Raise an error that names the limit that this launch would break, and lift those that can be lifted."""
+        """Raise a `LaunchError` that names any limit that a launch would break. Opt in to higher limits as needed."""
         if (grid, block) != self._last_checked:
             self._check_sizes(grid, block)
             self._last_checked = grid, block
@@ -67,11 +68,12 @@ class Entry:
             raise self._error(f"a block of {math.prod(block)} threads is too large: {self._thread_limit()}")
 
     def _thread_limit(self) -> str:
+        """Explain what limits the threads in a block: the device, the registers, or `__launch_bounds__`."""
         most, registers = self._max_threads, self.attribute("NUM_REGS")
         if most == fixed_attribute(self.device, "MAX_THREADS_PER_BLOCK"):
             return f"this device allows {most} threads in a block"
         available = fixed_attribute(self.device, "MAX_REGISTERS_PER_BLOCK")
-        # Registers are handed out eight to a thread, for four warps at a time.
+        # Registers are allocated in multiples of eight for each thread, and for four warps (128 threads) at a time.
         if -(-registers // 8) * 8 * (most + 128) > available:
             return (
                 f"the kernel uses {registers} registers in each thread and a block has {available}, which allows "
@@ -90,7 +92,7 @@ class Entry:
                 f"{shared} bytes of dynamic and {static} of static shared memory are more than the "
                 f"{limit} that this device allows in a block"
             )
-        # Ask for all there is, so that two threads with different needs cannot undo each other.
+        # Opt in to the maximum, so that a thread that needs less cannot lower the limit under another thread.
         api.call("cuFuncSetAttribute", self.handle, _attribute("MAX_DYNAMIC_SHARED_SIZE_BYTES"), limit - static)
 
     def _check_cluster(self, grid: Dims, cluster: Dims) -> None:
@@ -109,15 +111,16 @@ class Entry:
             api.call("cuFuncSetAttribute", self.handle, _attribute("NON_PORTABLE_CLUSTER_SIZE_ALLOWED"), 1)
 
     def blocks_per_multiprocessor(self, threads: int, shared: int) -> int:
+        """How many blocks of `threads` threads and `shared` dynamic bytes fit on one multiprocessor at once."""
         return int(api.call("cuOccupancyMaxActiveBlocksPerMultiprocessor", self.handle, threads, shared))
 
     def advice(self, status: int, grid: Dims, block: Dims, shared: int, cluster: Dims | None) -> str:
-        """What to say of a launch that passed `check` and that the driver refused."""
-        if status == 720:
+        """Explain why the driver refused a launch that had passed `check`. Return "" if the reason is not known."""
+        if status == Status.COOPERATIVE_LAUNCH_TOO_LARGE:
             count = fixed_attribute(self.device, "MULTIPROCESSOR_COUNT")
             most = count * self.blocks_per_multiprocessor(math.prod(block), shared)
             return f"A cooperative grid must be resident all at once: {most} such blocks fit, not {math.prod(grid)}."
-        if status in (api.INVALID_VALUE, 912):
+        if status in (Status.INVALID_VALUE, Status.INVALID_CLUSTER_SIZE):
             fixed = self._required_cluster()
             if any(fixed) and (cluster or any(size % (step or 1) for size, step in zip(grid, fixed, strict=True))):
                 return f"The kernel is compiled for clusters of {fixed}, and the grid {grid} must be a multiple."

@@ -9,9 +9,7 @@ from typing import Any
 
 from jitcache.errors import LinkError, UsageError
 from jitcache.runtime.cuda import api
-from jitcache.runtime.cuda.context import current
-
-__all__ = ["link_with_driver"]
+from jitcache.runtime.cuda.device import current_context
 
 _LOG_BYTES = 65536
 _KINDS = {"ptx": "PTX", "cubin": "CUBIN", "fatbin": "FATBINARY", "object": "OBJECT", "library": "LIBRARY"}
@@ -31,7 +29,7 @@ def link_with_driver(
     verbose: bool = False,
 ) -> tuple[bytes, str]:
     """Link `(kind, data, name)` inputs. Returns the cubin and the log. `options` maps `jit_option` to values."""
-    current()
+    current_context()
     driver = api.bindings()
     info, errors = bytearray(_LOG_BYTES), bytearray(_LOG_BYTES)
     option = driver.CUjit_option
@@ -81,8 +79,8 @@ def _target(driver: Any, arch: str) -> Any:
 def _option(driver: Any, key: int, value: int) -> tuple[Any, Any]:
     try:
         option = driver.CUjit_option(int(key))
-        return option, getattr(driver, _ENUM_VALUED[option.name])(int(value)) if option.name in _ENUM_VALUED else int(
-            value
-        )
+        if option.name in _ENUM_VALUED:
+            return option, getattr(driver, _ENUM_VALUED[option.name])(int(value))
+        return option, int(value)
     except (TypeError, ValueError):
         raise UsageError(f"({key!r}, {value!r}) is not a driver.jit_option with a value for it") from None

@@ -9,96 +9,108 @@ from jitcache.core.binary import Binary
 from jitcache.core.signature import Kernel, Param, normalise_name
 from jitcache.errors import Error, UsageError
 from jitcache.runtime.cuda import api
-from jitcache.runtime.cuda.context import Context, current, driver_version, is_alive
-from jitcache.runtime.cuda.kernel import Entry
+from jitcache.runtime.cuda.attributes import arch_name
+from jitcache.runtime.cuda.context import driver_version, is_alive
+from jitcache.runtime.cuda.device import Context, current_context
+from jitcache.runtime.cuda.kernel import LoadedKernel
+from jitcache.runtime.cuda.status import Status
 
 _LOG_BYTES = 16384
 # Two threads must not load one module twice: each copy would have its own device variables.
 _loading = threading.RLock()
 
 
-class _Loaded:
-    """A `CUmodule`. It does not keep its context alive: a module that visits many would hold them all."""
+def check_loadable(target: str) -> None:
+    """Raise `UsageError` unless the driver can load this kind of binary."""
+    if target not in ("cubin", "ptx", "fatbin"):
+        way = "give it to OptiX" if target == "optixir" else "pass it to link() first"
+        raise UsageError(f"the driver loads a cubin, PTX or fatbin, not {target}: build() it, and {way}")
+
+
+class _LoadedModule:
+    """A `CUmodule`. It does not keep its context alive, or a binary would hold every context it was ever used in."""
 
     def __init__(self, binary: Binary, context: Context) -> None:
-        if binary.target in ("ltoir", "optixir"):
-            fix = "Pass it to link(..., lto=True) first" if binary.target == "ltoir" else "Only OptiX can load it"
-            raise UsageError(f"{binary.target} is not code that the driver can run. {fix}.")
+        check_loadable(binary.target)
         option = api.bindings().CUjit_option
         log = bytearray(_LOG_BYTES)
         options = [option.CU_JIT_ERROR_LOG_BUFFER, option.CU_JIT_ERROR_LOG_BUFFER_SIZE_BYTES]
         status, handle = api.attempt("cuModuleLoadDataEx", binary.image + b"\0", 2, options, [log, len(log)])
         if status:
-            raise _refusal(status, binary, log.partition(b"\0")[0].decode(errors="replace").strip())
+            raise _load_error(status, binary, log.partition(b"\0")[0].decode(errors="replace").strip())
         self.handle = int(handle)
-        self.entries: dict[str, Entry] = {}
+        #: By symbol.
+        self.kernels: dict[str, LoadedKernel] = {}
         context.release_with(self, "cuModuleUnload", self.handle)
         context.has_modules = True
 
 
-def _refusal(status: int, binary: Binary, log: str) -> Error:
-    device = current().device
-    arch = "sm_{}{}".format(*device.compute_capability())
+def _load_error(status: int, binary: Binary, log: str) -> Error:
+    """Make the error for a binary that the driver would not load, with advice and the driver's log."""
+    device = current_context().device
+    arch = arch_name(device.compute_capability())
     cuda = api.version_text(driver_version())
     maker = f" from {binary.compiler}" if binary.compiler else ""
     advice = ""
-    if status == 222:
+    if status == Status.UNSUPPORTED_PTX_VERSION:
         version = re.search(rb"^\s*\.version\s+([\d.]+)", binary.image, re.MULTILINE)
         advice = (
             f"The PTX{f' (version {version[1].decode()})' if version else ''}{maker} is newer than the driver, which "
             f"supports CUDA {cuda}. Update the driver, use a toolkit no newer than {cuda}, or build a cubin for {arch}."
         )
-    elif status == 209:
+    elif status == Status.NO_BINARY_FOR_GPU:
         advice = (
             f"It was built for {binary.arch or 'another GPU'}, and this {device.name()} is {arch}. "
             f"Build it with arch={arch!r}, or leave arch out to build for the current device."
         )
-    elif status in (200, 300):
+    elif status in (Status.INVALID_IMAGE, Status.INVALID_SOURCE):
         advice = (
             f"Either the binary{maker} is damaged, or it is not for this {arch} device and its driver, which supports "
             f"CUDA {cuda}. Build it again with a toolkit no newer than that, or update the driver."
         )
-    if status in (200, 222, 300):
+    if status in (Status.INVALID_IMAGE, Status.UNSUPPORTED_PTX_VERSION, Status.INVALID_SOURCE):
         advice = f"{advice} {api.bindings_advice()}".strip()
     return api.error(status, f"loading the {binary.target}", f"{advice}\n{log}".strip())
 
 
 class ModuleLoader:
-    """The kernels and device variables of an `Binary`.
+    """The kernels and device variables of a `Binary`.
 
-    It is loaded into a context on first use there, and unloaded when it and its functions are gone.
+    The binary is loaded into a context on first use there, and unloaded when the loader is garbage collected.
     """
 
     def __init__(self, binary: Binary) -> None:
         self.binary = binary
-        self._loaded: dict[int, _Loaded] = {}
+        # By the context's id.
+        self._loaded: dict[int, _LoadedModule] = {}
 
     def load(self) -> None:
         """Load into the current context now."""
-        self._in(current())
+        self._module_in(current_context())
 
-    def _in(self, context: Context) -> _Loaded:
+    def _module_in(self, context: Context) -> _LoadedModule:
         loaded = self._loaded.get(context.id)
         if loaded is None:
             with _loading:
-                loaded = self._loaded.get(context.id) or _Loaded(self.binary, context)
+                loaded = self._loaded.get(context.id) or _LoadedModule(self.binary, context)
                 living = {key: other for key, other in self._loaded.items() if is_alive(key)}
                 self._loaded = {**living, context.id: loaded}
         return loaded
 
-    def _entry(self, context: Context, name: str, symbol: str) -> Entry:
-        loaded = self._in(context)
-        entry = loaded.entries.get(symbol)
-        if entry is None:
+    def kernel_in(self, context: Context, name: str, symbol: str) -> LoadedKernel:
+        """Find the kernel `symbol` in `context`, which must be current. `name` is what errors call it."""
+        loaded = self._module_in(context)
+        kernel = loaded.kernels.get(symbol)
+        if kernel is None:
             status, handle = api.attempt("cuModuleGetFunction", loaded.handle, symbol.encode())
             if status:
-                advice = self._listing(loaded) if status == api.NOT_FOUND else ""
+                advice = self._list_kernels(loaded) if status == Status.NOT_FOUND else ""
                 raise api.error(status, f"finding the kernel {name!r}", advice)
-            entry = loaded.entries[symbol] = Entry(name, int(handle), context.device.ordinal)
-        return entry
+            kernel = loaded.kernels[symbol] = LoadedKernel(name, int(handle), context.device.ordinal)
+        return kernel
 
     @staticmethod
-    def _listing(loaded: _Loaded) -> str:
+    def _list_kernels(loaded: _LoadedModule) -> str:
         try:
             count = api.call("cuModuleGetFunctionCount", loaded.handle)
             handles = api.call("cuModuleEnumerateFunctions", count, loaded.handle) if count else []
@@ -108,45 +120,52 @@ class ModuleLoader:
         return "This module has:" + ("".join(f"\n  {symbol}" for symbol in symbols) or " no kernels.")
 
     def describe_kernel(self, name: str) -> Kernel:
-        """Describe a kernel of an image that only the driver can read."""
+        """Ask the driver for a kernel's parameter sizes. This is for a fatbin whose contents jitcache cannot read."""
         symbol = self.binary.names.get(name, name)
-        entry = self._entry(current(), name, symbol)
+        kernel = self.kernel_in(current_context(), name, symbol)
         params: list[Param] = []
         while True:
-            status, layout = api.attempt("cuFuncGetParamInfo", entry.handle, len(params))
-            if status == api.INVALID_VALUE:
+            status, layout = api.attempt("cuFuncGetParamInfo", kernel.handle, len(params))
+            if status == Status.INVALID_VALUE:  # There are no more parameters.
                 break
             if status:
                 raise api.error(status, "cuFuncGetParamInfo")
             params.append(Param(None, "?", layout[1]))
-        return Kernel(name, symbol, tuple(params), entry.attribute("NUM_REGS"), entry.attribute("SHARED_SIZE_BYTES"))
+        return Kernel(name, symbol, tuple(params), kernel.attribute("NUM_REGS"), kernel.attribute("SHARED_SIZE_BYTES"))
 
     def get_global(self, name: str) -> tuple[int, int]:
         """The address and the size of a `__device__` or `__constant__` variable, in the current context.
 
         `name` is its C++ name or its symbol. Its namespaces may be left out where no other variable has that name.
         """
-        names, handle = self.binary.names, self._in(current()).handle
+        names, handle = self.binary.names, self._module_in(current_context()).handle
         status, found = api.attempt("cuModuleGetGlobal", handle, names.get(name, name).encode())
         if status:
             kernels = {kernel.symbol for kernel in self.binary.kernels.values()}
             variables = {normalise_name(key): symbol for key, symbol in names.items() if symbol not in kernels}
             wanted = normalise_name(name)
             symbols = {symbol for key, symbol in variables.items() if f"::{key}".endswith(f"::{wanted}")}
-            if status == api.NOT_FOUND and len(symbols) < 2 and (symbol := min(symbols, default=wanted)) != name:
+            if status == Status.NOT_FOUND and len(symbols) < 2 and (symbol := min(symbols, default=wanted)) != name:
                 status, found = api.attempt("cuModuleGetGlobal", handle, symbol.encode())
         if status:
             known = ", ".join(key for key, value in names.items() if value not in kernels)
             advice = f"This module has: {known}." if known else "It must be a __device__ or __constant__ variable."
-            raise api.error(status, f"finding the variable {name!r}", advice if status == api.NOT_FOUND else "")
+            raise api.error(status, f"finding the variable {name!r}", advice if status == Status.NOT_FOUND else "")
         return int(found[0]), found[1]
 
 
 def is_rejected_image(error: Error) -> bool:
     """Whether the driver raised this error because it will not take a binary."""
-    return error.code in (200, 209, 218, 222, 300, 301)
+    return error.code in (
+        Status.INVALID_IMAGE,
+        Status.NO_BINARY_FOR_GPU,
+        Status.INVALID_PTX,
+        Status.UNSUPPORTED_PTX_VERSION,
+        Status.INVALID_SOURCE,
+        Status.FILE_NOT_FOUND,
+    )
 
 
 def is_for_another_gpu(error: Error) -> bool:
     """Whether the driver raised this error because a binary has no code for the device."""
-    return error.code == 209
+    return error.code == Status.NO_BINARY_FOR_GPU

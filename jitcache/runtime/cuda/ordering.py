@@ -6,17 +6,15 @@ import contextlib
 from collections.abc import Iterable, Iterator, Sequence
 
 from jitcache.runtime.cuda import api
-from jitcache.runtime.cuda.context import primary
+from jitcache.runtime.cuda.device import primary_context
 from jitcache.runtime.cuda.stream import is_capturing
-
-__all__ = ["Ordering", "on_device", "order"]
 
 
 @contextlib.contextmanager
 def on_device(peer: int | None) -> Iterator[None]:
-    """Make a GPU's primary context current for a moment. None leaves the current context."""
+    """Make the primary context of the GPU `peer` current inside a `with` block. None keeps the current context."""
     if peer is not None:
-        api.call("cuCtxPushCurrent", primary(peer).handle)
+        api.call("cuCtxPushCurrent", primary_context(peer).handle)
     try:
         yield
     finally:
@@ -24,24 +22,28 @@ def on_device(peer: int | None) -> Iterator[None]:
             api.attempt("cuCtxPopCurrent")
 
 
-def order(first: int, then: int, first_peer: int | None = None, then_peer: int | None = None) -> None:
-    """Make later work on the stream `then` wait for the work that is now on `first`.
+def order_streams(first: int, then: int, first_peer: int | None = None, then_peer: int | None = None) -> None:
+    """Make later work on the stream `then` wait for the work that is now on the stream `first`.
 
-    A stream of another GPU comes with that GPU's number, since a handle such as 0 means one stream on each.
+    For a stream of another GPU, `first_peer` or `then_peer` gives that GPU's ordinal. It is needed because a handle
+    such as 0 means a different stream on each GPU.
     """
     with contextlib.ExitStack() as cleanup:
         with on_device(first_peer):
-            event = api.call("cuEventCreate", api.DISABLE_TIMING)
+            event = api.call("cuEventCreate", api.EVENT_DISABLE_TIMING)
             cleanup.callback(api.attempt, "cuEventDestroy", event)
             api.call("cuEventRecord", event, first)
         with on_device(then_peer):
             api.call("cuStreamWaitEvent", then, event, 0)
 
 
-class Ordering:
-    """The events that order work on `stream`, of the GPU `device`, with other streams.
+class StreamOrdering:
+    """Orders one launch or copy with other streams, by events. Call `before`, enqueue the work, and call `after`.
 
-    Each of `others` is a handle and its GPU, or None for the same GPU.
+    Args:
+        stream: The stream that the work goes to.
+        device: The ordinal of that stream's GPU.
+        others: The other streams, each as its handle and its GPU's ordinal. None stands for `device`.
     """
 
     #: Whether the work goes into a graph. A stream that waits for a capturing one joins its capture.
@@ -52,7 +54,7 @@ class Ordering:
 
     def __init__(self, stream: int, device: int, others: Iterable[tuple[int, int | None]]) -> None:
         self.stream = stream
-        found = {(handle, None if home == device else home) for handle, home in others} - {(stream, None)}
+        found = {(handle, None if ordinal == device else ordinal) for handle, ordinal in others} - {(stream, None)}
         if not found:
             self.capturing = is_capturing(stream)
             return
@@ -66,9 +68,9 @@ class Ordering:
     def before(self) -> None:
         """Make the work wait for the other streams."""
         for handle, peer in self._others:
-            order(handle, self.stream, first_peer=peer)
+            order_streams(handle, self.stream, first_peer=peer)
 
     def after(self) -> None:
         """Make the other streams wait for the work."""
         for handle, peer in self._others:
-            order(self.stream, handle, then_peer=peer)
+            order_streams(self.stream, handle, then_peer=peer)

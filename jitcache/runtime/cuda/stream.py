@@ -1,4 +1,4 @@
-"""Streams and events, and the order between streams."""
+"""Streams and events, and the handles of other libraries' streams."""
 
 from __future__ import annotations
 
@@ -7,24 +7,20 @@ from typing import Any
 
 from jitcache.errors import ArgumentError
 from jitcache.runtime.cuda import api
-from jitcache.runtime.cuda.context import Context, Resource, current
+from jitcache.runtime.cuda.device import Context, Resource, current_context
 from jitcache.runtime.cuda.lifetimes import release_finished
-
-__all__ = ["Event", "Stream", "handle_of", "is_capturing"]
-
-#: The explicit name of the default stream, which the array protocols use in place of 0.
-LEGACY = 1
+from jitcache.runtime.cuda.status import Status
 
 
 def handle_of(stream: Any) -> int:
-    """The driver's handle for any library's stream. None is the default stream."""
+    """The driver's handle for any library's stream. The default stream, which None also means, is always 0."""
     handle = 0 if stream is None else _find_handle(stream)
     if handle is None or not 0 <= handle < 1 << 64:
         raise ArgumentError(
             "stream must be a Stream of jitcache, PyCUDA, torch or CuPy, a CUstream, an object with "
             f"__cuda_stream__, or a handle as an int, but it is {stream!r}"
         )
-    return 0 if handle == LEGACY else handle
+    return 0 if handle == api.STREAM_LEGACY else handle
 
 
 def _find_handle(stream: Any) -> int | None:
@@ -36,7 +32,7 @@ def _find_handle(stream: Any) -> int | None:
     names = {base.__name__ for base in type(stream).__mro__}
     if names & {"CUstream", "cudaStream_t"}:
         return int(stream)
-    # Events and allocations have a `handle` or a `ptr` too, and the driver would crash on those.
+    # Go by the class's name: events and allocations have a `handle` or a `ptr` too, on which the driver would crash.
     if any(name.endswith("Stream") for name in names):
         for field in ("cuda_stream", "ptr", "handle"):
             if hasattr(stream, field):
@@ -50,30 +46,37 @@ def is_capturing(handle: int) -> bool:
     return bool(handle and api.call("cuStreamIsCapturing", handle))
 
 
-def _done(query: str, handle: int) -> bool:
+def _is_done(query: str, handle: int) -> bool:
     status, _ = api.attempt(query, handle)
-    if status not in (0, api.NOT_READY):
+    if status not in (Status.SUCCESS, Status.NOT_READY):
         raise api.error(status, query)
     return not status
 
 
 class Stream(Resource):
-    """A queue of work on the device."""
+    """A queue of work on the device, created in the current context and destroyed when it is garbage collected.
+
+    Args:
+        flags: A combination of `stream_flags`. The driver raises `LogicError` for others.
+    """
 
     def __init__(self, flags: int = 0) -> None:
-        current()
+        current_context()
         self.handle = int(api.call("cuStreamCreate", int(flags)))
         self._own(self.handle, "cuStreamDestroy")
 
     def synchronize(self) -> None:
+        """Wait for all work on this stream. Raises `LaunchError` if a kernel has faulted."""
         api.call("cuStreamSynchronize", self.handle)
         if context := Context.get_current():
             release_finished(context)
 
     def is_done(self) -> bool:
-        return _done("cuStreamQuery", self.handle)
+        """Return whether all work on this stream has ended. Raises `LaunchError` if a kernel has faulted."""
+        return _is_done("cuStreamQuery", self.handle)
 
     def wait_for_event(self, evt: Event) -> None:
+        """Make later work on this stream wait for `evt`. Raises `ArgumentError` if that is not an `Event`."""
         api.call("cuStreamWaitEvent", self.handle, _event_handle(evt), 0)
 
     def __cuda_stream__(self) -> tuple[int, int]:
@@ -84,32 +87,44 @@ class Stream(Resource):
 
 
 class Event(Resource):
-    """A point in a stream's work. Times are in milliseconds."""
+    """A point in a stream's work, created in the current context and destroyed when it is garbage collected.
+
+    Args:
+        flags: A combination of `event_flags`. The driver raises `LogicError` for others.
+    """
 
     def __init__(self, flags: int = 0) -> None:
-        current()
+        current_context()
         self.handle = int(api.call("cuEventCreate", int(flags)))
         self._own(self.handle, "cuEventDestroy")
 
     def record(self, stream: Any = None) -> Event:
-        current()
+        """Place this event after the work that is now on `stream`, and return the event.
+
+        `stream` is a stream of any library, a handle, or None for the default stream. Others raise `ArgumentError`.
+        """
+        current_context()
         api.call("cuEventRecord", self.handle, handle_of(stream))
         return self
 
     def synchronize(self) -> Event:
+        """Wait for the work before this event, and return the event. Raises `LaunchError` if a kernel has faulted."""
         api.call("cuEventSynchronize", self.handle)
         return self
 
     def query(self) -> bool:
-        return _done("cuEventQuery", self.handle)
+        """Return whether the work before this event has ended. Raises `LaunchError` if a kernel has faulted."""
+        return _is_done("cuEventQuery", self.handle)
 
     def time_since(self, event: Event) -> float:
+        """Return the milliseconds from `event` to this event. Raises `LogicError` unless both have completed."""
         status, elapsed = api.attempt("cuEventElapsedTime", _event_handle(event), self.handle)
         if status:
             raise api.error(status, "timing", "Record both events, with timing on, and synchronize the later one.")
         return float(elapsed)
 
     def time_till(self, event: Event) -> float:
+        """Return the milliseconds from this event to `event`. Raises `LogicError` unless both have completed."""
         _event_handle(event)
         return event.time_since(self)
 

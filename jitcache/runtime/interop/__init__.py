@@ -1,0 +1,1 @@
+"""Reads the arrays and pointers of other libraries, without importing those libraries."""

@@ -5,10 +5,27 @@ from __future__ import annotations
 import ctypes
 from typing import Any
 
-__all__ = ["CUDA", "IS_COPIED", "READ_ONLY", "Tensor", "add_flags", "open_capsule"]
+#: The device types of ordinary and of managed CUDA memory.
+CUDA, CUDA_MANAGED = 2, 13
 
-#: The device type of ordinary CUDA memory.
-CUDA = 2
+#: The type codes that come in several sizes.
+INT, UINT, FLOAT, COMPLEX = 0, 1, 2, 5
+
+#: DLPack's (type code, bits) for each element type, by NumPy's name.
+TYPES = {
+    **{f"int{bits}": (INT, bits) for bits in (8, 16, 32, 64)},
+    **{f"uint{bits}": (UINT, bits) for bits in (8, 16, 32, 64)},
+    **{f"float{bits}": (FLOAT, bits) for bits in (16, 32, 64)},
+    **{f"complex{bits}": (COMPLEX, bits) for bits in (32, 64, 128)},
+    "bfloat16": (4, 16),
+    "bool": (6, 8),
+    "float8_e4m3": (8, 8),
+    "float8_e4m3fn": (10, 8),
+    "float8_e4m3fnuz": (11, 8),
+    "float8_e5m2": (12, 8),
+    "float8_e5m2fnuz": (13, 8),
+    "float8_e8m0fnu": (14, 8),
+}
 
 #: The flags of a versioned capsule.
 READ_ONLY, IS_COPIED = 1, 2
@@ -32,6 +49,8 @@ class Tensor(ctypes.Structure):
 
 
 class _Versioned(ctypes.Structure):
+    """`DLManagedTensorVersioned`."""
+
     _fields_ = (
         ("major", ctypes.c_uint32),
         ("minor", ctypes.c_uint32),
@@ -60,6 +79,6 @@ def open_capsule(capsule: Any) -> tuple[Tensor, int]:
 
 
 def add_flags(capsule: Any, flags: int) -> None:
-    """Set flags in a capsule, if it is of the versioned kind, which has them."""
+    """Set flags in a versioned capsule. An unversioned capsule has no flags, and is left as it is."""
     if (name := _name(capsule)) == b"dltensor_versioned":
         _Versioned.from_address(_pointer(capsule, name)).flags |= flags

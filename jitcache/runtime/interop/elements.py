@@ -1,4 +1,4 @@
-"""Element types: what arrays hold, by NumPy's names, and which of those a C++ pointer may point to."""
+"""Element types: what arrays hold, by NumPy's names, and which of them fit a C++ type."""
 
 from __future__ import annotations
 
@@ -6,113 +6,70 @@ import functools
 import re
 from typing import Any, NamedTuple
 
-__all__ = ["DLPACK", "VECTORS", "Pointee", "name_of", "pointee"]
+from jitcache.core.cxx_types import SCALARS, VECTOR_ELEMENTS, ScalarType
 
-#: DLPack's (type code, bits) for each name.
-DLPACK = {
-    **{f"int{bits}": (0, bits) for bits in (8, 16, 32, 64)},
-    **{f"uint{bits}": (1, bits) for bits in (8, 16, 32, 64)},
-    **{f"float{bits}": (2, bits) for bits in (16, 32, 64)},
-    **{f"complex{bits}": (5, bits) for bits in (32, 64, 128)},
-    "bfloat16": (4, 16),
-    "bool": (6, 8),
-    "float8_e4m3": (8, 8),
-    "float8_e4m3fn": (10, 8),
-    "float8_e4m3fnuz": (11, 8),
-    "float8_e5m2": (12, 8),
-    "float8_e5m2fnuz": (13, 8),
-    "float8_e8m0fnu": (14, 8),
-}
-
-#: CUDA's vector types: the element and how many.
-VECTORS = {
-    f"{sign}{name}{lanes}": (f"{sign}{element}", lanes)
-    for name, element in {
-        "char": "int8",
-        "short": "int16",
-        "int": "int32",
-        "long": "int64",
-        "longlong": "int64",
-        "float": "float32",
-        "double": "float64",
-    }.items()
-    for sign in (("", "u") if "int" in element else ("",))
-    for lanes in (1, 2, 3, 4)
-}
-
-_SCALARS = {
-    "bool": "bool",
-    "short": "int16",
-    "char16_t": "uint16",
-    "int": "int32",
-    "wchar_t": "int32",
-    "char32_t": "uint32",
-    "long": "int64",
-    "long long": "int64",
-    "float": "float32",
-    "double": "float64",
-    "__half": "float16",
-    "_Float16": "float16",
-    "__nv_bfloat16": "bfloat16",
-    "__nv_fp8_e4m3": "float8_e4m3fn",
-    "__nv_fp8_e5m2": "float8_e5m2",
-    "__nv_fp8_e8m0": "float8_e8m0fnu",
-}
-_VECTOR = re.compile(r"(u?)(char|short|int|long|longlong|float|double|__half|__nv_bfloat16)([1-4])(?:_(16|32)a)?")
-_FP8_VECTOR = re.compile(r"__nv_fp8x([24])(_\w+)")
-_COMPLEX = re.compile(r"(?:cuda|std|thrust|pycuda|c10)::(?:\w+::)*complex<(.+)>")
+# The half-precision headers name their vectors after the scalar itself, as in `__half2`.
+_VECTOR_ELEMENTS = VECTOR_ELEMENTS | {name: SCALARS[name] for name in ("__half", "__nv_bfloat16")}
+_VECTOR = re.compile(r"(?P<element>\w+)(?P<lanes>[1-4])(?:_(?P<alignment>16|32)a)?")
+_FP8_VECTOR = re.compile(r"__nv_fp8x(?P<lanes>[24])(?P<format>_\w+)")
+_COMPLEX = re.compile(r"(?:cuda|std|thrust|pycuda|c10)::(?:\w+::)*complex<(?P<element>.+)>")
+_LARGEST_DEFAULT_ALIGNMENT = 16
 
 
-class Pointee(NamedTuple):
-    """What a typed pointer takes."""
+class ElementRule(NamedTuple):
+    """Which NumPy data can stand for values of one C++ type."""
 
-    #: The element type to suggest.
+    #: The dtype that error messages ask for.
     wanted: str
+    #: The names of all dtypes that fit.
     accepted: frozenset[str]
     alignment: int
-    #: Whether a pointer takes other elements too, as one to a vector of bytes does.
-    any_data: bool = False
+    #: Whether the type is a vector of bytes, such as `uchar4`. Like `char*`, a pointer to one takes any data.
+    is_byte_vector: bool = False
 
 
-@functools.lru_cache(maxsize=512)
-def pointee(element: str | None) -> Pointee | None:
-    """The rule for a pointer to this C++ type. None where any data will do: void, bytes and structs."""
-    if element is None:
+def element_rule(cxx_type: str | None) -> ElementRule | None:
+    """The rule for a scalar, vector, complex or pointer type. None where any data fits: void, bytes and structs."""
+    if cxx_type is None:
         return None
-    if element.endswith("*"):
-        element = "unsigned long"
-    lanes, alignment = 1, 0
-    if match := _VECTOR.fullmatch(element):
-        element = "unsigned " * len(match[1]) + match[2].replace("longlong", "long long")
-        lanes, alignment = int(match[3]), int(match[4] or 0)
-    elif match := _FP8_VECTOR.fullmatch(element):
-        element, lanes = f"__nv_fp8{match[2]}", int(match[1])
-    elif match := _COMPLEX.fullmatch(element):
-        element = match[1]
-    of_bytes = match is not None and element in ("char", "unsigned char")
-    scalar = "int8" if of_bytes else _SCALARS.get(element.removeprefix("unsigned "))
-    if scalar is None:
+    if cxx_type.endswith("*"):
+        return _rule(SCALARS["unsigned long"])
+    if (match := _VECTOR.fullmatch(cxx_type)) and match["element"] in _VECTOR_ELEMENTS:
+        return _rule(_VECTOR_ELEMENTS[match["element"]], int(match["lanes"]), int(match["alignment"] or 0))
+    if match := _FP8_VECTOR.fullmatch(cxx_type):
+        return _rule(SCALARS.get(f"__nv_fp8{match['format']}"), int(match["lanes"]))
+    match = _COMPLEX.fullmatch(cxx_type)
+    scalar = SCALARS.get(match["element"] if match else cxx_type)
+    return None if scalar is None or _is_byte(scalar) else _rule(scalar, is_complex=bool(match))
+
+
+def _is_byte(scalar: ScalarType) -> bool:
+    return scalar.dtype in ("int8", "uint8")
+
+
+def _rule(
+    scalar: ScalarType | None, lanes: int = 1, alignment: int = 0, *, is_complex: bool = False
+) -> ElementRule | None:
+    if scalar is None or scalar.dtype is None:
         return None
-    bits = DLPACK[scalar][1]
-    accepted = {scalar, f"void{bits}"}
-    if "int" in scalar:
+    bits, wanted = 8 * scalar.size, scalar.dtype
+    accepted = {scalar.dtype, f"void{bits}"}
+    if scalar.kind in ("signed", "unsigned", "bool"):
         accepted |= {f"int{bits}", f"uint{bits}"}
-    elif scalar == "bool":
-        accepted |= {"int8", "uint8"}
-    elif DLPACK[scalar][0] == DLPACK["float32"][0]:
+    elif scalar.dtype == f"float{bits}":  # A complex number is a pair of these.
         accepted.add(f"complex{2 * bits}")
-    wanted = "u" + scalar if element.startswith("unsigned ") else scalar
-    if match and match.re is _COMPLEX and f"complex{2 * bits}" in accepted:
-        wanted = f"complex{2 * bits}"
-    alignment = alignment or min(16, bits // 8 * (1 if lanes == 3 else lanes))
-    return Pointee(wanted, frozenset(accepted), alignment, of_bytes)
+        if is_complex:
+            wanted = f"complex{2 * bits}"
+    # A vector of three is aligned like its element.
+    alignment = alignment or min(_LARGEST_DEFAULT_ALIGNMENT, scalar.size * (1 if lanes == 3 else lanes))
+    return ElementRule(wanted, frozenset(accepted), alignment, _is_byte(scalar))
 
 
 @functools.lru_cache(maxsize=512)
-def name_of(dtype: Any) -> str:
+def element_name(dtype: Any) -> str:
     """The name of a NumPy dtype. A struct whose fields all have one type, like a vector, counts as that type."""
     dtype = dtype.base
     if dtype.names:
-        inner = {name_of(dtype[field]) for field in dtype.names}
+        inner = {element_name(dtype[field]) for field in dtype.names}
         return inner.pop() if len(inner) == 1 else str(dtype)
     return str(dtype.name if dtype.isnative else f"byte-swapped {dtype.name}")

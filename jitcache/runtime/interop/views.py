@@ -1,4 +1,4 @@
-"""Other libraries' arrays and buffers, each read into one kind of record. None of those libraries is imported."""
+"""`ArrayView`, the one description of any library's array or buffer, and the readers that make it."""
 
 from __future__ import annotations
 
@@ -7,211 +7,276 @@ import math
 import operator
 import sys
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
-from jitcache.runtime.cuda.context import Context, current
-from jitcache.runtime.cuda.stream import LEGACY, handle_of
+from jitcache.errors import Error
+from jitcache.runtime.cuda.api import STREAM_LEGACY
+from jitcache.runtime.cuda.device import Context, Resource, current_context
+from jitcache.runtime.cuda.library_streams import current_stream
+from jitcache.runtime.cuda.stream import handle_of
 from jitcache.runtime.interop import dlpack
-from jitcache.runtime.interop.elements import DLPACK, name_of
-from jitcache.runtime.interop.libraries import current_stream
-from jitcache.runtime.memory.allocation import DeviceAllocation, PointerHolderBase, is_pinned, pointer_device
+from jitcache.runtime.interop.elements import element_name
+from jitcache.runtime.interop.errors import raise_unless_repeated
+from jitcache.runtime.interop.layout import is_c_contiguous, is_f_contiguous
+from jitcache.runtime.interop.pointers import PointerHolderBase, is_pinned, pointer_device
 
-__all__ = ["View", "context_for", "family", "is_dense", "raise_unless_repeated", "view_of"]
+#: The groups of types that have a reader of their own. "other" is read through the standard protocols.
+ArrayKind = Literal["numpy", "torch", "cupy", "cupy memory", "gpuarray", "jax", "allocation", "buffer", "other"]
 
-_DLPACK_NAMES = {code: name for name, code in DLPACK.items()}
+_DLPACK_NAMES = {code: name for name, code in dlpack.TYPES.items()}
 
 
-class View(NamedTuple):
-    """What a launch needs to know of an array."""
+class StreamState:
+    """Which streams have work pending on a `GPUArray`'s memory. The array shares this object with all its views."""
 
+    def __init__(self, device: int) -> None:
+        #: The ordinal of the GPU that holds the memory.
+        self.device = device
+        #: The stream of the last asynchronous copy or fill, as the user gave it, or None.
+        self.stream: Any = None
+        #: Whether a launch or a copy has used the memory on another stream, with no event to order that work.
+        self.untracked = False
+
+
+class ArrayView(NamedTuple):
+    """What a launch or a copy needs to know about an array or a buffer."""
+
+    #: The address of the first element.
     pointer: int
-    #: None for untyped memory.
+    #: NumPy's name for the element type. None for untyped memory.
     element: str | None = None
-    #: None where it is not known.
+    #: The size of all elements together. None if it is not known.
     nbytes: int | None = None
-    contiguous: bool = True
-    readonly: bool = False
-    #: The GPU that holds it, where its library says so. Otherwise the driver is asked.
+    #: None for untyped memory, and for an array whose library does not tell.
+    shape: Sequence[int] | None = None
+    #: In bytes. As in NumPy's array interface, None stands for C order with no gaps, which spares the common case the
+    #: work of computing and checking strides. Empty for a strided array whose shape is not known.
+    strides: Sequence[int] | None = None
+    #: The bytes in one element. It is meaningful only where there is a shape.
+    itemsize: int = 1
+    #: The ordinal of the GPU that holds it, if its library tells. Otherwise the driver is asked.
     device: int | None = None
     #: The stream on which its library works with it.
     stream: int | None = None
-    #: Whether a launch with no `stream=` should go to that stream.
-    leads: bool = False
-    #: What must live until the kernel ends, because its library cannot be made to wait.
-    borrowed: object = None
-    #: Why its memory does not hold its values, if so.
-    flaw: str | None = None
-    #: The GPU that `stream` belongs to, where that is known.
+    #: The ordinal of the GPU that `stream` belongs to, if that is known.
     stream_device: int | None = None
-    #: Its library exported a copy, so what is written to it is lost.
+    #: Whether a launch with no `stream=` should go to `stream`. If not, the launch is only ordered with it.
+    chooses_stream: bool = False
+    #: An object that must stay alive until the kernel ends, because its library would reuse the memory too early.
+    keep_alive: object = None
+    #: Why the bytes in memory are not the array's values, worded to follow "This one". None if they are.
+    value_problem: str | None = None
+    readonly: bool = False
+    #: Whether its library exported a copy, so that anything written to it is lost.
     is_copy: bool = False
-    #: Nothing says which library it comes from, as with a raw address.
-    is_bare: bool = False
-    #: A `GPUArray`'s record of its work, while `stream` is None and so no event orders it.
-    last_work: Any = None
+    #: Whether, as with a raw address, nothing says which library owns the memory and so which stream works on it.
+    is_raw: bool = False
+    #: Whether Fortran order counts as contiguous too, as it does for a `GPUArray`.
+    allows_fortran: bool = False
+    #: Set for a `GPUArray` that has no `stream`, since no event then orders its work.
+    stream_state: StreamState | None = None
+
+    def is_contiguous(self) -> bool:
+        """Whether the elements have no gaps and lie in C order, or in Fortran order where that is allowed."""
+        shape, strides = self.shape, self.strides
+        if strides is None or shape is None:
+            return strides is None
+        if self.allows_fortran and is_f_contiguous(shape, strides, self.itemsize):
+            return True
+        return is_c_contiguous(shape, strides, self.itemsize)
 
     def note_work_on(self, stream: int) -> None:
-        """Tell a `GPUArray` of work that its `stream` does not cover."""
-        if stream and self.last_work:
-            self.last_work.untracked = True
+        """Record that a `GPUArray` with no stream of its own was used on `stream`. Exporting it must then wait."""
+        if stream and self.stream_state:
+            self.stream_state.untracked = True
 
 
-def is_dense(shape: Sequence[int], strides: Sequence[int] | None, itemsize: int) -> bool:
-    """Whether these strides are C order with no gaps."""
-    if strides is None or 0 in shape:
-        return True
-    for size, stride in zip(reversed(shape), reversed(strides), strict=True):
-        if size != 1 and stride != itemsize:
-            return False
-        itemsize *= size
-    return True
-
-
-def _numpy(array: Any) -> View:
+def _numpy(array: Any) -> ArrayView:
     pointer, readonly = array.__array_interface__["data"]
-    return View(pointer, name_of(array.dtype), array.nbytes, array.flags.c_contiguous, readonly, borrowed=array)
+    strides = None if array.flags.c_contiguous else array.strides
+    layout = (array.nbytes, array.shape, strides, array.itemsize)
+    return ArrayView(pointer, element_name(array.dtype), *layout, keep_alive=array, readonly=readonly)
 
 
 @functools.lru_cache(maxsize=64)
-def _torch_name(dtype: object) -> str:
+def _torch_element_name(dtype: object) -> str:
     return str(dtype).removeprefix("torch.")
 
 
-def _torch(tensor: Any) -> View:
-    torch = sys.modules["torch"]
-    device = tensor.device.index if tensor.is_cuda else None
-    home = torch.cuda.current_device() if device is None and torch.cuda.is_initialized() else device
-    stream = None if home is None else current_stream("torch", home)
-    element = _torch_name(tensor.dtype)
-    lazy = tensor.is_neg() or (element.startswith("complex") and tensor.is_conj())
-    return View(
-        tensor.data_ptr(),
-        element,
-        tensor.numel() * tensor.element_size(),
-        tensor.is_contiguous(),
-        device=device,
-        stream=stream,
-        leads=stream is not None,
-        stream_device=home,
-        borrowed=tensor if device is None else None,  # torch reuses pinned memory at once, whatever its streams do.
-        flaw="is conjugated or negated only lazily. Pass tensor.resolve_conj().resolve_neg()" if lazy else None,
-    )
+def _torch(tensor: Any) -> ArrayView:
+    if tensor.is_cuda:
+        device = stream_device = tensor.device.index
+        keep_alive = None
+    else:
+        cuda = sys.modules["torch"].cuda
+        device, stream_device = None, cuda.current_device() if cuda.is_initialized() else None
+        keep_alive = tensor  # torch reuses freed pinned memory at once, whatever is still running on its streams.
+    stream = None if stream_device is None else current_stream("torch", stream_device)
+    element, problem = _torch_element_name(tensor.dtype), None
+    if tensor.is_neg() or ("complex" in element and tensor.is_conj()):
+        problem = "is conjugated or negated only lazily. Pass tensor.resolve_conj().resolve_neg()"
+    pointer, itemsize = tensor.data_ptr(), tensor.element_size()
+    try:
+        shape = tensor.shape
+    except RuntimeError:  # A nested tensor has no one shape.
+        shape = None
+    strides = None
+    if not tensor.is_contiguous():
+        strides = [] if shape is None else [itemsize * stride for stride in tensor.stride()]
+    nbytes, chooses_stream = tensor.numel() * itemsize, stream is not None
+    # The fields go by position, which is measurably quicker on this, the most used reader.
+    return ArrayView(
+        pointer, element, nbytes, shape, strides, itemsize, device, stream, stream_device, chooses_stream, keep_alive,
+        problem,
+    )  # fmt: skip
 
 
-def _cupy_memory(memory: Any) -> View:
-    device = memory.device_id if memory.device_id >= 0 else None  # System memory has none.
-    return View(memory.ptr, stream=current_stream("cupy", memory.device_id), leads=True, stream_device=device)
+def _cupy_memory(memory: Any) -> ArrayView:
+    device = memory.device_id if memory.device_id >= 0 else None  # System memory belongs to no device.
+    stream = current_stream("cupy", memory.device_id)
+    return ArrayView(memory.ptr, stream=stream, stream_device=device, chooses_stream=True)
 
 
-def _cupy(array: Any) -> View:
-    data, contiguous = array.data, array.flags.c_contiguous
-    return View(
-        data.ptr,
-        name_of(array.dtype),
+def _cupy(array: Any) -> ArrayView:
+    memory, dtype = array.data, array.dtype
+    device = memory.device_id
+    return ArrayView(
+        memory.ptr,
+        element_name(dtype),
         array.nbytes,
-        contiguous,
-        device=data.device_id,
-        stream=current_stream("cupy", data.device_id),
-        leads=True,
-        stream_device=data.device_id if data.device_id >= 0 else None,
+        array.shape,
+        None if array.flags.c_contiguous else array.strides,
+        dtype.itemsize,
+        device,
+        current_stream("cupy", device),
+        device if device >= 0 else None,
+        chooses_stream=True,
     )
 
 
-def _gpuarray(array: Any) -> View:
-    pointer = 0 if array.gpudata is None else int(array.gpudata)
-    described = (pointer, name_of(array.dtype), array.nbytes, array.flags.forc)
-    if (stream := getattr(array, "stream", None)) is None:
-        return View(*described, last_work=getattr(array, "_last", None))
-    return View(*described, stream=handle_of(stream), stream_device=getattr(array, "_device", None))
+def _gpuarray(array: Any) -> ArrayView:
+    """Read jitcache's `GPUArray`, or PyCUDA's, which has no `stream_state`."""
+    dtype, stream, state = array.dtype, getattr(array, "stream", None), getattr(array, "stream_state", None)
+    return ArrayView(
+        0 if array.gpudata is None else int(array.gpudata),
+        element_name(dtype),
+        array.nbytes,
+        array.shape,
+        None if array.flags.c_contiguous else array.strides,
+        dtype.itemsize,
+        None,
+        None if stream is None else handle_of(stream),
+        None if stream is None or state is None else state.device,
+        allows_fortran=True,
+        stream_state=state if stream is None else None,
+    )
 
 
-def _buffer(buffer: Any) -> View:
+def _buffer(buffer: Any) -> ArrayView:
+    """Read a `Buffer` of cuda.core."""
     pointer = int(buffer.handle)
-    return View(pointer, None, buffer.size, borrowed=buffer if is_pinned(pointer) else None)
+    return ArrayView(pointer, None, buffer.size, keep_alive=buffer if is_pinned(pointer) else None)
 
 
-def _interface(array: Any, interface: dict[str, Any]) -> View:
+def _cuda_array_interface(array: Any, interface: dict[str, Any]) -> ArrayView:
     pointer, readonly = interface["data"]
-    dtype = getattr(array, "dtype", None)  # It says more than the typestr of a struct or of bfloat16.
+    pointer = operator.index(pointer or 0)
+    dtype = getattr(array, "dtype", None)  # For a struct or bfloat16, the dtype says more than the typestr does.
     if not isinstance(dtype, np.dtype):
         dtype = np.dtype(interface["typestr"])
         if dtype.kind == "V" and interface.get("descr", [("",)])[0][0]:
             dtype = np.dtype(interface["descr"])
-    shape, stream = interface["shape"], interface.get("stream")
-    return View(
-        operator.index(pointer or 0),
-        name_of(dtype),
+    shape, strides, stream = interface["shape"], interface.get("strides"), interface.get("stream")
+    if strides is not None and is_c_contiguous(shape, strides, dtype.itemsize):  # This rejects malformed strides too.
+        strides = None
+    has_mask = interface.get("mask") is not None
+    return ArrayView(
+        pointer,
+        element_name(dtype),
         math.prod(shape) * dtype.itemsize,
-        is_dense(shape, interface.get("strides"), dtype.itemsize),
-        bool(readonly),
+        shape,
+        strides,
+        dtype.itemsize,
         stream=None if stream is None else handle_of(stream),
-        leads=stream is not None,
-        stream_device=None if stream is None else pointer_device(operator.index(pointer or 0)),
-        flaw=None if interface.get("mask") is None else "has a mask, which a kernel would not see. Pass its data",
+        stream_device=None if stream is None else pointer_device(pointer),
+        chooses_stream=stream is not None,
+        value_problem="has a mask, which a kernel would not see. Pass its data" if has_mask else None,
+        readonly=bool(readonly),
     )
 
 
-def _dlpack(array: Any) -> View:
+def _dlpack(array: Any) -> ArrayView:
     # The exporter makes the default stream wait for the data, and the launch is ordered after that stream.
-    on_gpu = array.__dlpack_device__()[0] in (dlpack.CUDA, 13)  # The second is managed memory.
-    stream = LEGACY if on_gpu else None
+    on_gpu = array.__dlpack_device__()[0] in (dlpack.CUDA, dlpack.CUDA_MANAGED)
+    stream = STREAM_LEGACY if on_gpu else None
     try:
         capsule = array.__dlpack__(stream=stream, max_version=(1, 0))
-    except TypeError:
+    except TypeError:  # An exporter from before DLPack 1.0 does not know `max_version`.
         capsule = array.__dlpack__(stream=stream)
     tensor, flags = dlpack.open_capsule(capsule)
-    shape = tensor.shape[: tensor.ndim]
-    return View(
+    ndim, code, bits = tensor.ndim, tensor.code, tensor.bits
+    shape, item_bits = tensor.shape[:ndim], bits * tensor.lanes
+    itemsize = max(1, item_bits // 8)
+    device = tensor.device_id if tensor.device_type == dlpack.CUDA else None
+    return ArrayView(
         tensor.data + tensor.byte_offset,
-        _DLPACK_NAMES.get((tensor.code, tensor.bits), f"DLPack type {tensor.code} of {tensor.bits} bits"),
-        math.prod(shape) * tensor.bits * tensor.lanes // 8,
-        is_dense(shape, tensor.strides[: tensor.ndim] if tensor.strides else None, 1),
-        bool(flags & dlpack.READ_ONLY),
-        device=tensor.device_id if tensor.device_type == dlpack.CUDA else None,
-        stream_device=tensor.device_id if tensor.device_type == dlpack.CUDA else None,
-        is_copy=bool(flags & dlpack.IS_COPIED),
+        _DLPACK_NAMES.get((code, bits)) or f"DLPack type {code} of {bits} bits",
+        math.prod(shape) * item_bits // 8,
+        shape,
+        [itemsize * stride for stride in tensor.strides[:ndim]] if tensor.strides else None,
+        itemsize,
+        device,
         stream=0 if on_gpu else None,
-        borrowed=capsule,
+        stream_device=device,
+        keep_alive=capsule,
+        readonly=bool(flags & dlpack.READ_ONLY),
+        is_copy=bool(flags & dlpack.IS_COPIED),
     )
 
 
-def _other(value: Any) -> View | None:
+def _other(value: Any) -> ArrayView | None:
     view = _by_protocol(value)
-    if view and view.borrowed is None and is_pinned(view.pointer):
-        return view._replace(borrowed=value)
+    if view and view.keep_alive is None and is_pinned(view.pointer):
+        return view._replace(keep_alive=value)
     return view
 
 
-def _by_protocol(value: Any) -> View | None:
-    interface = getattr(value, "__cuda_array_interface__", None)
+def _by_protocol(value: Any) -> ArrayView | None:
+    try:
+        interface = value.__cuda_array_interface__
+    except AttributeError as problem:
+        if isinstance(problem, Error):  # The attribute exists and failed, as when it forwards to a freed GPUArray.
+            raise
+        interface = None
     if interface is not None:
-        return _interface(value, interface)
+        return _cuda_array_interface(value, interface)
     if hasattr(value, "__dlpack__"):
         return _dlpack(value)
     if hasattr(value, "data_ptr"):
         dtype = str(getattr(value, "dtype", "")).rpartition(".")[2]
-        contiguous = value.is_contiguous() if hasattr(value, "is_contiguous") else True
-        element = dtype if dtype in DLPACK else None
-        return View(operator.index(value.data_ptr()), element, None, contiguous, is_bare=True)
+        strides = () if hasattr(value, "is_contiguous") and not value.is_contiguous() else None
+        element = dtype if dtype in dlpack.TYPES else None
+        return ArrayView(operator.index(value.data_ptr()), element, strides=strides, is_raw=True)
     if hasattr(value, "gpudata"):
-        return View(int(value.gpudata))
+        return ArrayView(int(value.gpudata))
     return None
 
 
-_READERS: dict[str, Callable[[Any], View | None]] = {
+_READERS: dict[ArrayKind, Callable[[Any], ArrayView | None]] = {
     "numpy": _numpy,
     "torch": _torch,
     "cupy": _cupy,
     "cupy memory": _cupy_memory,
     "gpuarray": _gpuarray,
     "jax": lambda array: _dlpack(array)._replace(readonly=True),
-    "allocation": lambda memory: View(int(memory), None, getattr(memory, "nbytes", None)),
+    "allocation": lambda memory: ArrayView(int(memory), None, getattr(memory, "nbytes", None)),
     "buffer": _buffer,
     "other": _other,
 }
-_FAMILIES = {
+# By a class's top-level package and name, so that the package need not be imported.
+_KINDS_BY_CLASS: dict[tuple[str, str], ArrayKind] = {
     ("numpy", "ndarray"): "numpy",
     ("torch", "Tensor"): "torch",
     ("cupy", "ndarray"): "cupy",
@@ -229,46 +294,33 @@ _FAMILIES = {
 
 
 @functools.lru_cache(maxsize=256)
-def family(kind: type) -> str:
-    """Which reader suits a type."""
-    for base in kind.__mro__:
-        if found := _FAMILIES.get((str(base.__module__).partition(".")[0], base.__name__)):
+def array_kind(cls: type) -> ArrayKind:
+    """Which reader handles instances of the class `cls`."""
+    for base in cls.__mro__:
+        if found := _KINDS_BY_CLASS.get((str(base.__module__).partition(".")[0], base.__name__)):
             return found
-    return "allocation" if issubclass(kind, PointerHolderBase) else "other"
+    return "allocation" if issubclass(cls, PointerHolderBase) else "other"
 
 
-def view_of(value: object) -> View | None:
-    """Describe an array or a buffer. None for anything else."""
-    kind: type = type(value)
-    return _READERS[family(kind)](value)
-
-
-def raise_unless_repeated(error: Exception, read: Callable[[], object]) -> None:
-    """Check that `error`, which reading an array raised, is the array's own. Its library may raise any type.
-
-    An error that does not come again may be a signal handler's, which must reach the caller as it is.
-    """
-    try:
-        read()
-    except Exception as again:
-        if type(again) is type(error):
-            return
-    raise error
+def view_of(value: object) -> ArrayView | None:
+    """Describe an array or a buffer. Return None for any other value."""
+    cls: type = type(value)
+    return _READERS[array_kind(cls)](value)
 
 
 def context_for(values: Sequence[Any]) -> Context:
-    """The current context. A thread that has none gets the primary one of the first value that names a GPU."""
-    return Context.get_current() or current(_device_of(values))
+    """The current context. A thread with none gets the primary context of the first value that is on a known GPU."""
+    return Context.get_current() or current_context(_device_of(values))
 
 
 def _device_of(values: Sequence[Any]) -> int | None:
     for value in values:
-        if isinstance(value, DeviceAllocation):
+        if isinstance(value, Resource) and isinstance(value, PointerHolderBase):  # A `DeviceAllocation`.
             return value.context.device.ordinal
         if hasattr(value, "__dlpack_device__"):
             try:
                 kind, ordinal = value.__dlpack_device__()
-            except Exception as problem:  # A bad array gets its own error later.
+            except Exception as problem:  # Reading this array fails again later, with a message that names it.
                 raise_unless_repeated(problem, lambda: tuple(value.__dlpack_device__()))  # noqa: B023
                 continue
             if kind == dlpack.CUDA:

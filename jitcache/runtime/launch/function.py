@@ -7,58 +7,73 @@ import math
 from collections.abc import Callable, Iterable, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
+from jitcache.core.attributes import raises_attribute_errors
 from jitcache.core.signature import Kernel
 from jitcache.core.unsupported import NO_TEXTURE_REFERENCES
 from jitcache.errors import ArgumentError, LogicError, UnsupportedError
 from jitcache.runtime.cuda import api
-from jitcache.runtime.cuda.context import current
-from jitcache.runtime.cuda.kernel import Entry, dims
+from jitcache.runtime.cuda.api import count_of
+from jitcache.runtime.cuda.device import current_context
+from jitcache.runtime.cuda.kernel import LoadedKernel, dims
 from jitcache.runtime.cuda.module import ModuleLoader
-from jitcache.runtime.launcher import Launcher
-from jitcache.runtime.memory.allocation import count_of
+from jitcache.runtime.launch.dispatch import Launcher
 
 if TYPE_CHECKING:
     from typing import Self
 
-    from jitcache.runtime.launch.launch import Launch
+    from jitcache.runtime.launch.python_path import Launch
     from jitcache.runtime.launch.timing import Timing
-
-__all__ = ["KernelFunction", "Occupancy"]
 
 
 class Occupancy(NamedTuple):
-    """The block size that keeps the most threads resident, and the smallest grid that then fills the device."""
+    """The sizes that `Function.suggest_block_size` returns.
+
+    Attributes:
+        block: The threads in a block that keep the most threads resident on a multiprocessor.
+        min_grid: The fewest such blocks that fill the device.
+    """
 
     block: int
     min_grid: int
 
 
 @functools.cache
-def _launch_type() -> type[Launch]:
-    from jitcache.runtime.launch.launch import (
-        Launch,  # It needs NumPy, which a program that never launches can do without.
-    )
+def _launch_class() -> type[Launch]:
+    """Import the Python path on the first launch. It needs NumPy, which a program that only builds can do without."""
+    from jitcache.runtime.launch.python_path import Launch
 
     return Launch
 
 
-def _driver_attribute(name: str) -> Any:
-    return property(lambda function: function._entry().attribute(name), doc=f"`function_attribute.{name}`.")
+def _driver_attribute(name: str, meaning: str) -> Any:
+    """Make the property that reads one `function_attribute` in the current context."""
+
+    @raises_attribute_errors
+    def read(function: KernelFunction) -> int:
+        return function._loaded_kernel().attribute(name)
+
+    return property(
+        read, doc=f"{meaning} (`function_attribute.{name}`). Raises `Error` if the kernel cannot be loaded."
+    )
 
 
 class KernelFunction(Launcher):
     """A kernel of a loaded binary, with the methods that launch it. The public `Function` adds display and pickling."""
 
-    binary_version = _driver_attribute("BINARY_VERSION")
-    cache_mode_ca = _driver_attribute("CACHE_MODE_CA")
-    const_size_bytes = _driver_attribute("CONST_SIZE_BYTES")
-    local_size_bytes = _driver_attribute("LOCAL_SIZE_BYTES")
-    max_dynamic_shared_size_bytes = _driver_attribute("MAX_DYNAMIC_SHARED_SIZE_BYTES")
-    max_threads_per_block = _driver_attribute("MAX_THREADS_PER_BLOCK")
-    num_regs = _driver_attribute("NUM_REGS")
-    preferred_shared_memory_carveout = _driver_attribute("PREFERRED_SHARED_MEMORY_CARVEOUT")
-    ptx_version = _driver_attribute("PTX_VERSION")
-    shared_size_bytes = _driver_attribute("SHARED_SIZE_BYTES")
+    binary_version = _driver_attribute("BINARY_VERSION", "The arch of the machine code, such as 90")
+    cache_mode_ca = _driver_attribute("CACHE_MODE_CA", "Whether it was built with `-Xptxas --dlcm=ca`")
+    const_size_bytes = _driver_attribute("CONST_SIZE_BYTES", "The bytes of constant memory that it needs")
+    local_size_bytes = _driver_attribute("LOCAL_SIZE_BYTES", "The bytes of local memory in each thread")
+    max_dynamic_shared_size_bytes = _driver_attribute(
+        "MAX_DYNAMIC_SHARED_SIZE_BYTES", "The present limit on dynamic shared memory"
+    )
+    max_threads_per_block = _driver_attribute("MAX_THREADS_PER_BLOCK", "The most threads in a block")
+    num_regs = _driver_attribute("NUM_REGS", "The registers in each thread")
+    preferred_shared_memory_carveout = _driver_attribute(
+        "PREFERRED_SHARED_MEMORY_CARVEOUT", "The preferred percentage of the cache for shared memory"
+    )
+    ptx_version = _driver_attribute("PTX_VERSION", "The virtual arch that it was compiled for, such as 90")
+    shared_size_bytes = _driver_attribute("SHARED_SIZE_BYTES", "The bytes of static shared memory in a block")
 
     def __init__(self, loader: ModuleLoader, kernel: Kernel, check: bool = True) -> None:
         self._loader = loader
@@ -72,26 +87,53 @@ class KernelFunction(Launcher):
         return self._check
 
     def _call(self, /, *args: Any, time_kernel: bool = False, **options: Any) -> float | None:
-        launch = _launch_type()(self, self.kernel, args, **options)
-        self._remember(launch, self.kernel, self._check, prepared=False)
+        """Launch through the Python path. The compiled path calls this for every call that it cannot take."""
+        launch = _launch_class()(self._loader, self.kernel, self._check, args, **options)
+        self._install_plan(launch.context, launch.loaded_kernel, self.kernel, self._check, prepared=False)
         if time_kernel:
             return launch.run_timed()()
         launch.run()
         return None
 
     def benchmark(self, /, *args: Any, warmup: int = 3, repeat: int | None = None, **options: Any) -> Timing:
-        """Time this call with events, after a warm-up. It takes a call's arguments, and runs the kernel many times.
+        """Run the kernel many times on the same data, and time each run with events.
 
         `In` and `InOut` arrays are copied to the device once, outside the timing, and nothing is copied back.
+
+        Args:
+            *args: The kernel's arguments.
+            warmup: The number of untimed runs that come first.
+            repeat: The number of timed runs. By default, as many as fit in a tenth of a second, from 5 to 1,000.
+            **options: The keywords of a call, such as `block` and `grid`, but not `time_kernel`.
+
+        Returns:
+            The median, the spread and the minimum in seconds, and the number of runs.
+
+        Raises:
+            UsageError: `repeat` is less than 1, or the stream is capturing a graph.
+            Error: Whatever the same call would raise.
         """
         from jitcache.runtime.launch.timing import measure
 
         if options.pop("time_kernel", False):
             raise ArgumentError("benchmark() does its own timing, so leave out time_kernel=")
-        return measure(_launch_type()(self, self.kernel, args, **options), warmup, repeat)
+        return measure(_launch_class()(self._loader, self.kernel, self._check, args, **options), warmup, repeat)
 
     def prepare(self, arg_types: Iterable[Any], texrefs: Sequence[Any] | None = None) -> Self:
-        """Set the argument types for the `prepared_*` calls: a `struct` format, or a list of NumPy types."""
+        """Set the argument types for `prepared_call`, `prepared_async_call` and `prepared_timed_call`.
+
+        Args:
+            arg_types: A format of the `struct` module, or a list of NumPy types in which None means a pointer. The
+                format is kept as the attribute `arg_format`.
+            texrefs: Must be empty, since CUDA 12 removed texture references.
+
+        Returns:
+            This function.
+
+        Raises:
+            ArgumentError: The types contradict the kernel's signature.
+            UnsupportedError: `texrefs` is not empty.
+        """
         from jitcache.runtime.launch.prepared import apply_format, format_of
 
         if texrefs:
@@ -101,7 +143,7 @@ class KernelFunction(Launcher):
         self.arg_format = text
         return self
 
-    def _launch_prepared(
+    def _prepared_launch(
         self, grid: Any, block: Any, stream: Any, args: Sequence[Any], /, shared_size: int = 0, **unknown: Any
     ) -> Launch:
         kernel = self._prepared
@@ -112,52 +154,74 @@ class KernelFunction(Launcher):
                 f"{kernel.name} got the unknown keyword {next(iter(unknown))!r}. A prepared call takes only "
                 "shared_size=; the stream is the third argument of prepared_async_call."
             )
-        launch = _launch_type()(self, kernel, args, grid=grid, block=block, stream=stream, shared=shared_size)
-        self._remember(launch, kernel, self._check, prepared=True)
+        launch = _launch_class()(
+            self._loader, kernel, self._check, args, grid=grid, block=block, stream=stream, shared=shared_size
+        )
+        self._install_plan(launch.context, launch.loaded_kernel, kernel, self._check, prepared=True)
         return launch
 
     def _prepared_call(self, grid: Any, block: Any, *args: Any, **options: Any) -> None:
-        self._launch_prepared(grid, block, None, args, **options).run()
+        self._prepared_launch(grid, block, None, args, **options).run()
 
     def _prepared_async_call(self, grid: Any, block: Any, stream: Any, *args: Any, **options: Any) -> None:
-        self._launch_prepared(grid, block, stream, args, **options).run()
+        self._prepared_launch(grid, block, stream, args, **options).run()
 
     def prepared_timed_call(
         self, grid: Any, block: Any, *args: Any, shared_size: int = 0, **unknown: Any
     ) -> Callable[[], float]:
-        """Launch, and return a function that waits for the kernel and gives the seconds that it took."""
-        return self._launch_prepared(grid, block, None, args, shared_size, **unknown).run_timed()
+        """Launch as `prepared_call(grid, block, *args, shared_size=shared_size)` does, between two events.
 
-    def _entry(self) -> Entry:
-        return self._loader._entry(current(), self.kernel.name, self.kernel.symbol)
+        Returns a function that waits for the kernel and gives the seconds that it took. Any other keyword goes to
+        `unknown`, and raises `ArgumentError`.
+        """
+        return self._prepared_launch(grid, block, None, args, shared_size, **unknown).run_timed()
+
+    def _loaded_kernel(self) -> LoadedKernel:
+        return self._loader.kernel_in(current_context(), self.kernel.name, self.kernel.symbol)
 
     @property
+    @raises_attribute_errors
     def handle(self) -> int:
-        """The `CUfunction` in the current context."""
-        return self._entry().handle
+        """The `CUfunction` in the current context, as an int. Raises `Error` if the kernel cannot be loaded."""
+        return self._loaded_kernel().handle
 
     def suggest_block_size(self, shared: int = 0, limit: int = 0) -> Occupancy:
-        """The block size with the best occupancy, given `shared` dynamic bytes, and at most `limit` threads."""
-        entry, shared = self._entry(), count_of(shared, "shared")
-        entry.allow_shared(shared)
-        grid, block = api.call("cuOccupancyMaxPotentialBlockSize", entry.handle, 0, shared, count_of(limit, "limit"))
+        """Find the block size with the best occupancy on the current device.
+
+        Args:
+            shared: The bytes of dynamic shared memory in each block.
+            limit: The most threads that a block may have, or 0 for no limit.
+
+        Returns:
+            The block size, and the smallest grid that fills the device.
+
+        Raises:
+            LaunchError: The device does not have that much shared memory.
+        """
+        loaded, shared = self._loaded_kernel(), count_of(shared, "shared")
+        loaded.allow_shared(shared)
+        grid, block = api.call("cuOccupancyMaxPotentialBlockSize", loaded.handle, 0, shared, count_of(limit, "limit"))
         return Occupancy(block, grid)
 
     def max_active_blocks(self, block: Any, shared: int = 0) -> int:
-        """How many such blocks one multiprocessor can hold at once."""
-        entry, sizes, shared = self._entry(), dims(block, "block"), count_of(shared, "shared")
-        entry.check((1, 1, 1), sizes, shared, None)
-        return entry.blocks_per_multiprocessor(math.prod(sizes), shared)
+        """Return how many blocks one multiprocessor can hold at once.
+
+        `block` and `shared` are as in a call, and raise `LaunchError` if they are beyond the device's limits.
+        """
+        loaded, sizes, shared = self._loaded_kernel(), dims(block, "block"), count_of(shared, "shared")
+        loaded.check((1, 1, 1), sizes, shared, None)
+        return loaded.blocks_per_multiprocessor(math.prod(sizes), shared)
 
     def get_attribute(self, attr: int) -> int:
+        """Return the value of `attr` in the current context. Raises `ArgumentError` if it is no `function_attribute`."""
         return int(api.call("cuFuncGetAttribute", _function_attribute(attr), self.handle))
 
     def set_attribute(self, attr: int, value: int) -> None:
-        """Set a `function_attribute`, in the current context."""
+        """Set `attr`, a `function_attribute`, to `value` in the current context, or raise `LogicError`."""
         api.call("cuFuncSetAttribute", self.handle, _function_attribute(attr), value)
 
     def set_cache_config(self, fc: int) -> None:
-        """Set the `func_cache` preference, in the current context."""
+        """Set this kernel's split of L1 cache and shared memory to `fc`, a `func_cache`, in the current context."""
         api.call("cuFuncSetCacheConfig", self.handle, api.bindings().CUfunc_cache(int(fc)))
 
 

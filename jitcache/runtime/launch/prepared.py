@@ -3,32 +3,29 @@
 from __future__ import annotations
 
 import re
-import struct
 from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
 
-from jitcache.core.signature import Kernel, Kind, Param
+from jitcache.core.cxx_types import POINTER_SIZE, SCALAR_TYPES
+from jitcache.core.signature import Kernel, Param
 from jitcache.errors import ArgumentError
-from jitcache.runtime.interop.elements import pointee
+from jitcache.runtime.interop.elements import element_rule
 
-__all__ = ["apply_format", "format_of"]
-
-_INTEGERS = ("signed", "unsigned", "bool")
-_KINDS: dict[str, Kind] = {
-    **dict.fromkeys("bhilqn", "signed"),
-    **dict.fromkeys("BHILQN", "unsigned"),
-    **dict.fromkeys("efd", "float"),
-    "?": "bool",
-    "P": "pointer",
-    "c": "struct",
+_INTEGER_KINDS = {"signed", "unsigned", "bool"}
+# What each character of a format describes, as a parameter with no name. "F" and "D" are PyCUDA's complex numbers.
+_COMPLEX_ITEMS = {"F": Param(None, "float2", 8, "struct"), "D": Param(None, "double2", 16, "struct")}
+_ITEMS = {
+    **{char: Param(None, repr(char), each.size, each.kind) for each in SCALAR_TYPES for char in each.format_chars},
+    "P": Param(None, "'P'", POINTER_SIZE, "pointer"),
+    "c": Param(None, "'c'", 1, "struct"),
+    **_COMPLEX_ITEMS,
 }
-_COMPLEX = {"F": Param(None, "float2", 8, "struct"), "D": Param(None, "double2", 16, "struct")}
 
 
 def format_of(arg_types: Iterable[Any]) -> str:
-    """A `struct` format from format characters and NumPy types. Anything else, such as None, means a pointer."""
+    """Join format characters and NumPy types into a `struct` format. Anything else, such as None, means a pointer."""
     parts = []
     for item in arg_types:
         if isinstance(item, np.dtype) or (isinstance(item, type) and issubclass(item, np.generic)):
@@ -39,55 +36,55 @@ def format_of(arg_types: Iterable[Any]) -> str:
     return "".join(parts)
 
 
-def _fields(text: str) -> list[Param]:
+def _parse(text: str) -> list[Param]:
+    """Split a format into its items, each described as a parameter with no name."""
     if text.startswith(tuple("=<>!")):
         raise ArgumentError(
             f"the kernel fixes its arguments' byte order and layout: drop the {text[0]!r} from {text!r}"
         )
-    fields = []
+    items = []
     for count, char in re.findall(r"(\d*)(\S)", text.removeprefix("@")):
         if char == "s":
-            fields.append(Param(None, "bytes", int(count or 1), "struct"))
-        elif char in _COMPLEX:
-            fields += [_COMPLEX[char]] * int(count or 1)
-        elif char in _KINDS:
-            fields += [Param(None, repr(char), struct.calcsize(char), _KINDS[char])] * int(count or 1)
-        elif char != "x":
+            items.append(Param(None, "bytes", int(count or 1), "struct"))
+        elif char in _ITEMS:
+            items += [_ITEMS[char]] * int(count or 1)
+        elif char != "x":  # "x" is padding, which the kernel's own layout replaces.
             raise ArgumentError(f"{char!r} in {text!r} is not a format character of the struct module")
-    return fields
+    return items
 
 
-def _merge(param: Param, field: Param) -> Param | None:
-    """A parameter as its item of the format describes it. None if the two contradict each other."""
-    kinds, same_size = {param.kind, field.kind}, param.size == field.size
-    if kinds <= set(_INTEGERS):
-        return param._replace(kind=field.kind) if same_size and "bool" not in kinds else param
+def _merge(param: Param, item: Param) -> Param | None:
+    """Combine a kernel's parameter with its item of the format. Return None if the two contradict each other."""
+    kinds, same_size = {param.kind, item.kind}, param.size == item.size
+    if kinds <= _INTEGER_KINDS:
+        return param._replace(kind=item.kind) if same_size and "bool" not in kinds else param
     if not same_size:
         return None
-    as_given = field._replace(name=param.name, const=True)
-    if param.kind == "struct" and pointee(param.type):  # A vector or a complex number.
-        return param if field.kind == "struct" else None
+    as_given = item._replace(name=param.name, const=True)
+    if param.kind == "struct" and element_rule(param.type):  # A vector or a complex number.
+        return param if item.kind == "struct" else None
     if param.kind in ("unknown", "struct"):
         return as_given
-    if field.kind == "struct":
-        return None if field in _COMPLEX.values() else as_given
+    if item.kind == "struct":
+        return None if item in _COMPLEX_ITEMS.values() else as_given
     if "float" in kinds:
         return param if len(kinds) == 1 else None
+    # One of the two is a pointer, and the other is a pointer or a 64-bit integer.
     return param if param.kind == "pointer" else param._replace(kind="pointer", const=True)
 
 
 def apply_format(kernel: Kernel, text: str) -> Kernel:
-    """The kernel as prepared calls see it: the format supplies the types that the signature lacks."""
-    fields = _fields(text)
-    if len(fields) != len(kernel.params):
-        raise ArgumentError(f"the format {text!r} has {len(fields)} arguments, which does not fit {kernel.signature}")
+    """Return the kernel as prepared calls see it, with the format `text` supplying types that the signature lacks."""
+    items = _parse(text)
+    if len(items) != len(kernel.params):
+        raise ArgumentError(f"the format {text!r} has {len(items)} arguments, which does not fit {kernel.signature}")
     params = []
-    for index, (param, field) in enumerate(zip(kernel.params, fields, strict=True)):
-        merged = _merge(param, field)
+    for index, (param, item) in enumerate(zip(kernel.params, items, strict=True)):
+        merged = _merge(param, item)
         if merged is None:
             raise ArgumentError(
                 f"{kernel.name}: argument {index + 1} ({param}) has {param.size} bytes, and does not fit the "
-                f"{field.size}-byte {field.kind} value that the format {text!r} gives it"
+                f"{item.size}-byte {item.kind} value that the format {text!r} gives it"
             )
         params.append(merged)
     return kernel._replace(params=tuple(params))

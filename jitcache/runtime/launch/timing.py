@@ -5,18 +5,24 @@ from __future__ import annotations
 from typing import TYPE_CHECKING, NamedTuple
 
 from jitcache.errors import UsageError
-from jitcache.runtime.memory.allocation import count_of
+from jitcache.runtime.cuda.api import count_of
 
 if TYPE_CHECKING:
-    from jitcache.runtime.launch.launch import Launch
-
-__all__ = ["Timing", "measure"]
+    from jitcache.runtime.launch.python_path import Launch
 
 _BUDGET_SECONDS = 0.1
+_FEWEST_RUNS, _MOST_RUNS = 5, 1000
 
 
 class Timing(NamedTuple):
-    """How long a kernel takes, in seconds. `spread` is the width of the middle half of the runs."""
+    """How long a kernel takes, as `Function.benchmark` returns it.
+
+    Attributes:
+        median: The median of the runs, in seconds.
+        spread: Their interquartile range, in seconds.
+        minimum: The fastest run, in seconds.
+        runs: How many runs were timed.
+    """
 
     median: float
     spread: float
@@ -30,7 +36,7 @@ class Timing(NamedTuple):
 
 
 def measure(launch: Launch, warmup: int, repeat: int | None) -> Timing:
-    """Run a launch many times. With no `repeat`, as often as fits in a tenth of a second, from 5 to 1,000 times."""
+    """Time `repeat` runs of a launch. With None, time as many as fit in a tenth of a second, from 5 to 1,000."""
     import statistics
 
     if repeat is not None and count_of(repeat, "repeat") < 1:
@@ -39,7 +45,8 @@ def measure(launch: Launch, warmup: int, repeat: int | None) -> Timing:
     for _ in range(count_of(warmup, "warmup")):
         launch.enqueue()
     if repeat is None:
-        repeat = max(5, round(_BUDGET_SECONDS / max(launch.enqueue_timed()(), _BUDGET_SECONDS / 1000)))
+        trial_seconds = max(launch.enqueue_timed()(), _BUDGET_SECONDS / _MOST_RUNS)
+        repeat = max(_FEWEST_RUNS, round(_BUDGET_SECONDS / trial_seconds))
     runs = [launch.enqueue_timed() for _ in range(repeat)]
     launch.after(copy_back=False)
     times = [seconds() for seconds in runs]

@@ -1,0 +1,1 @@
+"""Allocates device and host memory, and copies and fills it."""

@@ -1,4 +1,8 @@
-"""Copies and fills. One that would run past the end of a known allocation or array is refused."""
+"""Copies and fills. One that would run past the end of a known allocation or array is refused.
+
+Each is ordered with the streams that its arrays' libraries work on. The private helpers take `*stream`, which is empty
+for the synchronous form of a call, and holds the stream's handle for the asynchronous form.
+"""
 
 from __future__ import annotations
 
@@ -9,13 +13,17 @@ import numpy as np
 
 from jitcache.errors import ArgumentError, LogicError, UsageError
 from jitcache.runtime.cuda import api
-from jitcache.runtime.cuda.context import current
+from jitcache.runtime.cuda.api import count_of
+from jitcache.runtime.cuda.device import current_context
 from jitcache.runtime.cuda.lifetimes import keep_forever, keep_until_done, release_finished
-from jitcache.runtime.cuda.ordering import Ordering
+from jitcache.runtime.cuda.ordering import StreamOrdering
+from jitcache.runtime.cuda.status import Status
 from jitcache.runtime.cuda.stream import handle_of
-from jitcache.runtime.interop.views import View, context_for, view_of
-from jitcache.runtime.launch.scalars import Refusal, address_in
-from jitcache.runtime.memory.allocation import DeviceAllocation, count_of, is_pinned, mem_alloc
+from jitcache.runtime.interop.errors import ArgumentMismatch
+from jitcache.runtime.interop.layout import order_of
+from jitcache.runtime.interop.pointers import address_in, is_pinned
+from jitcache.runtime.interop.views import ArrayView, context_for, view_of
+from jitcache.runtime.memory.allocation import DeviceAllocation, mem_alloc
 
 __all__ = [
     "from_device",
@@ -45,7 +53,7 @@ __all__ = [
 
 
 def host_array(buffer: Any, *, writable: bool = False) -> np.ndarray[Any, Any]:
-    """A NumPy array over the memory of a host array or buffer, which must have no gaps."""
+    """View a host array or buffer as a NumPy array. It must be contiguous, and writable if `writable` is set."""
     try:
         array = np.asarray(buffer if isinstance(buffer, (np.ndarray, np.generic)) else memoryview(buffer))
     except TypeError:
@@ -59,19 +67,22 @@ def host_array(buffer: Any, *, writable: bool = False) -> np.ndarray[Any, Any]:
     return array
 
 
-def _device(memory: Any, nbytes: int, role: str) -> View:
-    """Device memory that must hold `nbytes`. For a raw address, the driver checks the size."""
+def _device_view(memory: Any, nbytes: int, role: str) -> ArrayView:
+    """Describe the device memory `role` ("dest" or "src") and check that it holds `nbytes`.
+
+    For a raw address, the size is left to the driver to check.
+    """
     context_for([memory])
     try:
         address = address_in(memory)
-    except Refusal as refusal:
-        raise UsageError(f"{role} must be {refusal.needs}, but it is {memory}") from None
+    except ArgumentMismatch as mismatch:
+        raise UsageError(f"{role} must be {mismatch.needs}, but it is {memory}") from None
     if address is not None:
-        return View(address)
+        return ArrayView(address)
     view = view_of(memory)
     if view is None:
         raise ArgumentError(f"{role} must be device memory or its address, but it is {type(memory).__name__}")
-    if not view.contiguous:
+    if not view.is_contiguous():
         raise UsageError(f"{role} is not contiguous")
     if view.readonly and role == "dest":
         raise UsageError("dest is read-only")
@@ -82,90 +93,115 @@ def _device(memory: Any, nbytes: int, role: str) -> View:
     return view
 
 
-def _host(array: np.ndarray[Any, Any]) -> View:
-    return View(array.ctypes.data, borrowed=array)
+def _host_view(array: np.ndarray[Any, Any]) -> ArrayView:
+    return ArrayView(array.ctypes.data, keep_alive=array)
 
 
-def _run(function: str, nbytes: int, *args: int | View) -> None:
-    """Call the driver, in order with each array's own stream. An `Async` function's last argument is its stream."""
+def _run(function: str, nbytes: int, *args: int | ArrayView) -> None:
+    """Call the driver's `function`, ordered with each array's own stream. An `Async` function's stream comes last."""
     if not nbytes:
         return
-    numbers = [arg.pointer if isinstance(arg, View) else arg for arg in args]
-    stream = numbers[-1] if function.endswith("Async") else 0
-    context, views = current(), [arg for arg in args if isinstance(arg, View)]
-    theirs = [(view.stream, view.stream_device) for view in views if view.stream is not None]
-    ordering = Ordering(stream, context.device.ordinal, theirs)
+    numbers = [arg.pointer if isinstance(arg, ArrayView) else arg for arg in args]
+    is_async = function.endswith("Async")
+    stream = numbers[-1] if is_async else 0
+    context, views = current_context(), [arg for arg in args if isinstance(arg, ArrayView)]
+    array_streams = [(view.stream, view.stream_device) for view in views if view.stream is not None]
+    ordering = StreamOrdering(stream, context.device.ordinal, array_streams)
     ordering.before()
     status, _ = api.attempt(function, *numbers)
     if status:
         advice = f"Check that the device memory is allocated and aligned, and holds {nbytes:,} bytes."
-        raise api.error(status, function, advice if status == api.INVALID_VALUE else "")
+        raise api.error(status, function, advice if status == Status.INVALID_VALUE else "")
     ordering.after()
     for view in views:
         view.note_work_on(stream)
-    if function.endswith("Async"):  # Ordinary host memory has been read or written by now.
-        borrowed = [view.borrowed for view in views if view.borrowed is not None]
+    if is_async:
+        held = [view for view in views if view.keep_alive is not None]
+        owners = [view.keep_alive for view in held]
         if ordering.capturing:
-            keep_forever(borrowed)
-        elif any(view.borrowed is not None and (view.device is not None or is_pinned(view.pointer)) for view in views):
+            keep_forever(owners)
+        # The driver has already finished with any pageable host memory, so that need not be kept.
+        elif any(view.device is not None or is_pinned(view.pointer) for view in held):
             release_finished(context)
-            keep_until_done(context, stream, borrowed)
+            keep_until_done(context, stream, owners)
 
 
 def _htod(function: str, dest: Any, src: Any, *stream: int) -> None:
     host = host_array(src)
-    _run(function, host.nbytes, _device(dest, host.nbytes, "dest"), _host(host), host.nbytes, *stream)
+    _run(function, host.nbytes, _device_view(dest, host.nbytes, "dest"), _host_view(host), host.nbytes, *stream)
 
 
 def _dtoh(function: str, dest: Any, src: Any, *stream: int) -> None:
     host = host_array(dest, writable=True)
-    _run(function, host.nbytes, _host(host), _device(src, host.nbytes, "src"), host.nbytes, *stream)
+    _run(function, host.nbytes, _host_view(host), _device_view(src, host.nbytes, "src"), host.nbytes, *stream)
 
 
 def _dtod(function: str, dest: Any, src: Any, size: int, *stream: int) -> None:
     size = count_of(size, "size")
-    _run(function, size, _device(dest, size, "dest"), _device(src, size, "src"), size, *stream)
+    _run(function, size, _device_view(dest, size, "dest"), _device_view(src, size, "src"), size, *stream)
 
 
 def memcpy_htod(dest: Any, src: Any) -> None:
-    """Copy all of the host buffer `src` to the device."""
+    """Copy a whole host buffer to the device.
+
+    Args:
+        dest: An allocation, a contiguous device array of any library, or an address.
+        src: A contiguous NumPy array, or any other object with the buffer protocol.
+
+    Raises:
+        LogicError: The copy would run past the end of the device memory.
+        UsageError: One side is not contiguous, or the destination is read-only.
+        ArgumentError: One side is not memory of the right kind.
+    """
     _htod("cuMemcpyHtoD", dest, src)
 
 
 def memcpy_htod_async(dest: Any, src: Any, stream: Any = None) -> None:
+    """Queue a copy of the host buffer `src` to `dest` on `stream`, with the checks and errors of `memcpy_htod`.
+
+    `stream` is a stream of any library, a handle, or None for the default stream. The copy can overlap with the host
+    only if `src` is pinned, and `src` is then kept alive until the copy ends.
+    """
     _htod("cuMemcpyHtoDAsync", dest, src, handle_of(stream))
 
 
 def memcpy_dtoh(dest: Any, src: Any) -> None:
-    """Fill the host buffer `dest` from the device."""
+    """Fill the whole host buffer `dest` from the device memory `src`, with the checks and errors of `memcpy_htod`."""
     _dtoh("cuMemcpyDtoH", dest, src)
 
 
 def memcpy_dtoh_async(dest: Any, src: Any, stream: Any = None) -> None:
+    """Queue `memcpy_dtoh(dest, src)` on `stream`. Synchronize that stream before reading a pinned `dest`."""
     _dtoh("cuMemcpyDtoHAsync", dest, src, handle_of(stream))
 
 
 def memcpy_dtod(dest: Any, src: Any, size: int) -> None:
-    """Copy `size` bytes on the device."""
+    """Copy `size` bytes from `src` to `dest`, both on the device, with the checks and errors of `memcpy_htod`."""
     _dtod("cuMemcpyDtoD", dest, src, size)
 
 
 def memcpy_dtod_async(dest: Any, src: Any, size: int, stream: Any = None) -> None:
+    """Queue `memcpy_dtod(dest, src, size)` on `stream`, which is the default stream if it is None."""
     _dtod("cuMemcpyDtoDAsync", dest, src, size, handle_of(stream))
 
 
 def memcpy_peer(dest: Any, src: Any, size: int, dest_context: Any = None, src_context: Any = None) -> None:
-    """Copy between contexts. With unified addressing, the driver finds both from the addresses."""
+    """Copy `size` bytes from `src` to `dest`, which may be in different contexts. Errors are as for `memcpy_htod`.
+
+    `dest_context` and `src_context` are ignored: with unified addressing, the driver finds both from the addresses.
+    """
     _dtod("cuMemcpy", dest, src, size)
 
 
 def memcpy_peer_async(
     dest: Any, src: Any, size: int, dest_context: Any = None, src_context: Any = None, stream: Any = None
 ) -> None:
+    """Queue `memcpy_peer(dest, src, size, dest_context, src_context)` on `stream`, or on the default stream."""
     _dtod("cuMemcpyAsync", dest, src, size, handle_of(stream))
 
 
 def _pattern(data: Any, bits: int) -> int:
+    """Convert `data`, signed or unsigned, to the unsigned value of `bits` bits that the driver's memset takes."""
     try:
         number = operator.index(data)
     except TypeError:
@@ -178,73 +214,100 @@ def _pattern(data: Any, bits: int) -> int:
 def _fill(bits: int, dest: Any, data: int, size: int, *stream: int) -> None:
     size = count_of(size, "size")
     nbytes = size * bits // 8
-    function = f"cuMemsetD{bits}{'Async' * len(stream)}"
-    _run(function, nbytes, _device(dest, nbytes, "dest"), _pattern(data, bits), size, *stream)
+    function = f"cuMemsetD{bits}Async" if stream else f"cuMemsetD{bits}"
+    _run(function, nbytes, _device_view(dest, nbytes, "dest"), _pattern(data, bits), size, *stream)
 
 
 def _fill_rows(bits: int, dest: Any, pitch: int, data: int, width: int, height: int, *stream: int) -> None:
     pitch, width, height = count_of(pitch, "pitch"), count_of(width, "width"), count_of(height, "height")
     nbytes = pitch * (height - 1) + width * bits // 8 if width and height else 0
-    function = f"cuMemsetD2D{bits}{'Async' * len(stream)}"
-    _run(function, nbytes, _device(dest, nbytes, "dest"), pitch, _pattern(data, bits), width, height, *stream)
+    function = f"cuMemsetD2D{bits}Async" if stream else f"cuMemsetD2D{bits}"
+    _run(function, nbytes, _device_view(dest, nbytes, "dest"), pitch, _pattern(data, bits), width, height, *stream)
 
 
 def memset_d8(dest: Any, data: int, size: int) -> None:
-    """Set `size` elements of 8 bits."""
+    """Set `size` elements of 8 bits, in the device memory `dest`, to the integer `data`.
+
+    Raises `LogicError` if that would overrun `dest`, and `UsageError` if `data` does not fit in 8 bits.
+    """
     _fill(8, dest, data, size)
 
 
 def memset_d8_async(dest: Any, data: int, size: int, stream: Any = None) -> None:
+    """Queue `memset_d8(dest, data, size)` on `stream`, which is the default stream if it is None."""
     _fill(8, dest, data, size, handle_of(stream))
 
 
 def memset_d2d8(dest: Any, pitch: int, data: int, width: int, height: int) -> None:
-    """Set `width` elements of 8 bits in each of `height` rows, which are `pitch` bytes apart."""
+    """Set `width` elements of 8 bits to `data` in each of `height` rows of `dest`, which are `pitch` bytes apart.
+
+    It raises what `memset_d8` raises.
+    """
     _fill_rows(8, dest, pitch, data, width, height)
 
 
 def memset_d2d8_async(dest: Any, pitch: int, data: int, width: int, height: int, stream: Any = None) -> None:
+    """Queue `memset_d2d8(dest, pitch, data, width, height)` on `stream`, or on the default stream if it is None."""
     _fill_rows(8, dest, pitch, data, width, height, handle_of(stream))
 
 
 def memset_d16(dest: Any, data: int, size: int) -> None:
-    """Set `size` elements of 16 bits."""
+    """Set `size` elements of 16 bits, in the device memory `dest`, to the integer `data`.
+
+    Raises `LogicError` if that would overrun `dest`, and `UsageError` if `data` does not fit in 16 bits.
+    """
     _fill(16, dest, data, size)
 
 
 def memset_d16_async(dest: Any, data: int, size: int, stream: Any = None) -> None:
+    """Queue `memset_d16(dest, data, size)` on `stream`, which is the default stream if it is None."""
     _fill(16, dest, data, size, handle_of(stream))
 
 
 def memset_d2d16(dest: Any, pitch: int, data: int, width: int, height: int) -> None:
-    """Set `width` elements of 16 bits in each of `height` rows, which are `pitch` bytes apart."""
+    """Set `width` elements of 16 bits to `data` in each of `height` rows of `dest`, which are `pitch` bytes apart.
+
+    It raises what `memset_d16` raises.
+    """
     _fill_rows(16, dest, pitch, data, width, height)
 
 
 def memset_d2d16_async(dest: Any, pitch: int, data: int, width: int, height: int, stream: Any = None) -> None:
+    """Queue `memset_d2d16(dest, pitch, data, width, height)` on `stream`, or on the default stream if it is None."""
     _fill_rows(16, dest, pitch, data, width, height, handle_of(stream))
 
 
 def memset_d32(dest: Any, data: int, size: int) -> None:
-    """Set `size` elements of 32 bits."""
+    """Set `size` elements of 32 bits, in the device memory `dest`, to the integer `data`.
+
+    Raises `LogicError` if that would overrun `dest`, and `UsageError` if `data` does not fit in 32 bits.
+    """
     _fill(32, dest, data, size)
 
 
 def memset_d32_async(dest: Any, data: int, size: int, stream: Any = None) -> None:
+    """Queue `memset_d32(dest, data, size)` on `stream`, which is the default stream if it is None."""
     _fill(32, dest, data, size, handle_of(stream))
 
 
 def memset_d2d32(dest: Any, pitch: int, data: int, width: int, height: int) -> None:
-    """Set `width` elements of 32 bits in each of `height` rows, which are `pitch` bytes apart."""
+    """Set `width` elements of 32 bits to `data` in each of `height` rows of `dest`, which are `pitch` bytes apart.
+
+    It raises what `memset_d32` raises.
+    """
     _fill_rows(32, dest, pitch, data, width, height)
 
 
 def memset_d2d32_async(dest: Any, pitch: int, data: int, width: int, height: int, stream: Any = None) -> None:
+    """Queue `memset_d2d32(dest, pitch, data, width, height)` on `stream`, or on the default stream if it is None."""
     _fill_rows(32, dest, pitch, data, width, height, handle_of(stream))
 
 
 def to_device(bf_obj: Any) -> DeviceAllocation:
-    """A new allocation with a copy of a host buffer, in C order."""
+    """Return a new allocation with a copy of the host array or buffer `bf_obj`, in C order.
+
+    It raises what `mem_alloc` and `memcpy_htod` raise.
+    """
     host = host_array(np.ascontiguousarray(bf_obj) if isinstance(bf_obj, np.ndarray) else bf_obj)
     allocation = mem_alloc(host.nbytes)
     memcpy_htod(allocation, host)
@@ -252,11 +315,19 @@ def to_device(bf_obj: Any) -> DeviceAllocation:
 
 
 def from_device(devptr: Any, shape: Any, dtype: Any, order: Any = "C") -> np.ndarray[Any, Any]:
-    """A new NumPy array with a copy of device memory."""
+    """Copy device memory to a new NumPy array, and return that. It raises what `memcpy_dtoh` raises.
+
+    Args:
+        devptr: An allocation, a contiguous device array of any library, or an address.
+        shape: The new array's shape.
+        dtype: Its element type.
+        order: "C" or "F", the order in which the elements lie on the device.
+    """
     array: np.ndarray[Any, Any] = np.empty(shape, dtype, order)
     memcpy_dtoh(array, devptr)
     return array
 
 
 def from_device_like(devptr: Any, other_ary: Any) -> np.ndarray[Any, Any]:
-    return from_device(devptr, other_ary.shape, other_ary.dtype, "F" if np.isfortran(other_ary) else "C")
+    """Return `from_device` of `devptr`, with the shape, the dtype and the order of the array `other_ary`."""
+    return from_device(devptr, other_ary.shape, other_ary.dtype, order_of(other_ary))

@@ -7,11 +7,13 @@ from typing import Any
 
 import numpy as np
 
-from jitcache.errors import ArgumentError, LogicError, UsageError
+from jitcache.errors import LogicError, UsageError
 from jitcache.runtime.cuda import api
-from jitcache.runtime.cuda.context import Resource, current
+from jitcache.runtime.cuda.api import count_of
+from jitcache.runtime.cuda.device import Resource, current_context
 from jitcache.runtime.cuda.stream import handle_of
-from jitcache.runtime.memory.allocation import count_of, track
+from jitcache.runtime.interop.layout import new_layout, order_of
+from jitcache.runtime.memory.allocation import track
 from jitcache.runtime.memory.copies import host_array
 
 __all__ = [
@@ -37,30 +39,26 @@ __all__ = [
 
 Array = np.ndarray[Any, Any]
 
-_ATTACH_GLOBAL = 1
-
-
-def layout(shape: Any, dtype: Any, order: str) -> tuple[tuple[int, ...], np.dtype[Any], tuple[int, ...]]:
-    """The shape, the dtype and the strides of a new array, checked."""
-    sizes = tuple(count_of(size, "a dimension") for size in (shape if np.iterable(shape) else (shape,)))
-    dtype = np.dtype(dtype)
-    if dtype.hasobject:
-        raise ArgumentError("Python objects cannot be stored in CUDA's memory; choose a numeric dtype")
-    if order not in ("C", "F"):
-        raise UsageError(f"order must be 'C' or 'F', but it is {order!r}")
-    inner = [sizes[axis + 1 :] if order == "C" else sizes[:axis] for axis in range(len(sizes))]
-    return sizes, dtype, tuple(dtype.itemsize * math.prod(max(size, 1) for size in part) for part in inner)
+_MEM_ATTACH_GLOBAL = 1
 
 
 class HostPointer:
-    """Memory at an address, as the `base` of a NumPy array."""
+    """Host memory that serves as the `base` of a NumPy array.
+
+    Args:
+        address: The start of the memory.
+        base: Any object to keep alive along with it, such as the memory's owner.
+    """
 
     def __init__(self, address: int, base: object = None) -> None:
         self.address = address
         self.base = base
 
     def as_array(self, shape: tuple[int, ...], dtype: np.dtype[Any], strides: tuple[int, ...], readonly: bool) -> Array:
-        """An array over this memory, which it keeps alive."""
+        """Return an array over this memory, with that `shape`, `dtype`, `strides` in bytes and `readonly` flag.
+
+        The array keeps this object alive. Nothing checks that the memory is large enough.
+        """
         self.__array_interface__ = {
             "version": 3,
             "data": (self.address, readonly),
@@ -72,51 +70,82 @@ class HostPointer:
         return np.asarray(self)
 
     def get_device_pointer(self) -> int:
-        """The address at which kernels see this memory."""
-        current()
+        """Return the address at which kernels see this memory. Raises `LogicError` if it is not pinned."""
+        current_context()
         return int(api.call("cuMemHostGetDevicePointer", self.address, 0))
 
 
-class _Owned(HostPointer, Resource):
+class _DriverHostMemory(HostPointer, Resource):
+    """Host memory that the driver allocated or pinned, and that is released when this object is garbage collected."""
+
     def __init__(self, address: int, release: str, base: object = None) -> None:
         super().__init__(address, base)
         self._own(address, release)
         track(self)
 
     def free(self) -> None:
-        """Give the memory back now. Arrays over it must not be used afterwards."""
+        """Release the memory now. Arrays over it must not be used afterwards. A second call raises `LogicError`."""
         if not self._release.alive:
             raise LogicError("this memory has been released already")
         self._release()
 
 
-class PagelockedHostAllocation(_Owned):
+class PagelockedHostAllocation(_DriverHostMemory):
+    """Pinned memory, which is the `base` of an array from `pagelocked_empty`.
+
+    Args:
+        address: The start of the memory, which this object takes ownership of.
+        release: The name of the driver function that releases it.
+        base: Any object to keep alive along with it.
+    """
+
     def get_flags(self) -> int:
+        """Return the `host_alloc_flags` that the memory was allocated with, as an int."""
         return int(api.call("cuMemHostGetFlags", self.address))
 
 
-class RegisteredHostMemory(_Owned):
+class RegisteredHostMemory(_DriverHostMemory):
+    """Ordinary memory that has been pinned, which is the `base` of an array from `register_host_memory`.
+
+    Args:
+        address: The start of the memory, which this object takes ownership of.
+        release: The name of the driver function that releases it.
+        base: Any object to keep alive along with it.
+    """
+
     def unregister(self) -> None:
+        """Unpin the memory now. A second call raises `LogicError`."""
         self.free()
 
 
-class ManagedAllocation(_Owned):
+class ManagedAllocation(_DriverHostMemory):
+    """Managed memory, which is the `base` of an array from `managed_empty`. `int()` gives its address.
+
+    Args:
+        address: The start of the memory, which this object takes ownership of.
+        release: The name of the driver function that releases it.
+        base: Any object to keep alive along with it.
+    """
+
     def get_device_pointer(self) -> int:
+        """Return the address, which is the same on the host and on the device."""
         return self.address
 
     __int__ = __index__ = get_device_pointer
 
     def attach(self, mem_flags: int, stream: Any = None) -> None:
+        """Queue on `stream` a change of which streams may use this memory. `mem_flags` is a `mem_attach_flags`.
+
+        Raises `LogicError` if the driver refuses that combination.
+        """
         api.call("cuStreamAttachMemAsync", handle_of(stream), self.address, 0, int(mem_flags))
 
 
 class AlignedHostAllocation(HostPointer):
+    """The `base` of an array from `aligned_empty`: an aligned `address` inside the larger NumPy array `base`."""
+
     def free(self) -> None:
-        """Does nothing: this is NumPy's memory, and goes with the last array over it."""
-
-
-def _order_of(array: Array) -> str:
-    return "F" if np.isfortran(array) else "C"
+        """Do nothing. The memory is NumPy's, and is freed with the last array over it."""
 
 
 def _zeroed(array: Array) -> Array:
@@ -125,74 +154,129 @@ def _zeroed(array: Array) -> Array:
 
 
 def _allocate(function: str, shape: tuple[int, ...], dtype: np.dtype[Any], flags: int) -> int:
-    current()
+    current_context()
     return int(api.call(function, max(1, math.prod(shape) * dtype.itemsize), int(flags)))
 
 
 def pagelocked_empty(shape: Any, dtype: Any, order: str = "C", mem_flags: int = 0) -> Array:
-    """An array in pinned memory, which kernels and asynchronous copies can use. `mem_flags`: `host_alloc_flags`."""
-    shape, dtype, strides = layout(shape, dtype, order)
+    """Return a new, uninitialised NumPy array in pinned memory, which kernels and asynchronous copies can use.
+
+    Args:
+        shape: An int or a sequence of ints.
+        dtype: The element type, which cannot hold Python objects.
+        order: "C" or "F".
+        mem_flags: A combination of `host_alloc_flags`.
+
+    Raises:
+        MemoryError: The driver cannot pin that much memory.
+        UsageError: The shape or the order is not valid.
+    """
+    shape, dtype, strides = new_layout(shape, dtype, order)
     memory = PagelockedHostAllocation(_allocate("cuMemHostAlloc", shape, dtype, mem_flags), "cuMemFreeHost")
     return memory.as_array(shape, dtype, strides, False)
 
 
 def pagelocked_zeros(shape: Any, dtype: Any, order: str = "C", mem_flags: int = 0) -> Array:
+    """Return `pagelocked_empty(shape, dtype, order, mem_flags)`, filled with zeros."""
     return _zeroed(pagelocked_empty(shape, dtype, order, mem_flags))
 
 
 def pagelocked_empty_like(array: Array, mem_flags: int = 0) -> Array:
-    return pagelocked_empty(array.shape, array.dtype, _order_of(array), mem_flags)
+    """Return `pagelocked_empty` with the shape, the dtype and the order of `array`, and with `mem_flags`."""
+    return pagelocked_empty(array.shape, array.dtype, order_of(array), mem_flags)
 
 
 def pagelocked_zeros_like(array: Array, mem_flags: int = 0) -> Array:
+    """Return `pagelocked_empty_like(array, mem_flags)`, filled with zeros."""
     return _zeroed(pagelocked_empty_like(array, mem_flags))
 
 
 def managed_empty(shape: Any, dtype: Any, order: str = "C", mem_flags: int = 0) -> Array:
-    """An array that moves between host and device by itself. `mem_flags`: `mem_attach_flags`, by default GLOBAL."""
-    shape, dtype, strides = layout(shape, dtype, order)
-    memory = ManagedAllocation(_allocate("cuMemAllocManaged", shape, dtype, mem_flags or _ATTACH_GLOBAL), "cuMemFree")
+    """Return a new, uninitialised NumPy array in managed memory, which both the host and kernels can use.
+
+    Args:
+        shape: An int or a sequence of ints.
+        dtype: The element type, which cannot hold Python objects.
+        order: "C" or "F".
+        mem_flags: One of `mem_attach_flags`. The default is `GLOBAL`.
+
+    Raises:
+        MemoryError: The driver cannot allocate that much memory.
+        UsageError: The shape or the order is not valid.
+    """
+    shape, dtype, strides = new_layout(shape, dtype, order)
+    memory = ManagedAllocation(
+        _allocate("cuMemAllocManaged", shape, dtype, mem_flags or _MEM_ATTACH_GLOBAL), "cuMemFree"
+    )
     return memory.as_array(shape, dtype, strides, False)
 
 
 def managed_zeros(shape: Any, dtype: Any, order: str = "C", mem_flags: int = 0) -> Array:
+    """Return `managed_empty(shape, dtype, order, mem_flags)`, filled with zeros."""
     return _zeroed(managed_empty(shape, dtype, order, mem_flags))
 
 
 def managed_empty_like(array: Array, mem_flags: int = 0) -> Array:
-    return managed_empty(array.shape, array.dtype, _order_of(array), mem_flags)
+    """Return `managed_empty` with the shape, the dtype and the order of `array`, and with `mem_flags`."""
+    return managed_empty(array.shape, array.dtype, order_of(array), mem_flags)
 
 
 def managed_zeros_like(array: Array, mem_flags: int = 0) -> Array:
+    """Return `managed_empty_like(array, mem_flags)`, filled with zeros."""
     return _zeroed(managed_empty_like(array, mem_flags))
 
 
 def aligned_empty(shape: Any, dtype: Any, order: str = "C", alignment: int = 4096) -> Array:
-    """An ordinary host array that starts at a multiple of `alignment`."""
-    shape, dtype, strides = layout(shape, dtype, order)
+    """Return a new, uninitialised NumPy array in ordinary host memory, at an aligned address. It needs no GPU.
+
+    Args:
+        shape: An int or a sequence of ints.
+        dtype: The element type, which cannot hold Python objects.
+        order: "C" or "F".
+        alignment: The address is a multiple of this power of two.
+
+    Raises:
+        UsageError: The shape, the order or the alignment is not valid.
+    """
+    shape, dtype, strides = new_layout(shape, dtype, order)
     if count_of(alignment, "alignment").bit_count() != 1:
         raise UsageError(f"alignment must be a power of two, but it is {alignment}")
-    room = np.empty(math.prod(shape) * dtype.itemsize + alignment, np.uint8)
-    memory = AlignedHostAllocation(room.ctypes.data + -room.ctypes.data % alignment, room)
+    padded = np.empty(math.prod(shape) * dtype.itemsize + alignment, np.uint8)
+    memory = AlignedHostAllocation(padded.ctypes.data + -padded.ctypes.data % alignment, padded)
     return memory.as_array(shape, dtype, strides, False)
 
 
 def aligned_zeros(shape: Any, dtype: Any, order: str = "C", alignment: int = 4096) -> Array:
+    """Return `aligned_empty(shape, dtype, order, alignment)`, filled with zeros."""
     return _zeroed(aligned_empty(shape, dtype, order, alignment))
 
 
 def aligned_empty_like(array: Array, alignment: int = 4096) -> Array:
-    return aligned_empty(array.shape, array.dtype, _order_of(array), alignment)
+    """Return `aligned_empty` with the shape, the dtype and the order of `array`, and with `alignment`."""
+    return aligned_empty(array.shape, array.dtype, order_of(array), alignment)
 
 
 def aligned_zeros_like(array: Array, alignment: int = 4096) -> Array:
+    """Return `aligned_empty_like(array, alignment)`, filled with zeros."""
     return _zeroed(aligned_empty_like(array, alignment))
 
 
 def register_host_memory(ary: Array, flags: int = 0) -> Array:
-    """Pin an existing array. It stays pinned while the returned view of it lives."""
+    """Pin the memory of an existing array, so that kernels and asynchronous copies can use it.
+
+    Args:
+        ary: A contiguous NumPy array.
+        flags: A combination of `mem_host_register_flags`.
+
+    Returns:
+        A view of the array. The memory stays pinned while this view lives, or until its `base.unregister()`.
+
+    Raises:
+        UsageError: The array is not contiguous.
+        LogicError: The driver refuses, as when the memory is pinned already.
+    """
     array = host_array(ary)
-    current()
+    current_context()
     api.call("cuMemHostRegister", array.ctypes.data, array.nbytes, int(flags))
     memory = RegisteredHostMemory(array.ctypes.data, "cuMemHostUnregister", ary)
     return memory.as_array(array.shape, array.dtype, array.strides, not array.flags.writeable)

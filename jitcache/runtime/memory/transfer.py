@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from jitcache.runtime.cuda.context import current
+from jitcache.runtime.cuda.device import current_context
 from jitcache.runtime.memory.allocation import DeviceAllocation, mem_alloc
 from jitcache.runtime.memory.copies import host_array, memcpy_dtoh, memcpy_htod
 
@@ -12,36 +12,52 @@ __all__ = ["ArgumentHandler", "In", "InOut", "Out"]
 
 
 class ArgumentHandler:
-    """A host array with device memory of the same size. A launch calls `pre_call`, and `post_call` if there is one."""
+    """The base of `In` and `Out`: a kernel argument that pairs a host array with device memory of the same size.
+
+    A launch calls `pre_call` before the kernel. If the handler has a `post_call`, it waits for the kernel and calls
+    that.
+
+    Args:
+        ary: A contiguous NumPy array or host buffer, kept as the attribute `array`. A launch checks it.
+    """
 
     def __init__(self, ary: Any) -> None:
         self.array = ary
         self.dev_alloc: DeviceAllocation | None = None
 
     def get_device_alloc(self) -> DeviceAllocation:
+        """Return the device memory, which is allocated on first use and again if the size or the context changes.
+
+        It raises what `mem_alloc` raises.
+        """
         nbytes = host_array(self.array).nbytes
         held = self.dev_alloc
-        if held is None or held.nbytes != nbytes or held.context is not current():
+        if held is None or held.nbytes != nbytes or held.context is not current_context():
             held = self.dev_alloc = mem_alloc(nbytes)
         return held
 
     def pre_call(self, stream: Any) -> None:
-        pass
+        """Do nothing. A launch calls this before the kernel, with the `stream` that the launch was given."""
 
 
 class In(ArgumentHandler):
-    """Copy this array to the device before the kernel runs."""
+    """A kernel argument that copies the host array `ary` to the device before the kernel runs."""
 
     def pre_call(self, stream: Any) -> None:
+        """Copy the array to the device, synchronously whatever `stream` is. It raises what `memcpy_htod` raises."""
         memcpy_htod(self.get_device_alloc(), self.array)
 
 
 class Out(ArgumentHandler):
-    """Wait for the kernel, and copy its result into this array. The kernel starts with uninitialised memory."""
+    """A kernel argument that waits for the kernel, and copies its result into the host array `ary`.
+
+    The kernel starts with uninitialised memory.
+    """
 
     def post_call(self, stream: Any) -> None:
+        """Copy the result to the array, synchronously whatever `stream` is. It raises what `memcpy_dtoh` raises."""
         memcpy_dtoh(self.array, self.get_device_alloc())
 
 
 class InOut(In, Out):
-    """Copy this array to the device before the kernel runs, and back after it."""
+    """A kernel argument that copies the host array `ary` to the device before the kernel runs, and back after it."""

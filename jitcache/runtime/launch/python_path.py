@@ -1,37 +1,43 @@
-"""A launch in plain Python. This defines the behaviour; the compiled path is a short cut for the common calls."""
+"""The Python launch path. It defines how a launch behaves, and the compiled path is a shortcut for common calls."""
 
 from __future__ import annotations
 
 import ctypes
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
+from jitcache.core.cxx_types import POINTER_SIZE
 from jitcache.core.signature import Kernel
 from jitcache.core.unsupported import NO_TEXTURE_REFERENCES
 from jitcache.errors import ArgumentError, UnsupportedError, UsageError
 from jitcache.runtime.cuda import api
+from jitcache.runtime.cuda.api import count_of
 from jitcache.runtime.cuda.kernel import Dims, dims
+from jitcache.runtime.cuda.library_streams import current_streams
 from jitcache.runtime.cuda.lifetimes import keep_forever, keep_until_done, release_finished
-from jitcache.runtime.cuda.ordering import Ordering, order
+from jitcache.runtime.cuda.module import ModuleLoader
+from jitcache.runtime.cuda.ordering import StreamOrdering, order_streams
 from jitcache.runtime.cuda.stream import Event, handle_of, is_capturing
-from jitcache.runtime.interop.libraries import current_streams
 from jitcache.runtime.interop.views import context_for
 from jitcache.runtime.launch.arguments import Arguments
-from jitcache.runtime.memory.allocation import count_of, owns_memory
-
-if TYPE_CHECKING:
-    from jitcache.runtime.launch.function import KernelFunction
-
-__all__ = ["Launch"]
+from jitcache.runtime.memory.allocation import owns_memory
 
 
 class Launch:
-    """A checked call, ready to go."""
+    """One call of a kernel. Creating it checks the call and chooses its stream, and `run` then launches it.
+
+    Args:
+        loader: The module that holds the kernel.
+        kernel: The signature that the arguments must fit.
+        check: Whether to check array arguments.
+        args: The kernel's arguments. The keywords that follow are those of a call of `Function`.
+    """
 
     def __init__(
         self,
-        function: KernelFunction,
+        loader: ModuleLoader,
         kernel: Kernel,
+        check: bool,
         args: Sequence[Any],
         *,
         block: Any = None,
@@ -56,12 +62,12 @@ class Launch:
         self._cluster = None if cluster is None else dims(cluster, "cluster")
         self._shared = 0 if shared is None else count_of(shared, "shared")
         self._cooperative = bool(cooperative)
-        self._module, self._given_stream = function._loader, stream
+        self._loader, self._given_stream = loader, stream
 
         self.context = context_for(args)
-        self.entry = function._loader._entry(self.context, kernel.name, kernel.symbol)
-        self._arguments = Arguments(kernel, args, self.entry.device, function.check)
-        self.entry.check(self._grid, self._block, self._shared, self._cluster)
+        self.loaded_kernel = loader.kernel_in(self.context, kernel.name, kernel.symbol)
+        self._arguments = Arguments(kernel, args, self.loaded_kernel.device, check)
+        self.loaded_kernel.check(self._grid, self._block, self._shared, self._cluster)
 
         self._ordering = self._choose_stream(stream)
         self.stream, self.capturing = self._ordering.stream, self._ordering.capturing
@@ -73,32 +79,34 @@ class Launch:
         if self.capturing and self._arguments.handlers:
             raise UsageError(f"{kernel.name}: In, Out and InOut cannot be captured in a graph. Pass device arrays.")
 
-    def _choose_stream(self, given: Any) -> Ordering:
+    def _choose_stream(self, given: Any) -> StreamOrdering:
         """Pick the launch's stream, and the other streams that it must be ordered with."""
-        device, views = self.entry.device, self._arguments.views
+        device, views = self.loaded_kernel.device, self._arguments.views
         others: set[tuple[int, int | None]] = set()
-        leaders, uses_default = [], False
+        # The streams that the launch could go to, best first, and whether any memory is used on the default stream.
+        candidates, uses_default = [], False
         for view in views:
             if view.stream is None:
-                uses_default = uses_default or not view.is_bare
+                uses_default = uses_default or not view.is_raw
                 continue
             others.add((view.stream, view.stream_device))
-            if view.leads and view.stream_device in (None, device):
-                leaders.append(view.stream)
+            if view.chooses_stream and view.stream_device in (None, device):
+                candidates.append(view.stream)
         if given is not None:
-            return Ordering(handle_of(given), device, others)
-        if not leaders and self._arguments.has_raw_memory and self.context.is_primary:
+            return StreamOrdering(handle_of(given), device, others)
+        if not candidates and self._arguments.has_raw_memory and self.context.is_primary:
             current = current_streams(device)
             others.update((stream, None) for stream in current)
-            leaders = list(filter(None, current))
+            candidates = list(filter(None, current))
             uses_default = uses_default or owns_memory()
         if uses_default:
             others.add((0, None))
-        if len(others) > 1 and len(leaders) > 1:
-            leaders = list(filter(is_capturing, leaders)) or leaders
-        return Ordering(leaders[0] if leaders else 0, device, others)
+        if len(others) > 1 and len(candidates) > 1:  # Prefer a capturing stream, so that the launch joins its graph.
+            candidates = list(filter(is_capturing, candidates)) or candidates
+        return StreamOrdering(candidates[0] if candidates else 0, device, others)
 
     def run(self) -> None:
+        """Launch the kernel, with the copies and the waits that its arguments need."""
         self.before()
         self.enqueue()
         self.after()
@@ -111,39 +119,40 @@ class Launch:
         return seconds
 
     def before(self) -> None:
-        """Copy host arrays in, and wait for the arrays' own streams."""
+        """Copy `In` arrays to the device, and make the launch's stream wait for the arrays' own streams."""
         arguments = self._arguments
         for index, handler in arguments.handlers.items():
-            arguments.data[index] = int(handler.get_device_alloc()).to_bytes(8, "little")
+            arguments.data[index] = int(handler.get_device_alloc()).to_bytes(POINTER_SIZE, "little")
             handler.pre_call(self._given_stream)
         if arguments.handlers and self.stream:
-            order(0, self.stream)  # A copy from pageable memory can return before it has arrived.
+            order_streams(0, self.stream)  # A copy from pageable memory can return before its data has arrived.
         self._ordering.before()
-        if not self.capturing:  # Now, since freeing device memory after the launch would wait for this kernel.
+        if not self.capturing:  # Freeing device memory after the launch instead would wait for this kernel.
             release_finished(self.context)
 
     def after(self, copy_back: bool = True) -> None:
-        """Make the arrays' own streams wait for the kernel, and copy host arrays out."""
+        """Make the arrays' own streams wait for the kernel, copy `Out` arrays back, and keep its memory alive."""
         arguments = self._arguments
         self._ordering.after()
         for view in arguments.views if self.stream else ():
             view.note_work_on(self.stream)
-        borrowed = [view.borrowed for view in arguments.views if view.borrowed is not None]
-        if not (self.capturing or borrowed or arguments.handlers):
+        keep_alive = [view.keep_alive for view in arguments.views if view.keep_alive is not None]
+        if not (self.capturing or keep_alive or arguments.handlers):
             return
         outputs = [handler for handler in arguments.handlers.values() if hasattr(handler, "post_call")]
         if self.capturing:
-            keep_forever([self._module, *borrowed])
+            keep_forever([self._loader, *keep_alive])
         elif outputs and copy_back and 0 not in self._grid:
             api.call("cuStreamSynchronize", self.stream)
             for handler in outputs:
                 handler.post_call(self._given_stream)
         else:
-            # Freeing a handler's device memory would wait for the kernel, so that is kept too.
-            borrowed += [handler.get_device_alloc() for handler in arguments.handlers.values()]
-            keep_until_done(self.context, self.stream, borrowed)
+            # Freeing a handler's device memory would wait for the kernel, so that memory is kept alive too.
+            keep_alive += [handler.get_device_alloc() for handler in arguments.handlers.values()]
+            keep_until_done(self.context, self.stream, keep_alive)
             if arguments.handlers and self.stream:
-                order(self.stream, 0)  # A handler that is used again is copied into the same memory, on that stream.
+                # If a handler is used again, its array is copied into the same memory on the default stream.
+                order_streams(self.stream, 0)
 
     def enqueue(self) -> None:
         """Hand the kernel to the driver. An empty grid has nothing to run."""
@@ -153,18 +162,18 @@ class Launch:
         pointers = (ctypes.c_char_p * len(data))(*data)
         params = ctypes.addressof(pointers) if data else 0
         if self._cluster or self._cooperative:
-            status, _ = api.attempt("cuLaunchKernelEx", self._config(), self.entry.handle, params, 0)
+            status, _ = api.attempt("cuLaunchKernelEx", self._config(), self.loaded_kernel.handle, params, 0)
         else:
             shape = (*self._grid, *self._block, self._shared)
-            status, _ = api.attempt("cuLaunchKernel", self.entry.handle, *shape, self.stream, params, 0)
+            status, _ = api.attempt("cuLaunchKernel", self.loaded_kernel.handle, *shape, self.stream, params, 0)
         if status:
-            advice = self.entry.advice(status, self._grid, self._block, self._shared, self._cluster)
-            raise api.error(status, f"launching {self.entry.name}", advice)
+            advice = self.loaded_kernel.advice(status, self._grid, self._block, self._shared, self._cluster)
+            raise api.error(status, f"launching {self.loaded_kernel.name}", advice)
 
     def enqueue_timed(self) -> Callable[[], float]:
-        """Enqueue the kernel between two events."""
+        """Enqueue the kernel between two events. Return a function that waits for it and gives its seconds."""
         if self.capturing:
-            raise UsageError(f"{self.entry.name} cannot be timed while its stream is capturing a graph")
+            raise UsageError(f"{self.loaded_kernel.name} cannot be timed while its stream is capturing a graph")
         start, end = Event(), Event()
         api.call("cuEventRecord", start.handle, self.stream)
         self.enqueue()
@@ -172,6 +181,7 @@ class Launch:
         return lambda: end.synchronize().time_since(start) / 1000
 
     def _config(self) -> Any:
+        """The `CUlaunchConfig` of a launch that has clusters or is cooperative."""
         driver = api.bindings()
         config = driver.CUlaunchConfig()
         config.gridDimX, config.gridDimY, config.gridDimZ = self._grid

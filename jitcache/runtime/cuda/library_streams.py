@@ -7,20 +7,20 @@ import sys
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-__all__ = ["StreamSource", "current_stream", "current_streams", "stream_source"]
+from jitcache.runtime.cuda.api import STREAM_LEGACY
 
-#: In the order of preference, where a launch could follow either.
+#: When a launch could go to the current stream of either library, the first is preferred.
 LIBRARIES = ("torch", "cupy")
 
 
 class StreamSource(NamedTuple):
-    """How to ask a library for its current stream. The compiled launch path calls these too."""
+    """How to ask a library for its current stream. The compiled launch path reads these fields by position."""
 
-    #: Whether the library has started CUDA, or None if it may always be asked.
+    #: Says whether the library has started CUDA. None if asking for its stream is always harmless.
     is_started: Callable[[], bool] | None
-    #: From a device's number to the stream's handle, or to an object that has the handle as `ptr`.
+    #: Takes a device's ordinal. Returns the stream's handle, or an object that has the handle as `ptr`.
     get: Callable[[int], Any]
-    #: A capsule through which C can ask the same more quickly, or None.
+    #: A capsule with a C function that does the work of `get` more quickly, or None.
     native: object
 
 
@@ -39,7 +39,7 @@ def _cupy(cupy: Any) -> StreamSource:
 
 
 def stream_source(library: str) -> StreamSource | None:
-    """How to ask one of `LIBRARIES`, or None if it has not been imported."""
+    """Find out how to ask one of `LIBRARIES` for its stream. Return None if it has not been imported."""
     if library not in _sources and (module := sys.modules.get(library)):
         with contextlib.suppress(AttributeError):  # Another thread may still be importing it.
             _sources[library] = _torch(module) if library == "torch" else _cupy(module)
@@ -51,7 +51,7 @@ def current_stream(library: str, device: int) -> int:
     source = _sources.get(library) or stream_source(library)
     stream = source.get(device) if source else 0
     handle = stream if isinstance(stream, int) else int(stream.ptr)
-    return 0 if handle == 1 else handle  # 1 is the default stream's explicit name.
+    return 0 if handle == STREAM_LEGACY else handle
 
 
 def current_streams(device: int) -> list[int]:

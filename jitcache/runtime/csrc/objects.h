@@ -1,0 +1,76 @@
+/* Reading Python objects: the Reader of each type, integers and attributes. */
+#pragma once
+
+#include "types.h"
+
+static Reader readers[MAX_TYPES];
+static int reader_count;
+static Reader ctypes_reader; /* One for all ctypes structures, since a program can define any number of them. */
+
+/* Asks Python how to read a new type, and remembers the answer. Returns NULL if only Python can read it. */
+static const Reader *add_reader(PyTypeObject *type)
+{
+    if (ctypes_reader.type && PyType_IsSubtype(type, ctypes_reader.type))
+        return &ctypes_reader;
+    Reader reader = {.type = type};
+    PyObject *answer = PyObject_CallOneArg(classify, (PyObject *)type);
+    int known = answer && answer != Py_None && PyArg_ParseTuple(answer, "iO", &reader.kind, &reader.detail);
+    if (known && reader.kind == READ_BYTES && PyType_Check(reader.detail)) {
+        ctypes_reader = (Reader){.type = (PyTypeObject *)Py_NewRef(reader.detail), .kind = READ_BYTES};
+        Py_DECREF(answer);
+        return &ctypes_reader;
+    }
+    if (known && reader.kind == READ_TENSOR) {
+        PyObject *capsule;
+        if (PyArg_ParseTuple(reader.detail, "OnnK", &capsule, &reader.object_index, &reader.keys_index,
+                             &reader.negation))
+            reader.exchange = PyCapsule_GetPointer(capsule, "dlpack_exchange_api");
+        known = reader.exchange && reader.exchange->major == 1 && reader.exchange->describe;
+    } else if (known && PyLong_Check(reader.detail)) {
+        reader.size = PyLong_AsSize_t(reader.detail);
+    }
+    known = known && reader_count < MAX_TYPES;
+    if (known) {
+        Py_INCREF(type);
+        Py_INCREF(reader.detail);
+        readers[reader_count++] = reader;
+    }
+    const Reader *result = known ? &readers[reader_count - 1] : NULL;
+    Py_XDECREF(answer);
+    return result;
+}
+
+static inline const Reader *reader_for(PyObject *value)
+{
+    for (int i = 0; i < reader_count; i++)
+        if (readers[i].type == Py_TYPE(value))
+            return &readers[i];
+    return add_reader(Py_TYPE(value));
+}
+
+/* Reads an int from 0 to 2**63 - 1. Subclasses of int are left to Python. */
+static int unsigned_of(PyObject *value, uint64_t *out)
+{
+    if (!PyLong_CheckExact(value))
+        return 0;
+    int overflow;
+    long long number = PyLong_AsLongLongAndOverflow(value, &overflow);
+    *out = (uint64_t)number;
+    return !overflow && number >= 0;
+}
+
+/* Like unsigned_of, but steals the reference to `value`, which may be NULL. */
+static int take_unsigned(PyObject *value, uint64_t *out)
+{
+    int ok = value && unsigned_of(value, out);
+    Py_XDECREF(value);
+    return ok;
+}
+
+static int attribute_is(PyObject *object, PyObject *name, PyObject *expected)
+{
+    PyObject *value = PyObject_GetAttr(object, name);
+    int same = value == expected;
+    Py_XDECREF(value);
+    return same;
+}

@@ -1,0 +1,162 @@
+/* The constants, structs and global state of the compiled launch path. */
+#pragma once
+
+#include <Python.h>
+#include <stdint.h>
+
+/* A kernel with more parameters or more bytes of them than this is launched by Python. */
+enum { MAX_PARAMS = 128, MAX_BYTES = 4096 };
+/* How many contexts each function remembers, and how many Python types and NumPy dtypes the module remembers. */
+enum { MAX_CONTEXTS = 8, MAX_TYPES = 256, MAX_DTYPES = 256 };
+/* DLPack's device type for CUDA, bounds on its type codes and element sizes, and the mark of a type with no bit. */
+enum { DL_CUDA = 2, DL_CODES = 32, DL_SIZES = 32, NO_ELEMENT = 255 };
+
+/* Values from cuda.h. They are exported, so that a test can compare them with cuda.bindings. */
+enum {
+    CUDA_SUCCESS = 0,
+    CU_STREAM_LEGACY = 1,
+    CU_POINTER_ATTRIBUTE_DEVICE_POINTER = 3,
+    CU_LAUNCH_ATTRIBUTE_COOPERATIVE = 2,
+    CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION = 4,
+};
+#define CUDA_CONSTANTS(X) X(CUDA_SUCCESS) X(CU_STREAM_LEGACY) X(CU_POINTER_ATTRIBUTE_DEVICE_POINTER) \
+    X(CU_LAUNCH_ATTRIBUTE_COOPERATIVE) X(CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION)
+
+/* The values of `Conversion` in rules.py. */
+#define CONVERSIONS(X) X(CONVERT_INTEGER) X(CONVERT_BOOL) X(CONVERT_FLOAT) X(CONVERT_BFLOAT16) X(CONVERT_POINTER) \
+    X(CONVERT_STRUCT) X(CONVERT_UNKNOWN)
+
+/* The ways to read a Python value, each with the meaning of its Reader's `detail`. */
+#define READERS(X) \
+    X(READ_SIGNED)       /* A NumPy integer. Its size. */ \
+    X(READ_UNSIGNED)     /* A NumPy unsigned integer. Its size. */ \
+    X(READ_FLOAT)        /* A NumPy float32 or float64. Its size. */ \
+    X(READ_BYTES)        /* Bytes, or a ctypes structure. None, or the class ctypes.Structure. */ \
+    X(READ_NUMPY_STRUCT) /* NumPy data that is passed by value. Whether the type is ndarray. */ \
+    X(READ_TENSOR)       /* A torch tensor. Its DLPack exchange capsule, and where its negation flag is. */ \
+    X(READ_CUPY)         /* A CuPy array. None. */ \
+    X(READ_GPUARRAY)     /* A GPUArray. Whether it is jitcache's, and not PyCUDA's. */ \
+    X(READ_ALLOCATION)   /* Untyped device memory. None. */ \
+    X(READ_STREAM)       /* A stream. The name of the attribute that holds its handle. */
+
+/* The keywords, attributes and modules that are looked up. Each `x` is interned once, as `name_x`. */
+#define NAMES(X) X(block) X(grid) X(stream) X(shared) X(shared_size) X(time_kernel) X(cluster) X(cooperative) \
+    X(data) X(ptr) X(device_id) X(dtype) X(_c_contiguous) X(gpudata) X(flags) X(forc) X(hasobject) X(isnative) \
+    X(names) X(is_neg) X(_call) X(_prepared_call) X(_prepared_async_call) X(stream_state) X(untracked) X(torch) \
+    X(cupy) X(pycuda)
+
+#define ENUMERATE(name) name,
+#define DECLARE(name) static PyObject *name_##name;
+enum { CONVERSIONS(ENUMERATE) };
+enum { READERS(ENUMERATE) };
+NAMES(DECLARE)
+
+/* What one parameter accepts: a `ParamRule` of rules.py, which documents the fields, as compiled_path.py packs it.
+ * A kernel's plan is a bytes object that holds an array of these. */
+typedef struct {
+    uint64_t elements; /* One bit for each element type that fits. */
+    int64_t minimum, maximum;
+    uint32_t size;
+    uint8_t conversion, alignment, takes_array, may_hold_address;
+    uint8_t check; /* Whether arrays are checked. */
+} ParamRule;
+
+/* As in dlpack.h, with the nested structs flattened. */
+typedef struct {
+    void *data;
+    int32_t device_type, device_id, ndim;
+    uint8_t code, bits;
+    uint16_t lanes;
+    int64_t *shape, *strides;
+    uint64_t byte_offset;
+} DLTensor;
+
+/* DLPackExchangeAPI, the table of functions in the capsule __dlpack_c_exchange_api__. They return 0 on success. */
+typedef struct {
+    uint32_t major, minor;
+    void *older, *allocate, *export_managed, *import_managed;
+    int (*describe)(void *object, DLTensor *out);
+    int (*current_stream)(int32_t device_type, int32_t device_id, void **out);
+} ExchangeApi;
+
+/* How to read the values of one Python type. */
+typedef struct {
+    PyTypeObject *type;
+    int kind; /* One of READERS. */
+    PyObject *detail;
+    size_t size; /* Of a NumPy number. */
+    /* The rest is for torch. `_find_negation_bit` in compiled_path.py explains the last three. */
+    const ExchangeApi *exchange;
+    Py_ssize_t object_index, keys_index;
+    unsigned long long negation;
+} Reader;
+
+/* How to ask torch or CuPy for its current stream. The first launch that finds the library imported fills this in. */
+typedef struct {
+    PyObject *source; /* A StreamSource of library_streams.py. */
+    int started;      /* Whether the library is known to have started CUDA. */
+    /* The contents of the source's capsule, for torch and for CuPy. Either may be NULL. */
+    const ExchangeApi *exchange;
+    intptr_t (*stream_of_device)(int);
+} Library;
+
+/* A kernel's CUfunction in one context, which is known by its id. */
+typedef struct {
+    unsigned long long context;
+    void *function;
+    int device, is_primary;
+} Binding;
+
+/* The Python object, which is the base of jitcache.Function. */
+typedef struct {
+    PyObject_HEAD
+    vectorcallfunc vectorcall;
+    PyObject *plans[2]; /* For plain calls, and for prepared ones. NULL sends those calls to Python. */
+    Binding bindings[MAX_CONTEXTS];
+    unsigned bound; /* How many bindings were ever made. When the array is full, the oldest is replaced. */
+} Launcher;
+
+/* One launch, while it is being put together. */
+typedef struct {
+    unsigned grid[3], block[3], shared, cluster[3];
+    int cooperative, device;
+    void *stream;
+    int stream_known;  /* Whether `stream` has been set. */
+    int stream_given;  /* Whether the caller passed a stream. */
+    int stream_chosen; /* Whether `stream` is the current stream of torch or CuPy. */
+    int has_raw_memory;
+    const Reader *last_asked; /* The type of array whose library's stream was read last, to avoid asking again. */
+} Call;
+
+/* CUlaunchAttribute. */
+typedef struct {
+    int id, padding;
+    unsigned value[16];
+} LaunchAttribute;
+
+/* CUlaunchConfig. */
+typedef struct {
+    unsigned grid[3], block[3], shared;
+    void *stream;
+    LaunchAttribute *attributes;
+    unsigned count;
+} LaunchConfig;
+
+/* The driver's functions. Each returns a CUresult. */
+static struct {
+    int (*current_context)(void **);
+    int (*context_id)(void *, unsigned long long *);
+    int (*launch)(void *, unsigned, unsigned, unsigned, unsigned, unsigned, unsigned, unsigned, void *, void **,
+                  void **);
+    int (*launch_ex)(const LaunchConfig *, void *, void **, void **);
+    int (*is_capturing)(void *, int *);
+    int (*pointer_attribute)(void *, int, uint64_t);
+} driver;
+
+/* What enable() was given. _fast.pyi describes it. */
+static int enabled;
+static PyObject *classify, *element_bit_of, *stream_source, *allocations, *jitcache_error;
+static uint8_t dlpack_bits[DL_CODES][DL_SIZES]; /* The bit of an element type, by DLPack's code and size in bytes. */
+
+static PyObject *modules;    /* sys.modules */
+static PyObject *dtype_bits; /* A dict of the answers of element_bit_of. */

@@ -1,0 +1,51 @@
+"""Shapes, strides and memory order. Strides are in bytes."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import Any, Literal
+
+import numpy as np
+
+from jitcache.errors import ArgumentError, UsageError
+from jitcache.runtime.cuda.api import count_of
+
+
+def order_of(array: Any) -> Literal["C", "F"]:
+    """The order for a copy of a NumPy array or a GPUArray: "F" if it is contiguous in Fortran order only, else "C"."""
+    return "F" if array.flags.f_contiguous and not array.flags.c_contiguous else "C"
+
+
+def check_order(order: str) -> None:
+    """Raise `UsageError` unless `order` is "C" or "F"."""
+    if order not in ("C", "F"):
+        raise UsageError(f"order must be 'C' or 'F', but it is {order!r}")
+
+
+def is_c_contiguous(shape: Sequence[int], strides: Sequence[int], itemsize: int) -> bool:
+    """Whether the elements lie in C order with no gaps. The stride of an axis of length 1 does not matter."""
+    if 0 in shape:
+        return True
+    expected = itemsize
+    for size, stride in zip(reversed(shape), reversed(strides), strict=True):
+        if size != 1 and stride != expected:
+            return False
+        expected *= size
+    return True
+
+
+def is_f_contiguous(shape: Sequence[int], strides: Sequence[int], itemsize: int) -> bool:
+    """Whether the elements lie in Fortran order with no gaps."""
+    return is_c_contiguous(shape[::-1], strides[::-1], itemsize)
+
+
+def new_layout(shape: Any, dtype: Any, order: str) -> tuple[tuple[int, ...], np.dtype[Any], tuple[int, ...]]:
+    """Check a user's description of a new array, and return its shape, its dtype and its contiguous strides."""
+    sizes = tuple(count_of(size, "a dimension") for size in (shape if np.iterable(shape) else (shape,)))
+    dtype = np.dtype(dtype)
+    if dtype.hasobject:
+        raise ArgumentError("Python objects cannot be stored in CUDA's memory; choose a numeric dtype")
+    check_order(order)
+    inner = [sizes[axis + 1 :] if order == "C" else sizes[:axis] for axis in range(len(sizes))]
+    return sizes, dtype, tuple(dtype.itemsize * math.prod(max(size, 1) for size in part) for part in inner)

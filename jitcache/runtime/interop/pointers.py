@@ -1,0 +1,102 @@
+"""Raw addresses: reading them from Python values, and asking the driver what memory they point to."""
+
+from __future__ import annotations
+
+import ctypes
+import functools
+from typing import Any, NoReturn
+
+import numpy as np
+
+from jitcache.errors import UnsupportedError
+from jitcache.runtime.cuda import api
+from jitcache.runtime.cuda.attributes import device_count
+from jitcache.runtime.cuda.device import current_context
+from jitcache.runtime.cuda.status import Status
+from jitcache.runtime.interop.errors import ArgumentMismatch
+
+# Values of `CUmemorytype`.
+_MEMORYTYPE_HOST, _MEMORYTYPE_DEVICE = 1, 2
+
+_device_count = functools.cache(device_count)
+
+
+class PointerHolderBase:
+    """A base for objects that stand for device memory. A subclass defines `get_pointer`.
+
+    Kernels and copies then take its instances as untyped memory, and `int()` gives their address.
+    """
+
+    def get_pointer(self) -> int:
+        """Return the device address. Raises `NotImplementedError` unless a subclass defines it."""
+        raise NotImplementedError(f"{type(self).__name__} must define get_pointer()")
+
+    def __index__(self) -> int:
+        return int(self.get_pointer())
+
+    def __int__(self) -> int:
+        return self.__index__()
+
+    def as_buffer(self, size: int, offset: int = 0) -> NoReturn:
+        """Raise `UnsupportedError` for any `size` and `offset`, since the host cannot read device memory."""
+        raise UnsupportedError(
+            "as_buffer is not provided, since the host cannot read device memory. Use from_device() for a copy, "
+            "managed_empty() for memory that both can read, or int(allocation) for the address."
+        )
+
+
+def address_in(value: Any) -> int | None:
+    """The address in a raw pointer: None, an int, a 64-bit NumPy integer, a `c_void_p` or a `CUdeviceptr`.
+
+    Returns None for any other value, and raises `ArgumentMismatch` for an int that does not fit in 64 bits.
+    """
+    if value is None:
+        return 0
+    if isinstance(value, np.ndarray) and value.shape == () and value.dtype in (np.intp, np.uintp):
+        current_context()
+        if device_pointer(value.ctypes.data) is not None:  # In pinned or managed memory, it counts as an array.
+            return None
+        value = value[()]
+    if isinstance(value, np.integer):
+        return int(value) % (1 << 64) if value.dtype.kind in "iu" and value.itemsize == 8 else None
+    if isinstance(value, int) and not isinstance(value, bool):
+        if not 0 <= value < 1 << 64:
+            raise ArgumentMismatch("an address from 0 to 2**64 - 1")
+        return value
+    if isinstance(value, ctypes.c_void_p):
+        return value.value or 0
+    return int(value) if type(value).__name__ == "CUdeviceptr" else None
+
+
+@functools.cache
+def _attribute_list(name: str) -> list[Any]:
+    return [getattr(api.bindings().CUpointer_attribute, f"CU_POINTER_ATTRIBUTE_{name}")]
+
+
+def _pointer_attribute(name: str, address: int) -> int:
+    """Read an attribute of any address, or return 0 if it has none.
+
+    This uses `cuPointerGetAttributes`, because `cuPointerGetAttribute` fails for ordinary host memory.
+    """
+    status, values = api.attempt("cuPointerGetAttributes", 1, _attribute_list(name), address)
+    # INVALID_CONTEXT is the answer for memory of a context that the current one cannot see.
+    if status and status not in (Status.INVALID_VALUE, Status.INVALID_CONTEXT):
+        raise api.error(status, "cuPointerGetAttributes")
+    return 0 if status else int(values[0])
+
+
+def device_pointer(address: int) -> int | None:
+    """The address at which kernels of the current context see this memory, or None if they cannot reach it."""
+    return _pointer_attribute("DEVICE_POINTER", address) or None
+
+
+def is_pinned(address: int) -> bool:
+    """Whether this is host memory that the device reads and writes in place."""
+    return _pointer_attribute("MEMORY_TYPE", address) == _MEMORYTYPE_HOST
+
+
+def pointer_device(address: int) -> int | None:
+    """The ordinal of the GPU that holds this memory. None for host or managed memory, or if there is only one GPU."""
+    if _device_count() == 1 or _pointer_attribute("MEMORY_TYPE", address) != _MEMORYTYPE_DEVICE:
+        return None
+    return None if _pointer_attribute("IS_MANAGED", address) else _pointer_attribute("DEVICE_ORDINAL", address)

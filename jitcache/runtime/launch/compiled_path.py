@@ -1,0 +1,169 @@
+"""The Python half of the compiled launch path. It gives `_fast` the driver's functions, plans and readers of types."""
+
+from __future__ import annotations
+
+import ctypes
+import functools
+import struct
+import sys
+from typing import Any
+
+import numpy as np
+
+from jitcache.core.config import settings
+from jitcache.core.fork import after_fork
+from jitcache.core.signature import Param
+from jitcache.errors import Error
+from jitcache.runtime import _fast
+from jitcache.runtime.cuda import api
+from jitcache.runtime.cuda.library_streams import stream_source
+from jitcache.runtime.interop import dlpack
+from jitcache.runtime.interop.elements import element_name
+from jitcache.runtime.interop.views import array_kind
+from jitcache.runtime.launch.rules import Conversion, ParamRule, rules_for
+from jitcache.runtime.memory.allocation import allocations
+
+# In the order in which `_fast.enable` takes them.
+_DRIVER_FUNCTIONS = (
+    b"cuCtxGetId",
+    b"cuLaunchKernel",
+    b"cuStreamIsCapturing",
+    b"cuPointerGetAttribute",
+    b"cuLaunchKernelEx",
+    b"cuCtxGetCurrent",
+)
+# Values of `CUdriverProcAddress_flags`.
+_PROC_ADDRESS_DEFAULT, _PROC_ADDRESS_PER_THREAD_DEFAULT_STREAM = 0, 2
+
+# C sees a set of element types as a 64-bit mask. Each known type has a bit, and all others share the last one.
+_ELEMENT_BITS = {name: bit for bit, name in enumerate(dlpack.TYPES)}
+_OTHER_ELEMENT_BIT = 63
+_ALL_ELEMENTS = 2**64 - 1
+_INT64_MAX = 2**63 - 1
+# The layout of the struct `ParamRule` in csrc/types.h.
+_PACKED_RULE = struct.Struct("=QqqIBBBBB7x")
+_CONVERSIONS: dict[Conversion, int] = {
+    "integer": _fast.CONVERT_INTEGER,
+    "bool": _fast.CONVERT_BOOL,
+    "float": _fast.CONVERT_FLOAT,
+    "bfloat16": _fast.CONVERT_BFLOAT16,
+    "pointer": _fast.CONVERT_POINTER,
+    "struct": _fast.CONVERT_STRUCT,
+    "unknown": _fast.CONVERT_UNKNOWN,
+}
+
+_NUMPY_NUMBERS = {
+    **{np.dtype(char).type: _fast.READ_SIGNED for char in "bhilq"},
+    **{np.dtype(char).type: _fast.READ_UNSIGNED for char in "BHILQ"},
+    **{np.dtype(char).type: _fast.READ_FLOAT for char in "fd"},
+}
+# For each library, the attribute of its streams that holds the handle.
+_STREAM_FIELDS = {"jitcache": "handle", "pycuda": "handle", "torch": "cuda_stream", "cupy": "ptr"}
+# The largest size of torch's `TensorImpl`, in 8-byte words.
+_TENSOR_WORDS = 26
+
+
+@functools.lru_cache(maxsize=1024)
+def plan_for(params: tuple[Param, ...], check: bool) -> bytes | None:
+    """Make a kernel's plan, which is its rules packed as an array of C structs. None if only Python can launch it."""
+    _enable()
+    rules = rules_for(params)
+    if len(rules) > _fast.MAX_PARAMS or sum(rule.size for rule in rules) > _fast.MAX_BYTES:
+        return None
+    if any(rule.size > 8 and rule.conversion not in ("struct", "unknown") for rule in rules):  # Such as `__int128`.
+        return None
+    return b"".join(_pack(rule, check) for rule in rules)
+
+
+def _pack(rule: ParamRule, check: bool) -> bytes:
+    elements = _ALL_ELEMENTS
+    if rule.elements:
+        elements = sum(1 << _ELEMENT_BITS[name] for name in rule.elements.accepted if name in _ELEMENT_BITS)
+    maximum = min(rule.maximum, _INT64_MAX)  # C leaves larger ints to Python.
+    alignment = rule.alignment if check else 1
+    flags = (rule.takes_array, rule.may_hold_address, check)
+    return _PACKED_RULE.pack(
+        elements, rule.minimum, maximum, rule.size, _CONVERSIONS[rule.conversion], alignment, *flags
+    )
+
+
+@functools.cache
+def _enable() -> None:
+    """Set up the extension, once. If the driver lacks a function that it needs, it stays disabled."""
+    # Take the same variants of the functions as cuda.bindings does, so that both paths use the same default stream.
+    per_thread = settings().environ.get("CUDA_PYTHON_CUDA_PER_THREAD_DEFAULT_STREAM", "0") not in ("", "0")
+    flags = _PROC_ADDRESS_PER_THREAD_DEFAULT_STREAM if per_thread else _PROC_ADDRESS_DEFAULT
+    functions = tuple(
+        int(api.call("cuGetProcAddress", name, api.OLDEST_DRIVER, flags)[0]) for name in _DRIVER_FUNCTIONS
+    )
+    # DLPack does not say whether a complex tensor is lazily conjugated, so those go to Python.
+    tensor_bits = {dlpack.TYPES[name]: bit for name, bit in _ELEMENT_BITS.items() if "complex" not in name}
+    if all(functions):
+        _fast.enable(functions, _reader_for, _element_bit, tensor_bits, stream_source, allocations, Error)
+        after_fork(_fast.disable)
+
+
+def _element_bit(dtype: Any) -> int:
+    return _ELEMENT_BITS.get(element_name(dtype), _OTHER_ELEMENT_BIT)
+
+
+@functools.cache
+def _find_negation_bit() -> tuple[int, int, int]:
+    """Find where in memory torch records that a tensor is lazily negated.
+
+    DLPack does not report negation, and calling `is_neg()` adds 5% to a launch for each tensor. So the flag is located
+    once, by searching the memory of a plain and a negated tensor for the values that torch reports for them.
+
+    Returns:
+        The index of the word in the Python object that points to the C++ `TensorImpl`, the index of the word in that
+            which holds the dispatch keys, and the mask of the negation bit. If they cannot be found, all are zero, and
+            the compiled path calls `is_neg()`.
+    """
+    torch = sys.modules["torch"]
+    try:
+        plain = torch.empty(1, device="cpu")
+        tensors = (plain, torch._neg_view(plain))
+        keys = [torch._C._dispatch_keys(tensor).raw_repr() for tensor in tensors]
+        objects = [tensor._cdata for tensor in tensors]
+    except (AttributeError, RuntimeError, TypeError):  # These are torch's internals, which may change.
+        return 0, 0, 0
+
+    def find(values: list[int], addresses: list[int], words: int) -> int | None:
+        read = ctypes.c_uint64.from_address
+        return next((i for i in range(words) if [read(a + 8 * i).value for a in addresses] == values), None)
+
+    pointer = find(objects, list(map(id, tensors)), type(plain).__basicsize__ // 8)
+    flags, bit = find(keys, objects, _TENSOR_WORDS), keys[1] & ~keys[0]
+    return (0, 0, 0) if pointer is None or flags is None or bit.bit_count() != 1 else (pointer, flags, bit)
+
+
+@functools.lru_cache(maxsize=256)
+def _reader_for(cls: Any) -> tuple[int, object] | None:
+    """Tell the compiled path how to read values of exactly this class, or return None to leave them to Python.
+
+    The answer is a `READ_*` constant and its detail, both described in csrc/types.h. Users' subclasses of arrays are
+    left to Python.
+    """
+    if cls in _NUMPY_NUMBERS:
+        return _NUMPY_NUMBERS[cls], np.dtype(cls).itemsize
+    if cls in (np.ndarray, np.void, np.complex64, np.complex128):
+        return _fast.READ_NUMPY_STRUCT, cls is np.ndarray
+    if cls is bytes:
+        return _fast.READ_BYTES, None
+    if issubclass(cls, ctypes.Structure):
+        return _fast.READ_BYTES, ctypes.Structure
+    library, name, group = cls.__module__.partition(".")[0], cls.__name__, array_kind(cls)
+    if library == group == "torch" and name in ("Tensor", "Parameter"):
+        exchange = getattr(cls, "__dlpack_c_exchange_api__", None)
+        return (
+            (_fast.READ_TENSOR, (exchange, *_find_negation_bit())) if type(exchange).__name__ == "PyCapsule" else None
+        )
+    if library == group == "cupy":
+        return _fast.READ_CUPY, None
+    if library in ("jitcache", "pycuda") and group == "gpuarray":
+        return _fast.READ_GPUARRAY, library == "jitcache"
+    if library in ("jitcache", "pycuda") and name in ("DeviceAllocation", "PooledDeviceAllocation"):
+        return _fast.READ_ALLOCATION, None
+    if library in _STREAM_FIELDS and name in ("Stream", "ExternalStream"):
+        return _fast.READ_STREAM, sys.intern(_STREAM_FIELDS[library])
+    return None
