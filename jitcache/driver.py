@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import sys
 from types import ModuleType
+from typing import TYPE_CHECKING, Any
 
 from jitcache.core import config
 from jitcache.core.unsupported import NO_TEXTURE_REFERENCES, left_out
 from jitcache.errors import CompileError, Error, LaunchError, LogicError
 from jitcache.errors import MemoryError as MemoryError
 from jitcache.errors import RuntimeError as RuntimeError
-from jitcache.modules.module import Function, Module, module_from_buffer, module_from_file
 from jitcache.runtime.cuda import enums
 from jitcache.runtime.cuda.api import get_version, init
 from jitcache.runtime.cuda.context import driver_version as get_driver_version
@@ -32,6 +32,9 @@ from jitcache.runtime.memory.allocation import (
 from jitcache.runtime.memory.copies import *  # noqa: F403
 from jitcache.runtime.memory.host import *  # noqa: F403
 from jitcache.runtime.memory.transfer import ArgumentHandler, In, InOut, Out
+
+if TYPE_CHECKING:
+    from jitcache.modules.module import Function, Module, module_from_buffer, module_from_file
 
 # `MemoryError` and `RuntimeError` are public too. They are left out so that `import *` does not hide the builtins.
 __all__ = [
@@ -86,7 +89,7 @@ class _Driver(ModuleType):
 
 sys.modules[__name__].__class__ = _Driver
 
-__getattr__ = left_out(
+_left_out = left_out(
     __name__,
     {
         "Array ArrayDescriptor ArrayDescriptor3D SurfaceReference TRSF_NORMALIZED_COORDINATES TRSF_READ_AS_INTEGER "
@@ -99,3 +102,19 @@ __getattr__ = left_out(
         "Linker": "Use jitcache.link() or jitcache.DynamicModule.",
     },
 )
+
+# These are imported on first use, so that a program that only manages memory does not load the toolchain or the cache.
+_FROM_MODULES = ("Function", "Module", "module_from_buffer", "module_from_file")
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _FROM_MODULES:
+        return _left_out(name)
+    from jitcache.modules import module
+
+    value = globals()[name] = getattr(module, name)
+    return value
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *_FROM_MODULES})

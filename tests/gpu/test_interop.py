@@ -42,20 +42,6 @@ def module():
     return jitcache.SourceModule(SOURCE)
 
 
-@pytest.fixture(params=["python", "compiled"])
-def kernel(request):
-    """Look up a kernel whose calls take one launch path: a function's first call goes through Python."""
-
-    def find(name):
-        function = module().get_function(name)
-        if request.param == "python":
-            return function._call
-        function(None, None, 0, block=1, grid=0)
-        return function
-
-    return find
-
-
 @pytest.fixture
 def jnp():
     os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")

@@ -34,18 +34,6 @@ def module():
     return jitcache.SourceModule(SOURCE)
 
 
-@pytest.fixture(params=["python", "compiled"])
-def kernel(request):
-    """Look up a kernel whose calls take one launch path: a function's first call goes through Python."""
-
-    def find(name):
-        function = module().get_function(name)
-        function(*{"copy": [None] * 2, "copy_job": [bytes(16)], "slow_add": [None, None, 0]}[name], block=1, grid=0)
-        return function._call if request.param == "python" else function
-
-    return find
-
-
 def test_addresses_and_bytes_follow_torch(torch, kernel):
     copy, copy_job, slow_add = map(kernel, ("copy", "copy_job", "slow_add"))
     (x, y, z), graph = torch.zeros(3, 4, device="cuda"), torch.cuda.CUDAGraph()

@@ -61,8 +61,9 @@ def configure(**settings):
 
     `capability` (9, 0); `driver` 13000; `init`, a CUresult for cuInit; `refuse`, a CUresult for loading an image,
     always or only the first `refuse_times` times; `fault`, a CUresult that every call gives after a launch;
-    `busy`, 1 for events that never complete; and for kernels not yet looked up, `registers` 32, `static_shared` 0,
-    `required_cluster` 0 and `launch_bounds`.
+    `busy`, 1 for events that never complete; `microseconds` 250, how long a kernel takes, or such times for the next
+    launches with commas between, of which the last repeats; and for kernels not yet looked up, `registers` 32,
+    `static_shared` 0, `required_cluster` 0 and `launch_bounds`.
     """
     os.environ.update(_variables(**settings))
 
@@ -134,8 +135,14 @@ def _child(where, fixtures, library_path, variables, report):
         frames = [
             frame for frame, _ in traceback.walk_tb(problem.__traceback__) if frame.f_code.co_filename == where[0]
         ]
-        values = (
-            "".join(f"\n  {name} = {value!r:.300}" for name, value in frames[-1].f_locals.items()) if frames else ""
-        )
+        variables = frames[-1].f_locals if frames else {}
+        values = "".join(f"\n  {name} = {_show(value):.300}" for name, value in variables.items())
         Path(report).write_text(traceback.format_exc() + values)
         os._exit(1)
+
+
+def _show(value):
+    try:
+        return repr(value)
+    except Exception as problem:  # As for a GPUArray whose memory has been freed.
+        return f"<{type(value).__name__}, whose repr raised {problem!r}>"

@@ -23,10 +23,14 @@ enum {
     NO_BINARY = 209,
     INVALID_HANDLE = 400,
     NOT_FOUND = 500,
+    NOT_READY = 600,
     OUT_OF_RESOURCES = 701,
-    CONTEXT_IS_DESTROYED = 709
+    CONTEXT_IS_DESTROYED = 709,
+    COOPERATIVE_LAUNCH_TOO_LARGE = 720,
+    INVALID_CLUSTER_SIZE = 912,
+    UNKNOWN = 999
 };
-enum { DEVICES = 2, CAPTURING = 0xCA000, MAX_PARAMS = 256, MAX_RANGES = 4096 };
+enum { DEVICES = 2, MULTIPROCESSORS = 4, CAPTURING = 0xCA000, MAX_PARAMS = 256, MAX_RANGES = 4096 };
 
 typedef struct {
     unsigned long long id;
@@ -56,6 +60,7 @@ typedef struct {
 static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
 static pid_t started;
 static int sticky, refusals;
+static uintptr_t clock_microseconds; /* The device's clock, which only kernels advance. */
 static unsigned long long counter = 0x1000;
 static Context primaries[DEVICES];
 static Range ranges[MAX_RANGES];
@@ -439,7 +444,7 @@ FILL(8)
 FILL(16)
 FILL(32)
 
-/* Streams and events. An event remembers its stream and its context. Any two events are a quarter of a millisecond apart. */
+/* Streams and events. An event holds its stream, its context, and the clock when it was recorded. */
 
 int cuStreamCreate(void **out, unsigned flags)
 {
@@ -479,7 +484,7 @@ int cuStreamIsCapturing(void *stream, int *out)
 int cuEventCreate(void ***out, unsigned flags)
 {
     IN_CONTEXT;
-    *out = calloc(2, sizeof(void *));
+    *out = calloc(3, sizeof(void *));
     (*out)[1] = current();
     return OK;
 }
@@ -493,23 +498,24 @@ int cuEventRecord(void **event, void *stream)
     IN_CONTEXT;
     if (event[1] != current()) return INVALID_HANDLE;
     *event = stream;
+    event[2] = (void *)clock_microseconds;
     return OK;
 }
 int cuEventQuery(void **event)
 {
     IN_CONTEXT;
     record("query", "\"relaxed\": %d", capture_mode == 2);
-    return setting("STANDIN_BUSY", 0) ? 600 : OK;
+    return setting("STANDIN_BUSY", 0) ? NOT_READY : OK;
 }
 int cuEventSynchronize(void **event)
 {
     IN_CONTEXT;
     return OK;
 }
-int cuEventElapsedTime(float *out, void *start, void *end)
+int cuEventElapsedTime(float *out, intptr_t *start, intptr_t *end)
 {
     IN_CONTEXT;
-    *out = 0.25f;
+    *out = (end[2] - start[2]) / 1000.0f;
     return OK;
 }
 int cuStreamWaitEvent(void *stream, void **event, unsigned flags)
@@ -683,20 +689,47 @@ int cuFuncGetParamInfo(Function *function, size_t index, size_t *offset, size_t 
     *size = function->sizes[index];
     return OK;
 }
+/* A multiprocessor holds 32 blocks, 2048 threads, 65536 registers and 233472 bytes of shared memory. */
+static int resident_blocks(const Function *function, int threads, size_t dynamic_shared)
+{
+    int whole_warps = (threads + 31) / 32 * 32, shared = function->attributes[1] + dynamic_shared;
+    int limits[] = {2048 / whole_warps, 65536 / (function->attributes[4] * whole_warps), shared ? 233472 / shared : 32};
+    int blocks = dynamic_shared > (size_t)function->attributes[8] ? 0 : 32; /* More needs the opt-in. */
+    for (int i = 0; i < 3; i++)
+        if (limits[i] < blocks) blocks = limits[i];
+    return blocks;
+}
 int cuOccupancyMaxActiveBlocksPerMultiprocessor(int *out, Function *function, int threads, size_t shared)
 {
-    *out = 2048 / threads;
+    *out = resident_blocks(function, threads, shared);
     return OK;
 }
+/* The largest block among those that keep the most threads resident. */
 int cuOccupancyMaxPotentialBlockSize(int *grid, int *block, Function *function, void *callback, size_t shared,
                                      int limit)
 {
-    *block = limit ? limit : function->attributes[0];
-    *grid = 4 * 2048 / *block;
+    int most = limit && limit < function->attributes[0] ? limit : function->attributes[0], best = 0;
+    *grid = *block = 0;
+    for (int threads = most; threads > 0; threads = (threads - 1) / 32 * 32) {
+        int blocks = resident_blocks(function, threads, shared);
+        if (blocks * threads > best) {
+            best = blocks * threads;
+            *block = threads;
+            *grid = MULTIPROCESSORS * blocks;
+        }
+    }
     return OK;
 }
 
 /* Launching */
+
+/* Each launch takes the first of the times in STANDIN_MICROSECONDS, and removes it unless it is the last. */
+static void run_clock(void)
+{
+    const char *times = getenv("STANDIN_MICROSECONDS");
+    __sync_add_and_fetch(&clock_microseconds, times ? atoi(times) : 250);
+    if (times && strchr(times, ',')) setenv("STANDIN_MICROSECONDS", strchr(times, ',') + 1, 1);
+}
 
 static int launch(Function *function, const unsigned *size, unsigned shared, void *stream, void **params,
                   const unsigned *cluster, int cooperative)
@@ -709,9 +742,11 @@ static int launch(Function *function, const unsigned *size, unsigned shared, voi
         return INVALID_VALUE;
     if (threads > (unsigned)function->attributes[0]) return OUT_OF_RESOURCES;
     if (cluster[0] && (setting("STANDIN_CAPABILITY", 90) < 90 || size[0] % cluster[0] || size[1] % cluster[1]))
-        return 912;
-    if ((cluster[0] > 8 || function->attributes[11] > 8) && !function->attributes[14]) return 912;
-    if (cooperative && size[0] * size[1] * size[2] > 4 * (2048 / threads)) return 720;
+        return INVALID_CLUSTER_SIZE;
+    if ((cluster[0] > 8 || function->attributes[11] > 8) && !function->attributes[14]) return INVALID_CLUSTER_SIZE;
+    if (cooperative && size[0] * size[1] * size[2] > MULTIPROCESSORS * resident_blocks(function, threads, shared))
+        return COOPERATIVE_LAUNCH_TOO_LARGE;
+    run_clock();
     sticky = setting("STANDIN_FAULT", 0);
     if (!getenv("STANDIN_LOG")) return OK;
     char *text;
@@ -788,7 +823,7 @@ int cuLinkComplete(Link *link, void **image, size_t *size)
 {
     if (memmem(link->image, link->size, "unresolved", 10)) {
         strcpy(link->errors, "Undefined reference to 'unresolved'");
-        return 999;
+        return UNKNOWN;
     }
     strcpy(link->info, "linked");
     *image = link->image;

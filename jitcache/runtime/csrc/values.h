@@ -44,12 +44,12 @@ static int is_opaque(const ParamRule *rule)
     return rule->conversion == CONVERT_STRUCT || rule->conversion == CONVERT_UNKNOWN;
 }
 
-static int put_integer(const ParamRule *rule, int64_t number, void *out)
+static inline int put_integer(const ParamRule *rule, int64_t number, void *out)
 {
-    if (is_real(rule))
-        return put_float(rule, (double)number, out);
+    if (number < rule->minimum || number > rule->maximum) /* The range is empty for a float or a struct. */
+        return is_real(rule) && put_float(rule, (double)number, out);
     memcpy(out, &number, 8); /* The byte order is little-endian, so a narrower parameter gets the low bytes. */
-    return !is_opaque(rule) && rule->minimum <= number && number <= rule->maximum;
+    return 1;
 }
 
 /* A NumPy number keeps its value right after the object's header. */

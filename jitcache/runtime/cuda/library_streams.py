@@ -1,7 +1,5 @@
 """The current streams of torch and CuPy. Neither library is imported here."""
 
-from __future__ import annotations
-
 import contextlib
 import sys
 from collections.abc import Callable

@@ -17,7 +17,7 @@ class Status:
     OUT_OF_MEMORY = 2
     NOT_INITIALIZED = 3
     STUB_LIBRARY = 34
-    INSUFFICIENT_DRIVER = 35
+    INSUFFICIENT_DRIVER = 35  # cuda.h does not list this one. It is the runtime API's `cudaErrorInsufficientDriver`.
     CALL_REQUIRES_NEWER_DRIVER = 36
     DEVICE_UNAVAILABLE = 46
     NO_DEVICE = 100

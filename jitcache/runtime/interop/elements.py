@@ -1,7 +1,5 @@
 """Element types: what arrays hold, by NumPy's names, and which of them fit a C++ type."""
 
-from __future__ import annotations
-
 import functools
 import re
 from typing import Any, NamedTuple

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Sequence
 from typing import Any, Literal
@@ -35,7 +36,8 @@ def is_c_contiguous(shape: Sequence[int], strides: Sequence[int], itemsize: int)
     return True
 
 
-def is_f_contiguous(shape: Sequence[int], strides: Sequence[int], itemsize: int) -> bool:
+@functools.lru_cache(maxsize=256)  # Launches ask about the same few arrays again and again.
+def is_f_contiguous(shape: tuple[int, ...], strides: tuple[int, ...], itemsize: int) -> bool:
     """Whether the elements lie in Fortran order with no gaps."""
     return is_c_contiguous(shape[::-1], strides[::-1], itemsize)
 

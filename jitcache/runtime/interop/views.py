@@ -1,7 +1,5 @@
 """`ArrayView`, the one description of any library's array or buffer, and the readers that make it."""
 
-from __future__ import annotations
-
 import functools
 import math
 import operator
@@ -83,7 +81,7 @@ class ArrayView(NamedTuple):
         shape, strides = self.shape, self.strides
         if strides is None or shape is None:
             return strides is None
-        if self.allows_fortran and is_f_contiguous(shape, strides, self.itemsize):
+        if self.allows_fortran and is_f_contiguous(tuple(shape), tuple(strides), self.itemsize):
             return True
         return is_c_contiguous(shape, strides, self.itemsize)
 
@@ -218,14 +216,16 @@ def _dlpack(array: Any) -> ArrayView:
     tensor, flags = dlpack.open_capsule(capsule)
     ndim, code, bits = tensor.ndim, tensor.code, tensor.bits
     shape, item_bits = tensor.shape[:ndim], bits * tensor.lanes
-    itemsize = max(1, item_bits // 8)
+    itemsize, strides = item_bits // 8 or 1, None
+    if tensor.strides and not is_c_contiguous(shape, element_strides := tensor.strides[:ndim], 1):
+        strides = [itemsize * stride for stride in element_strides]
     device = tensor.device_id if tensor.device_type == dlpack.CUDA else None
     return ArrayView(
         tensor.data + tensor.byte_offset,
         _DLPACK_NAMES.get((code, bits)) or f"DLPack type {code} of {bits} bits",
         math.prod(shape) * item_bits // 8,
         shape,
-        [itemsize * stride for stride in tensor.strides[:ndim]] if tensor.strides else None,
+        strides,
         itemsize,
         device,
         stream=0 if on_gpu else None,

@@ -213,7 +213,7 @@ class KernelFunction(Launcher):
         return loaded.blocks_per_multiprocessor(math.prod(sizes), shared)
 
     def get_attribute(self, attr: int) -> int:
-        """Return the value of `attr` in the current context. Raises `ArgumentError` if it is no `function_attribute`."""
+        """Return the value of `attr`, a `function_attribute`, in the current context, or raise `ArgumentError`."""
         return int(api.call("cuFuncGetAttribute", _function_attribute(attr), self.handle))
 
     def set_attribute(self, attr: int, value: int) -> None:
@@ -221,7 +221,7 @@ class KernelFunction(Launcher):
         api.call("cuFuncSetAttribute", self.handle, _function_attribute(attr), value)
 
     def set_cache_config(self, fc: int) -> None:
-        """Set this kernel's split of L1 cache and shared memory to `fc`, a `func_cache`, in the current context."""
+        """Set the split of L1 cache and shared memory to `fc`, a `func_cache`, for the current context."""
         api.call("cuFuncSetCacheConfig", self.handle, api.bindings().CUfunc_cache(int(fc)))
 
 

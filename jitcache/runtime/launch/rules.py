@@ -1,7 +1,5 @@
 """The rule table: what each parameter of a kernel accepts. Both launch paths read it, and derive no rules."""
 
-from __future__ import annotations
-
 import functools
 from typing import Literal, NamedTuple
 
@@ -19,9 +17,9 @@ class ParamRule(NamedTuple):
     conversion: Conversion
     #: The bytes that the kernel receives.
     size: int
-    #: The smallest and the largest Python int that fits an integer, a bool or a pointer.
+    #: The smallest and the largest Python int that fits an integer, a bool or a pointer. Otherwise the range is empty.
     minimum: int = 0
-    maximum: int = 0
+    maximum: int = -1
     #: Whether it takes an array, and receives the array's address.
     takes_array: bool = False
     #: The element types that fit: those of an array for a pointer, and those of a NumPy value for a vector or a

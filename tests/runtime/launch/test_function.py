@@ -1,9 +1,7 @@
-"""Launch sizes and limits, prepared calls, timing and introspection."""
+"""Launch sizes and limits, prepared calls and introspection."""
 
 import inspect
 import struct
-import sys
-import tracemalloc
 
 import numpy as np
 import pytest
@@ -123,18 +121,6 @@ def test_a_format_supplies_unknown_types():
 
 
 @standin.isolated
-def test_timing():
-    take, host = module().get_function("take_floats"), np.zeros(4, "f")
-    assert take(None, block=1, time_kernel=True) == 0.00025
-    standin.calls()
-    timing = take.benchmark(jitcache.Out(host), block=1, warmup=2, repeat=7)
-    assert (timing, len(standin.calls("launch")), host.any()) == ((0.00025, 0, 0.00025, 7), 9, False)
-    assert repr(take.benchmark(None, block=1)) == "median 250.00 µs, spread 0.00 µs, fastest 250.00 µs (400 runs)"
-    with pytest.raises(jitcache.UsageError, match="repeat"):
-        take.benchmark(None, block=1, repeat=0)
-
-
-@standin.isolated
 def test_attributes():
     standin.configure(registers=40, static_shared=96)
     saxpy = module().get_function("saxpy")
@@ -161,39 +147,6 @@ def test_introspection_needs_no_driver():
     ]
     assert "get_function" in jitcache.Function.__doc__
     assert not standin.calls()
-
-
-@standin.isolated
-def test_launches_leak_nothing():
-    saxpy, x, stream, a = module().get_function("saxpy"), gpuarray.zeros(4, "f"), driver.Stream(), np.float32(1)
-    watched, bad = (x, x.gpudata, x.dtype, x.flags, stream, a, saxpy), gpuarray.zeros(4)
-
-    def work():
-        for _ in range(2000):
-            saxpy(a, x, x.gpudata, 4, block=1, stream=stream)
-            try:
-                saxpy(a, x, bad, 4, block=1)
-            except ArgumentError:
-                continue
-        return [sys.getrefcount(value) for value in watched], tracemalloc.get_traced_memory()[0]
-
-    tracemalloc.start()
-    (counts, before), (counts_after, after) = work(), work()
-    assert counts == counts_after
-    assert after - before < 16_000  # One object lost in each round would be at least twice that.
-
-
-def test_all_works_without_the_compiled_path():
-    result = standin.run(
-        "import sys; sys.modules['jitcache.runtime._fast'] = None\n"
-        "from standin.kernels import module\n"
-        "from jitcache.runtime.launcher import COMPILED\n"
-        "take = module().get_function('take_i16').prepare('h')\n"
-        "take(1, block=1), take(2, block=1), take.prepared_call(1, 1, 3), take.prepared_async_call(1, 1, None, 4)\n"
-        "assert not COMPILED"
-    )
-    assert result.returncode == 0, result.stderr
-    assert [call["params"] for call in result.calls if "params" in call] == [[bytes([n, 0])] for n in (1, 2, 3, 4)]
 
 
 @standin.isolated

@@ -1,0 +1,95 @@
+"""`GPUArray` against NumPy. The stand-in really copies and fills, so their data can be compared."""
+
+import gc
+import pickle
+import traceback
+
+import numpy as np
+import pytest
+import standin
+
+import jitcache
+from jitcache import ArgumentError, UsageError, driver, gpuarray
+from jitcache.runtime.interop import dlpack
+
+
+@standin.isolated
+def test_gpuarray_matches_numpy():
+    host = np.arange(24, dtype="f").reshape(2, 3, 4)
+    array = gpuarray.to_gpu(host)
+    views = [
+        lambda a: a[1], lambda a: a[-1, 1:], lambda a: a[1, 2, 3], lambda a: a[None, ..., :], lambda a: a[1:1],
+        lambda a: a.T, lambda a: a.T[..., 1], lambda a: a.reshape(-1, 6)[2:], lambda a: a.reshape((4, 6)),
+        lambda a: a.ravel()[5:9], lambda a: a.view("u2"), lambda a: a[:1].squeeze(), lambda a: a.T.copy().T,
+    ]  # fmt: skip
+    for view in views:
+        np.testing.assert_array_equal(view(array).get(), view(host), strict=True)
+    for target in (array, host):
+        target[0, 1] = 7
+        target[1] = np.ones((3, 4), "f")
+        target[1, 0] = target[0, 0]
+    np.testing.assert_array_equal(pickle.loads(pickle.dumps(array)).get(), host)
+    array.set(np.asfortranarray(host[::-1]))
+    for out in (np.empty_like(host), np.empty_like(host, order="F"), np.empty((2, 3, 8), "f")[..., ::2]):
+        array.get(out)
+        np.testing.assert_array_equal(out, host[::-1])
+    assert gpuarray.zeros_like(array.T, "f8").strides == (8, 32, 96)
+    assert gpuarray.to_gpu(host[:, ::2]).get().tolist() == host[:, ::2].tolist()
+    for dtype, value in (("?", 1), ("i2", -2), ("f8", 0.1), ("c16", 1 + 2j), (gpuarray.vec.char3, (1, 2, 3))):
+        whole = gpuarray.zeros(5, dtype)
+        whole[1:4].fill(value)
+        assert whole.get().tolist()[1:4] == [value] * 3
+        assert not any(whole.get()[::4].tobytes())
+
+
+@standin.isolated
+def test_gpuarray_refuses():
+    array = gpuarray.zeros((4, 4), "f")
+    for action in (lambda: array + 1, lambda: np.float32(2) * array, lambda: array == array, lambda: array.astype("d"),
+                   lambda: array & 1, lambda: array[:, 1], lambda: array[[0]], lambda: gpuarray.sum(array)):  # fmt: skip
+        with pytest.raises(NotImplementedError, match=r"cupy.asarray\(a\)"):
+            action()
+    for other in (np.zeros((4, 4)), np.zeros(3, "f")):
+        with pytest.raises(ValueError, match="holds 16 of float32"):
+            array.set(other)
+    with pytest.raises(ArgumentError, match=r"item\(\)"):
+        float(array[0, 0])
+    with pytest.raises(IndexError):
+        array[4]
+    with pytest.raises(TypeError, match=r"get\(\)"):
+        np.asarray(array)
+    with pytest.raises(UsageError, match="gpudata holds 4"):
+        gpuarray.GPUArray(2, "f", gpudata=driver.mem_alloc(4))
+
+
+@standin.isolated
+def test_gpuarray_exports():
+    stream, array = driver.Stream(), gpuarray.empty((2, 3), "f", order="F")
+    fields = {"version": 3, "data": (array.ptr, False), "shape": (2, 3), "strides": (4, 8), "typestr": "<f4"}
+    assert array.__cuda_array_interface__.items() >= {**fields, "stream": 1}.items()
+    array.set_async(np.zeros((2, 3), "f"), stream)
+    assert array.__cuda_array_interface__["stream"] == stream.handle
+    standin.calls()
+    capsules = [array.__dlpack__(stream=0x500), array.__dlpack__(stream=-1, max_version=(1, 0))]
+    assert {(call["stream"], call["after"]) for call in standin.calls("wait")} == {(0x500, 0), (0x500, stream.handle)}
+    del array
+    gc.collect()
+    assert not standin.calls("free")
+    for tensor, _ in map(dlpack.open_capsule, capsules):
+        assert (tensor.data, tensor.device_type, tensor.code, tensor.bits) == (fields["data"][0], 2, 2, 32)
+        assert (tensor.shape[:2], tensor.strides[:2]) == ([2, 3], [1, 2])
+    capsules.clear()
+    assert len(standin.calls("free")) == 1
+
+
+@standin.isolated
+def test_no_traceback_holds_a_numpy_array_over_device_memory():
+    array = gpuarray.zeros((4, 4), "f")
+    for action in (lambda: array[:, 1], lambda: array[9], lambda: array.view("S3")):
+        with pytest.raises((jitcache.Error, IndexError, ValueError)) as caught:
+            action()
+        error = caught.value
+        while error:
+            for frame, _ in traceback.walk_tb(error.__traceback__):
+                assert not any(isinstance(value, np.ndarray) for value in frame.f_locals.values())
+            error = error.__context__
