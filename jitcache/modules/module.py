@@ -206,7 +206,7 @@ def load(binary: Artifact | bytes | bytearray | memoryview | StrPath) -> Module:
         The loaded module.
 
     Raises:
-        UsageError: It cannot be read, or is no binary that the driver loads.
+        UsageError: It cannot be read, or is not a binary that the driver loads.
         Error: The driver refuses it, as when it is for another GPU.
     """
     if isinstance(binary, Artifact):

@@ -19,7 +19,7 @@ from jitcache.runtime.cuda.attributes import compute_capability, default_ordinal
 from jitcache.runtime.cuda.library_streams import current_streams
 from jitcache.runtime.cuda.status import STICKY, Status
 
-#: The contexts that jitcache has seen, by the driver's id. Unlike a handle, an id is never used twice.
+#: Each `Context` that jitcache has seen, by the driver's id. Unlike a handle, an id is never used twice.
 known_contexts: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
 #: Held while a context is added to `known_contexts`, and while that is iterated over.
 known_contexts_lock = threading.RLock()
@@ -50,6 +50,11 @@ class TrackedContext:
         finalizer = weakref.finalize(owner, _release, self.id, function, handle)
         finalizer.atexit = False
         return finalizer
+
+    def _take_ownership(self) -> None:
+        """Destroy the driver's context when this object is garbage collected or detached."""
+        self._destroy = weakref.finalize(self, _destroy_context, self.handle)
+        self._destroy.atexit = False
 
     @contextlib.contextmanager
     def _made_current(self) -> Iterator[bool]:
@@ -97,7 +102,17 @@ def is_alive(identity: int) -> bool:
     return context is not None and context.alive
 
 
+def _destroy_context(handle: int) -> None:
+    if not api.is_usable():
+        return
+    if not api.attempt("cuCtxPushCurrent", handle)[0]:  # Wait first, or a kernel's fault would go unnoticed.
+        api.attempt("cuCtxSynchronize")
+        api.attempt("cuCtxPopCurrent")
+    api.attempt("cuCtxDestroy", handle)
+
+
 def _release(identity: int, function: str, handle: int) -> None:
+    """Release a handle in the context `identity`, or postpone that if the context cannot be made current safely."""
     context = known_contexts.get(identity)
     if api.is_usable() and context and context.alive:
         with context._made_current() as is_current:

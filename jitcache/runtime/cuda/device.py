@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import operator
 import threading
-import weakref
 from typing import Any, NoReturn
 
 from jitcache.core.attributes import raises_attribute_errors
@@ -220,7 +219,7 @@ class Context(TrackedContext):
     def enable_peer_access(peer: Context, flags: int = 0) -> None:
         """Let the current context's kernels reach the memory of the context `peer`. `flags` must be 0.
 
-        Raises `ArgumentError` if `peer` is no `Context`, and `LogicError` if it is detached or the driver refuses.
+        Raises `ArgumentError` if `peer` is not a `Context`, and `LogicError` if it is detached or is refused.
         """
         current_context()
         api.call("cuCtxEnablePeerAccess", _peer_handle(peer), int(flags))
@@ -282,9 +281,8 @@ def _register(handle: int, identity: int, ordinal: int, is_primary: bool) -> Con
         if context is None:
             if handle in _borrowed:  # The driver has reused the handle, so its earlier context was destroyed.
                 _borrowed[handle].alive = False
-            context = known_contexts[identity] = _borrowed[handle] = Context(
-                handle, identity, Device(ordinal), is_primary
-            )
+            context = Context(handle, identity, Device(ordinal), is_primary)
+            known_contexts[identity] = _borrowed[handle] = context
         return context
 
 
@@ -303,23 +301,13 @@ def primary_context(ordinal: int) -> Context:
 
 def _create_context(device: Device, flags: int) -> Context:
     """Create a context and make it current."""
-    no_params = (None,) if api.bindings().CUDA_VERSION >= 13000 else ()
+    no_params = (None,) if api.bindings().CUDA_VERSION >= 13000 else ()  # CUDA 13 added a `CUctxCreateParams`.
     handle = int(api.call("cuCtxCreate", *no_params, int(flags), device.ordinal))
     context = _register(handle, api.call("cuCtxGetId", handle), device.ordinal, False)
     del _borrowed[handle]
-    context._destroy = weakref.finalize(context, _destroy, handle)
-    context._destroy.atexit = False
+    context._take_ownership()
     _pushed.contexts.append(context)
     return context
-
-
-def _destroy(handle: int) -> None:
-    if not api.is_usable():
-        return
-    if not api.attempt("cuCtxPushCurrent", handle)[0]:  # Wait first, or a kernel's fault would go unnoticed.
-        api.attempt("cuCtxSynchronize")
-        api.attempt("cuCtxPopCurrent")
-    api.attempt("cuCtxDestroy", handle)
 
 
 def current_context(ordinal: int | None = None) -> Context:

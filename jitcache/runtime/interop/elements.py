@@ -4,10 +4,12 @@ import functools
 import re
 from typing import Any, NamedTuple
 
-from jitcache.core.cxx_types import SCALARS, VECTOR_ELEMENTS, ScalarType
+from jitcache.core.cxx_types import SCALAR_TYPES, VECTOR_ELEMENTS, ScalarType
 
+# A signature spells each type as the demangler does, so the table's aliases are not needed.
+_SCALARS = {scalar.name: scalar for scalar in SCALAR_TYPES}
 # The half-precision headers name their vectors after the scalar itself, as in `__half2`.
-_VECTOR_ELEMENTS = VECTOR_ELEMENTS | {name: SCALARS[name] for name in ("__half", "__nv_bfloat16")}
+_VECTOR_ELEMENTS = VECTOR_ELEMENTS | {name: _SCALARS[name] for name in ("__half", "__nv_bfloat16")}
 _VECTOR = re.compile(r"(?P<element>\w+)(?P<lanes>[1-4])(?:_(?P<alignment>16|32)a)?")
 _FP8_VECTOR = re.compile(r"__nv_fp8x(?P<lanes>[24])(?P<format>_\w+)")
 _COMPLEX = re.compile(r"(?:cuda|std|thrust|pycuda|c10)::(?:\w+::)*complex<(?P<element>.+)>")
@@ -31,13 +33,13 @@ def element_rule(cxx_type: str | None) -> ElementRule | None:
     if cxx_type is None:
         return None
     if cxx_type.endswith("*"):
-        return _rule(SCALARS["unsigned long"])
+        return _rule(_SCALARS["unsigned long"])
     if (match := _VECTOR.fullmatch(cxx_type)) and match["element"] in _VECTOR_ELEMENTS:
         return _rule(_VECTOR_ELEMENTS[match["element"]], int(match["lanes"]), int(match["alignment"] or 0))
     if match := _FP8_VECTOR.fullmatch(cxx_type):
-        return _rule(SCALARS.get(f"__nv_fp8{match['format']}"), int(match["lanes"]))
+        return _rule(_SCALARS.get(f"__nv_fp8{match['format']}"), int(match["lanes"]))
     match = _COMPLEX.fullmatch(cxx_type)
-    scalar = SCALARS.get(match["element"] if match else cxx_type)
+    scalar = _SCALARS.get(match["element"] if match else cxx_type)
     return None if scalar is None or _is_byte(scalar) else _rule(scalar, is_complex=bool(match))
 
 

@@ -39,6 +39,7 @@ class Launch:
         kernel: Kernel,
         check: bool,
         args: Sequence[Any],
+        /,
         *,
         block: Any = None,
         grid: Any = 1,

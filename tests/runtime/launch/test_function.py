@@ -25,6 +25,8 @@ def test_sizes():
             nothing(grid=size)
     with pytest.raises(ArgumentError, match="unknown keyword 'blocks'"):
         nothing(blocks=1)
+    with pytest.raises(ArgumentError, match="unknown keyword 'check'"):
+        nothing(check=False)
     with pytest.raises(ArgumentError, match="block=256"):
         nothing.function(grid=1)
     with pytest.raises(jitcache.UsageError, match="shared must be from 0"):
