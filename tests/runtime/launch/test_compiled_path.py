@@ -220,15 +220,22 @@ def outcome_of(call, args, keywords):
         return IN_PYTHON if any(spy.called for spy in spies) else IN_C
 
 
-def measure_after_rounds(call, args, keywords, watched):
-    for _ in range(ROUNDS):
-        with contextlib.suppress(jitcache.Error, Interrupted, TypeError):
-            call(*args, **keywords)
-    driver.Context.synchronize()
-    gc.collect()
-    # The interpreter's cache of attribute lookups holds references too.
-    (sys._clear_internal_caches if sys.version_info >= (3, 13) else sys._clear_type_cache)()
-    return np.array([sys.getrefcount(value) for value in watched]), tracemalloc.get_traced_memory()[0]
+def assert_no_leak(call, watched):
+    """A leak shows in every batch of calls, unlike the interpreter's caches, which grow only now and then."""
+
+    def measure_after_a_batch():
+        for _ in range(ROUNDS):
+            with contextlib.suppress(jitcache.Error, Interrupted, TypeError):
+                call()
+        driver.Context.synchronize()
+        gc.collect()
+        # The interpreter's cache of attribute lookups holds references too.
+        (sys._clear_internal_caches if sys.version_info >= (3, 13) else sys._clear_type_cache)()
+        return [tracemalloc.get_traced_memory()[0], *map(sys.getrefcount, watched)]
+
+    changes = np.diff([measure_after_a_batch() for _ in range(4)], axis=0)
+    assert changes[:, 0].min() < 12 * ROUNDS  # The smallest object has 16 bytes.
+    assert abs(changes[:, 1:]).min(axis=0).max() < ROUNDS / 4
 
 
 @pytest.mark.skipif(not COMPILED, reason="the compiled path is not built")
@@ -242,13 +249,8 @@ def test_no_argument_or_keyword_leaks(cases):
     tracemalloc.start()
     for call, args, keywords, expected in found:
         watched = [*reachable([getattr(call, "__self__", call), *args, *keywords.values()]), None, True, False]
-        measure = functools.partial(measure_after_rounds, call, args, keywords, watched)
-        measure()  # The first calls fill the caches, and install the plan.
+        assert_no_leak(functools.partial(call, *args, **keywords), watched)
         assert outcome_of(call, args, keywords) == expected
-        (counts, size), (later_counts, later_size) = measure(), measure()
-        # A reference or an object that is lost or dropped in each call would show as ROUNDS of them.
-        assert abs(later_counts - counts).max() < ROUNDS / 4
-        assert later_size - size < 12 * ROUNDS
 
 
 @pytest.mark.skipif(not COMPILED, reason="the compiled path is not built")
@@ -269,10 +271,8 @@ def test_following_a_librarys_stream_and_replacing_plans_leak_nothing():
             take(0x1000, block=1), take.prepared_call(1, 1, 0x1000), take.prepared_call(1, 1, 0x1000)
 
     tracemalloc.start()
-    _, (counts, size), (later_counts, later_size) = (
-        measure_after_rounds(use_a_new_function, (), {}, watched) for _ in range(3)
-    )
-    assert (later_counts == counts).all() and later_size - size < 12 * ROUNDS
+    use_a_new_function()
+    assert_no_leak(use_a_new_function, watched)
 
 
 @pytest.mark.parametrize(
