@@ -10,9 +10,10 @@ from jitcache.core.cxx_types import SCALAR_TYPES, VECTOR_ELEMENTS, ScalarType
 _SCALARS = {scalar.name: scalar for scalar in SCALAR_TYPES}
 # The half-precision headers name their vectors after the scalar itself, as in `__half2`.
 _VECTOR_ELEMENTS = VECTOR_ELEMENTS | {name: _SCALARS[name] for name in ("__half", "__nv_bfloat16")}
-_VECTOR = re.compile(r"(?P<element>\w+)(?P<lanes>[1-4])(?:_(?P<alignment>16|32)a)?")
-_FP8_VECTOR = re.compile(r"__nv_fp8x(?P<lanes>[24])(?P<format>_\w+)")
-_COMPLEX = re.compile(r"(?:cuda|std|thrust|pycuda|c10)::(?:\w+::)*complex<(?P<element>.+)>")
+# These patterns are compiled on first use, since most kernels have only scalars.
+_VECTOR = r"(?P<element>\w+)(?P<lanes>[1-4])(?:_(?P<alignment>16|32)a)?"
+_FP8_VECTOR = r"__nv_fp8x(?P<lanes>[24])(?P<format>_\w+)"
+_COMPLEX = r"(?:cuda|std|thrust|pycuda|c10)::(?:\w+::)*complex<(?P<element>.+)>"
 _LARGEST_DEFAULT_ALIGNMENT = 16
 
 
@@ -32,15 +33,21 @@ def element_rule(cxx_type: str | None) -> ElementRule | None:
     """The rule for a scalar, vector, complex or pointer type. None where any data fits: void, bytes and structs."""
     if cxx_type is None:
         return None
+    if cxx_type in _SCALARS:
+        return _scalar_rule(cxx_type)
     if cxx_type.endswith("*"):
         return _rule(_SCALARS["unsigned long"])
-    if (match := _VECTOR.fullmatch(cxx_type)) and match["element"] in _VECTOR_ELEMENTS:
+    if (match := re.fullmatch(_VECTOR, cxx_type)) and match["element"] in _VECTOR_ELEMENTS:
         return _rule(_VECTOR_ELEMENTS[match["element"]], int(match["lanes"]), int(match["alignment"] or 0))
-    if match := _FP8_VECTOR.fullmatch(cxx_type):
+    if match := re.fullmatch(_FP8_VECTOR, cxx_type):
         return _rule(_SCALARS.get(f"__nv_fp8{match['format']}"), int(match["lanes"]))
-    match = _COMPLEX.fullmatch(cxx_type)
-    scalar = _SCALARS.get(match["element"] if match else cxx_type)
-    return None if scalar is None or _is_byte(scalar) else _rule(scalar, is_complex=bool(match))
+    match = re.fullmatch(_COMPLEX, cxx_type)
+    return _scalar_rule(match["element"], is_complex=True) if match else None
+
+
+def _scalar_rule(name: str, *, is_complex: bool = False) -> ElementRule | None:
+    scalar = _SCALARS.get(name)
+    return None if scalar is None or _is_byte(scalar) else _rule(scalar, is_complex=is_complex)
 
 
 def _is_byte(scalar: ScalarType) -> bool:
