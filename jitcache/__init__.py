@@ -87,9 +87,13 @@ _HOMES = {
     "modules.source": ("SourceModule",),
     "runtime.memory.transfer": ("In", "InOut", "Out"),
 }
+# These need no import statement of their own. `autoinit` is not among them, since importing it has an effect.
+_SUBMODULES = ("compiler", "driver", "errors", "gpuarray", "notebook", "runtime", "tools")
 
 
 def __getattr__(name: str) -> Any:
+    if name in _SUBMODULES:
+        return import_module(f"jitcache.{name}")
     if name not in _PUBLIC:
         raise AttributeError(f"module 'jitcache' has no attribute {name!r}")
     _hook_into_ipython()

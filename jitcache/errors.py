@@ -65,11 +65,11 @@ class CompileError(Error):
 
 
 class CompileTimeoutError(CompileError, TimeoutError):
-    """The build ran past its `timeout=` and was stopped."""
+    """The build ran past its `timeout=` and was stopped. Its parameters are those of `CompileError`."""
 
 
 class LinkError(Error):
-    """The linker refused its inputs. `log` is what it printed."""
+    """The linker refused its inputs. `msg` says why, and `log` is what the linker printed."""
 
     def __init__(self, msg: str, log: str = "") -> None:
         super().__init__(msg)
@@ -82,7 +82,7 @@ class ToolchainError(Error):
 
 
 class CacheMissError(Error):
-    """A build missed while `JITCACHE_REQUIRE_HIT` was on. `reason` says what changed."""
+    """A build missed while `JITCACHE_REQUIRE_HIT` was on. `msg` is the message, and `reason` says what changed."""
 
     def __init__(self, msg: str, reason: str = "") -> None:
         super().__init__(msg)

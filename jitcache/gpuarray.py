@@ -1,6 +1,5 @@
 """PyCUDA's `gpuarray`, as storage. For arithmetic, `cupy.asarray(a)` shares an array's memory."""
 
-from jitcache import driver  # noqa: F401  # As with PyCUDA, importing this module makes `jitcache.driver` available.
 from jitcache.arrays.creation import empty_like, ones, ones_like, to_gpu, to_gpu_async, zeros, zeros_like
 from jitcache.arrays.dtypes import vec
 from jitcache.arrays.gpuarray import GPUArray

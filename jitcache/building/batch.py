@@ -27,6 +27,7 @@ class BuildManyError(CompileError):
     """Some builds of a batch failed.
 
     Attributes:
+        msg: How many failed, and the first few errors.
         results: For each request in order, its artifact, or None if it failed.
         errors: The error of each request that failed, by its position.
     """

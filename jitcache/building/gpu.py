@@ -7,17 +7,17 @@ from collections.abc import Callable, Mapping, Sequence
 
 
 @functools.cache
-def _current_arch() -> Callable[[], tuple[int, int]]:
+def _ask_for_arch() -> Callable[[], str]:
     """Import once, since an import statement would add a microsecond to every hit."""
+    from jitcache.runtime.cuda.attributes import arch_name
     from jitcache.runtime.cuda.context import current_arch
 
-    return current_arch
+    return lambda: arch_name(current_arch())
 
 
 def device_arch() -> str:
     """The current device's arch, as in `sm_90`."""
-    major, minor = _current_arch()()
-    return f"sm_{major}{minor}"
+    return _ask_for_arch()()
 
 
 def driver_version() -> str:

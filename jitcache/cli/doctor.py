@@ -95,6 +95,7 @@ class _Checks:
 
     def devices(self) -> Iterator[Finding]:
         from jitcache.runtime.cuda.api import bindings_advice, is_no_device
+        from jitcache.runtime.cuda.attributes import arch_name
         from jitcache.runtime.cuda.device import Device
 
         try:
@@ -108,7 +109,7 @@ class _Checks:
         if advice := bindings_advice():
             yield Finding("cuda-bindings", "note", "newer than the driver", advice)
         for index, device in enumerate(devices):
-            self._gpu_archs.append("sm_{}{}".format(*device.compute_capability()))
+            self._gpu_archs.append(arch_name(device.compute_capability()))
             yield Finding(
                 f"GPU {index}", "ok", f"{device.name()}, {self._gpu_archs[-1]}, {size_text(device.total_memory())}"
             )

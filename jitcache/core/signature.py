@@ -99,7 +99,7 @@ class Kernels(Mapping[str, Kernel]):
         )
 
     def find(self, name: str) -> Kernel:
-        """The one kernel that `name` means. Raises a `LogicError` that lists the kernels if there is not exactly one."""
+        """The one kernel that `name` means. If there is none, or several, a `LogicError` lists the kernels."""
         found = self.matches(name)
         if len(found) == 1:
             return found[0]

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 from collections.abc import Callable, Iterable, Mapping
-from typing import Any, NoReturn
+from typing import Any
 
 from jitcache.building import arguments, linking
 from jitcache.building.arguments import Arch, CacheDir, Folders, Options, Source, StrPath
@@ -55,7 +55,9 @@ def _translate(link_options: Iterable[str | tuple[int, int]]) -> tuple[list[str]
 class _UntilLinked:
     """Stands in for an attribute of `Module` until `link` gives the object its own."""
 
-    def __get__(self, module: DynamicModule | None, owner: type) -> NoReturn:
+    def __get__(self, module: DynamicModule | None, owner: type) -> Any:
+        if module is None:
+            return self
         problem = "this DynamicModule is not linked yet: call link() after adding its inputs"
         raise as_attribute_error(LogicError(problem))
 

@@ -14,8 +14,7 @@ from jitcache.core.binary import BuildResult
 from jitcache.core.signature import Kernel
 from jitcache.core.unsupported import NO_TEXTURE_REFERENCES
 from jitcache.errors import ArgumentError, Error, UnsupportedError
-from jitcache.runtime.cuda.module import ModuleLoader, is_rejected_image
-from jitcache.runtime.cuda.module import check_loadable as check_loadable
+from jitcache.runtime.cuda.module import ModuleLoader, check_loadable, is_rejected_image
 from jitcache.runtime.launch.function import KernelFunction
 from jitcache.toolchain import arch as archs
 

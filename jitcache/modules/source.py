@@ -23,8 +23,8 @@ from jitcache.errors import (
     ToolchainError,
     UsageError,
 )
-from jitcache.modules.module import Function, Module, check_loadable, load_or_rebuild
-from jitcache.runtime.cuda.module import ModuleLoader
+from jitcache.modules.module import Function, Module, load_or_rebuild
+from jitcache.runtime.cuda.module import ModuleLoader, check_loadable
 
 
 class SourceModule(Module):

@@ -90,9 +90,10 @@ def test_other_missing_names_stay_missing():
         from jitcache.pipeline import no_such_name  # noqa: F401
 
 
-def test_the_documented_paths_below_the_top():
+@pytest.mark.parametrize("imported", ["jitcache", "jitcache.notebook, jitcache.runtime.launcher"])
+def test_the_documented_paths_below_the_top(imported):
     program = (
-        "import jitcache.notebook, jitcache.runtime.launcher\n"
+        f"import {imported}; jitcache.driver.Context, jitcache.tools.dtype_to_ctype, jitcache.errors.Error\n"
         "print(jitcache.notebook.wait_for_kernels, type(jitcache.runtime.launcher.COMPILED).__name__)"
     )
     assert python(program).stdout == "True bool\n"
