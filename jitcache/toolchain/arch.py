@@ -8,11 +8,13 @@ from collections.abc import Callable, Iterable
 
 from jitcache.errors import UsageError
 
-_HOW = 'Write it as "sm_90", "sm_90a", "compute_80", 90, "9.0", "9.0+PTX", (9, 0) or "native", or list several.'
+_SPELLING_HINT = (
+    'Write it as "sm_90", "sm_90a", "compute_80", 90, "9.0", "9.0+PTX", (9, 0) or "native", or list several.'
+)
 
 
 @functools.lru_cache(maxsize=256)
-def _one(text: str) -> str:
+def _canonical(text: str) -> str:
     text = text.strip().lower()
     if text == "native":
         return text
@@ -23,7 +25,7 @@ def _one(text: str) -> str:
     if not dot:
         major, minor = digits[:-1], digits[-1:]
     if not (digits.isascii() and major.isdecimal() and minor.isdecimal() and len(minor) == 1 and 1 < int(major) < 100):
-        raise UsageError(f"{text!r} is not an arch. {_HOW}")
+        raise UsageError(f"{text!r} is not an arch. {_SPELLING_HINT}")
     return f"{prefix}_{int(major)}{minor}{rest[len(digits) :]}"
 
 
@@ -33,20 +35,20 @@ def _is_capability(value: object) -> bool:
     return all(hasattr(part, "__index__") for part in value) and 0 <= value[1] < 10
 
 
-def _listed(text: str) -> list[str]:
+def _split_list(text: str) -> list[str]:
     """The archs in a list such as torch's `8.0;9.0+PTX`, where `+PTX` adds the virtual arch."""
     names = []
     for item in re.split(r"\s*[,;]\s*|(?<=[\dafx])\s+", re.sub(r"\s*\+\s*", "+", text.strip().lower())):
         name = item.removesuffix("+ptx")
         if name != item and name == "native":
-            raise UsageError(f"{item!r} is not an arch. {_HOW}")
-        names += [name, virtual(_one(name))] if name != item else [name]
+            raise UsageError(f"{item!r} is not an arch. {_SPELLING_HINT}")
+        names += [name, virtual(_canonical(name))] if name != item else [name]
     return names
 
 
 def _spellings(value: object) -> list[str]:
     if isinstance(value, str):
-        return [value] if value.isidentifier() else _listed(value)
+        return [value] if value.isidentifier() else _split_list(value)
     if isinstance(value, tuple | list):
         if _is_capability(value):
             return [f"{value[0]}.{value[1]}"]
@@ -56,9 +58,9 @@ def _spellings(value: object) -> list[str]:
 
 def parse(value: object, native: Callable[[], str]) -> tuple[str, ...]:
     """The archs that `value` names, without repeats. `native` gives the device's."""
-    names = [_one(text) for text in _spellings(value)]
+    names = [_canonical(text) for text in _spellings(value)]
     if not names:
-        raise UsageError(f"the list of archs is empty. {_HOW}")
+        raise UsageError(f"the list of archs is empty. {_SPELLING_HINT}")
     unique = {native() if name == "native" else name for name in names}
     return tuple(unique) if len(unique) == 1 else tuple(sorted(unique, key=lambda name: (number(name), name)))
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import re
 from collections import Counter
 from collections.abc import Callable, Iterator
@@ -21,7 +22,7 @@ def _cxx_name(symbol: str) -> str:
     return (split_function(text) or (text,))[0]
 
 
-def _items(tokens: list[str]) -> Iterator[list[str]]:
+def _definitions(tokens: list[str]) -> Iterator[list[str]]:
     """Each variable and function. Prototypes of functions that are defined later depend on the order."""
     start = depth = 0
     for index, token in enumerate(tokens):
@@ -32,14 +33,14 @@ def _items(tokens: list[str]) -> Iterator[list[str]]:
                 yield item
 
 
-def _shapes(tokens: list[str], plain: set[str]) -> Counter[tuple[str | int, ...]]:
+def _normal_forms(tokens: list[str], plain: set[str]) -> Counter[tuple[str | int, ...]]:
     """The items in no order, each with its symbols and labels numbered as they first appear in it."""
     names = {token for token in set(tokens) if token in plain or re.fullmatch(r"(?=.*[_$])[\w$]+", token)}
-    shapes: Counter[tuple[str | int, ...]] = Counter()
-    for item in _items(tokens):
+    forms: Counter[tuple[str | int, ...]] = Counter()
+    for item in _definitions(tokens):
         numbers: dict[str, int] = {}
-        shapes[tuple(numbers.setdefault(token, len(numbers)) if token in names else token for token in item)] += 1
-    return shapes
+        forms[tuple(numbers.setdefault(token, len(numbers)) if token in names else token for token in item)] += 1
+    return forms
 
 
 def cxx_names(bare_ptx: str, other_ptx: str) -> dict[str, str] | None:
@@ -57,7 +58,7 @@ def cxx_names(bare_ptx: str, other_ptx: str) -> dict[str, str] | None:
     if len(plain) < len(lost):
         return None
     symbols = {name.rpartition("::")[2] for name in mangled}
-    return plain if _shapes(bare, symbols) == _shapes(other, symbols) else None
+    return plain if _normal_forms(bare, symbols) == _normal_forms(other, symbols) else None
 
 
 def choose_linkage(ptx_of: Callable[[Linkage], str | None]) -> tuple[Linkage, dict[str, str]]:
@@ -66,6 +67,7 @@ def choose_linkage(ptx_of: Callable[[Linkage], str | None]) -> tuple[Linkage, di
     `ptx_of` compiles, and gives None for a failure. A source that compiles only inside the wrapper is judged
     by its isolated form.
     """
+    ptx_of = functools.cache(ptx_of)  # The isolated form can be both the reference and a candidate.
     bare = ptx_of("bare") or ptx_of("isolated")
     if bare is None:
         return "wrapped", {}

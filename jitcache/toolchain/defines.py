@@ -18,18 +18,13 @@ from jitcache.core import scratch
 from jitcache.toolchain.cxx import directives, lexer
 from jitcache.toolchain.cxx.lexer import Source
 from jitcache.toolchain.cxx.text import as_included
-from jitcache.toolchain.options import is_early
+from jitcache.toolchain.options import defined_name, is_early
 
 Defines = list[tuple[str, str]]
 
 # A quick way to the few headers that are worth lexing: it finds each directive that is spelled plainly, and more.
 _MACRO_LINES = re.compile(r"#[ \t]*(?:(?:el)?if[^\n]*(?:(?<=\\)\n[^\n]*)*|(?:define|undef)[ \t]+\w+)")
-_FEW = 16
-
-
-def bare_name(name: str) -> str:
-    """A macro's name without its parameters."""
-    return name.partition("(")[0]
+_MAX_SEPARATE_SEARCHES = 16
 
 
 def split(defines: Iterable[tuple[str, str]], is_late: Callable[[str], bool] | None = None) -> tuple[Defines, Defines]:
@@ -37,8 +32,13 @@ def split(defines: Iterable[tuple[str, str]], is_late: Callable[[str], bool] | N
     early: Defines = []
     late: Defines = []
     for pair in defines:
-        (early if is_early(pair[0]) and not (is_late and is_late(bare_name(pair[0]))) else late).append(pair)
+        (early if is_early(pair[0]) and not (is_late and is_late(defined_name(pair[0]))) else late).append(pair)
     return early, late
+
+
+def macro_names(defines: Iterable[tuple[str, str]]) -> frozenset[str]:
+    """The names of the macros, without their parameters."""
+    return frozenset(defined_name(name) for name, _ in defines)
 
 
 def definitions(defines: Defines) -> str:
@@ -53,16 +53,16 @@ class Preamble(NamedTuple):
 
 
 def preamble(
-    source: Source, is_toolkit_header: Callable[[str], bool], late: Defines, most: int | None = None
+    source: Source, is_toolkit_header: Callable[[str], bool], late: Defines, max_includes: int | None = None
 ) -> Preamble:
-    """Find a preamble with at most `most` includes.
+    """Find a preamble with at max_includes `max_includes` includes.
 
     With `late` defines, it holds only what means the same when it is read before them, and read twice.
     """
-    names = {bare_name(name) for name, _ in late}
+    names = macro_names(late)
     end = count = at = 0
     for directive in () if source.ambiguity else source.directives:
-        if source.code[at : directive.start].strip() or directive.end == len(source.code) or count == most:
+        if source.code[at : directive.start].strip() or directive.end == len(source.code) or count == max_includes:
             break
         at = directive.end
         if (include := directives.include(directive)) and directive.name == "include":
@@ -74,14 +74,14 @@ def preamble(
     return Preamble(source.text[:end], count)
 
 
-def _among(names: frozenset[str] | set[str], text: str) -> set[str]:
+def _words_in(names: frozenset[str] | set[str], text: str) -> set[str]:
     """Those of the names that stand in the text as words."""
-    if len(names) > _FEW:
+    if len(names) > _MAX_SEPARATE_SEARCHES:
         return set(names).intersection(lexer.words(text))
     return {name for name in names if name in text and re.search(rf"{re.escape(name)}\b(?<!\w{re.escape(name)})", text)}
 
 
-def _texts(paths: Iterable[str]) -> Iterator[str]:
+def _read_headers(paths: Iterable[str]) -> Iterator[str]:
     return (as_included(scratch.read(path)) for path in paths)
 
 
@@ -89,8 +89,8 @@ def _texts(paths: Iterable[str]) -> Iterator[str]:
 def tested_by(paths: tuple[str, ...], names: frozenset[str], *, or_defined: bool = False) -> frozenset[str]:
     """Those of the names that these system headers test in a condition, or with `or_defined` define themselves."""
     found: set[str] = set()
-    for text in _texts(paths if names else ()):
-        if _among(names - found, "\n".join(_MACRO_LINES.findall(text))):
+    for text in _read_headers(paths if names else ()):
+        if _words_in(names - found, "\n".join(_MACRO_LINES.findall(text))):
             source = Source(text)
             found |= names & directives.tested_names(source)
             found |= names.intersection(map(directives.macro_name, source.directives) if or_defined else ())
@@ -98,12 +98,12 @@ def tested_by(paths: tuple[str, ...], names: frozenset[str], *, or_defined: bool
 
 
 @functools.lru_cache(maxsize=64)
-def breaking(toolkit_paths: tuple[str, ...], names: frozenset[str]) -> frozenset[str]:
+def conflicting_names(toolkit_paths: tuple[str, ...], names: frozenset[str]) -> frozenset[str]:
     """Those of the names that these toolkit headers use in their code, and are not configured by."""
     used: set[str] = set()
-    for text in _texts(toolkit_paths):
+    for text in _read_headers(toolkit_paths):
         if used == names:
             break
-        if present := _among(names - used, text):
-            used |= _among(present, Source(text).code)
+        if present := _words_in(names - used, text):
+            used |= _words_in(present, Source(text).code)
     return frozenset(used) - tested_by(toolkit_paths, frozenset(filter(is_early, used)), or_defined=True)

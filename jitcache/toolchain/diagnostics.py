@@ -5,12 +5,11 @@ from __future__ import annotations
 import contextlib
 import os
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 
 from jitcache.core import scratch
-from jitcache.core.request import SOURCE_NAME, Request
+from jitcache.core.request import Request
 from jitcache.errors import CompileError
-from jitcache.toolchain.backend import BuildContext
 from jitcache.toolchain.cxx.text import clean, encode, readable, wide_encoding
 
 # The front end's message, then the line as it saw it, then a caret.
@@ -25,6 +24,8 @@ _PREPROCESSOR = re.compile(
 _MISSING = re.compile(r"fatal error: (.+?): No such file|cannot open source file \"(.+?)\"")
 _ARCH_SPECIFIC = re.compile(r"'(wgmma|setmaxnreg|tensormap|tcgen05)\b[^\n]*?\b(?:sm|compute)_(\d+)'")
 _WIDTH = 160
+#: A harmless warning that the `extern "C"` wrapper causes.
+MAIN_IN_WRAPPER = '"main" cannot be declared in a linkage-specification'
 
 
 def _column(seen: str, column: int, original: str) -> int:
@@ -39,11 +40,12 @@ def _column(seen: str, column: int, original: str) -> int:
     return len(original.rstrip())
 
 
-def with_source_lines(log: str, texts: Mapping[str, str]) -> str:
+def with_source_lines(log: str, request: Request, source_name: str) -> str:
     """Replace each excerpt of preprocessed text by the numbered line that the user wrote.
 
     `texts` holds the files that are not on disk, by the name that the compiler knows them by.
     """
+    texts = {source_name: request.source, **dict(request.headers)}
     files: dict[str, list[str]] = {}
 
     def line_of(name: str, number: int) -> str | None:
@@ -66,7 +68,7 @@ def with_source_lines(log: str, texts: Mapping[str, str]) -> str:
         return _excerpt(match, line, column) + "\n"
 
     log = _PREPROCESSOR.sub(from_preprocessor, _EXCERPT.sub(from_front_end, log))
-    return without_warnings(log, '"main" cannot be declared in a linkage-specification')  # The wrapper's doing.
+    return without_warnings(log, MAIN_IN_WRAPPER)
 
 
 def without_warnings(log: str, pattern: str) -> str:
@@ -112,16 +114,5 @@ def compile_error(
     what: str, request: Request, command: Sequence[str], stdout: str, stderr: str, name: str
 ) -> CompileError:
     """`name` is what the diagnostics call the source."""
-    stderr = with_source_lines(stderr, {name: request.source, **dict(request.headers)})
+    stderr = with_source_lines(stderr, request, name)
     return CompileError(what + _hint(stderr, request), command, stdout, stderr, readable(encode(request.source)), name)
-
-
-def keep_for_debuggers(request: Request, context: BuildContext) -> tuple[str, dict[str, str], list[str]]:
-    """Give the texts that have no file a lasting one. Returns the source's path, the headers', and the copies made."""
-    copies = {os.path.join("include", name): encode(text) for name, text in request.headers}
-    if not (request.path and os.path.isfile(request.path)) or '"' in request.path:  # PTX cannot quote a quote.
-        copies[SOURCE_NAME] = encode(request.source)
-    home = context.persist(copies) if copies else ""
-    source = os.path.join(home, SOURCE_NAME) if SOURCE_NAME in copies else request.filename
-    headers = {name: os.path.join(home, "include", name) for name, _ in request.headers}
-    return source, headers, [os.path.join(home, name) for name in copies]

@@ -12,8 +12,8 @@ from jitcache.core.config import settings
 from jitcache.core.dependencies import Dependencies
 from jitcache.errors import ToolchainError
 
-_HOMES = ("CUDA_HOME", "CUDA_PATH", "CUDA_ROOT")
-_USUAL = ("/usr/local/cuda", "/opt/cuda", "/usr/lib/nvidia-cuda-toolkit")
+_HOME_VARIABLES = ("CUDA_HOME", "CUDA_PATH", "CUDA_ROOT")
+_USUAL_FOLDERS = ("/usr/local/cuda", "/opt/cuda", "/usr/lib/nvidia-cuda-toolkit")
 _WHEEL_LIBRARIES = {
     "libnvrtc": ("cu13/lib/libnvrtc.so.13", "cuda_nvrtc/lib/libnvrtc.so.12"),
     "libnvJitLink": ("cu13/lib/libnvJitLink.so.13", "nvjitlink/lib/libnvJitLink.so.12"),
@@ -28,8 +28,9 @@ class NoCompilerError(ToolchainError):
     given for nvcc that leads nowhere, though there is an nvcc on PATH.
     """
 
-    present: str | None = None
-    mistyped: str | None = None
+    def __init__(self, message: str, *, present: str | None = None, mistyped: str | None = None) -> None:
+        super().__init__(message)
+        self.present, self.mistyped = present, mistyped
 
 
 def is_program(path: str) -> bool:
@@ -37,12 +38,12 @@ def is_program(path: str) -> bool:
 
 
 @functools.lru_cache(maxsize=64)
-def _on_path(name: str, path: str) -> tuple[str, ...]:
+def _candidates_on_path(name: str, path: str) -> tuple[str, ...]:
     return tuple(os.path.join(folder or ".", name) for folder in dict.fromkeys(path.split(os.pathsep)))
 
 
 def which(name: str, path: str) -> str | None:
-    for candidate in (name,) if os.sep in name else _on_path(name, path):
+    for candidate in (name,) if os.sep in name else _candidates_on_path(name, path):
         if is_program(candidate):
             return candidate
     return None
@@ -50,18 +51,18 @@ def which(name: str, path: str) -> str | None:
 
 def wheel_folders() -> list[str]:
     """The `nvidia` folders that NVIDIA's wheels install into."""
-    folders = (os.path.join(entry, "nvidia") for entry in sys.path if os.path.isabs(entry))
+    folders = (os.path.join(item, "nvidia") for item in sys.path if os.path.isabs(item))
     return [folder for folder in folders if os.path.isdir(folder)]
 
 
 def installations(environ: Mapping[str, str]) -> Iterator[tuple[str, str]]:
     """Folders that may hold a toolkit, best first, each with how it was found."""
-    yield from ((environ[name], name) for name in _HOMES if environ.get(name))
+    yield from ((environ[name], name) for name in _HOME_VARIABLES if environ.get(name))
     yield from ((os.path.join(folder, "cu13"), "NVIDIA's wheels") for folder in wheel_folders())
     if environ.get("CONDA_PREFIX"):
         yield environ["CONDA_PREFIX"], "conda"
     yield sys.prefix, "the Python environment"
-    yield from ((folder, "the usual folders") for folder in _USUAL)
+    yield from ((folder, "the usual folders") for folder in _USUAL_FOLDERS)
     versions = [name for name in _listing("/usr/local") if re.fullmatch(r"cuda-[\d.]+", name)]
     for name in sorted(versions, key=lambda name: list(map(int, re.findall(r"\d+", name))), reverse=True):
         yield os.path.join("/usr/local", name), "the usual folders"
@@ -100,16 +101,17 @@ def require_nvcc(named: str | None, environ: Mapping[str, str]) -> str:
     else:
         folders = ", ".join(dict.fromkeys(os.path.join(folder, "bin") for folder, _ in installations(environ)))
         where = (
-            f"Looked on PATH, under {', '.join(_HOMES)}, in NVIDIA's wheels and conda, and so in {folders}. "
+            f"Looked on PATH, under {', '.join(_HOME_VARIABLES)}, in NVIDIA's wheels and conda, and so in {folders}. "
             f"Set JITCACHE_NVCC to its path, or {INSTALL_HINT}"
         )
-    error = NoCompilerError(f'nvcc was not found. {where}. Or use backend="nvrtc", which needs no nvcc.')
-    error.mistyped = named if which("nvcc", environ.get("PATH", os.defpath)) else None
-    raise error
+    raise NoCompilerError(
+        f'nvcc was not found. {where}. Or use backend="nvrtc", which needs no nvcc.',
+        mistyped=named if which("nvcc", environ.get("PATH", os.defpath)) else None,
+    )
 
 
 @functools.cache
-def _library_hint(name: str) -> str:
+def _library_search_path(name: str) -> str:
     """What decides which copy of a library loads. It holds for the process, as a loaded library does."""
     wheels = (os.path.join(folder, file) for folder in wheel_folders() for file in _WHEEL_LIBRARIES[name])
     if found := [path for path in wheels if os.path.exists(path)]:
@@ -128,7 +130,7 @@ def locate(question: str, nvcc: str | None, environ: Mapping[str, str]) -> str |
     if question == "pycuda":
         return pycuda_headers()
     if question in _WHEEL_LIBRARIES:
-        return _library_hint(question)
+        return _library_search_path(question)
     if not question.startswith("which:"):  # From the manifest of a later release.
         return None
     name, _, before = question.removeprefix("which:").partition(":")
@@ -154,10 +156,10 @@ def toolkit_of(nvcc: str) -> str:
     """The installation that an nvcc belongs to, seen through symlinks and simple wrapper scripts."""
     for _ in range(8):
         nvcc = os.path.realpath(nvcc)
-        behind = [path for path in programs_named(script_text(nvcc) or "") if os.path.basename(path) == "nvcc"]
-        if not behind:
+        wrapped = [path for path in programs_named(script_text(nvcc) or "") if os.path.basename(path) == "nvcc"]
+        if not wrapped:
             break
-        nvcc = behind[-1]
+        nvcc = wrapped[-1]
     return os.path.dirname(os.path.dirname(nvcc))
 
 
@@ -166,10 +168,10 @@ def find_part(patterns: tuple[str, ...], first: str | None, nvcc: str | None, en
     import glob
 
     compiler = find_nvcc(nvcc, environ)
-    homes = [first, compiler and toolkit_of(compiler), *(folder for folder, _ in installations(environ))]
-    for home in filter(None, homes):
+    toolkits = [first, compiler and toolkit_of(compiler), *(folder for folder, _ in installations(environ))]
+    for toolkit in filter(None, toolkits):
         for pattern in patterns:
-            if found := sorted(glob.glob(os.path.join(glob.escape(home), pattern))):
+            if found := sorted(glob.glob(os.path.join(glob.escape(toolkit), pattern))):
                 return os.path.normpath(found[0])
     return None
 
@@ -183,7 +185,7 @@ def pycuda_headers() -> str | None:
     return next((folder for folder in folders if os.path.isfile(os.path.join(folder, "pycuda-complex.hpp"))), None)
 
 
-def pycuda_lookups(inputs: Dependencies, answer: str | None) -> list[tuple[str, str | None]]:
+def pycuda_lookups(dependencies: Dependencies, answer: str | None) -> list[tuple[str, str | None]]:
     """Where PyCUDA was, for a build that looked for one of its headers. Other builds are spared the question."""
-    places = (*inputs.files, *inputs.absent, *inputs.system_files, *inputs.system_absent)
-    return [("pycuda", answer)] if any("pycuda-" in os.path.basename(place.path) for place in places) else []
+    paths = (*dependencies.files, *dependencies.absent, *dependencies.system_files, *dependencies.system_absent)
+    return [("pycuda", answer)] if any("pycuda-" in os.path.basename(rooted.path) for rooted in paths) else []

@@ -1,4 +1,7 @@
-"""The compiler flags that jitcache must understand. All others pass through unread."""
+"""The one table of compiler options, and the parser that reads it. Options that are not in it pass through unread.
+
+Every cache hit imports this module, so it imports nothing heavy and compiles no pattern when it loads.
+"""
 
 from __future__ import annotations
 
@@ -30,40 +33,130 @@ TOOL_VARIABLES = {
     "nvrtc": ("CUDA_HOME", "CUDA_PATH", "CUDA_ROOT"),
 }
 
-# Short name: long names. Each takes a value, after `=` or as the next argument.
-_VALUED = {
-    "-I": ("--include-path",),
-    "-D": ("--define-macro",),
-    "-U": ("--undefine-macro",),
-    "-isystem": ("--system-include",),
-    "-include": ("--pre-include",),
-    "-arch": ("--gpu-architecture",),
-    "-code": ("--gpu-code",),
-    "-gencode": ("--generate-code",),
-    "-ccbin": ("--compiler-bindir",),
-    "-optf": ("--options-file",),
-    "-Xcompiler": ("--compiler-options",),
-    "-Xptxas": ("--ptxas-options",),
-    "-Xcicc": ("--cicc-options",),
-    "-Xcudafe": ("--cudafe-options",),
-    "-Xfatbin": ("--fatbin-options",),
-    "-Xlinker": ("--linker-options",),
-    "-Xnvlink": ("--nvlink-options",),
-    "-rdc": ("--relocatable-device-code",),
-    "-x": ("--x",),
-    "-std": ("--std",),
-    "-o": ("--output-file",),
-}
-_SHORT = {name: short for short, longs in _VALUED.items() for name in (short, *longs)}
-LIST_FLAGS = ("-I", "-isystem", "-include", "-optf")
-FOLDER_FLAGS = ("-I", "-isystem")
-ARCH_FLAGS = ("-arch", "-code", "-gencode")
-DEBUG_FLAGS = ("-G", "--device-debug", "-lineinfo", "--generate-line-info")
+# The traits of an option, which are combined with `|`. They are plain integers, since an enum is slower to build.
+#: It takes a value, after `=` or as the next argument. `parse` reports such an option by its first name.
+TAKES_VALUE = 1 << 0
+#: The value may also follow the first name directly, as in `-DN=4`.
+ATTACHED_VALUE = 1 << 1
+#: The value is a list of paths, separated by commas.
+PATH_LIST = 1 << 2
+#: The value is an include folder.
+FOLDER = 1 << 3
+#: It selects an arch.
+ARCH = 1 << 4
+#: It puts file names and line numbers into the binary.
+DEBUG = 1 << 5
+#: It asks for relocatable device code, or with the value `false` for none.
+RELOCATABLE = 1 << 6
+#: It asks for link-time optimisation.
+LTO = 1 << 7
+#: It asks for ptxas's report of registers and memory. NVRTC gets `-Xptxas=-v` in its place.
+RESOURCE_REPORT = 1 << 8
+#: nvcc gets it only when it preprocesses.
+PREPROCESSOR_ONLY = 1 << 9
+#: nvcc's result key leaves it out, since its whole effect shows in the preprocessed text or in the dry run.
+NOT_IN_KEY = 1 << 10
+#: nvcc never gets it, since jitcache decides what is kept and what is printed.
+NVCC_DROPS = 1 << 11
+#: It chooses nvcc's output, so it is refused unless it agrees with the target. The number of dashes does not matter.
+CHOOSES_OUTPUT = 1 << 12
+#: It cannot change device code, so NVRTC does not get it.
+NVRTC_IGNORES = 1 << 13
+#: Its value may be the next argument, which `parse` leaves apart and the NVRTC backend joins to it.
+NVRTC_JOINS_VALUE = 1 << 14
+#: It turns on NVRTC's precompiled headers, and is refused because jitcache manages them.
+PRECOMPILES = 1 << 15
+
+
+class OptionSpec(NamedTuple):
+    """A row of the table."""
+
+    #: The option's spellings, separated by spaces. Without TAKES_VALUE, a row may list several options.
+    names: str
+    traits: int
+    #: With NVRTC_IGNORES: a regular expression for what must follow the name for the option to be ignored.
+    ignored_suffix: str = ""
+
+
+TABLE = (
+    # Preprocessing.
+    OptionSpec("-I --include-path", TAKES_VALUE | ATTACHED_VALUE | PATH_LIST | FOLDER),
+    OptionSpec("-isystem --system-include", TAKES_VALUE | PATH_LIST | FOLDER),
+    OptionSpec("-include --pre-include", TAKES_VALUE | PATH_LIST | PREPROCESSOR_ONLY | NOT_IN_KEY),
+    OptionSpec("-D --define-macro", TAKES_VALUE | ATTACHED_VALUE | PREPROCESSOR_ONLY | NOT_IN_KEY),
+    OptionSpec("-U --undefine-macro", TAKES_VALUE | ATTACHED_VALUE | PREPROCESSOR_ONLY | NOT_IN_KEY),
+    OptionSpec("-pch --pch", PRECOMPILES),
+    # The language. With `-default-device`, NVRTC always allows what the `--expt` options allow.
+    OptionSpec("-x --x", TAKES_VALUE | NVRTC_IGNORES, "=cu"),
+    OptionSpec("-std --std", TAKES_VALUE),
+    OptionSpec("-expt-relaxed-constexpr --expt-relaxed-constexpr", NVRTC_IGNORES),
+    OptionSpec("-relaxed-constexpr --relaxed-constexpr", NVRTC_IGNORES),
+    OptionSpec("-expt-extended-lambda --expt-extended-lambda -extended-lambda --extended-lambda", NVRTC_IGNORES),
+    # Device code.
+    OptionSpec("-arch --gpu-architecture", TAKES_VALUE | ARCH),
+    OptionSpec("-code --gpu-code", TAKES_VALUE | ARCH),
+    OptionSpec("-gencode --generate-code", TAKES_VALUE | ARCH),
+    OptionSpec("-G --device-debug -lineinfo --generate-line-info", DEBUG),
+    OptionSpec("-rdc --relocatable-device-code", TAKES_VALUE | RELOCATABLE),
+    OptionSpec("-dc --device-c", RELOCATABLE),
+    OptionSpec("-dlto --dlto -lto --lto -dlink-time-opt --dlink-time-opt", LTO),
+    OptionSpec("-res-usage --resource-usage", RESOURCE_REPORT),
+    # Options that nvcc forwards to its tools.
+    OptionSpec("-Xcompiler --compiler-options", TAKES_VALUE | NOT_IN_KEY),
+    OptionSpec("-Xptxas --ptxas-options", TAKES_VALUE),
+    OptionSpec("-Xcicc --cicc-options", TAKES_VALUE),
+    OptionSpec("-Xcudafe --cudafe-options", TAKES_VALUE),
+    OptionSpec("-Xnvlink --nvlink-options", TAKES_VALUE),
+    OptionSpec("-Xfatbin --fatbin-options", TAKES_VALUE | NVRTC_IGNORES, "=.*"),
+    OptionSpec("-Xlinker --linker-options", TAKES_VALUE | NVRTC_IGNORES, "=.*"),
+    # Host code and host linking.
+    OptionSpec("-ccbin --compiler-bindir", TAKES_VALUE | NOT_IN_KEY | NVRTC_IGNORES, "=.*"),
+    OptionSpec("-O", NVRTC_IGNORES | NVRTC_JOINS_VALUE, "(?:=?[0-3])?"),
+    OptionSpec("--optimize", NVRTC_IGNORES | NVRTC_JOINS_VALUE, "=[0-3]"),
+    OptionSpec("-g --debug -pg --profile -shared --shared -fPIC -pthread -m64", NVRTC_IGNORES),
+    OptionSpec("--machine", NVRTC_IGNORES, "=64"),
+    OptionSpec("-L", NVRTC_IGNORES | NVRTC_JOINS_VALUE, ".+"),
+    OptionSpec("-l", NVRTC_IGNORES | NVRTC_JOINS_VALUE, "(?!to$|toir$|ineinfo$).+"),  # Not -lto, -ltoir or -lineinfo.
+    OptionSpec("-cudart --cudart", NVRTC_IGNORES | NVRTC_JOINS_VALUE, r"=\w+"),
+    OptionSpec("-Wall -Wextra -Wreorder --Wreorder", NVRTC_IGNORES),
+    OptionSpec("-Wno-deprecated-declarations --Wno-deprecated-declarations", NVRTC_IGNORES),
+    # How nvcc itself runs.
+    OptionSpec("-optf --options-file", TAKES_VALUE | PATH_LIST | CHOOSES_OUTPUT),
+    OptionSpec("-t", NVRTC_IGNORES | NVRTC_JOINS_VALUE, r"=?\d+"),
+    OptionSpec("--threads", NVRTC_IGNORES | NVRTC_JOINS_VALUE, r"=\d+"),
+    OptionSpec("-Wno-deprecated-gpu-targets --Wno-deprecated-gpu-targets", NVRTC_IGNORES),
+    OptionSpec("-allow-unsupported-compiler --allow-unsupported-compiler", NVRTC_IGNORES),
+    OptionSpec("-use-local-env --use-local-env -forward-unknown-opts --forward-unknown-opts", NVRTC_IGNORES),
+    OptionSpec("-forward-unknown-to-host-compiler --forward-unknown-to-host-compiler", NVRTC_IGNORES),
+    OptionSpec("-forward-unknown-to-host-linker --forward-unknown-to-host-linker", NVRTC_IGNORES),
+    OptionSpec("-v --verbose", NVCC_DROPS | NVRTC_IGNORES),
+    OptionSpec("-keep --keep -save-temps --save-temps", NVCC_DROPS),
+    # What nvcc writes.
+    OptionSpec("-o --output-file", TAKES_VALUE | CHOOSES_OUTPUT),
+    OptionSpec("-cubin -ptx -fatbin -ltoir -optix-ir -cuda -c --compile -lib -dlink --device-link", CHOOSES_OUTPUT),
+    OptionSpec("-E --preprocess -M -MM -MD -MMD -dryrun -run -keep-dir -V --version -h --help", CHOOSES_OUTPUT),
+)
+_SPECS = {name: spec for spec in TABLE for name in spec.names.split()}
+
+
+def has_trait(flag: str, trait: int) -> bool:
+    """Whether the option that is spelled `flag`, without its value, has `trait`."""
+    return flag in _SPECS and bool(_SPECS[flag].traits & trait)
+
+
+def flags_with(trait: int) -> tuple[str, ...]:
+    """The names under which `parse` reports the options that have `trait`."""
+    specs = (spec for spec in TABLE if spec.traits & trait)
+    return tuple(name for spec in specs for name in spec.names.split()[: 1 if spec.traits & TAKES_VALUE else None])
+
+
+ARCH_FLAGS = flags_with(ARCH)
+_ATTACHED_FLAGS = flags_with(ATTACHED_VALUE)
 _MAX_NESTING = 15
 
 
 class Option(NamedTuple):
-    """A known flag by its short name, with its value; or any other argument, with None."""
+    """An option that takes a value, under its first name, or any other argument with the value None."""
 
     flag: str
     value: str | None = None
@@ -71,29 +164,33 @@ class Option(NamedTuple):
     def __str__(self) -> str:
         if self.value is None:
             return self.flag
-        return self.flag + self.value if self.flag in ("-I", "-D", "-U") else f"{self.flag}={self.value}"
+        return self.flag + self.value if self.has(ATTACHED_VALUE) else f"{self.flag}={self.value}"
+
+    def has(self, trait: int) -> bool:
+        """Whether the table gives this option `trait`."""
+        return has_trait(self.flag, trait)
 
     def words(self) -> list[str]:
-        """Arguments that `parse` reads back as this option."""
+        """The arguments that `parse` reads back as this option."""
         if self.value is None:
             return [self.flag]
-        return [self.flag, f'"{self.value}"' if self.flag in LIST_FLAGS and "," in self.value else self.value]
+        return [self.flag, f'"{self.value}"' if "," in self.value and self.has(PATH_LIST) else self.value]
 
 
 def parse(arguments: Iterable[str]) -> Iterator[Option]:
     rest = iter(arguments)
     for argument in rest:
         name, equals, value = argument.partition("=")
-        if name in _SHORT:
-            flag = _SHORT[name]
+        if has_trait(name, TAKES_VALUE):
+            flag = _SPECS[name].names.partition(" ")[0]
             if not equals and (value := next(rest, "\0")) == "\0":
                 raise UsageError(f"the option {name} needs a value after it")
-        elif argument.startswith(("-I", "-D", "-U")):
+        elif argument.startswith(_ATTACHED_FLAGS):
             flag, value = argument[:2], argument[2:]
         else:
             yield Option(argument)
             continue
-        if flag not in LIST_FLAGS:
+        if not has_trait(flag, PATH_LIST):
             yield Option(flag, value)
         elif len(value) > 1 and value[0] == value[-1] == '"':
             yield Option(flag, value[1:-1])
@@ -101,6 +198,16 @@ def parse(arguments: Iterable[str]) -> Iterator[Option]:
             yield from (Option(flag, part.replace("\\,", ",")) for part in re.split(r"(?<!\\),", value) if part)
         else:
             yield Option(flag, value)
+
+
+def mentions(arguments: Iterable[str], trait: int) -> bool:
+    """Whether any option in `arguments` has `trait`, whatever its value."""
+    return any(option.has(trait) for option in parse(arguments))
+
+
+def is_relocatable(arguments: Iterable[str]) -> bool:
+    """Whether any option in `arguments` turns relocatable device code on. Options files are not read."""
+    return any(option.has(RELOCATABLE) and option.value in (None, "true") for option in parse(arguments))
 
 
 def _split(text: str, origin: str) -> list[str]:
@@ -145,7 +252,7 @@ def files_named(words: Iterable[str]) -> list[str]:
 def with_folders(arguments: Iterable[str], change: Callable[[str], str]) -> tuple[str, ...]:
     """The arguments, with `change` applied to each include folder."""
     changed = (
-        Option(flag, change(value) if flag in FOLDER_FLAGS and value else value) for flag, value in parse(arguments)
+        Option(flag, change(value) if value and has_trait(flag, FOLDER) else value) for flag, value in parse(arguments)
     )
     return tuple(word for option in changed for word in option.words())
 
@@ -154,7 +261,7 @@ def with_absolute_paths(arguments: Iterable[str]) -> tuple[str, ...]:
     """The arguments, with what they name relative to the working directory made absolute."""
 
     def absolute(option: Option) -> Option:
-        relative = option.flag in FOLDER_FLAGS or (option.flag in LIST_FLAGS and os.path.isfile(option.value or ""))
+        relative = option.has(FOLDER) or (option.has(PATH_LIST) and os.path.isfile(option.value or ""))
         return Option(option.flag, os.path.join(os.getcwd(), option.value or "")) if relative else option
 
     return tuple(word for option in parse(arguments) for word in absolute(option).words())
@@ -162,7 +269,7 @@ def with_absolute_paths(arguments: Iterable[str]) -> tuple[str, ...]:
 
 def user_folders(request: Request) -> list[str]:
     """The include folders that the request names, in the order of their roots `I0`, `I1`..."""
-    from_options = [value for flag, value in parse(request.options) if flag in FOLDER_FLAGS and value]
+    from_options = [value for flag, value in parse(request.options) if value and has_trait(flag, FOLDER)]
     return [*from_options, *request.include_dirs]
 
 
@@ -172,19 +279,19 @@ def roots(request: Request, environ: Mapping[str, str]) -> dict[str, str]:
         found["source"] = os.path.dirname(request.path)
     for name in SEARCH_VARIABLES:
         if request.backend == "nvcc" and environ.get(name):
-            folders = environ[name].split(os.pathsep)
-            found.update(
-                {
-                    f"{name}{index}": os.path.normpath(f) if f in ("", "/") else f.rstrip("/")
-                    for index, f in enumerate(folders)
-                }
-            )
+            for index, folder in enumerate(environ[name].split(os.pathsep)):
+                found[f"{name}{index}"] = os.path.normpath(folder) if folder in ("", "/") else folder.rstrip("/")
     return found
+
+
+def defined_name(definition: str) -> str:
+    """The name of the macro in a definition such as `N`, `N=4` or `SQUARE(x)=x*x`."""
+    return definition.partition("=")[0].partition("(")[0]
 
 
 def is_early(name: str) -> bool:
     """Whether a define is named like one that may configure a header, such as `NDEBUG`, and not like `T` or `real`."""
-    name = name.partition("(")[0]
+    name = defined_name(name)
     return name.startswith("_") or (len(name) > 2 and name.isupper())
 
 
@@ -194,10 +301,10 @@ def portable(request: Request) -> tuple[list[str], list[str], list[str]]:
     `-I` and plain `-D` options come out as `include_dirs` and `defines` do, so either spelling finds the other.
     """
     parsed = list(parse(request.options))
-    folders = [flag for flag, _ in parsed if flag in FOLDER_FLAGS] + ["-I"] * len(request.include_dirs)
+    folders = [option.flag for option in parsed if option.has(FOLDER)] + ["-I"] * len(request.include_dirs)
     if any(flag == "-optf" for flag, _ in parsed):  # It may name folders too, so where ours stand matters.
         folders += [f"@{index}" for index, (flag, _) in enumerate(parsed) if flag == "-optf"]
-    parsed = [option for option in parsed if option.flag not in FOLDER_FLAGS]
+    parsed = [option for option in parsed if not option.has(FOLDER)]
     macros = [value or "" for flag, value in parsed if flag == "-D"]
     defines = [f"{name}={value}" for name, value in request.defines]
     names = [macro.partition("=")[0] for macro in (*macros, *defines)]

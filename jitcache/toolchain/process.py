@@ -19,30 +19,30 @@ from jitcache.errors import ToolchainError
 from jitcache.toolchain.cxx.text import readable
 
 # Tools have no use for these, and `nvcc --dryrun` or a wrapper script could print them.
-_PRIVATE = ("JITCACHE_SECRET", "JITCACHE_REMOTE")
+_SECRET_VARIABLES = ("JITCACHE_SECRET", "JITCACHE_REMOTE")
 
 # What the fork server starts for us. The server cannot pass an environment, or stop or poll a child.
 _LAUNCHER = """
 import json, os, subprocess, sys
 base = sys.argv[1]
-def tell(name, value):
+def publish(name, value):
     with open(base + ".part", "w") as file:
         file.write(str(value))
     os.rename(base + ".part", base + name)
 os.setsid()
-tell(".pid", os.getpid())
+publish(".pid", os.getpid())
 with open(base + ".json") as job, open(base + ".out", "wb") as out, open(base + ".err", "wb") as err:
     try:
         status = subprocess.call(stdin=subprocess.DEVNULL, stdout=out, stderr=err, **json.load(job))
     except OSError as problem:
         status = 127
         err.write(str(problem).encode())
-tell(".status", status)
+publish(".status", status)
 """
 _fork_server_lock = threading.Lock()
 
 
-class Finished(NamedTuple):
+class ProcessResult(NamedTuple):
     command: list[str]
     status: int
     stdout: str
@@ -50,10 +50,8 @@ class Finished(NamedTuple):
 
 
 def working_directory() -> str:
-    try:
-        return os.getcwd()
-    except FileNotFoundError:
-        return "/"
+    """The directory that tools run in: the working directory, or the root if that has been deleted."""
+    return scratch.working_directory() or "/"
 
 
 def _kill_group(leader: int) -> None:
@@ -63,7 +61,7 @@ def _kill_group(leader: int) -> None:
     time.sleep(0.02)
 
 
-class _Child:
+class _DirectChild:
     def __init__(self, command: list[str], environ: Mapping[str, str]) -> None:
         self._command = command
         pipe = subprocess.PIPE
@@ -74,12 +72,12 @@ class _Child:
         except OSError as problem:
             raise ToolchainError(f"{command[0]} cannot be run: {problem.strerror}") from None
 
-    def wait(self, deadline: Deadline) -> Finished:
+    def wait(self, deadline: Deadline) -> ProcessResult:
         while True:
             deadline.check()
             with contextlib.suppress(subprocess.TimeoutExpired):
                 stdout, stderr = self._process.communicate(timeout=POLL)
-                return Finished(self._command, self._process.returncode, readable(stdout), readable(stderr))
+                return ProcessResult(self._command, self._process.returncode, readable(stdout), readable(stderr))
 
     def stop(self) -> None:
         with self._process:
@@ -87,7 +85,7 @@ class _Child:
                 _kill_group(self._process.pid)
 
 
-class _ServedChild:
+class _ForkServerChild:
     """A child of `pytools.prefork`'s server, for MPI programs, which must not fork."""
 
     def __init__(self, command: list[str], environ: Mapping[str, str], folder: str, server: Any) -> None:
@@ -96,16 +94,16 @@ class _ServedChild:
         job = {"args": command, "env": dict(environ), "cwd": working_directory()}
         scratch.write(self._base + ".json", json.dumps(job).encode())
         with _fork_server_lock:
-            self._ticket = server.call_async([sys.executable, "-I", "-S", "-c", _LAUNCHER, self._base])
+            self._job_id = server.call_async([sys.executable, "-I", "-S", "-c", _LAUNCHER, self._base])
 
-    def wait(self, deadline: Deadline) -> Finished:
+    def wait(self, deadline: Deadline) -> ProcessResult:
         while not os.path.exists(self._base + ".status"):
             deadline.check()
             if self._was_killed():
-                return Finished(self._command, -signal.SIGKILL, "", "")
+                return ProcessResult(self._command, -signal.SIGKILL, "", "")
             time.sleep(0.002)
         status, stdout, stderr = (readable(scratch.read(self._base + end)) for end in (".status", ".out", ".err"))
-        return Finished(self._command, int(status), stdout, stderr)
+        return ProcessResult(self._command, int(status), stdout, stderr)
 
     def _was_killed(self) -> bool:
         try:
@@ -121,11 +119,11 @@ class _ServedChild:
         if os.path.exists(self._base + ".pid") and not os.path.exists(self._base + ".status"):
             _kill_group(int(scratch.read(self._base + ".pid")))
         with _fork_server_lock:
-            self._server.wait(self._ticket)
+            self._server.wait(self._job_id)
         scratch.remove(self._base + ".json")
 
 
-Child = _Child | _ServedChild
+Child = _DirectChild | _ForkServerChild
 
 
 @contextlib.contextmanager
@@ -149,23 +147,27 @@ def interrupts_held() -> Iterator[None]:
 def started(command: Sequence[str], environ: Mapping[str, str], folder: str) -> Iterator[Child]:
     """Start a tool in the caller's working directory, with its temporary files in `folder`."""
     log.debug("running %s", " ".join(command))
-    environ = {name: value for name, value in environ.items() if name not in _PRIVATE}
+    environ = {name: value for name, value in environ.items() if name not in _SECRET_VARIABLES}
     environ.update(TMPDIR=folder, LANGUAGE="en")  # Parts of the host compiler's output are read.
     server = getattr(sys.modules.get("pytools.prefork"), "forker", None)
     with contextlib.ExitStack() as running:
         with interrupts_held():
-            served = type(server).__name__ == "IndirectForker"
-            child = _ServedChild(list(command), environ, folder, server) if served else _Child(list(command), environ)
+            has_server = type(server).__name__ == "IndirectForker"
+            child = (
+                _ForkServerChild(list(command), environ, folder, server)
+                if has_server
+                else _DirectChild(list(command), environ)
+            )
             running.callback(child.stop)
         yield child
 
 
-def run(command: Sequence[str], environ: Mapping[str, str], folder: str, deadline: Deadline) -> Finished:
+def run(command: Sequence[str], environ: Mapping[str, str], folder: str, deadline: Deadline) -> ProcessResult:
     with started(command, environ, folder) as child:
         return child.wait(deadline)
 
 
-def ask(command: Sequence[str], environ: Mapping[str, str], timeout: float = 120) -> Finished:
+def run_standalone(command: Sequence[str], environ: Mapping[str, str], timeout: float = 120) -> ProcessResult:
     """Run a tool outside any build."""
     with scratch.temporary_folder() as folder:
         return run(command, environ, folder, Deadline(timeout))

@@ -13,35 +13,49 @@ from jitcache.toolchain.cxx.lexer import Source
 from jitcache.toolchain.cxx.text import as_included, clean, encode
 
 
-class Doubt(Exception):
-    """What a build read cannot be known for sure."""
+class UnknownDependencies(Exception):
+    """What a build read cannot be system_checks for sure."""
 
 
-class Spot(NamedTuple):
+class Location(NamedTuple):
     """A folder or a file, and whether it is the toolkit's or the host compiler's."""
 
-    place: RootedPath
+    rooted: RootedPath
     system: bool
 
-    def parent(self) -> Spot:
-        return Spot(self.place.parent(), self.system)
+    @classmethod
+    def of_system(cls, path: str) -> Location:
+        return cls(RootedPath(None, path), True)
+
+    def parent(self) -> Location:
+        return Location(self.rooted.parent(), self.system)
 
 
-_system_probes: dict[tuple[str, int, int], list[str]] = {}
+#: The two folders that the user's relative names start from.
+SOURCE_FOLDER = Location(RootedPath("source", ""), False)
+WORKING_DIRECTORY = Location(RootedPath(None, ""), False)
+
+_probes_by_system_header: dict[tuple[str, int, int], list[str]] = {}
+
+
+def file_stamp(path: str) -> tuple[int, int]:
+    """A file's inode and change time, which differ once it is edited or replaced."""
+    stat = os.stat(path)
+    return stat.st_ino, stat.st_ctime_ns
 
 
 def _spliced(data: bytes) -> bytes:
     return data.replace(b"\\\r\n", b"").replace(b"\\\n", b"").replace(b"\\\r", b"")
 
 
-def lexed(text: str | bytes) -> Source:
-    """Lex one of the user's files. Raises `Doubt` if it is no text, or if a compiler might read it otherwise."""
+def lex_user_file(text: str | bytes) -> Source:
+    """Lex one of the user's files. Raises `UnknownDependencies` if it is no text, or if a compiler might read it otherwise."""
     try:
         source = Source(clean(text))
     except ValueError as problem:
-        raise Doubt(str(problem)) from None
+        raise UnknownDependencies(str(problem)) from None
     if source.ambiguity:
-        raise Doubt(f"the source has {source.ambiguity}")
+        raise UnknownDependencies(f"the source has {source.ambiguity}")
     return source
 
 
@@ -51,100 +65,105 @@ def embeds(source: Source) -> bool:
 
 
 def may_embed(data: bytes) -> bool:
-    return b"embed" in _spliced(data) and embeds(lexed(data))
+    return b"embed" in _spliced(data) and embeds(lex_user_file(data))
 
 
 def under_roots(system_files: Iterable[RootedPath], roots: Roots) -> list[str]:
     """A folder that the user names can hold their headers among the toolkit's. These are checked on every build."""
     folders = tuple(folder + "/" for name, folder in roots.items() if name != "source")
-    return [place.path for place in system_files if place.path.startswith(folders) and "/cccl/" not in place.path]
+    return [file.path for file in system_files if file.path.startswith(folders) and "/cccl/" not in file.path]
 
 
 class Search:
     """The folders that a compiler searches, and a record of each look into them."""
 
     def __init__(
-        self, quoted: Sequence[Spot], angled: Sequence[Spot], roots: Roots, known: dict[Spot, bool] | None = None
+        self,
+        quoted: Sequence[Location],
+        angled: Sequence[Location],
+        roots: Roots,
+        system_checks: dict[Location, bool] | None = None,
+        skipped_folders: Sequence[Location] = (),
     ) -> None:
-        """`known` holds earlier looks for system headers, and gains these."""
-        self._roots, self._known = roots, {} if known is None else known
+        """`system_checks` holds earlier looks for system headers, and gains these."""
+        self._roots, self._system_checks = roots, {} if system_checks is None else system_checks
         self._quoted, self._angled = [*quoted, *angled], list(angled)
         #: Folders that the compiler skipped as repeats. They could stop being repeats.
-        self.shadows: list[Spot] = []
-        self.looked: dict[Spot, bool] = {}
-        self._answers: dict[tuple[str, bool], Spot | None] = {}
+        self.skipped_folders = list(skipped_folders)
+        self.checked: dict[Location, bool] = {}
+        self._found: dict[tuple[str, bool], Location | None] = {}
         self._probed: set[RootedPath] = set()
-        #: What the user's own code asks `__has_include` about.
+        #: What the user's user_files code has_probes `__has_include` about.
         self.probe_names: list[str] = []
 
-    def path(self, spot: Spot) -> str:
-        return spot.place.locate(self._roots)
+    def path(self, location: Location) -> str:
+        return location.rooted.locate(self._roots)
 
-    def exists(self, spot: Spot) -> bool:
-        path = self.path(spot)
+    def exists(self, location: Location) -> bool:
+        path = self.path(location)
         return os.access(path, os.F_OK) and os.path.isfile(path)  # The first is the quicker way to hear no.
 
-    def look(self, folder: Spot, name: str) -> Spot | None:
-        spot = Spot(folder.place.child(name), folder.system and not name.startswith("/"))
-        answers = self._known if spot.system else self.looked
-        exists = answers.get(spot)
+    def check(self, folder: Location, name: str) -> Location | None:
+        location = Location(folder.rooted.child(name), folder.system and not name.startswith("/"))
+        results = self._system_checks if location.system else self.checked
+        exists = results.get(location)
         if exists is None:
-            exists = answers[spot] = self.exists(spot)
-        self.looked[spot] = exists
-        return spot if exists else None
+            exists = results[location] = self.exists(location)
+        self.checked[location] = exists
+        return location if exists else None
 
-    def first(self, name: str, beside: Spot | None) -> Spot | None:
-        """The file that an `#include` finds. `beside` is the including file's folder, or None for `<name>`."""
-        if beside is not None and (found := self.look(beside, name)):
+    def find(self, name: str, includer_folder: Location | None) -> Location | None:
+        """The file that an `#include` finds. `includer_folder` is the including file's folder, or None for `<name>`."""
+        if includer_folder is not None and (found := self.check(includer_folder, name)):
             return found
-        question = (name, beside is None)
-        if question not in self._answers:
-            for folder in self.shadows:
-                self.look(folder, name)
-            found_in = (self.look(folder, name) for folder in (self._angled if beside is None else self._quoted))
-            self._answers[question] = next(filter(None, found_in), None)
-        return self._answers[question]
+        key = (name, includer_folder is None)
+        if key not in self._found:
+            for folder in self.skipped_folders:
+                self.check(folder, name)
+            found_in = (
+                self.check(folder, name) for folder in (self._angled if includer_folder is None else self._quoted)
+            )
+            self._found[key] = next(filter(None, found_in), None)
+        return self._found[key]
 
-    def every(self, name: str, besides: Iterable[Spot] = ()) -> list[Spot]:
+    def find_all(self, name: str, extra_folders: Iterable[Location] = ()) -> list[Location]:
         """Each file that `name` could mean, wherever the search for it starts."""
-        found = (self.look(folder, name) for folder in (*besides, *self._quoted, *self.shadows))
+        found = (self.check(folder, name) for folder in (*extra_folders, *self._quoted, *self.skipped_folders))
         return list(filter(None, found))
 
-    def follow_own_probes(self, texts: Iterable[str], besides: Iterable[Spot]) -> None:
+    def follow_user_probes(self, texts: Iterable[str], extra_folders: Iterable[Location]) -> None:
         """Record the `__has_include` tests in the given texts and in the user's files found so far."""
-        own = [spot for spot, exists in self.looked.items() if exists and not spot.system]
-        folders = list(dict.fromkeys([*besides, *(spot.parent() for spot in own)]))
-        for text in (*map(encode, texts), *(scratch.read(self.path(spot)) for spot in own)):
+        user_files = [location for location, exists in self.checked.items() if exists and not location.system]
+        folders = list(dict.fromkeys([*extra_folders, *(location.parent() for location in user_files)]))
+        for text in (*map(encode, texts), *(scratch.read(self.path(location)) for location in user_files)):
             if b"has_include" in _spliced(text).lower():
-                for name in directives.probed_headers(lexed(text)):
+                for name in directives.probed_headers(lex_user_file(text)):
                     if name is None:
-                        raise Doubt("__has_include takes its header from a macro")
+                        raise UnknownDependencies("__has_include takes its header from a macro")
                     self.probe_names.append(name)
-                    self.every(name, folders)
-                    self._probed.update(folder.place.child(name) for folder in (*folders, *self._quoted))
+                    self.find_all(name, folders)
+                    self._probed.update(folder.rooted.child(name) for folder in (*folders, *self._quoted))
 
     def follow_system_probes(self) -> None:
-        for spot in [spot for spot, exists in self.looked.items() if exists and spot.system]:
-            for name in self._probes_in(self.path(spot)):
-                self.every(name, [spot.parent()])
+        for location in [location for location, exists in self.checked.items() if exists and location.system]:
+            for name in self._probes_in(self.path(location)):
+                self.find_all(name, [location.parent()])
 
     @staticmethod
     def _probes_in(path: str) -> list[str]:
-        stat = os.stat(path)
-        identity = (path, stat.st_ino, stat.st_ctime_ns)
-        if identity not in _system_probes:
+        identity = (path, *file_stamp(path))
+        if identity not in _probes_by_system_header:
             data = scratch.read(path)
-            asks = b"has_include" in data or b"HAS_INCLUDE" in data
-            names = directives.probed_headers(Source(as_included(data))) if asks else ()
-            _system_probes[identity] = list(filter(None, names))
-        return _system_probes[identity]
+            has_probes = b"has_include" in data or b"HAS_INCLUDE" in data
+            names = directives.probed_headers(Source(as_included(data))) if has_probes else ()
+            _probes_by_system_header[identity] = list(filter(None, names))
+        return _probes_by_system_header[identity]
 
-    def inputs(self, temporary: str) -> Dependencies:
-        """What was found and not found, outside the build's `temporary` folder."""
-
-        places: dict[tuple[bool, bool], list[RootedPath]] = {(s, e): [] for s in (False, True) for e in (False, True)}
-        for (place, system), exists in self.looked.items():
-            if system or not place.path.startswith(temporary):
-                places[system, exists].append(place)
-        absent, files, system_absent, system_files = map(tuple, places.values())
+    def dependencies(self, temporary: str) -> Dependencies:
+        """The files that were found and the paths that were empty, except those in the build's `temporary` folder."""
+        paths: dict[tuple[bool, bool], list[RootedPath]] = {(s, e): [] for s in (False, True) for e in (False, True)}
+        for (rooted, system), exists in self.checked.items():
+            if system or not rooted.path.startswith(temporary):
+                paths[system, exists].append(rooted)
+        absent, files, system_absent, system_files = map(tuple, paths.values())
         return Dependencies(files, absent, system_files, system_absent, tuple(p for p in absent if p in self._probed))

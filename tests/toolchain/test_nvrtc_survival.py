@@ -14,7 +14,7 @@ SLOW = "".join(f"__global__ void k{n}(float *x) {{ *x = powf(sinf(*x), x[1]); }}
 def build(source):
     return jitcache.build(source, arch=90, backend="nvrtc", cache_dir=False)
 def wait_until_inside():
-    while not nvrtc_library._inside:
+    while not nvrtc_library._running_calls:
         time.sleep(0.001)
 """
 
@@ -34,7 +34,7 @@ except KeyboardInterrupt:
 def test_ctrl_c_while_the_library_loads():
     program = f"""{START}
 def interrupt(event, arguments):
-    if event == "ctypes.dlopen" and "nvrtc" in str(arguments[0]) and not nvrtc_library._load.cache_info().currsize:
+    if event == "ctypes.dlopen" and "nvrtc" in str(arguments[0]) and not nvrtc_library._loaded:
         signal.raise_signal(signal.SIGINT)
 sys.addaudithook(interrupt)
 try:

@@ -20,14 +20,14 @@ _ATTRIBUTE_PARAM, _ATTRIBUTE_LARGE_PARAM, _ATTRIBUTE_REGISTERS = 0x17, 0x45, 0x2
 #: In `.nv.compat`, from CUDA 13: the code is for an arch with the suffix `a`. Before, that was a flag.
 _ATTRIBUTE_SPECIFIC = 9
 _PTX_COMMENT = re.compile(r'"[^"\n]*"|//[^\n]*|/\*.*?\*/', re.DOTALL)
-_PTX_ENTRY = re.compile(r"\.entry\s+([\w$%]+)\s*(?:\(([^)]*)\))?[^{;]*\{")
+_PTX_KERNEL = re.compile(r"\.entry\s+([\w$%]+)\s*(?:\(([^)]*)\))?[^{;]*\{")
 _PTX_PARAM = re.compile(r"\.(?:[busf]|bf)(\d+)(x2)?\b.*?(?:\[\s*(\d+)\s*\])?\s*$", re.DOTALL)
 _PTX_VARIABLE = re.compile(
     r"^(?:\.(?:visible|weak|common)\s+)*\.(?:global|const)\s[^;=\[]*?([\w$]+)\s*[\[=;]", re.MULTILINE
 )
 
 
-class Entry(NamedTuple):
+class KernelInfo(NamedTuple):
     """A kernel, as a binary describes it."""
 
     sizes: tuple[int, ...]
@@ -39,7 +39,7 @@ class Entry(NamedTuple):
 
 class Contents(NamedTuple):
     arch: str
-    kernels: dict[str, Entry]
+    kernels: dict[str, KernelInfo]
     variables: list[str]
 
 
@@ -66,18 +66,27 @@ def read(image: bytes) -> Contents:
             return _read_cubin(image)
         if kind == "fatbin":
             return _read_fatbin(image)
-    except (struct.error, IndexError, OverflowError, ValueError):
+    except (struct.error, OverflowError, ValueError):
         raise UsageError(f"this {kind} is cut short or damaged. Build or copy it again.") from None
     return Contents("", {}, [])
+
+
+def is_intact(image: bytes, kind: str) -> bool:
+    """Whether `image` is a binary of this kind. A cubin or fatbin must also be complete."""
+    try:
+        read(image if kind in ("cubin", "fatbin") else b"")
+    except UsageError:
+        return False
+    return kind_of(image) == kind
 
 
 def read_ptx(image: bytes) -> Contents:
     text = _PTX_COMMENT.sub(" ", image.decode("latin-1"))
     kernels = {}
-    for symbol, parameters in _PTX_ENTRY.findall(text):
+    for symbol, parameters in _PTX_KERNEL.findall(text):
         found = [_PTX_PARAM.search(part) for part in parameters.split(",") if part.strip()]
         sizes = (int(m[1]) // 8 * (2 if m[2] else 1) * int(m[3] or 1) if m else 8 for m in found)
-        kernels[symbol] = Entry(tuple(sizes), tuple(bool(m and m[3]) for m in found))
+        kernels[symbol] = KernelInfo(tuple(sizes), tuple(bool(m and m[3]) for m in found))
     target = re.search(r"\.target\s+(?:sm|compute)_(\w+)", text)
     return Contents(f"compute_{target[1]}" if target else "", kernels, _PTX_VARIABLE.findall(text))
 
@@ -113,6 +122,8 @@ def _read_cubin(image: bytes) -> Contents:
         raise ValueError
 
     def content(index: int) -> bytes:
+        if index >= count:
+            raise ValueError
         _, _, _, _, offset, size, _ = headers[index]
         if offset + size > len(image):
             raise ValueError
@@ -126,23 +137,27 @@ def _read_cubin(image: bytes) -> Contents:
     sections = {name: index for index, name in enumerate(names)}
     info = content(sections[".nv.info"]) if ".nv.info" in sections else b""
     registers = dict(struct.unpack("<II", value) for name, value in _attributes(info) if name == _ATTRIBUTE_REGISTERS)
-    reserved = 1024 if ".nv.shared.reserved.0" in sections else 0  # From sm_90, the system's own share is counted in.
+    reserved = (
+        1024 if ".nv.shared.reserved.0" in sections else 0
+    )  # From sm_90, the system's attributes share is counted in.
     kernels, variables = {}, []
     for index, header in enumerate(headers):
         if header[1] != _SHT_SYMTAB:
             continue
         strings = content(header[6])
-        for number, (at, what, other, home, _, _) in enumerate(struct.iter_unpack("<IBBHQQ", content(index))):
+        for number, (at, type_and_binding, other, section, _, _) in enumerate(
+            struct.iter_unpack("<IBBHQQ", content(index))
+        ):
             symbol = string(strings, at)
-            if not 0 < home < count:
+            if not 0 < section < count:
                 continue
-            if what & 15 == _STT_FUNC and other & _STO_ENTRY:
-                own, shared = sections.get(".nv.info." + symbol), sections.get(".nv.shared." + symbol)
-                sizes = _parameter_sizes(content(own)) if own else ()
-                kernels[symbol] = Entry(
+            if type_and_binding & 15 == _STT_FUNC and other & _STO_ENTRY:
+                attributes, shared = sections.get(".nv.info." + symbol), sections.get(".nv.shared." + symbol)
+                sizes = _parameter_sizes(content(attributes)) if attributes else ()
+                kernels[symbol] = KernelInfo(
                     sizes, None, registers.get(number), max(0, headers[shared][5] - reserved) if shared else 0
                 )
-            elif what & 15 in (_STT_OBJECT, _STT_CUDA_OBJECT) and names[home].startswith(
+            elif type_and_binding & 15 in (_STT_OBJECT, _STT_CUDA_OBJECT) and names[section].startswith(
                 (".nv.global", ".nv.constant3")
             ):
                 variables.append(symbol)
@@ -170,7 +185,7 @@ def fatbin_members(image: bytes) -> Iterator[tuple[str, bytes]]:
 
 def _read_fatbin(image: bytes) -> Contents:
     members = list(fatbin_members(image))
-    kernels: dict[str, Entry] = {}
+    kernels: dict[str, KernelInfo] = {}
     variables: list[str] = []
     for _, payload in members:
         if payload.startswith(_ELF):

@@ -5,30 +5,34 @@ from __future__ import annotations
 import ctypes
 import functools
 import re
-from collections.abc import Callable
+from typing import Any
 
 _ANONYMOUS = re.compile(r"\(anonymous namespace\)::|\b_INTERNAL_\w+::|\b_NV_ANON_NAMESPACE::|\[abi:\w+\]")
 
 
 @functools.cache
-def _demangler() -> Callable[[bytes], bytes | None]:
+def _cxa_demangle() -> tuple[Any, Any] | None:
+    """The C++ runtime's `__cxa_demangle`, and the `free` for its result. None if no C++ runtime is installed."""
     for name in ("libstdc++.so.6", "libc++abi.so.1"):
         try:
-            function = ctypes.CDLL(name)["__cxa_demangle"]
-        except (OSError, AttributeError):
+            runtime = ctypes.CDLL(name)
+        except OSError:
             continue
-        function.restype = ctypes.c_void_p
-        free = ctypes.CDLL(None).free
+        if function := getattr(runtime, "__cxa_demangle", None):
+            function.restype = ctypes.c_void_p
+            return function, ctypes.CDLL(None).free
+    return None
 
-        def call(symbol: bytes) -> bytes | None:
-            address = function(symbol, None, None, ctypes.byref(ctypes.c_int()))  # noqa: B023
-            try:
-                return ctypes.string_at(address) if address else None
-            finally:
-                free(ctypes.c_void_p(address))  # noqa: B023
 
-        return call
-    return lambda symbol: None
+def _demangle_bytes(symbol: bytes) -> bytes | None:
+    if (functions := _cxa_demangle()) is None:
+        return None
+    function, free = functions
+    address = function(symbol, None, None, ctypes.byref(ctypes.c_int()))
+    try:
+        return ctypes.string_at(address) if address else None
+    finally:
+        free(ctypes.c_void_p(address))
 
 
 @functools.lru_cache(maxsize=8192)  # libcu++ puts a thousand constants in every module.
@@ -36,7 +40,7 @@ def demangle(symbol: str) -> str:
     """The C++ text of a symbol, or the symbol itself if it is not mangled."""
     prefix = re.match(r"__nv_static_(\d+)_", symbol)  # Under -rdc, statics get the module's id, after its length.
     start = prefix.end() + int(prefix[1]) + 1 if prefix else 0
-    text = _demangler()(symbol[start:].encode()) if symbol.startswith("_Z", start) else None
+    text = _demangle_bytes(symbol[start:].encode()) if symbol.startswith("_Z", start) else None
     return _ANONYMOUS.sub("", text.decode(errors="replace")).replace(" >", ">") if text else symbol
 
 

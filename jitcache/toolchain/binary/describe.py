@@ -9,7 +9,7 @@ from jitcache.core.binary import Binary
 from jitcache.core.signature import Kernel, Kernels
 from jitcache.errors import UsageError
 from jitcache.toolchain.binary import binaries, params
-from jitcache.toolchain.binary.binaries import Entry
+from jitcache.toolchain.binary.binaries import KernelInfo
 from jitcache.toolchain.binary.demangle import demangle, split_function
 from jitcache.toolchain.cxx import lexer
 from jitcache.toolchain.cxx.declarations import Declaration, constants
@@ -18,18 +18,18 @@ _LIBRARY = re.compile(r"(?:cub|thrust|cuda|cooperative_groups|nv|nvcuda|std|jitc
 _REPORT = re.compile(r"^(?:ptxas info .*|(?:ptxas +\.)? +\d+ bytes stack frame.*)\n?", re.MULTILINE)
 
 
-def from_symbol(symbol: str, entry: Entry) -> Kernel:
+def from_symbol(symbol: str, info: KernelInfo) -> Kernel:
     """A kernel with the types that its symbol gives. Under `extern "C"` that is none."""
     name, types = split_function(demangle(symbol)) or (symbol, [])
-    if len(types) != len(entry.sizes):
-        found = tuple(params.unknown(size) for size in entry.sizes)
+    if len(types) != len(info.sizes):
+        found = tuple(params.unknown(size) for size in info.sizes)
     else:
-        aggregates = entry.aggregates or (False,) * len(types)
+        aggregates = info.aggregates or (False,) * len(types)
         found = tuple(
             params.describe(text, size, None, "struct" if aggregate and not params.is_dependent(text) else None)
-            for text, size, aggregate in zip(types, entry.sizes, aggregates, strict=True)
+            for text, size, aggregate in zip(types, info.sizes, aggregates, strict=True)
         )
-    return Kernel(name, symbol, found, entry.registers, entry.shared_bytes)
+    return Kernel(name, symbol, found, info.registers, info.shared_bytes)
 
 
 def with_resources(kernels: Iterable[Kernel], report: str) -> list[Kernel]:
@@ -61,17 +61,13 @@ def user_state(symbols: Iterable[str], code: str, outline: list[Declaration]) ->
     names = [name for name in map(demangle, symbols) if not _LIBRARY.match(name) and " for " not in name]
     if not names:
         return ()
-    fixed, fixed_locally, written, pastes = (
-        constants(outline),
-        _static_constants(code),
-        set(lexer.words(code)),
-        "##" in code,
-    )
+    const_names, const_statics = constants(outline), _static_constants(code)
+    words, pastes_tokens = set(lexer.words(code)), "##" in code
     state = []
     for name in dict.fromkeys(names):
         word = re.sub(r"<.*>", "", name).rpartition("::")[2]
-        is_fixed = word in fixed or "$" in word or ("::" in name and word in fixed_locally)
-        if not is_fixed and (word in written or (pastes and not word.startswith("__"))):
+        is_const = word in const_names or "$" in word or ("::" in name and word in const_statics)
+        if not is_const and (word in words or (pastes_tokens and not word.startswith("__"))):
             state.append(name)
     return tuple(state)
 
@@ -97,11 +93,11 @@ def ready(image: bytes, known: Mapping[str, Kernel] | None = None) -> Binary:
         image = image.rstrip(b"\0").removeprefix(b"\xef\xbb\xbf")
     contents = binaries.read(image)
     kernels = []
-    for symbol, entry in contents.kernels.items():
-        kernel = from_symbol(symbol, entry)
+    for symbol, info in contents.kernels.items():
+        kernel = from_symbol(symbol, info)
         earlier = (known or {}).get(symbol)
-        if earlier and len(earlier.params) == len(entry.sizes):
-            pairs = list(zip(earlier.params, entry.sizes, strict=True))
+        if earlier and len(earlier.params) == len(info.sizes):
+            pairs = list(zip(earlier.params, info.sizes, strict=True))
             if all(param.size in (0, size) for param, size in pairs):  # LTO-IR leaves a struct's size open.
                 sized = tuple(param._replace(size=size) for param, size in pairs)
                 kernel = kernel._replace(name=earlier.name, params=sized, spill_bytes=earlier.spill_bytes)

@@ -13,7 +13,7 @@ from jitcache.toolchain import arch, discovery, process
 from jitcache.toolchain.binary import binaries
 
 # What only an assembler needs: directives, section labels and rules.
-_BOOKKEEPING = re.compile(r"\s*(?:$|//-|\.(?!target\b|L_))")
+_ASSEMBLER_ONLY = re.compile(r"\s*(?:$|//-|\.(?!target\b|L_))")
 
 
 def sass(image: bytes, nvcc: str | None, environ: Mapping[str, str]) -> str:
@@ -55,7 +55,9 @@ def _run(tool: str, flag: str, image: bytes, nvcc: str | None, environ: Mapping[
 def _tidy(listing: str) -> str:
     lines = []
     for line in listing.expandtabs().splitlines():
-        if not _BOOKKEEPING.match(line):
+        if not _ASSEMBLER_ONLY.match(line):
             starts_function = line.endswith(":") and not line.startswith(".")
-            lines.append("\n" * starts_function + re.sub(r"^ +(/\*\w+\*/) {0,12}", r"  \1", line))
+            if starts_function:
+                lines.append("")
+            lines.append(re.sub(r"^ +(/\*\w+\*/) {0,12}", r"  \1", line))
     return "\n".join(lines).strip() + "\n"

@@ -4,33 +4,11 @@ from __future__ import annotations
 
 import re
 
-from jitcache.core.signature import Kind, Param
+from jitcache.core.cxx_types import POINTER_SIZE, SCALAR_TYPES
+from jitcache.core.signature import Param
 
-_SCALARS: dict[str, tuple[Kind, int]] = {
-    "bool": ("bool", 1),
-    "char": ("signed", 1),
-    "signed char": ("signed", 1),
-    "unsigned char": ("unsigned", 1),
-    "char8_t": ("unsigned", 1),
-    "short": ("signed", 2),
-    "unsigned short": ("unsigned", 2),
-    "char16_t": ("unsigned", 2),
-    "int": ("signed", 4),
-    "unsigned int": ("unsigned", 4),
-    "wchar_t": ("signed", 4),
-    "char32_t": ("unsigned", 4),
-    "long": ("signed", 8),
-    "unsigned long": ("unsigned", 8),
-    "long long": ("signed", 8),
-    "unsigned long long": ("unsigned", 8),
-    "__int128": ("signed", 16),
-    "unsigned __int128": ("unsigned", 16),
-    "__half": ("float", 2),
-    "__nv_bfloat16": ("float", 2),
-    "float": ("float", 4),
-    "double": ("float", 8),
-}
-_POINTER_SIZE = 8
+#: The types that a Python number converts to when they are passed by value, as the demangler spells them.
+_SCALARS = {scalar.name: scalar for scalar in SCALAR_TYPES if scalar.kind not in ("struct", "unknown")}
 _CV = r"(?:const|volatile|restrict|__restrict__)"
 
 
@@ -61,19 +39,18 @@ def describe(text: str, size: int | None, name: str | None = None, underlying: s
     `underlying` is what the compiler says of a named type: `struct`, or an enum's integer type.
     """
     if re.search(r"\(\s*\*[\w\s]*\)\s*\(", re.sub(r"<.*>", "", text)):  # A pointer to a function.
-        return (
-            Param(name, text, _POINTER_SIZE, "pointer", "void", True) if size in (None, 8) else unknown(size or 0, name)
-        )
+        fits = size in (None, POINTER_SIZE)
+        return Param(name, text, POINTER_SIZE, "pointer", "void", True) if fits else unknown(size or 0, name)
     base, const, shape = _split(text)
     if shape:
-        if size not in (None, _POINTER_SIZE):
+        if size not in (None, POINTER_SIZE):
             return unknown(size or 0, name)
         shown = ("const " if const else "") + base + (" " + shape if "(" in shape else shape)
         levels = len(re.findall(r"[*&]", shape))
         element = "?" if is_dependent(base) and underlying is None else base + "*" * (levels - 1)
-        return Param(name, shown, _POINTER_SIZE, "pointer", element, const and levels == 1)
+        return Param(name, shown, POINTER_SIZE, "pointer", element, const and levels == 1)
     if scalar := _SCALARS.get(base) or _SCALARS.get(underlying or ""):
-        return Param(name, base, scalar[1], scalar[0]) if size in (None, scalar[1]) else unknown(size or 0, name)
+        return Param(name, base, scalar.size, scalar.kind) if size in (None, scalar.size) else unknown(size or 0, name)
     if underlying == "struct":
         return Param(name, base, size or 0, "struct")
     return unknown(size or 0, name, base)

@@ -9,16 +9,20 @@ from __future__ import annotations
 import re
 from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
-from itertools import takewhile
+from itertools import accumulate, takewhile
 from typing import Literal
 
 from jitcache.toolchain.cxx import lexer
 from jitcache.toolchain.cxx.declarations import Declaration, Function, declarations
-from jitcache.toolchain.cxx.directives import macro_bodies
+from jitcache.toolchain.cxx.directives import branches, macro_bodies
 from jitcache.toolchain.cxx.lexer import Source
 
 #: "wrapped" is all inside the wrapper. "isolated" is too, but namespaces keep C++ linkage for all but their kernels.
 Linkage = Literal["wrapped", "isolated", "bare"]
+
+#: Ends each line that the wrapper adds, so that a diagnostic which quotes such a line can be recognised.
+MARK = "/* jitcache wrapper */"
+OPEN_C, OPEN_CXX, CLOSE = f'extern "C" {{ {MARK}', f'extern "C++" {{ {MARK}', f"}} {MARK}"
 
 _NAMESPACE = re.compile(r"\b(?:(using)\s+|inline\s+)?namespace\b(?!\s*\w+\s*=)")
 _INLINE = {"inline", "__inline__", "__inline", "__forceinline__", "constexpr"}
@@ -50,7 +54,7 @@ def may_open_namespace(masked: str) -> bool:
     return "NAMESPACE" in masked or any(not match[1] for match in _NAMESPACE.finditer(masked))
 
 
-def _declares_more(item: Declaration) -> bool:
+def _declares_in_enclosing_namespace(item: Declaration) -> bool:
     """Whether its braces hold a declaration that belongs to the namespace around it."""
     return any(word in item.body and word in lexer.words(item.body) for word in ("extern", "friend"))
 
@@ -74,23 +78,23 @@ def needs_comparing(outline: Sequence[Declaration], is_system_function: Callable
 
     A variable always counts, since only the comparison tells its C++ name.
     """
-    homes: dict[str, set[tuple[str, ...]]] = {}
+    namespaces_of: dict[str, set[tuple[str, ...]]] = {}
     for item in outline if any(item.namespace for item in outline) else ():
         for word in (
             *(item.tokens if item.tokens[:1] != ["using"] else ()),
-            *(lexer.words(item.body) if _declares_more(item) else ()),
+            *(lexer.words(item.body) if _declares_in_enclosing_namespace(item) else ()),
         ):
-            homes.setdefault(word, set()).add(item.namespace)
+            namespaces_of.setdefault(word, set()).add(item.namespace)
     for item in outline:
         if not (item.namespace and item.linkage is None and item.tokens):
             continue
-        if _declares_more(item):
+        if _declares_in_enclosing_namespace(item):
             return True
         if not _has_no_symbol(item):
             if (function := item.function()) is None or _is_initialised_in_parentheses(item, function):
                 return True
             name = function.name
-            if homes.get(name) != {item.namespace} or name.startswith("__") or is_system_function(name):
+            if namespaces_of.get(name) != {item.namespace} or name.startswith("__") or is_system_function(name):
                 return True
     return False
 
@@ -112,7 +116,7 @@ def is_edited_for_linking(outline: Sequence[Declaration]) -> bool:
     return any("" in item.namespace for item in outline) or bool(_shared_inline_functions(outline))
 
 
-def _isolating(code: str, *, only_unnamed: bool = False) -> Iterable[tuple[int, str]]:
+def _isolating_edits(code: str, *, only_unnamed: bool = False) -> Iterable[tuple[int, str]]:
     """Give namespaces C++ linkage, and their kernels C linkage."""
     for match in _NAMESPACE.finditer(code):
         if not match[1] and (not only_unnamed or re.compile(r"\s*\{").match(code, match.end())):
@@ -134,8 +138,37 @@ def insertions(source: Source, linkage: Linkage, relocatable: bool) -> list[tupl
     found: list[tuple[int, str]] = []
     if linkage == "isolated":
         for start, code in ((0, source.code), *macro_bodies(source)):
-            found += [(start + offset, text) for offset, text in _isolating(code)]
+            found += [(start + offset, text) for offset, text in _isolating_edits(code)]
     elif linkage == "wrapped" and relocatable:
         found += [(item.start, 'extern "C++" ') for item in _shared_inline_functions(declarations(source.code))]
-        found += _isolating(source.code, only_unnamed=True)
+        found += _isolating_edits(source.code, only_unnamed=True)
     return [(source.offset(position), source.offset(position), text) for position, text in found]
+
+
+def unclosed_braces(code: str) -> int:
+    """How many more braces masked code opens than it closes. With or without the wrapper, only 0 can compile."""
+    return code.count("{") - code.count("}")
+
+
+def braces_nest(code: str) -> bool:
+    """Whether each brace in masked code is paired with another in it, and so cannot pair with one of the wrapper's."""
+    depths = accumulate(1 if brace == "{" else -1 for brace in re.findall("[{}]", code))
+    return not unclosed_braces(code) and all(depth >= 0 for depth in depths)
+
+
+def shows_all_braces(source: Source) -> bool:
+    """Whether a source's braces can be counted without preprocessing it.
+
+    That needs them to be paired within each macro's body, each `#if` branch, and each pair of parentheses, which may
+    hold a macro's arguments.
+    """
+    depth, depths_at_parentheses = 0, []
+    for mark in re.findall("[(){}]", source.code):
+        depth += (mark == "{") - (mark == "}")
+        if mark == "(":
+            depths_at_parentheses.append(depth)
+        elif mark == ")" and depths_at_parentheses and depths_at_parentheses.pop() != depth:
+            return False
+    bodies = (body.replace("<%", "{").replace("%>", "}") for _, body in macro_bodies(source))
+    conditional = (source.code[branch.opener.end : branch.end] for branch in branches(source))
+    return not source.ambiguity and all(map(braces_nest, (*bodies, *conditional)))

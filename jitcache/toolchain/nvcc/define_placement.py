@@ -43,16 +43,21 @@ def _inclusions(text: Preprocessed, forced: Sequence[str]) -> Iterator[Inclusion
             name = None
 
 
-class Placement:
+class DefinePlacement:
     """What the texts of one build show of its defines. `preamble` counts the includes that precede the late ones."""
 
     def __init__(
-        self, texts: Iterable[Preprocessed], forced: Sequence[str], is_toolkit: Callable[[str], bool],
-        early: defines.Defines, late: defines.Defines, preamble: int,
-    ) -> None:  # fmt: skip
+        self,
+        texts: Iterable[Preprocessed],
+        forced: Sequence[str],
+        is_toolkit: Callable[[str], bool],
+        early: defines.Defines,
+        late: defines.Defines,
+        preamble_includes: int,
+    ) -> None:
         self._inclusions = [inclusion for text in texts for inclusion in list(_inclusions(text, forced))]
-        self._early, self._late = (frozenset(defines.bare_name(name) for name, _ in part) for part in (early, late))
-        self._is_toolkit, self._preamble = is_toolkit, preamble
+        self._early, self._late = defines.macro_names(early), defines.macro_names(late)
+        self._is_toolkit, self._preamble_includes = is_toolkit, preamble_includes
 
     def _paths(self, inclusion: Inclusion, *, toolkit: bool) -> tuple[str, ...]:
         return tuple(path for path in dict.fromkeys(inclusion.paths) if self._is_toolkit(path) == toolkit)
@@ -60,18 +65,18 @@ class Placement:
     def shorter_preamble(self) -> int | None:
         """The position of the first header in the preamble that is the user's or tests a late define, if any."""
         for inclusion in self._inclusions:
-            if not 0 <= inclusion.position < self._preamble:
+            if not 0 <= inclusion.position < self._preamble_includes:
                 continue
             if inclusion.is_users or defines.tested_by(self._paths(inclusion, toolkit=False), self._late):
                 return inclusion.position
         return None
 
-    def to_hide(self) -> dict[str, set[str]]:
+    def defines_to_hide(self) -> dict[str, set[str]]:
         """The defines that break toolkit headers, by the name of the header that leads to those."""
         hidden: dict[str, set[str]] = {}
         for inclusion in self._inclusions:
-            visible = self._early | self._late if inclusion.position >= self._preamble else self._early
-            names = defines.breaking(self._paths(inclusion, toolkit=True), visible) if visible else frozenset()
+            visible = self._early | self._late if inclusion.position >= self._preamble_includes else self._early
+            names = defines.conflicting_names(self._paths(inclusion, toolkit=True), visible) if visible else frozenset()
             if names and inclusion.name and not inclusion.name.startswith(("/", "..")):
                 hidden.setdefault(inclusion.name, set()).update(names)
         return hidden

@@ -5,16 +5,18 @@ from __future__ import annotations
 import os
 import re
 import time
-from collections import deque
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Hashable, Iterator, Mapping
 from itertools import pairwise
+from typing import NamedTuple
 
 from jitcache.core.dependencies import Dependencies, RootedPath
+from jitcache.core.lru import LruCache
 from jitcache.errors import ToolchainError
 from jitcache.toolchain import discovery, options
+from jitcache.toolchain.search import file_stamp
 
 _ARGUMENT = re.compile(r'(?:"(?:[^"\\]|\\.)*"|[^\s"])+')
-_DEBUG = ("-g", "--debug_mode", "-generate-line-info", "-show-src", "--gen-opt-info")
+_CICC_LINE_INFO_FLAGS = ("-g", "--debug_mode", "-generate-line-info", "-show-src", "--gen-opt-info")
 
 
 def _arguments(line: str) -> list[str]:
@@ -29,7 +31,7 @@ def _script_identity(text: str) -> str:
     return re.sub(r"""(?<![\w$}.])/[^\s"';|&()<>]+""", "/", "\n".join(lines))
 
 
-class Plan:
+class DryRun:
     """`output` is what the dry run printed. `folder` holds the build's temporary files."""
 
     def __init__(self, output: str, nvcc: str, environ: Mapping[str, str], folder: str) -> None:
@@ -63,27 +65,27 @@ class Plan:
 
     @property
     def has_line_info(self) -> bool:
-        return any(word in _DEBUG for command in self.commands("cicc") for word in command)
+        return any(word in _CICC_LINE_INFO_FLAGS for command in self.commands("cicc") for word in command)
 
     @property
     def is_relocatable(self) -> bool:
         """Whether the code is made to be linked with other sources'."""
         return any("--device-c" in command for command in self.commands("cicc"))
 
-    def members(self) -> list[tuple[str, str]]:
-        """A fatbin's members, each as its code (`sm_90`, `compute_90`, `lto_90`) and the pass that makes it."""
-        makers = {command[-1]: command for command in self.steps if "-o" in command[-2:]}
-        makers.update(
+    def fatbin_members(self) -> list[tuple[str, str]]:
+        """A fatbin's fatbin_members, each as its code (`sm_90`, `compute_90`, `lto_90`) and the pass that makes it."""
+        producers = {command[-1]: command for command in self.steps if "-o" in command[-2:]}
+        producers.update(
             {word: c for c in self.commands("cicc") for before, word in pairwise(c) if before in ("-o", "-olto")}
         )
         members = []
         for word in self.commands("fatbinary")[-1]:
             if image := re.fullmatch(r"--image3=kind=(\w+),sm=(\w+),file=(.*)", word):
-                maker = makers[image[3]]
-                if "-arch" not in maker:  # ptxas: go back to the pass that wrote its input.
-                    maker = next(makers[word] for word in maker[:-1] if word in makers)
+                producer = producers[image[3]]
+                if "-arch" not in producer:  # ptxas: go back to the pass that wrote its input.
+                    producer = next(producers[word] for word in producer[:-1] if word in producers)
                 prefix = {"elf": "sm", "ptx": "compute"}.get(image[1], "lto")
-                members.append((f"{prefix}_{image[2]}", maker[maker.index("-arch") + 1]))
+                members.append((f"{prefix}_{image[2]}", producer[producer.index("-arch") + 1]))
         return members
 
     def program(self, name: str) -> str | None:
@@ -109,41 +111,40 @@ class Plan:
     def _files_named(self, commands: list[list[str]]) -> list[str]:
         return options.files_named(word for command in commands for word in command[1:] if self._folder not in word)
 
-    def _tool_files(self) -> list[str]:
+    def _device_tool_files(self) -> list[str]:
         """The device tools, and the programs behind those that are scripts."""
         return [path for path, _ in self._scripts(self._device_tools())]
 
     def identity(self, digest: Callable[[str], str]) -> list[str]:
         """The tools and flags that turn preprocessed text into a binary, without any path of this machine."""
-        fields = [digest(path) for path in self._tool_files()]
+        fields = [digest(path) for path in self._device_tool_files()]
         fields += filter(None, (_script_identity(text) for _, text in self._scripts([self._nvcc]) if text))
         for command in self.steps:
             flags = (word for word in command[1:] if self._folder not in word and "tmpxft_" not in word)
             fields += [os.path.basename(command[0]), *flags]
         return fields + [digest(path) for path in self._files_named(self.steps)]
 
-    def stamp(self) -> list[tuple[int, int]]:
+    def tool_stamps(self) -> list[tuple[int, int]]:
         """Changes when a file behind `identity` does."""
-        stats = map(os.stat, (self._nvcc, *self._tool_files(), *self._files_named(self.steps)))
-        return [(stat.st_ino, stat.st_ctime_ns) for stat in stats]
+        return list(map(file_stamp, (self._nvcc, *self._device_tool_files(), *self._files_named(self.steps))))
 
-    def footing(self) -> object | None:
+    def fingerprint(self) -> object | None:
         """What this plan rests on. None if a script could choose otherwise next time, or a file is too new to trust."""
         try:
-            inputs = self.inputs([])
-            stats = [os.stat(path) for path in (*inputs.tools, *(place.path for place in inputs.files))]
-            scripted = any(_script_identity(text) for _, text in self._scripts(list(inputs.tools)) if text)
+            dependencies = self.dependencies([])
+            stats = [os.stat(path) for path in (*dependencies.tools, *(file.path for file in dependencies.files))]
+            scripted = any(_script_identity(text) for _, text in self._scripts(list(dependencies.tools)) if text)
         except OSError:
             return None
         if scripted or any(stat.st_ctime > time.time() - 2 for stat in stats):
             return None
-        return inputs, [(stat.st_ino, stat.st_ctime_ns) for stat in stats]
+        return dependencies, [(stat.st_ino, stat.st_ctime_ns) for stat in stats]
 
     def forced_includes(self) -> list[str]:
         pairs = (pair for command in self.preprocessing for pair in pairwise(command))
         return list(dict.fromkeys(name for flag, name in pairs if flag in ("-include", "-imacros")))
 
-    def inputs(self, host_tools: list[str]) -> Dependencies:
+    def dependencies(self, host_tools: list[str]) -> Dependencies:
         """Everything but the headers."""
         host = self.preprocessing[0][0]
         own_path = self.variables.get("PATH", "").removesuffix(self._environ.get("PATH", "")).rstrip(os.pathsep)
@@ -151,7 +152,7 @@ class Plan:
         programs = [self._nvcc, *self._device_tools(), *filter(None, [self.program(host)]), *host_tools]
         scripts = dict(self._scripts(programs))
         profile = os.path.join(self.variables.get("_HERE_", ""), "nvcc.profile")
-        questions = [f"which:{name}:{own_path}" for name in names]
+        lookups = [f"which:{name}:{own_path}" for name in names]
         response_files = [
             [c[0], *(w for w in c if w.startswith(("@", "-specs=", "--specs=")))] for c in self.preprocessing
         ]
@@ -159,23 +160,28 @@ class Plan:
         return Dependencies(
             files=tuple(RootedPath(None, path) for path in self._files_named([*self.steps, *response_files])),
             tools=(*scripts, *filter(os.path.isfile, [profile])),
-            lookups=tuple((question, discovery.locate(question, None, self._environ)) for question in questions),
+            lookups=tuple((lookup, discovery.locate(lookup, None, self._environ)) for lookup in lookups),
             variables=tuple(sorted(variables - {"PATH", "PWD", "TMPDIR", "JITCACHE_SECRET", "JITCACHE_REMOTE"})),
         )
 
 
-# In a sweep, asking nvcc for the same plan again would be a twentieth of all the work.
-_recent: deque[tuple[object, object, Plan, str]] = deque(maxlen=8)
+class _Cached(NamedTuple):
+    fingerprint: object
+    dry_run: DryRun
+    version: str
 
 
-def remember_plan(question: object, plan: Plan, version: str) -> None:
-    if footing := plan.footing():
-        _recent.appendleft((question, footing, plan, version))
+# When many variants of a kernel are built, repeating the same dry run would be a twentieth of all the work.
+_recent: LruCache[Hashable, _Cached] = LruCache(8)
 
 
-def recall_plan(question: object) -> tuple[Plan, str] | None:
-    """The plan and nvcc's version, if the same was asked a moment ago and nothing behind the answer has changed."""
-    for asked, footing, plan, version in _recent.copy():
-        if asked == question:
-            return (plan, version) if plan.footing() == footing else None
-    return None
+def cache_dry_run(key: Hashable, dry_run: DryRun, version: str) -> None:
+    """Keep a dry run and nvcc's version for this process, if a change to the tools could be noticed."""
+    if fingerprint := dry_run.fingerprint():
+        _recent.put(key, _Cached(fingerprint, dry_run, version))
+
+
+def cached_dry_run(key: Hashable) -> tuple[DryRun, str] | None:
+    """The dry run and the version that were kept under `key`, if the tools have not changed since."""
+    cached = _recent.get(key)
+    return (cached.dry_run, cached.version) if cached and cached.dry_run.fingerprint() == cached.fingerprint else None

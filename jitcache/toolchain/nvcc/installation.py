@@ -10,12 +10,15 @@ from jitcache.toolchain import arch, discovery, process
 
 
 class UnknownArchError(ToolchainError):
-    #: The virtual arch whose PTX that GPU could run.
-    substitute: str | None = None
+    """nvcc does not know an arch. `substitute` is a virtual arch whose PTX such a GPU can run, if there is one."""
+
+    def __init__(self, message: str, substitute: str | None = None) -> None:
+        super().__init__(message)
+        self.substitute = substitute
 
 
 def version_text(nvcc: str, environ: Mapping[str, str]) -> str:
-    return process.ask([nvcc, "--version"], environ).stdout
+    return process.run_standalone([nvcc, "--version"], environ).stdout
 
 
 def short_version(text: str) -> str:
@@ -27,18 +30,16 @@ def short_version(text: str) -> str:
 
 
 def supported_archs(nvcc: str, environ: Mapping[str, str]) -> list[int]:
-    listing = process.ask([nvcc, "--list-gpu-arch"], environ).stdout
+    listing = process.run_standalone([nvcc, "--list-gpu-arch"], environ).stdout
     return sorted(set(map(int, re.findall(r"compute_(\d+)", listing))))
 
 
-def misfit(output: str, nvcc: str, compiler: str, environ: Mapping[str, str]) -> ToolchainError | None:
+def diagnose(output: str, nvcc: str, compiler: str, environ: Mapping[str, str]) -> ToolchainError | None:
     """The error for a failed run whose `output` shows that the tools do not fit. `compiler` is nvcc's version."""
     if unknown := re.search(r"Unsupported gpu architecture '(\w+_\d+[af]?)'", output):
         known = supported_archs(nvcc, environ)
         name = arch.real(unknown[1])
-        error = UnknownArchError(arch.unsupported(name, compiler, known) if known else output)
-        error.substitute = arch.ptx_for(name, known)
-        return error
+        return UnknownArchError(arch.unsupported(name, compiler, known) if known else output, arch.ptx_for(name, known))
     if "Argument list too long" in output:
         return ToolchainError(
             "the options and include folders are too long for one command, which the system limits to 128 KiB. "
@@ -49,13 +50,11 @@ def misfit(output: str, nvcc: str, compiler: str, environ: Mapping[str, str]) ->
             f'target="ltoir" needs nvcc 12.8 or later, and this is {compiler}. Upgrade it, or use backend="nvrtc".'
         )
     if "host compiler properties" in output and re.search("No such file|not found|cannot execute", output):
-        missing = discovery.NoCompilerError(
-            f"{compiler} needs a host C++ compiler, and found none ({output.splitlines()[0]}). "
-            "Install g++, or "
-            'name one with options=["-ccbin", PATH] or NVCC_CCBIN. Or use backend="nvrtc", which needs none.'
+        return discovery.NoCompilerError(
+            f"{compiler} needs a host C++ compiler, and found none ({output.splitlines()[0]}). Install g++, or "
+            'name one with options=["-ccbin", PATH] or NVCC_CCBIN. Or use backend="nvrtc", which needs none.',
+            present=compiler,
         )
-        missing.present = compiler
-        return missing
     if rejected := re.search(r"error: #error -* *(unsupported (?:GNU|clang) version[^\n]*?supported!?)", output):
         host = re.search(r"(?m)^.*?\b((?:gcc|clang) version \S+)", output)
         return ToolchainError(

@@ -9,6 +9,7 @@ from __future__ import annotations
 import re
 from typing import NamedTuple
 
+from jitcache.core.cxx_types import SCALARS
 from jitcache.core.signature import Param
 from jitcache.toolchain.binary import params
 from jitcache.toolchain.binary.demangle import demangle, split_commas, split_function
@@ -19,8 +20,11 @@ _PROBE_PARAMETER = "jitcache_address"
 _KERNEL = re.compile(r"\b__global__ [^\n;]*?\bvoid\s+([\w$]+)\(", re.MULTILINE)
 _ATTRIBUTE = re.compile(r"__attribute__\s*\(\((?:[^()]|\((?:[^()]|\([^()]*\))*\))*\)\)")
 _STUB = re.compile(r"__device_stub_(_Z\w+)\(")
-_WORDS = {"unsigned": "unsigned int", "__nv_bool": "bool", "__int128_t": "__int128", "__uint128_t": "unsigned __int128"}
-_BUILT_IN = {"void", "char", "short", "int", "long", "float", "double", "signed", "unsigned", "__int128"}
+#: The lowered C's own spellings of built-in types, each with the demangler's spelling.
+_ALIASES = {spelling: scalar.name for spelling, scalar in SCALARS.items() if spelling != scalar.name}
+#: The keywords that built-in types are made of. The types that C lacks, such as `bool` and `wchar_t`, are lowered to
+#: an alias or a typedef, and those that C has are the ones with vector types or with several words.
+_BUILT_IN = {"void"}.union(*(name.split() for name, scalar in SCALARS.items() if scalar.vector or " " in name))
 _QUALIFIERS = {"const", "volatile", "__restrict__"}
 
 
@@ -45,17 +49,17 @@ def with_stored_probe_spelling(preprocessed: bytes) -> bytes:
     return code + marker + probes.replace(_PROBE_PARAMETER.encode(), b"p")
 
 
-class Lowered:
+class LoweredC:
     def __init__(self, gpu: str, stub: str) -> None:
         self._gpu = re.sub(r"(?m)^#.*\n", "", gpu)
         # A parameter that the kernel assigns to, or takes the address of, is wrapped in a macro.
         self._gpu = re.sub(r"\b__val_param(?:ref)?\(([^()]*)\)", r"\1", self._gpu)
         self._typedefs: dict[str, str] | None = None
-        self._by_last_name: dict[str, list[tuple[str, list[str]]]] = {}
+        self._stubs_by_unqualified_name: dict[str, list[tuple[str, list[str]]]] = {}
         for symbol in dict.fromkeys(_STUB.findall(stub)):
             if function := split_function(demangle(symbol)):
-                self._by_last_name.setdefault(function[0].rpartition("::")[2], []).append(function)
-        self._mangled_here = {demangle(symbol) for symbol in _KERNEL.findall(self._gpu)}
+                self._stubs_by_unqualified_name.setdefault(function[0].rpartition("::")[2], []).append(function)
+        self._mangled_kernels = {demangle(symbol) for symbol in _KERNEL.findall(self._gpu)}
         #: Each kernel that is defined here, with the text of its parameters.
         self.kernels: dict[str, list[str]] = {}
         for match in _KERNEL.finditer(self._gpu):
@@ -71,7 +75,7 @@ class Lowered:
                 return match.start()
         return len(self._gpu)
 
-    def names(self, count: int) -> list[str | None]:
+    def probed_symbols(self, count: int) -> list[str | None]:
         """The symbol of each of the first `count` name probes."""
         found = re.finditer(rf"{NAME_PROBE}(\d+)_\w+\(\s*[^;{{]*\{{[^=]*=([^;]*);", self._gpu)
         symbols = {int(match[1]): re.findall(r"[A-Za-z_$][\w$]*", match[2])[-1] for match in found}
@@ -90,8 +94,8 @@ class Lowered:
         if len(words) == 2 and words[0] in ("struct", "union", "enum"):
             is_struct = words[0] != "enum"
             spelled = demangle(words[1]) if is_struct else "int"
-        elif spelled in _WORDS:
-            spelled = _WORDS[spelled]
+        elif spelled in _ALIASES:
+            spelled = _ALIASES[spelled]
         elif spelled in self._typedefs and depth < 50:
             spelled, is_struct = self._resolve(self._typedefs[spelled], depth + 1)
         elif not _BUILT_IN.issuperset(words):
@@ -103,9 +107,11 @@ class Lowered:
         if text != symbol:
             return split_function(text) or (symbol, None)
         # Under extern "C". The stubs that belong to mangled kernels of the same name are not this one's.
-        functions = self._by_last_name.get(symbol, [])
-        mine = [f for f in functions if len(f[1]) == count and f"{f[0]}({', '.join(f[1])})" not in self._mangled_here]
-        return mine[0] if len(mine) == 1 else (symbol, None)
+        functions = self._stubs_by_unqualified_name.get(symbol, [])
+        matching = [
+            f for f in functions if len(f[1]) == count and f"{f[0]}({', '.join(f[1])})" not in self._mangled_kernels
+        ]
+        return matching[0] if len(matching) == 1 else (symbol, None)
 
     def signature(self, symbol: str, sizes: tuple[int, ...] | None) -> Signature | None:
         """`sizes` are the binary's, which every type is checked against."""

@@ -6,10 +6,10 @@ import functools
 import hashlib
 import os
 import re
-from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 from typing import NamedTuple
 
+from jitcache.core.lru import LruCache
 from jitcache.toolchain.cxx import lexer, linkage
 from jitcache.toolchain.cxx.declarations import declarations
 from jitcache.toolchain.cxx.linkage import Linkage
@@ -18,7 +18,8 @@ from jitcache.toolchain.cxx.text import decode, edited, encode
 # A line marker, or an #include that `-dI` echoed.
 _DIRECTIVE = re.compile(rb'\n(#(?: \d+ "|include|import)[^\n]*)')
 _SPACES = bytes.maketrans(b"\t\n\v\f", b"    ")
-_BETWEEN_RUNS = b"\n#jitcache_system_header\n"
+_SEPARATOR = b"\n#jitcache_system_header\n"
+_OPEN_C, _OPEN_CXX, _CLOSE = (encode("\n" + line) for line in (linkage.OPEN_C, linkage.OPEN_CXX, linkage.CLOSE))
 _POSITIONS = re.compile(rb"__builtin_(?:LINE|COLUMN|FILE|source_location)")
 _ESCAPE = re.compile(rb"\\([0-7]{3}|.)")
 
@@ -40,7 +41,7 @@ class Leave(NamedTuple):
     pass
 
 
-class Run(NamedTuple):
+class Segment(NamedTuple):
     """Consecutive text of one owner."""
 
     system: bool
@@ -98,23 +99,23 @@ def tokens_only(text: bytes) -> bytes:
 IsSystem = Callable[[str, bool], bool]
 
 
-#: What the build's temporary folder is called in the text, so that it reaches neither the key nor the binary.
+#: What the build's temporary folder is called_names in the text, so that it reaches neither the key nor the binary.
 TEMPORARY = "/jitcache-build"
 
 # For each open file: its path as spelled in markers, its path, and whether it is the system's.
 _Stack = tuple[tuple[bytes, str, bool], ...]
-_OUTSIDE: _Stack = ((b"\0", "", False),)
+_NO_OPEN_FILES: _Stack = ((b"\0", "", False),)
 
 
-class _Stretch:
-    """Part of the output, which starts with a line marker, inside the files of `opened`."""
+class _Section:
+    """Part of the output, which starts with a line marker, inside the files of `open_files`."""
 
-    def __init__(self, data: bytes, opened: _Stack, is_system: IsSystem) -> None:
+    def __init__(self, data: bytes, open_files: _Stack, is_system: IsSystem) -> None:
         self.events: list[Include | Enter | Leave] = []
-        self.self_naming: set[str] = set()
+        self.uses_file_macro = False
         self.reads_positions = bool(_POSITIONS.search(data))
-        stack = list(opened)
-        runs: list[tuple[bool, list[bytes]]] = [(False, [])]
+        stack = list(open_files)
+        segments: list[tuple[bool, list[bytes]]] = [(False, [])]
         for directive, text in _pieces(data):
             marker = b"\n"
             if directive.startswith(b"# "):
@@ -126,8 +127,8 @@ class _Stretch:
                 elif flags.startswith(b" 2") and len(stack) > 1:
                     stack.pop()
                     self.events.append(Leave())
-                if runs[-1][0] != stack[-1][2]:
-                    runs.append((not runs[-1][0], []))
+                if segments[-1][0] != stack[-1][2]:
+                    segments.append((not segments[-1][0], []))
                 marker += directive
             elif directive:
                 keyword, _, name = directive.partition(b" ")
@@ -136,30 +137,30 @@ class _Stretch:
             spelled, path, system = stack[-1]
             if b'"' in text and spelled in text:
                 if not system:
-                    self.self_naming.add(path)
+                    self.uses_file_macro = True
                 else:  # An assert in a toolkit header must not tie the key to where the toolkit is.
                     text = text.replace(spelled, spelled.rpartition(b"/")[2])
-            runs[-1][1].extend((marker, text))
-        self.opened = tuple(stack)
-        self.ends_in_string = _ends_in_raw_string(runs[-1][1][-1]) is not None
-        self.runs = [Run(system, b"".join(pieces), b"".join(pieces[1::2])) for system, pieces in runs]
+            segments[-1][1].extend((marker, text))
+        self.open_files = tuple(stack)
+        self.ends_in_string = _ends_in_raw_string(segments[-1][1][-1]) is not None
+        self.segments = [Segment(system, b"".join(pieces), b"".join(pieces[1::2])) for system, pieces in segments]
 
     @functools.cached_property
     def digest(self) -> bytes:
         """Of the code without line markers, and the user's part without its layout."""
         md5 = hashlib.md5(usedforsecurity=False)
-        for run in self.runs:
-            if _has_tokens(run.code):
-                code = run.code if run.system else tokens_only(run.code)
-                md5.update(b"%d %d " % (run.system, len(code)))
+        for segment in self.segments:
+            if _has_tokens(segment.code):
+                code = segment.code if segment.system else tokens_only(segment.code)
+                md5.update(b"%d %d " % (segment.system, len(code)))
                 md5.update(code)
         return md5.digest()
 
     def _system_code(self) -> bytes:
-        return b"".join(run.code for run in self.runs if run.system)
+        return b"".join(segment.code for segment in self.segments if segment.system)
 
     @functools.cached_property
-    def called(self) -> set[bytes]:
+    def called_names(self) -> set[bytes]:
         """The names that a parenthesis follows in system headers. This is quick, and saves asking for `c_names`."""
         # Read backwards, each match starts at a parenthesis, which is many times quicker to search for.
         return {name[::-1] for name in set(re.findall(rb"\([\s)]*(\w+)", self._system_code()[::-1]))}
@@ -176,18 +177,15 @@ def _has_tokens(code: bytes) -> bool:
 
 
 # Nearly all of the text is headers, which are the same from one build to the next.
-_recent: deque[tuple[object, bytes, _Stretch]] = deque(maxlen=6)
-_MIN_REMEMBERED, _MAX_REMEMBERED = 1 << 16, 32 << 20
+_recent: LruCache[Hashable, _Section] = LruCache(6)
+_MIN_CACHED_BYTES, _MAX_CACHED_BYTES = 1 << 16, 32 << 20
 
 
-def _remembered(data: bytes, is_system: IsSystem, folders: object) -> _Stretch:
-    for item in _recent.copy():
-        if item[1] == data and item[0] == folders:
-            return item[2]
-    stretch = _Stretch(data, _OUTSIDE, is_system)
-    if _MIN_REMEMBERED < len(data) < _MAX_REMEMBERED:
-        _recent.appendleft((folders, data, stretch))
-    return stretch
+def _cached_section(data: bytes, is_system: IsSystem, folders_key: Hashable) -> _Section:
+    if not _MIN_CACHED_BYTES < len(data) < _MAX_CACHED_BYTES:
+        return _Section(data, _NO_OPEN_FILES, is_system)
+    key = (folders_key, data)
+    return _recent.get(key) or _recent.put(key, _Section(data, _NO_OPEN_FILES, is_system))
 
 
 def _end_of_includes(data: bytes, start: int) -> int:
@@ -206,56 +204,58 @@ class Preprocessed:
     `is_system` tells the toolkit's and the host compiler's headers from the user's. `folders` is what it goes by.
     """
 
-    def __init__(self, data: bytes, source: str, is_system: IsSystem, folders: object, folder: str) -> None:
+    def __init__(self, data: bytes, source: str, is_system: IsSystem, folders_key: Hashable, folder: str) -> None:
         data = data.replace(folder.encode(), TEMPORARY.encode())
         start = data.find(b'\n# 1 "%s"' % source.replace(folder, TEMPORARY).encode(), 1) + 1
-        self._before = _remembered(data[:start], is_system, folders)
+        self._prelude = _cached_section(data[:start], is_system, folders_key)
         end = _end_of_includes(data, start)
-        head = _remembered(data[start:end], is_system, folders)
+        head = _cached_section(data[start:end], is_system, folders_key)
         if head.ends_in_string:  # That was no marker.
-            head, end = _Stretch(b"", _OUTSIDE, is_system), start
-        self._stretches = (self._before, head, _Stretch(data[end:], head.opened, is_system))
-        self._main = [run for stretch in self._stretches[1:] for run in stretch.runs]
-        self.events = [event for stretch in self._stretches for event in stretch.events]
-        #: The user's files whose own path is in the code, through `__FILE__`.
-        self.self_naming = {path for stretch in self._stretches for path in stretch.self_naming}
-        self.reads_positions = any(stretch.reads_positions for stretch in self._stretches)
+            head, end = _Section(b"", _NO_OPEN_FILES, is_system), start
+        self._sections = (self._prelude, head, _Section(data[end:], head.open_files, is_system))
+        self._main = [segment for section in self._sections[1:] for segment in section.segments]
+        self.events = tuple(event for section in self._sections for event in section.events)
+        #: The user's files whose user_parts path is in the code, through `__FILE__`.
+        self.uses_file_macro = any(section.uses_file_macro for section in self._sections)
+        self.reads_positions = any(section.reads_positions for section in self._sections)
 
     @functools.cached_property
     def user_code(self) -> str:
         """The masked code of the source and of the user's headers that it includes."""
-        return lexer.Source(decode(b"".join(run.code for run in self._main if not run.system))).code
+        return lexer.Source(decode(b"".join(segment.code for segment in self._main if not segment.system))).code
 
     def forced_user_code(self) -> str:
         """The masked code of the user's headers that come through `-include`, outside the wrapper."""
-        return lexer.Source(decode(b"".join(run.code for run in self._before.runs if not run.system))).code
+        return lexer.Source(
+            decode(b"".join(segment.code for segment in self._prelude.segments if not segment.system))
+        ).code
 
     def all_user_text(self) -> bytes:
         """The text of all of the user's files, with its literals."""
-        return b"".join(run.code for run in (*self._before.runs, *self._main) if not run.system)
+        return b"".join(segment.code for segment in (*self._prelude.segments, *self._main) if not segment.system)
 
     def has_c_function(self, name: str) -> bool:
         """Whether a system header, or one that comes through `-include`, may declare this name with C linkage."""
         word = encode(name)
-        forced = any(word in run.code for run in self._before.runs if not run.system)
-        return forced or any(word in stretch.called and name in stretch.c_names for stretch in self._stretches)
+        forced = any(word in segment.code for segment in self._prelude.segments if not segment.system)
+        return forced or any(word in section.called_names and name in section.c_names for section in self._sections)
 
-    def normalised(self) -> bytes:
+    def digest(self) -> bytes:
         """What stands for the code in the key."""
-        return b"".join(stretch.digest for stretch in self._stretches)
+        return b"".join(section.digest for section in self._sections)
 
-    def text(self, chosen: Linkage = "bare", relocatable: bool = False) -> bytes:
+    def render(self, chosen: Linkage = "bare", relocatable: bool = False) -> bytes:
         """What is compiled. The wrapper goes round the user's code, and not the system headers that it includes."""
-        wrap, own = chosen != "bare", [run.marked for run in self._main if not run.system]
+        wrap, user_parts = chosen != "bare", [segment.marked for segment in self._main if not segment.system]
         if chosen == "isolated" or (wrap and relocatable):
-            source = lexer.Source(decode(_BETWEEN_RUNS.join(own)))
-            own = encode(edited(source.text, linkage.insertions(source, chosen, relocatable))).split(_BETWEEN_RUNS)
-        out = [*(run.marked for run in self._before.runs), b'\nextern "C" {' * wrap]
+            source = lexer.Source(decode(_SEPARATOR.join(user_parts)))
+            user_parts = encode(edited(source.text, linkage.insertions(source, chosen, relocatable))).split(_SEPARATOR)
+        out = [*(segment.marked for segment in self._prelude.segments), _OPEN_C if wrap else b""]
         out[0] = out[0].lstrip(b"\n")
-        own.reverse()
-        for run in self._main:
-            if wrap and run.system and _has_tokens(run.code):
-                out += [b'\nextern "C++" {', run.marked, b"\n}"]
+        user_parts.reverse()
+        for segment in self._main:
+            if wrap and segment.system and _has_tokens(segment.code):
+                out += [_OPEN_CXX, segment.marked, _CLOSE]
             else:
-                out.append(run.marked if run.system else own.pop())
-        return b"".join([*out, b"\n}" * wrap, b"\n"])
+                out.append(segment.marked if segment.system else user_parts.pop())
+        return b"".join([*out, _CLOSE if wrap else b"", b"\n"])

@@ -34,7 +34,7 @@ def main(job: dict[str, Any]) -> int:
         return 1
     try:
         for kind, path, name in job["parts"]:
-            data = Path(path).read_bytes() + b"\0" * (kind == "ptx")
+            data = Path(path).read_bytes() + (b"\0" if kind == "ptx" else b"")
             api.add_data(handle, getattr(api.InputType, kind.upper()), data, len(data), name)
         api.complete(handle)
         image = bytearray(api.get_linked_cubin_size(handle))

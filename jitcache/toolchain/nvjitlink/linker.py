@@ -43,8 +43,8 @@ class Linker(NamedTuple):
             "output": output,
         }
         program = os.path.join(os.path.dirname(__file__), "child.py")
-        orders = scratch.write(os.path.join(context.folder, "job.json"), json.dumps(job, default=str).encode())
-        done = process.run([sys.executable, "-I", program, orders], context.environ, context.folder, context.deadline)
+        job_file = scratch.write(os.path.join(context.folder, "job.json"), json.dumps(job, default=str).encode())
+        done = process.run([sys.executable, "-I", program, job_file], context.environ, context.folder, context.deadline)
         info, problems = (re.sub(r"@[A-Z]@", "", text) for text in (done.stdout, done.stderr))
         problems += "".join(re.findall(r"(?mi)^(?:error|fatal) *:.*\n?", info))
         if done.status or re.search(r"(?mi)^(?:error|fatal)", problems):
@@ -62,8 +62,8 @@ def failure(what: str, log: str) -> LinkError:
     names = ", ".join(symbol if demangle(symbol) == symbol else f"{demangle(symbol)} ({symbol})" for symbol in missing)
     hint = (
         'Build each source with options="-rdc=true", or as target="ltoir". A source with templates or overloads '
-        "has C++ "
-        'linkage and others have C linkage, so declare what they share extern "C", or pass no_extern_c=True to all.'
+        'has C++ linkage and others have C linkage, so declare what they share extern "C", '
+        "or pass no_extern_c=True to all."
     )
     if any("cudaCDP" in symbol or "cudaLaunchDevice" in symbol for symbol in missing):
         hint = "A kernel that launches kernels needs libcudadevrt.a: use DynamicSourceModule."

@@ -1,88 +1,104 @@
-"""From a request's options, which are often written for nvcc, to NVRTC's."""
+"""Translating a request's options, which are often written for nvcc, into NVRTC's."""
 
 from __future__ import annotations
 
 import re
+from collections.abc import Collection, Iterable, Sequence
+from typing import NamedTuple
 
 from jitcache.core.dependencies import RootedPath
 from jitcache.core.request import Request
 from jitcache.errors import UsageError
 from jitcache.toolchain import options
+from jitcache.toolchain.options import Option
 
-#: nvcc's options that cannot change device code. With `-default-device`, NVRTC always allows what the `--expt` ones do.
 _IGNORED = re.compile(
-    r"-O[0-3]?|-O=[0-3]|--optimize=[0-3]|-g|--debug|-pg|--profile|-x=cu|-ccbin=.*|-Xlinker=.*|-L.+|-l(?!to$|toir$|ineinfo$).+"
-    r"|--?shared|--?cudart=\w+|-t=?\d+|--threads=\d+|--?(?:expt-)?(?:relaxed-constexpr|extended-lambda)"
-    r"|--?Wno-deprecated-(?:gpu-targets|declarations)|--?Wreorder|-Wall|-Wextra|-fPIC|--?allow-unsupported-compiler"
-    r"|--?forward-unknown-(?:opts|to-host-compiler|to-host-linker)|--?use-local-env|-m64|--machine=64|-Xfatbin=.*|-v|--verbose|-pthread"
+    "|".join(
+        re.escape(name) + spec.ignored_suffix
+        for spec in options.TABLE
+        if spec.traits & options.NVRTC_IGNORES
+        for name in spec.names.split()
+    )
 )
-#: Those of them that can have their value as the next argument.
-_TAKE_A_VALUE = ("-O", "--optimize", "-t", "--threads", "-cudart", "--cudart", "-l", "-L")
-#: The host compiler's flags that define no macro that device code would test, and change no type.
-_HOST_ONLY = re.compile(
+#: The host compiler's own flags that change no type, and define no macro that device code would test.
+_HARMLESS_HOST_FLAG = re.compile(
     r"-O[0-3sg]?|-g\w*|-f(?:PIC|pic|PIE|pie|visibility=\w+|no-omit-frame-pointer)|-W[\w=+-]+|-w|-pipe|-pthread"
 )
 
 
-def nvcc_only(option: str) -> UsageError:
+class NvrtcOptions(NamedTuple):
+    """A request's options, sorted by what NVRTC does with them. The request's `defines` are not among them."""
+
+    #: Those that NVRTC gets.
+    passed: Sequence[Option]
+    #: The headers of `-include`.
+    forced: Sequence[str]
+    #: The user's include folders, in the order in which they are searched.
+    folders: Sequence[RootedPath]
+    #: The options files that were read.
+    files: Sequence[str]
+
+    def has(self, trait: int) -> bool:
+        """Whether NVRTC gets an option with this trait of the table."""
+        return any(option.has(trait) for option in self.passed)
+
+
+def unsupported_option(option: str) -> UsageError:
+    """The error for an option that only nvcc takes."""
     return UsageError(f'NVRTC does not take the option {option}. Leave it out, or use backend="nvcc".')
 
 
-def _with_values(parsed: list[options.Option]) -> list[options.Option]:
-    """Join `-O 3` and the like, which the table of options leaves as two arguments."""
-    joined: list[options.Option] = []
+def translate(request: Request) -> NvrtcOptions:
+    """Sort and translate the options. Raises `UsageError` for one that NVRTC can neither honour nor ignore."""
+    passed: list[Option] = []
+    forced: list[str] = []
+    files: list[str] = []
+    plain_folders: list[RootedPath] = []
+    system_folders: list[RootedPath] = []
+    overridden = {name for name, _ in request.defines}
+    root = 0  # The folders that the request names itself, outside options files, are its roots I0, I1 and so on.
+    for given in _join_values(options.parse(request.options)):
+        for option in _join_values(options.expand([given], files)):
+            if option.has(options.FOLDER):
+                folder = RootedPath(None, option.value or ".")
+                if option == given:
+                    folder, root = RootedPath(f"I{root}", ""), root + 1
+                (plain_folders if option.flag == "-I" else system_folders).append(folder)
+            elif option.flag == "-include" and option.value:
+                forced.append(option.value)
+            else:
+                passed += _translate_option(option, overridden)
+    plain_folders += [RootedPath(f"I{root + index}", "") for index in range(len(request.include_dirs))]
+    return NvrtcOptions(passed, forced, [*plain_folders, *system_folders], files)
+
+
+def _join_values(parsed: Iterable[Option]) -> list[Option]:
+    """Join `-O 3` and the like, which `options.parse` leaves as two arguments."""
+    joined: list[Option] = []
     for option in parsed:
-        if joined and joined[-1].flag in _TAKE_A_VALUE and option.value is None and not option.flag.startswith("-"):
-            joined[-1] = options.Option(f"{joined[-1].flag}={option.flag}")
+        is_value = option.value is None and not option.flag.startswith("-")
+        if is_value and joined and joined[-1].has(options.NVRTC_JOINS_VALUE):
+            joined[-1] = Option(f"{joined[-1].flag}={option.flag}")
         else:
             joined.append(option)
     return joined
 
 
-class NvrtcOptions:
-    """A request's options, sorted by what NVRTC does with them. The request's `defines` are not among them."""
-
-    def __init__(self, request: Request) -> None:
-        #: The options files that were read, NVRTC's flags, and the headers of `-include`.
-        self.files: list[str] = []
-        self.flags: list[str] = []
-        self.forced: list[str] = []
-        self._defined = {name for name, _ in request.defines}
-        first: list[RootedPath] = []
-        last: list[RootedPath] = []
-        count = 0
-        for given in _with_values(list(options.parse(request.options))):
-            for option in _with_values(list(options.expand([given], self.files))):
-                if option.flag in options.FOLDER_FLAGS:
-                    place = RootedPath(f"I{count}", "") if given == option else RootedPath(None, option.value or ".")
-                    count += given == option
-                    (first if option.flag == "-I" else last).append(place)
-                else:
-                    self._add(option)
-        #: The user's include folders, in the order that they are searched.
-        self.folders = [
-            *first,
-            *(RootedPath(f"I{count + index}", "") for index in range(len(request.include_dirs))),
-            *last,
-        ]
-
-    def _add(self, option: options.Option) -> None:
-        flag, value = option
-        if flag == "-include" and value:
-            self.forced.append(value)
-        elif flag in options.ARCH_FLAGS:
-            raise nvcc_only(flag)
-        elif flag in ("-pch", "--pch"):
-            raise UsageError("precompiled headers are automatic: leave out -pch")
-        elif flag == "-Xptxas" and value:
-            self.flags += [f"{flag}={part}" for part in value.split(",")]
-        elif flag in ("-res-usage", "--resource-usage"):
-            self.flags.append("-Xptxas=-v")
-        elif flag == "-Xcompiler":
-            for part in re.findall(r'[^\s,"]+', value or ""):
-                if not _HOST_ONLY.fullmatch(part):
-                    raise nvcc_only(f"-Xcompiler {part}, which could change device code")
-        elif flag == "-D" and value and value.partition("=")[0] in self._defined:
-            return
-        elif not _IGNORED.fullmatch(str(option)):
-            self.flags.append(str(option))
+def _translate_option(option: Option, overridden: Collection[str]) -> list[Option]:
+    """What NVRTC gets for one option. `overridden` has the macros that the request's `defines` set."""
+    flag, value = option
+    if option.has(options.ARCH):
+        raise unsupported_option(flag)
+    if option.has(options.PRECOMPILES):
+        raise UsageError("precompiled headers are automatic: leave out -pch")
+    if option.has(options.RESOURCE_REPORT):
+        return [Option("-Xptxas", "-v")]
+    if flag == "-Xptxas" and value:
+        return [Option(flag, part) for part in value.split(",")]
+    if flag == "-Xcompiler":
+        for part in re.findall(r'[^\s,"]+', value or ""):
+            if not _HARMLESS_HOST_FLAG.fullmatch(part):
+                raise unsupported_option(f"-Xcompiler {part}, which could change device code")
+        return []
+    is_overridden = flag == "-D" and (value or "").partition("=")[0] in overridden
+    return [] if is_overridden or _IGNORED.fullmatch(str(option)) else [option]

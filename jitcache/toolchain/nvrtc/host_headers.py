@@ -10,16 +10,14 @@ import math
 import re
 from collections.abc import Iterable, Mapping, Sequence
 
-from jitcache.toolchain.cxx import directives, lexer
+from jitcache.toolchain.cxx import directives
 from jitcache.toolchain.cxx.lexer import Source
-from jitcache.toolchain.defines import bare_name
+from jitcache.toolchain.options import defined_name
 
 
 def _macros(values: Mapping[str, object]) -> str:
     """A source's own definition stays, as with nvcc, which has included the host's header before the source starts."""
-    return "".join(
-        f"#ifndef {name.partition('(')[0]}\n#define {name} {value}\n#endif\n" for name, value in values.items()
-    )
+    return "".join(f"#ifndef {defined_name(name)}\n#define {name} {value}\n#endif\n" for name, value in values.items())
 
 
 def _in_std(names: Iterable[str]) -> str:
@@ -121,7 +119,7 @@ _ASSERT = """#undef assert
 #endif
 """
 #: Each header's text, and the names that its `c...` form puts in `std`.
-_C = {
+_C_LIBRARY = {
     "assert": (_ASSERT, ""),
     "float": (_macros(FLOAT_MACROS), ""),
     "inttypes": (_STDINT + _macros(_FORMATS), " ".join(_INTEGERS)),
@@ -137,8 +135,10 @@ _C = {
 }
 
 #: These include nothing, so the toolkit's own headers may have them too.
-C_HEADERS = {f"{name}.h": text for name, (text, _) in _C.items()}
-C_HEADERS |= {f"c{name}": text + (_in_std(names.split()) if names else "") for name, (text, names) in _C.items()}
+C_HEADERS = {f"{name}.h": text for name, (text, _) in _C_LIBRARY.items()}
+C_HEADERS |= {
+    f"c{name}": text + (_in_std(names.split()) if names else "") for name, (text, names) in _C_LIBRARY.items()
+}
 
 #: These forward to libcu++.
 CXX_HEADERS = {
@@ -171,7 +171,7 @@ _IMPLICIT_TYPES |= {f"int{bits}_t": _INTEGERS[f"int{bits}_t"] for bits in _C_TYP
 #: What nvcc has without an `#include`, and NVRTC has not: the text that declares each name.
 IMPLICIT = {
     **{
-        bare_name(name): _macros({name: value})
+        defined_name(name): _macros({name: value})
         for group in (MATH_MACROS, LIMITS_MACROS, STDLIB_MACROS, _STDIO, _STDDEF)
         for name, value in group.items()
     },
@@ -181,17 +181,16 @@ IMPLICIT = {
 LIBCUDACXX_STDINT = "cuda/std/cstdint"
 
 
-def guess_implicit(sources: Sequence[Source], defines: Iterable[tuple[str, str]], flags: Iterable[str]) -> set[str]:
-    """The names of `IMPLICIT` that the code uses and does not seem to define."""
-    given = [f"{name}={value}" for name, value in defines] + [flag[2:] for flag in flags if flag.startswith("-D")]
-    code = "\n".join([*(source.masked for source in sources), *given])
+def guess_implicit(sources: Sequence[Source], given_macros: Sequence[str]) -> set[str]:
+    """The names in `IMPLICIT` that the code uses, and that neither it nor one of the `given_macros` seems to define."""
+    code = "\n".join([*(source.masked for source in sources), *given_macros])
     used = {name for name in IMPLICIT if name in code and re.search(rf"\b{name}\b", code)}
     used |= {f"std::{name}" for name in re.findall(r"std\s*::\s*(\w+)", code)}.intersection(IMPLICIT)
-    own = {lexer.words(macro)[0] for macro in given if lexer.words(macro)}
+    defined = set(map(defined_name, given_macros))
     for source in sources if used else ():
-        own.update(filter(None, map(directives.macro_name, source.directives)))
-        own.update(re.findall(r"(?:\btypedef\b[^;]*?\b|\busing\s+)(\w+)\s*[;=]", source.code))
-    return used - own
+        defined.update(filter(None, map(directives.macro_name, source.directives)))
+        defined.update(re.findall(r"(?:\btypedef\b[^;]*?\b|\busing\s+)(\w+)\s*[;=]", source.code))
+    return used - defined
 
 
 def guarded(name: str, text: str, guard: str) -> str:

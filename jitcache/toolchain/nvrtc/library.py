@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import ctypes
-import functools
 import os
 import signal
 from collections.abc import Mapping, Sequence
@@ -25,8 +24,9 @@ _PCH_HEAP_BYTES = 1 << 30
 _SIGACTION_BYTES = 256
 
 #: The options of each compile that is inside NVRTC now, by the id of its `Call`.
-_inside: dict[int, Sequence[str]] = {}
-_forked_while_inside = False
+_running_calls: dict[int, Sequence[str]] = {}
+_forked_during_call = False
+_loaded: Library | None = None
 
 
 class Library(NamedTuple):
@@ -40,7 +40,7 @@ class Library(NamedTuple):
         return f"NVRTC {self.version[0]}.{self.version[1]}"
 
 
-class Outcome(NamedTuple):
+class CallResult(NamedTuple):
     succeeded: bool
     bad_option: bool
     log: str
@@ -56,7 +56,6 @@ def _value(result: tuple[Any, ...]) -> Any:
     return result[1] if len(result) == 2 else result[1:]
 
 
-@functools.cache
 def _load() -> Library:
     try:
         from cuda import pathfinder
@@ -67,7 +66,7 @@ def _load() -> Library:
     except (ImportError, RuntimeError, OSError) as problem:
         cause = str(problem).partition("\n")[0][:200]
         raise NoCompilerError(f"NVRTC was not found ({cause}). To get it, {INSTALL_HINT}.") from None
-    _use_up_signal_handlers(nvrtc)
+    _run_first_compile(nvrtc)
     if version >= (12, 8) and "NVRTC_PCH_HEAP_SIZE" not in os.environ:
         status, size = nvrtc.nvrtcGetPCHHeapSize()
         if not int(status) and size == 256 << 20:  # Any other size is someone's choice.
@@ -75,7 +74,7 @@ def _load() -> Library:
     return Library(nvrtc, path, version, sorted(_value(nvrtc.nvrtcGetSupportedArchs())))
 
 
-def _use_up_signal_handlers(api: Any) -> None:
+def _run_first_compile(api: Any) -> None:
     """Make the process's first compile one that ends at once.
 
     During that compile NVRTC has its own handlers for SIGINT and SIGTERM, which crash on any other thread. This one
@@ -100,30 +99,29 @@ def _use_up_signal_handlers(api: Any) -> None:
 
 def library() -> Library:
     """The loaded NVRTC. Raises `NoCompilerError` if there is none."""
-    if _forked_while_inside:
+    global _loaded
+    if _forked_during_call:
         raise ToolchainError(
             "NVRTC cannot be used in this process, which was forked while another thread was compiling with it. "
             "Start workers with multiprocessing.get_context('spawn'), fork when no build is running, "
             'or use backend="nvcc".'
         )
     with fork.no_fork():
-        if _load.cache_info().currsize:
-            return _load()
-        with interrupts_held():  # A library that is loaded without its builtins stays unusable.
-            return _load()
+        if _loaded is None:
+            with interrupts_held():  # An interrupt could leave it loaded without its builtins, and so unusable.
+                _loaded = _load()
+        return _loaded
 
 
 def is_using_pch() -> bool:
     """Whether a compile is using the one heap for precompiled headers. A cancelled one does so until it stops."""
-    return any("-pch" in options for options in _inside.copy().values())
+    return any("-pch" in options for options in _running_calls.copy().values())
 
 
-def _after_fork() -> None:
-    global _forked_while_inside
-    _forked_while_inside = _forked_while_inside or bool(_inside)  # Its locks stay held, by a thread that is gone.
-
-
-os.register_at_fork(after_in_child=_after_fork)
+@fork.after_fork
+def _note_fork() -> None:
+    global _forked_during_call
+    _forked_during_call = _forked_during_call or bool(_running_calls)  # Its locks stay held, by a thread that is gone.
 
 
 def _fetch(api: Any, program: Any, what: str) -> bytes:
@@ -149,7 +147,7 @@ class Call(NamedTuple):
     expressions: Sequence[str]
     target: str
 
-    def _run(self, nvrtc: Library, stop: ctypes.Array[ctypes.c_char]) -> Outcome:
+    def _run(self, nvrtc: Library, stop: ctypes.Array[ctypes.c_char]) -> CallResult:
         api = nvrtc.api
         texts, names = list(map(encode, self.headers.values())), list(map(encode, self.headers))
         program = _value(api.nvrtcCreateProgram(encode(self.source), encode(self.name), len(names), texts, names))
@@ -163,24 +161,24 @@ class Call(NamedTuple):
             (status,) = api.nvrtcCompileProgram(program, len(self.options), list(map(encode, self.options)))
             log = readable(_fetch(api, program, "ProgramLog").rstrip(b"\0"))
             if int(status):
-                return Outcome(False, status.name == "NVRTC_ERROR_INVALID_OPTION", log or status.name)
+                return CallResult(False, status.name == "NVRTC_ERROR_INVALID_OPTION", log or status.name)
             if "-pch" in self.options:
                 _grow_pch_heap(api, program)
             ptx = _fetch(api, program, "PTX").rstrip(b"\0")
             image = ptx if self.target == "ptx" else _fetch(api, program, _OUTPUTS[self.target])
             symbols = {e: _value(api.nvrtcGetLoweredName(program, encode(e))).decode() for e in self.expressions}
-            return Outcome(True, False, log, image, ptx, symbols)
+            return CallResult(True, False, log, image, ptx, symbols)
         finally:
             api.nvrtcDestroyProgram(program)
 
-    def _run_unless_stopped(self, nvrtc: Library, stop: ctypes.Array[ctypes.c_char]) -> Outcome:
-        _inside[id(self)] = self.options
+    def _run_unless_stopped(self, nvrtc: Library, stop: ctypes.Array[ctypes.c_char]) -> CallResult:
+        _running_calls[id(self)] = self.options
         try:
-            return Outcome(False, False, "cancelled") if stop.value else self._run(nvrtc, stop)
+            return CallResult(False, False, "cancelled") if stop.value else self._run(nvrtc, stop)
         finally:
-            del _inside[id(self)]
+            del _running_calls[id(self)]
 
-    def run(self, deadline: Deadline) -> Outcome:
+    def run(self, deadline: Deadline) -> CallResult:
         """Compile on another thread, so that this one can see Ctrl-C and the deadline."""
         nvrtc, stop = library(), ctypes.create_string_buffer(2)
         deadline.check()

@@ -10,63 +10,73 @@ import contextlib
 import os
 import re
 import threading
-from collections import Counter
 from collections.abc import Hashable, Iterator
 
 from jitcache.core import scratch, threads
+from jitcache.core.fork import after_fork
+from jitcache.core.lru import LruCache
 from jitcache.toolchain.nvrtc.library import is_using_pch
 
-#: With this many headers, one pays from its first use. With fewer, it is made once builds have started alike thrice.
-_HEAVY = 100
-_MAX_FOLDERS = 4
-#: After this many were made in a row and never used, one is made only for a start that is seen again.
-_MAX_WASTED = 2
+#: From this many headers on, precompiling pays at once. For fewer, it waits for the third build with the same key.
+_MANY_HEADERS = 100
+#: Once this many large precompiled headers in a row have gone unused, the next waits for the second build with its key.
+_MAX_UNUSED = 2
 _MESSAGE = re.compile(
     r'^(?:".*": (?:creating|using) precompiled header file|.*[Ww]arning.*(?:precompiled header|PCH)).*\n(?:  .*\n)*\n*',
     re.MULTILINE,
 )
 
 _lock = threading.Lock()
-_folders: dict[Hashable, str] = {}
-_seen: Counter[int] = Counter()
-_wasted = 0
+#: The folder of each precompiled header. A forked child must neither use nor remove its parent's.
+_folders: LruCache[Hashable, str] = LruCache(4, clear_on_fork=True)
+#: How many builds have had each key, by its hash.
+_build_counts: LruCache[int, int] = LruCache(10_000)
+#: How many large precompiled headers have been made since any was last reused.
+_unused_in_a_row = 0
 
 
 def without_messages(log: str) -> str:
+    """Remove NVRTC's remarks and warnings about precompiled headers."""
     return _MESSAGE.sub("", log)
 
 
-def _folder_for(key: Hashable, heavy: bool) -> str | None:
-    global _wasted
-    folder = _folders.pop(key, None)
-    if folder is not None and os.path.isdir(folder):
-        _wasted = 0
-    elif _seen[hash(key)] >= (int(_wasted >= _MAX_WASTED) if heavy else 2):
-        _wasted += heavy
-        folder = scratch.make_folder()
-        if len(_folders) >= _MAX_FOLDERS:
-            scratch.remove(_folders.pop(next(iter(_folders))))
-    else:
-        folder = None
-    if len(_seen) > 10_000:
-        _seen.clear()
-    _seen[hash(key)] += 1
-    if folder:
-        _folders[key] = folder
-    return folder
+def _choose_folder(key: Hashable, is_large: bool) -> str | None:
+    global _unused_in_a_row
+    earlier_builds = _build_counts.get(hash(key)) or 0
+    _build_counts.put(hash(key), earlier_builds + 1)
+    if (folder := _folders.get(key)) and os.path.isdir(folder):
+        _unused_in_a_row = 0
+        return folder
+    _folders.discard(key)
+    builds_needed = 2 if not is_large else 1 if _unused_in_a_row >= _MAX_UNUSED else 0
+    if earlier_builds < builds_needed:
+        return None
+    if is_large:
+        _unused_in_a_row += 1
+    if len(_folders) >= _folders.max_items:
+        _remove(_folders.items()[-1][0])
+    return _folders.put(key, scratch.make_folder())
+
+
+def _remove(key: Hashable) -> None:
+    if folder := _folders.get(key):
+        _folders.discard(key)
+        scratch.remove(folder)
 
 
 @contextlib.contextmanager
-def folder_for(key: Hashable | None, headers: int) -> Iterator[str | None]:
-    """The folder for builds that start alike, or None. NVRTC has one heap for all, so only one thread gets one."""
+def folder_for(key: Hashable | None, header_count: int) -> Iterator[str | None]:
+    """The folder of the precompiled header that builds with this key share, or None to compile without one.
+
+    NVRTC has one heap for all precompiled headers, so only one thread at a time gets a folder.
+    """
     if key is None or is_using_pch() or not _lock.acquire(blocking=False):
         yield None
         return
     try:
-        yield _folder_for(key, headers >= _HEAVY)
+        yield _choose_folder(key, header_count >= _MANY_HEADERS)
     except (KeyboardInterrupt, TimeoutError):  # The file may be half written.
-        if key in _folders:
-            scratch.remove(_folders.pop(key))
+        _remove(key)
         raise
     finally:
         _lock.release()
@@ -75,14 +85,11 @@ def folder_for(key: Hashable | None, headers: int) -> Iterator[str | None]:
 @atexit.register
 def _clean_up() -> None:
     threads.wait_for_tasks()  # A cancelled compile may still be writing.
-    while _folders:
-        scratch.remove(_folders.popitem()[1])
+    for key, _ in _folders.items():
+        _remove(key)
 
 
-def _forget() -> None:
+@after_fork
+def _reset_lock() -> None:
     global _lock
     _lock = threading.Lock()
-    _folders.clear()
-
-
-os.register_at_fork(after_in_child=_forget)

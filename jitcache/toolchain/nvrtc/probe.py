@@ -4,11 +4,13 @@ from __future__ import annotations
 
 import re
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Container, Iterable, Mapping, Sequence
+from typing import NamedTuple
 
 from jitcache.core.signature import Kernel
+from jitcache.toolchain import retry
 from jitcache.toolchain.binary import params
-from jitcache.toolchain.binary.binaries import Entry
+from jitcache.toolchain.binary.binaries import Contents, KernelInfo
 from jitcache.toolchain.binary.demangle import demangle, split_function
 from jitcache.toolchain.binary.describe import from_symbol
 from jitcache.toolchain.cxx import directives, lexer
@@ -34,26 +36,78 @@ template <class @T> __global__ void @signature() {}
 #endif
 }
 """.replace("@", "jitcache_")
+#: What is appended to the source when it has probes.
+SUPPORT_CODE = f'#line 1 "{_NAMESPACE}"\n{_TEMPLATES}'
+#: What diagnostics call the support code, and the list of name expressions that NVRTC appends after it.
+FILE_NAMES = (_NAMESPACE, "__nv_name_map")
+#: A probe in PTX: a variable, or before C++14 an empty kernel, with any comment or prototype that names it.
+_PTX_PROBE = re.compile(
+    rb"^(?:\t// \.\w+\t|(?:\.\w+ )*\.global \.align 1 \.[bu]8 |(?:\.\w+ )*\.entry )_ZN14jitcache_probe[\w$]+"
+    rb"(?:;|\s*\(\s*\)\s*(?:;|\{\s*ret;\s*\}))?\n",
+    re.MULTILINE,
+)
 
 
-def support_code() -> str:
-    return '#line 1 "jitcache_probe"\n' + _TEMPLATES
+class ProbeResult(NamedTuple):
+    """What NVRTC answered for one kernel."""
+
+    #: The kernel's name, as it was given to `signature_of`.
+    name: str
+    #: The symbol of the probe, in which the kernel's parameter types are mangled.
+    symbol: str
 
 
 def is_probe(symbol: str) -> bool:
     return _NAMESPACE in symbol
 
 
+def _without_ampersand(name: str) -> str:
+    return name.strip().removeprefix("&")
+
+
 def address_of(name: str) -> str:
-    return "&" + name.strip().removeprefix("&")
+    """The name expression that gives the symbol of a kernel or variable."""
+    return "&" + _without_ampersand(name)
 
 
 def signature_of(name: str) -> str:
-    types = f"{_NAMESPACE}::jitcache_of<decltype({name.strip().removeprefix('&')})>::jitcache_type"
+    """The probe of a kernel: a name expression whose symbol spells out the kernel's parameter types."""
+    types = f"{_NAMESPACE}::jitcache_of<decltype({_without_ampersand(name)})>::jitcache_type"
     return f"&{_NAMESPACE}::jitcache_signature<{types}>"
 
 
-class Guesses:
+def is_mentioned(name: str, log: str) -> bool:
+    """Whether a diagnostic quotes the probe of this kernel."""
+    return f"decltype({_without_ampersand(name)})" in log
+
+
+def results(symbols: Mapping[str, str], probed: Iterable[str]) -> dict[str, ProbeResult]:
+    """The result of each probe by its kernel's symbol, given the symbol of each name expression."""
+    return {symbols[address_of(name)]: ProbeResult(name, symbols[signature_of(name)]) for name in probed}
+
+
+def without_probes(ptx: bytes) -> bytes:
+    """The PTX without the probes, which no code refers to. It is empty if a probe has a form that is not known."""
+    if _NAMESPACE.encode() not in ptx:
+        return ptx
+    rest = _PTX_PROBE.sub(b"", ptx)
+    return b"" if _NAMESPACE.encode() in rest else rest
+
+
+def without_probe_errors(log: str, name_expressions: Iterable[str]) -> str:
+    """Remove the errors that a broken source causes in the probes. Errors in these `name_expressions` stay."""
+    errors = [item for item in retry.parse_log(log) if item.severity == "error"]
+    kept_lines = {f"#pragma nv_mangled_name {address_of(name)}" for name in name_expressions}
+    ours = [item for item in errors if item.file in FILE_NAMES and item.quoted_line not in kept_lines]
+    if len(ours) in (0, len(errors)):
+        return log
+    for item in ours:
+        log = log.replace(item.text, "", 1)
+    count = len(errors) - len(ours)
+    return re.sub(r"(?m)^\d+ errors(?= detected)", "1 error" if count == 1 else f"{count} errors", log)
+
+
+class KernelGuesses:
     """The kernels that the text seems to define. A wrong guess costs a second compile, and nothing else.
 
     A parameter's name is given only where no `#if` and no macro, `macros` among them, could make it another.
@@ -66,27 +120,27 @@ class Guesses:
         self._sources = sources
         self._macros = macros.union(*(filter(None, map(directives.macro_name, s.directives)) for s in sources))
         self._codes = [directives.code_without(source, False) for source in sources]
-        plain: Counter[str] = Counter()
-        spelled: Counter[str] = Counter()
+        definitions: Counter[str] = Counter()
+        declared: Counter[str] = Counter()
         conditional = set()
         for source, code in zip(sources, self._codes, strict=True):
-            certain = directives.code_without(source, False, None)
+            unconditional = directives.code_without(source, False, None)
             for item in declarations(code):
                 self.outline.append(item)
                 if not (function := item.kernel()):
                     continue
-                spelled[function.name.rpartition("::")[2]] += 1
+                declared[function.name.rpartition("::")[2]] += 1
                 if item.body:
-                    plain[function.name] += 2 if "template" in item.tokens else 1
-                    is_conditional = not certain.startswith(item.head, item.start)
+                    definitions[function.name] += 2 if "template" in item.tokens else 1
+                    is_conditional = not unconditional.startswith(item.head, item.start)
                     if is_conditional:
                         conditional.add(function.name)
                     self._add(function, is_split=is_conditional and self._spans_branches(source, item))
-        self.names = [name for name, count in plain.items() if count == 1]
-        self._by_last_name: dict[str, list[str]] = {}
+        self.names = [name for name, count in definitions.items() if count == 1]
+        self._by_unqualified_name: dict[str, list[str]] = {}
         for name in self._parameters:
-            self._by_last_name.setdefault(name.rpartition("::")[2], []).append(name)
-        self._drop_doubtful(conditional, spelled)
+            self._by_unqualified_name.setdefault(name.rpartition("::")[2], []).append(name)
+        self._drop_uncertain_names(conditional, declared)
 
     @staticmethod
     def _spans_branches(source: Source, item: Declaration) -> bool:
@@ -97,19 +151,19 @@ class Guesses:
         names = [None if is_split or name in self._macros else name for name in parameter_names(function.parameters)]
         self._parameters.setdefault(function.name, set()).add(tuple(names))
 
-    def _drop_doubtful(self, conditional: set[str], spelled: Counter[str]) -> None:
+    def _drop_uncertain_names(self, conditional: set[str], declared: Counter[str]) -> None:
         """A definition under an `#if` may be skipped, and the kernel defined by a macro."""
         if conditional:
             bodies = [body for source in self._sources for _, body in directives.macro_bodies(source)]
             mentions = Counter(word for text in (*self._codes, *bodies) for word in lexer.words(text))
             pastes = any("##" in body for body in bodies)
             for name in conditional:
-                if pastes or mentions[last := name.rpartition("::")[2]] > spelled[last]:
+                if pastes or mentions[last := name.rpartition("::")[2]] > declared[last]:
                     self._parameters[name].clear()
 
     def qualified(self, symbol: str) -> str:
         """The C++ name of a kernel that has C linkage."""
-        names = self._by_last_name.get(symbol, [])
+        names = self._by_unqualified_name.get(symbol, [])
         return names[0] if len(names) == 1 else symbol
 
     def parameter_names(self, name: str, count: int) -> tuple[str | None, ...]:
@@ -117,20 +171,26 @@ class Guesses:
         return lists[0] if len(lists) == 1 else (None,) * count
 
 
-def kernel(symbol: str, entry: Entry, name: str | None, probe: str | None, guesses: Guesses) -> Kernel:
-    """`probe` is the symbol that `signature_of(name)` was lowered to, where there is one."""
-    found = from_symbol(symbol, entry)
-    if found.name == symbol and name:
-        found = found._replace(name=name.strip().removeprefix("&"))
-    inner = re.search(r"jitcache_signature<(void ?\(.*\))>", demangle(probe or ""))
+def kernels_to_probe(contents: Contents, probed: Container[str]) -> list[Kernel]:
+    """The kernels that have not been probed, and whose symbols leave a parameter's type unknown."""
+    kernels = (from_symbol(s, info) for s, info in contents.kernels.items() if s not in probed and not is_probe(s))
+    return [k for k in kernels if any(param.kind == "unknown" or param.element == "?" for param in k.params)]
+
+
+def describe_kernel(symbol: str, info: KernelInfo, probe: ProbeResult | None, guesses: KernelGuesses) -> Kernel:
+    """A kernel with the parameter types that its probe or its symbol gives, and the names that the source gives."""
+    found = from_symbol(symbol, info)
+    if probe and found.name == symbol:
+        found = found._replace(name=_without_ampersand(probe.name))
+    inner = re.search(r"jitcache_signature<(void ?\(.*\))>", demangle(probe.symbol if probe else ""))
     types = (split_function(inner[1]) or ("", []))[1] if inner else []
-    count = len(entry.sizes)
+    count = len(info.sizes)
     described = found.params
     if len(types) == 2 * count:
-        materials = ("struct" if text.endswith("jitcache_struct") else text for text in types[count:])
+        underlying_types = ("struct" if text.endswith("jitcache_struct") else text for text in types[count:])
         described = tuple(
-            params.describe(text, size, None, material)
-            for text, material, size in zip(types[:count], materials, entry.sizes, strict=True)
+            params.describe(text, size, None, underlying)
+            for text, underlying, size in zip(types[:count], underlying_types, info.sizes, strict=True)
         )
     names = guesses.parameter_names(found.name, count)
     return found._replace(params=tuple(p._replace(name=label) for p, label in zip(described, names, strict=True)))

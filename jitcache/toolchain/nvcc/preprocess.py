@@ -1,0 +1,242 @@
+"""The first stage of an nvcc build: running the preprocessor for each arch, and reading what it wrote."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import re
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+from jitcache.core import log
+from jitcache.core.request import Request
+from jitcache.errors import ToolchainError
+from jitcache.toolchain import arch, diagnostics, process
+from jitcache.toolchain.backend import BuildContext
+from jitcache.toolchain.cxx import linkage
+from jitcache.toolchain.cxx.declarations import Declaration, declarations
+from jitcache.toolchain.nvcc import installation
+from jitcache.toolchain.nvcc.command import (
+    PHASES,
+    Command,
+    make_command,
+    with_hidden_defines,
+    write_main_file,
+    write_response_file,
+)
+from jitcache.toolchain.nvcc.define_placement import DefinePlacement
+from jitcache.toolchain.nvcc.dry_run import DryRun, cache_dry_run, cached_dry_run
+from jitcache.toolchain.nvcc.host_compiler import HostReport
+from jitcache.toolchain.nvcc.lowered import with_stored_probe_spelling
+from jitcache.toolchain.nvcc.preprocessed import Preprocessed
+from jitcache.toolchain.nvcc.runner import Runner
+from jitcache.toolchain.process import ProcessResult
+
+
+class Pass(NamedTuple):
+    """The source as one virtual arch sees it. Only a fatbin can have several passes."""
+
+    arch_flags: Sequence[str]
+    text: Preprocessed
+    #: The declarations in the user's code.
+    outline: list[Declaration]
+
+
+class Unit(NamedTuple):
+    """A preprocessed request."""
+
+    runner: Runner
+    dry_run: DryRun
+    host: HostReport
+    passes: Sequence[Pass]
+    #: The arch of the binary, or a fatbin's archs with commas between them.
+    arch: str
+    #: nvcc's version and `DryRun.identity`, and the stamps that the tools had before they were hashed for it.
+    tool_identity: Sequence[str]
+    tool_stamps: Sequence[tuple[int, int]]
+    #: The preprocessor's warnings.
+    log: str
+    #: Whether the code is made to be linked with the code of other sources.
+    relocatable: bool
+    #: Whether the code is first tried inside the `extern "C"` wrapper, and must then be compared with the bare code.
+    wraps: bool
+    compares: bool
+    #: Whether PTX for an older arch is built, because nvcc does not know the device's.
+    fallback: bool = False
+
+    @property
+    def command(self) -> Command:
+        return self.runner.command
+
+    @property
+    def uses_positions(self) -> bool:
+        """Whether file names, lines or columns can reach the binary, so that the layout of the source matters."""
+        return self.dry_run.has_line_info or any(each.text.reads_positions for each in self.passes)
+
+
+class _Reading(NamedTuple):
+    """What one round of preprocessing gave."""
+
+    results: list[ProcessResult]
+    host: HostReport
+    texts: list[Preprocessed]
+
+
+def preprocess(request: Request, context: BuildContext) -> Unit:
+    """Preprocess a request. For a device that is newer than nvcc, the target becomes PTX that the device can run."""
+    try:
+        return _preprocess(make_command(request, context))
+    except installation.UnknownArchError as error:
+        if not (request.native and error.substitute):
+            raise ToolchainError(str(error)) from None
+        log.info("this GPU is newer than nvcc, so it gets PTX for %s", error.substitute)
+        request = request._replace(arch=(error.substitute,), target="ptx")
+        return _preprocess(make_command(request, context))._replace(fallback=True)
+
+
+def _preprocess(command: Command) -> Unit:
+    request, context = command.request, command.context
+    preamble_includes = write_main_file(command)
+    with contextlib.ExitStack() as running:
+
+        def start(arguments: Sequence[str]) -> process.Child:
+            return running.enter_context(process.started([command.nvcc, *arguments], command.environ, context.folder))
+
+        # The preprocessor runs beside the dry run, except for a fatbin, whose passes only the dry run can list.
+        children = [] if request.target == "fatbin" else [start(_arguments(command, 0, command.flags.arch, []))]
+        dry_run, version = _query_nvcc(command, start)
+        arch_flags = _arch_flags_of_passes(command, dry_run)
+        children = children or list(map(start, _arguments_of_passes(command, dry_run)))
+        stamps = dry_run.tool_stamps()
+        identity = [version, *dry_run.identity(context.digest)]
+        results = [child.wait(context.deadline) for child in children]
+    runner = Runner(command, installation.short_version(version))
+    runner, reading = _place_defines(runner, dry_run, results, preamble_includes)
+    passes = [
+        Pass(flags, text, declarations(text.user_code)) for flags, text in zip(arch_flags, reading.texts, strict=True)
+    ]
+    messages = "".join(dict.fromkeys(map(runner.messages, reading.results)))
+    relocatable = request.target == "ltoir" or dry_run.is_relocatable
+    wraps = not request.no_extern_c and not any(linkage.cannot_be_wrapped(each.outline) for each in passes)
+    return Unit(
+        runner=runner,
+        dry_run=dry_run,
+        host=reading.host,
+        passes=passes,
+        arch=_arch_of_binary(command, dry_run),
+        tool_identity=identity,
+        tool_stamps=stamps,
+        log=diagnostics.with_source_lines(messages, request, command.names.source),
+        relocatable=relocatable,
+        wraps=wraps,
+        compares=wraps and any(_needs_comparing(each, relocatable) for each in passes),
+    )
+
+
+def _query_nvcc(command: Command, start: Callable[[Sequence[str]], process.Child]) -> tuple[DryRun, str]:
+    """What `nvcc --dryrun` and `nvcc --version` say, from this process's cache if the tools are unchanged."""
+    flags, context = command.flags, command.context
+    arguments = [*PHASES[command.request.target], *flags.arch, *flags.common, *flags.preprocessor]
+    key = (command.nvcc, tuple(arguments), frozenset(command.environ.items()), process.working_directory())
+    if cached := cached_dry_run(key):
+        return cached
+    listing = start(["--dryrun", *arguments, command.main_file, "-o", os.path.join(context.folder, "output")])
+    version = start(["--version"]).wait(context.deadline).stdout
+    runner = Runner(command, installation.short_version(version))
+    listed = runner.check(listing.wait(context.deadline), "nvcc refused the options")
+    dry_run = DryRun(listed.stderr + listed.stdout, command.nvcc, command.environ, context.folder)
+    cache_dry_run(key, dry_run, version)
+    return dry_run, version
+
+
+def _arch_flags_of_passes(command: Command, dry_run: DryRun) -> list[Sequence[str]]:
+    """A preprocessed text holds only one arch's `#if` branches, so a fatbin needs a pass for each virtual arch."""
+    if command.request.target != "fatbin" or len(dry_run.virtual_archs) == 1:
+        return [command.flags.arch]
+    passes: dict[str, list[str]] = {name: [] for name in sorted(dry_run.virtual_archs, key=arch.number)}
+    for code, virtual in dry_run.fatbin_members():
+        passes[virtual].append(f"-gencode=arch={virtual},code={code}")
+    return list(passes.values())
+
+
+def _arguments_of_passes(command: Command, dry_run: DryRun) -> list[list[str]]:
+    """The arguments that make nvcc preprocess each pass."""
+    passes, host_flags = _arch_flags_of_passes(command, dry_run), []
+    if passes != [command.flags.arch]:  # Run on its own, a pass would find only its own arch in this macro.
+        arch_list = re.search(r"-D__CUDA_ARCH_LIST__=\S+", " ".join(dry_run.preprocessing[0]))
+        host_flags = ["-U__CUDA_ARCH_LIST__", arch_list[0]] if arch_list else []
+    return [_arguments(command, index, arch_flags, host_flags) for index, arch_flags in enumerate(passes)]
+
+
+def _arguments(command: Command, index: int, arch_flags: Sequence[str], host_flags: list[str]) -> list[str]:
+    """The arguments that preprocess one pass. `-v` and `-dI` make the host compiler report its search for headers."""
+    flags, output = command.flags, command.pass_file(index, "ii")
+    os.makedirs(os.path.dirname(output), exist_ok=True)
+    host = write_response_file(command.context.folder, f"host{index}.rsp", ["-v", "-dI", *host_flags, *flags.host])
+    phase = ["-E", "-dlto"] if command.request.target == "ltoir" else ["-E"]
+    arguments = [*phase, *arch_flags, *flags.common, "-Xcompiler", f"@{host}", *flags.preprocessor]
+    return [*arguments, command.main_file, "-o", output]
+
+
+def _place_defines(
+    runner: Runner, dry_run: DryRun, results: list[ProcessResult], preamble_includes: int
+) -> tuple[Runner, _Reading]:
+    """Read the preprocessor's output, and run it again until each define reaches the headers that it should.
+
+    Returns the last output, and the runner whose command gave it.
+    """
+    command, has_hidden = runner.command, False
+    while True:
+        if preamble_includes and any(result.status for result in results):
+            preamble_includes = write_main_file(command, 0)  # A header in the preamble may need a late define.
+        else:
+            reading = _read(runner, dry_run, results)
+            if has_hidden or not command.request.defines:
+                return runner, reading
+            placement = DefinePlacement(
+                reading.texts,
+                dry_run.forced_includes(),
+                reading.host.in_toolkit,
+                command.early_defines,
+                command.late_defines,
+                preamble_includes,
+            )
+            if (count := placement.shorter_preamble()) is not None:
+                preamble_includes = write_main_file(command, count)
+            elif hidden := placement.defines_to_hide():
+                command, has_hidden = with_hidden_defines(command, hidden), True
+                runner = runner._replace(command=command)
+            else:
+                return runner, reading
+        results = list(map(runner.run, _arguments_of_passes(command, dry_run)))
+
+
+def _read(runner: Runner, dry_run: DryRun, results: list[ProcessResult]) -> _Reading:
+    command = runner.command
+    request, context = command.request, command.context
+    for result in results:
+        runner.check(result, f"nvcc could not preprocess {request.filename}")
+    arguments = [*command.flags.host, *dry_run.preprocessing[0]]
+    host = HostReport(results[0].stderr, arguments, context.roots, command.environ, command.pycuda_folder)
+    folders_key, texts = host.folders_key(context.folder), []
+    for index, result in enumerate(results):
+        data = runner.read_output(command.pass_file(index, "ii"), result)
+        data = with_stored_probe_spelling(data) if request.name_expressions else data
+        texts.append(Preprocessed(data, command.main_file, host.is_system, folders_key, context.folder))
+    return _Reading(results, host, texts)
+
+
+def _needs_comparing(each: Pass, relocatable: bool) -> bool:
+    is_edited = relocatable and linkage.is_edited_for_linking(each.outline)
+    return is_edited or linkage.needs_comparing(each.outline, each.text.has_c_function)
+
+
+def _arch_of_binary(command: Command, dry_run: DryRun) -> str:
+    target = command.request.target
+    if target == "fatbin":
+        codes = dict.fromkeys(code for code, _ in dry_run.fatbin_members())
+        return ",".join(sorted(codes, key=lambda code: (arch.is_virtual(code), arch.number(code), code)))
+    if target == "cubin":
+        return dry_run.real_archs[0]
+    virtual = dry_run.virtual_archs[0]
+    return arch.real(virtual) if "=sm_" in command.flags.arch[-1] else virtual

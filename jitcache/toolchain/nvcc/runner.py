@@ -1,0 +1,64 @@
+"""Running nvcc, and turning its failures into errors that show nothing of the build's temporary files."""
+
+from __future__ import annotations
+
+import contextlib
+import re
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from jitcache.core import scratch
+from jitcache.errors import CompileError
+from jitcache.toolchain import diagnostics, process
+from jitcache.toolchain.binary import describe
+from jitcache.toolchain.nvcc import host_compiler, installation
+from jitcache.toolchain.nvcc.command import Command
+from jitcache.toolchain.process import ProcessResult
+
+
+class Runner(NamedTuple):
+    """Runs the tools of one build."""
+
+    command: Command
+    #: nvcc's name and version, as in `nvcc 13.0.88`.
+    compiler: str
+
+    def run(self, arguments: Sequence[str], program: str | None = None) -> ProcessResult:
+        """Run nvcc, or another `program` in the same environment."""
+        command, context = self.command, self.command.context
+        return process.run([program or command.nvcc, *arguments], command.environ, context.folder, context.deadline)
+
+    def check_installation(self, result: ProcessResult) -> None:
+        """Raise a `ToolchainError` if the run failed through a fault of the installation."""
+        output, command = result.stderr + result.stdout, self.command
+        if result.status and (error := installation.diagnose(output, command.nvcc, self.compiler, command.environ)):
+            raise error
+
+    def check(self, result: ProcessResult, failure: str) -> ProcessResult:
+        """Return `result` if the run succeeded, and otherwise raise an error that starts with `failure`."""
+        self.check_installation(result)
+        if result.status:
+            killed = f": it was killed by signal {-result.status}" if result.status < 0 else ""
+            raise self.error(failure + killed, result)
+        return result
+
+    def read_output(self, path: str, result: ProcessResult) -> bytes:
+        """The content of the file that a successful run should have written."""
+        with contextlib.suppress(FileNotFoundError):
+            if data := scratch.read(path):
+                return data
+        raise self.error("nvcc reported success but wrote nothing. Is the temporary folder full?", result)
+
+    def messages(self, result: ProcessResult) -> str:
+        """A run's diagnostics, without the output of our own `-v` and without mention of the main file."""
+        command = self.command
+        ours = f"(?:{re.escape(command.main_file)}|defines)"
+        text = re.sub(r"(?m)^#\$ .*\n?|^# --error.*\n?", "", host_compiler.without_verbose_output(result.stderr))
+        text = re.sub(rf"(?m)^In file included from {ours}:\d+:\n|,\n +from {ours}:\d+(?=:)", "", text)
+        return re.sub(rf'"{re.escape(command.context.folder)}[^"]*"', lambda _: f'"{command.names.source}"', text)
+
+    def error(self, message: str, result: ProcessResult) -> CompileError:
+        """The error that shows `message` and a run's diagnostics."""
+        request, name = self.command.request, self.command.names.source
+        stderr = describe.without_report(self.messages(result))
+        return diagnostics.compile_error(message, request, result.command, result.stdout, stderr, name)

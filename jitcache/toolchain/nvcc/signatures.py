@@ -1,0 +1,87 @@
+"""The last stage of an nvcc build: describing the binary, from the PTX and the lowered C that nvcc kept."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterator
+
+from jitcache.core.binary import Binary
+from jitcache.core.signature import Kernel, Kernels
+from jitcache.errors import CompileError
+from jitcache.toolchain import diagnostics
+from jitcache.toolchain.binary import binaries, describe
+from jitcache.toolchain.cxx.declarations import declarations
+from jitcache.toolchain.cxx.text import readable
+from jitcache.toolchain.nvcc.compile import Output
+from jitcache.toolchain.nvcc.lowered import LoweredC
+from jitcache.toolchain.nvcc.preprocess import Unit
+
+
+def read_signatures(unit: Unit, output: Output) -> Binary:
+    """Describe the kernels and variables of every pass. Raises `CompileError` for a name expression that is neither."""
+    request = unit.command.request
+    kernels: dict[str, Kernel] = {}
+    names: dict[str, str] = {}
+    state: list[str] = []
+    for each, compiled in zip(unit.passes, output.passes, strict=True):
+        lowered = LoweredC(readable(compiled.lowered_device_code), readable(compiled.lowered_stubs))
+        contents = binaries.read_ptx(compiled.ptx)
+        for kernel in _kernels(lowered, contents if compiled.ptx else None):
+            _check_same_parameters(kernels.get(kernel.symbol), kernel)
+            kernels[kernel.symbol] = kernel
+        names.update(describe.variable_names(contents.variables, output.cxx_names))
+        symbols = {*contents.kernels, *contents.variables}
+        probed = lowered.probed_symbols(len(request.name_expressions))
+        for expression, symbol in zip(request.name_expressions, probed, strict=True):
+            if symbol is None or (compiled.ptx and symbol not in symbols):
+                message = f"the name expression {expression!r} is not a kernel or a device variable"
+                raise unit.runner.error(message, output.passes[0].result)
+            names[expression] = symbol
+        forced = each.text.forced_user_code()
+        outline = [*declarations(forced), *each.outline]
+        state += describe.user_state(contents.variables, forced + each.text.user_code, outline)
+    printed = [re.sub(r"(?m)^#\$ .*\n?", "", each.result.stderr) + each.result.stdout for each in output.passes]
+    return Binary(
+        output.image,
+        request.target,
+        unit.arch,
+        Kernels(describe.with_resources(kernels.values(), "".join(printed)), names),
+        names,
+        _log(unit, printed),
+        compiler=unit.runner.compiler,
+        state=tuple(dict.fromkeys(state)),
+        ptx=_ptx(output) if request.target in ("cubin", "fatbin") else b"",
+    )
+
+
+def _ptx(output: Output) -> bytes:
+    """The PTX that the image was assembled from, in the order of the archs. A pass that made only LTO-IR has none."""
+    return b"\n".join(each.ptx.rstrip(b"\0") for each in output.passes if each.ptx)
+
+
+def _kernels(lowered: LoweredC, ptx: binaries.Contents | None) -> Iterator[Kernel]:
+    """The kernels of one pass. The PTX lists them and gives their parameters' sizes, for the targets that have PTX."""
+    for symbol in ptx.kernels if ptx else lowered.kernels:
+        info = ptx.kernels[symbol] if ptx else None
+        if signature := lowered.signature(symbol, info.sizes if info else None):
+            yield Kernel(signature.name, symbol, signature.params)
+        elif info:
+            yield describe.from_symbol(symbol, info)
+
+
+def _check_same_parameters(earlier: Kernel | None, kernel: Kernel) -> None:
+    """The driver chooses which member of a fatbin runs, so a kernel must have the same parameters in all of them."""
+    if earlier and [param[1:] for param in earlier.params] != [param[1:] for param in kernel.params]:
+        raise CompileError(
+            f"the archs of this fatbin disagree about a kernel: {earlier.signature} and {kernel.signature}. "
+            "A kernel's parameters must not depend on __CUDA_ARCH__."
+        )
+
+
+def _log(unit: Unit, printed: list[str]) -> str:
+    """What the passes printed, without repeats, and without the warnings that nvcc already gave when preprocessing."""
+    command = unit.command
+    shown = printed if command.reports_resources else map(describe.without_report, printed)
+    lines = (line for text in dict.fromkeys(shown) for line in text.splitlines(True))
+    messages = "".join(line for line in lines if not (line.startswith("nvcc ") and line in unit.log))
+    return diagnostics.with_source_lines(messages, command.request, command.names.source)

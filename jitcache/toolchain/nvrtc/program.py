@@ -1,0 +1,97 @@
+"""Assembling the text, the headers and the flags that NVRTC gets. One build may call NVRTC several times."""
+
+from __future__ import annotations
+
+import os
+import re
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from jitcache.core import scratch
+from jitcache.core.request import SOURCE_NAME
+from jitcache.errors import UsageError
+from jitcache.toolchain import arch, defines, diagnostics, options
+from jitcache.toolchain.cxx.lexer import Source
+from jitcache.toolchain.cxx.linkage import CLOSE, OPEN_C, Linkage
+from jitcache.toolchain.cxx.text import encode, line_directive
+from jitcache.toolchain.nvrtc import pch, probe
+from jitcache.toolchain.nvrtc.flags import unsupported_option
+from jitcache.toolchain.nvrtc.headers import PRELUDE, InMemoryHeaders
+from jitcache.toolchain.nvrtc.library import Call, CallResult
+from jitcache.toolchain.nvrtc.preprocess import Unit
+
+#: NVRTC looks for quoted includes beside the program's name. A source that came as text has no folder, as with nvcc.
+_NO_FILE = "/nonexistent/jitcache/" + SOURCE_NAME
+_TARGET_FLAGS = {"cubin": ["-Xptxas=-v"], "ltoir": ["-dlto"], "optixir": ["--optix-ir"]}
+
+
+def preamble(unit: Unit, text: str) -> str:
+    """The start of `text`, which is the source or an edited form of it, up to its last leading toolkit header."""
+    main = unit.scan.sources[0]
+    source = main if text == main.text else Source(text)
+    return defines.preamble(source, unit.scan.is_toolkit_header, unit.late_defines).text
+
+
+class Program(NamedTuple):
+    """What all of a build's calls of NVRTC share."""
+
+    unit: Unit
+    headers: InMemoryHeaders
+    #: The folder of the request's in-memory headers if it has any, and then all other include folders.
+    folders: Sequence[str]
+    #: The folder of the precompiled header, if one is used.
+    pch_folder: str | None
+
+    def compile(self, linkage: Linkage, probed: Sequence[str], target: str) -> CallResult:
+        """Call NVRTC once, with a signature probe for each kernel in `probed`."""
+        unit, request = self.unit, self.unit.request
+        source, headers = self.headers.texts(linkage)
+        text = self._text(source, linkage) + (probe.SUPPORT_CODE if probed else "")
+        expressions = [*map(probe.address_of, (*request.name_expressions, *probed)), *map(probe.signature_of, probed)]
+        name = request.path or _NO_FILE
+        call = Call(text, name, headers, self.flags(target), list(dict.fromkeys(expressions)), target)
+        result = call.run(unit.context.deadline)
+        if unit.context.keep:
+            for extension, data in {"cu": encode(text), "ptx": result.ptx, target: result.image}.items():
+                scratch.write(os.path.join(unit.context.folder, f"kernel.{extension}"), data)
+        if result.bad_option:
+            if unknown := re.search(r"unrecognized option (\S+) found", result.log):
+                raise unsupported_option(unknown[1])
+            raise UsageError(f"NVRTC refused the options: {result.log.strip()}")
+        return result._replace(log=self._tidy(result.log))
+
+    def flags(self, target: str) -> list[str]:
+        """All of NVRTC's options for one call. `target` need not be the build's own."""
+        unit, forced = self.unit, self.unit.options.forced
+        is_lto = unit.target == "ltoir"
+        flags = [f"-arch={arch.virtual(unit.arch) if target in ('ptx', 'optixir') else unit.arch}"]
+        flags += ["-default-device", "-device-int128", *_TARGET_FLAGS.get(target, [])]
+        if is_lto and not unit.options.has(options.RELOCATABLE):
+            flags.append("-rdc=true")
+        if unit.nvrtc.version >= (12, 9):
+            flags.append("--no-cache")  # NVRTC's own cache would initialise CUDA.
+        if forced:
+            flags += [f"--pre-include={name}" for name in (PRELUDE, *forced)]
+        flags += [flag for flag in unit.flags if flag not in flags and not (is_lto and flag == "-dlto")]
+        flags += [f"-I{folder}" for folder in self.folders]
+        if self.pch_folder:
+            flags += ["-pch", f"--pch-dir={self.pch_folder}", "--diag-suppress=20283"]
+        return flags
+
+    def _text(self, source: str, linkage: Linkage) -> str:
+        """The source with the prelude after its leading toolkit headers, and the wrapper around the rest."""
+        name, start = self.unit.names.source, preamble(self.unit, source)
+        # A `#line` before the header stop would keep NVRTC from precompiling anything.
+        text = start + "#pragma nv_hdrstop\n" if self.pch_folder else line_directive(name) + start
+        text += "" if self.unit.options.forced else f"#include <{PRELUDE}>\n"
+        rest = line_directive(name, start.count("\n") + 1) + source[len(start) :] + "\n\n"
+        return text + (rest if linkage == "bare" else f"{OPEN_C}\n{rest}{CLOSE}\n")
+
+    def _tidy(self, log: str) -> str:
+        """The log without what the user can do nothing about."""
+        unit = self.unit
+        log = pch.without_messages(log).replace(_NO_FILE, unit.names.source)
+        # That is any warning in the toolkit's headers, and libcu++'s redefinition of a stand-in's macro.
+        noise = [f"^{re.escape(folder)}/" for folder in unit.toolkit_folders]
+        noise += [rf"redefinition .* line \d+ of {re.escape(name)}\)" for name in (PRELUDE, *unit.scan.stand_ins)]
+        return diagnostics.without_warnings(log, "|".join(noise))

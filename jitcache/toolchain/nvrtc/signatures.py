@@ -1,0 +1,39 @@
+"""The last stage of an NVRTC build: describing the binary, from its PTX and from the results of the probes."""
+
+from __future__ import annotations
+
+import re
+
+from jitcache.core.binary import Binary
+from jitcache.core.signature import Kernels
+from jitcache.toolchain import diagnostics
+from jitcache.toolchain.binary import describe
+from jitcache.toolchain.nvrtc import probe
+from jitcache.toolchain.nvrtc.compile import Output
+from jitcache.toolchain.nvrtc.preprocess import Unit
+
+_ASKS_FOR_REPORT = re.compile(r"-Xptxas=(?:.*[ ,])?(?:-v|--verbose)(?:[ ,].*)?")
+
+
+def read_signatures(unit: Unit, output: Output) -> Binary:
+    """Describe the kernels and variables of a compiled unit."""
+    request, final, contents = unit.request, output.final, output.contents
+    kernels = [
+        probe.describe_kernel(symbol, info, output.probes.get(symbol), output.guesses)
+        for symbol, info in contents.kernels.items()
+        if not probe.is_probe(symbol)
+    ]
+    names = describe.variable_names(contents.variables, output.cxx_names)
+    names.update({name: final.symbols[probe.address_of(name)] for name in request.name_expressions})
+    messages = final.log if any(map(_ASKS_FOR_REPORT.fullmatch, unit.flags)) else describe.without_report(final.log)
+    return Binary(
+        final.image,
+        unit.target,
+        unit.arch,
+        Kernels(describe.with_resources(kernels, final.log), names),
+        names,
+        diagnostics.with_source_lines(messages, request, unit.names.source),
+        compiler=unit.nvrtc.name,
+        state=describe.user_state(contents.variables, unit.code, output.guesses.outline),
+        ptx=probe.without_probes(final.ptx) if unit.target == "cubin" else b"",
+    )

@@ -1,0 +1,85 @@
+"""Deciding whether a compile that failed inside the `extern "C"` wrapper must be repeated without it.
+
+The repeat is the safety net for templates, overloads and clashes of linkage that `cxx.linkage` did not foresee. It is
+skipped only when the log proves that the bare source would fail with the same errors.
+"""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterable
+from typing import NamedTuple
+
+from jitcache.toolchain.cxx import linkage
+from jitcache.toolchain.diagnostics import MAIN_IN_WRAPPER, without_warnings
+
+#: The front end's errors that linkage has no part in: those of its lexer, its parser and name lookup, and the errors
+#: that follow from them. nvcc and NVRTC share this front end.
+_SYNTAX_ERROR = re.compile(
+    r'expected (?:an? )?"[^"]+"(?: or (?:an? )?"[^"]+")?'
+    r"|expected an? (?:expression|identifier|declaration|statement|type specifier|member name)"
+    r'|(?:identifier|label) "[^"]+" (?:is undefined|was referenced but not defined)'
+    r'|(?:class|namespace|union|enum) "[^"]+" has no member "[^"]+"|the global scope has no "[^"]+"'
+    r'|name followed by "::" must be a class or namespace name|(?:parameter|variable) "[^"]+" is not a type name'
+    r"|unrecognized token|missing closing quote|extra text after expected end of number|invalid (?:octal|floating).*"
+    r"|this declaration has no storage class or type specifier|explicit type is missing .*|type name is not allowed"
+    r'|invalid combination of type specifiers|attribute "\w+" does not apply here'
+    r'|incomplete type (?:"void" )?is not allowed|a (?:break|continue) statement may only be used within .*'
+    r"|#error directive: .*|cannot open source file .*"
+)
+#: Words by which any diagnostic, even a warning, may betray the wrapper.
+_ABOUT_LINKAGE = re.compile(r"linkage|incompatible|already|redeclar|overloaded")
+# A heading, and the indented lines after it: more of the message, the quoted source line and a caret.
+_DIAGNOSTIC = re.compile(
+    r"^(?:(?P<file>\S.*?)(?:\(\d+\))?: )?(?:catastrophic |internal )?(?P<severity>error|warning|remark|note)"
+    r"(?: #[\w-]+)? *: (?P<message>.*)\n(?P<details>(?:[ \t].*\n)*)\n*",
+    re.MULTILINE,
+)
+_QUOTED_LINE = re.compile(r"^  (.*)\n[ \t]*\^$", re.MULTILINE)
+
+
+class Diagnostic(NamedTuple):
+    """One message of the compiler."""
+
+    file: str
+    severity: str
+    message: str
+    #: The source line that it points at, or None if it shows none, as for an error at the end of the source.
+    quoted_line: str | None
+    #: All of its text in the log.
+    text: str
+
+
+def parse_log(log: str) -> list[Diagnostic]:
+    """The diagnostics in a log of the front end."""
+    found = []
+    for match in _DIAGNOSTIC.finditer(log):
+        quoted = _QUOTED_LINE.search(match["details"])
+        line = quoted[1] if quoted else None
+        found.append(Diagnostic(match["file"] or "", match["severity"], match["message"], line, match[0]))
+    return found
+
+
+def syntax_errors(log: str) -> list[Diagnostic]:
+    """The errors in `log` if each is a syntax error, and otherwise an empty list.
+
+    Each of them quotes its line, unless it is at the end of the source.
+    """
+    errors = [item for item in parse_log(log) if item.severity == "error"]
+    are_located = all(item.quoted_line is not None or item.file == "At end of source" for item in errors)
+    return errors if are_located and all(_SYNTAX_ERROR.fullmatch(item.message) for item in errors) else []
+
+
+def fails_without_wrapper(log: str, codes: Iterable[str]) -> bool:
+    """Whether the log of a failed compile in the wrapper is also what the bare source would give.
+
+    `codes` is the masked code of the user's files. The answer is no if that has a brace which the wrapper's own could
+    pair with, or if the parser was still recovering from an error when it reached a line of the wrapper.
+    """
+    log = without_warnings(log, MAIN_IN_WRAPPER)
+    errors = syntax_errors(log)
+    if not errors or linkage.MARK in log or any(error.quoted_line is None for error in errors):
+        return False
+    if any(_ABOUT_LINKAGE.search(item.message) for item in parse_log(log)):
+        return False
+    return all(map(linkage.braces_nest, codes))
