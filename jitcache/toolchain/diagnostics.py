@@ -10,6 +10,7 @@ from collections.abc import Sequence
 from jitcache.core import scratch
 from jitcache.core.request import Request
 from jitcache.errors import CompileError
+from jitcache.toolchain.cxx import linkage
 from jitcache.toolchain.cxx.text import clean, encode, readable, wide_encoding
 
 # The front end's message, then the line as it saw it, then a caret.
@@ -24,8 +25,8 @@ _PREPROCESSOR = re.compile(
 _MISSING = re.compile(r"fatal error: (.+?): No such file|cannot open source file \"(.+?)\"")
 _ARCH_SPECIFIC = re.compile(r"'(wgmma|setmaxnreg|tensormap|tcgen05)\b[^\n]*?\b(?:sm|compute)_(\d+)'")
 _WIDTH = 160
-#: A harmless warning that the `extern "C"` wrapper causes.
-MAIN_IN_WRAPPER = '"main" cannot be declared in a linkage-specification'
+#: After a syntax error, the parser says where it resumed. That can be the wrapper's brace, where the source has ended.
+_RESTART_AT_WRAPPER = re.compile(rf"(?m)^.*: warning #12-D: .*\n  {re.escape(linkage.CLOSE)}\n *\^\n*")
 
 
 def _column(seen: str, column: int, original: str) -> int:
@@ -67,8 +68,12 @@ def with_source_lines(log: str, request: Request, source_name: str) -> str:
         column = len(line.encode()[: max(0, int(match["column"]) - 1)].decode(errors="ignore"))
         return _excerpt(match, line, column) + "\n"
 
-    log = _PREPROCESSOR.sub(from_preprocessor, _EXCERPT.sub(from_front_end, log))
-    return without_warnings(log, MAIN_IN_WRAPPER)
+    return _PREPROCESSOR.sub(from_preprocessor, _EXCERPT.sub(from_front_end, without_wrapper_warnings(log)))
+
+
+def without_wrapper_warnings(log: str) -> str:
+    """Drop the harmless warnings that the `extern "C"` wrapper causes."""
+    return without_warnings(_RESTART_AT_WRAPPER.sub("", log), '"main" cannot be declared in a linkage-specification')
 
 
 def without_warnings(log: str, pattern: str) -> str:

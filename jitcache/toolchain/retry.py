@@ -11,12 +11,12 @@ from collections.abc import Iterable
 from typing import NamedTuple
 
 from jitcache.toolchain.cxx import linkage
-from jitcache.toolchain.diagnostics import MAIN_IN_WRAPPER, without_warnings
+from jitcache.toolchain.diagnostics import without_wrapper_warnings
 
 #: The front end's errors that linkage has no part in: those of its lexer, its parser and name lookup, and the errors
 #: that follow from them. nvcc and NVRTC share this front end.
 _SYNTAX_ERROR = re.compile(
-    r'expected (?:an? )?"[^"]+"(?: or (?:an? )?"[^"]+")?'
+    r'expected (?:an? )?"[^"]+"(?: or (?:an? )?"[^"]+"| introducing .*)?|expected either .*'
     r"|expected an? (?:expression|identifier|declaration|statement|type specifier|member name)"
     r'|(?:identifier|label) "[^"]+" (?:is undefined|was referenced but not defined)'
     r'|(?:class|namespace|union|enum) "[^"]+" has no member "[^"]+"|the global scope has no "[^"]+"'
@@ -28,7 +28,9 @@ _SYNTAX_ERROR = re.compile(
     r"|#error directive: .*|cannot open source file .*"
 )
 #: Words by which any diagnostic, even a warning, may betray the wrapper.
-_ABOUT_LINKAGE = re.compile(r"linkage|incompatible|already|redeclar|overloaded")
+_ABOUT_LINKAGE = re.compile(
+    r"linkage|declaration is incompatible|conflict|already|redeclar|redefin|more than one instance|cannot overload"
+)
 # A heading, and the indented lines after it: more of the message, the quoted source line and a caret.
 _DIAGNOSTIC = re.compile(
     r"^(?:(?P<file>\S.*?)(?:\(\d+\))?: )?(?:catastrophic |internal )?(?P<severity>error|warning|remark|note)"
@@ -70,16 +72,24 @@ def syntax_errors(log: str) -> list[Diagnostic]:
     return errors if are_located and all(_SYNTAX_ERROR.fullmatch(item.message) for item in errors) else []
 
 
-def fails_without_wrapper(log: str, codes: Iterable[str]) -> bool:
+def fails_without_wrapper(log: str, codes: Iterable[str], *, may_merge_names: bool) -> bool:
     """Whether the log of a failed compile in the wrapper is also what the bare source would give.
 
-    `codes` is the masked code of the user's files. The answer is no if that has a brace which the wrapper's own could
-    pair with, or if the parser was still recovering from an error when it reached a line of the wrapper.
+    That needs a syntax error, no word about linkage, and no sign that the parser was misled by the wrapper's own lines.
+
+    Args:
+        log: What the compiler printed.
+        codes: The masked code of the user's files. A brace without a partner there could pair with the wrapper's.
+        may_merge_names: Whether C linkage could silently merge names from different namespaces. That can cause almost
+            any error that depends on a type or a value, so there must then be no such error.
     """
-    log = without_warnings(log, MAIN_IN_WRAPPER)
-    errors = syntax_errors(log)
-    if not errors or linkage.MARK in log or any(error.quoted_line is None for error in errors):
+    log = without_wrapper_warnings(log)
+    found = parse_log(log)
+    errors = [item for item in found if item.severity == "error"]
+    if linkage.MARK in log or any(error.quoted_line is None for error in errors):
         return False
-    if any(_ABOUT_LINKAGE.search(item.message) for item in parse_log(log)):
+    if any(_ABOUT_LINKAGE.search(item.message) for item in found):
         return False
-    return all(map(linkage.braces_nest, codes))
+    if may_merge_names and (not syntax_errors(log) or "has no member" in log):
+        return False
+    return any(_SYNTAX_ERROR.fullmatch(error.message) for error in errors) and all(map(linkage.braces_nest, codes))

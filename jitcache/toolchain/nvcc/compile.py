@@ -63,7 +63,8 @@ def _fails_without_wrapper(unit: Unit, failure: ProcessResult) -> bool:
     unit.runner.check_installation(failure)
     if failure.status < 0 or (unit.relocatable and unit.compares):  # The wrapper's edits may be at fault.
         return False
-    return retry.fails_without_wrapper(failure.stderr + failure.stdout, (each.text.user_code for each in unit.passes))
+    codes = (each.text.user_code for each in unit.passes)
+    return retry.fails_without_wrapper(failure.stderr + failure.stdout, codes, may_merge_names=unit.compares)
 
 
 def _compile(unit: Unit, linkage: Linkage) -> list[ProcessResult]:

@@ -152,7 +152,8 @@ def _fails_without_wrapper(unit: Unit, errors: str) -> bool:
         linkage.insertions(source, "wrapped", unit.relocatable) for source in scan.sources
     ):
         return False  # A header that the scan missed, or one of the wrapper's edits, may be at fault.
-    return retry.fails_without_wrapper(probe.without_probe_errors(errors, ()), (source.code for source in scan.sources))
+    errors, codes = probe.without_probe_errors(errors, ()), (source.code for source in scan.sources)
+    return retry.fails_without_wrapper(errors, codes, may_merge_names=linkage.may_open_namespace(unit.code))
 
 
 def _compile_until_settled(program: Program, chosen: Linkage, probed: Sequence[str], target: str) -> _Attempt:
