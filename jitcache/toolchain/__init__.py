@@ -1,4 +1,1 @@
-"""Text in, binary out. Knows no cache and no GPU.
-
-`arch`, `discovery`, `options` and `text` run on every cache hit, so they import nothing heavy.
-"""
+"""Turns CUDA C++ text into binaries. It knows nothing of the cache or the GPU."""

@@ -1,4 +1,4 @@
-"""Arch names, in every spelling."""
+"""Parsing and comparing the names of GPU architectures, such as `sm_90`. Every cache hit imports this module."""
 
 from __future__ import annotations
 
@@ -15,6 +15,7 @@ _SPELLING_HINT = (
 
 @functools.lru_cache(maxsize=256)
 def _canonical(text: str) -> str:
+    """One arch as `sm_90`, `compute_90` or `native`, from any of its spellings."""
     text = text.strip().lower()
     if text == "native":
         return text
@@ -30,6 +31,7 @@ def _canonical(text: str) -> str:
 
 
 def _is_capability(value: object) -> bool:
+    """Whether `value` is a compute capability such as `(9, 0)`, and not a list of two archs."""
     if not isinstance(value, tuple | list) or len(value) != 2:
         return False
     return all(hasattr(part, "__index__") for part in value) and 0 <= value[1] < 10
@@ -47,6 +49,7 @@ def _split_list(text: str) -> list[str]:
 
 
 def _spellings(value: object) -> list[str]:
+    """The text of each arch in a string, a number, a compute capability, or a nested list of those."""
     if isinstance(value, str):
         return [value] if value.isidentifier() else _split_list(value)
     if isinstance(value, tuple | list):
@@ -57,7 +60,7 @@ def _spellings(value: object) -> list[str]:
 
 
 def parse(value: object, native: Callable[[], str]) -> tuple[str, ...]:
-    """The archs that `value` names, without repeats. `native` gives the device's."""
+    """The archs that `value` names, sorted and without repeats. `native` is called for the current device's arch."""
     names = [_canonical(text) for text in _spellings(value)]
     if not names:
         raise UsageError(f"the list of archs is empty. {_SPELLING_HINT}")
@@ -66,7 +69,7 @@ def parse(value: object, native: Callable[[], str]) -> tuple[str, ...]:
 
 
 def number(name: str) -> int:
-    """90 for `sm_90a`."""
+    """The number in an arch's name: 90 for `sm_90a`."""
     return int(name.rpartition("_")[2].rstrip("af"))
 
 
@@ -75,21 +78,23 @@ def is_virtual(name: str) -> bool:
 
 
 def virtual(name: str) -> str:
+    """The virtual arch with the same number and suffix: `compute_90a` for `sm_90a`."""
     return "compute_" + name.partition("_")[2]
 
 
 def real(name: str) -> str:
+    """The real arch with the same number and suffix: `sm_90a` for `compute_90a`."""
     return "sm_" + name.partition("_")[2]
 
 
 def ptx_for(name: str, supported: Iterable[int]) -> str | None:
-    """The virtual arch whose PTX runs on a GPU that is newer than the compiler, or None if the GPU is older."""
+    """The newest `supported` virtual arch whose PTX runs on the GPU `name`, or None if the GPU is too old."""
     older = [known for known in supported if known < number(name)]
     return f"compute_{max(older)}" if older else None
 
 
 def unsupported(name: str, compiler: str, supported: Iterable[int]) -> str:
-    """What to tell the user who asked a compiler for an arch that it lacks."""
+    """The error message for an arch that `compiler` does not support."""
     known = sorted(supported)
     if number(name) > known[-1]:
         fix = f'Install a newer CUDA toolkit, or build PTX that newer GPUs can run with arch="compute_{known[-1]}".'

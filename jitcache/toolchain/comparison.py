@@ -1,4 +1,4 @@
-"""Choosing a linkage by comparing its PTX with the bare source's. `cxx.linkage` says why that is needed."""
+"""Choosing a linkage by comparing its PTX with the bare source's PTX. `cxx.linkage` says why that is needed."""
 
 from __future__ import annotations
 
@@ -23,7 +23,7 @@ def _cxx_name(symbol: str) -> str:
 
 
 def _definitions(tokens: list[str]) -> Iterator[list[str]]:
-    """Each variable and function. Prototypes of functions that are defined later depend on the order."""
+    """The tokens of each variable and function, without the forward declarations, which depend on their order."""
     start = depth = 0
     for index, token in enumerate(tokens):
         depth += (token == "{") - (token == "}")
@@ -34,7 +34,7 @@ def _definitions(tokens: list[str]) -> Iterator[list[str]]:
 
 
 def _normal_forms(tokens: list[str], plain: set[str]) -> Counter[tuple[str | int, ...]]:
-    """The items in no order, each with its symbols and labels numbered as they first appear in it."""
+    """The definitions as a multiset, in each of which symbols and labels are numbered by first appearance."""
     names = {token for token in set(tokens) if token in plain or re.fullmatch(r"(?=.*[_$])[\w$]+", token)}
     forms: Counter[tuple[str | int, ...]] = Counter()
     for item in _definitions(tokens):
@@ -44,16 +44,17 @@ def _normal_forms(tokens: list[str], plain: set[str]) -> Counter[tuple[str | int
 
 
 def cxx_names(bare_ptx: str, other_ptx: str) -> dict[str, str] | None:
-    """The C++ name behind each symbol that only the other PTX has plain, or None if the two differ in more than names.
+    """The C++ name of each symbol that is mangled in `bare_ptx` and not in `other_ptx`.
 
-    C linkage can only merge things. That leaves fewer of them, or changes the code that uses them.
+    Returns None if the two differ in more than their names. C linkage can only merge functions and variables, which
+    either leaves fewer of them or changes the code that uses them.
     """
     bare, other = (_TOKEN.findall(_NOT_CODE.sub("", ptx)) for ptx in (bare_ptx, other_ptx))
     mangled, kept = (
         {name for token in set(tokens) if "_Z" in token and (name := _cxx_name(token)) != token}
         for tokens in (bare, other)
     )
-    lost = [name for name in mangled - kept if "(" not in name]  # What a function holds stays mangled.
+    lost = [name for name in mangled - kept if "(" not in name]  # A function's static variables stay mangled.
     plain = {name.rpartition("::")[2]: name for name in lost}
     if len(plain) < len(lost):
         return None
@@ -62,10 +63,10 @@ def cxx_names(bare_ptx: str, other_ptx: str) -> dict[str, str] | None:
 
 
 def choose_linkage(ptx_of: Callable[[Linkage], str | None]) -> tuple[Linkage, dict[str, str]]:
-    """The linkage nearest to "wrapped" that gives the bare compiler's code, and the C++ names of its plain symbols.
+    """The first of "wrapped", "isolated" and "bare" that gives the bare compiler's code, with its `cxx_names`.
 
-    `ptx_of` compiles, and gives None for a failure. A source that compiles only inside the wrapper is judged
-    by its isolated form.
+    `ptx_of` compiles with a linkage, and returns None if that fails. It is called at most once for each. If the source
+    compiles only inside the wrapper, its isolated form takes the place of the bare one as the reference.
     """
     ptx_of = functools.cache(ptx_of)  # The isolated form can be both the reference and a candidate.
     bare = ptx_of("bare") or ptx_of("isolated")

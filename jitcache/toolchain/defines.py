@@ -1,10 +1,11 @@
-"""Where `defines` take effect.
+"""Deciding where in the source each of a request's `defines` takes effect.
 
 A define is a macro for the user's code, and for any header that tests it. But the toolkit's headers use names such as
-`T` and `BLOCK_THREADS` for their own parameters, so a define is hidden from those that would be broken by it.
+`T` and `BLOCK_THREADS` for their own parameters, so a define must be hidden from the headers that it would break.
 
-Most builds need only a guess by name. An early define, such as `BLOCK_SIZE` or `NDEBUG`, is given as `-D`. A late one,
-such as `T`, is defined after the toolkit headers that the source opens with. Each backend then corrects the guess.
+For most builds, a guess from the name is enough. An early define, such as `BLOCK_SIZE` or `NDEBUG`, is passed as `-D`.
+A late define, such as `T`, is defined after the preamble, which is the toolkit includes that the source starts with.
+Each backend then corrects the guess.
 """
 
 from __future__ import annotations
@@ -22,13 +23,15 @@ from jitcache.toolchain.options import defined_name, is_early
 
 Defines = list[tuple[str, str]]
 
-# A quick way to the few headers that are worth lexing: it finds each directive that is spelled plainly, and more.
+# Finds the conditions and the defined names in a header, and some false matches, so that few headers need to be lexed.
+# It misses a directive with a comment or a line splice before its name.
 _MACRO_LINES = re.compile(r"#[ \t]*(?:(?:el)?if[^\n]*(?:(?<=\\)\n[^\n]*)*|(?:define|undef)[ \t]+\w+)")
+#: For more names than this, splitting a header into words is quicker than searching it for each name.
 _MAX_SEPARATE_SEARCHES = 16
 
 
 def split(defines: Iterable[tuple[str, str]], is_late: Callable[[str], bool] | None = None) -> tuple[Defines, Defines]:
-    """The early and the late defines. `is_late` can make more of them late than their names do."""
+    """Split defines into early and late ones. `is_late` can pick out names that are late though they look early."""
     early: Defines = []
     late: Defines = []
     for pair in defines:
@@ -42,11 +45,12 @@ def macro_names(defines: Iterable[tuple[str, str]]) -> frozenset[str]:
 
 
 def definitions(defines: Defines) -> str:
+    """The `#define` lines. The comment at the end of each keeps a final backslash from joining two lines."""
     return "".join(f"#define {name} {value} /**/\n" for name, value in defines)
 
 
 class Preamble(NamedTuple):
-    """The start of a source, up to the last of the toolkit headers that it opens with."""
+    """The start of a source, up to the last of its leading toolkit includes, and the number of those includes."""
 
     text: str = ""
     includes: int = 0
@@ -55,9 +59,10 @@ class Preamble(NamedTuple):
 def preamble(
     source: Source, is_toolkit_header: Callable[[str], bool], late: Defines, max_includes: int | None = None
 ) -> Preamble:
-    """Find a preamble with at max_includes `max_includes` includes.
+    """Find the source's preamble, with at most `max_includes` includes.
 
-    With `late` defines, it holds only what means the same when it is read before them, and read twice.
+    If there are `late` defines, the preamble holds only lines that keep their meaning when they are read before those
+    defines, and when they are read twice.
     """
     names = macro_names(late)
     end = count = at = 0
@@ -75,7 +80,7 @@ def preamble(
 
 
 def _words_in(names: frozenset[str] | set[str], text: str) -> set[str]:
-    """Those of the names that stand in the text as words."""
+    """The `names` that occur in `text` as whole words."""
     if len(names) > _MAX_SEPARATE_SEARCHES:
         return set(names).intersection(lexer.words(text))
     return {name for name in names if name in text and re.search(rf"{re.escape(name)}\b(?<!\w{re.escape(name)})", text)}
@@ -87,7 +92,7 @@ def _read_headers(paths: Iterable[str]) -> Iterator[str]:
 
 @functools.lru_cache(maxsize=64)
 def tested_by(paths: tuple[str, ...], names: frozenset[str], *, or_defined: bool = False) -> frozenset[str]:
-    """Those of the names that these system headers test in a condition, or with `or_defined` define themselves."""
+    """The `names` that these system headers test in an `#if`. With `or_defined`, also those that they define."""
     found: set[str] = set()
     for text in _read_headers(paths if names else ()):
         if _words_in(names - found, "\n".join(_MACRO_LINES.findall(text))):
@@ -99,7 +104,7 @@ def tested_by(paths: tuple[str, ...], names: frozenset[str], *, or_defined: bool
 
 @functools.lru_cache(maxsize=64)
 def conflicting_names(toolkit_paths: tuple[str, ...], names: frozenset[str]) -> frozenset[str]:
-    """Those of the names that these toolkit headers use in their code, and are not configured by."""
+    """The `names` that these toolkit headers use in their code, except the macros that configure them."""
     used: set[str] = set()
     for text in _read_headers(toolkit_paths):
         if used == names:

@@ -1,4 +1,4 @@
-"""Leading people back to the lines that they wrote: in compiler messages, and in debuggers."""
+"""Rewriting compiler messages to show the lines that the user wrote, and adding advice to errors."""
 
 from __future__ import annotations
 
@@ -13,12 +13,13 @@ from jitcache.errors import CompileError
 from jitcache.toolchain.cxx import linkage
 from jitcache.toolchain.cxx.text import clean, encode, readable, wide_encoding
 
-# The front end's message, then the line as it saw it, then a caret.
+# A diagnostic of the CUDA front end: the message, the line as the front end saw it, and a caret.
 _EXCERPT = re.compile(
     r"^(?P<head>(?P<file>[^\n]+?)\((?P<line>\d+)\): [^\n]*\n(?: {6,}[^\n]*\n)*?)"
     r"  (?P<code>[^\n]*)\n  (?P<pad>[ \t]*)\^$",
     re.MULTILINE,
 )
+# A diagnostic of the host preprocessor, with any lines that it quotes.
 _PREPROCESSOR = re.compile(
     r"^(?P<head>(?P<file>[^\n]+?):(?P<line>\d+):(?P<column>\d+): [^\n]*\n)(?: +\d* \|[^\n]*\n)*", re.MULTILINE
 )
@@ -30,7 +31,7 @@ _RESTART_AT_WRAPPER = re.compile(rf"(?m)^.*: warning #12-D: .*\n  {re.escape(lin
 
 
 def _column(seen: str, column: int, original: str) -> int:
-    """Where a column of the preprocessed line falls in the line as it was written."""
+    """Map a column of the preprocessed line `seen` to a column of the line as it was written."""
     from difflib import SequenceMatcher
 
     if max(len(seen), len(original)) > 4000:
@@ -42,9 +43,9 @@ def _column(seen: str, column: int, original: str) -> int:
 
 
 def with_source_lines(log: str, request: Request, source_name: str) -> str:
-    """Replace each excerpt of preprocessed text by the numbered line that the user wrote.
+    """Replace each quoted line of preprocessed text by the numbered line that the user wrote.
 
-    `texts` holds the files that are not on disk, by the name that the compiler knows them by.
+    `source_name` is the name by which the compiler knows the request's source.
     """
     texts = {source_name: request.source, **dict(request.headers)}
     files: dict[str, list[str]] = {}
@@ -62,7 +63,7 @@ def with_source_lines(log: str, request: Request, source_name: str) -> str:
         return _excerpt(match, line, _column(match["code"].replace("\t", " "), len(match["pad"]), line))
 
     def from_preprocessor(match: re.Match[str]) -> str:
-        # It finds no file for a text, or worse, an unrelated file of the same name.
+        # For an in-memory text, the host preprocessor quotes nothing, or quotes an unrelated file of the same name.
         if match["file"] not in texts or (line := line_of(match["file"], int(match["line"]))) is None:
             return match[0]
         column = len(line.encode()[: max(0, int(match["column"]) - 1)].decode(errors="ignore"))
@@ -77,7 +78,7 @@ def without_wrapper_warnings(log: str) -> str:
 
 
 def without_warnings(log: str, pattern: str) -> str:
-    """Drop the warnings that match, and the remark on how to suppress warnings if none is left."""
+    """Drop the warnings that match `pattern`, and the remark on suppressing warnings if none is left."""
     log = re.sub(rf"(?m)^(?=.*(?:{pattern})).*warning #\d+-D: .*\n(?:.+\n)*\n*", "", log)
     without_remark = re.sub(r"Remark: The warnings can be suppressed.*\n*", "", log)
     return log if "warning" in without_remark else without_remark
@@ -89,6 +90,7 @@ def _excerpt(match: re.Match[str], line: str, column: int) -> str:
 
 
 def _hint(log: str, request: Request) -> str:
+    """Advice to append to the error's first line, for the mistakes that can be recognised from the log."""
     if missing := _MISSING.search(log):
         name = missing[1] or missing[2]
         if name.startswith("pycuda-"):
@@ -118,6 +120,6 @@ def _hint(log: str, request: Request) -> str:
 def compile_error(
     what: str, request: Request, command: Sequence[str], stdout: str, stderr: str, name: str
 ) -> CompileError:
-    """`name` is what the diagnostics call the source."""
+    """The error for a failed compile. `what` is its first line, and `name` is what diagnostics call the source."""
     stderr = with_source_lines(stderr, request, name)
     return CompileError(what + _hint(stderr, request), command, stdout, stderr, readable(encode(request.source)), name)

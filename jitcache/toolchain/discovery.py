@@ -1,4 +1,4 @@
-"""Where the compilers are. Starts no process and loads no library."""
+"""Finding compilers and toolkits. Every cache hit imports this module, which starts no process and loads no library."""
 
 from __future__ import annotations
 
@@ -22,10 +22,10 @@ INSTALL_HINT = "install jitcache with its cuda13 extra (pip install '.[cuda13]' 
 
 
 class NoCompilerError(ToolchainError):
-    """There is no compiler to ask, so a cached binary may be used without comparing compilers.
+    """No compiler is installed, so a cached binary may be used without checking which compiler made it.
 
-    `present` is the version of nvcc where only its host compiler is missing. `mistyped` is a name
-    given for nvcc that leads nowhere, though there is an nvcc on PATH.
+    `present` is nvcc's version, if only its host compiler is missing. `mistyped` is the name that the user gave for
+    nvcc, if there is no such program although PATH has an nvcc.
     """
 
     def __init__(self, message: str, *, present: str | None = None, mistyped: str | None = None) -> None:
@@ -43,6 +43,7 @@ def _candidates_on_path(name: str, path: str) -> tuple[str, ...]:
 
 
 def which(name: str, path: str) -> str | None:
+    """The program that a shell would run for `name`, if `path` were its PATH."""
     for candidate in (name,) if os.sep in name else _candidates_on_path(name, path):
         if is_program(candidate):
             return candidate
@@ -56,7 +57,7 @@ def wheel_folders() -> list[str]:
 
 
 def installations(environ: Mapping[str, str]) -> Iterator[tuple[str, str]]:
-    """Folders that may hold a toolkit, best first, each with how it was found."""
+    """The folders that may hold a toolkit, best first, each with a few words on how it was found."""
     yield from ((environ[name], name) for name in _HOME_VARIABLES if environ.get(name))
     yield from ((os.path.join(folder, "cu13"), "NVIDIA's wheels") for folder in wheel_folders())
     if environ.get("CONDA_PREFIX"):
@@ -76,7 +77,7 @@ def _listing(folder: str) -> list[str]:
 
 
 def find_tool(name: str, environ: Mapping[str, str]) -> tuple[str, str] | None:
-    """A toolkit program, and how it was found."""
+    """The path of a toolkit program and a few words on how it was found, or None."""
     if found := which(name, environ.get("PATH", os.defpath)):
         return found, "PATH"
     for folder, how in installations(environ):
@@ -86,6 +87,7 @@ def find_tool(name: str, environ: Mapping[str, str]) -> tuple[str, str] | None:
 
 
 def find_nvcc(named: str | None, environ: Mapping[str, str]) -> str | None:
+    """The path of the nvcc that the user `named`, or of the best one if none was named. None if there is none."""
     if named is not None:
         return which(named, environ.get("PATH", os.defpath))
     found = find_tool("nvcc", environ)
@@ -93,6 +95,7 @@ def find_nvcc(named: str | None, environ: Mapping[str, str]) -> str | None:
 
 
 def require_nvcc(named: str | None, environ: Mapping[str, str]) -> str:
+    """Like `find_nvcc`, but raises a `NoCompilerError` that says where it looked."""
     if found := find_nvcc(named, environ):
         return found
     if named is not None:
@@ -112,7 +115,7 @@ def require_nvcc(named: str | None, environ: Mapping[str, str]) -> str:
 
 @functools.cache
 def _library_search_path(name: str) -> str:
-    """What decides which copy of a library loads. It holds for the process, as a loaded library does."""
+    """The paths that decide which copy of a library is loaded. Like that copy, they are fixed for the process."""
     wheels = (os.path.join(folder, file) for folder in wheel_folders() for file in _WHEEL_LIBRARIES[name])
     if found := [path for path in wheels if os.path.exists(path)]:
         return os.pathsep.join(found)
@@ -120,10 +123,10 @@ def _library_search_path(name: str) -> str:
 
 
 def locate(question: str, nvcc: str | None, environ: Mapping[str, str]) -> str | None:
-    """Answer a question that a build asked about the machine, so that a hit can see whether the answer holds.
+    """Look up a tool. A manifest stores each `question` with its answer, so that a hit can check the answer.
 
-    The questions are `nvcc`, `pycuda`, the name of a library, and `which:NAME:BEFORE` for a program that is
-    looked for in the folders BEFORE and then on PATH.
+    The question is `nvcc`, `pycuda`, the name of a library, or `which:NAME:BEFORE` for a program that is searched for
+    in the folders BEFORE and then on PATH.
     """
     if question == "nvcc":
         return find_nvcc(nvcc, environ)
@@ -131,7 +134,7 @@ def locate(question: str, nvcc: str | None, environ: Mapping[str, str]) -> str |
         return pycuda_headers()
     if question in _WHEEL_LIBRARIES:
         return _library_search_path(question)
-    if not question.startswith("which:"):  # From the manifest of a later release.
+    if not question.startswith("which:"):  # The manifest was written by a later release.
         return None
     name, _, before = question.removeprefix("which:").partition(":")
     path = environ.get("PATH", os.defpath)
@@ -139,13 +142,13 @@ def locate(question: str, nvcc: str | None, environ: Mapping[str, str]) -> str |
 
 
 def script_text(path: str) -> str | None:
-    """The text of a program that is a script."""
+    """The text of a program if it is a script, and otherwise None."""
     with open(path, "rb") as file:
         return os.fsdecode(file.read(1 << 20)) if file.read(2) == b"#!" else None
 
 
 def programs_named(script: str) -> list[str]:
-    """The programs that a script names by absolute path, its interpreter aside."""
+    """The programs that a script names by absolute path, except its interpreter."""
     paths = re.findall(
         r"""(?<=")/[^"\n]+(?=")|(?<=')/[^'\n]+(?=')|(?<![\w$}.])/[^\s"';|&()<>]+""", script.partition("\n")[2]
     )
@@ -153,7 +156,7 @@ def programs_named(script: str) -> list[str]:
 
 
 def toolkit_of(nvcc: str) -> str:
-    """The installation that an nvcc belongs to, seen through symlinks and simple wrapper scripts."""
+    """The toolkit folder that an nvcc belongs to, after following symlinks and simple wrapper scripts."""
     for _ in range(8):
         nvcc = os.path.realpath(nvcc)
         wrapped = [path for path in programs_named(script_text(nvcc) or "") if os.path.basename(path) == "nvcc"]
@@ -164,7 +167,7 @@ def toolkit_of(nvcc: str) -> str:
 
 
 def find_part(patterns: tuple[str, ...], first: str | None, nvcc: str | None, environ: Mapping[str, str]) -> str | None:
-    """A file of the toolkit: from the installation `first`, else from beside nvcc, else from any other."""
+    """Find a toolkit file by glob patterns: in the toolkit `first`, then in nvcc's toolkit, then in any other."""
     import glob
 
     compiler = find_nvcc(nvcc, environ)
@@ -177,7 +180,7 @@ def find_part(patterns: tuple[str, ...], first: str | None, nvcc: str | None, en
 
 
 def pycuda_headers() -> str | None:
-    """The folder of `pycuda-complex.hpp`, where PyCUDA is installed."""
+    """The folder that holds `pycuda-complex.hpp`, if PyCUDA is installed."""
     from importlib.machinery import PathFinder
 
     package = sys.modules["pycuda"].__spec__ if sys.modules.get("pycuda") else PathFinder.find_spec("pycuda")
@@ -186,6 +189,6 @@ def pycuda_headers() -> str | None:
 
 
 def pycuda_lookups(dependencies: Dependencies, answer: str | None) -> list[tuple[str, str | None]]:
-    """Where PyCUDA was, for a build that looked for one of its headers. Other builds are spared the question."""
+    """The lookup of PyCUDA's folder, if the build searched for a PyCUDA header. Other builds need not check it."""
     paths = (*dependencies.files, *dependencies.absent, *dependencies.system_files, *dependencies.system_absent)
     return [("pycuda", answer)] if any("pycuda-" in os.path.basename(rooted.path) for rooted in paths) else []

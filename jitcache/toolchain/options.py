@@ -178,6 +178,7 @@ class Option(NamedTuple):
 
 
 def parse(arguments: Iterable[str]) -> Iterator[Option]:
+    """Split arguments into options, with one for each path in a list. Raises `UsageError` if a value is missing."""
     rest = iter(arguments)
     for argument in rest:
         name, equals, value = argument.partition("=")
@@ -211,7 +212,7 @@ def is_relocatable(arguments: Iterable[str]) -> bool:
 
 
 def _split(text: str, origin: str) -> list[str]:
-    """Arguments as nvcc reads them from a file or a variable, where only double quotes group."""
+    """Split the text of an options file or a variable into arguments. For nvcc, only double quotes group words."""
     import shlex
 
     lexer = shlex.shlex(text, posix=True)
@@ -223,7 +224,7 @@ def _split(text: str, origin: str) -> list[str]:
 
 
 def expand(options: Iterable[Option], files: list[str], depth: int = 0) -> Iterator[Option]:
-    """Replace each options file by what it holds, and add its path to `files`."""
+    """Replace each options file by the options in it, and append its path to `files`."""
     for option in options:
         if option.flag != "-optf" or option.value is None:
             yield option
@@ -240,11 +241,12 @@ def expand(options: Iterable[Option], files: list[str], depth: int = 0) -> Itera
 
 
 def from_variable(environ: Mapping[str, str], name: str, files: list[str]) -> list[Option]:
+    """The options in the environment variable `name`. Options files are expanded as by `expand`."""
     return list(expand(parse(_split(environ[name], name)), files)) if environ.get(name) else []
 
 
 def files_named(words: Iterable[str]) -> list[str]:
-    """Files that reach a tool through its flags, such as ptxas's own options file."""
+    """The existing files that these arguments name, such as an options file for ptxas."""
     paths = (part.removeprefix("@") for word in words for part in word.rpartition("=")[2].split(","))
     return [path for path in dict.fromkeys(paths) if not path.startswith("-") and os.path.isfile(path)]
 
@@ -258,7 +260,7 @@ def with_folders(arguments: Iterable[str], change: Callable[[str], str]) -> tupl
 
 
 def with_absolute_paths(arguments: Iterable[str]) -> tuple[str, ...]:
-    """The arguments, with what they name relative to the working directory made absolute."""
+    """The arguments, with each folder and file that is relative to the working directory made absolute."""
 
     def absolute(option: Option) -> Option:
         relative = option.has(FOLDER) or (option.has(PATH_LIST) and os.path.isfile(option.value or ""))
@@ -268,12 +270,13 @@ def with_absolute_paths(arguments: Iterable[str]) -> tuple[str, ...]:
 
 
 def user_folders(request: Request) -> list[str]:
-    """The include folders that the request names, in the order of their roots `I0`, `I1`..."""
+    """The include folders that the request names, in the order of their roots `I0`, `I1` and so on."""
     from_options = [value for flag, value in parse(request.options) if value and has_trait(flag, FOLDER)]
     return [*from_options, *request.include_dirs]
 
 
 def roots(request: Request, environ: Mapping[str, str]) -> dict[str, str]:
+    """The folders that a manifest's paths are relative to, by name. See `core.dependencies.Roots`."""
     found = {f"I{index}": folder.rstrip("/") or "/" for index, folder in enumerate(user_folders(request))}
     if request.path:
         found["source"] = os.path.dirname(request.path)
@@ -290,19 +293,20 @@ def defined_name(definition: str) -> str:
 
 
 def is_early(name: str) -> bool:
-    """Whether a define is named like one that may configure a header, such as `NDEBUG`, and not like `T` or `real`."""
+    """Whether a define is named like a macro that may configure a header: like `NDEBUG`, and not like `T` or `real`."""
     name = defined_name(name)
     return name.startswith("_") or (len(name) > 2 and name.isupper())
 
 
 def portable(request: Request) -> tuple[list[str], list[str], list[str]]:
-    """The request's flags, defines and kinds of include folder, in a form that is the same in another checkout.
+    """The request's flags, its defines and the kind of each include folder, without the folders' paths.
 
-    `-I` and plain `-D` options come out as `include_dirs` and `defines` do, so either spelling finds the other.
+    The result is the same in another checkout of a project. `-I` and simple `-D` options come out just as
+    `include_dirs` and `defines` do, so a request in either spelling finds the manifest of the other.
     """
     parsed = list(parse(request.options))
     folders = [option.flag for option in parsed if option.has(FOLDER)] + ["-I"] * len(request.include_dirs)
-    if any(flag == "-optf" for flag, _ in parsed):  # It may name folders too, so where ours stand matters.
+    if any(flag == "-optf" for flag, _ in parsed):  # An options file may name folders too, so its position matters.
         folders += [f"@{index}" for index, (flag, _) in enumerate(parsed) if flag == "-optf"]
     parsed = [option for option in parsed if not option.has(FOLDER)]
     macros = [value or "" for flag, value in parsed if flag == "-D"]

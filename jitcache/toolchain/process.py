@@ -1,4 +1,4 @@
-"""Running a tool so that it, and all it starts, can be stopped."""
+"""Running a tool in such a way that it can be stopped, together with every process that it starts."""
 
 from __future__ import annotations
 
@@ -18,10 +18,11 @@ from jitcache.core.deadline import POLL, Deadline
 from jitcache.errors import ToolchainError
 from jitcache.toolchain.cxx.text import readable
 
-# Tools have no use for these, and `nvcc --dryrun` or a wrapper script could print them.
+# No tool needs these, and `nvcc --dryrun` or a wrapper script could print them.
 _SECRET_VARIABLES = ("JITCACHE_SECRET", "JITCACHE_REMOTE")
 
-# What the fork server starts for us. The server cannot pass an environment, or stop or poll a child.
+# The program that the fork server starts in place of a tool. The server itself cannot pass an environment, and can
+# neither stop nor poll a child, so this program reports through files.
 _LAUNCHER = """
 import json, os, subprocess, sys
 base = sys.argv[1]
@@ -43,6 +44,8 @@ _fork_server_lock = threading.Lock()
 
 
 class ProcessResult(NamedTuple):
+    """A tool that has ended. `status` is negative if a signal killed it."""
+
     command: list[str]
     status: int
     stdout: str
@@ -55,13 +58,15 @@ def working_directory() -> str:
 
 
 def _kill_group(leader: int) -> None:
-    """Kill a process group, and give it a moment to be gone, so that nothing writes to a folder being removed."""
+    """Kill a process group, and wait a moment, so that it does not write to a folder that is being removed."""
     with contextlib.suppress(ProcessLookupError, PermissionError):
         os.killpg(leader, signal.SIGKILL)
     time.sleep(0.02)
 
 
 class _DirectChild:
+    """A tool that this process started, in a process group of its own."""
+
     def __init__(self, command: list[str], environ: Mapping[str, str]) -> None:
         self._command = command
         pipe = subprocess.PIPE
@@ -86,7 +91,7 @@ class _DirectChild:
 
 
 class _ForkServerChild:
-    """A child of `pytools.prefork`'s server, for MPI programs, which must not fork."""
+    """A tool that the fork server of `pytools.prefork` started. MPI programs use it, since they must not fork."""
 
     def __init__(self, command: list[str], environ: Mapping[str, str], folder: str, server: Any) -> None:
         self._command, self._server = command, server
@@ -128,7 +133,7 @@ Child = _DirectChild | _ForkServerChild
 
 @contextlib.contextmanager
 def interrupts_held() -> Iterator[None]:
-    """Delay Ctrl-C over steps that must not be parted, such as starting a process and learning its id."""
+    """Delay Ctrl-C during steps that must happen together, such as starting a process and storing its id."""
     handler = signal.getsignal(signal.SIGINT)
     if threading.current_thread() is not threading.main_thread() or not callable(handler):
         yield
@@ -145,10 +150,10 @@ def interrupts_held() -> Iterator[None]:
 
 @contextlib.contextmanager
 def started(command: Sequence[str], environ: Mapping[str, str], folder: str) -> Iterator[Child]:
-    """Start a tool in the caller's working directory, with its temporary files in `folder`."""
+    """Start a tool in the working directory, with its temporary files in `folder`. It is stopped on leaving."""
     log.debug("running %s", " ".join(command))
     environ = {name: value for name, value in environ.items() if name not in _SECRET_VARIABLES}
-    environ.update(TMPDIR=folder, LANGUAGE="en")  # Parts of the host compiler's output are read.
+    environ.update(TMPDIR=folder, LANGUAGE="en")  # We parse some of the host compiler's messages.
     server = getattr(sys.modules.get("pytools.prefork"), "forker", None)
     with contextlib.ExitStack() as running:
         with interrupts_held():
@@ -163,11 +168,12 @@ def started(command: Sequence[str], environ: Mapping[str, str], folder: str) -> 
 
 
 def run(command: Sequence[str], environ: Mapping[str, str], folder: str, deadline: Deadline) -> ProcessResult:
+    """Run a tool to its end, or stop it and raise when the deadline passes."""
     with started(command, environ, folder) as child:
         return child.wait(deadline)
 
 
 def run_standalone(command: Sequence[str], environ: Mapping[str, str], timeout: float = 120) -> ProcessResult:
-    """Run a tool outside any build."""
+    """Run a tool outside any build, in a temporary folder of its own."""
     with scratch.temporary_folder() as folder:
         return run(command, environ, folder, Deadline(timeout))

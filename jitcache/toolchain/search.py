@@ -1,4 +1,4 @@
-"""Retracing a compiler's search for headers, to learn what it read and where it found nothing."""
+"""Repeating a compiler's search for headers, to learn which files it read and at which paths it found nothing."""
 
 from __future__ import annotations
 
@@ -14,11 +14,11 @@ from jitcache.toolchain.cxx.text import as_included, clean, encode
 
 
 class UnknownDependencies(Exception):
-    """What a build read cannot be system_checks for sure."""
+    """The files that a build read cannot be known for sure. The message says why."""
 
 
 class Location(NamedTuple):
-    """A folder or a file, and whether it is the toolkit's or the host compiler's."""
+    """A folder or a file, and whether it is a system one: the toolkit's or the host compiler's, and not the user's."""
 
     rooted: RootedPath
     system: bool
@@ -45,11 +45,12 @@ def file_stamp(path: str) -> tuple[int, int]:
 
 
 def _spliced(data: bytes) -> bytes:
+    """The text with each line that ends in a backslash joined to the next."""
     return data.replace(b"\\\r\n", b"").replace(b"\\\n", b"").replace(b"\\\r", b"")
 
 
 def lex_user_file(text: str | bytes) -> Source:
-    """Lex one of the user's files. Raises `UnknownDependencies` if it is no text, or if a compiler might read it otherwise."""
+    """Lex a file. Raises `UnknownDependencies` if it is not text, or if a compiler might lex it differently."""
     try:
         source = Source(clean(text))
     except ValueError as problem:
@@ -60,22 +61,26 @@ def lex_user_file(text: str | bytes) -> Source:
 
 
 def embeds(source: Source) -> bool:
-    """Whether it reads or looks for a file that is no header."""
+    """Whether a source uses `#embed` or `__has_embed`, and so depends on a file that is not a header."""
     return any(d.name == "embed" or "__has_embed" in d.text for d in source.directives)
 
 
 def may_embed(data: bytes) -> bool:
+    """Like `embeds`, but lexes the text only if it holds the word."""
     return b"embed" in _spliced(data) and embeds(lex_user_file(data))
 
 
 def under_roots(system_files: Iterable[RootedPath], roots: Roots) -> list[str]:
-    """A folder that the user names can hold their headers among the toolkit's. These are checked on every build."""
+    """The system headers inside folders that the user named.
+
+    Such a folder can hold the user's own headers among the toolkit's, so these files are checked on every build.
+    """
     folders = tuple(folder + "/" for name, folder in roots.items() if name != "source")
     return [file.path for file in system_files if file.path.startswith(folders) and "/cccl/" not in file.path]
 
 
 class Search:
-    """The folders that a compiler searches, and a record of each look into them."""
+    """A compiler's include folders, and a record of every path that has been checked in them."""
 
     def __init__(
         self,
@@ -85,15 +90,20 @@ class Search:
         system_checks: dict[Location, bool] | None = None,
         skipped_folders: Sequence[Location] = (),
     ) -> None:
-        """`system_checks` holds earlier looks for system headers, and gains these."""
+        """Only `#include "..."` searches the `quoted` folders, and both forms then search the `angled` ones.
+
+        `system_checks` holds the results of earlier checks for system headers, and this search adds its own to it.
+        """
         self._roots, self._system_checks = roots, {} if system_checks is None else system_checks
         self._quoted, self._angled = [*quoted, *angled], list(angled)
-        #: Folders that the compiler skipped as repeats. They could stop being repeats.
+        #: The folders that the compiler skipped as duplicates. They are checked too, since they may stop being
+        #: duplicates.
         self.skipped_folders = list(skipped_folders)
+        #: Every path that was checked, with whether a file was there.
         self.checked: dict[Location, bool] = {}
         self._found: dict[tuple[str, bool], Location | None] = {}
         self._probed: set[RootedPath] = set()
-        #: What the user's user_files code has_probes `__has_include` about.
+        #: The header names that the user's code passes to `__has_include`.
         self.probe_names: list[str] = []
 
     def path(self, location: Location) -> str:
@@ -101,9 +111,10 @@ class Search:
 
     def exists(self, location: Location) -> bool:
         path = self.path(location)
-        return os.access(path, os.F_OK) and os.path.isfile(path)  # The first is the quicker way to hear no.
+        return os.access(path, os.F_OK) and os.path.isfile(path)  # `access` is quicker for a missing file.
 
     def check(self, folder: Location, name: str) -> Location | None:
+        """The file `name` in `folder`, or None if it does not exist. Either result is recorded in `checked`."""
         location = Location(folder.rooted.child(name), folder.system and not name.startswith("/"))
         results = self._system_checks if location.system else self.checked
         exists = results.get(location)
@@ -113,7 +124,7 @@ class Search:
         return location if exists else None
 
     def find(self, name: str, includer_folder: Location | None) -> Location | None:
-        """The file that an `#include` finds. `includer_folder` is the including file's folder, or None for `<name>`."""
+        """The file that an `#include` finds. `includer_folder` holds the including file, and is None for `<name>`."""
         if includer_folder is not None and (found := self.check(includer_folder, name)):
             return found
         key = (name, includer_folder is None)
@@ -127,12 +138,12 @@ class Search:
         return self._found[key]
 
     def find_all(self, name: str, extra_folders: Iterable[Location] = ()) -> list[Location]:
-        """Each file that `name` could mean, wherever the search for it starts."""
+        """Every file that `name` could refer to, in whichever folder the search for it starts."""
         found = (self.check(folder, name) for folder in (*extra_folders, *self._quoted, *self.skipped_folders))
         return list(filter(None, found))
 
     def follow_user_probes(self, texts: Iterable[str], extra_folders: Iterable[Location]) -> None:
-        """Record the `__has_include` tests in the given texts and in the user's files found so far."""
+        """Check the headers that `__has_include` names, in `texts` and in the user's files found so far."""
         user_files = [location for location, exists in self.checked.items() if exists and not location.system]
         folders = list(dict.fromkeys([*extra_folders, *(location.parent() for location in user_files)]))
         for text in (*map(encode, texts), *(scratch.read(self.path(location)) for location in user_files)):
@@ -145,6 +156,7 @@ class Search:
                     self._probed.update(folder.rooted.child(name) for folder in (*folders, *self._quoted))
 
     def follow_system_probes(self) -> None:
+        """Check the headers that `__has_include` names in the system headers found so far."""
         for location in [location for location, exists in self.checked.items() if exists and location.system]:
             for name in self._probes_in(self.path(location)):
                 self.find_all(name, [location.parent()])

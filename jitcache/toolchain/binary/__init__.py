@@ -1,0 +1,1 @@
+"""Reading cubins, PTX and fatbins: their kernels, parameters, variables and machine code."""

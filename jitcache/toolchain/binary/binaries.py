@@ -1,4 +1,4 @@
-"""What can be read from a cubin, PTX or fatbin alone."""
+"""Reading the arch, kernels and variables of a cubin, PTX or fatbin, with no other source of information."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ _SHT_SYMTAB = 2
 _STT_OBJECT, _STT_FUNC, _STT_CUDA_OBJECT = 1, 2, 13
 _STO_ENTRY = 0x10
 _ATTRIBUTE_PARAM, _ATTRIBUTE_LARGE_PARAM, _ATTRIBUTE_REGISTERS = 0x17, 0x45, 0x2F
-#: In `.nv.compat`, from CUDA 13: the code is for an arch with the suffix `a`. Before, that was a flag.
+#: From CUDA 13, this attribute of `.nv.compat` marks code for an arch with the suffix `a`. Before, an ELF flag did.
 _ATTRIBUTE_SPECIFIC = 9
 _PTX_COMMENT = re.compile(r'"[^"\n]*"|//[^\n]*|/\*.*?\*/', re.DOTALL)
 _PTX_KERNEL = re.compile(r"\.entry\s+([\w$%]+)\s*(?:\(([^)]*)\))?[^{;]*\{")
@@ -28,23 +28,25 @@ _PTX_VARIABLE = re.compile(
 
 
 class KernelInfo(NamedTuple):
-    """A kernel, as a binary describes it."""
+    """What a binary records about a kernel. `sizes` has the bytes of each parameter."""
 
     sizes: tuple[int, ...]
-    #: For each parameter, whether it is an aggregate. Only PTX says.
+    #: For each parameter, whether it is an aggregate. This is known only for PTX.
     aggregates: tuple[bool, ...] | None = None
     registers: int | None = None
     shared_bytes: int | None = None
 
 
 class Contents(NamedTuple):
+    """What a binary holds. Kernels and variables are given by their symbols."""
+
     arch: str
     kernels: dict[str, KernelInfo]
     variables: list[str]
 
 
 def kind_of(image: bytes) -> str | None:
-    """`cubin`, `ptx`, `fatbin`, `ltoir`, `object` or `library`."""
+    """The format of an image: `cubin`, `ptx`, `fatbin`, `ltoir`, `object`, `library`, or None for any other."""
     if image.startswith(_ELF):
         return "cubin" if int.from_bytes(image[18:20], "little") == _EM_CUDA else "object"
     if image.startswith(_FATBIN):
@@ -57,7 +59,7 @@ def kind_of(image: bytes) -> str | None:
 
 
 def read(image: bytes) -> Contents:
-    """Raises `UsageError` for a binary that is cut short, since the driver would read past its end."""
+    """Read an image. Raises `UsageError` if it is damaged or cut short, since the driver would read past its end."""
     kind = kind_of(image)
     try:
         if kind == "ptx":
@@ -105,6 +107,7 @@ def _attributes(data: bytes) -> Iterator[tuple[int, bytes]]:
 
 
 def _parameter_sizes(info: bytes) -> tuple[int, ...]:
+    """The size of each parameter, from a kernel's own `.nv.info` section."""
     sizes = {}
     for attribute, value in _attributes(info):
         if attribute in (_ATTRIBUTE_PARAM, _ATTRIBUTE_LARGE_PARAM):
@@ -139,7 +142,7 @@ def _read_cubin(image: bytes) -> Contents:
     registers = dict(struct.unpack("<II", value) for name, value in _attributes(info) if name == _ATTRIBUTE_REGISTERS)
     reserved = (
         1024 if ".nv.shared.reserved.0" in sections else 0
-    )  # From sm_90, the system's attributes share is counted in.
+    )  # From sm_90, a kernel's shared memory includes 1 KiB that the system reserves.
     kernels, variables = {}, []
     for index, header in enumerate(headers):
         if header[1] != _SHT_SYMTAB:
@@ -168,7 +171,7 @@ def _read_cubin(image: bytes) -> Contents:
 
 
 def fatbin_members(image: bytes) -> Iterator[tuple[str, bytes]]:
-    """Each member's arch and payload. A compressed payload is left as it is."""
+    """The arch and the payload of each member of a fatbin. A compressed payload is not unpacked."""
     at, size = struct.unpack_from("<HQ", image, 6)
     end = at + size
     if end > len(image):

@@ -1,4 +1,4 @@
-"""C++ names and parameter types from symbols, through the C++ runtime's own demangler."""
+"""Getting C++ names and parameter types from symbols, with the C++ runtime's own demangler."""
 
 from __future__ import annotations
 
@@ -38,14 +38,15 @@ def _demangle_bytes(symbol: bytes) -> bytes | None:
 @functools.lru_cache(maxsize=8192)  # libcu++ puts a thousand constants in every module.
 def demangle(symbol: str) -> str:
     """The C++ text of a symbol, or the symbol itself if it is not mangled."""
-    prefix = re.match(r"__nv_static_(\d+)_", symbol)  # Under -rdc, statics get the module's id, after its length.
+    # With -rdc, the symbol of a static starts with the length of the module's id, and then that id.
+    prefix = re.match(r"__nv_static_(\d+)_", symbol)
     start = prefix.end() + int(prefix[1]) + 1 if prefix else 0
     text = _demangle_bytes(symbol[start:].encode()) if symbol.startswith("_Z", start) else None
     return _ANONYMOUS.sub("", text.decode(errors="replace")).replace(" >", ">") if text else symbol
 
 
 def split_commas(text: str) -> list[str]:
-    """Split a compiler's own list of types or parameters at the commas that are inside no brackets."""
+    """Split a list of types or parameters that a compiler wrote, at the commas outside all brackets."""
     parts, depth, start = [], 0, 0
     for index, char in enumerate(text):
         depth += (char in "<([{") - (char in ">)]}")
@@ -56,7 +57,7 @@ def split_commas(text: str) -> list[str]:
 
 
 def split_function(text: str) -> tuple[str, list[str]] | None:
-    """The name and the parameter types in `void ns::k<int>(int, float*)`."""
+    """The name and the parameter types in text such as `void ns::k<int>(int, float*)`, or None for a variable."""
     depth = 0
     for index in range(len(text) - 1 if text.endswith(")") else -1, -1, -1):
         depth += (text[index] == ")") - (text[index] == "(")

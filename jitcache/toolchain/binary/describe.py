@@ -1,4 +1,4 @@
-"""Putting what is known of a binary into a `Binary`."""
+"""Describing a binary's kernels and variables, from its symbols, from ptxas's report and from the source."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ _REPORT = re.compile(r"^(?:ptxas info .*|(?:ptxas +\.)? +\d+ bytes stack frame.*
 
 
 def from_symbol(symbol: str, info: KernelInfo) -> Kernel:
-    """A kernel with the types that its symbol gives. Under `extern "C"` that is none."""
+    """A kernel with the parameter types that are mangled in its symbol. Under `extern "C"` they are unknown."""
     name, types = split_function(demangle(symbol)) or (symbol, [])
     if len(types) != len(info.sizes):
         found = tuple(params.unknown(size) for size in info.sizes)
@@ -33,7 +33,7 @@ def from_symbol(symbol: str, info: KernelInfo) -> Kernel:
 
 
 def with_resources(kernels: Iterable[Kernel], report: str) -> list[Kernel]:
-    """Add what `ptxas -v` reported. Of several archs, the last one counts."""
+    """Add the registers, shared memory and spills that `ptxas -v` reported. Of several archs, the last counts."""
     usage = {}
     for block in report.split("Compiling entry function '")[1:]:
         symbol = block.partition("'")[0]
@@ -44,20 +44,21 @@ def with_resources(kernels: Iterable[Kernel], report: str) -> list[Kernel]:
 
 
 def without_report(log: str) -> str:
+    """Remove the lines that `ptxas -v` printed."""
     return _REPORT.sub("", log)
 
 
 def variable_names(symbols: Iterable[str], cxx_names: Mapping[str, str] | None = None) -> dict[str, str]:
-    """The symbols of device variables by C++ name, where the two differ.
+    """The symbol of each device variable by its C++ name, for those where the two differ.
 
-    `cxx_names` has the names of symbols that the `extern "C"` wrapper has left without their namespaces.
+    `cxx_names` has the C++ names of the symbols that the `extern "C"` wrapper has left without their namespaces.
     """
     named = (((cxx_names or {}).get(symbol) or demangle(symbol), symbol) for symbol in symbols)
     return {name: symbol for name, symbol in named if name != symbol and not _LIBRARY.match(name)}
 
 
 def user_state(symbols: Iterable[str], code: str, outline: list[Declaration]) -> tuple[str, ...]:
-    """Those of a binary's device variables that the user's masked `code` defines and that can change."""
+    """The names of the device variables among `symbols` that the user's masked `code` defines and that can change."""
     names = [name for name in map(demangle, symbols) if not _LIBRARY.match(name) and " for " not in name]
     if not names:
         return ()
@@ -73,7 +74,7 @@ def user_state(symbols: Iterable[str], code: str, outline: list[Declaration]) ->
 
 
 def _static_constants(code: str) -> set[str]:
-    """The names whose every static variable, inside a function or a class, is const."""
+    """The names for which every static variable of that name, in a function or a class, is const."""
     is_const: dict[str, bool] = {}
     for head in re.findall(r"\b(?:const\s+|constexpr\s+)?static\b[^;=(){}]*", code) if "static" in code else ():
         const = always = False
@@ -85,7 +86,7 @@ def _static_constants(code: str) -> set[str]:
 
 
 def ready(image: bytes, known: Mapping[str, Kernel] | None = None) -> Binary:
-    """Describe a binary that was not compiled here. `known` has signatures from elsewhere, by symbol."""
+    """Describe a binary that was linked or loaded. `known` has the signatures from its inputs' builds, by symbol."""
     kind = binaries.kind_of(image)
     if kind is None:
         raise UsageError("this is not a cubin, PTX or fatbin. For CUDA C++ source, use SourceModule or build().")
@@ -98,7 +99,8 @@ def ready(image: bytes, known: Mapping[str, Kernel] | None = None) -> Binary:
         earlier = (known or {}).get(symbol)
         if earlier and len(earlier.params) == len(info.sizes):
             pairs = list(zip(earlier.params, info.sizes, strict=True))
-            if all(param.size in (0, size) for param, size in pairs):  # LTO-IR leaves a struct's size open.
+            # For LTO-IR, a struct's size is not known, and is 0.
+            if all(param.size in (0, size) for param, size in pairs):
                 sized = tuple(param._replace(size=size) for param, size in pairs)
                 kernel = kernel._replace(name=earlier.name, params=sized, spill_bytes=earlier.spill_bytes)
         kernels.append(kernel)

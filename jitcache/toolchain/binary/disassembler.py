@@ -1,4 +1,4 @@
-"""Machine code as text, from NVIDIA's `nvdisasm`."""
+"""Listing machine code (SASS) with NVIDIA's `nvdisasm`."""
 
 from __future__ import annotations
 
@@ -12,12 +12,12 @@ from jitcache.errors import ToolchainError
 from jitcache.toolchain import arch, discovery, process
 from jitcache.toolchain.binary import binaries
 
-# What only an assembler needs: directives, section labels and rules.
+# The lines that a reader does not need: blank lines, separators, directives and section labels.
 _ASSEMBLER_ONLY = re.compile(r"\s*(?:$|//-|\.(?!target\b|L_))")
 
 
 def sass(image: bytes, nvcc: str | None, environ: Mapping[str, str]) -> str:
-    """The listing of a cubin, or of each cubin in a fatbin. Empty where a fatbin holds none."""
+    """The listing of a cubin, or of each cubin in a fatbin. It is empty for a fatbin with no cubin."""
     if binaries.kind_of(image) == "cubin":
         cubins = [image]
     else:
@@ -30,7 +30,7 @@ def sass(image: bytes, nvcc: str | None, environ: Mapping[str, str]) -> str:
 
 
 def _find(tool: str, nvcc: str | None, environ: Mapping[str, str]) -> str:
-    """The compiler's own copy comes first, since an older one may not know the arch."""
+    """Find a tool. The copy in the compiler's toolkit is preferred, since an older one may not know the arch."""
     found = discovery.find_part((f"bin/{tool}",), None, nvcc, environ)
     if found := found or discovery.which(tool, environ.get("PATH", os.defpath)):
         return found

@@ -1,4 +1,4 @@
-"""From the text of a C++ type to a `Param`. On any doubt the type is unknown."""
+"""Turning the text of a C++ type into a `Param`. A type that is not fully understood is reported as unknown."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ def is_dependent(text: str) -> bool:
 
 
 def _split(text: str) -> tuple[str, bool, str]:
-    """`float const* const*` gives `float`, whether that is const, and `**`."""
+    """The base type, whether it is const, and its pointer marks: `float`, True and `**` for `float const* const*`."""
     text = re.sub(rf"(?<=[*&])(?:\s*\b{_CV}\b)+", "", text).strip()
     match = re.fullmatch(r"(.*?)\s*((?:[*&]\s*)*(?:\(\s*[*&]+\s*\)\s*(?:\[\d*\]\s*)+)?)", text, re.DOTALL)
     assert match
@@ -30,13 +30,14 @@ def _split(text: str) -> tuple[str, bool, str]:
 
 
 def unknown(size: int, name: str | None = None, text: str = "?") -> Param:
+    """A parameter of which only the size can be checked."""
     return Param(name, text, size)
 
 
 def describe(text: str, size: int | None, name: str | None = None, underlying: str | None = None) -> Param:
-    """A parameter of type `text` that the binary gives `size` bytes, or None where there is no binary to say.
+    """A parameter of type `text`. `size` is the size that the binary gives it, or None if the binary cannot be read.
 
-    `underlying` is what the compiler says of a named type: `struct`, or an enum's integer type.
+    `underlying` is what the compiler says a named type is: `struct`, or the integer type of an enum.
     """
     if re.search(r"\(\s*\*[\w\s]*\)\s*\(", re.sub(r"<.*>", "", text)):  # A pointer to a function.
         fits = size in (None, POINTER_SIZE)
@@ -57,9 +58,9 @@ def describe(text: str, size: int | None, name: str | None = None, underlying: s
 
 
 def reconcile(declared: str, lowered: str, is_struct: bool, size: int | None, name: str | None) -> Param:
-    """A parameter from its type in the kernel's symbol, and its type in the C that nvcc lowered it to.
+    """A parameter, from its type in the kernel's symbol and its type in the C that nvcc lowered the source to.
 
-    The symbol is exact but leaves enums and dependent types unresolved. The C has neither, but loses names.
+    The symbol has exact names, but leaves enums and dependent types unresolved. The C resolves both, but loses names.
     """
     base, _, shape = _split(lowered)
     if is_dependent(declared) and base != _split(declared)[0]:

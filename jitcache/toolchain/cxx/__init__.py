@@ -1,1 +1,1 @@
-"""Reading and rewriting C++ text. Everything here is built on `lexer`, and runs no compiler."""
+"""Reading and editing C++ text. All of it is built on `lexer`, and none of it runs a compiler."""

@@ -1,6 +1,7 @@
-"""The declarations at namespace scope in lexed code.
+"""Outlining lexed code: finding its declarations at namespace scope.
 
-This is no parser. What it finds is checked by a compiler, or costs at most a second compile or a parameter's name.
+This is not a full parser, and need not be. Each finding is either checked by a compiler, or costs no more than a second
+compile or a parameter's name if it is wrong.
 """
 
 from __future__ import annotations
@@ -24,20 +25,25 @@ _MAX_HEAD = 8192
 
 
 class Function(NamedTuple):
+    """The name and the parameters of a declared function."""
+
     name: str
     #: The tokens between its parentheses.
     parameters: Sequence[str]
 
 
 class Declaration(NamedTuple):
+    """One declaration at namespace scope. An outline is a list of these."""
+
     #: The tokens before its `{` or `;`, without attributes.
     tokens: Sequence[str]
-    #: The same as masked text, with attributes, and the masked text of its braces if it has any.
+    #: `head` is the same part as masked text, with attributes. `body` is its masked braces and their content, if it has
+    #: any.
     head: str
     body: str
     #: Where `head` starts in the code.
     start: int
-    #: An unnamed namespace is "".
+    #: The names of the enclosing namespaces. An unnamed namespace is "".
     namespace: tuple[str, ...]
     #: The linkage that the code itself gives it: "C", "C++", or None.
     linkage: str | None
@@ -52,7 +58,7 @@ class Declaration(NamedTuple):
         return bool(re.search(r"\b__global__\b|\(\(\s*global\s*\)\)", self.head))
 
     def function(self) -> Function | None:
-        """The function that this declares, if it is one function that is no member and has no trailing return type."""
+        """The function that this declares, unless it is a member, has a trailing return type or is one of several."""
         tokens = self.tokens[:-1] if self.tokens[-1:] == ["noexcept"] else self.tokens
         if "(" not in tokens or _closing(tokens, opening := tokens.index("(")) != len(tokens) - 1:
             return None
@@ -62,7 +68,7 @@ class Declaration(NamedTuple):
         return Function("".join(tokens[first:opening]), tokens[opening + 1 : -1])
 
     def kernel(self) -> Function | None:
-        """The kernel or kernel template that this declares, by its name with its namespaces."""
+        """The kernel or kernel template that this declares, if any. Its name includes its namespaces."""
         outside = list(_outside_brackets(self.tokens, "<")) if self.is_kernel else []
         opening = next((index for index in outside if self.tokens[index] == "("), None)
         before = [self.tokens[index] for index in outside if opening and index < opening]
@@ -97,7 +103,7 @@ def _closing(tokens: Sequence[str], opening: int) -> int:
 
 
 def _outside_brackets(tokens: Sequence[str], openers: str) -> Iterator[int]:
-    """The index of each token that is in no bracket of these kinds, and is no such bracket itself."""
+    """The index of each token outside the brackets that `openers` start. The brackets are skipped too."""
     index = 0
     while index < len(tokens):
         if tokens[index] in _CLOSERS and tokens[index] in openers:
@@ -108,6 +114,7 @@ def _outside_brackets(tokens: Sequence[str], openers: str) -> Iterator[int]:
 
 
 def _undecorated(tokens: list[str]) -> list[str]:
+    """The tokens without attributes and the like, whose parentheses would look like a parameter list."""
     kept, index = [], 0
     while index < len(tokens):
         following = tokens[index + 1 : index + 2]
@@ -135,9 +142,9 @@ def _end_of_body(code: str, start: int) -> int:
 
 
 def declarations(code: str) -> list[Declaration]:
-    """Outline code that `lexer.Source` has masked. What follows a class's or an initialiser's braces is an item too."""
+    """Outline the `code` of a `lexer.Source`. Text after the braces of a class or an initialiser is its own item."""
     found = []
-    scopes: list[tuple[tuple[str, ...], str | None]] = [((), None)]  # The namespace and the linkage of each.
+    scopes: list[tuple[tuple[str, ...], str | None]] = [((), None)]  # The namespace and linkage of each open scope.
     at = 0
     while mark := _STRUCTURE.search(code, at):
         head = code[at : mark.start()].lstrip()
@@ -151,9 +158,10 @@ def declarations(code: str) -> list[Declaration]:
             continue
         if mark[0] == "{":
             if tokens and not rest:
-                scopes.append((namespace, linkage if scopes or linkage != "C" else None))  # Or it enters it again.
+                # After the source has left the wrapper, an `extern "C" {` only enters the wrapper again.
+                scopes.append((namespace, linkage if scopes or linkage != "C" else None))
                 continue
-            if "namespace" in rest:  # A macro's call may come first.
+            if "namespace" in rest:  # A macro call may come before the keyword.
                 names = [token for token in rest[rest.index("namespace") + 1 :] if token not in ("inline", "::")]
                 scopes.append(((*namespace, *(names or [""])), linkage))
                 continue

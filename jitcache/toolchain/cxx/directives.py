@@ -1,4 +1,4 @@
-"""What the directives of a source say: its includes, its macros and its conditions. No macro is expanded."""
+"""Reading a source's preprocessing directives: its includes, macros and conditions. No macro is expanded."""
 
 from __future__ import annotations
 
@@ -14,12 +14,12 @@ _OPENERS = ("if", "ifdef", "ifndef")
 _ALTERNATIVES = ("elif", "elifdef", "elifndef", "else")
 _HEADER = re.compile(r'\s*(?:<([^>]+)>|"([^"]+)")', re.ASCII)
 _MACRO = re.compile(r"\s*([^\s(]*)(?:\([^)]*\))?", re.ASCII)
-# Libraries wrap the operator in macros such as _CCCL_HAS_INCLUDE, which keep its name.
+# A probe is a use of `__has_include`. Libraries wrap it in macros such as _CCCL_HAS_INCLUDE, which keep its name.
 _PROBE = re.compile(r"(?i:has_include)\w*", re.ASCII)
 
 
 class Include(NamedTuple):
-    """An `#include`. `name` is None where a macro gives it. The offsets are those of the name with its delimiters."""
+    """An `#include`. `name` is None if a macro gives it. `start` and `end` enclose the name and its delimiters."""
 
     name: str | None
     quoted: bool
@@ -29,7 +29,7 @@ class Include(NamedTuple):
 
 
 def include(directive: Directive) -> Include | None:
-    """The include that a directive is, if it is one."""
+    """Parse a directive as an include, or return None if it is another directive."""
     if directive.name not in _INCLUDES:
         return None
     is_next, at = directive.name == "include_next", directive.text_start
@@ -40,31 +40,31 @@ def include(directive: Directive) -> Include | None:
 
 
 def includes(source: Source) -> list[Include]:
-    """The includes in every branch."""
+    """The includes of a source, in every `#if` branch."""
     return list(filter(None, map(include, source.directives)))
 
 
 def macro_name(directive: Directive) -> str | None:
-    """The macro that a `#define` or an `#undef` is about."""
+    """The name of the macro in a `#define` or an `#undef`, or None for any other directive."""
     return next(iter(lexer.words(directive.text)), None) if directive.name in ("define", "undef") else None
 
 
 def macro_bodies(source: Source) -> Iterator[tuple[int, str]]:
-    """The offset and the masked text of what each macro stands for."""
+    """The offset and the masked text of each macro's replacement list."""
     for directive in source.directives:
         if directive.name == "define" and (head := _MACRO.match(source.masked, directive.text_start, directive.end)):
             yield head.end(), source.masked[head.end() : directive.end]
 
 
 def probed_headers(source: Source) -> Iterator[str | None]:
-    """The headers that `__has_include` asks about in any branch, and None for each that a macro names."""
+    """The header that each `__has_include` names, in every branch. It is None where a macro gives the name."""
     for directive in source.directives:
         text, name = directive.text, macro_name(directive)
         for probe in _PROBE.finditer(source.masked[directive.text_start : directive.end]):
             rest = text[probe.end() :].lstrip()
             if rest.startswith("(") and (header := _HEADER.match(rest, 1)):
                 yield header[1] or header[2]
-            elif name and _PROBE.search(name):  # Calls of such a macro are read as probes themselves.
+            elif name and _PROBE.search(name):  # This defines a wrapper macro, whose calls count as probes.
                 if rest.startswith("(") and lexer.tokens(rest)[1:3] != lexer.tokens(text)[2:4]:
                     yield None
             elif rest.startswith("(") or (name and text[: probe.start()].endswith("__")):
@@ -72,7 +72,7 @@ def probed_headers(source: Source) -> Iterator[str | None]:
 
 
 def tested_names(source: Source) -> set[str]:
-    """The names in conditions, but for the arguments of operators such as `__has_attribute`."""
+    """The names in the `#if` conditions, except the arguments of operators such as `__has_attribute`."""
     names = set()
     for directive in source.directives:
         if directive.name in (*_OPENERS, *_ALTERNATIVES):
@@ -86,7 +86,7 @@ class Branch(NamedTuple):
 
     opener: Directive
     end: int
-    #: None where that depends on a macro.
+    #: Whether the branch is compiled, or None if that depends on a macro.
     is_taken: bool | None
 
 
@@ -112,6 +112,7 @@ def branches(source: Source) -> list[Branch]:
 
 
 def _holds(source: Source, index: int) -> bool | None:
+    """Whether the condition of the directive at `index` is true, or None if that depends on a macro."""
     directive, following = source.directives[index], source.directives[index + 1 : index + 2]
     text = directive.text.strip()
     if directive.name in ("if", "elif"):
@@ -134,7 +135,7 @@ def code_without(source: Source, *states: bool | None) -> str:
 
 
 def redefined_names(source: Source) -> set[str]:
-    """The macros that the source defines or undefines, other than by a default under `#ifndef` of that name."""
+    """The macros that the source defines or undefines, except for defaults under an `#ifndef` of the same name."""
     defaults: dict[str, list[Branch]] = {}
     for branch in branches(source):
         condition = [token for token in lexer.tokens(branch.opener.text) if token not in ("(", ")")]

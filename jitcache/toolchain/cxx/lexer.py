@@ -1,8 +1,8 @@
-"""The one C++ lexer: it finds line splices, comments, literals and directives as a preprocessor does.
+"""The one C++ lexer. It finds line splices, comments, literals and directives as a preprocessor does.
 
-A table of ten million numbers must not become ten million objects. So `Source` blanks the comments and the contents of
-literals in a copy of the text, where every other character keeps its place. Braces and words can then be searched for
-in that copy, and `tokens` splits the short stretches that need it.
+It makes no list of tokens, since a table of ten million numbers must not become ten million objects. Instead, `Source`
+makes masked text: a copy in which comments and the contents of literals are spaces, and every other character keeps its
+position. Braces and words can be searched for in that copy, and `tokens` splits the short spans that need it.
 """
 
 from __future__ import annotations
@@ -15,16 +15,17 @@ from typing import NamedTuple
 from jitcache.toolchain.cxx.text import edited
 
 _LETTER = r"\w$\x80-\U0010ffff"
-# After `R"`: the R is a whole prefix, or follows an encoding prefix. After a closing quote it would be a suffix.
+# The R of a raw string starts a token, or follows an encoding prefix. After a closing quote, it would be a suffix.
 _JOINED = rf"""[{_LETTER}"']"""
 _RAW_START = rf'R"(?:(?<!{_JOINED}R")|(?<=(?<!{_JOINED})[uUL]R")|(?<=(?<!{_JOINED})u8R"))'
 _LITERAL = (
     rf'{_RAW_START}(?P<delimiter>[^\s()\\]{{0,16}})\((?s:.*?)(?:\)(?P=delimiter)"|(?P<unclosed>\Z))'
     r'|"[^"\\\n]*(?:\\.[^"\\\n]*)*"'
-    rf"|\d(?<![{_LETTER}]\d)[{_LETTER}.]*(?:'\w[{_LETTER}.]*)+"  # A number with separators, whose quotes open nothing.
+    # A number with digit separators, whose quotes open no literal.
+    rf"|\d(?<![{_LETTER}]\d)[{_LETTER}.]*(?:'\w[{_LETTER}.]*)+"
     r"|'[^'\\\n]*(?:\\.[^'\\\n]*)*'"
 )
-# A quote that nothing closes takes the rest of its line, as in `#if 0` and `#error`.
+# A comment or a literal. An unclosed quote takes the rest of its line, as it may under `#if 0` and in `#error`.
 _OPAQUE = re.compile(
     rf"""(?=[R"'/\d])(?:{_LITERAL}|//[^\n]*|/\*(?s:.*?)(?:\*/|\Z)|(?P<bad_raw>{_RAW_START})|(?P<stray>["'][^\n]*))""",
     re.ASCII,
@@ -59,7 +60,7 @@ _AMBIGUOUS = {
 class Directive(NamedTuple):
     """A preprocessing directive. Its offsets are in `Source.masked`."""
 
-    #: As in `include`. It is empty for a lone `#`.
+    #: Such as `include`. It is empty for a lone `#`.
     name: str
     #: What follows the name, with its literals and without its comments.
     text: str
@@ -70,13 +71,13 @@ class Directive(NamedTuple):
 
 
 class Source:
-    """Lexed text, whose lines end in `\\n`."""
+    """Lexed text. Its lines must end in a line feed alone."""
 
     def __init__(self, text: str) -> None:
         self.text = text
         self._splices = [match.start() - 2 * index for index, match in enumerate(re.finditer(r"\\\n", text))]
         spliced = text.replace("\\\n", "")
-        #: Why a compiler might read the text otherwise than this lexer has, or None.
+        #: A spelling in the text that a compiler might lex differently, or None if there is none.
         self.ambiguity = next((what for what, pattern in _AMBIGUOUS.items() if pattern.search(spliced)), None)
         self._comment_ends: list[int] = []
         uncommented, masked = self._blank(spliced)
@@ -86,16 +87,17 @@ class Source:
             Directive(match[1], uncommented[match.start(2) : match.end()], match.start(), *match.span(2))
             for match in (_DIRECTIVE.finditer(masked) if "#" in masked or "%:" in masked else ())
         ]
-        #: The same without the directives. It has every branch of every `#if`, and digraphs for braces are braces.
+        #: The masked text without its directives. It has every branch of every `#if`, and braces in place of their
+        #: digraphs.
         self.code = blanked(masked, ((d.start, d.end) for d in self.directives)).replace("<%", "{ ").replace("%>", " }")
         self._check_directives(spliced)
 
     def offset(self, position: int) -> int:
-        """Where a position of `masked` or `code` is in `text`."""
+        """Convert a position in `masked` or `code` to a position in `text`."""
         return position + 2 * bisect.bisect_right(self._splices, position)
 
     def _blank(self, text: str) -> tuple[str, str]:
-        """The text without comments, and the same without the contents of literals either."""
+        """Returns the text with its comments blanked, and the text with the contents of its literals blanked too."""
         uncommented: list[str] = []
         masked: list[str] = []
         at = checked_to = 0
@@ -124,7 +126,10 @@ class Source:
         return "".join([*uncommented, text[at:]]), "".join([*masked, text[at:]])
 
     def _check_after_separator(self, text: str, start: int) -> int:
-        """Old standards, and NVRTC in a skipped branch, take the quote in `1'000` to open a literal."""
+        """Note an ambiguity in the rest of a line after a digit separator, and return the line's end.
+
+        Old standards, and NVRTC in a skipped branch, take the quote in `1'000` as the start of a literal.
+        """
         end = text.find("\n", start) % (len(text) + 1)
         opened = text.rfind("/*", start, end)
         if (opened >= 0 and text.find("*/", opened + 2, end) < 0) or text.find('R"', start, end) >= 0:
@@ -132,7 +137,7 @@ class Source:
         return end
 
     def _check_raw_string(self, match: re.Match[str]) -> None:
-        """Lines are not spliced inside a raw string, which matters only if that forms a delimiter."""
+        """Compilers do not splice lines inside a raw string. That matters here only for a splice in its delimiter."""
         if self._splices and match["unclosed"] is None:
             start, end = self.offset(match.start()), self.offset(match.end() - 1) + 1
             delimiter = match["delimiter"]
@@ -140,6 +145,7 @@ class Source:
                 self.ambiguity = "a line splice in the delimiter of a raw string"
 
     def _check_directives(self, spliced: str) -> None:
+        """Note an ambiguity about where a directive starts, or about a header's name."""
         hash_mark = re.compile(_HASH)
         if any(hash_mark.match(self.code, end) for end in self._comment_ends):
             self.ambiguity = "a # after a comment that began after code on an earlier line"
@@ -156,7 +162,7 @@ def blanked(text: str, spans: Iterable[tuple[int, int]]) -> str:
 
 
 def tokens(masked: str) -> list[str]:
-    """Split masked text into words, literals, `::`, `->` and single marks."""
+    """Split masked text into words, literals, `::`, `->` and single punctuation characters."""
     return _TOKEN.findall(masked)
 
 
@@ -170,7 +176,7 @@ def is_word(token: str) -> bool:
 
 
 def split_verbatim(preprocessed: str) -> list[str]:
-    """Split a preprocessor's output: the odd items are literals and pragmas, whose spaces matter."""
+    """Split preprocessed text into code, at the even indices, and literals and pragmas, whose spaces matter."""
     parts: list[str] = []
     at = 0
     for match in _VERBATIM.finditer(preprocessed):
@@ -180,7 +186,7 @@ def split_verbatim(preprocessed: str) -> list[str]:
 
 
 def unclosed_raw_string(preprocessed: str) -> str | None:
-    """What would close the raw string that is still open at the end of a preprocessor's output."""
+    """The delimiter that would close a raw string that is still open at the end of the text, or None."""
     for match in _VERBATIM.finditer(preprocessed):
         if match["unclosed"] is not None:
             return f'){match["delimiter"]}"'

@@ -1,7 +1,7 @@
-"""The `extern "C"` wrapper, which gives kernels plain symbols and must not change what a source means.
+"""The `extern "C"` wrapper, which gives kernels unmangled symbols and must not change what a source means.
 
-C linkage ignores namespaces: `a::x` and `b::x` become one variable, and `safe::sqrt` becomes the library's `sqrt`.
-Where a source could suffer from that, it is also compiled bare, and the two results are compared.
+C linkage ignores namespaces: `a::x` and `b::x` become one variable, and `safe::sqrt` becomes the library's `sqrt`. A
+source to which that could happen is also compiled bare, without the wrapper, and the two results are compared.
 """
 
 from __future__ import annotations
@@ -17,7 +17,8 @@ from jitcache.toolchain.cxx.declarations import Declaration, Function, declarati
 from jitcache.toolchain.cxx.directives import branches, macro_bodies
 from jitcache.toolchain.cxx.lexer import Source
 
-#: "wrapped" is all inside the wrapper. "isolated" is too, but namespaces keep C++ linkage for all but their kernels.
+#: How a source is compiled. "wrapped" puts all of it inside the wrapper. "isolated" does too, but gives C++ linkage to
+#: everything in a namespace except kernels. "bare" has no wrapper.
 Linkage = Literal["wrapped", "isolated", "bare"]
 
 #: Ends each line that the wrapper adds, so that a diagnostic which quotes such a line can be recognised.
@@ -35,7 +36,7 @@ def _is_wrapped(item: Declaration) -> bool:
 
 
 def cannot_be_wrapped(outline: Sequence[Declaration]) -> bool:
-    """Whether `extern "C"` around this code is sure to be an error: it has a template or an overload."""
+    """Whether `extern "C"` around this code is sure to be an error, because it has a template or an overload."""
     if any(_is_wrapped(item) and item.has_template for item in outline):
         return True
     defined: Counter[tuple[str, tuple[str, ...]]] = Counter()
@@ -50,16 +51,17 @@ def cannot_be_wrapped(outline: Sequence[Declaration]) -> bool:
 
 
 def may_open_namespace(masked: str) -> bool:
-    """Whether text that has not been preprocessed might define a namespace, through a library's macro too."""
+    """Whether text that has not been preprocessed might define a namespace, itself or through a library's macro."""
     return "NAMESPACE" in masked or any(not match[1] for match in _NAMESPACE.finditer(masked))
 
 
 def _declares_in_enclosing_namespace(item: Declaration) -> bool:
-    """Whether its braces hold a declaration that belongs to the namespace around it."""
+    """Whether an item's body has an `extern` or `friend` declaration, which belongs to the namespace."""
     return any(word in item.body and word in lexer.words(item.body) for word in ("extern", "friend"))
 
 
 def _has_no_symbol(item: Declaration) -> bool:
+    """Whether an item declares nothing with external linkage: an alias, a type, a constant or a static."""
     tokens = item.tokens
     named = [token for token in takewhile(":".__ne__, tokens) if token not in (*_CLASS_KEYS, "final")]
     is_type = tokens[0] in _CLASS_KEYS and len(named) < 2
@@ -74,9 +76,10 @@ def _is_initialised_in_parentheses(item: Declaration, function: Function) -> boo
 
 
 def needs_comparing(outline: Sequence[Declaration], is_system_function: Callable[[str], bool]) -> bool:
-    """Whether preprocessed code has anything in a namespace but types, constants, and functions with unique names.
+    """Whether the wrapper could merge names in this preprocessed code, so that it must be compared with bare code.
 
-    A variable always counts, since only the comparison tells its C++ name.
+    That is so if a namespace holds anything but types, constants, and functions with unique names. A variable always
+    counts, since its C++ name can be learnt only from the comparison.
     """
     namespaces_of: dict[str, set[tuple[str, ...]]] = {}
     for item in outline if any(item.namespace for item in outline) else ():
@@ -100,7 +103,7 @@ def needs_comparing(outline: Sequence[Declaration], is_system_function: Callable
 
 
 def _shared_inline_functions(outline: Sequence[Declaration]) -> list[Declaration]:
-    """The declarations of inline functions in namespaces. A linker would merge those of one name without a word."""
+    """The inline functions in namespaces. With C linkage, a linker would silently merge those of one name."""
     functions = [
         (item, (item.namespace, function.name))
         for item in outline
@@ -112,12 +115,12 @@ def _shared_inline_functions(outline: Sequence[Declaration]) -> list[Declaration
 
 
 def is_edited_for_linking(outline: Sequence[Declaration]) -> bool:
-    """Whether relocatable code has something that the wrapper would wrongly share with other sources."""
+    """Whether relocatable code needs `insertions`, lest the wrapper share something with other sources."""
     return any("" in item.namespace for item in outline) or bool(_shared_inline_functions(outline))
 
 
 def _isolating_edits(code: str, *, only_unnamed: bool = False) -> Iterable[tuple[int, str]]:
-    """Give namespaces C++ linkage, and their kernels C linkage."""
+    """The insertions that give namespaces C++ linkage, and their kernels C linkage."""
     for match in _NAMESPACE.finditer(code):
         if not match[1] and (not only_unnamed or re.compile(r"\s*\{").match(code, match.end())):
             yield match.start(), 'extern "C++" '
@@ -128,13 +131,13 @@ def _isolating_edits(code: str, *, only_unnamed: bool = False) -> Iterable[tuple
 
 
 def _end_of_macro_calls(head: str) -> int:
-    """Where a kernel's own declaration starts. Macros that open or close a namespace need no semicolon after them."""
+    """Where a kernel's declaration starts in `head`, after any macros that open or close a namespace."""
     calls = re.match(r"(?:(?!__)[A-Z_][A-Z_\d]*\b\s*(?:\([^()]*\))?\s*)*", head)
     return calls.end() if calls else 0
 
 
 def insertions(source: Source, linkage: Linkage, relocatable: bool) -> list[tuple[int, int, str]]:
-    """The edits that a source needs inside the wrapper, each as a span of its text and what goes there."""
+    """The edits that a source needs inside the wrapper, in the form that `text.edited` takes."""
     found: list[tuple[int, str]] = []
     if linkage == "isolated":
         for start, code in ((0, source.code), *macro_bodies(source)):

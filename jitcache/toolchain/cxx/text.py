@@ -1,4 +1,4 @@
-"""Source text as people save it."""
+"""Decoding, encoding and editing source text. Every cache hit imports this module, so it imports nothing heavy."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ _WIDE = (
 
 
 def wide_encoding(data: bytes) -> str | None:
-    """The UTF-16 or UTF-32 codec that `data` needs, if any. Compilers read neither."""
+    """The UTF-16 or UTF-32 codec that `data` needs, if any. Compilers read neither encoding."""
     for mark, encoding in _WIDE:
         if data.startswith(mark):
             return encoding
@@ -30,6 +30,7 @@ def wide_encoding(data: bytes) -> str | None:
 
 
 def check_size(size: int, what: str) -> None:
+    """Raise `UsageError` if `size` bytes are too many for a source. `what` names it in the message."""
     if size > MAX_SOURCE_BYTES:
         raise UsageError(
             f"{what} is over the limit of {MAX_SOURCE_BYTES >> 20} MiB. Pass large tables to the kernel as arrays."
@@ -60,6 +61,7 @@ def clean(source: str | bytes, what: str = "the source") -> str:
 
 
 def encode(text: str) -> bytes:
+    """The text as UTF-8, with any bytes that `decode` could not read restored."""
     return text.encode("utf-8", "surrogateescape")
 
 
@@ -69,12 +71,12 @@ def decode(data: bytes) -> str:
 
 
 def as_included(data: bytes) -> str:
-    """A system header's text for the lexer. Unlike `clean`, this refuses nothing."""
+    """Decode a system header for the lexer. Unlike `clean`, this never raises."""
     return decode(data).replace("\r\n", "\n")
 
 
 def edited(text: str, edits: Iterable[tuple[int, int, str]]) -> str:
-    """The text with each span, given by its start and its end, replaced."""
+    """The text after the edits, each of which is the start and the end of a span, and its replacement."""
     parts: list[str] = []
     at = 0
     for start, end, replacement in sorted(edits, key=lambda edit: edit[:2]):
@@ -84,7 +86,7 @@ def edited(text: str, edits: Iterable[tuple[int, int, str]]) -> str:
 
 
 def readable(data: bytes) -> str:
-    """Text fit to print. Lines that are not UTF-8 are read as Latin-1."""
+    """Decode text for display. Lines that are not UTF-8 are read as Latin-1."""
     try:
         return data.decode()
     except UnicodeDecodeError:
@@ -93,6 +95,6 @@ def readable(data: bytes) -> str:
 
 
 def line_directive(name: str, line: int = 1) -> str:
-    """The `#line` that makes the compiler call what follows `name`."""
+    """The `#line` directive that gives the following text this file name and line number."""
     escaped = name.replace("\\", "\\\\").replace('"', '\\"').replace("\n", "\\n")
     return f'#line {line} "{escaped}"\n'

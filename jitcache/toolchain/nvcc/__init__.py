@@ -1,0 +1,1 @@
+"""The nvcc backend, with a module for each stage of a build."""

@@ -1,4 +1,4 @@
-"""Checking, against what the preprocessor really read, that each define reached the headers that it should."""
+"""Checking that each define reached the right headers, from the files that the preprocessor really read."""
 
 from __future__ import annotations
 
@@ -10,19 +10,19 @@ from jitcache.toolchain.nvcc.preprocessed import Enter, Include, Preprocessed
 
 
 class Inclusion(NamedTuple):
-    """A header that the source includes itself, or a system header that the user's code or a flag includes."""
+    """A header of the user's, or a system header that the user's code or a flag includes directly."""
 
-    #: As it was written, or None if that is not known.
+    #: The name in the `#include`, or None if that is not known.
     name: str | None
-    #: How many includes of the source come before the one that led here. It is -1 for `-include`.
+    #: How many of the source's includes come before the one that led to this header. It is -1 for `-include`.
     position: int
     is_users: bool
-    #: The system headers that were read for it.
+    #: For a system header: its path, and those of the system headers that it led to.
     paths: list[str]
 
 
 def _inclusions(text: Preprocessed, forced: Sequence[str]) -> Iterator[Inclusion]:
-    stack: list[Inclusion | None] = []  # For each open file, the system inclusion that it is part of.
+    stack: list[Inclusion | None] = []  # For each open file, the system inclusion that led to it.
     name, position = None, -1
     for event in text.events:
         if isinstance(event, Include):
@@ -44,7 +44,7 @@ def _inclusions(text: Preprocessed, forced: Sequence[str]) -> Iterator[Inclusion
 
 
 class DefinePlacement:
-    """What the texts of one build show of its defines. `preamble` counts the includes that precede the late ones."""
+    """Finds the misplaced defines of one build. `toolchain.defines` explains early and late defines."""
 
     def __init__(
         self,
@@ -63,7 +63,10 @@ class DefinePlacement:
         return tuple(path for path in dict.fromkeys(inclusion.paths) if self._is_toolkit(path) == toolkit)
 
     def shorter_preamble(self) -> int | None:
-        """The position of the first header in the preamble that is the user's or tests a late define, if any."""
+        """How many includes the preamble may keep, or None if it may keep all.
+
+        It must end before the first header that is the user's, or that is outside the toolkit and tests a late define.
+        """
         for inclusion in self._inclusions:
             if not 0 <= inclusion.position < self._preamble_includes:
                 continue
@@ -72,7 +75,7 @@ class DefinePlacement:
         return None
 
     def defines_to_hide(self) -> dict[str, set[str]]:
-        """The defines that break toolkit headers, by the name of the header that leads to those."""
+        """The defines that would break toolkit headers, by the name of the include that leads to those headers."""
         hidden: dict[str, set[str]] = {}
         for inclusion in self._inclusions:
             visible = self._early | self._late if inclusion.position >= self._preamble_includes else self._early
@@ -83,7 +86,7 @@ class DefinePlacement:
 
 
 def hiding_header(name: str, macros: Iterable[str]) -> str:
-    """A header to be found before the one called `name`, which includes that one without these macros."""
+    """The text of a header that shadows the header `name`, and includes it with these macros undefined."""
     macros = sorted(macros)
     hide = "".join(f'#pragma push_macro("{macro}")\n#undef {macro}\n' for macro in macros)
     return f"{hide}#include_next <{name}>\n" + "".join(f'#pragma pop_macro("{macro}")\n' for macro in macros)

@@ -1,4 +1,4 @@
-"""What `nvcc --dryrun` says nvcc would really run, through any wrapper script and environment."""
+"""The commands that nvcc would run, from `nvcc --dryrun`. They show the effect of any wrapper script or variable."""
 
 from __future__ import annotations
 
@@ -24,7 +24,7 @@ def _arguments(line: str) -> list[str]:
 
 
 def _script_identity(text: str) -> str:
-    """What a wrapper script adds to a compiler's identity: nothing if it only forwards, and never its paths."""
+    """The part of a wrapper script that goes into the key: its lines without paths, or "" if it only forwards."""
     lines = [line.strip() for line in text.split("\n")[1:] if line.strip() and not line.lstrip().startswith("#")]
     if len(lines) == 1 and re.fullmatch(r"""(?:exec\s+)?(?:"[^"]+"|'[^']+'|\S+)\s+"\$@\"""", lines[0]):
         return ""
@@ -32,7 +32,7 @@ def _script_identity(text: str) -> str:
 
 
 class DryRun:
-    """`output` is what the dry run printed. `folder` holds the build's temporary files."""
+    """The parsed `output` of a dry run. `folder` is the temporary folder of the build that made it."""
 
     def __init__(self, output: str, nvcc: str, environ: Mapping[str, str], folder: str) -> None:
         self._nvcc, self._environ, self._folder = nvcc, environ, folder
@@ -52,28 +52,31 @@ class DryRun:
             )
 
     def commands(self, tool: str) -> list[list[str]]:
+        """The steps that run `tool`."""
         return [command for command in self.steps if os.path.basename(command[0]) == tool]
 
     @property
     def virtual_archs(self) -> list[str]:
-        """The arch of each pass over the source."""
+        """The virtual arch of each pass over the source."""
         return [command[command.index("-arch") + 1] for command in self.commands("cicc") if "-arch" in command]
 
     @property
     def real_archs(self) -> list[str]:
+        """The arch of each run of ptxas."""
         return [word[6:] for command in self.commands("ptxas") for word in command if word.startswith("-arch=sm_")]
 
     @property
     def has_line_info(self) -> bool:
+        """Whether the output refers to the source's files and lines."""
         return any(word in _CICC_LINE_INFO_FLAGS for command in self.commands("cicc") for word in command)
 
     @property
     def is_relocatable(self) -> bool:
-        """Whether the code is made to be linked with other sources'."""
+        """Whether the code is made to be linked with the code of other sources."""
         return any("--device-c" in command for command in self.commands("cicc"))
 
     def fatbin_members(self) -> list[tuple[str, str]]:
-        """A fatbin's fatbin_members, each as its code (`sm_90`, `compute_90`, `lto_90`) and the pass that makes it."""
+        """Each member's code, such as `sm_90`, `compute_90` or `lto_90`, and the virtual arch of its pass."""
         producers = {command[-1]: command for command in self.steps if "-o" in command[-2:]}
         producers.update(
             {word: c for c in self.commands("cicc") for before, word in pairwise(c) if before in ("-o", "-olto")}
@@ -82,7 +85,7 @@ class DryRun:
         for word in self.commands("fatbinary")[-1]:
             if image := re.fullmatch(r"--image3=kind=(\w+),sm=(\w+),file=(.*)", word):
                 producer = producers[image[3]]
-                if "-arch" not in producer:  # ptxas: go back to the pass that wrote its input.
+                if "-arch" not in producer:  # This is ptxas, so go back to the pass that wrote its input.
                     producer = next(producers[word] for word in producer[:-1] if word in producers)
                 prefix = {"elf": "sm", "ptx": "compute"}.get(image[1], "lto")
                 members.append((f"{prefix}_{image[2]}", producer[producer.index("-arch") + 1]))
@@ -94,14 +97,15 @@ class DryRun:
         return discovery.which(name, self.variables.get("PATH") or self._environ.get("PATH", os.defpath))
 
     def _device_tools(self) -> list[str]:
+        """The files of the real nvcc, of libdevice, and of the program in each step."""
         here = self.variables.get("_HERE_", "")
         library = self.variables.get("NVVMIR_LIBRARY_DIR") or self._environ.get("NVVMIR_LIBRARY_DIR", "")
         programs = [self.program(name) for name in dict.fromkeys(command[0] for command in self.steps)]
         paths = [os.path.join(here, "nvcc"), os.path.join(library, "libdevice.10.bc"), *programs]
-        return [path for path in paths if path and os.path.isfile(path)]  # A container's tools cannot be seen.
+        return [path for path in paths if path and os.path.isfile(path)]  # Tools inside a container cannot be seen.
 
     def _scripts(self, programs: list[str]) -> Iterator[tuple[str, str | None]]:
-        """The programs and those that their scripts name, each with its text if it is a script."""
+        """Each of the programs and each program that a script among them names, with its text if it is a script."""
         queue = list(dict.fromkeys(programs))
         for path in queue:
             text = discovery.script_text(path) if os.access(path, os.R_OK) else None
@@ -112,11 +116,11 @@ class DryRun:
         return options.files_named(word for command in commands for word in command[1:] if self._folder not in word)
 
     def _device_tool_files(self) -> list[str]:
-        """The device tools, and the programs behind those that are scripts."""
+        """The device tools, and the programs that any scripts among them run."""
         return [path for path, _ in self._scripts(self._device_tools())]
 
     def identity(self, digest: Callable[[str], str]) -> list[str]:
-        """The tools and flags that turn preprocessed text into a binary, without any path of this machine."""
+        """The key's fields for the tools and flags that compile the preprocessed text. They hold no local path."""
         fields = [digest(path) for path in self._device_tool_files()]
         fields += filter(None, (_script_identity(text) for _, text in self._scripts([self._nvcc]) if text))
         for command in self.steps:
@@ -125,11 +129,15 @@ class DryRun:
         return fields + [digest(path) for path in self._files_named(self.steps)]
 
     def tool_stamps(self) -> list[tuple[int, int]]:
-        """Changes when a file behind `identity` does."""
+        """A value that changes whenever one of the files that `identity` hashes does."""
         return list(map(file_stamp, (self._nvcc, *self._device_tool_files(), *self._files_named(self.steps))))
 
     def fingerprint(self) -> object | None:
-        """What this plan rests on. None if a script could choose otherwise next time, or a file is too new to trust."""
+        """A value that stays equal for as long as nvcc would list the same commands.
+
+        It is None if that cannot be told: a script might decide differently next time, or a file changed so recently
+        that another change might leave the same timestamp.
+        """
         try:
             dependencies = self.dependencies([])
             stats = [os.stat(path) for path in (*dependencies.tools, *(file.path for file in dependencies.files))]
@@ -141,11 +149,12 @@ class DryRun:
         return dependencies, [(stat.st_ino, stat.st_ctime_ns) for stat in stats]
 
     def forced_includes(self) -> list[str]:
+        """The headers that flags make the preprocessor read before the source."""
         pairs = (pair for command in self.preprocessing for pair in pairwise(command))
         return list(dict.fromkeys(name for flag, name in pairs if flag in ("-include", "-imacros")))
 
     def dependencies(self, host_tools: list[str]) -> Dependencies:
-        """Everything but the headers."""
+        """Everything that the commands depend on, except headers. `host_tools` are the host compiler's programs."""
         host = self.preprocessing[0][0]
         own_path = self.variables.get("PATH", "").removesuffix(self._environ.get("PATH", "")).rstrip(os.pathsep)
         names = [name for name in dict.fromkeys([host, *(command[0] for command in self.steps)]) if "/" not in name]

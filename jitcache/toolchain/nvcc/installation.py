@@ -1,4 +1,4 @@
-"""What an nvcc says of itself, and failures that are the installation's fault and not the source's."""
+"""Asking nvcc for its version and archs, and recognising the failures that are the installation's fault."""
 
 from __future__ import annotations
 
@@ -18,10 +18,12 @@ class UnknownArchError(ToolchainError):
 
 
 def version_text(nvcc: str, environ: Mapping[str, str]) -> str:
+    """The output of `nvcc --version`."""
     return process.run_standalone([nvcc, "--version"], environ).stdout
 
 
 def short_version(text: str) -> str:
+    """A name such as `nvcc 13.0.88`, from the output of `nvcc --version`."""
     match = re.search(r"\bV(\d+\.\d+\S*)", text)
     release = re.search(r"release (\d+\.\d+)", text)
     if match and (not release or match[1].startswith(release[1])):
@@ -30,12 +32,13 @@ def short_version(text: str) -> str:
 
 
 def supported_archs(nvcc: str, environ: Mapping[str, str]) -> list[int]:
+    """The numbers of the archs that nvcc supports, in order."""
     listing = process.run_standalone([nvcc, "--list-gpu-arch"], environ).stdout
     return sorted(set(map(int, re.findall(r"compute_(\d+)", listing))))
 
 
 def diagnose(output: str, nvcc: str, compiler: str, environ: Mapping[str, str]) -> ToolchainError | None:
-    """The error for a failed run whose `output` shows that the tools do not fit. `compiler` is nvcc's version."""
+    """The error for a failed run, if its `output` shows a missing or unsuitable tool. `compiler` is nvcc's version."""
     if unknown := re.search(r"Unsupported gpu architecture '(\w+_\d+[af]?)'", output):
         known = supported_archs(nvcc, environ)
         name = arch.real(unknown[1])

@@ -1,7 +1,7 @@
-"""Kernel signatures from the C that nvcc lowers a source to.
+"""Reading kernel signatures from the C that nvcc's front end lowers a source to.
 
-`*.cudafe1.gpu` has each kernel's parameter names and the typedefs behind their types. `*.cudafe1.stub.c` has
-each kernel's mangled signature, even under `extern "C"`. Both are undocumented, so what cannot be read stays unknown.
+`*.cudafe1.gpu` has each kernel's parameter names, and the typedefs that their types use. `*.cudafe1.stub.c` has each
+kernel's mangled signature, even under `extern "C"`. Both are undocumented, so whatever cannot be read is left unknown.
 """
 
 from __future__ import annotations
@@ -22,19 +22,21 @@ _ATTRIBUTE = re.compile(r"__attribute__\s*\(\((?:[^()]|\((?:[^()]|\([^()]*\))*\)
 _STUB = re.compile(r"__device_stub_(_Z\w+)\(")
 #: The lowered C's own spellings of built-in types, each with the demangler's spelling.
 _ALIASES = {spelling: scalar.name for spelling, scalar in SCALARS.items() if spelling != scalar.name}
-#: The keywords that built-in types are made of. The types that C lacks, such as `bool` and `wchar_t`, are lowered to
-#: an alias or a typedef, and those that C has are the ones with vector types or with several words.
+#: The keywords that C's arithmetic types are spelled with. Those types have a vector type, or a name of several words.
+#: The types that C lacks, such as `bool` and `wchar_t`, are lowered to an alias or a typedef.
 _BUILT_IN = {"void"}.union(*(name.split() for name, scalar in SCALARS.items() if scalar.vector or " " in name))
 _QUALIFIERS = {"const", "volatile", "__restrict__"}
 
 
 class Signature(NamedTuple):
+    """A kernel's C++ name and its parameters."""
+
     name: str
     params: tuple[Param, ...]
 
 
 def name_probe(index: int, expression: str, salt: str) -> str:
-    """Code that instantiates an expression, and shows its symbol in the lowered C."""
+    """A function that takes the address of a name expression. That instantiates it and puts its symbol in the C."""
     pointer = "const volatile void*"
     address = expression.strip().removeprefix("&")
     head = f'extern "C" __device__ void {NAME_PROBE}{index}_{salt}({pointer}* {_PROBE_PARAMETER})'
@@ -42,7 +44,11 @@ def name_probe(index: int, expression: str, salt: str) -> str:
 
 
 def with_stored_probe_spelling(preprocessed: bytes) -> bytes:
-    """Call the probes' parameter `p`, as the keys of stored entries do, unless an expression has a `p` of its own."""
+    """Rename the probes' parameter to `p`, unless a name expression uses that name itself.
+
+    The keys of stored entries were made with `p`. The main file uses a longer name, which no macro of the user's
+    changes.
+    """
     code, marker, probes = preprocessed.rpartition(f"{NAME_PROBE}0_".encode())
     if not marker or re.search(rb"\bp\b", probes):
         return preprocessed
@@ -50,6 +56,8 @@ def with_stored_probe_spelling(preprocessed: bytes) -> bytes:
 
 
 class LoweredC:
+    """The kernels in the text of one pass's `cudafe1.gpu` and `cudafe1.stub.c` files."""
+
     def __init__(self, gpu: str, stub: str) -> None:
         self._gpu = re.sub(r"(?m)^#.*\n", "", gpu)
         # A parameter that the kernel assigns to, or takes the address of, is wrapped in a macro.
@@ -68,6 +76,7 @@ class LoweredC:
                 self.kernels[match[1]] = split_commas(_ATTRIBUTE.sub(" ", self._gpu[match.end() : end]))
 
     def _closing(self, at: int) -> int:
+        """The position of the parenthesis that closes the one just before `at`."""
         depth = 1
         for match in re.compile(r"[()]").finditer(self._gpu, at):
             depth += 1 if match[0] == "(" else -1
@@ -76,7 +85,7 @@ class LoweredC:
         return len(self._gpu)
 
     def probed_symbols(self, count: int) -> list[str | None]:
-        """The symbol of each of the first `count` name probes."""
+        """The symbol whose address each of the first `count` name probes takes, or None where it is missing."""
         found = re.finditer(rf"{NAME_PROBE}(\d+)_\w+\(\s*[^;{{]*\{{[^=]*=([^;]*);", self._gpu)
         symbols = {int(match[1]): re.findall(r"[A-Za-z_$][\w$]*", match[2])[-1] for match in found}
         return [symbols.get(index) for index in range(count)]
@@ -103,10 +112,11 @@ class LoweredC:
         return spelled + const + star + rest, is_struct
 
     def _declared(self, symbol: str, count: int) -> tuple[str, list[str] | None]:
+        """The C++ name of a kernel with `count` parameters, and their types as declared if those can be found."""
         text = demangle(symbol)
         if text != symbol:
             return split_function(text) or (symbol, None)
-        # Under extern "C". The stubs that belong to mangled kernels of the same name are not this one's.
+        # The kernel has C linkage, so look for its stub. Stubs of mangled kernels with the same name are not its own.
         functions = self._stubs_by_unqualified_name.get(symbol, [])
         matching = [
             f for f in functions if len(f[1]) == count and f"{f[0]}({', '.join(f[1])})" not in self._mangled_kernels
@@ -114,7 +124,7 @@ class LoweredC:
         return matching[0] if len(matching) == 1 else (symbol, None)
 
     def signature(self, symbol: str, sizes: tuple[int, ...] | None) -> Signature | None:
-        """`sizes` are the binary's, which every type is checked against."""
+        """The signature of a kernel, or None. Each type is checked against the `sizes` in the binary, if given."""
         declarators = self.kernels.get(symbol)
         if declarators is None or (sizes is not None and len(sizes) != len(declarators)):
             return None

@@ -1,4 +1,4 @@
-"""The output of `nvcc -E`: whose code each part is, how it is hashed, and where `extern "C"` goes."""
+"""The output of `nvcc -E`: which parts are the user's code, how it is hashed, and where `extern "C"` goes."""
 
 from __future__ import annotations
 
@@ -33,24 +33,30 @@ class Include(NamedTuple):
 
 
 class Enter(NamedTuple):
+    """The preprocessor starts to read a file."""
+
     path: str
     system: bool
 
 
 class Leave(NamedTuple):
+    """The preprocessor returns to the including file."""
+
     pass
 
 
 class Segment(NamedTuple):
-    """Consecutive text of one owner."""
+    """A span of the text that is all from system headers, or all from the user's files."""
 
     system: bool
-    #: With line markers, and without.
+    #: The text with its line markers, and without them.
     marked: bytes
     code: bytes
 
 
 def _unescape(spelled: bytes) -> str:
+    """The path that a line marker spells with C's escapes."""
+
     def char(match: re.Match[bytes]) -> bytes:
         return bytes([int(match[1], 8)]) if len(match[1]) == 3 else {b"n": b"\n", b"t": b"\t"}.get(match[1], match[1])
 
@@ -58,7 +64,7 @@ def _unescape(spelled: bytes) -> str:
 
 
 def _ends_in_raw_string(text: bytes) -> bytes | None:
-    """What would close the raw string that is open at the end of `text`."""
+    """The delimiter that would close a raw string that is open at the end of `text`, or None."""
     closer = lexer.unclosed_raw_string(decode(text)) if b'R"' in text else None
     return encode(closer) if closer else None
 
@@ -82,7 +88,7 @@ def _pieces(data: bytes) -> Iterator[tuple[bytes, bytes]]:
 
 
 def tokens_only(text: bytes) -> bytes:
-    """Code without its layout, so that it is the same after a comment edit."""
+    """The code with its spacing normalised, so that editing a comment or the layout does not change it."""
     parts = list(map(encode, lexer.split_verbatim(decode(text))))
     out = []
     for index in range(0, len(parts), 2):
@@ -95,20 +101,20 @@ def tokens_only(text: bytes) -> bytes:
     return b"".join(out).removeprefix(b"\0").removesuffix(b"\0").strip()
 
 
-#: Given a path, and whether the preprocessor calls it a system header.
+#: Says whether a file is a system header, given its path and whether its line marker calls it one.
 IsSystem = Callable[[str, bool], bool]
 
 
-#: What the build's temporary folder is called_names in the text, so that it reaches neither the key nor the binary.
+#: Replaces the build's temporary folder in the text, so that the folder's path reaches neither the key nor the binary.
 TEMPORARY = "/jitcache-build"
 
-# For each open file: its path as spelled in markers, its path, and whether it is the system's.
+# For each open file: its path as line markers spell it, its real path, and whether it is a system header.
 _Stack = tuple[tuple[bytes, str, bool], ...]
 _NO_OPEN_FILES: _Stack = ((b"\0", "", False),)
 
 
 class _Section:
-    """Part of the output, which starts with a line marker, inside the files of `open_files`."""
+    """A parsed part of the text. It starts at a line marker, at which `open_files` are being read."""
 
     def __init__(self, data: bytes, open_files: _Stack, is_system: IsSystem) -> None:
         self.events: list[Include | Enter | Leave] = []
@@ -147,7 +153,7 @@ class _Section:
 
     @functools.cached_property
     def digest(self) -> bytes:
-        """Of the code without line markers, and the user's part without its layout."""
+        """The hash of the code, without line markers and with the user's code as `tokens_only` gives it."""
         md5 = hashlib.md5(usedforsecurity=False)
         for segment in self.segments:
             if _has_tokens(segment.code):
@@ -161,8 +167,8 @@ class _Section:
 
     @functools.cached_property
     def called_names(self) -> set[bytes]:
-        """The names that a parenthesis follows in system headers. This is quick, and saves asking for `c_names`."""
-        # Read backwards, each match starts at a parenthesis, which is many times quicker to search for.
+        """The names before a parenthesis in the system headers. This quick test usually avoids `c_names`."""
+        # In the reversed text each match starts with a parenthesis, which is many times quicker to search for.
         return {name[::-1] for name in set(re.findall(rb"\([\s)]*(\w+)", self._system_code()[::-1]))}
 
     @functools.cached_property
@@ -176,7 +182,7 @@ def _has_tokens(code: bytes) -> bool:
     return bool(code) and not code.isspace()
 
 
-# Nearly all of the text is headers, which are the same from one build to the next.
+# Nearly all of the text comes from headers, and is the same from one build to the next, so parsed sections are kept.
 _recent: LruCache[Hashable, _Section] = LruCache(6)
 _MIN_CACHED_BYTES, _MAX_CACHED_BYTES = 1 << 16, 32 << 20
 
@@ -189,7 +195,7 @@ def _cached_section(data: bytes, is_system: IsSystem, folders_key: Hashable) -> 
 
 
 def _end_of_includes(data: bytes, start: int) -> int:
-    """Where the marker is that returns to the user's code for the last time."""
+    """The position of the line marker at which the last include ends, or `start` if there is none."""
     end = len(data)
     while (end := data.rfind(b'" 2\n', start, end)) >= 0:
         line = data.rfind(b"\n", 0, end) + 1
@@ -199,9 +205,11 @@ def _end_of_includes(data: bytes, start: int) -> int:
 
 
 class Preprocessed:
-    """One arch's preprocessed text of the file `source`, which is in the temporary `folder`.
+    """One pass's preprocessed text of the main file `source`, which is in the temporary `folder`.
 
-    `is_system` tells the toolkit's and the host compiler's headers from the user's. `folders` is what it goes by.
+    The text has three sections: the prelude that nvcc and `-include` put before the source, the source up to the end of
+    its last include, and the rest. The first two are cached for builds with an equal `folders_key`, which must stand
+    for everything that `is_system` depends on.
     """
 
     def __init__(self, data: bytes, source: str, is_system: IsSystem, folders_key: Hashable, folder: str) -> None:
@@ -210,13 +218,14 @@ class Preprocessed:
         self._prelude = _cached_section(data[:start], is_system, folders_key)
         end = _end_of_includes(data, start)
         head = _cached_section(data[start:end], is_system, folders_key)
-        if head.ends_in_string:  # That was no marker.
+        if head.ends_in_string:  # What looked like a line marker was inside a raw string.
             head, end = _Section(b"", _NO_OPEN_FILES, is_system), start
         self._sections = (self._prelude, head, _Section(data[end:], head.open_files, is_system))
         self._main = [segment for section in self._sections[1:] for segment in section.segments]
         self.events = tuple(event for section in self._sections for event in section.events)
-        #: The user's files whose user_parts path is in the code, through `__FILE__`.
+        #: Whether the path of one of the user's files is in the code, as `__FILE__` puts it there.
         self.uses_file_macro = any(section.uses_file_macro for section in self._sections)
+        #: Whether the code uses a builtin that gives a file name, a line or a column.
         self.reads_positions = any(section.reads_positions for section in self._sections)
 
     @functools.cached_property
@@ -241,11 +250,11 @@ class Preprocessed:
         return forced or any(word in section.called_names and name in section.c_names for section in self._sections)
 
     def digest(self) -> bytes:
-        """What stands for the code in the key."""
+        """The hash that stands for the code in the result key, unless positions in the source matter."""
         return b"".join(section.digest for section in self._sections)
 
     def render(self, chosen: Linkage = "bare", relocatable: bool = False) -> bytes:
-        """What is compiled. The wrapper goes round the user's code, and not the system headers that it includes."""
+        """The text to compile. The wrapper encloses the user's code, and system headers within it keep C++ linkage."""
         wrap, user_parts = chosen != "bare", [segment.marked for segment in self._main if not segment.system]
         if chosen == "isolated" or (wrap and relocatable):
             source = lexer.Source(decode(_SEPARATOR.join(user_parts)))

@@ -1,0 +1,1 @@
+"""Linking relocatable device code with nvJitLink."""

@@ -1,7 +1,8 @@
-"""One link, as a program of its own: `python nvjitlink_child.py JOB.json`.
+"""The program that runs one link: `python child.py JOB.json`.
 
-Of two definitions of one symbol, or a prototype that does not match, nvJitLink only prints an error, reports success,
-and may then crash. So it runs here, where its output can be read and a crash harms nobody.
+Given two definitions of one symbol, or a prototype that does not match, nvJitLink only prints an error, reports
+success, and may then crash. It therefore runs in a process of its own, whose output can be read and whose crash does no
+harm.
 """
 
 from __future__ import annotations
@@ -22,9 +23,10 @@ def _print_log(api: Any, handle: int, which: str, stream: Any) -> None:
 
 
 def main(job: dict[str, Any]) -> int:
+    """Link as the `job` that `Linker.link` wrote says, and return the exit status."""
     sys.path[:] = job["path"]
     if job["library"]:
-        ctypes.CDLL(job["library"], ctypes.RTLD_GLOBAL)  # The very copy that the key names.
+        ctypes.CDLL(job["library"], ctypes.RTLD_GLOBAL)  # Load the same copy that the result key names.
     from cuda.bindings import nvjitlink as api
 
     try:

@@ -1,4 +1,4 @@
-"""Linking through nvJitLink, which needs no GPU."""
+"""Linking with nvJitLink, which needs no GPU."""
 
 from __future__ import annotations
 
@@ -17,11 +17,13 @@ from jitcache.toolchain.backend import BuildContext
 from jitcache.toolchain.binary.demangle import demangle
 from jitcache.toolchain.cxx.text import encode, readable
 
-#: The kind of an input, its bytes, and its name in messages.
+#: One input of a link: its kind, its bytes, and its name in messages.
 Part = tuple[str, bytes, str]
 
 
 class Linker(NamedTuple):
+    """An installed nvJitLink library."""
+
     path: str
     version: tuple[int, int]
 
@@ -32,7 +34,7 @@ class Linker(NamedTuple):
     def link(
         self, parts: Sequence[Part], arch: str, options: Sequence[str], context: BuildContext
     ) -> tuple[bytes, str]:
-        """The cubin and the log."""
+        """Link in a child process, and return the cubin and the log. Raises `LinkError` if that fails."""
         output = os.path.join(context.folder, "linked.cubin")
         paths = [scratch.write(os.path.join(context.folder, f"input{n}"), part[1]) for n, part in enumerate(parts)]
         job = {
@@ -53,7 +55,7 @@ class Linker(NamedTuple):
 
 
 def failure(what: str, log: str) -> LinkError:
-    """An error that names the unresolved symbols, as C++ too."""
+    """The error for a failed link. It lists any unresolved symbols, with their C++ names."""
     missing = dict.fromkeys(re.findall(r"(?:Undefined reference to|Unresolved extern function) '([^']+)'", log))
     if not missing:
         newer = re.search(r"(?i)unsupported \.version|newer than|version mismatch", log)
@@ -72,7 +74,7 @@ def failure(what: str, log: str) -> LinkError:
 
 @functools.cache
 def linker() -> Linker | None:
-    """None where the library is not installed."""
+    """The installed nvJitLink, or None if there is none."""
     try:
         from cuda import pathfinder
         from cuda.bindings import nvjitlink

@@ -1,0 +1,1 @@
+"""The NVRTC backend, with a module for each stage of a build."""

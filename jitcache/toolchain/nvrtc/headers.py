@@ -1,7 +1,7 @@
-"""The texts that NVRTC gets in memory, which it prefers to any file of the same name.
+"""The headers that NVRTC gets in memory, and which it prefers to any file of the same name.
 
-These are the stand-ins for host headers, a forwarding header for each toolkit header that the user names, copies of
-the user's headers where NVRTC cannot take them as they are, and a prelude.
+These are the stand-ins for host headers, a forwarding header for each toolkit header that the user includes, edited
+copies of those headers of the user's that NVRTC cannot take as they are, and a prelude.
 """
 
 from __future__ import annotations
@@ -18,9 +18,9 @@ from jitcache.toolchain.nvrtc import host_headers
 from jitcache.toolchain.nvrtc.scan import Scan, UserFile
 from jitcache.toolchain.options import defined_name
 
-#: What nvcc has without an include, and the late defines. It follows the toolkit headers that the source opens with.
+#: The header with what nvcc declares without any include, and with the late defines. It comes after the preamble.
 PRELUDE = "jitcache_prelude.h"
-#: Defines again what a forwarding header has hidden.
+#: The header that restores the late defines after a forwarding header has undefined them.
 _RESTORE = "jitcache_defines.h"
 _DEFINES_VISIBLE = "JITCACHE_DEFINES_ARE_VISIBLE"
 _UNDEFINED = re.compile(r'error: (?:identifier "(\w+)" is undefined|namespace "std" has no member "(\w+)")')
@@ -39,18 +39,18 @@ def _may_continue(line: str) -> bool:
 
 
 class InMemoryHeaders:
-    """The headers for one build. What cannot be known without preprocessing is corrected by `learn_from`."""
+    """The headers of one build. Without a preprocessor some of them are guesses, which `learn_from` corrects."""
 
     def __init__(self, scan: Scan, late: defines.Defines, given_macros: Sequence[str], relocatable: bool) -> None:
         self._scan, self._late, self._relocatable = scan, late, relocatable
         self._given_macros, sources = given_macros, scan.sources
         redefined = {name for source in sources for name in directives.redefined_names(source)} if late else set()
         self._hidden = [(name, value) for name, value in late if defined_name(name) not in redefined]
-        #: The names of `host_headers.IMPLICIT` that the prelude has, and whether those are still only a guess.
+        #: The names in `host_headers.IMPLICIT` that the prelude declares, and whether those are still the first guess.
         self._implicit = host_headers.guess_implicit(sources, given_macros)
         self._is_guess = True
         self._tested = {name for source in sources if self._implicit for name in directives.tested_names(source)}
-        #: Headers that are included inside a function or a class.
+        #: The headers that are included inside a function or a class.
         self._nested: set[str] = set()
         self._stand_ins = {
             name: text
@@ -60,7 +60,7 @@ class InMemoryHeaders:
         self._forwarded = {name: path for name, path in scan.toolkit_paths().items() if name not in self._stand_ins}
 
     def learn_from(self, log: str) -> bool:
-        """Change what a failed compile shows to be wrong, and say whether it is worth trying again."""
+        """Correct a guess that the log of a failed compile shows to be wrong. Returns whether anything changed."""
         failing_files = set(re.findall(r"(?m)^(.+?)\(\d+\): error", log))
         if nested := failing_files.intersection([*self._stand_ins, *self._forwarded]) - self._nested:
             self._nested |= nested
@@ -69,7 +69,8 @@ class InMemoryHeaders:
         if missing := undefined.intersection(host_headers.IMPLICIT) - self._implicit:
             self._implicit |= missing
             return True
-        # The source may declare one of them itself, as in `enum { M_E }`. No error would bring back one that #if needs.
+        # The source may declare a guessed name itself, as in `enum { M_E }`, so the guess is dropped and errors then
+        # show which names are needed. A name that an `#if` tests stays, since its absence would cause no error.
         if self._is_guess and (guessed := self._implicit - self._tested) and self._may_have_caused(guessed, log):
             self._is_guess, self._implicit = False, self._implicit & self._tested
             return True
@@ -90,14 +91,15 @@ class InMemoryHeaders:
         return is_reached or "##" in text or any(map(_may_continue, lines))
 
     def precompilable(self) -> dict[str, str]:
-        """The stand-ins and the forwarding headers, which are all that a precompiled header can hold."""
+        """The stand-ins and the forwarding headers, which are the only ones that a precompiled header holds."""
         headers = {name: host_headers.guarded(name, text, _guard(name)) for name, text in self._stand_ins.items()}
         return headers | {name: self._forwarding(name, path) for name, path in self._forwarded.items()}
 
     def _forwarding(self, name: str, path: str) -> str:
-        """Include a toolkit header outside the `extern "C"` wrapper, and without the late defines."""
+        """A header that includes a toolkit header with C++ linkage, and without the late defines."""
         text = plain = f'#include "{path}"\n'
-        if name not in self._nested:  # A second include does nothing, and may stand where a linkage block may not.
+        # A repeated include adds nothing, so it may stand where a linkage block may not, and gets none.
+        if name not in self._nested:
             text = f'#ifdef {_guard(name)}\n{plain}#else\n#define {_guard(name)}\nextern "C++" {{\n{plain}}}\n#endif\n'
         if name == host_headers.LIBCUDACXX_STDINT:
             text = host_headers.around_libcudacxx_stdint(text)
@@ -107,7 +109,7 @@ class InMemoryHeaders:
         return f"#ifdef {_DEFINES_VISIBLE}\n{hide}{text}#include <{_RESTORE}>\n#else\n{text}#endif\n"
 
     def texts(self, chosen: Linkage) -> tuple[str, dict[str, str]]:
-        """The source as it is compiled with this linkage, and all the in-memory headers by name."""
+        """The source as it is compiled with this linkage, and all of the in-memory headers by name."""
         # A stand-in that declares things in `std` cannot first be included inside a function.
         prelude = "".join(f"#include <{name}>\n" for name in sorted(self._nested.intersection(self._stand_ins)))
         prelude += "".join(host_headers.IMPLICIT[name] for name in sorted(self._implicit))
@@ -118,6 +120,7 @@ class InMemoryHeaders:
         return source, {**self.precompilable(), **copies, PRELUDE: prelude, _RESTORE: restore}
 
     def _user_texts(self, chosen: Linkage) -> tuple[str, dict[str, str]]:
+        """The edited source, and copies of the user's headers that need edits or cleaning, by name."""
         main, *headers = files = self._scan.files
         edits = {file.path: linkage.insertions(file.source, chosen, self._relocatable) for file in files}
         copied = {file.path for file in headers if edits[file.path] or file.needs_cleaning}
@@ -127,7 +130,8 @@ class InMemoryHeaders:
             paths = targets.get(name or "", [])
             return len(paths) > 1 and not copied.isdisjoint(paths)
 
-        # A name that means several files cannot stand for a copy, so its includes are given the copy's own name.
+        # A name that refers to several files cannot be given to a copy, so each include of it is redirected to the
+        # copy's path. That edits the including file, which may then need a copy too.
         while redirects := [
             (file, include, path)
             for file in files
@@ -147,6 +151,7 @@ class InMemoryHeaders:
 
     @staticmethod
     def _redirect(source: Source, include: directives.Include, path: str | None) -> tuple[int, int, str]:
+        """The edit that makes an include name `path`, and keeps the number of lines."""
         start, end = source.offset(include.start), source.offset(include.end - 1) + 1
         return start, end, f'"{path}"' + "\\\n" * source.text.count("\n", start, end)
 

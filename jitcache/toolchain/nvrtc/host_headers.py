@@ -1,7 +1,7 @@
-"""Stand-ins for everyday host headers, which NVRTC lacks. One is used only where no real file has its name.
+"""Stand-ins for common host headers, which NVRTC lacks. A stand-in is used only if no real file has its name.
 
-Their types and values are those of glibc on a 64-bit machine, with one exception. libcu++ makes the 64-bit integers
-`long long` under NVRTC, where the host has `long`, and a source must be able to include both.
+Their types and values are those of glibc on a 64-bit machine, with one exception. Under NVRTC, libcu++ makes the 64-bit
+integers `long long` where the host has `long`. The stand-ins follow it, so that a source can include both.
 """
 
 from __future__ import annotations
@@ -16,7 +16,7 @@ from jitcache.toolchain.options import defined_name
 
 
 def _macros(values: Mapping[str, object]) -> str:
-    """A source's own definition stays, as with nvcc, which has included the host's header before the source starts."""
+    """Define each macro unless the source has. With nvcc too, the source's own definition is the one that counts."""
     return "".join(f"#ifndef {defined_name(name)}\n#define {name} {value}\n#endif\n" for name, value in values.items())
 
 
@@ -25,10 +25,11 @@ def _in_std(names: Iterable[str]) -> str:
 
 
 _C_TYPES = {8: "char", 16: "short", 32: "int", 64: "long long"}
-#: The bits of each kind of integer, as `int_fast8_t` is spelled between `int` and `_t`.
+#: The width of each kind of integer. A kind is the part of a name between `int` and `_t`, such as `_fast8`.
 _WIDTHS = {f"{kind}{bits}": bits for kind in ("", "_least", "_fast") for bits in _C_TYPES} | {"ptr": 64, "max": 64}
 _WIDTHS |= {"_fast16": 64, "_fast32": 64}
-#: libcu++ declares these with fewer bits than the host does. So they are macros, which it is not shown.
+#: libcu++ declares these kinds with fewer bits than the host does. Ours are therefore macros, which are undefined while
+#: libcu++'s header is read.
 _LONG = ("_fast16", "_fast32")
 _FAST = {f"{sign}int{kind}_t": f"jitcache_{sign}int{kind}_t" for sign in ("", "u") for kind in _LONG}
 _FAST_TYPES = {alias: "unsigned long" if name.startswith("u") else "long" for name, alias in _FAST.items()}
@@ -109,7 +110,8 @@ _MATH_FUNCTIONS = (
     "lrint lround modf nearbyint nextafter pow remainder remquo rint round scalbln scalbn signbit sin sinh sqrt tan "
     "tanh tgamma trunc"
 )
-# As the standard asks, each include defines it anew. The second form is NVRTC's own.
+# As the standard requires, each include defines `assert` anew. The second definition is the one that NVRTC has built
+# in.
 _ASSERT = """#undef assert
 #ifdef NDEBUG
 #define assert(...) (static_cast<void>(0))
@@ -118,7 +120,7 @@ _ASSERT = """#undef assert
     : __assertfail(#__VA_ARGS__, __FILE__, __LINE__, __PRETTY_FUNCTION__, sizeof(char)))
 #endif
 """
-#: Each header's text, and the names that its `c...` form puts in `std`.
+#: For each header of the C library: its text, and the names that its C++ form, such as `<cmath>`, puts in `std`.
 _C_LIBRARY = {
     "assert": (_ASSERT, ""),
     "float": (_macros(FLOAT_MACROS), ""),
@@ -134,13 +136,13 @@ _C_LIBRARY = {
     "time": ("", "clock clock_t"),
 }
 
-#: These include nothing, so the toolkit's own headers may have them too.
+#: These stand-ins include nothing, so they are safe for the toolkit's own headers to include too.
 C_HEADERS = {f"{name}.h": text for name, (text, _) in _C_LIBRARY.items()}
 C_HEADERS |= {
     f"c{name}": text + (_in_std(names.split()) if names else "") for name, (text, names) in _C_LIBRARY.items()
 }
 
-#: These forward to libcu++.
+#: These stand-ins forward to libcu++, and serve only the user's includes.
 CXX_HEADERS = {
     name: f'extern "C++" {{\n#include <cuda/std/{name}>\nnamespace std {{ using namespace ::cuda::std; }}\n}}\n'
     for name in ("array", "complex", "limits", "tuple", "type_traits", "utility")
@@ -163,12 +165,12 @@ _CUB = (
     ),
     *(f"warp/warp_{part}" for part in ("exchange", "load", "merge_sort", "reduce", "scan", "store")),
 )
-#: Used in place of toolkit headers that hold host code: all of CUB that a kernel can call.
+#: These replace toolkit headers that hold host code. The one for CUB includes all of CUB that a kernel can call.
 REPLACEMENTS = {"cub/cub.cuh": 'extern "C++" {\n' + "".join(f"#include <cub/{part}.cuh>\n" for part in _CUB) + "}\n"}
 
 _IMPLICIT_TYPES = {"uint": "unsigned int", "ushort": "unsigned short", "ulong": "unsigned long", "ssize_t": "long"}
 _IMPLICIT_TYPES |= {f"int{bits}_t": _INTEGERS[f"int{bits}_t"] for bits in _C_TYPES}
-#: What nvcc has without an `#include`, and NVRTC has not: the text that declares each name.
+#: The names that nvcc declares without any `#include` and NVRTC does not, each with the text that declares it.
 IMPLICIT = {
     **{
         defined_name(name): _macros({name: value})
@@ -194,12 +196,12 @@ def guess_implicit(sources: Sequence[Source], given_macros: Sequence[str]) -> se
 
 
 def guarded(name: str, text: str, guard: str) -> str:
-    """A stand-in as it is given to NVRTC."""
+    """A stand-in with its include guard. The assert headers get none, since each include must take effect."""
     return text if name in ("assert.h", "cassert") else f"#ifndef {guard}\n#define {guard}\n{text}#endif\n"
 
 
 def around_libcudacxx_stdint(include: str) -> str:
-    """The text that includes libcu++'s `<cstdint>` without losing the host's widths of the fast integers."""
+    """Surround an `include` of libcu++'s `<cstdint>` so that the fast integers keep the host's widths."""
     restore = _UNDEFINE_FAST + _macros(_FAST_MACROS)
     types = "".join(f"typedef {meaning} {alias};\n" for alias, meaning in _FAST_TYPES.items())
     declare = guarded(

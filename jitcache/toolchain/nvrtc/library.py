@@ -1,4 +1,4 @@
-"""One call of NVRTC, which can be cancelled."""
+"""Loading NVRTC, and making one call of it in a way that can be cancelled."""
 
 from __future__ import annotations
 
@@ -20,16 +20,18 @@ _OUTPUTS = {"cubin": "CUBIN", "ptx": "PTX", "ltoir": "LTOIR", "optixir": "OptiXI
 _STACK_BYTES = 256 << 20
 #: NVRTC's default of 256 MiB is too small for CUB from version 13.5 on. Pages that are not used cost nothing.
 _PCH_HEAP_BYTES = 1 << 30
-#: Larger than a `struct sigaction`.
+#: Enough room for a `struct sigaction`.
 _SIGACTION_BYTES = 256
 
-#: The options of each compile that is inside NVRTC now, by the id of its `Call`.
+#: The options of each call that is running in NVRTC now, by the id of its `Call`.
 _running_calls: dict[int, Sequence[str]] = {}
 _forked_during_call = False
 _loaded: Library | None = None
 
 
 class Library(NamedTuple):
+    """The loaded NVRTC. `api` is the module `cuda.bindings.nvrtc`, and `archs` has each supported arch's number."""
+
     api: Any
     path: str
     version: tuple[int, int]
@@ -41,6 +43,8 @@ class Library(NamedTuple):
 
 
 class CallResult(NamedTuple):
+    """What one call of NVRTC gave. `bad_option` says that it failed because it refused an option."""
+
     succeeded: bool
     bad_option: bool
     log: str
@@ -51,6 +55,7 @@ class CallResult(NamedTuple):
 
 
 def _value(result: tuple[Any, ...]) -> Any:
+    """The value in the result of an NVRTC function, whose first item is a status. Raises if that is an error."""
     if int(result[0]):
         raise ToolchainError(f"NVRTC failed with {result[0].name}")
     return result[1] if len(result) == 2 else result[1:]
@@ -69,7 +74,7 @@ def _load() -> Library:
     _run_first_compile(nvrtc)
     if version >= (12, 8) and "NVRTC_PCH_HEAP_SIZE" not in os.environ:
         status, size = nvrtc.nvrtcGetPCHHeapSize()
-        if not int(status) and size == 256 << 20:  # Any other size is someone's choice.
+        if not int(status) and size == 256 << 20:  # Any other size was chosen by the application.
             nvrtc.nvrtcSetPCHHeapSize(_PCH_HEAP_BYTES)
     return Library(nvrtc, path, version, sorted(_value(nvrtc.nvrtcGetSupportedArchs())))
 
@@ -77,8 +82,9 @@ def _load() -> Library:
 def _run_first_compile(api: Any) -> None:
     """Make the process's first compile one that ends at once.
 
-    During that compile NVRTC has its own handlers for SIGINT and SIGTERM, which crash on any other thread. This one
-    fails on its options within a millisecond. Meanwhile the signals wait, and NVRTC leaves an ignored SIGINT alone.
+    During the first compile, NVRTC installs its own handlers for SIGINT and SIGTERM, which crash if they run on another
+    thread. This compile fails on its options within a millisecond. Both signals are blocked meanwhile, and SIGINT is
+    also ignored, because NVRTC installs no handler for an ignored SIGINT.
     """
     libc, numbers = ctypes.CDLL(None), (signal.SIGINT, signal.SIGTERM)
     saved = {int(number): ctypes.create_string_buffer(_SIGACTION_BYTES) for number in numbers}
@@ -91,7 +97,7 @@ def _run_first_compile(api: Any) -> None:
         libc.signal(int(signal.SIGINT), ctypes.c_void_p(int(signal.SIG_IGN)))
         api.nvrtcCompileProgram(program, 1, [b"--diag-error=99999999"])
     finally:
-        for number, action in saved.items():  # With their flags, which NVRTC does not put back.
+        for number, action in saved.items():  # This also restores the flags, which NVRTC does not.
             libc.sigaction(number, action, None)
         signal.pthread_sigmask(signal.SIG_SETMASK, mask)
         api.nvrtcDestroyProgram(program)
@@ -114,17 +120,19 @@ def library() -> Library:
 
 
 def is_using_pch() -> bool:
-    """Whether a compile is using the one heap for precompiled headers. A cancelled one does so until it stops."""
+    """Whether a call is using NVRTC's one heap for precompiled headers. A cancelled call does until it stops."""
     return any("-pch" in options for options in _running_calls.copy().values())
 
 
 @fork.after_fork
 def _note_fork() -> None:
+    """A call that was running at the fork holds NVRTC's locks, and its thread does not exist in the child."""
     global _forked_during_call
-    _forked_during_call = _forked_during_call or bool(_running_calls)  # Its locks stay held, by a thread that is gone.
+    _forked_during_call = _forked_during_call or bool(_running_calls)
 
 
 def _fetch(api: Any, program: Any, what: str) -> bytes:
+    """One of a program's outputs, such as `PTX`, through NVRTC's pair of functions for its size and its content."""
     buffer = bytearray(_value(getattr(api, f"nvrtcGet{what}Size")(program)))
     if buffer:
         _value(getattr(api, f"nvrtcGet{what}")(program, buffer))
@@ -132,7 +140,7 @@ def _fetch(api: Any, program: Any, what: str) -> bytes:
 
 
 def _grow_pch_heap(api: Any, program: Any) -> None:
-    """If the header did not fit, make room for the next try."""
+    """If the precompiled header did not fit in its heap, enlarge the heap for the next call."""
     if api.nvrtcGetPCHCreateStatus(program)[0].name == "NVRTC_ERROR_PCH_CREATE_HEAP_EXHAUSTED":
         status, needed = api.nvrtcGetPCHHeapSizeRequired(program)
         if not int(status):
@@ -140,6 +148,8 @@ def _grow_pch_heap(api: Any, program: Any) -> None:
 
 
 class Call(NamedTuple):
+    """The input of one call of NVRTC. `name` is the source's file name, and `expressions` are name expressions."""
+
     source: str
     name: str
     headers: Mapping[str, str]
@@ -153,7 +163,8 @@ class Call(NamedTuple):
         program = _value(api.nvrtcCreateProgram(encode(self.source), encode(self.name), len(names), texts, names))
         try:
             if nvrtc.version >= (12, 8):
-                # The callback must give 1 to cancel and 0 to go on. strlen on a one-byte flag does, without the GIL.
+                # The callback must return 1 to cancel and 0 to go on. `strlen` of a one-byte flag does that, and needs
+                # no GIL.
                 strlen = ctypes.cast(ctypes.CDLL(None).strlen, ctypes.c_void_p).value
                 _value(api.nvrtcSetFlowCallback(program, strlen, ctypes.addressof(stop)))
             for expression in self.expressions:
@@ -179,7 +190,7 @@ class Call(NamedTuple):
             del _running_calls[id(self)]
 
     def run(self, deadline: Deadline) -> CallResult:
-        """Compile on another thread, so that this one can see Ctrl-C and the deadline."""
+        """Compile on another thread, so that this thread can react to Ctrl-C and to the deadline."""
         nvrtc, stop = library(), ctypes.create_string_buffer(2)
         deadline.check()
         task = None
@@ -190,6 +201,6 @@ class Call(NamedTuple):
         except BaseException:
             stop.value = b"x"
             if task:
-                task.wait(0.5)  # NVRTC looks at the flag only between its phases. It is left to wind down alone.
+                task.wait(0.5)  # NVRTC reads the flag only between its phases, so it may have to finish on its own.
             raise
         return task.result()

@@ -1,6 +1,6 @@
-"""NVRTC's precompiled headers. Only the toolkit's headers go into one, so none can hide an edit of the user's.
+"""NVRTC's precompiled headers. They hold only toolkit headers, so they can never hide an edit of the user's.
 
-A precompiled header works only in the process that made it, so they live in temporary folders.
+A precompiled header works only in the process that made it, so they are kept in temporary folders.
 """
 
 from __future__ import annotations

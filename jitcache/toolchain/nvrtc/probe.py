@@ -1,4 +1,4 @@
-"""Kernel signatures from NVRTC, through name expressions whose symbols spell them out."""
+"""Getting kernel signatures from NVRTC with probes: name expressions whose symbols spell out the parameter types."""
 
 from __future__ import annotations
 
@@ -18,8 +18,9 @@ from jitcache.toolchain.cxx.declarations import Declaration, Function, declarati
 from jitcache.toolchain.cxx.lexer import Source
 
 _NAMESPACE = "jitcache_probe"
-# `jitcache_of<void(A...)>::jitcache_type` lists the parameters, and then what each is made of. Each `@` stands for the
-# prefix `jitcache_`, which keeps these names apart from the user's macros.
+# `jitcache_of<void(A...)>::jitcache_type` is a function type that lists the parameters, and then the underlying type of
+# each: an enum's integer, or `jitcache_struct` for a class. Each `@` stands for the prefix `jitcache_`, which keeps
+# these names apart from the user's macros.
 _TEMPLATES = """
 namespace @probe {
 struct @struct {};
@@ -58,6 +59,7 @@ class ProbeResult(NamedTuple):
 
 
 def is_probe(symbol: str) -> bool:
+    """Whether a symbol belongs to a probe, and not to the user's code."""
     return _NAMESPACE in symbol
 
 
@@ -108,9 +110,10 @@ def without_probe_errors(log: str, name_expressions: Iterable[str]) -> str:
 
 
 class KernelGuesses:
-    """The kernels that the text seems to define. A wrong guess costs a second compile, and nothing else.
+    """The kernels that the unpreprocessed text seems to define. A wrong guess costs only a second compile.
 
-    A parameter's name is given only where no `#if` and no macro, `macros` among them, could make it another.
+    `names` lists those that can be probed by name, which are neither templates nor overloaded. A parameter's name is
+    reported only if no `#if` and no macro could change it. `macros` are the ones defined outside the sources.
     """
 
     def __init__(self, sources: Sequence[Source], macros: set[str]) -> None:
@@ -144,6 +147,7 @@ class KernelGuesses:
 
     @staticmethod
     def _spans_branches(source: Source, item: Declaration) -> bool:
+        """Whether there is a directive inside the head of a declaration."""
         head = slice(item.start, item.start + len(item.head.rstrip()))
         return source.masked[head] != source.code[head]
 
@@ -152,7 +156,7 @@ class KernelGuesses:
         self._parameters.setdefault(function.name, set()).add(tuple(names))
 
     def _drop_uncertain_names(self, conditional: set[str], declared: Counter[str]) -> None:
-        """A definition under an `#if` may be skipped, and the kernel defined by a macro."""
+        """Forget the parameter names of a kernel under an `#if`, if a macro might define it instead."""
         if conditional:
             bodies = [body for source in self._sources for _, body in directives.macro_bodies(source)]
             mentions = Counter(word for text in (*self._codes, *bodies) for word in lexer.words(text))
@@ -162,11 +166,12 @@ class KernelGuesses:
                     self._parameters[name].clear()
 
     def qualified(self, symbol: str) -> str:
-        """The C++ name of a kernel that has C linkage."""
+        """The C++ name, with its namespaces, of a kernel that has C linkage."""
         names = self._by_unqualified_name.get(symbol, [])
         return names[0] if len(names) == 1 else symbol
 
     def parameter_names(self, name: str, count: int) -> tuple[str | None, ...]:
+        """The names of a kernel's `count` parameters, with None for each that is not certain."""
         lists = [names for names in self._parameters.get(name.partition("<")[0], ()) if len(names) == count]
         return lists[0] if len(lists) == 1 else (None,) * count
 

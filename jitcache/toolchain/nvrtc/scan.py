@@ -1,4 +1,4 @@
-"""The headers that an NVRTC build could read. NVRTC cannot say, so every `#include` counts, in every `#if` branch."""
+"""Finding the headers that an NVRTC build could read. NVRTC does not report them, so every `#if` branch counts."""
 
 from __future__ import annotations
 
@@ -39,7 +39,7 @@ class UserFile(NamedTuple):
     path: str
     reached_as: str
     source: Source
-    #: It has a BOM or a lone carriage return, which NVRTC does not read.
+    #: Whether it has a byte order mark or a lone carriage return, neither of which NVRTC can read.
     needs_cleaning: bool
     #: Each include, with the canonical path of the user's header that it finds, if it finds one.
     includes: list[tuple[Include, str | None]]
@@ -59,24 +59,25 @@ def find_toolkit_folders(library: str, request: Request, context: BuildContext) 
 
 
 def _canonical(path: str) -> str:
-    """One spelling of a path. A link to a file stays, since the file's own includes are checked for includer_folder the link."""
+    """A path with its folder resolved. A symlink to a file is kept, since its includes are searched for beside it."""
     return os.path.join(os.path.realpath(os.path.dirname(path)), os.path.basename(path))
 
 
 class _Walk:
-    """A walk over `#include` lines."""
+    """A traversal of the graph of `#include` directives."""
 
     def __init__(self, folders: Sequence[Location], roots: Roots) -> None:
         self.search = Search([], folders, roots)
         #: The stand-ins that are needed, by name.
         self.stand_ins: dict[str, str] = {}
-        #: Each file that a name was found to mean.
+        #: For each included name, the files that it resolved to, with None if an include of it found nothing.
         self.resolved: dict[str, set[Location | None]] = {}
-        #: The files that were reached, in order. It grows while it is walked.
+        #: The files that were reached, in order. The list grows while it is being iterated.
         self.reached: list[Location] = []
         self._seen: set[tuple[str | None, str]] = set()
 
     def reach(self, location: Location) -> None:
+        """Add a file to `reached`, unless it is there."""
         # `a/../b.h` and `b.h` may include each other under ever longer names.
         path = self.search.path(location)
         if "./" in path:
@@ -88,7 +89,7 @@ class _Walk:
     def follow(
         self, includes: Iterable[Include], includer_folder: Location | None, *, in_user_code: bool
     ) -> list[Location | None]:
-        """Reach what each include could find, and give the file that each finds first."""
+        """Reach every file that these includes could find, and return the file that each finds first."""
         return [self._follow(include, includer_folder, in_user_code) for include in includes]
 
     def _follow(self, include: Include, includer_folder: Location | None, in_user_code: bool) -> Location | None:
@@ -110,7 +111,7 @@ class _Walk:
 
 
 class _ToolkitWalk(_Walk):
-    """All that some toolkit headers lead to. For CUB that is over a thousand files, so the last few walks are kept."""
+    """The headers that some toolkit headers lead to. For CUB those are over a thousand, so recent walks are cached."""
 
     def __init__(self, starts: Sequence[Location], folders: Sequence[Location], context: BuildContext) -> None:
         super().__init__(folders, context.roots)
@@ -126,9 +127,9 @@ class _ToolkitWalk(_Walk):
                 source = Source(as_included(scratch.read(path)))
                 self.follow(directives.includes(source), location.parent(), in_user_code=False)
         self.search.follow_system_probes()
-        #: Of the content of them all.
+        #: The hash of the content of all of these headers.
         self.digest = digests.hexdigest()
-        #: One of them includes a header of the user's.
+        #: Whether one of them includes a header of the user's.
         self.includes_user_header = not all(location.system for location in self.reached)
         checked = self.search.checked
         self.search.checked = {
@@ -144,9 +145,11 @@ class _ToolkitWalk(_Walk):
         return len(self.reached)
 
     def paths(self) -> tuple[str, ...]:
+        """The paths of the system headers that were reached."""
         return tuple(self.search.path(location) for location in self.reached if location.system)
 
     def is_current(self) -> bool:
+        """Whether no header has changed, and none has appeared where the walk found nothing."""
         try:
             same = all(file_stamp(path) == known for path, known in self._stamps.items())
         except OSError:
@@ -172,6 +175,8 @@ def _toolkit_walk(
 
 
 class Scan(_Walk):
+    """The user's files and the toolkit's headers that a request could read. `forced` are the headers of `-include`."""
+
     def __init__(
         self, request: Request, context: BuildContext, folders: Sequence[Location], forced: Sequence[str]
     ) -> None:
@@ -180,7 +185,7 @@ class Scan(_Walk):
         self.files: list[UserFile] = []
         #: The raw content of the user's headers.
         self.user_headers: dict[Location, bytes] = {}
-        #: Why the list of headers may be incomplete.
+        #: The reason that the list of headers may be incomplete, if there is one.
         self.incomplete_reason: str | None = None
         includer_folder = SOURCE_FOLDER if request.path else None
         self._follow_user_file(request.source, "", includer_folder)
@@ -188,7 +193,7 @@ class Scan(_Walk):
             for location in self.search.find_all(name, [WORKING_DIRECTORY, *filter(None, [includer_folder])]):
                 self.resolved.setdefault(name, set()).add(location)
                 self.reach(location)
-        while True:  # More than once only if a header of the user's shadows one that the toolkit includes.
+        while True:  # This repeats only if a header of the user's shadows one that the toolkit includes.
             for location in self.reached:
                 if not location.system and location not in self.user_headers:
                     self.user_headers[location] = scratch.read(self.search.path(location))
@@ -213,11 +218,12 @@ class Scan(_Walk):
         for name in (*self._named_by_user, *self.stand_ins):
             if name in self.toolkit.resolved:
                 self.resolved[name] = self.resolved.get(name, set()) | self.toolkit.resolved[name]
-        #: The looks that the user's own code led to. `search` gains the toolkit's.
+        #: The paths that were checked for the user's own includes. `search` also gets those of the toolkit's includes.
         self.user_checks = dict(self.search.checked)
         self.search.checked.update(self.toolkit.search.checked)
 
     def _follow_user_file(self, text: str | bytes, path: str, includer_folder: Location | None) -> None:
+        """Lex one of the user's files, add it to `files`, and reach what it includes."""
         try:
             source = Source(clean(text))
         except ValueError as problem:
@@ -241,6 +247,7 @@ class Scan(_Walk):
         return _canonical(self.search.path(location)) if location and not location.system else None
 
     def _follow_probes(self, request: Request, includer_folder: Location | None) -> None:
+        """Check the headers that `__has_include` names, and supply a stand-in for each missing C header."""
         flags = "".join(f"#define {name} {value}\n" for name, value in request.defines)
         flags += "".join(f"#define FLAG {option}\n" for option in request.options)
         try:
@@ -252,16 +259,17 @@ class Scan(_Walk):
                 self.stand_ins[name] = host_headers.C_HEADERS[name]
 
     def is_toolkit_header(self, name: str) -> bool:
+        """Whether every include of `name` finds a toolkit header or a stand-in."""
         resolved = self.resolved.get(name)
         return all(location and location.system for location in resolved) if resolved else name in self.stand_ins
 
     def toolkit_paths(self) -> dict[str, str]:
-        """The toolkit headers that the user's code names, where a name means one file wherever it stands."""
+        """The path of each toolkit header that the user's code includes, if its name resolves to only that file."""
         resolved = self.toolkit.resolved | self.resolved
         names = sorted({*self._named_by_user, host_headers.LIBCUDACXX_STDINT}.intersection(resolved))
         found = ((name, next(iter(resolved[name]))) for name in names if len(resolved[name]) == 1)
         return {name: self.search.path(location) for name, location in found if location and location.system}
 
     def user_paths(self) -> dict[str, list[str | None]]:
-        """The paths that each name in the user's code means somewhere, with None for all but user headers."""
+        """For each name that the user's code includes, the user's headers that it finds, and None for any other."""
         return {name: list(set(map(self._user_path, self.resolved[name]))) for name in sorted(self._named_by_user)}
