@@ -68,14 +68,15 @@ NVRTC_JOINS_VALUE = 1 << 14
 PRECOMPILES = 1 << 15
 
 
-class OptionSpec(NamedTuple):
-    """A row of the table."""
+class OptionSpec:
+    """A row of the table. This is a plain class because defining a named tuple would slow every cache hit."""
 
-    #: The option's spellings, separated by spaces. Without TAKES_VALUE, a row may list several options.
-    names: str
-    traits: int
-    #: With NVRTC_IGNORES: a regular expression for what must follow the name for the option to be ignored.
-    ignored_suffix: str = ""
+    def __init__(self, names: str, traits: int, ignored_suffix: str = "") -> None:
+        #: The option's spellings. Without TAKES_VALUE, a row may list several options.
+        self.names = names.split()
+        self.traits = traits
+        #: With NVRTC_IGNORES: a regular expression for what must follow the name for the option to be ignored.
+        self.ignored_suffix = ignored_suffix
 
 
 TABLE = (
@@ -136,7 +137,7 @@ TABLE = (
     OptionSpec("-cubin -ptx -fatbin -ltoir -optix-ir -cuda -c --compile -lib -dlink --device-link", CHOOSES_OUTPUT),
     OptionSpec("-E --preprocess -M -MM -MD -MMD -dryrun -run -keep-dir -V --version -h --help", CHOOSES_OUTPUT),
 )
-_SPECS = {name: spec for spec in TABLE for name in spec.names.split()}
+_SPECS = {name: spec for spec in TABLE for name in spec.names}
 
 
 def has_trait(flag: str, trait: int) -> bool:
@@ -147,7 +148,7 @@ def has_trait(flag: str, trait: int) -> bool:
 def flags_with(trait: int) -> tuple[str, ...]:
     """The names under which `parse` reports the options that have `trait`."""
     specs = (spec for spec in TABLE if spec.traits & trait)
-    return tuple(name for spec in specs for name in spec.names.split()[: 1 if spec.traits & TAKES_VALUE else None])
+    return tuple(name for spec in specs for name in spec.names[: 1 if spec.traits & TAKES_VALUE else None])
 
 
 ARCH_FLAGS = flags_with(ARCH)
@@ -183,7 +184,7 @@ def parse(arguments: Iterable[str]) -> Iterator[Option]:
     for argument in rest:
         name, equals, value = argument.partition("=")
         if has_trait(name, TAKES_VALUE):
-            flag = _SPECS[name].names.partition(" ")[0]
+            flag = _SPECS[name].names[0]
             if not equals and (value := next(rest, "\0")) == "\0":
                 raise UsageError(f"the option {name} needs a value after it")
         elif argument.startswith(_ATTACHED_FLAGS):

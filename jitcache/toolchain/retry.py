@@ -1,7 +1,7 @@
 """Deciding whether a compile that failed inside the `extern "C"` wrapper must be repeated without it.
 
 The repeat is the safety net for templates, overloads and clashes of linkage that `cxx.linkage` did not foresee. It is
-skipped only when the log proves that the bare source would fail with the same errors.
+skipped only when the log shows that the bare source would fail with the same errors.
 """
 
 from __future__ import annotations
@@ -13,9 +13,11 @@ from typing import NamedTuple
 from jitcache.toolchain.cxx import linkage
 from jitcache.toolchain.diagnostics import without_wrapper_warnings
 
+# These patterns are needed only after a failure, so they are not compiled on import.
+
 #: The front end's errors that linkage has no part in: those of its lexer, its parser and name lookup, and the errors
 #: that follow from them. nvcc and NVRTC share this front end.
-_SYNTAX_ERROR = re.compile(
+_SYNTAX_ERROR = (
     r'expected (?:an? )?"[^"]+"(?: or (?:an? )?"[^"]+"| introducing .*)?|expected either .*'
     r"|expected an? (?:expression|identifier|declaration|statement|type specifier|member name)"
     r'|(?:identifier|label) "[^"]+" (?:is undefined|was referenced but not defined)'
@@ -27,17 +29,16 @@ _SYNTAX_ERROR = re.compile(
     r'|incomplete type (?:"void" )?is not allowed|a (?:break|continue) statement may only be used within .*'
     r"|#error directive: .*|cannot open source file .*"
 )
-#: Words by which any diagnostic, even a warning, may betray the wrapper.
-_ABOUT_LINKAGE = re.compile(
+#: A diagnostic with these words may be the wrapper's fault, even if it is only a warning.
+_ABOUT_LINKAGE = (
     r"linkage|declaration is incompatible|conflict|already|redeclar|redefin|more than one instance|cannot overload"
 )
 # A heading, and the indented lines after it: more of the message, the quoted source line and a caret.
-_DIAGNOSTIC = re.compile(
-    r"^(?:(?P<file>\S.*?)(?:\(\d+\))?: )?(?:catastrophic |internal )?(?P<severity>error|warning|remark|note)"
-    r"(?: #[\w-]+)? *: (?P<message>.*)\n(?P<details>(?:[ \t].*\n)*)\n*",
-    re.MULTILINE,
+_DIAGNOSTIC = (
+    r"(?m)^(?:(?P<file>\S.*?)(?:\(\d+\))?: )?(?:catastrophic |internal )?(?P<severity>error|warning|remark|note)"
+    r"(?: #[\w-]+)? *: (?P<message>.*)\n(?P<details>(?:[ \t].*\n)*)\n*"
 )
-_QUOTED_LINE = re.compile(r"^  (.*)\n[ \t]*\^$", re.MULTILINE)
+_QUOTED_LINE = r"(?m)^  (.*)\n[ \t]*\^$"
 
 
 class Diagnostic(NamedTuple):
@@ -55,8 +56,8 @@ class Diagnostic(NamedTuple):
 def parse_log(log: str) -> list[Diagnostic]:
     """The diagnostics in a log of the front end."""
     found = []
-    for match in _DIAGNOSTIC.finditer(log):
-        quoted = _QUOTED_LINE.search(match["details"])
+    for match in re.finditer(_DIAGNOSTIC, log):
+        quoted = re.search(_QUOTED_LINE, match["details"])
         line = quoted[1] if quoted else None
         found.append(Diagnostic(match["file"] or "", match["severity"], match["message"], line, match[0]))
     return found
@@ -69,7 +70,7 @@ def syntax_errors(log: str) -> list[Diagnostic]:
     """
     errors = [item for item in parse_log(log) if item.severity == "error"]
     are_located = all(item.quoted_line is not None or item.file == "At end of source" for item in errors)
-    return errors if are_located and all(_SYNTAX_ERROR.fullmatch(item.message) for item in errors) else []
+    return errors if are_located and all(re.fullmatch(_SYNTAX_ERROR, item.message) for item in errors) else []
 
 
 def fails_without_wrapper(log: str, codes: Iterable[str], *, may_merge_names: bool) -> bool:
@@ -88,8 +89,8 @@ def fails_without_wrapper(log: str, codes: Iterable[str], *, may_merge_names: bo
     errors = [item for item in found if item.severity == "error"]
     if linkage.MARK in log or any(error.quoted_line is None for error in errors):
         return False
-    if any(_ABOUT_LINKAGE.search(item.message) for item in found):
+    if any(re.search(_ABOUT_LINKAGE, item.message) for item in found):
         return False
     if may_merge_names and (not syntax_errors(log) or "has no member" in log):
         return False
-    return any(_SYNTAX_ERROR.fullmatch(error.message) for error in errors) and all(map(linkage.braces_nest, codes))
+    return any(re.fullmatch(_SYNTAX_ERROR, error.message) for error in errors) and all(map(linkage.braces_nest, codes))

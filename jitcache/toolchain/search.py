@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 from jitcache.core import scratch
 from jitcache.core.dependencies import Dependencies, RootedPath, Roots
+from jitcache.errors import UsageError
 from jitcache.toolchain.cxx import directives
 from jitcache.toolchain.cxx.lexer import Source
 from jitcache.toolchain.cxx.text import as_included, clean, encode
@@ -31,7 +32,7 @@ class Location(NamedTuple):
         return Location(self.rooted.parent(), self.system)
 
 
-#: The two folders that the user's relative names start from.
+#: Where the search starts for a quoted include in the source, and for the header of an `-include`.
 SOURCE_FOLDER = Location(RootedPath("source", ""), False)
 WORKING_DIRECTORY = Location(RootedPath(None, ""), False)
 
@@ -53,7 +54,7 @@ def lex_user_file(text: str | bytes) -> Source:
     """Lex a file. Raises `UnknownDependencies` if it is not text, or if a compiler might lex it differently."""
     try:
         source = Source(clean(text))
-    except ValueError as problem:
+    except UsageError as problem:
         raise UnknownDependencies(str(problem)) from None
     if source.ambiguity:
         raise UnknownDependencies(f"the source has {source.ambiguity}")
@@ -131,10 +132,8 @@ class Search:
         if key not in self._found:
             for folder in self.skipped_folders:
                 self.check(folder, name)
-            found_in = (
-                self.check(folder, name) for folder in (self._angled if includer_folder is None else self._quoted)
-            )
-            self._found[key] = next(filter(None, found_in), None)
+            folders = self._angled if includer_folder is None else self._quoted
+            self._found[key] = next(filter(None, (self.check(folder, name) for folder in folders)), None)
         return self._found[key]
 
     def find_all(self, name: str, extra_folders: Iterable[Location] = ()) -> list[Location]:

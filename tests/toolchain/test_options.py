@@ -6,7 +6,7 @@ from jitcache.toolchain import options
 
 
 def test_no_spelling_is_in_two_rows():
-    names = [name for spec in options.TABLE for name in spec.names.split()]
+    names = [name for spec in options.TABLE for name in spec.names]
     assert len(names) == len(set(names))
 
 

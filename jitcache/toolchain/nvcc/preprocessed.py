@@ -6,7 +6,7 @@ import functools
 import hashlib
 import os
 import re
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterable, Iterator
 from typing import NamedTuple
 
 from jitcache.core.lru import LruCache
@@ -108,7 +108,7 @@ IsSystem = Callable[[str, bool], bool]
 #: Replaces the build's temporary folder in the text, so that the folder's path reaches neither the key nor the binary.
 TEMPORARY = "/jitcache-build"
 
-# For each open file: its path as line markers spell it, its real path, and whether it is a system header.
+# For each open file: its path as line markers spell it, the same without escapes, and whether it is a system header.
 _Stack = tuple[tuple[bytes, str, bool], ...]
 _NO_OPEN_FILES: _Stack = ((b"\0", "", False),)
 
@@ -178,6 +178,10 @@ class _Section:
         return {token for item in outline if item.linkage == "C" for token in item.tokens}
 
 
+def _user_text(segments: Iterable[Segment]) -> bytes:
+    return b"".join(segment.code for segment in segments if not segment.system)
+
+
 def _has_tokens(code: bytes) -> bool:
     return bool(code) and not code.isspace()
 
@@ -231,17 +235,15 @@ class Preprocessed:
     @functools.cached_property
     def user_code(self) -> str:
         """The masked code of the source and of the user's headers that it includes."""
-        return lexer.Source(decode(b"".join(segment.code for segment in self._main if not segment.system))).code
+        return lexer.Source(decode(_user_text(self._main))).code
 
     def forced_user_code(self) -> str:
         """The masked code of the user's headers that come through `-include`, outside the wrapper."""
-        return lexer.Source(
-            decode(b"".join(segment.code for segment in self._prelude.segments if not segment.system))
-        ).code
+        return lexer.Source(decode(_user_text(self._prelude.segments))).code
 
     def all_user_text(self) -> bytes:
         """The text of all of the user's files, with its literals."""
-        return b"".join(segment.code for segment in (*self._prelude.segments, *self._main) if not segment.system)
+        return _user_text((*self._prelude.segments, *self._main))
 
     def has_c_function(self, name: str) -> bool:
         """Whether a system header, or one that comes through `-include`, may declare this name with C linkage."""

@@ -167,7 +167,9 @@ def _compile_until_settled(program: Program, chosen: Linkage, probed: Sequence[s
             continue
         failures.append((len(files), result))
         if not program.headers.learn_from(probe.without_probe_errors(result.log, ())):
-            # The failure with the fewest errors has none of our making. Of several such, the latest is taken.
-            _, result = min(reversed(failures), key=lambda failure: failure[0])
+            # The failure with the fewest errors has none of our making. But an error of ours can hide one about
+            # linkage, so a wrapped compile is judged by its last failure, which has every correction.
+            if chosen != "wrapped":
+                _, result = min(reversed(failures), key=lambda failure: failure[0])
             break
     return _Attempt(chosen, result, probed)

@@ -12,13 +12,12 @@ from jitcache.errors import UsageError
 from jitcache.toolchain import options
 from jitcache.toolchain.options import Option
 
-_IGNORED = re.compile(
-    "|".join(
-        re.escape(name) + spec.ignored_suffix
-        for spec in options.TABLE
-        if spec.traits & options.NVRTC_IGNORES
-        for name in spec.names.split()
-    )
+#: This long pattern is compiled only if a request has options.
+_IGNORED = "|".join(
+    re.escape(name) + spec.ignored_suffix
+    for spec in options.TABLE
+    if spec.traits & options.NVRTC_IGNORES
+    for name in spec.names
 )
 #: The host compiler's own flags that change no type, and define no macro that device code would test.
 _HARMLESS_HOST_FLAG = re.compile(
@@ -101,4 +100,4 @@ def _translate_option(option: Option, overridden: Collection[str]) -> list[Optio
                 raise unsupported_option(f"-Xcompiler {part}, which could change device code")
         return []
     is_overridden = flag == "-D" and (value or "").partition("=")[0] in overridden
-    return [] if is_overridden or _IGNORED.fullmatch(str(option)) else [option]
+    return [] if is_overridden or re.fullmatch(_IGNORED, str(option)) else [option]

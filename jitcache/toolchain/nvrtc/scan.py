@@ -12,6 +12,7 @@ from jitcache.core import scratch
 from jitcache.core.dependencies import Roots
 from jitcache.core.lru import LruCache
 from jitcache.core.request import Request
+from jitcache.errors import UsageError
 from jitcache.toolchain import discovery
 from jitcache.toolchain.backend import BuildContext
 from jitcache.toolchain.cxx import directives
@@ -198,9 +199,8 @@ class Scan(_Walk):
                 if not location.system and location not in self.user_headers:
                     self.user_headers[location] = scratch.read(self.search.path(location))
                     self._follow_user_file(self.user_headers[location], self.search.path(location), location.parent())
-            self.toolkit = _toolkit_walk(
-                [location for location in self.reached if location.system], folders, request, context
-            )
+            toolkit_headers = [location for location in self.reached if location.system]
+            self.toolkit = _toolkit_walk(toolkit_headers, folders, request, context)
             count = len(self.reached)
             for location in self.toolkit.reached if self.toolkit.includes_user_header else ():
                 if not location.system:
@@ -226,7 +226,7 @@ class Scan(_Walk):
         """Lex one of the user's files, add it to `files`, and reach what it includes."""
         try:
             source = Source(clean(text))
-        except ValueError as problem:
+        except UsageError as problem:
             self.incomplete_reason = str(problem)
             return
         includes = directives.includes(source)
