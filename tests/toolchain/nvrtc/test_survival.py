@@ -47,7 +47,7 @@ except KeyboardInterrupt:
 
 def test_an_interrupt_at_any_step_of_starting_and_waiting():
     program = f"""{START}
-from jitcache import threads
+from jitcache.core import threads
 from jitcache.core.deadline import Deadline
 call, interrupted = nvrtc_library.Call("__global__ void k() {{}}", "k.cu", {{}}, [], [], "ptx"), 0
 nvrtc_library.library()
