@@ -1,34 +1,37 @@
-"""Leading people back to the lines that they wrote: in compiler messages, and in debuggers."""
+"""Rewriting compiler messages to show the lines that the user wrote, and adding advice to errors."""
 
 from __future__ import annotations
 
 import contextlib
 import os
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 
 from jitcache.core import scratch
-from jitcache.core.request import SOURCE_NAME, Request
+from jitcache.core.request import Request
 from jitcache.errors import CompileError
-from jitcache.toolchain.backend import BuildContext
+from jitcache.toolchain.cxx import linkage
 from jitcache.toolchain.cxx.text import clean, encode, readable, wide_encoding
 
-# The front end's message, then the line as it saw it, then a caret.
+# A diagnostic of the CUDA front end: the message, the line as the front end saw it, and a caret.
 _EXCERPT = re.compile(
     r"^(?P<head>(?P<file>[^\n]+?)\((?P<line>\d+)\): [^\n]*\n(?: {6,}[^\n]*\n)*?)"
     r"  (?P<code>[^\n]*)\n  (?P<pad>[ \t]*)\^$",
     re.MULTILINE,
 )
+# A diagnostic of the host preprocessor, with any lines that it quotes.
 _PREPROCESSOR = re.compile(
     r"^(?P<head>(?P<file>[^\n]+?):(?P<line>\d+):(?P<column>\d+): [^\n]*\n)(?: +\d* \|[^\n]*\n)*", re.MULTILINE
 )
 _MISSING = re.compile(r"fatal error: (.+?): No such file|cannot open source file \"(.+?)\"")
 _ARCH_SPECIFIC = re.compile(r"'(wgmma|setmaxnreg|tensormap|tcgen05)\b[^\n]*?\b(?:sm|compute)_(\d+)'")
 _WIDTH = 160
+#: After a syntax error, the parser says where it resumed. That can be the wrapper's brace, where the source has ended.
+_RESTART_AT_WRAPPER = re.compile(rf"(?m)^.*: warning #12-D: .*\n  {re.escape(linkage.CLOSE)}\n *\^\n*")
 
 
 def _column(seen: str, column: int, original: str) -> int:
-    """Where a column of the preprocessed line falls in the line as it was written."""
+    """Map a column of the preprocessed line `seen` to a column of the line as it was written."""
     from difflib import SequenceMatcher
 
     if max(len(seen), len(original)) > 4000:
@@ -39,11 +42,12 @@ def _column(seen: str, column: int, original: str) -> int:
     return len(original.rstrip())
 
 
-def with_source_lines(log: str, texts: Mapping[str, str]) -> str:
-    """Replace each excerpt of preprocessed text by the numbered line that the user wrote.
+def with_source_lines(log: str, request: Request, source_name: str) -> str:
+    """Replace each quoted line of preprocessed text by the numbered line that the user wrote.
 
-    `texts` holds the files that are not on disk, by the name that the compiler knows them by.
+    `source_name` is the name by which the compiler knows the request's source.
     """
+    texts = {source_name: request.source, **dict(request.headers)}
     files: dict[str, list[str]] = {}
 
     def line_of(name: str, number: int) -> str | None:
@@ -59,18 +63,22 @@ def with_source_lines(log: str, texts: Mapping[str, str]) -> str:
         return _excerpt(match, line, _column(match["code"].replace("\t", " "), len(match["pad"]), line))
 
     def from_preprocessor(match: re.Match[str]) -> str:
-        # It finds no file for a text, or worse, an unrelated file of the same name.
+        # For an in-memory text, the host preprocessor quotes nothing, or quotes an unrelated file of the same name.
         if match["file"] not in texts or (line := line_of(match["file"], int(match["line"]))) is None:
             return match[0]
         column = len(line.encode()[: max(0, int(match["column"]) - 1)].decode(errors="ignore"))
         return _excerpt(match, line, column) + "\n"
 
-    log = _PREPROCESSOR.sub(from_preprocessor, _EXCERPT.sub(from_front_end, log))
-    return without_warnings(log, '"main" cannot be declared in a linkage-specification')  # The wrapper's doing.
+    return _PREPROCESSOR.sub(from_preprocessor, _EXCERPT.sub(from_front_end, without_wrapper_warnings(log)))
+
+
+def without_wrapper_warnings(log: str) -> str:
+    """Drop the harmless warnings that the `extern "C"` wrapper causes."""
+    return without_warnings(_RESTART_AT_WRAPPER.sub("", log), '"main" cannot be declared in a linkage-specification')
 
 
 def without_warnings(log: str, pattern: str) -> str:
-    """Drop the warnings that match, and the remark on how to suppress warnings if none is left."""
+    """Drop the warnings that match `pattern`, and the remark on suppressing warnings if none is left."""
     log = re.sub(rf"(?m)^(?=.*(?:{pattern})).*warning #\d+-D: .*\n(?:.+\n)*\n*", "", log)
     without_remark = re.sub(r"Remark: The warnings can be suppressed.*\n*", "", log)
     return log if "warning" in without_remark else without_remark
@@ -82,6 +90,7 @@ def _excerpt(match: re.Match[str], line: str, column: int) -> str:
 
 
 def _hint(log: str, request: Request) -> str:
+    """Advice to append to the error's first line, for the mistakes that can be recognised from the log."""
     if missing := _MISSING.search(log):
         name = missing[1] or missing[2]
         if name.startswith("pycuda-"):
@@ -111,17 +120,6 @@ def _hint(log: str, request: Request) -> str:
 def compile_error(
     what: str, request: Request, command: Sequence[str], stdout: str, stderr: str, name: str
 ) -> CompileError:
-    """`name` is what the diagnostics call the source."""
-    stderr = with_source_lines(stderr, {name: request.source, **dict(request.headers)})
+    """The error for a failed compile. `what` is its first line, and `name` is what diagnostics call the source."""
+    stderr = with_source_lines(stderr, request, name)
     return CompileError(what + _hint(stderr, request), command, stdout, stderr, readable(encode(request.source)), name)
-
-
-def keep_for_debuggers(request: Request, context: BuildContext) -> tuple[str, dict[str, str], list[str]]:
-    """Give the texts that have no file a lasting one. Returns the source's path, the headers', and the copies made."""
-    copies = {os.path.join("include", name): encode(text) for name, text in request.headers}
-    if not (request.path and os.path.isfile(request.path)) or '"' in request.path:  # PTX cannot quote a quote.
-        copies[SOURCE_NAME] = encode(request.source)
-    home = context.persist(copies) if copies else ""
-    source = os.path.join(home, SOURCE_NAME) if SOURCE_NAME in copies else request.filename
-    headers = {name: os.path.join(home, "include", name) for name, _ in request.headers}
-    return source, headers, [os.path.join(home, name) for name in copies]

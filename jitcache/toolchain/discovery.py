@@ -1,4 +1,4 @@
-"""Where the compilers are. Starts no process and loads no library."""
+"""Finding compilers and toolkits. Every cache hit imports this module, which starts no process and loads no library."""
 
 from __future__ import annotations
 
@@ -12,8 +12,8 @@ from jitcache.core.config import settings
 from jitcache.core.dependencies import Dependencies
 from jitcache.errors import ToolchainError
 
-_HOMES = ("CUDA_HOME", "CUDA_PATH", "CUDA_ROOT")
-_USUAL = ("/usr/local/cuda", "/opt/cuda", "/usr/lib/nvidia-cuda-toolkit")
+_HOME_VARIABLES = ("CUDA_HOME", "CUDA_PATH", "CUDA_ROOT")
+_USUAL_FOLDERS = ("/usr/local/cuda", "/opt/cuda", "/usr/lib/nvidia-cuda-toolkit")
 _WHEEL_LIBRARIES = {
     "libnvrtc": ("cu13/lib/libnvrtc.so.13", "cuda_nvrtc/lib/libnvrtc.so.12"),
     "libnvJitLink": ("cu13/lib/libnvJitLink.so.13", "nvjitlink/lib/libnvJitLink.so.12"),
@@ -22,14 +22,15 @@ INSTALL_HINT = "install jitcache with its cuda13 extra (pip install '.[cuda13]' 
 
 
 class NoCompilerError(ToolchainError):
-    """There is no compiler to ask, so a cached binary may be used without comparing compilers.
+    """No compiler is installed, so a cached binary may be used without checking which compiler made it.
 
-    `present` is the version of nvcc where only its host compiler is missing. `mistyped` is a name
-    given for nvcc that leads nowhere, though there is an nvcc on PATH.
+    `present` is nvcc's version, if only its host compiler is missing. `mistyped` is the name that the user gave for
+    nvcc, if there is no such program although PATH has an nvcc.
     """
 
-    present: str | None = None
-    mistyped: str | None = None
+    def __init__(self, message: str, *, present: str | None = None, mistyped: str | None = None) -> None:
+        super().__init__(message)
+        self.present, self.mistyped = present, mistyped
 
 
 def is_program(path: str) -> bool:
@@ -37,7 +38,7 @@ def is_program(path: str) -> bool:
 
 
 @functools.lru_cache(maxsize=64)
-def _on_path(name: str, path: str) -> list[bytes]:
+def _candidates_on_path(name: str, path: str) -> list[bytes]:
     """Where `which` looks. Every hit tries each path, which is quicker for bytes than for text."""
     file, folders = os.fsencode(name), dict.fromkeys(os.fsencode(path).split(b":"))
     if b"/" in file:
@@ -46,7 +47,8 @@ def _on_path(name: str, path: str) -> list[bytes]:
 
 
 def which(name: str, path: str) -> str | None:
-    for candidate in _on_path(name, path):
+    """The program that a shell would run for `name`, if `path` were its PATH."""
+    for candidate in _candidates_on_path(name, path):
         if os.access(candidate, os.X_OK) and os.path.isfile(candidate):
             return os.fsdecode(candidate)
     return None
@@ -54,18 +56,18 @@ def which(name: str, path: str) -> str | None:
 
 def wheel_folders() -> list[str]:
     """The `nvidia` folders that NVIDIA's wheels install into."""
-    folders = (os.path.join(entry, "nvidia") for entry in sys.path if os.path.isabs(entry))
+    folders = (os.path.join(item, "nvidia") for item in sys.path if os.path.isabs(item))
     return [folder for folder in folders if os.path.isdir(folder)]
 
 
 def installations(environ: Mapping[str, str]) -> Iterator[tuple[str, str]]:
-    """Folders that may hold a toolkit, best first, each with how it was found."""
-    yield from ((environ[name], name) for name in _HOMES if environ.get(name))
+    """The folders that may hold a toolkit, best first, each with a few words on how it was found."""
+    yield from ((environ[name], name) for name in _HOME_VARIABLES if environ.get(name))
     yield from ((os.path.join(folder, "cu13"), "NVIDIA's wheels") for folder in wheel_folders())
     if environ.get("CONDA_PREFIX"):
         yield environ["CONDA_PREFIX"], "conda"
     yield sys.prefix, "the Python environment"
-    yield from ((folder, "the usual folders") for folder in _USUAL)
+    yield from ((folder, "the usual folders") for folder in _USUAL_FOLDERS)
     versions = [name for name in _listing("/usr/local") if re.fullmatch(r"cuda-[\d.]+", name)]
     for name in sorted(versions, key=lambda name: list(map(int, re.findall(r"\d+", name))), reverse=True):
         yield os.path.join("/usr/local", name), "the usual folders"
@@ -79,7 +81,7 @@ def _listing(folder: str) -> list[str]:
 
 
 def find_tool(name: str, environ: Mapping[str, str]) -> tuple[str, str] | None:
-    """A toolkit program, and how it was found."""
+    """The path of a toolkit program and a few words on how it was found, or None."""
     if found := which(name, environ.get("PATH", os.defpath)):
         return found, "PATH"
     for folder, how in installations(environ):
@@ -89,6 +91,7 @@ def find_tool(name: str, environ: Mapping[str, str]) -> tuple[str, str] | None:
 
 
 def find_nvcc(named: str | None, environ: Mapping[str, str]) -> str | None:
+    """The path of the nvcc that the user `named`, or of the best one if none was named. None if there is none."""
     if named is not None:
         return which(named, environ.get("PATH", os.defpath))
     found = find_tool("nvcc", environ)
@@ -96,6 +99,7 @@ def find_nvcc(named: str | None, environ: Mapping[str, str]) -> str | None:
 
 
 def require_nvcc(named: str | None, environ: Mapping[str, str]) -> str:
+    """Like `find_nvcc`, but raises a `NoCompilerError` that says where it looked."""
     if found := find_nvcc(named, environ):
         return found
     if named is not None:
@@ -104,17 +108,18 @@ def require_nvcc(named: str | None, environ: Mapping[str, str]) -> str:
     else:
         folders = ", ".join(dict.fromkeys(os.path.join(folder, "bin") for folder, _ in installations(environ)))
         where = (
-            f"Looked on PATH, under {', '.join(_HOMES)}, in NVIDIA's wheels and conda, and so in {folders}. "
+            f"Looked on PATH, under {', '.join(_HOME_VARIABLES)}, in NVIDIA's wheels and conda, and so in {folders}. "
             f"Set JITCACHE_NVCC to its path, or {INSTALL_HINT}"
         )
-    error = NoCompilerError(f'nvcc was not found. {where}. Or use backend="nvrtc", which needs no nvcc.')
-    error.mistyped = named if which("nvcc", environ.get("PATH", os.defpath)) else None
-    raise error
+    raise NoCompilerError(
+        f'nvcc was not found. {where}. Or use backend="nvrtc", which needs no nvcc.',
+        mistyped=named if which("nvcc", environ.get("PATH", os.defpath)) else None,
+    )
 
 
 @functools.cache
-def _library_hint(name: str) -> str:
-    """What decides which copy of a library loads. It holds for the process, as a loaded library does."""
+def _library_search_path(name: str) -> str:
+    """The paths that decide which copy of a library is loaded. Like that copy, they are fixed for the process."""
     wheels = (os.path.join(folder, file) for folder in wheel_folders() for file in _WHEEL_LIBRARIES[name])
     if found := [path for path in wheels if os.path.exists(path)]:
         return os.pathsep.join(found)
@@ -122,18 +127,18 @@ def _library_hint(name: str) -> str:
 
 
 def locate(question: str, nvcc: str | None, environ: Mapping[str, str]) -> str | None:
-    """Answer a question that a build asked about the machine, so that a hit can see whether the answer holds.
+    """Look up a tool. A manifest stores each `question` with its answer, so that a hit can check the answer.
 
-    The questions are `nvcc`, `pycuda`, the name of a library, and `which:NAME:BEFORE` for a program that is
-    looked for in the folders BEFORE and then on PATH.
+    The question is `nvcc`, `pycuda`, the name of a library, or `which:NAME:BEFORE` for a program that is searched for
+    in the folders BEFORE and then on PATH.
     """
     if question == "nvcc":
         return find_nvcc(nvcc, environ)
     if question == "pycuda":
         return pycuda_headers()
     if question in _WHEEL_LIBRARIES:
-        return _library_hint(question)
-    if not question.startswith("which:"):  # From the manifest of a later release.
+        return _library_search_path(question)
+    if not question.startswith("which:"):  # The manifest was written by a later release.
         return None
     name, _, before = question.removeprefix("which:").partition(":")
     path = environ.get("PATH", os.defpath)
@@ -141,13 +146,13 @@ def locate(question: str, nvcc: str | None, environ: Mapping[str, str]) -> str |
 
 
 def script_text(path: str) -> str | None:
-    """The text of a program that is a script."""
+    """The text of a program if it is a script, and otherwise None."""
     with open(path, "rb") as file:
         return os.fsdecode(file.read(1 << 20)) if file.read(2) == b"#!" else None
 
 
 def programs_named(script: str) -> list[str]:
-    """The programs that a script names by absolute path, its interpreter aside."""
+    """The programs that a script names by absolute path, except its interpreter."""
     paths = re.findall(
         r"""(?<=")/[^"\n]+(?=")|(?<=')/[^'\n]+(?=')|(?<![\w$}.])/[^\s"';|&()<>]+""", script.partition("\n")[2]
     )
@@ -155,31 +160,31 @@ def programs_named(script: str) -> list[str]:
 
 
 def toolkit_of(nvcc: str) -> str:
-    """The installation that an nvcc belongs to, seen through symlinks and simple wrapper scripts."""
+    """The toolkit folder that an nvcc belongs to, after following symlinks and simple wrapper scripts."""
     for _ in range(8):
         nvcc = os.path.realpath(nvcc)
-        behind = [path for path in programs_named(script_text(nvcc) or "") if os.path.basename(path) == "nvcc"]
-        if not behind:
+        wrapped = [path for path in programs_named(script_text(nvcc) or "") if os.path.basename(path) == "nvcc"]
+        if not wrapped:
             break
-        nvcc = behind[-1]
+        nvcc = wrapped[-1]
     return os.path.dirname(os.path.dirname(nvcc))
 
 
 def find_part(patterns: tuple[str, ...], first: str | None, nvcc: str | None, environ: Mapping[str, str]) -> str | None:
-    """A file of the toolkit: from the installation `first`, else from beside nvcc, else from any other."""
+    """Find a toolkit file by glob patterns: in the toolkit `first`, then in nvcc's toolkit, then in any other."""
     import glob
 
     compiler = find_nvcc(nvcc, environ)
-    homes = [first, compiler and toolkit_of(compiler), *(folder for folder, _ in installations(environ))]
-    for home in filter(None, homes):
+    toolkits = [first, compiler and toolkit_of(compiler), *(folder for folder, _ in installations(environ))]
+    for toolkit in filter(None, toolkits):
         for pattern in patterns:
-            if found := sorted(glob.glob(os.path.join(glob.escape(home), pattern))):
+            if found := sorted(glob.glob(os.path.join(glob.escape(toolkit), pattern))):
                 return os.path.normpath(found[0])
     return None
 
 
 def pycuda_headers() -> str | None:
-    """The folder of `pycuda-complex.hpp`, where PyCUDA is installed."""
+    """The folder that holds `pycuda-complex.hpp`, if PyCUDA is installed."""
     from importlib.machinery import PathFinder
 
     package = sys.modules["pycuda"].__spec__ if sys.modules.get("pycuda") else PathFinder.find_spec("pycuda")
@@ -187,7 +192,7 @@ def pycuda_headers() -> str | None:
     return next((folder for folder in folders if os.path.isfile(os.path.join(folder, "pycuda-complex.hpp"))), None)
 
 
-def pycuda_lookups(inputs: Dependencies, answer: str | None) -> list[tuple[str, str | None]]:
-    """Where PyCUDA was, for a build that looked for one of its headers. Other builds are spared the question."""
-    places = (*inputs.files, *inputs.absent, *inputs.system_files, *inputs.system_absent)
-    return [("pycuda", answer)] if any("pycuda-" in os.path.basename(place.path) for place in places) else []
+def pycuda_lookups(dependencies: Dependencies, answer: str | None) -> list[tuple[str, str | None]]:
+    """The lookup of PyCUDA's folder, if the build searched for a PyCUDA header. Other builds need not check it."""
+    paths = (*dependencies.files, *dependencies.absent, *dependencies.system_files, *dependencies.system_absent)
+    return [("pycuda", answer)] if any("pycuda-" in os.path.basename(rooted.path) for rooted in paths) else []

@@ -1,4 +1,4 @@
-"""The output of `nvcc -E`: whose code each part is, how it is hashed, and where `extern "C"` goes."""
+"""The output of `nvcc -E`: which parts are the user's code, how it is hashed, and where `extern "C"` goes."""
 
 from __future__ import annotations
 
@@ -6,10 +6,10 @@ import functools
 import hashlib
 import os
 import re
-from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Hashable, Iterable, Iterator
 from typing import NamedTuple
 
+from jitcache.core.lru import LruCache
 from jitcache.toolchain.cxx import lexer, linkage
 from jitcache.toolchain.cxx.declarations import declarations
 from jitcache.toolchain.cxx.linkage import Linkage
@@ -18,7 +18,8 @@ from jitcache.toolchain.cxx.text import decode, edited, encode
 # A line marker, or an #include that `-dI` echoed.
 _DIRECTIVE = re.compile(rb'\n(#(?: \d+ "|include|import)[^\n]*)')
 _SPACES = bytes.maketrans(b"\t\n\v\f", b"    ")
-_BETWEEN_RUNS = b"\n#jitcache_system_header\n"
+_SEPARATOR = b"\n#jitcache_system_header\n"
+_OPEN_C, _OPEN_CXX, _CLOSE = (encode("\n" + line) for line in (linkage.OPEN_C, linkage.OPEN_CXX, linkage.CLOSE))
 _POSITIONS = re.compile(rb"__builtin_(?:LINE|COLUMN|FILE|source_location)")
 _ESCAPE = re.compile(rb"\\([0-7]{3}|.)")
 
@@ -32,24 +33,30 @@ class Include(NamedTuple):
 
 
 class Enter(NamedTuple):
+    """The preprocessor starts to read a file."""
+
     path: str
     system: bool
 
 
 class Leave(NamedTuple):
+    """The preprocessor returns to the including file."""
+
     pass
 
 
-class Run(NamedTuple):
-    """Consecutive text of one owner."""
+class Segment(NamedTuple):
+    """A span of the text that is all from system headers, or all from the user's files."""
 
     system: bool
-    #: With line markers, and without.
+    #: The text with its line markers, and without them.
     marked: bytes
     code: bytes
 
 
 def _unescape(spelled: bytes) -> str:
+    """The path that a line marker spells with C's escapes."""
+
     def char(match: re.Match[bytes]) -> bytes:
         return bytes([int(match[1], 8)]) if len(match[1]) == 3 else {b"n": b"\n", b"t": b"\t"}.get(match[1], match[1])
 
@@ -57,7 +64,7 @@ def _unescape(spelled: bytes) -> str:
 
 
 def _ends_in_raw_string(text: bytes) -> bytes | None:
-    """What would close the raw string that is open at the end of `text`."""
+    """The delimiter that would close a raw string that is open at the end of `text`, or None."""
     closer = lexer.unclosed_raw_string(decode(text)) if b'R"' in text else None
     return encode(closer) if closer else None
 
@@ -81,7 +88,7 @@ def _pieces(data: bytes) -> Iterator[tuple[bytes, bytes]]:
 
 
 def tokens_only(text: bytes) -> bytes:
-    """Code without its layout, so that it is the same after a comment edit."""
+    """The code with its spacing normalised, so that editing a comment or the layout does not change it."""
     parts = list(map(encode, lexer.split_verbatim(decode(text))))
     out = []
     for index in range(0, len(parts), 2):
@@ -94,27 +101,27 @@ def tokens_only(text: bytes) -> bytes:
     return b"".join(out).removeprefix(b"\0").removesuffix(b"\0").strip()
 
 
-#: Given a path, and whether the preprocessor calls it a system header.
+#: Says whether a file is a system header, given its path and whether its line marker calls it one.
 IsSystem = Callable[[str, bool], bool]
 
 
-#: What the build's temporary folder is called in the text, so that it reaches neither the key nor the binary.
+#: Replaces the build's temporary folder in the text, so that the folder's path reaches neither the key nor the binary.
 TEMPORARY = "/jitcache-build"
 
-# For each open file: its path as spelled in markers, its path, and whether it is the system's.
+# For each open file: its path as line markers spell it, the same without escapes, and whether it is a system header.
 _Stack = tuple[tuple[bytes, str, bool], ...]
-_OUTSIDE: _Stack = ((b"\0", "", False),)
+_NO_OPEN_FILES: _Stack = ((b"\0", "", False),)
 
 
-class _Stretch:
-    """Part of the output, which starts with a line marker, inside the files of `opened`."""
+class _Section:
+    """A parsed part of the text. It starts at a line marker, at which `open_files` are being read."""
 
-    def __init__(self, data: bytes, opened: _Stack, is_system: IsSystem) -> None:
+    def __init__(self, data: bytes, open_files: _Stack, is_system: IsSystem) -> None:
         self.events: list[Include | Enter | Leave] = []
-        self.self_naming: set[str] = set()
+        self.uses_file_macro = False
         self.reads_positions = bool(_POSITIONS.search(data))
-        stack = list(opened)
-        runs: list[tuple[bool, list[bytes]]] = [(False, [])]
+        stack = list(open_files)
+        segments: list[tuple[bool, list[bytes]]] = [(False, [])]
         for directive, text in _pieces(data):
             marker = b"\n"
             if directive.startswith(b"# "):
@@ -126,8 +133,8 @@ class _Stretch:
                 elif flags.startswith(b" 2") and len(stack) > 1:
                     stack.pop()
                     self.events.append(Leave())
-                if runs[-1][0] != stack[-1][2]:
-                    runs.append((not runs[-1][0], []))
+                if segments[-1][0] != stack[-1][2]:
+                    segments.append((not segments[-1][0], []))
                 marker += directive
             elif directive:
                 keyword, _, name = directive.partition(b" ")
@@ -136,32 +143,32 @@ class _Stretch:
             spelled, path, system = stack[-1]
             if b'"' in text and spelled in text:
                 if not system:
-                    self.self_naming.add(path)
+                    self.uses_file_macro = True
                 else:  # An assert in a toolkit header must not tie the key to where the toolkit is.
                     text = text.replace(spelled, spelled.rpartition(b"/")[2])
-            runs[-1][1].extend((marker, text))
-        self.opened = tuple(stack)
-        self.ends_in_string = _ends_in_raw_string(runs[-1][1][-1]) is not None
-        self.runs = [Run(system, b"".join(pieces), b"".join(pieces[1::2])) for system, pieces in runs]
+            segments[-1][1].extend((marker, text))
+        self.open_files = tuple(stack)
+        self.ends_in_string = _ends_in_raw_string(segments[-1][1][-1]) is not None
+        self.segments = [Segment(system, b"".join(pieces), b"".join(pieces[1::2])) for system, pieces in segments]
 
     @functools.cached_property
     def digest(self) -> bytes:
-        """Of the code without line markers, and the user's part without its layout."""
+        """The hash of the code, without line markers and with the user's code as `tokens_only` gives it."""
         md5 = hashlib.md5(usedforsecurity=False)
-        for run in self.runs:
-            if _has_tokens(run.code):
-                code = run.code if run.system else tokens_only(run.code)
-                md5.update(b"%d %d " % (run.system, len(code)))
+        for segment in self.segments:
+            if _has_tokens(segment.code):
+                code = segment.code if segment.system else tokens_only(segment.code)
+                md5.update(b"%d %d " % (segment.system, len(code)))
                 md5.update(code)
         return md5.digest()
 
     def _system_code(self) -> bytes:
-        return b"".join(run.code for run in self.runs if run.system)
+        return b"".join(segment.code for segment in self.segments if segment.system)
 
     @functools.cached_property
-    def called(self) -> set[bytes]:
-        """The names that a parenthesis follows in system headers. This is quick, and saves asking for `c_names`."""
-        # Read backwards, each match starts at a parenthesis, which is many times quicker to search for.
+    def called_names(self) -> set[bytes]:
+        """The names before a parenthesis in the system headers. This quick test usually avoids `c_names`."""
+        # In the reversed text each match starts with a parenthesis, which is many times quicker to search for.
         return {name[::-1] for name in set(re.findall(rb"\([\s)]*(\w+)", self._system_code()[::-1]))}
 
     @functools.cached_property
@@ -171,27 +178,28 @@ class _Stretch:
         return {token for item in outline if item.linkage == "C" for token in item.tokens}
 
 
+def _user_text(segments: Iterable[Segment]) -> bytes:
+    return b"".join(segment.code for segment in segments if not segment.system)
+
+
 def _has_tokens(code: bytes) -> bool:
     return bool(code) and not code.isspace()
 
 
-# Nearly all of the text is headers, which are the same from one build to the next.
-_recent: deque[tuple[object, bytes, _Stretch]] = deque(maxlen=6)
-_MIN_REMEMBERED, _MAX_REMEMBERED = 1 << 16, 32 << 20
+# Nearly all of the text comes from headers, and is the same from one build to the next, so parsed sections are kept.
+_recent: LruCache[Hashable, _Section] = LruCache(6)
+_MIN_CACHED_BYTES, _MAX_CACHED_BYTES = 1 << 16, 32 << 20
 
 
-def _remembered(data: bytes, is_system: IsSystem, folders: object) -> _Stretch:
-    for item in _recent.copy():
-        if item[1] == data and item[0] == folders:
-            return item[2]
-    stretch = _Stretch(data, _OUTSIDE, is_system)
-    if _MIN_REMEMBERED < len(data) < _MAX_REMEMBERED:
-        _recent.appendleft((folders, data, stretch))
-    return stretch
+def _cached_section(data: bytes, is_system: IsSystem, folders_key: Hashable) -> _Section:
+    if not _MIN_CACHED_BYTES < len(data) < _MAX_CACHED_BYTES:
+        return _Section(data, _NO_OPEN_FILES, is_system)
+    key = (folders_key, data)
+    return _recent.get(key) or _recent.put(key, _Section(data, _NO_OPEN_FILES, is_system))
 
 
 def _end_of_includes(data: bytes, start: int) -> int:
-    """Where the marker is that returns to the user's code for the last time."""
+    """The position of the line marker at which the last include ends, or `start` if there is none."""
     end = len(data)
     while (end := data.rfind(b'" 2\n', start, end)) >= 0:
         line = data.rfind(b"\n", 0, end) + 1
@@ -201,61 +209,64 @@ def _end_of_includes(data: bytes, start: int) -> int:
 
 
 class Preprocessed:
-    """One arch's preprocessed text of the file `source`, which is in the temporary `folder`.
+    """One pass's preprocessed text of the main file `source`, which is in the temporary `folder`.
 
-    `is_system` tells the toolkit's and the host compiler's headers from the user's. `folders` is what it goes by.
+    The text has three sections: the prelude that nvcc and `-include` put before the source, the source up to the end of
+    its last include, and the rest. The first two are cached for builds with an equal `folders_key`, which must stand
+    for everything that `is_system` depends on.
     """
 
-    def __init__(self, data: bytes, source: str, is_system: IsSystem, folders: object, folder: str) -> None:
+    def __init__(self, data: bytes, source: str, is_system: IsSystem, folders_key: Hashable, folder: str) -> None:
         data = data.replace(folder.encode(), TEMPORARY.encode())
         start = data.find(b'\n# 1 "%s"' % source.replace(folder, TEMPORARY).encode(), 1) + 1
-        self._before = _remembered(data[:start], is_system, folders)
+        self._prelude = _cached_section(data[:start], is_system, folders_key)
         end = _end_of_includes(data, start)
-        head = _remembered(data[start:end], is_system, folders)
-        if head.ends_in_string:  # That was no marker.
-            head, end = _Stretch(b"", _OUTSIDE, is_system), start
-        self._stretches = (self._before, head, _Stretch(data[end:], head.opened, is_system))
-        self._main = [run for stretch in self._stretches[1:] for run in stretch.runs]
-        self.events = [event for stretch in self._stretches for event in stretch.events]
-        #: The user's files whose own path is in the code, through `__FILE__`.
-        self.self_naming = {path for stretch in self._stretches for path in stretch.self_naming}
-        self.reads_positions = any(stretch.reads_positions for stretch in self._stretches)
+        head = _cached_section(data[start:end], is_system, folders_key)
+        if head.ends_in_string:  # What looked like a line marker was inside a raw string.
+            head, end = _Section(b"", _NO_OPEN_FILES, is_system), start
+        self._sections = (self._prelude, head, _Section(data[end:], head.open_files, is_system))
+        self._main = [segment for section in self._sections[1:] for segment in section.segments]
+        self.events = tuple(event for section in self._sections for event in section.events)
+        #: Whether the path of one of the user's files is in the code, as `__FILE__` puts it there.
+        self.uses_file_macro = any(section.uses_file_macro for section in self._sections)
+        #: Whether the code uses a builtin that gives a file name, a line or a column.
+        self.reads_positions = any(section.reads_positions for section in self._sections)
 
     @functools.cached_property
     def user_code(self) -> str:
         """The masked code of the source and of the user's headers that it includes."""
-        return lexer.Source(decode(b"".join(run.code for run in self._main if not run.system))).code
+        return lexer.Source(decode(_user_text(self._main))).code
 
     def forced_user_code(self) -> str:
         """The masked code of the user's headers that come through `-include`, outside the wrapper."""
-        return lexer.Source(decode(b"".join(run.code for run in self._before.runs if not run.system))).code
+        return lexer.Source(decode(_user_text(self._prelude.segments))).code
 
     def all_user_text(self) -> bytes:
         """The text of all of the user's files, with its literals."""
-        return b"".join(run.code for run in (*self._before.runs, *self._main) if not run.system)
+        return _user_text((*self._prelude.segments, *self._main))
 
     def has_c_function(self, name: str) -> bool:
         """Whether a system header, or one that comes through `-include`, may declare this name with C linkage."""
         word = encode(name)
-        forced = any(word in run.code for run in self._before.runs if not run.system)
-        return forced or any(word in stretch.called and name in stretch.c_names for stretch in self._stretches)
+        forced = any(word in segment.code for segment in self._prelude.segments if not segment.system)
+        return forced or any(word in section.called_names and name in section.c_names for section in self._sections)
 
-    def normalised(self) -> bytes:
-        """What stands for the code in the key."""
-        return b"".join(stretch.digest for stretch in self._stretches)
+    def digest(self) -> bytes:
+        """The hash that stands for the code in the result key, unless positions in the source matter."""
+        return b"".join(section.digest for section in self._sections)
 
-    def text(self, chosen: Linkage = "bare", relocatable: bool = False) -> bytes:
-        """What is compiled. The wrapper goes round the user's code, and not the system headers that it includes."""
-        wrap, own = chosen != "bare", [run.marked for run in self._main if not run.system]
+    def render(self, chosen: Linkage = "bare", relocatable: bool = False) -> bytes:
+        """The text to compile. The wrapper encloses the user's code, and system headers within it keep C++ linkage."""
+        wrap, user_parts = chosen != "bare", [segment.marked for segment in self._main if not segment.system]
         if chosen == "isolated" or (wrap and relocatable):
-            source = lexer.Source(decode(_BETWEEN_RUNS.join(own)))
-            own = encode(edited(source.text, linkage.insertions(source, chosen, relocatable))).split(_BETWEEN_RUNS)
-        out = [*(run.marked for run in self._before.runs), b'\nextern "C" {' * wrap]
+            source = lexer.Source(decode(_SEPARATOR.join(user_parts)))
+            user_parts = encode(edited(source.text, linkage.insertions(source, chosen, relocatable))).split(_SEPARATOR)
+        out = [*(segment.marked for segment in self._prelude.segments), _OPEN_C if wrap else b""]
         out[0] = out[0].lstrip(b"\n")
-        own.reverse()
-        for run in self._main:
-            if wrap and run.system and _has_tokens(run.code):
-                out += [b'\nextern "C++" {', run.marked, b"\n}"]
+        user_parts.reverse()
+        for segment in self._main:
+            if wrap and segment.system and _has_tokens(segment.code):
+                out += [_OPEN_CXX, segment.marked, _CLOSE]
             else:
-                out.append(run.marked if run.system else own.pop())
-        return b"".join([*out, b"\n}" * wrap, b"\n"])
+                out.append(segment.marked if segment.system else user_parts.pop())
+        return b"".join([*out, _CLOSE if wrap else b"", b"\n"])
