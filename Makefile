@@ -6,7 +6,7 @@ comma := ,
 install = $(BIN)/python -m pip install --quiet --editable '.$(if $(strip $(1)),[$(subst $() ,$(comma),$(strip $(1)))])'
 INPUTS := pyproject.toml jitcache/runtime/_fast.c $(wildcard jitcache/runtime/csrc/*.h)
 
-.PHONY: demo test lint bench
+.PHONY: demo test lint sanitize bench
 
 demo: .venv/.base
 	$(BIN)/python examples/saxpy.py
@@ -19,6 +19,18 @@ lint: .venv/.lint
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+# This works on a copy, so that the checkout keeps its own extension. nvcc crashes under the preloaded sanitizer.
+sanitize: .venv/.test
+	rm -rf build/sanitize && mkdir -p build/sanitize && cp -r jitcache tests pyproject.toml build/sanitize
+	cd build/sanitize && rm -f jitcache/runtime/*.so && gcc -O1 -g -shared -fPIC -fno-omit-frame-pointer \
+		-fsanitize=address,undefined,float-cast-overflow -fno-sanitize-recover=all jitcache/runtime/_fast.c \
+		-I"$$(../../$(BIN)/python -c 'import sysconfig; print(sysconfig.get_path("include"))')" -o jitcache/runtime/_fast.so
+	printf '#!/bin/sh\nunset LD_PRELOAD\nexec "%s" "$$@"\n' "$$(cd tests && ../$(BIN)/python -c 'import support; print(support.NVCC)')" \
+		> build/sanitize/nvcc && chmod +x build/sanitize/nvcc
+	cd build/sanitize && PYTHONPATH="$$PWD" JITCACHE_NVCC="$$PWD/nvcc" PYTHONMALLOC=malloc ASAN_OPTIONS=detect_leaks=0 \
+		LD_PRELOAD="$$(gcc -print-file-name=libasan.so) $$(gcc -print-file-name=libstdc++.so)" \
+		../../$(BIN)/python -m pytest tests/runtime/launch tests/runtime/cuda/test_lifetimes.py
 
 bench: .venv/.test
 	$(BIN)/python benchmarks

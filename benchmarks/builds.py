@@ -186,7 +186,9 @@ def measure(names):
             os.mkdir(os.environ[name])
         os.environ.pop("PYTHONDONTWRITEBYTECODE", None)  # Installed packages have their bytecode.
         os.environ["CUDA_CACHE_DISABLE"] = "1"  # NVRTC's own cache.
-        os.environ["BENCH_INCLUDE"] = os.path.dirname(discovery.find_part(("include/cuda.h",), None, NVCC, os.environ))
+        os.environ["BENCH_INCLUDE"] = os.path.dirname(
+            discovery.find_toolkit_file(("include/cuda.h",), None, NVCC, os.environ)
+        )
         tools = available(arch)
         for name, build in tools.items():
             for kernel in {kernel for section in names for kernel in SECTIONS[section][2]}:

@@ -71,9 +71,9 @@ class LinkBackend:
     """The stages of a link. See `Backend` for what each does."""
 
     def preprocess(self, request: LinkRequest, context: BuildContext) -> LinkUnit:
-        from jitcache.toolchain.nvjitlink.linker import linker
+        from jitcache.toolchain.nvjitlink.linker import find_linker
 
-        if nvjitlink := linker():
+        if nvjitlink := find_linker():
             name, digest = nvjitlink.name, context.digest(nvjitlink.path) if nvjitlink.path else ""
         else:
             try:
@@ -100,7 +100,7 @@ class LinkBackend:
         )
 
     def compile(self, unit: LinkUnit) -> LinkOutput:
-        from jitcache.toolchain.nvjitlink.linker import failure
+        from jitcache.toolchain.nvjitlink.linker import link_error
 
         request = unit.request
         parts = [(part.kind, part.data, part.name) for part in request.inputs]
@@ -110,7 +110,7 @@ class LinkBackend:
         try:
             return LinkOutput(*gpu.link(parts, request.arch, options))
         except LinkError as error:
-            raise failure("the driver could not link", error.log or error.msg) from None
+            raise link_error("the driver could not link", error.log or error.msg) from None
 
     def read_signatures(self, unit: LinkUnit, output: LinkOutput) -> Binary:
         from jitcache.toolchain.binary import describe
@@ -118,7 +118,7 @@ class LinkBackend:
         request = unit.request
         built = [part.built for part in request.inputs if part.built]
         known = {kernel.symbol: kernel for binary in built for kernel in binary.kernels.values()}
-        linked = describe.ready(output.image, known)
+        linked = describe.from_image(output.image, known)
         users_kernels = (kernel for kernel in linked.kernels.values() if not _RUNTIME_KERNEL.match(kernel.name))
         kernels = describe.with_resources(users_kernels, output.log)
         kept = {kernel.symbol for kernel in kernels}

@@ -33,7 +33,7 @@ def variables(settings: Settings, backend: str) -> tuple[Variables, Variables]:
 
 def for_request(request: Request, settings: Settings) -> CacheQuery:
     source_key = format.make_key([request.source])
-    portable, defines, folders = options.portable(request)
+    portable, defines, folders = options.without_paths(request)
     # The manifest's key is made from this, so a change to it would hide every stored manifest.
     description = {
         "name": os.path.basename(request.filename),

@@ -22,7 +22,7 @@ from jitcache.core.deadline import Deadline
 from jitcache.errors import Error
 from jitcache.toolchain import arch, discovery, options
 from jitcache.toolchain.nvcc import installation
-from jitcache.toolchain.nvjitlink.linker import linker as find_nvjitlink
+from jitcache.toolchain.nvjitlink.linker import find_linker
 from jitcache.toolchain.nvrtc.library import library as load_nvrtc
 
 _TRIAL = "#include <cuda_fp16.h>\n__global__ void trial(int* x) { *x = 42; }"
@@ -75,7 +75,7 @@ class _Checks:
             )
         except Error as error:
             yield self._missing("nvrtc", error)
-        linker = find_nvjitlink()
+        linker = find_linker()
         if linker is None:
             yield Finding(
                 "linker",

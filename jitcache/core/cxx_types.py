@@ -1,7 +1,5 @@
 """The one table of C++ types: their spellings, sizes and NumPy dtypes on 64-bit Linux."""
 
-from __future__ import annotations
-
 from typing import NamedTuple
 
 from jitcache.core.signature import Kind

@@ -18,6 +18,7 @@ from jitcache.errors import ArgumentError, LinkError, LogicError, ToolchainError
 from jitcache.modules.module import Module, load_or_rebuild
 from jitcache.toolchain import discovery
 from jitcache.toolchain.binary import binaries
+from jitcache.toolchain.options import RELOCATABLE, mentions
 
 #: The kinds of input, in the order of their values in `CUjitInputType`.
 _INPUT_KINDS = ("cubin", "ptx", "fatbin", "object", "library", "ltoir")
@@ -130,7 +131,7 @@ class DynamicModule(Module):
         self._check_not_linked()
         given = arguments.default_options(config.settings()) if nvcc_options is None else nvcc_options
         flags = [flag for flag in arguments.option_words(given) if flag != "-lcudadevrt"]
-        if not any(flag.startswith(("-rdc", "--relocatable-device-code", "-dc", "--device-c")) for flag in flags):
+        if not mentions(flags, RELOCATABLE):
             flags.append("-rdc=true")
         target = "ltoir" if "-dlto" in flags and not self._has_target else self._options.target
         self._inputs.append(build_with(source, self._options._replace(options=flags, target=target)))
@@ -172,7 +173,7 @@ class DynamicModule(Module):
         else:
             folders = ("lib64", "lib", "targets/*/lib", "lib/*-linux-gnu", "../cuda_runtime/lib")
             patterns = tuple(f"{folder}/{file}" for folder in folders)
-            path = discovery.find_part(patterns, None, self._options.compiler(settings), settings.environ)
+            path = discovery.find_toolkit_file(patterns, None, self._options.compiler(settings), settings.environ)
         if path is None or not os.path.isfile(path):
             where = f"in {self._libdir}" if self._libdir else "beside nvcc or in any other CUDA installation"
             raise ToolchainError(

@@ -215,7 +215,7 @@ def load(binary: Artifact | bytes | bytearray | memoryview | StrPath) -> Module:
         from jitcache.toolchain.binary import describe
 
         image = arguments.read_binary(binary)
-        artifact = artifact_of(BuildResult(describe.ready(image), make_key([image]), "memory"))
+        artifact = artifact_of(BuildResult(describe.from_image(image), make_key([image]), "memory"))
     check_loadable(artifact.target)
     _warn_if_newer(artifact)
     module = Module(artifact)

@@ -170,7 +170,9 @@ def toolkit_of(nvcc: str) -> str:
     return os.path.dirname(os.path.dirname(nvcc))
 
 
-def find_part(patterns: tuple[str, ...], first: str | None, nvcc: str | None, environ: Mapping[str, str]) -> str | None:
+def find_toolkit_file(
+    patterns: tuple[str, ...], first: str | None, nvcc: str | None, environ: Mapping[str, str]
+) -> str | None:
     """Find a toolkit file by glob patterns: in the toolkit `first`, then in nvcc's toolkit, then in any other."""
     import glob
 

@@ -297,7 +297,7 @@ def is_early(name: str) -> bool:
     return name.startswith("_") or (len(name) > 2 and name.isupper())
 
 
-def portable(request: Request) -> tuple[list[str], list[str], list[str]]:
+def without_paths(request: Request) -> tuple[list[str], list[str], list[str]]:
     """The request's flags, its defines and the kind of each include folder, without the folders' paths.
 
     The result is the same in another checkout of a project. `-I` and simple `-D` options come out just as

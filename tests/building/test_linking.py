@@ -85,7 +85,7 @@ def test_flags_reach_the_drivers_linker_as_its_options(monkeypatch):
         given.append(options)
         return linked, ""
 
-    monkeypatch.setattr("jitcache.toolchain.nvjitlink.linker.linker", lambda: None)
+    monkeypatch.setattr("jitcache.toolchain.nvjitlink.linker.find_linker", lambda: None)
     monkeypatch.setattr("jitcache.building.gpu.driver_version", lambda: "13.0")
     monkeypatch.setattr("jitcache.runtime.cuda.linker.link_with_driver", driver_link)
     link([part(CALLEE)], options="-maxrregcount=40 -O2 -g -lineinfo", cache_dir=False)
@@ -98,7 +98,7 @@ def test_with_neither_nvjitlink_nor_a_driver(monkeypatch):
     def no_driver():
         raise ToolchainError("no driver")
 
-    monkeypatch.setattr("jitcache.toolchain.nvjitlink.linker.linker", lambda: None)
+    monkeypatch.setattr("jitcache.toolchain.nvjitlink.linker.find_linker", lambda: None)
     monkeypatch.setattr("jitcache.building.gpu.driver_version", no_driver)
     with pytest.raises(ToolchainError, match=r"needs nvJitLink or a GPU driver.*cuda13"):
         link([part(CALLER)], cache_dir=False)
@@ -131,7 +131,7 @@ def test_two_sources_may_instantiate_the_same_template():
 
 
 def test_the_device_runtimes_own_kernels_are_not_listed():
-    library = discovery.find_part(("lib*/libcudadevrt.a", "targets/*/lib/libcudadevrt.a"), None, NVCC, {})
+    library = discovery.find_toolkit_file(("lib*/libcudadevrt.a", "targets/*/lib/libcudadevrt.a"), None, NVCC, {})
     assert sorted(link([part("__global__ void c() {} __global__ void p() { c<<<1, 1>>>(); }"), library]).kernels) == [
         "c",
         "p",

@@ -85,7 +85,7 @@ def test_ptx_is_never_that_of_an_edited_header(tmp_path, cache):
 
 def test_a_missing_disassembler_gets_an_install_hint(monkeypatch):
     artifact = jitcache.build(SOURCE, arch=90)
-    monkeypatch.setattr(discovery, "find_part", lambda *_: None)
+    monkeypatch.setattr(discovery, "find_toolkit_file", lambda *_: None)
     monkeypatch.setattr(discovery, "which", lambda *_: None)
     with pytest.raises(jitcache.ToolchainError, match="pip install nvidia-cuda-nvdisasm"):
         _ = artifact.sass

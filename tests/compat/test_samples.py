@@ -1,5 +1,6 @@
 """What earlier releases stored still opens. The samples are never made again: a new format gets a new folder."""
 
+import pickle
 import shutil
 
 import pytest
@@ -42,3 +43,10 @@ def test_a_stored_recording(samples):
     (request,) = recording.read(samples / "recording.jsonl")
     assert (request["source"], request["defines"], request["arch"]) == (samples / "project/k.cu", {"N": "1"}, ["sm_90"])
     assert "1 compiled" in cli("warm", samples / "recording.jsonl").stdout
+
+
+def test_a_stored_ptx_record(monkeypatch, cache):
+    artifact = pickle.loads((SAMPLES / "pickles/protocol0.pickle").read_bytes())["artifact"]
+    shutil.copytree(ROOT / "tests/samples/ptx-v1", cache, dirs_exist_ok=True)
+    monkeypatch.setenv("JITCACHE_REQUIRE_HIT", "1")
+    assert ".entry k(" in artifact.ptx and ".target sm_90" in artifact.ptx

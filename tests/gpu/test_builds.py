@@ -133,7 +133,7 @@ def test_a_static_library_links(tmp_path):
 
 
 def test_the_driver_links_where_nvjitlink_is_missing(monkeypatch):
-    monkeypatch.setattr("jitcache.toolchain.nvjitlink.linker.linker", lambda: None)
+    monkeypatch.setattr("jitcache.toolchain.nvjitlink.linker.find_linker", lambda: None)
     parts = [build(CALLER, options="-rdc=true"), build(CALLEE, options="-rdc=true", target="ptx")]
     linked = link(parts, options=["-O3"], cache_dir=False)
     assert "driver" in linked.compiler and stored(load(linked)) == 77

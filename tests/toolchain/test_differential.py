@@ -78,7 +78,7 @@ def generate(seed, folder):
 def instructions(cubin):
     """The kernel's SASS, with the places of variables numbered: C linkage can lay them out in another order."""
     places = {}
-    found = re.findall(r"/\*[0-9a-f]{4}\*/\s+(.*;)", describe.ready(cubin, "").sass)
+    found = re.findall(r"/\*[0-9a-f]{4}\*/\s+(.*;)", describe.from_image(cubin, "").sass)
     assert found
     return [
         re.sub(r"c\[0x[34]\]\[.*?\]|`\(.*\)", lambda place: str(places.setdefault(place[0], len(places))), line)

@@ -8,7 +8,7 @@ from support import ARCH, NVCC, compiles, fresh, fresh_nvrtc, machine_code, proc
 
 from jitcache import CompileError, build
 from jitcache.toolchain.comparison import choose_linkage
-from jitcache.toolchain.discovery import find_part
+from jitcache.toolchain.discovery import find_toolkit_file
 from jitcache.toolchain.nvrtc.library import Call
 
 pytestmark = pytest.mark.filterwarnings("ignore::jitcache.CompilerWarning")
@@ -72,7 +72,9 @@ def bare_log(source, backend, folder):
         return subprocess.run(command, capture_output=True, text=True).stderr
     from cuda.bindings import nvrtc
 
-    include = find_part(("include/cuda_fp16.h", "targets/*/include/cuda_fp16.h"), None, NVCC, {}).rpartition("/")[0]
+    include = find_toolkit_file(("include/cuda_fp16.h", "targets/*/include/cuda_fp16.h"), None, NVCC, {}).rpartition(
+        "/"
+    )[0]
     flags = [f"-arch={ARCH}".encode(), b"-default-device", f"-I{include}".encode()]
     _, program = nvrtc.nvrtcCreateProgram(source.encode(), b"kernel.cu", 0, [], [])
     nvrtc.nvrtcCompileProgram(program, len(flags), flags)

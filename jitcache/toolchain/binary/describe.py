@@ -85,7 +85,7 @@ def _static_constants(code: str) -> set[str]:
     return {word for word, const in is_const.items() if const}
 
 
-def ready(image: bytes, known: Mapping[str, Kernel] | None = None) -> Binary:
+def from_image(image: bytes, known: Mapping[str, Kernel] | None = None) -> Binary:
     """Describe a binary that was linked or loaded. `known` has the signatures from its inputs' builds, by symbol."""
     kind = binaries.kind_of(image)
     if kind is None:

@@ -31,7 +31,7 @@ def sass(image: bytes, nvcc: str | None, environ: Mapping[str, str]) -> str:
 
 def _find(tool: str, nvcc: str | None, environ: Mapping[str, str]) -> str:
     """Find a tool. The copy in the compiler's toolkit is preferred, since an older one may not know the arch."""
-    found = discovery.find_part((f"bin/{tool}",), None, nvcc, environ)
+    found = discovery.find_toolkit_file((f"bin/{tool}",), None, nvcc, environ)
     if found := found or discovery.which(tool, environ.get("PATH", os.defpath)):
         return found
     raise ToolchainError(

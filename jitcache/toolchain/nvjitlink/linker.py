@@ -50,11 +50,11 @@ class Linker(NamedTuple):
         info, problems = (re.sub(r"@[A-Z]@", "", text) for text in (done.stdout, done.stderr))
         problems += "".join(re.findall(r"(?mi)^(?:error|fatal) *:.*\n?", info))
         if done.status or re.search(r"(?mi)^(?:error|fatal)", problems):
-            raise failure(f"{self.name} could not link", problems or f"it ended with status {done.status}")
+            raise link_error(f"{self.name} could not link", problems or f"it ended with status {done.status}")
         return scratch.read(output), info + problems
 
 
-def failure(what: str, log: str) -> LinkError:
+def link_error(what: str, log: str) -> LinkError:
     """The error for a failed link. It lists any unresolved symbols, with their C++ names."""
     missing = dict.fromkeys(re.findall(r"(?:Undefined reference to|Unresolved extern function) '([^']+)'", log))
     if not missing:
@@ -73,7 +73,7 @@ def failure(what: str, log: str) -> LinkError:
 
 
 @functools.cache
-def linker() -> Linker | None:
+def find_linker() -> Linker | None:
     """The installed nvJitLink, or None if there is none."""
     try:
         from cuda import pathfinder

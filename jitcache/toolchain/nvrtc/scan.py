@@ -49,11 +49,11 @@ class UserFile(NamedTuple):
 def find_toolkit_folders(library: str, request: Request, context: BuildContext) -> list[str]:
     """The toolkit's include folders: those beside NVRTC, else those beside nvcc."""
     toolkit = os.path.dirname(os.path.dirname(library)) if library else None
-    header = discovery.find_part(_TOOLKIT_INCLUDES, toolkit, request.nvcc, context.environ)
+    header = discovery.find_toolkit_file(_TOOLKIT_INCLUDES, toolkit, request.nvcc, context.environ)
     folders = [os.path.dirname(header)] if header else []
     if not any(os.path.isdir(os.path.join(folder, part, "cub")) for folder in folders for part in ("", "cccl")):
         patterns = ("include/cccl/cub", "targets/*/include/cccl/cub", "../cuda_cccl/include/cub")
-        if cub := discovery.find_part(patterns, toolkit, request.nvcc, context.environ):
+        if cub := discovery.find_toolkit_file(patterns, toolkit, request.nvcc, context.environ):
             folders.append(os.path.dirname(cub))
     folders += [path for folder in folders if os.path.isdir(path := os.path.join(folder, "cccl"))]
     return [*dict.fromkeys(folders), *filter(None, [discovery.pycuda_headers()])]

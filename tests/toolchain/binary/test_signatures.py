@@ -139,7 +139,7 @@ def test_resources(backend):
     shares, spills = artifact.kernels["shares"], artifact.kernels["spills"]
     assert (shares.shared_bytes, shares.spill_bytes, spills.shared_bytes, spills.registers) == (400, 0, 0, 32)
     assert spills.spill_bytes > 0
-    ready = describe.ready(artifact.image, "").kernels
+    ready = describe.from_image(artifact.image, "").kernels
     assert [ready[k.name][3:5] for k in (shares, spills)] == [shares[3:5], spills[3:5]]
 
 
@@ -159,7 +159,7 @@ def test_state_is_the_users_mutable_variables(backend):
 def test_a_ready_binary_has_the_types_of_its_mangled_names_and_no_guesses():
     source = SAXPY + 'extern "C" __global__ void plain(float a, int *b) {}'
     for phase in ("-cubin", "-ptx", "-fatbin"):
-        kernels = describe.ready(fresh(source, phase=phase), "").kernels
+        kernels = describe.from_image(fresh(source, phase=phase), "").kernels
         assert [param.type for param in kernels["saxpy"].params] == ["float", "const float*", "float*", "unsigned long"]
         assert types(kernels["plain"]) == [("?", 4, "unknown"), ("?", 8, "unknown")]
 
