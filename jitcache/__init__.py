@@ -10,9 +10,9 @@ if TYPE_CHECKING:
     from importlib.machinery import ModuleSpec
 
     from jitcache.building.artifact import Artifact
-    from jitcache.building.batch import BuildManyError, build_many
+    from jitcache.building.batches.many import BuildManyError, build_many
     from jitcache.building.builds import build, compile
-    from jitcache.building.linking import link
+    from jitcache.building.linking.links import link
     from jitcache.errors import (
         ArgumentError,
         ArgumentWarning,
@@ -79,9 +79,9 @@ _PUBLIC = (*__all__, "MemoryError", "RuntimeError")
 # The names that are not listed here are in `errors`.
 _HOMES = {
     "building.artifact": ("Artifact",),
-    "building.batch": ("BuildManyError", "build_many"),
+    "building.batches.many": ("BuildManyError", "build_many"),
     "building.builds": ("build", "compile"),
-    "building.linking": ("link",),
+    "building.linking.links": ("link",),
     "modules.dynamic": ("DynamicModule", "DynamicSourceModule"),
     "modules.module": ("Function", "Module", "load"),
     "modules.source": ("SourceModule",),
@@ -93,7 +93,9 @@ _SUBMODULES = ("compiler", "driver", "errors", "gpuarray", "notebook", "runtime"
 
 def __getattr__(name: str) -> Any:
     if name in _SUBMODULES:
-        return import_module(f"jitcache.{name}")
+        from jitcache.core.attributes import raises_attribute_errors
+
+        return raises_attribute_errors(import_module)(f"jitcache.{name}")  # `compiler` reads the settings on import.
     if name not in _PUBLIC:
         raise AttributeError(f"module 'jitcache' has no attribute {name!r}")
     _hook_into_ipython()

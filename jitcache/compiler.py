@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from jitcache.building import plain
+from jitcache.building import pycuda_calls
 from jitcache.building.arguments import CacheDir, Source
 from jitcache.building.builds import compile
 from jitcache.core import config, hooks
@@ -40,7 +40,7 @@ hooks.default_options = _changed_flags
 
 def get_nvcc_version(nvcc: str = "nvcc") -> str:
     """Return what `nvcc --version` prints. Raises `ToolchainError` if that compiler is missing."""
-    return plain.nvcc_version(nvcc)
+    return pycuda_calls.nvcc_version(nvcc)
 
 
 def compile_plain(
@@ -51,9 +51,9 @@ def compile_plain(
     `source`, `options`, `keep`, `nvcc`, `target` and the errors are those of `build`. If `cache_dir` is None, nothing
     is cached. With no arch and no GPU, nvcc's oldest arch is used.
     """
-    return plain.compile(source, options, keep, nvcc, cache_dir or False, target)
+    return pycuda_calls.compile(source, options, keep, nvcc, cache_dir or False, target)
 
 
 def preprocess_source(source: Source, options: Sequence[str], nvcc: str) -> str:
     """Return `source` after the preprocessor of `nvcc` has run with `options`. Raises what `build` raises."""
-    return plain.preprocess(source, options, nvcc)
+    return pycuda_calls.preprocess(source, options, nvcc)

@@ -45,3 +45,9 @@ def test_no_layer_reaches_another_through_a_string():
     by_name = re.compile(r"import_module|__import__|sys\.modules.*jitcache")
     found = {str(path.relative_to(PACKAGE)) for path in PACKAGE.rglob("*.py") if by_name.search(path.read_text())}
     assert found == {"__init__.py", "compat/moved.py"}  # Both are above every layer.
+
+
+def test_hasattr_answers_though_a_setting_is_wrong():
+    program = "import jitcache; print(hasattr(jitcache, 'compiler')); import jitcache.compiler"
+    done = python(program, check=False, JITCACHE_MAX_SIZE="much")
+    assert done.stdout == "False\n" and "UsageError: JITCACHE_MAX_SIZE='much' is not valid" in done.stderr

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import time
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 from jitcache.building.arguments import CacheDir
@@ -17,11 +17,11 @@ if TYPE_CHECKING:
     from jitcache.building.listings import Listing
 
 
-class Artifact:
+class Artifact(Sequence[Any]):
     """A binary and what is known of it, as `build` and `link` return it. The parameters are its attributes.
 
-    It cannot be changed, and can be pickled and hashed. Two artifacts are equal if they hold the same build, wherever
-    each came from. It also unpacks and indexes like a named tuple, and has `_replace` and its other helpers.
+    Its attributes are read-only, and it can be pickled and hashed. Two artifacts are equal if they hold the same build,
+    wherever each came from. Like a named tuple, it is a sequence of its attributes, and has `_replace` and `_asdict`.
     """
 
     _fields = __match_args__ = (
@@ -120,6 +120,7 @@ class Artifact:
 
         Raises:
             UsageError: There is no PTX to show, or the source would now give other code.
+            Error: Whatever `build` raises, if the source must be built again.
         """
         from jitcache.building import listings
 
@@ -148,9 +149,13 @@ class Artifact:
     def _replace(self, **changes: Any) -> Artifact:
         if unknown := changes.keys() - self._fields:
             raise ValueError(f"an Artifact has no field called {min(unknown)}")
-        return Artifact(**self._asdict() | changes)
+        changed = self._make((self._asdict() | changes).values())
+        if "image" not in changes:
+            binary = changed._result.binary._replace(ptx=self._result.binary.ptx)
+            changed._result = changed._result._replace(binary=binary)
+        return changed
 
-    __replace__ = _replace
+    __copy__ = __replace__ = _replace
 
     def __iter__(self) -> Iterator[Any]:
         return iter(self._asdict().values())
@@ -171,7 +176,7 @@ class Artifact:
         return hash(self.key)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Artifact, tuple(self)
+        return type(self), tuple(self)
 
     def __repr__(self) -> str:
         return f"<Artifact {self.target} {self.arch} {self.key[:8]} {self.origin}: {', '.join(self.kernels)}>"

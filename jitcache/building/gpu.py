@@ -27,10 +27,8 @@ def driver_version() -> str:
     return api.version_text(context.driver_version())
 
 
-def link(parts: Sequence[tuple[str, bytes, str]], arch: str, options: Mapping[str, int]) -> tuple[bytes, str]:
-    """Link with the driver, and return the cubin and the log. `options` are by their names in `CUjit_option`."""
-    from jitcache.runtime.cuda import api
+def link(parts: Sequence[tuple[str, bytes, str]], arch: str, options: Mapping[int, int]) -> tuple[bytes, str]:
+    """Link with the driver, and return the cubin and the log. The keys of `options` are values of `CUjit_option`."""
     from jitcache.runtime.cuda.linker import link_with_driver
 
-    values = {int(getattr(api.bindings().CUjit_option, name)): value for name, value in options.items()}
-    return link_with_driver(parts, arch=arch, options=values, verbose=True)
+    return link_with_driver(parts, arch=arch, options=options, verbose=True)

@@ -2,13 +2,18 @@
 
 from __future__ import annotations
 
+import os
 import re
 
 from jitcache.building import pipeline
 from jitcache.building.options import Job
-from jitcache.cache.storage.tiers import tiers_for
+from jitcache.building.recording import record
+from jitcache.cache.storage import format
+from jitcache.cache.storage.tiers import NO_CACHE, tiers_for
 from jitcache.core import config
 from jitcache.core.binary import Binary, BuildResult
+from jitcache.core.config import Settings
+from jitcache.core.deadline import Deadline
 from jitcache.core.request import Request
 from jitcache.errors import CompileError, UsageError
 from jitcache.toolchain import options
@@ -50,13 +55,33 @@ def ptx(result: BuildResult, job: Job | None) -> Listing:
             'Use .sass, or build the source with target="ptx".'
         )
     settings = config.settings()
-    if kept := binary.ptx or tiers_for(job.cache_dir, settings).stored_ptx(result.key):
+    if kept := _kept_ptx(result, job, settings):
+        if settings.record:  # `jitcache warm` then builds the listing too.
+            for request in _ptx_requests(job.request, binary):
+                record(request, settings.record)
         return Listing(readable(kept))
     _check_unchanged(result, job)
     rebuilt = [pipeline.run(job._replace(request=each), settings) for each in _ptx_requests(job.request, binary)]
     if any(each.origin == "compiled" for each in rebuilt):  # That took long enough for an editor to save a file.
         _check_unchanged(result, job)
     return Listing("\n".join(ptx(each, None) for each in rebuilt))
+
+
+def _kept_ptx(result: BuildResult, job: Job, settings: Settings) -> bytes | None:
+    """The PTX that the build itself made, if that is still at hand.
+
+    Every build keeps its PTX, but only locally. PTX that is asked for also becomes an entry, so that bundles and
+    remotes carry it to machines that cannot compile.
+    """
+    tiers, binary = NO_CACHE if config.debugging else tiers_for(job.cache_dir, settings), result.binary
+    # The image is part of the key, since the result key of a build that cannot be cached does not determine its code.
+    entry_key, deadline = format.make_key([result.key, binary.image, "ptx"]), Deadline()
+    if stored := tiers.fetch(entry_key, deadline):
+        return binary.ptx or stored.binary.image
+    if kept := binary.ptx or tiers.stored_ptx(result.key):
+        description = {"name": os.path.basename(job.request.filename)}
+        tiers.store(entry_key, binary._replace(image=kept, target="ptx", ptx=b""), description, deadline)
+    return kept
 
 
 def _check_unchanged(result: BuildResult, job: Job) -> None:

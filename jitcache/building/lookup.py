@@ -18,7 +18,7 @@ from jitcache.core.deadline import Deadline
 class Lookup:
     """The search for one query's result through its manifests. A `Compilation` takes over if that fails.
 
-    What it finds goes into the in-memory cache under `memory_key`, which holds `key_bytes` bytes of source.
+    What it finds goes into the in-memory cache under `memory_key`. `source_bytes` counts towards that cache's limit.
     """
 
     def __init__(
@@ -28,10 +28,10 @@ class Lookup:
         settings: Settings,
         deadline: Deadline,
         memory_key: Hashable,
-        key_bytes: int = 0,
+        source_bytes: int = 0,
     ) -> None:
         self.query, self.tiers, self._settings, self.deadline = query, tiers, settings, deadline
-        self._memory_key, self._key_bytes = memory_key, key_bytes
+        self._memory_key, self._source_bytes = memory_key, source_bytes
         self._variants: list[Variant] = []
         #: Why the variants do not hold, once they have been checked.
         self._variants_reason: str | None = None
@@ -80,7 +80,7 @@ class Lookup:
         if preprocessor_log:
             result = result._replace(binary=result.binary._replace(log=preprocessor_log + result.binary.log))
         if conditions:
-            memory.put(self._memory_key, self._key_bytes, result, conditions, self.query.key)
+            memory.put(self._memory_key, self._source_bytes, result, conditions, self.query.key)
         return result
 
 

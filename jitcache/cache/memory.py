@@ -39,7 +39,7 @@ def get(key: Hashable, environ: Mapping[str, str], store: DiskStore | None) -> B
     return item.result
 
 
-def put(key: Hashable, key_bytes: int, result: BuildResult, conditions: Conditions, manifest_key: str) -> None:
-    """Remember a result. `key_bytes` is the size of the source that `key` keeps alive."""
-    size = key_bytes + len(result.binary.image) + len(result.binary.ptx)
+def put(key: Hashable, source_bytes: int, result: BuildResult, conditions: Conditions, manifest_key: str) -> None:
+    """Remember a result. `source_bytes` is the size of the source that `key` keeps alive."""
+    size = source_bytes + len(result.binary.image) + len(result.binary.ptx)
     results.put(key, _Item(result, conditions, manifest_key), size)

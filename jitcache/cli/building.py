@@ -10,7 +10,7 @@ from typing import Any
 
 from jitcache.building import gpu, recording
 from jitcache.building.artifact import Artifact
-from jitcache.building.batch import BuildManyError, build_many
+from jitcache.building.batches.many import BuildManyError, build_many
 from jitcache.building.options import TARGETS
 from jitcache.cli.output import Report, Table, counted
 from jitcache.errors import UsageError

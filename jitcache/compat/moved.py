@@ -9,20 +9,26 @@ from types import ModuleType
 from typing import Any
 
 #: For each old module, the modules that now hold its names. All are below `jitcache`.
+#: `modules` and `runtime.memory` have become packages, and keep their old names in their own `__init__`.
 MOVED = {
-    "artifact": ("compat.artifact",),
-    "batch": ("building.batch",),
-    "dynamic": ("modules.dynamic",),
-    "linking": ("building.linking",),
+    "artifact": ("compat.classes",),
+    "batch": ("building.batches.many",),
+    "dynamic": ("modules.dynamic", "compat.classes"),
+    "linking": ("building.linking.links",),
     "listings": ("building.listings",),
     "pipeline": ("building.builds",),
     "request": ("core.request",),
     "signature": ("core.signature",),
+    "runtime.api": ("runtime.cuda.api",),
+    "runtime.context": ("runtime.cuda.context", "runtime.cuda.device"),
+    "runtime.copies": ("runtime.memory.copies",),
     "runtime.device": ("runtime.cuda.device",),
     "runtime.enums": ("runtime.cuda.enums",),
     "runtime.function": ("modules.module", "runtime.launch.function"),
+    "runtime.host": ("runtime.memory.host",),
     "runtime.module": ("modules.module",),
     "runtime.storage": ("arrays.gpuarray",),
+    "runtime.stream": ("runtime.cuda.stream",),
     "runtime.timing": ("runtime.launch.timing",),
     "runtime.transfer": ("runtime.memory.transfer",),
 }

@@ -93,7 +93,8 @@ class Setting(Generic[T]):
         return self.default
 
     def __get__(self, settings: Settings, owner: type) -> T:
-        return self.default  # Never reached on an object, whose own attribute comes first. This gives it its type.
+        """Tells type checkers that the attribute is a `T`. It never runs, since an object has its own attribute."""
+        return self.default
 
 
 class _DisableCache(Setting[bool]):

@@ -45,13 +45,13 @@ class Dependencies(NamedTuple):
     system_files: tuple[RootedPath, ...] = ()
     system_absent: tuple[RootedPath, ...] = ()
     #: The part of `absent` that the user's own `__has_include` asked about.
-    probed: tuple[RootedPath, ...] = ()
+    has_include_paths: tuple[RootedPath, ...] = ()
     #: The programs and libraries that did the work.
     tools: tuple[str, ...] = ()
     #: Copies of the source that the build wrote for debuggers.
     copies: tuple[str, ...] = ()
     #: The questions put to `toolchain.discovery.locate`, each with its answer.
-    lookups: tuple[tuple[str, str | None], ...] = ()
+    tool_searches: tuple[tuple[str, str | None], ...] = ()
     #: Environment variables that a wrapper script mentions.
     variables: tuple[str, ...] = ()
     #: Whether the binary holds paths, and so is right only for these roots and this working directory.

@@ -3,64 +3,27 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable
 from typing import Any
 
-from jitcache.building import arguments, linking
+from jitcache.building import arguments
 from jitcache.building.arguments import Arch, CacheDir, Folders, Options, Source, StrPath
 from jitcache.building.artifact import Artifact
 from jitcache.building.builds import build_with
-from jitcache.building.linking import Linkable
+from jitcache.building.linking import jit_options, links
+from jitcache.building.linking.links import Linkable
 from jitcache.building.options import BuildOptions
 from jitcache.core import config
 from jitcache.core.attributes import as_attribute_error
-from jitcache.errors import ArgumentError, LinkError, LogicError, ToolchainError, UsageError
+from jitcache.errors import ArgumentError, LinkError, LogicError, ToolchainError
 from jitcache.modules.module import Module, load_or_rebuild
+from jitcache.runtime.cuda.module import ModuleLoader
 from jitcache.toolchain import discovery
 from jitcache.toolchain.binary import binaries
-from jitcache.toolchain.options import RELOCATABLE, mentions
+from jitcache.toolchain.options import LTO, RELOCATABLE, mentions
 
 #: The kinds of input, in the order of their values in `CUjitInputType`.
 _INPUT_KINDS = ("cubin", "ptx", "fatbin", "object", "library", "ltoir")
-
-# Values of `CUjit_option`. They are written out so that adding sources needs no driver bindings.
-_MAX_REGISTERS, _OPTIMIZATION_LEVEL, _TARGET = 0, 7, 9
-_GENERATE_DEBUG_INFO, _GENERATE_LINE_INFO, _CACHE_MODE = 11, 13, 14
-#: The options about logs, timing and the choice of target, which nvJitLink has no need of.
-_IGNORED_OPTIONS = (2, 3, 4, 5, 6, 8, 10, 12)
-#: For each other option, the flag of nvJitLink that a value of it means, if any.
-_FLAGS: dict[int, Callable[[int], str | None]] = {
-    _MAX_REGISTERS: "-maxrregcount={}".format,
-    _OPTIMIZATION_LEVEL: "-O{}".format,
-    _GENERATE_DEBUG_INFO: lambda on: "-g" if on else None,
-    _GENERATE_LINE_INFO: lambda on: "-lineinfo" if on else None,
-    _CACHE_MODE: {1: "-Xptxas=-dlcm=cg", 2: "-Xptxas=-dlcm=ca"}.get,
-}
-
-
-def _translate(link_options: Iterable[str | tuple[int, int]]) -> tuple[list[str], int | None]:
-    """PyCUDA's link options as flags of nvJitLink, and the arch that they name, if any."""
-    flags, arch = [], None
-    for option in link_options.items() if isinstance(link_options, Mapping) else link_options:
-        if isinstance(option, str):
-            flags.append(option)
-        elif int(option[0]) == _TARGET:
-            arch = arch or int(option[1])
-        elif int(option[0]) in _FLAGS:
-            flags += filter(None, [_FLAGS[int(option[0])](int(option[1]))])
-        elif int(option[0]) not in _IGNORED_OPTIONS:
-            raise UsageError(f"the link option {option[0]!r} is not supported. Pass nvJitLink's flags as text.")
-    return flags, arch
-
-
-class _UntilLinked:
-    """Stands in for an attribute of `Module` until `link` gives the object its own."""
-
-    def __get__(self, module: DynamicModule | None, owner: type) -> Any:
-        if module is None:
-            return self
-        problem = "this DynamicModule is not linked yet: call link() after adding its inputs"
-        raise as_attribute_error(LogicError(problem))
 
 
 class DynamicModule(Module):
@@ -78,10 +41,7 @@ class DynamicModule(Module):
 
     Raises:
         UsageError: A link option has no equivalent in nvJitLink.
-        ArgumentError: A keyword is not one of `build`'s.
     """
-
-    artifact = _loader = _UntilLinked()
 
     def __init__(
         self,
@@ -98,18 +58,21 @@ class DynamicModule(Module):
         cuda_libdir: StrPath | None = None,
         **build_options: Any,
     ) -> None:
-        for name in build_options:
-            if name == "options" or name not in BuildOptions._fields:
-                advice = "Pass a source's flags to add_source()." if name == "options" else "build() has none either."
-                raise ArgumentError(f"{type(self).__name__} has no keyword {name!r}. {advice}")
-        self._link_flags, target_arch = _translate(link_options or ())
-        self._options = BuildOptions(
-            nvcc, None, keep, no_extern_c, arch or target_arch, code, cache_dir, include_dirs, **build_options
-        )
-        self._has_target = "target" in build_options
+        self._link_flags, target_arch = jit_options.to_flags(link_options or ())
+        self._build_options = BuildOptions(
+            nvcc=nvcc, keep=keep, no_extern_c=no_extern_c, arch=arch or target_arch, code=code, cache_dir=cache_dir,
+            include_dirs=include_dirs,
+        )  # fmt: skip
+        self._more_build_options = build_options
         self._message_handler, self._verbose, self._libdir = message_handler, log_verbose, cuda_libdir
         self._inputs: list[Linkable] = []
         self._linked = False
+
+    def _artifact_with_loader(self) -> tuple[Artifact, ModuleLoader]:
+        if not self._linked:
+            problem = "this DynamicModule is not linked yet: call link() after adding its inputs"
+            raise as_attribute_error(LogicError(problem))
+        return super()._artifact_with_loader()
 
     def _check_not_linked(self) -> None:
         if self._linked:  # Its functions hold handles into the binary that is loaded.
@@ -133,8 +96,11 @@ class DynamicModule(Module):
         flags = [flag for flag in arguments.option_words(given) if flag != "-lcudadevrt"]
         if not mentions(flags, RELOCATABLE):
             flags.append("-rdc=true")
-        target = "ltoir" if "-dlto" in flags and not self._has_target else self._options.target
-        self._inputs.append(build_with(source, self._options._replace(options=flags, target=target)))
+        for keyword in self._more_build_options:
+            if keyword == "options" or keyword not in BuildOptions._fields:
+                raise ArgumentError(f"{type(self).__name__} has no keyword {keyword!r}. add_source() takes the flags.")
+        chosen: dict[str, Any] = {"target": "ltoir" if mentions(flags, LTO) else "cubin", **self._more_build_options}
+        self._inputs.append(build_with(source, self._build_options._replace(options=flags, **chosen)))
         return self
 
     def add_data(self, data: Artifact | bytes | str, input_type: int, name: str = "unknown") -> DynamicModule:
@@ -173,7 +139,7 @@ class DynamicModule(Module):
         else:
             folders = ("lib64", "lib", "targets/*/lib", "lib/*-linux-gnu", "../cuda_runtime/lib")
             patterns = tuple(f"{folder}/{file}" for folder in folders)
-            path = discovery.find_toolkit_file(patterns, None, self._options.compiler(settings), settings.environ)
+            path = discovery.find_toolkit_file(patterns, None, self._build_options.compiler(settings), settings.environ)
         if path is None or not os.path.isfile(path):
             where = f"in {self._libdir}" if self._libdir else "beside nvcc or in any other CUDA installation"
             raise ToolchainError(
@@ -182,9 +148,9 @@ class DynamicModule(Module):
         return self.add_file(path, _INPUT_KINDS.index("library"))
 
     def _link(self, cache_dir: CacheDir) -> Artifact:
-        arch = self._options.code or self._options.arch
+        arch = self._build_options.code or self._build_options.arch
         try:
-            artifact = linking.link(self._inputs, arch=arch, options=self._link_flags, cache_dir=cache_dir)
+            artifact = links.link(self._inputs, arch=arch, options=self._link_flags, cache_dir=cache_dir)
         except LinkError as error:
             if self._message_handler:
                 self._message_handler(False, "", error.log or error.msg)
@@ -196,10 +162,11 @@ class DynamicModule(Module):
     def link(self) -> DynamicModule:
         """Link what was added, and load it. Raises what `jitcache.link` raises, leaving the module as it was."""
         self._check_not_linked()
-        artifact, loader = load_or_rebuild(self._link(self._options.cache_dir), lambda _: self._link(False))
+        loaded = Module(self._link(self._build_options.cache_dir))
+        load_or_rebuild(loaded, lambda _: self._link(False))
         self._check_not_linked()  # Another thread, or the message handler, may have linked it meanwhile.
         self._linked = True
-        self._hold(artifact, loader)
+        self._artifact_and_loader = loaded._artifact_and_loader
         return self
 
     def __repr__(self) -> str:

@@ -32,19 +32,32 @@ class Module:
     It is loaded into a context on first use there, and unloaded when it and its functions are gone. It can be pickled.
 
     Args:
-        artifact: A cubin, PTX or fatbin. It is kept as the attribute `artifact`.
+        artifact: A cubin, PTX or fatbin.
     """
 
     def __init__(self, artifact: Artifact) -> None:
-        self._hold(artifact, ModuleLoader(result_of(artifact).binary))
+        self.artifact = artifact
 
-    def _hold(self, artifact: Artifact, loader: ModuleLoader) -> None:
-        self.artifact, self._loader = artifact, loader
+    @property
+    def artifact(self) -> Artifact:
+        """The binary, with its signatures. Assigning another affects the functions that are looked up afterwards."""
+        return self._artifact_with_loader()[0]
+
+    @artifact.setter
+    def artifact(self, artifact: Artifact) -> None:
+        self._artifact_and_loader = (artifact, ModuleLoader(result_of(artifact).binary))
         hooks.module_created()
+
+    @property
+    def _module_loader(self) -> ModuleLoader:
+        return self._artifact_with_loader()[1]
+
+    def _artifact_with_loader(self) -> tuple[Artifact, ModuleLoader]:
+        return self._artifact_and_loader
 
     def load(self) -> None:
         """Load into the current context now, and not on first use. Raises `Error` if the driver refuses the binary."""
-        self._loader.load()
+        self._module_loader.load()
 
     def get_function(self, name: str, check: bool = True) -> Function:
         """Look up a kernel.
@@ -59,11 +72,12 @@ class Module:
 
         Raises:
             LogicError: No kernel has this name, or several have. The message lists the kernels.
+            ArgumentError: `name` is not a str.
         """
         if not isinstance(name, str):
             raise ArgumentError(f"a kernel's name must be a str, but it is {name!r}")
         if not self.artifact.kernels and self.artifact.target == "fatbin":
-            return Function(self, self._loader.describe_kernel(name), check)
+            return Function(self, self._module_loader.describe_kernel(name), check)
         return Function(self, self.artifact.kernels.find(name), check)
 
     def get_global(self, name: str) -> tuple[int, int]:
@@ -78,7 +92,7 @@ class Module:
         Raises:
             LogicError: There is no such variable.
         """
-        return self._loader.get_global(name)
+        return self._module_loader.get_global(name)
 
     def get_texref(self, name: str) -> NoReturn:
         """Raise `UnsupportedError` for any `name`, since CUDA 12 removed texture and surface references."""
@@ -173,7 +187,7 @@ class Function(KernelFunction):
     __signature__ = _PerInstance(_python_signature, None)
 
     def __init__(self, module: Module, kernel: Kernel, check: bool = True) -> None:
-        super().__init__(module._loader, kernel, check)
+        super().__init__(module._module_loader, kernel, check)
         self.module = module
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -275,19 +289,16 @@ def _warn_if_newer(artifact: Artifact) -> None:
         )
 
 
-def load_or_rebuild(artifact: Artifact, rebuild: Callable[[str], Artifact]) -> tuple[Artifact, ModuleLoader]:
-    """Load an artifact. If it came from a cache and the driver rejects it, load what `rebuild(reason)` makes."""
-    _warn_if_newer(artifact)
-    loader = ModuleLoader(result_of(artifact).binary)
+def load_or_rebuild(module: Module, rebuild: Callable[[str], Artifact]) -> None:
+    """Load a module. If its binary came from a cache and the driver rejects it, load what `rebuild(reason)` makes."""
+    _warn_if_newer(module.artifact)
     try:
-        loader.load()
+        module.load()
     except Error as rejection:
-        if not is_rejected_image(rejection) or artifact.origin == "compiled":
+        if not is_rejected_image(rejection) or module.artifact.origin == "compiled":
             raise
         try:
-            artifact = rebuild("the driver rejected the cached binary")
+            module.artifact = rebuild("the driver rejected the cached binary")
         except Error:
             raise rejection from None
-        loader = ModuleLoader(result_of(artifact).binary)
-        loader.load()
-    return artifact, loader
+        module.load()

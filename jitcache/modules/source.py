@@ -8,7 +8,7 @@ from typing import Any
 
 from jitcache.building import arguments
 from jitcache.building.arguments import Arch, CacheDir, Folders, Options, Source, StrPath
-from jitcache.building.artifact import Artifact, result_of
+from jitcache.building.artifact import Artifact
 from jitcache.building.builds import run_job, warn_about_log
 from jitcache.building.options import BuildOptions, Job
 from jitcache.core import config
@@ -24,7 +24,7 @@ from jitcache.errors import (
     UsageError,
 )
 from jitcache.modules.module import Function, Module, load_or_rebuild
-from jitcache.runtime.cuda.module import ModuleLoader, check_loadable
+from jitcache.runtime.cuda.module import check_loadable
 
 
 class SourceModule(Module):
@@ -59,20 +59,20 @@ class SourceModule(Module):
         )  # fmt: skip
         job = chosen.job(source, config.settings())
         check_loadable(job.request.target)
-        self._build(job)
+        self._build_job(job)
 
-    def _build(self, job: Job) -> None:
-        artifact = warn_about_log(run_job(job, config.settings()))
+    def _build_job(self, job: Job) -> None:
         self._set_job(job._replace(keep=False) if job.keep else job)
-        self._hold(*self._load(artifact))
+        self.artifact = warn_about_log(run_job(job, config.settings()))
+        self._load_after_build()
 
     def _set_job(self, job: Job) -> None:
-        self._job = job
+        self._source_job = job
         #: The modules of the template instances that were built on demand, by normalised name.
         self._instances: dict[str, SourceModule] = {}
 
-    def _load(self, artifact: Artifact) -> tuple[Artifact, ModuleLoader]:
-        return load_or_rebuild(artifact, lambda reason: run_job(self._job, config.settings(), recompile=reason))
+    def _load_after_build(self) -> None:
+        load_or_rebuild(self, lambda reason: run_job(self._source_job, config.settings(), recompile=reason))
 
     @property
     def module(self) -> Module:
@@ -86,6 +86,7 @@ class SourceModule(Module):
 
         Raises:
             LogicError: There is no such kernel, or the instance would get its own copy of a device variable.
+            ArgumentError: `name` is not a str.
             CompileError: The instance does not compile.
             UsageError: A header or the compiler has changed since this module was built.
         """
@@ -107,10 +108,10 @@ class SourceModule(Module):
         return Module.get_function(instance, symbol, check=check)
 
     def _instantiate(self, name: str) -> SourceModule:
-        request = self._job.request._replace(name_expressions=arguments.words(name, "the name"))
+        request = self._source_job.request._replace(name_expressions=arguments.words(name, "the name"))
         instance = type(self).__new__(type(self))  # A subclass's constructor may take other arguments.
         try:
-            instance._build(self._job._replace(request=request))
+            instance._build_job(self._source_job._replace(request=request))
         except CompileError as error:
             if not isinstance(error, CompileTimeoutError):
                 listing = ", ".join(self.artifact.kernels) or "none"
@@ -126,7 +127,7 @@ class SourceModule(Module):
     def _change_since_built(self) -> str | None:
         """Why this module's request would now give other code, or None if that cannot be shown."""
         try:
-            again = run_job(self._job, config.settings())
+            again = run_job(self._source_job, config.settings())
         except (CacheMissError, ToolchainError):  # The instance was cached, and nothing may be compiled here.
             return None
         except CompileTimeoutError:
@@ -142,7 +143,7 @@ class SourceModule(Module):
         return again.miss_reason or "a header or a setting differs"
 
     def __reduce__(self) -> tuple[Any, ...]:
-        request, cache_dir, timeout, _ = self._job
+        request, cache_dir, timeout, _ = self._source_job
         folder = os.fspath(cache_dir) if isinstance(cache_dir, os.PathLike) else cache_dir
         return _restore, (type(self), self.artifact, (request, folder, timeout))
 
@@ -151,5 +152,5 @@ def _restore(kind: type[SourceModule], artifact: Artifact, job: tuple[Request, C
     """Unpickle a module. It holds the same binary, and loads it on first use."""
     module = kind.__new__(kind)
     module._set_job(Job(*job))
-    module._hold(artifact, ModuleLoader(result_of(artifact).binary))
+    module.artifact = artifact
     return module

@@ -13,14 +13,13 @@ import weakref
 from typing import Any, NoReturn
 
 from jitcache.building import arguments, gpu
-from jitcache.building.artifact import Artifact, result_of
 from jitcache.core import config
 from jitcache.core.request import SOURCE_NAME
 from jitcache.errors import CompileError, CompilerWarning, Error, UsageError
 from jitcache.modules.module import Function, Module
 from jitcache.modules.source import SourceModule
 from jitcache.notebook import names, tracebacks
-from jitcache.runtime.cuda.module import ModuleLoader, is_for_another_gpu
+from jitcache.runtime.cuda.module import is_for_another_gpu
 
 _FILE = re.escape(SOURCE_NAME)
 # With line information, the compiler is given a lasting copy of the source, in a folder named by its digest.
@@ -40,18 +39,16 @@ _ADVICE = {
 class CellModule(SourceModule):
     """A cell's module. Where it cannot run, it is still built, and its kernels raise when they are called."""
 
-    def _load(self, artifact: Artifact) -> tuple[Artifact, ModuleLoader]:
-        not_loaded = artifact, ModuleLoader(result_of(artifact).binary)
+    def _load_after_build(self) -> None:
         try:
             gpu.device_arch()
         except Error:
-            return not_loaded
+            return
         try:
-            return super()._load(artifact)
+            super()._load_after_build()
         except Error as refusal:
-            if is_for_another_gpu(refusal):
-                return not_loaded
-            raise
+            if not is_for_another_gpu(refusal):
+                raise
 
     def get_function(self, name: str, check: bool = True) -> Function:
         try:

@@ -67,6 +67,9 @@ class KernelFamily:
         return self._advice()
 
 
+Family = KernelFamily  # Version 1 of the pickles has this name.
+
+
 def _unqualified(name: str) -> str:
     return name.rpartition("::")[2]
 

@@ -194,7 +194,7 @@ def pycuda_headers() -> str | None:
     return next((folder for folder in folders if os.path.isfile(os.path.join(folder, "pycuda-complex.hpp"))), None)
 
 
-def pycuda_lookups(dependencies: Dependencies, answer: str | None) -> list[tuple[str, str | None]]:
+def pycuda_searches(dependencies: Dependencies, answer: str | None) -> list[tuple[str, str | None]]:
     """The lookup of PyCUDA's folder, if the build searched for a PyCUDA header. Other builds need not check it."""
     paths = (*dependencies.files, *dependencies.absent, *dependencies.system_files, *dependencies.system_absent)
     return [("pycuda", answer)] if any("pycuda-" in os.path.basename(rooted.path) for rooted in paths) else []

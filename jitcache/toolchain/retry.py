@@ -31,7 +31,8 @@ _SYNTAX_ERROR = (
 )
 #: A diagnostic with these words may be the wrapper's fault, even if it is only a warning.
 _ABOUT_LINKAGE = (
-    r"linkage|declaration is incompatible|conflict|already|redeclar|redefin|more than one instance|cannot overload"
+    r"linkage|declaration is incompatible|conflict|redeclar|redefin|more than one instance|cannot overload"
+    r"|already(?! been declared in the current scope)"  # The wrapper opens no scope, so it has no part in that one.
 )
 # A heading, and the indented lines after it: more of the message, the quoted source line and a caret.
 _DIAGNOSTIC = (

@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 from jitcache.core import scratch
 from jitcache.core.dependencies import Dependencies, RootedPath, Roots
+from jitcache.core.lru import LruCache
 from jitcache.errors import UsageError
 from jitcache.toolchain.cxx import directives
 from jitcache.toolchain.cxx.lexer import Source
@@ -88,14 +89,14 @@ class Search:
         quoted: Sequence[Location],
         angled: Sequence[Location],
         roots: Roots,
-        system_checks: dict[Location, bool] | None = None,
+        system_checks: LruCache[Location, bool] | None = None,
         skipped_folders: Sequence[Location] = (),
     ) -> None:
         """Only `#include "..."` searches the `quoted` folders, and both forms then search the `angled` ones.
 
         `system_checks` holds the results of earlier checks for system headers, and this search adds its own to it.
         """
-        self._roots, self._system_checks = roots, {} if system_checks is None else system_checks
+        self._roots, self._system_checks = roots, system_checks
         self._quoted, self._angled = [*quoted, *angled], list(angled)
         #: The folders that the compiler skipped as duplicates. They are checked too, since they may stop being
         #: duplicates.
@@ -103,9 +104,9 @@ class Search:
         #: Every path that was checked, with whether a file was there.
         self.checked: dict[Location, bool] = {}
         self._found: dict[tuple[str, bool], Location | None] = {}
-        self._probed: set[RootedPath] = set()
+        self._has_include_paths: set[RootedPath] = set()
         #: The header names that the user's code passes to `__has_include`.
-        self.probe_names: list[str] = []
+        self.has_include_names: list[str] = []
 
     def path(self, location: Location) -> str:
         return location.rooted.locate(self._roots)
@@ -117,10 +118,13 @@ class Search:
     def check(self, folder: Location, name: str) -> Location | None:
         """The file `name` in `folder`, or None if it does not exist. Either result is recorded in `checked`."""
         location = Location(folder.rooted.child(name), folder.system and not name.startswith("/"))
-        results = self._system_checks if location.system else self.checked
-        exists = results.get(location)
+        exists = self.checked.get(location)
         if exists is None:
-            exists = results[location] = self.exists(location)
+            shared = self._system_checks if location.system else None
+            if shared is None:
+                exists = self.exists(location)
+            elif (exists := shared.get(location)) is None:
+                exists = shared.put(location, self.exists(location))
         self.checked[location] = exists
         return location if exists else None
 
@@ -141,7 +145,7 @@ class Search:
         found = (self.check(folder, name) for folder in (*extra_folders, *self._quoted, *self.skipped_folders))
         return list(filter(None, found))
 
-    def follow_user_probes(self, texts: Iterable[str], extra_folders: Iterable[Location]) -> None:
+    def follow_user_has_includes(self, texts: Iterable[str], extra_folders: Iterable[Location]) -> None:
         """Check the headers that `__has_include` names, in `texts` and in the user's files found so far."""
         user_files = [location for location, exists in self.checked.items() if exists and not location.system]
         folders = list(dict.fromkeys([*extra_folders, *(location.parent() for location in user_files)]))
@@ -150,9 +154,9 @@ class Search:
                 for name in directives.probed_headers(lex_user_file(text)):
                     if name is None:
                         raise UnknownDependencies("__has_include takes its header from a macro")
-                    self.probe_names.append(name)
+                    self.has_include_names.append(name)
                     self.find_all(name, folders)
-                    self._probed.update(folder.rooted.child(name) for folder in (*folders, *self._quoted))
+                    self._has_include_paths.update(folder.rooted.child(name) for folder in (*folders, *self._quoted))
 
     def follow_system_probes(self) -> None:
         """Check the headers that `__has_include` names in the system headers found so far."""
@@ -177,4 +181,6 @@ class Search:
             if system or not rooted.path.startswith(temporary):
                 paths[system, exists].append(rooted)
         absent, files, system_absent, system_files = map(tuple, paths.values())
-        return Dependencies(files, absent, system_files, system_absent, tuple(p for p in absent if p in self._probed))
+        return Dependencies(
+            files, absent, system_files, system_absent, tuple(p for p in absent if p in self._has_include_paths)
+        )

@@ -10,6 +10,10 @@ import jitcache
 from jitcache import Artifact, UsageError, build
 
 
+class Subclass(Artifact):
+    pass
+
+
 def test_it_is_hashable_and_equal_to_the_same_build_from_another_cache(cache):
     compiled, from_memory, other = (build(store(value), arch=ARCH) for value in (1, 1, 2))
     assert (compiled.origin, from_memory.origin) == ("compiled", "memory")
@@ -39,6 +43,7 @@ def test_it_cannot_be_changed_and_still_works_as_a_named_tuple():
     )
     assert Artifact(*artifact) == Artifact(**artifact._asdict()) == Artifact._make(artifact) == artifact
     assert (artifact._replace(log="new").log, artifact.log) == ("new", "")
+    assert artifact.index("cubin") == 2 and type(copy.copy(Subclass(*artifact))._replace(log="")) is Subclass
     with pytest.raises(ValueError, match="no field called colour"):
         artifact._replace(colour="red")
 

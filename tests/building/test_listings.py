@@ -1,8 +1,10 @@
+import copy
 import pickle
 import subprocess
+import time
 
 import pytest
-from support import HIDE_NVCC, NVCC, code, python
+from support import HIDE_NVCC, NVCC, cli, code, python
 
 import jitcache
 from jitcache.cache import memory
@@ -43,12 +45,13 @@ def test_ptx_has_no_sass():
 @pytest.mark.parametrize("cache_dir", [None, False])
 def test_ptx_is_what_the_build_assembled_and_costs_no_compile(backend, cache_dir, cache, tmp_path, monkeypatch):
     artifacts = [jitcache.build(SOURCE, arch=90, backend=backend, cache_dir=cache_dir)]
+    artifacts += [copy.copy(artifacts[0]), artifacts[0]._replace(log="")]
     if cache_dir is None:
         artifacts.append(pickle.loads(pickle.dumps(artifacts[0])))
         artifacts.append(jitcache.build(SOURCE, arch=90, backend=backend))
         memory.results.clear()
         artifacts.append(jitcache.build(SOURCE, arch=90, backend=backend))
-        assert [artifact.origin for artifact in artifacts[2:]] == ["memory", "disk"]
+        assert [artifact.origin for artifact in artifacts[-2:]] == ["memory", "disk"]
     monkeypatch.setenv("JITCACHE_REQUIRE_HIT", "1")
     (listing,) = {artifact.ptx for artifact in artifacts}
     assert "jitcache" not in listing
@@ -65,6 +68,32 @@ def test_stored_ptx_needs_no_compiler(cache):
     )
 
 
+@pytest.mark.parametrize("way", ["bundle", "warmed bundle", "remote"])
+def test_ptx_that_was_read_reaches_a_machine_that_may_not_compile(way, tmp_path):
+    program = f"import jitcache; print(jitcache.build({SOURCE!r}, arch=90).ptx)"
+    first, second = ({"JITCACHE_CACHE_DIR": tmp_path / name} for name in ("first", "second"))
+    if way == "remote":
+        first["JITCACHE_REMOTE"] = second["JITCACHE_REMOTE"] = (tmp_path / "remote").as_uri()
+    listing = python(program, **first, JITCACHE_RECORD=tmp_path / "recording").stdout
+    if way == "warmed bundle":
+        first = {"JITCACHE_CACHE_DIR": tmp_path / "warmed"}
+        assert cli("warm", tmp_path / "recording", **first).returncode == 0
+    if way != "remote":
+        assert cli("export", tmp_path / "bundle.zip", **first).returncode == 0
+        second |= {"JITCACHE_READONLY_DIRS": tmp_path / "bundle.zip", **HIDE_NVCC}
+    again = python(program, **second, JITCACHE_REQUIRE_HIT=1).stdout
+    assert again.split() == listing.split() and ".entry add(" in again
+
+
+def test_ptx_of_a_build_that_cannot_be_cached_is_its_own(cache):
+    source = "__global__ void k(char *p) { *p = __TIME__[7] + 10 * __TIME__[6]; }"
+    first = jitcache.build(source, arch=90, backend="nvrtc")
+    listing = first.ptx
+    time.sleep(1.1)
+    second = jitcache.build(source, arch=90, backend="nvrtc")
+    assert second.key == first.key and second.ptx != listing == pickle.loads(pickle.dumps(first)).ptx
+
+
 def test_ptx_is_never_that_of_an_edited_header(tmp_path, cache):
     header, own_cache = tmp_path / "value.h", tmp_path / "cache"
     header.write_text("#define VALUE 1234\n")
@@ -75,11 +104,12 @@ def test_ptx_is_never_that_of_an_edited_header(tmp_path, cache):
     stored.unlink()  # As after an eviction, or a hit in a bundle or a remote.
     for edit in ("#define VALUE 5678\n", "#error broken\n"):
         header.write_text(edit)
-        assert "1234" in with_ptx.ptx
         with pytest.raises(jitcache.UsageError, match="would show other code"):
             _ = without.ptx
     header.write_text("#define VALUE 1234\n")
     assert "1234" in without.ptx
+    header.write_text("#define VALUE 5678\n")
+    assert "1234" in with_ptx.ptx
     assert not any(cache.iterdir())
 
 

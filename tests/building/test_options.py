@@ -149,3 +149,15 @@ def test_the_entry_points_take_the_same_parameters():
     assert parameters(build) == parameters(jitcache.compile) == parameters(jitcache.SourceModule)
     fields = [(name, BuildOptions._field_defaults[name]) for name in BuildOptions._fields]
     assert parameters(build)[1:] == fields
+
+
+@pytest.mark.parametrize("name", ["build", "compile", "SourceModule"])
+def test_each_argument_reaches_the_field_of_its_name(name, monkeypatch):
+    def stop(options, source, settings):
+        raise LookupError(options._asdict())
+
+    monkeypatch.setattr(BuildOptions, "job", stop)
+    given = {field: f"the {field}" for field in BuildOptions._fields}
+    with pytest.raises(LookupError) as caught:
+        getattr(jitcache, name)(SAXPY, **given)
+    assert caught.value.args == (given,)

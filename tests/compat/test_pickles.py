@@ -57,6 +57,7 @@ def test_modules_and_functions(version):
         assert launched(lambda f=function: f(None, 3, block=1))[1] == [bytes(8), struct.pack("f", 3)]
         with pytest.raises(jitcache.ArgumentError):
             function(None, "three", block=1)
+    assert things["family"]["int"].kernel.name == "fill<int>"
     instance = things["source_module"].get_function("fill<double>")
     assert launched(lambda: instance(None, 3, block=1))[1][1] == struct.pack("d", 3)
 
@@ -75,6 +76,16 @@ def test_errors_arrays_and_other_values(version):
     assert things["timing"].minimum <= things["timing"].median and things["occupancy"].block > 0
     assert ".entry k(" in repr(things["listing"])
     assert all(item is getattr(jitcache, item.__name__) for item in things["callables"])
+
+
+@pytest.mark.parametrize("version", VERSIONS)
+@standin.isolated
+def test_every_public_function_and_class_by_reference(version):
+    references = pickle.loads((ROOT / f"tests/samples/{version}/pickles/references.pickle").read_bytes())
+    assert len(references) > 100
+    for (module, name), item in references.items():
+        public = getattr(importlib.import_module(module), name)
+        assert item is public or (name == "Artifact" and issubclass(item, public)), (module, name)
 
 
 @pytest.mark.parametrize(("old", "homes"), MOVED.items())

@@ -49,4 +49,4 @@ def test_a_stored_ptx_record(monkeypatch, cache):
     artifact = pickle.loads((SAMPLES / "pickles/protocol0.pickle").read_bytes())["artifact"]
     shutil.copytree(ROOT / "tests/samples/ptx-v1", cache, dirs_exist_ok=True)
     monkeypatch.setenv("JITCACHE_REQUIRE_HIT", "1")
-    assert ".entry k(" in artifact.ptx and ".target sm_90" in artifact.ptx
+    assert ".entry _Z1kPif(" in artifact.ptx and ".target sm_90" in artifact.ptx

@@ -203,37 +203,46 @@ def test_a_missing_kernel_gets_a_hint_about_templates():
 
 def test_an_unlinked_module_says_so_and_hasattr_answers():
     module = DynamicModule(arch=ARCH)
-    assert {name for name in dir(module) if not hasattr(module, name)} == {"artifact", "_loader", "ptx", "sass"}
+    assert {name for name in dir(module) if not hasattr(module, name)} == {"artifact", "_module_loader", "ptx", "sass"}
     for use in (lambda: module.ptx, lambda: module.get_function("k"), module.load, lambda: pickle.dumps(module)):
         with pytest.raises(LogicError, match="not linked yet"):
             use()
     with pytest.raises(jitcache.ArgumentError, match="no keyword 'define'"):
-        DynamicModule(define={"N": 1})
+        DynamicModule(define={"N": 1}).add_source(SAXPY)
 
 
 def test_link_options_have_the_drivers_values():
     from cuda.bindings.driver import CUjit_option, CUjitInputType
 
+    from jitcache.building.linking.jit_options import JitOption, to_flags
     from jitcache.modules import dynamic
 
-    for name in [
-        "MAX_REGISTERS",
-        "OPTIMIZATION_LEVEL",
-        "TARGET",
-        "GENERATE_DEBUG_INFO",
-        "GENERATE_LINE_INFO",
-        "CACHE_MODE",
-    ]:
-        assert getattr(dynamic, f"_{name}") == int(getattr(CUjit_option, f"CU_JIT_{name}"))
-    inputs = (
-        getattr(CUjitInputType, f"CU_JIT_INPUT_{name}")
-        for name in ["CUBIN", "PTX", "FATBINARY", "OBJECT", "LIBRARY", "NVVM"]
-    )
-    assert [dynamic._INPUT_KINDS[int(kind)] for kind in inputs] == [
-        "cubin",
-        "ptx",
-        "fatbin",
-        "object",
-        "library",
-        "ltoir",
-    ]
+    assert all(option == int(getattr(CUjit_option, f"CU_JIT_{option.name}")) for option in JitOption)
+    options = {0: 40, 3: None, 7: 0, 9: 90, 11: 0, 13: 1, 14: 2}
+    assert to_flags(options) == (["-maxrregcount=40", "-O0", "-lineinfo", "-Xptxas=-dlcm=ca"], 90)
+    names = ("CUBIN", "PTX", "FATBINARY", "OBJECT", "LIBRARY", "NVVM")
+    kinds = [dynamic._INPUT_KINDS[int(getattr(CUjitInputType, f"CU_JIT_INPUT_{name}"))] for name in names]
+    assert kinds == ["cubin", "ptx", "fatbin", "object", "library", "ltoir"]
+
+
+@standin.isolated
+def test_a_subclass_sees_its_module_load_and_can_swap_its_artifact():
+    class Counting(SourceModule):
+        loads = 0
+
+        def load(self):
+            super().load()
+            self.loads += 1
+
+    module = Counting(store(1))
+    assert module.loads == 1
+    module.artifact = build(SAXPY)
+    standin.calls()
+    module.get_function("saxpy")(1.0, None, None, 0, block=1)
+    assert [call["call"] for call in standin.calls("load", "launch")] == ["load", "launch"]
+
+
+@standin.isolated
+def test_any_spelling_of_lto_makes_a_source_take_part():
+    module = DynamicModule().add_source(store(1), ["--dlink-time-opt"])
+    assert module._inputs[0].target == "ltoir" and list(module.link().artifact.kernels) == ["k"]

@@ -26,12 +26,15 @@ SYNTAX_ERRORS = {
     "stray brace": KERNEL + "}\n",
     "namespace": "namespace a { __device__ int x; __global__ void k() { x = y; } }\n",
     "header": "#include <cuda_fp16.h>\n__global__ void k(__half *p) { *p = q; }\n",
+    "cut short": KERNEL + "__device__ int x",
+    "cut short in a call": KERNEL + "__device__ int x = min(1,",
+    "prose": "this is not CUDA",
+    "commas in a loop": "__global__ void k(int *p) { for (int i = 0, i < 3, i++) p[i] = 1; }\n",
     "main": "__global__ void k(int *p) { *p = q; }\n#ifndef __CUDACC_RTC__\nint main() {}\n#endif\n",
 }
 #: The wrapper changes the errors of these, or may do so.
 OTHER_ERRORS = {
-    "cut short": KERNEL + "__device__ int x",
-    "cut short in a call": KERNEL + "__device__ int x = min(1,",
+    "cut short after a call": KERNEL + "__device__ int x = min(1, 2)",
     "closes and opens": KERNEL + "}\n__global__ void j() { q;\n",
     "brace in a macro": "#define END }\n" + KERNEL + "END\n",
     "hidden overload": "#define F(T) __device__ T f(T v) { return v; }\nF(int) F(float)\n__global__ void k(int *p) { *p = q; }\n",
@@ -47,6 +50,7 @@ VALID = {
     'extern "C++" { template <bool> struct S {}; template <> struct S<false> { typedef int T; }; }\n'
     "__global__ void k(int *p) { *p = S<&a::x == &b::x>::T(1); }",
     "overloaded library function": "__device__ int sinf(int a, int b) { return a; }\n" + KERNEL,
+    "ends in a macro": "#define END ;\n" + KERNEL + "__device__ int x END",
     "discarded brace": "#define DROP(x)\nDROP({)\n" + KERNEL,
     "brace in each branch": "#ifdef A\n__device__ void f(int) {\n#else\n__device__ void f() {\n#endif\n}\n" + KERNEL,
 }

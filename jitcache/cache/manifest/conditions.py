@@ -40,7 +40,7 @@ def make_variant(
     """
     roots, store = query.roots, tiers.local
     user_files = snapshot.take(dependencies.files, dependencies.absent, roots, started, store)
-    snapshot.check_routes(dependencies.files, dependencies.probed, roots, started)
+    snapshot.check_routes(dependencies.files, dependencies.has_include_paths, roots, started)
     tools = snapshot.take([RootedPath(None, path) for path in dependencies.tools], (), roots, started, store)
     copies = snapshot.take([RootedPath(None, path) for path in dependencies.copies], (), roots, None, store)
     return Variant(
@@ -52,11 +52,11 @@ def make_variant(
         flag_variables=query.flag_variables,
         path_variables=query.path_variables,
         script_variables={name: _variable_digest(environ, name) for name in dependencies.variables},
-        lookups=dependencies.lookups,
+        tool_searches=dependencies.tool_searches,
         pinned=(roots, working_directory()) if dependencies.pinned else None,
         user_files=user_files,
         tools=tools._replace(files=tools.files + copies.files),
-        system_headers=system_headers.record(dependencies, tiers, started),
+        system_headers=system_headers.store_snapshot(dependencies, tiers, started),
         unknown={},
     )
 
@@ -85,7 +85,7 @@ class Conditions:
         self._user_files = Watch(variant.user_files, query.roots, "header", tiers.local)
         self._tools = Watch(variant.tools, query.roots, "compiler file", tiers.local)
         self._system_headers = variant.system_headers
-        self._lookups = variant.lookups
+        self._tool_searches = variant.tool_searches
 
     def check_all(self, environ: Mapping[str, str]) -> str | None:
         """The check that comes before a variant's first use in a process."""
@@ -111,7 +111,7 @@ class Conditions:
         """The part of `check_all` that is repeated on every hit in memory."""
         if reason := self._user_files.change():
             return reason
-        for question, answer in self._lookups:
+        for question, answer in self._tool_searches:
             if (now := self._query.locate(question, environ)) != answer:
                 name = question.split(":")[1] if ":" in question else question
                 return f"{name} changed: {answer or 'none'} -> {now or 'none'}"
@@ -128,11 +128,13 @@ class Conditions:
     def accept(self, environ: Mapping[str, str]) -> None:
         """Note that the variant passed `check_all`, and is being used.
 
-        A portable variant then holds until a compiler is installed. Another is stored again if many stamps were
-        renewed, so that the next process need not compare the files' content.
+        A portable variant then holds until a compiler is installed. Any other is written back if many of its stamps
+        were renewed, so that the next process need not compare the files' content.
         """
         if self._portable:
-            self._lookups = [(question, self._query.locate(question, environ)) for question, _ in self._lookups]
+            self._tool_searches = [
+                (question, self._query.locate(question, environ)) for question, _ in self._tool_searches
+            ]
         elif (
             self._user_files.renewed + self._tools.renewed >= _RENEW_AFTER
             or self._system_headers != self._variant.system_headers

@@ -21,7 +21,7 @@ class CacheQuery(NamedTuple):
     flag_variables: Mapping[str, str]
     #: Those that say where tools and headers are. A machine with no compiler does not compare them.
     path_variables: Mapping[str, str]
-    #: Answers a question of `Dependencies.lookups`, given the environment.
+    #: Answers a question of `Dependencies.tool_searches`, given the environment.
     locate: Callable[[str, Mapping[str, str]], str | None]
     #: As `Request.native`.
     native: bool = False

@@ -97,12 +97,16 @@ def _check_route(path: str, started: int, seen: set[str]) -> None:
         path = os.path.dirname(path)
 
 
-def check_routes(files: Iterable[RootedPath], probed: Iterable[RootedPath], roots: Roots, started: int) -> None:
+def check_routes(
+    files: Iterable[RootedPath], has_include_paths: Iterable[RootedPath], roots: Roots, started: int
+) -> None:
     """Raise `ChangedDuringBuild` unless these paths lead where they led when the build started."""
     seen: set[str] = set()
     for file in files:
         _check_route(file.locate(roots), started, seen)
-    for header in probed:  # If __has_include saw a header that was then deleted, only its folder's stamp shows it.
+    for (
+        header
+    ) in has_include_paths:  # If __has_include saw a header that was then deleted, only its folder's stamp shows it.
         folder = os.path.dirname(header.locate(roots))
         while not os.path.isdir(folder or "."):
             folder = os.path.dirname(folder)

@@ -26,7 +26,7 @@ def _store(content: bytes, tiers: Tiers) -> str:
     return key
 
 
-def record(dependencies: Dependencies, tiers: Tiers, started: int) -> str | None:
+def store_snapshot(dependencies: Dependencies, tiers: Tiers, started: int) -> str | None:
     """Store the snapshot of a build's system headers and return its key, or None if the build read none."""
     paths = (dependencies.system_files, dependencies.system_absent)
     if not any(paths):

@@ -32,16 +32,16 @@ class Variant(NamedTuple):
 
     key: str
     revision: int
-    #: These three are those of `KeyMaterial`.
+    #: `compiler`, `log` and `fallback` are copied from `KeyMaterial`.
     compiler: str
     log: str
     fallback: bool
-    #: These two are those of `CacheQuery`.
+    #: `flag_variables` and `path_variables` are copied from `CacheQuery`.
     flag_variables: Mapping[str, str]
     path_variables: Mapping[str, str]
     #: The digest of each variable that a wrapper script mentions, or None if it was unset.
     script_variables: Mapping[str, str | None]
-    lookups: Sequence[tuple[str, str | None]]
+    tool_searches: Sequence[tuple[str, str | None]]
     #: If the binary holds paths, the roots and the working directory that it was built with.
     pinned: tuple[Roots, str] | None
     user_files: Snapshot
@@ -63,7 +63,7 @@ def _encode(variant: Variant) -> dict[str, Any]:
         "flags": dict(variant.flag_variables),
         "places": dict(variant.path_variables),
         "variables": dict(variant.script_variables),
-        "lookups": variant.lookups,
+        "lookups": variant.tool_searches,
         "pinned": variant.pinned and {"roots": dict(variant.pinned[0]), "cwd": variant.pinned[1]},
         "user": variant.user_files._asdict(),
         "tools": variant.tools._asdict(),
@@ -80,7 +80,9 @@ def _decode(value: object) -> Variant:
     members = expect(value, dict)
 
     def take(name: str) -> object:
-        return members.pop(name, MalformedRecord)  # No check accepts this default.
+        if name not in members:
+            raise MalformedRecord(f"a variant lacks {name!r}")
+        return members.pop(name)
 
     return Variant(
         key=expect_key(take("key")),
@@ -91,7 +93,7 @@ def _decode(value: object) -> Variant:
         flag_variables=expect_mapping(take("flags"), str),
         path_variables=expect_mapping(take("places"), str),
         script_variables=expect_mapping(take("variables"), str, NoneType),
-        lookups=expect_records(take("lookups"), tuple, (str,), (str, NoneType)),
+        tool_searches=expect_records(take("lookups"), tuple, (str,), (str, NoneType)),
         pinned=None if (pinned := take("pinned")) is None else _decode_pinned(pinned),
         user_files=snapshot.decode(take("user")),
         tools=snapshot.decode(take("tools")),
@@ -114,7 +116,7 @@ def _identity(variant: Variant) -> object:
     """What tells variants apart. Their stamps do not."""
     files = [[file[:3] for file in part.files] for part in (variant.user_files, variant.tools)]
     variables = (variant.flag_variables, variant.path_variables, variant.script_variables)
-    return variant.key, files, variables, list(variant.lookups), variant.pinned
+    return variant.key, files, variables, list(variant.tool_searches), variant.pinned
 
 
 def add_variants(store: DiskStore | None, manifest_key: str, new: Sequence[Variant]) -> bool:

@@ -101,7 +101,7 @@ class Tiers:
         content = entry.encode(binary, description)
         if self.local:
             packed = zlib.compress(binary.ptx, 1) if binary.ptx else b""
-            # The PTX goes first and only if there is room to spare, so that it cannot evict its own entry.
+            # Write the PTX before the entry, so that eviction removes it first, and skip it if the cache is tiny.
             if packed and 2 * (len(packed) + len(content)) < self.local.max_size:
                 self.local.put("ptx", key, packed)
             self.local.put("entries", key, content)

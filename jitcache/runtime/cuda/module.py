@@ -23,8 +23,8 @@ _loading = threading.RLock()
 def check_loadable(target: str) -> None:
     """Raise `UsageError` unless the driver can load this kind of binary."""
     if target not in ("cubin", "ptx", "fatbin"):
-        way = "give it to OptiX" if target == "optixir" else "pass it to link() first"
-        raise UsageError(f"the driver loads a cubin, PTX or fatbin, not {target}: build() it, and {way}")
+        way = "give it to OptiX" if target == "optixir" else "pass it to link() first, as in link([it], lto=True)"
+        raise UsageError(f"the driver loads a cubin, PTX or fatbin, not {target}: take what build() returns, and {way}")
 
 
 class _LoadedModule:

@@ -111,6 +111,7 @@ class KernelFunction(Launcher):
 
         Raises:
             UsageError: `repeat` is less than 1, or the stream is capturing a graph.
+            ArgumentError: `time_kernel` was given.
             Error: Whatever the same call would raise.
         """
         from jitcache.runtime.launch.timing import measure
@@ -171,8 +172,8 @@ class KernelFunction(Launcher):
     ) -> Callable[[], float]:
         """Launch as `prepared_call(grid, block, *args, shared_size=shared_size)` does, between two events.
 
-        Returns a function that waits for the kernel and gives the seconds that it took. Any other keyword goes to
-        `unknown`, and raises `ArgumentError`.
+        Returns a function that waits for the kernel and gives the seconds that it took. Any other keyword raises
+        `ArgumentError`.
         """
         return self._prepared_launch(grid, block, None, args, shared_size, **unknown).run_timed()
 

@@ -10,6 +10,7 @@ import re
 from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
+from jitcache.core.cxx_types import SCALARS
 from jitcache.toolchain.cxx import lexer
 
 _STRUCTURE = re.compile(r"[{};]")
@@ -18,7 +19,7 @@ _DECORATIONS = {
     *("__attribute__", "__launch_bounds__", "__cluster_dims__", "__maxnreg__", "__align__", "alignas", "__declspec"),
     "decltype",
 }
-_TYPE_WORDS = {"int", "char", "short", "long", "float", "double", "bool", "unsigned", "signed", "void"}
+_TYPE_WORDS = {"void", *(word for name in SCALARS for word in name.split())}
 _QUALIFIERS = {"const", "volatile", "__restrict__", "__restrict", "__grid_constant__", "struct", "enum", "typename"}
 _CLOSERS = {"(": ")", "[": "]", "<": ">"}
 _MAX_HEAD = 8192

@@ -153,6 +153,11 @@ def unclosed_braces(code: str) -> int:
     return code.count("{") - code.count("}")
 
 
+def is_cut_short(code: str) -> bool:
+    """Whether masked code ends inside a declaration. One that ends in `)` may end with the call of a macro."""
+    return code.rstrip()[-1:] not in ("", ";", "}", ")")
+
+
 def braces_nest(code: str) -> bool:
     """Whether each brace in masked code is paired with another in it, and so cannot pair with one of the wrapper's."""
     depths = accumulate(1 if brace == "{" else -1 for brace in re.findall("[{}]", code))

@@ -12,7 +12,7 @@ from jitcache.core import log, scratch
 from jitcache.toolchain import arch, options, retry
 from jitcache.toolchain.binary import binaries
 from jitcache.toolchain.comparison import choose_linkage
-from jitcache.toolchain.cxx.linkage import Linkage, unclosed_braces
+from jitcache.toolchain.cxx.linkage import Linkage, is_cut_short, unclosed_braces
 from jitcache.toolchain.cxx.text import readable
 from jitcache.toolchain.nvcc.command import PHASES
 from jitcache.toolchain.nvcc.dry_run import DryRun
@@ -45,8 +45,8 @@ def compile_unit(unit: Unit) -> Output:
     """Compile inside the `extern "C"` wrapper if that keeps the source's meaning, and otherwise without it."""
     if not unit.wraps:
         return _output(unit, _compile(unit, "bare"), {})
-    if any(unclosed_braces(each.text.user_code) for each in unit.passes):
-        # This is all but sure to raise, and only the bare source gets the right error for a missing or stray brace.
+    if any(unclosed_braces(code) or is_cut_short(code) for code in (each.text.user_code for each in unit.passes)):
+        # This is all but sure to raise, and the wrapper's closing brace would change the error.
         _compile(unit, "bare")
     results = _try_compile(unit, "wrapped")
     if results[-1].status and not _fails_without_wrapper(unit, results[-1]):

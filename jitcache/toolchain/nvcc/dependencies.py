@@ -31,8 +31,8 @@ _NO_FOLDER = Location(RootedPath(None, TEMPORARY), False)
 
 # What this process has learnt about the system headers: which exist, and which pairs of paths are one file. It is used
 # only to make manifests, which are checked against the files, so a stale answer costs one manifest and nothing more.
-_system_checks: dict[Location, bool] = {}
-_system_aliases: set[tuple[str, str]] = set()
+_system_checks: LruCache[Location, bool] = LruCache(100_000)
+_system_aliases: LruCache[tuple[str, str], bool] = LruCache(10_000)
 _recent_searches: LruCache[Hashable, dict[Location, bool]] = LruCache(4)
 
 
@@ -61,7 +61,11 @@ def find_dependencies(unit: Unit) -> Dependencies | None:
         files=(*headers.files, *tools.files, *named_files),
         tools=(*tools.tools, *under_roots(headers.system_files, command.context.roots)),
         copies=command.names.copies,
-        lookups=(("nvcc", command.nvcc), *tools.lookups, *discovery.pycuda_lookups(headers, command.pycuda_folder)),
+        tool_searches=(
+            ("nvcc", command.nvcc),
+            *tools.tool_searches,
+            *discovery.pycuda_searches(headers, command.pycuda_folder),
+        ),
         variables=tools.variables,
         pinned=headers.pinned or unit.uses_positions or bool(absolute_includes) or is_copied,
     )
@@ -77,7 +81,7 @@ def _header_dependencies(unit: Unit, flags: str) -> Dependencies:
         raise UnknownDependencies("a compiler flag uses __has_include")
     defines = "".join(f"#define {name} {value}\n" for name, value in request.defines)
     search.follow_system_probes()
-    search.follow_user_probes([request.source, defines], [SOURCE_FOLDER] if request.path else [])
+    search.follow_user_has_includes([request.source, defines], [SOURCE_FOLDER] if request.path else [])
     found = search.dependencies(context.folder)
     in_memory = [request.source, defines, f"#define FLAGS {flags}", *(text for _, text in request.headers)]
     user_texts = [*map(encode, in_memory), *(scratch.read(file.locate(context.roots)) for file in found.files)]
@@ -153,19 +157,19 @@ def _candidates(include: Include, includer_folder: Location, search: Search, sou
 
 def _is_same_file(location: Location, path: str, search: Search) -> bool:
     pair = (search.path(location), path)
-    if pair[0] == path or pair in _system_aliases:
+    if pair[0] == path or _system_aliases.get(pair):
         return True
     same = os.path.samefile(*pair)
     if same and location.system:
-        _system_aliases.add(pair)
+        _system_aliases.put(pair, True)
     return same
 
 
 def _check_clock(text: Preprocessed, user_texts: Iterable[bytes], environ: Mapping[str, str]) -> None:
     """Raise `UnknownDependencies` if the preprocessed code holds a time or date that may have come from the clock."""
-    if stamps := set(_CLOCK.findall(text.all_user_text())):
+    if clock_texts := set(_CLOCK.findall(text.all_user_text())):
         written = b"\n".join(user_texts)
         if "SOURCE_DATE_EPOCH" in environ and b"__TIMESTAMP__" not in written:
             return
-        if re.search(rb"__(?:TIME|DATE|TIMESTAMP)__", written) or any(stamp not in written for stamp in stamps):
+        if re.search(rb"__(?:TIME|DATE|TIMESTAMP)__", written) or any(each not in written for each in clock_texts):
             raise UnknownDependencies("the source uses __TIME__, __DATE__ or __TIMESTAMP__")

@@ -161,7 +161,7 @@ class DryRun:
         programs = [self._nvcc, *self._device_tools(), *filter(None, [self.program(host)]), *host_tools]
         scripts = dict(self._scripts(programs))
         profile = os.path.join(self.variables.get("_HERE_", ""), "nvcc.profile")
-        lookups = [f"which:{name}:{own_path}" for name in names]
+        tool_searches = [f"which:{name}:{own_path}" for name in names]
         response_files = [
             [c[0], *(w for w in c if w.startswith(("@", "-specs=", "--specs=")))] for c in self.preprocessing
         ]
@@ -169,7 +169,7 @@ class DryRun:
         return Dependencies(
             files=tuple(RootedPath(None, path) for path in self._files_named([*self.steps, *response_files])),
             tools=(*scripts, *filter(os.path.isfile, [profile])),
-            lookups=tuple((lookup, discovery.locate(lookup, None, self._environ)) for lookup in lookups),
+            tool_searches=tuple((lookup, discovery.locate(lookup, None, self._environ)) for lookup in tool_searches),
             variables=tuple(sorted(variables - {"PATH", "PWD", "TMPDIR", "JITCACHE_SECRET", "JITCACHE_REMOTE"})),
         )
 

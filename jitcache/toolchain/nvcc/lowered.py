@@ -22,7 +22,7 @@ _ATTRIBUTE = re.compile(r"__attribute__\s*\(\((?:[^()]|\((?:[^()]|\([^()]*\))*\)
 _STUB = re.compile(r"__device_stub_(_Z\w+)\(")
 #: The lowered C's own spellings of built-in types, each with the demangler's spelling.
 _ALIASES = {spelling: scalar.name for spelling, scalar in SCALARS.items() if spelling != scalar.name}
-#: The keywords that C's arithmetic types are spelled with. Those types have a vector type, or a name of several words.
+#: The keywords of C's own arithmetic types, which in the table are those with a vector form or a name of several words.
 #: The types that C lacks, such as `bool` and `wchar_t`, are lowered to an alias or a typedef.
 _BUILT_IN = {"void"}.union(*(name.split() for name, scalar in SCALARS.items() if scalar.vector or " " in name))
 _QUALIFIERS = {"const", "volatile", "__restrict__"}

@@ -111,8 +111,8 @@ def _compile_with_best_linkage(program: Program, wanted: Sequence[str], target: 
     unit = program.unit
     if not unit.wraps:
         return _compile_until_settled(program, "bare", wanted, target)
-    if _has_unmatched_brace(unit):
-        # This is all but sure to fail, and only the bare source gets the right error for a missing or stray brace.
+    if _has_unmatched_brace(unit) or linkage.is_cut_short(unit.scan.sources[0].code):
+        # This is all but sure to fail, and the wrapper's closing brace would change the error.
         bare = _compile_until_settled(program, "bare", [], target)
         if not bare.result.succeeded:
             return bare

@@ -16,7 +16,9 @@ def find_dependencies(unit: Unit) -> Dependencies:
     """The headers that the scan found or looked for, the libraries, and the files that options name."""
     context = unit.context
     headers = unit.scan.search.dependencies(context.folder)
-    lookups = [(name, discovery.locate(name, unit.request.nvcc, context.environ)) for name in ("libnvrtc", "nvcc")]
+    tool_searches = [
+        (name, discovery.locate(name, unit.request.nvcc, context.environ)) for name in ("libnvrtc", "nvcc")
+    ]
     # If headers are installed beside NVRTC later, they will be preferred to those that are used now.
     preferred = os.path.join(os.path.dirname(os.path.dirname(unit.nvrtc.path)), "include", "cuda_fp16.h")
     not_installed = [] if os.path.exists(preferred) else [RootedPath(None, preferred)]
@@ -25,7 +27,7 @@ def find_dependencies(unit: Unit) -> Dependencies:
         system_absent=(*headers.system_absent, *not_installed),
         tools=(*unit.libraries, *under_roots(headers.system_files, context.roots)),
         copies=unit.names.copies,
-        lookups=(*lookups, *discovery.pycuda_lookups(headers, discovery.pycuda_headers())),
+        tool_searches=(*tool_searches, *discovery.pycuda_searches(headers, discovery.pycuda_headers())),
         pinned=unit.pinned or unit.has_toolkit_as_root,
     )
 

@@ -139,8 +139,8 @@ class _ToolkitWalk(_Walk):
             if found or not location.rooted.path.startswith(context.folder)
         }
         self._absent = [self.search.path(location) for location, found in self.search.checked.items() if not found]
-        probed = (self.search.path(location) for location, found in self.search.checked.items() if found)
-        self._stamps = {path: self._stamps.get(path) or file_stamp(path) for path in probed} | self._stamps
+        has_include_paths = (self.search.path(location) for location, found in self.search.checked.items() if found)
+        self._stamps = {path: self._stamps.get(path) or file_stamp(path) for path in has_include_paths} | self._stamps
 
     def __len__(self) -> int:
         return len(self.reached)
@@ -251,10 +251,10 @@ class Scan(_Walk):
         flags = "".join(f"#define {name} {value}\n" for name, value in request.defines)
         flags += "".join(f"#define FLAG {option}\n" for option in request.options)
         try:
-            self.search.follow_user_probes([request.source, flags], filter(None, [includer_folder]))
+            self.search.follow_user_has_includes([request.source, flags], filter(None, [includer_folder]))
         except UnknownDependencies as reason:
             self.incomplete_reason = str(reason)
-        for name in self.search.probe_names:
+        for name in self.search.has_include_names:
             if name in host_headers.C_HEADERS and not self.search.find(name, None):
                 self.stand_ins[name] = host_headers.C_HEADERS[name]
 

@@ -87,7 +87,7 @@ def test_each_context_has_its_own_handles():
         assert kinds("free", "destroy_context") == ["destroy_context"]
     assert len(set(seen)) == 13
     assert nothing()["context"] == seen[0]
-    assert len(module()._loader._loaded) <= 2
+    assert len(module()._module_loader._loaded) <= 2
 
 
 @standin.isolated

@@ -1,4 +1,4 @@
-"""`build_many`: many builds at once, on this machine's cores or on an executor's workers."""
+"""The function `build_many`. It hands each job to a thread or to an executor, and gathers the results."""
 
 from __future__ import annotations
 
@@ -10,11 +10,12 @@ from collections.abc import Iterable, Mapping
 from concurrent.futures import FIRST_COMPLETED, Executor, Future, ThreadPoolExecutor, wait
 from typing import Any
 
-from jitcache.building import offload, pipeline
+from jitcache.building import pipeline
 from jitcache.building.artifact import Artifact, artifact_of
+from jitcache.building.batches import offload
+from jitcache.building.batches.progress import progress
 from jitcache.building.builds import run_job, warn_about_log
 from jitcache.building.options import BuildOptions, Job
-from jitcache.building.progress import progress
 from jitcache.cache.storage.tiers import tiers_for
 from jitcache.core import config
 from jitcache.core.deadline import POLL, Deadline

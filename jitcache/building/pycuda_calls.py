@@ -1,4 +1,7 @@
-"""PyCUDA's lower-level calls of nvcc. They add nothing to a source, and need neither an arch nor a GPU."""
+"""PyCUDA's lower-level calls of nvcc. They add nothing to a source, and need neither an arch nor a GPU.
+
+`jitcache.compiler` documents each function.
+"""
 
 from __future__ import annotations
 

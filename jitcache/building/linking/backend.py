@@ -7,6 +7,7 @@ import re
 from typing import TYPE_CHECKING, NamedTuple
 
 from jitcache.building import gpu
+from jitcache.building.linking import jit_options
 from jitcache.core.binary import Binary
 from jitcache.core.dependencies import Dependencies, RootedPath
 from jitcache.core.signature import Kernels
@@ -20,13 +21,6 @@ if TYPE_CHECKING:
 
 # cudadevrt brings dozens of kernels with such names.
 _RUNTIME_KERNEL = re.compile(r"mem(?:set|cpy)_3d_device<")
-#: The flags of nvJitLink that the driver's linker also has, with their names in `CUjit_option`.
-_DRIVER_OPTIONS = {
-    r"-maxrregcount=(\d+)": "CU_JIT_MAX_REGISTERS",
-    r"-O(\d)": "CU_JIT_OPTIMIZATION_LEVEL",
-    r"-g()": "CU_JIT_GENERATE_DEBUG_INFO",
-    r"-lineinfo()": "CU_JIT_GENERATE_LINE_INFO",
-}
 
 
 class LinkInput(NamedTuple):
@@ -96,7 +90,7 @@ class LinkBackend:
         return Dependencies(
             files=tuple(RootedPath(None, path) for path in unit.flag_files),
             tools=(unit.nvjitlink.path,),
-            lookups=(("libnvJitLink", discovery.locate("libnvJitLink", None, unit.context.environ)),),
+            tool_searches=(("libnvJitLink", discovery.locate("libnvJitLink", None, unit.context.environ)),),
         )
 
     def compile(self, unit: LinkUnit) -> LinkOutput:
@@ -141,8 +135,7 @@ class LinkBackend:
         return all(os.path.isfile(path) and unit.context.digest(path) == digest for path, digest in files)
 
 
-def _driver_option(flag: str) -> tuple[str, int]:
-    for pattern, option in _DRIVER_OPTIONS.items():
-        if match := re.fullmatch(pattern, flag):
-            return option, int(match[1] or 1)
+def _driver_option(flag: str) -> tuple[int, int]:
+    if option := jit_options.from_flag(flag):
+        return option
     raise LinkError(f"{flag} needs nvJitLink, which was not found. To get it, {discovery.INSTALL_HINT}.")

@@ -1,4 +1,4 @@
-"""`link`: several binaries into one cubin, behind the same cache as a build."""
+"""The function `link`. It reads its inputs, chooses the arch, and uses the same cache as a build."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ from jitcache.building import arguments, gpu, query
 from jitcache.building.arguments import Arch, CacheDir, Options, StrPath
 from jitcache.building.artifact import Artifact, artifact_of, result_of
 from jitcache.building.compilation import Compilation
-from jitcache.building.link_backend import LinkBackend, LinkInput, LinkRequest
+from jitcache.building.linking.backend import LinkBackend, LinkInput, LinkRequest
 from jitcache.building.lookup import Lookup
 from jitcache.building.options import resolve_arch
 from jitcache.cache import memory
@@ -54,6 +54,9 @@ def link(
         ToolchainError: Neither nvJitLink nor a GPU driver is installed.
         CacheMissError: The inputs must be linked while `JITCACHE_REQUIRE_HIT` is on.
         ArgumentError, UsageError: An argument has a wrong type or value.
+
+    Warns:
+        CompilerWarning: The linker warned, now or when the cached cubin was made.
     """
     started = time.perf_counter()
     single = isinstance(inputs, Artifact | bytes | bytearray | memoryview | str | os.PathLike)

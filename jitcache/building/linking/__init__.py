@@ -1,0 +1,1 @@
+"""`link`: several binaries into one cubin."""
