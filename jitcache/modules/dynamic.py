@@ -17,13 +17,22 @@ from jitcache.core import config
 from jitcache.core.attributes import as_attribute_error
 from jitcache.errors import ArgumentError, LinkError, LogicError, ToolchainError
 from jitcache.modules.module import Module, load_or_rebuild
-from jitcache.runtime.cuda.module import ModuleLoader
 from jitcache.toolchain import discovery
 from jitcache.toolchain.binary import binaries
 from jitcache.toolchain.options import LTO, RELOCATABLE, mentions
 
 #: The kinds of input, in the order of their values in `CUjitInputType`.
 _INPUT_KINDS = ("cubin", "ptx", "fatbin", "object", "library", "ltoir")
+
+
+class _UntilLinked:
+    """Stands in for an attribute of `Module` until `link` gives the object its own."""
+
+    def __get__(self, module: object, owner: type) -> Any:
+        if module is None:
+            return self
+        problem = "this DynamicModule is not linked yet: call link() after adding its inputs"
+        raise as_attribute_error(LogicError(problem))
 
 
 class DynamicModule(Module):
@@ -42,6 +51,8 @@ class DynamicModule(Module):
     Raises:
         UsageError: A link option has no equivalent in nvJitLink.
     """
+
+    _artifact = _module_loader = _UntilLinked()
 
     def __init__(
         self,
@@ -67,12 +78,6 @@ class DynamicModule(Module):
         self._message_handler, self._verbose, self._libdir = message_handler, log_verbose, cuda_libdir
         self._inputs: list[Linkable] = []
         self._linked = False
-
-    def _artifact_with_loader(self) -> tuple[Artifact, ModuleLoader]:
-        if not self._linked:
-            problem = "this DynamicModule is not linked yet: call link() after adding its inputs"
-            raise as_attribute_error(LogicError(problem))
-        return super()._artifact_with_loader()
 
     def _check_not_linked(self) -> None:
         if self._linked:  # Its functions hold handles into the binary that is loaded.
@@ -166,7 +171,7 @@ class DynamicModule(Module):
         load_or_rebuild(loaded, lambda _: self._link(False))
         self._check_not_linked()  # Another thread, or the message handler, may have linked it meanwhile.
         self._linked = True
-        self._artifact_and_loader = loaded._artifact_and_loader
+        self._artifact, self._module_loader = loaded.artifact, loaded._module_loader
         return self
 
     def __repr__(self) -> str:

@@ -41,19 +41,12 @@ class Module:
     @property
     def artifact(self) -> Artifact:
         """The binary, with its signatures. Assigning another affects the functions that are looked up afterwards."""
-        return self._artifact_with_loader()[0]
+        return self._artifact
 
     @artifact.setter
     def artifact(self, artifact: Artifact) -> None:
-        self._artifact_and_loader = (artifact, ModuleLoader(result_of(artifact).binary))
+        self._artifact, self._module_loader = artifact, ModuleLoader(result_of(artifact).binary)
         hooks.module_created()
-
-    @property
-    def _module_loader(self) -> ModuleLoader:
-        return self._artifact_with_loader()[1]
-
-    def _artifact_with_loader(self) -> tuple[Artifact, ModuleLoader]:
-        return self._artifact_and_loader
 
     def load(self) -> None:
         """Load into the current context now, and not on first use. Raises `Error` if the driver refuses the binary."""

@@ -203,7 +203,13 @@ def test_a_missing_kernel_gets_a_hint_about_templates():
 
 def test_an_unlinked_module_says_so_and_hasattr_answers():
     module = DynamicModule(arch=ARCH)
-    assert {name for name in dir(module) if not hasattr(module, name)} == {"artifact", "_module_loader", "ptx", "sass"}
+    assert {name for name in dir(module) if not hasattr(module, name)} == {
+        "_artifact",
+        "artifact",
+        "_module_loader",
+        "ptx",
+        "sass",
+    }
     for use in (lambda: module.ptx, lambda: module.get_function("k"), module.load, lambda: pickle.dumps(module)):
         with pytest.raises(LogicError, match="not linked yet"):
             use()
