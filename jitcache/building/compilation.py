@@ -18,7 +18,6 @@ from jitcache.cache.storage import format
 from jitcache.cache.storage.tiers import NO_CACHE
 from jitcache.core import hooks, log, scratch
 from jitcache.core.binary import BuildResult
-from jitcache.core.config import Settings
 from jitcache.core.dependencies import Dependencies, RootedPath
 from jitcache.core.threads import Task
 from jitcache.errors import CacheMissError, Error, ToolchainError
@@ -31,8 +30,8 @@ RequestT = TypeVar("RequestT")
 class Compilation:
     """Runs a backend's stages for a `Lookup` that has missed, and stores what they make."""
 
-    def __init__(self, lookup: Lookup, settings: Settings) -> None:
-        self._lookup, self._settings = lookup, settings
+    def __init__(self, lookup: Lookup) -> None:
+        self._lookup, self._settings = lookup, lookup.settings
         self._query, self._tiers, self._deadline = lookup.query, lookup.tiers, lookup.deadline
 
     def run(

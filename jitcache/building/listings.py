@@ -9,7 +9,6 @@ from jitcache.building import pipeline
 from jitcache.building.options import Job
 from jitcache.building.recording import record
 from jitcache.cache.storage import format
-from jitcache.cache.storage.tiers import NO_CACHE, tiers_for
 from jitcache.core import config
 from jitcache.core.binary import Binary, BuildResult
 from jitcache.core.config import Settings
@@ -73,7 +72,7 @@ def _kept_ptx(result: BuildResult, job: Job, settings: Settings) -> bytes | None
     Every build keeps its PTX, but only locally. PTX that is asked for also becomes an entry, so that bundles and
     remotes carry it to machines that cannot compile.
     """
-    tiers, binary = NO_CACHE if config.debugging else tiers_for(job.cache_dir, settings), result.binary
+    tiers, binary = pipeline.tiers_of(job, settings), result.binary
     # The image is part of the key, since the result key of a build that cannot be cached does not determine its code.
     entry_key, deadline = format.make_key([result.key, binary.image, "ptx"]), Deadline()
     if stored := tiers.fetch(entry_key, deadline):

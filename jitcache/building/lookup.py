@@ -30,7 +30,7 @@ class Lookup:
         memory_key: Hashable,
         source_bytes: int = 0,
     ) -> None:
-        self.query, self.tiers, self._settings, self.deadline = query, tiers, settings, deadline
+        self.query, self.tiers, self.settings, self.deadline = query, tiers, settings, deadline
         self._memory_key, self._source_bytes = memory_key, source_bytes
         self._variants: list[Variant] = []
         #: Why the variants do not hold, once they have been checked.
@@ -55,7 +55,7 @@ class Lookup:
 
     def first_valid_variant(self, *, portable: bool = False, compiler: str | None = None) -> BuildResult | None:
         """The result of the first variant that holds, was made by `compiler` if that is given, and has its entry."""
-        query, environ = self.query, self._settings.environ
+        query, environ = self.query, self.settings.environ
         self._variants_reason = None
         for variant in self._variants:
             if not has_roots(query, variant):

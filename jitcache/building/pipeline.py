@@ -40,9 +40,7 @@ def run(job: Job, settings: Settings, deadline: Deadline | None = None, *, recom
     with fork.no_fork():
         from jitcache.building.compilation import Compilation
 
-    return Compilation(lookup, settings).run(
-        lambda: _backend(request, settings), request, keep=keep, recompile=recompile
-    )
+    return Compilation(lookup).run(lambda: _backend(request, settings), request, keep=keep, recompile=recompile)
 
 
 def cached_or_reason(job: Job, settings: Settings) -> BuildResult | str:
@@ -54,10 +52,14 @@ def cached_or_reason(job: Job, settings: Settings) -> BuildResult | str:
     return lookup.by_manifest() or lookup.miss_reason()
 
 
+def tiers_of(job: Job, settings: Settings) -> Tiers:
+    """The caches that a job uses. While debugging is on, it uses none."""
+    return NO_CACHE if config.debugging else tiers_for(job.cache_dir, settings)
+
+
 def _start(job: Job, settings: Settings) -> tuple[Request, Tiers, tuple[object, ...]]:
     """Record the request if that is asked for. Returns it, its caches, and its key in the in-memory cache."""
-    request = job.request
-    tiers = NO_CACHE if config.debugging else tiers_for(job.cache_dir, settings)
+    request, tiers = job.request, tiers_of(job, settings)
     if settings.record:
         from jitcache.building.recording import record
 

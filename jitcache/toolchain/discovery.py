@@ -49,7 +49,7 @@ def _candidates_on_path(name: str, path: str) -> list[bytes]:
 def which(name: str, path: str) -> str | None:
     """The program that a shell would run for `name`, if `path` were its PATH."""
     for candidate in _candidates_on_path(name, path):
-        if os.access(candidate, os.X_OK) and os.path.isfile(candidate):
+        if os.access(candidate, os.X_OK) and os.path.isfile(candidate):  # `is_program`, without a call on every hit
             return os.fsdecode(candidate)
     return None
 

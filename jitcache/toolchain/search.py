@@ -37,7 +37,7 @@ class Location(NamedTuple):
 SOURCE_FOLDER = Location(RootedPath("source", ""), False)
 WORKING_DIRECTORY = Location(RootedPath(None, ""), False)
 
-_probes_by_system_header: dict[tuple[str, int, int], list[str]] = {}
+_probes_by_system_header: LruCache[tuple[str, int, int], list[str]] = LruCache(1 << 14)
 
 
 def file_stamp(path: str) -> tuple[int, int]:
@@ -167,12 +167,12 @@ class Search:
     @staticmethod
     def _probes_in(path: str) -> list[str]:
         identity = (path, *file_stamp(path))
-        if identity not in _probes_by_system_header:
+        if (probes := _probes_by_system_header.get(identity)) is None:
             data = scratch.read(path)
             has_probes = b"has_include" in data or b"HAS_INCLUDE" in data
             names = directives.probed_headers(Source(as_included(data))) if has_probes else ()
-            _probes_by_system_header[identity] = list(filter(None, names))
-        return _probes_by_system_header[identity]
+            probes = _probes_by_system_header.put(identity, list(filter(None, names)))
+        return probes
 
     def dependencies(self, temporary: str) -> Dependencies:
         """The files that were found and the paths that were empty, except those in the build's `temporary` folder."""

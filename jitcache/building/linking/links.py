@@ -76,7 +76,7 @@ def link(
     if result is None:
         lookup = Lookup(cache_query, tiers, settings, Deadline(), (cache_query.key, tiers))
         request = LinkRequest(parts, chosen_arch, flags, cache_query.key)
-        result = lookup.by_manifest() or Compilation(lookup, settings).run(LinkBackend, request)
+        result = lookup.by_manifest() or Compilation(lookup).run(LinkBackend, request)
     if warnings := re.findall(r"(?mi)^.*\bwarning\s*:.*", result.binary.log):
         log.warn(f"{result.binary.compiler} said:\n" + "\n".join(warnings), CompilerWarning)
     return artifact_of(result, started)
@@ -94,7 +94,8 @@ def _read_input(item: object, index: int) -> LinkInput:
             f"{name} is not PTX, a cubin, a fatbin, an object, LTO-IR or a static library. Source must be built first."
         )
     try:
-        arch = binaries.read(data).arch
+        # Reading finds damage in machine code. PTX is read only for its arch, which an artifact already knows.
+        arch = built.arch if built and kind == "ptx" else binaries.read(data).arch
     except UsageError as problem:
         raise LinkError(f"{name}: {problem}") from None
     return LinkInput(kind, data.rstrip(b"\0") if kind == "ptx" else data, name, built.arch if built else arch, built)

@@ -104,9 +104,8 @@ def check_routes(
     seen: set[str] = set()
     for file in files:
         _check_route(file.locate(roots), started, seen)
-    for (
-        header
-    ) in has_include_paths:  # If __has_include saw a header that was then deleted, only its folder's stamp shows it.
+    # If __has_include saw a header that was then deleted, only its folder's stamp shows it.
+    for header in has_include_paths:
         folder = os.path.dirname(header.locate(roots))
         while not os.path.isdir(folder or "."):
             folder = os.path.dirname(folder)

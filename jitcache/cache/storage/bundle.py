@@ -15,6 +15,7 @@ import os
 import zipfile
 import zlib
 from collections.abc import Iterator
+from typing import Literal
 
 from jitcache.cache.storage import eviction, format
 from jitcache.cache.storage.disk import DiskStore
@@ -130,7 +131,7 @@ class Bundle:
 
 
 # A forked child must open its own, since it would share the file's position with its parent.
-_opened: LruCache[tuple[object, ...], Bundle | UsageError] = LruCache(16, clear_on_fork=True)
+_opened: LruCache[tuple[object, ...], Bundle | Literal["refused"]] = LruCache(16, clear_on_fork=True)
 
 
 def open_shared(path: str, secret: bytes | None) -> Bundle | None:
@@ -145,7 +146,7 @@ def open_shared(path: str, secret: bytes | None) -> Bundle | None:
         try:
             opened = _opened.put(identity, Bundle(path, secret))
         except UsageError as refusal:
-            _opened.put(identity, UsageError(str(refusal)))  # A copy, which holds no frames.
+            _opened.put(identity, "refused")
             log.warn_about_cache(path, f"JITCACHE_READONLY_DIRS: {refusal}")
     return opened if isinstance(opened, Bundle) else None
 

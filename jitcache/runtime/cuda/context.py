@@ -58,7 +58,7 @@ class TrackedContext:
 
     @contextlib.contextmanager
     def _made_current(self) -> Iterator[bool]:
-        """Make this context current is_current a `with` block if that is safe, and yield whether it is current.
+        """Make this context current inside a `with` block if that is safe, and yield whether it is current.
 
         Another library may have destroyed a context of its own, and then even pushing the handle can crash.
         """

@@ -19,7 +19,7 @@ from jitcache.runtime.cuda.module import ModuleLoader
 from jitcache.runtime.launch.dispatch import Launcher
 
 if TYPE_CHECKING:
-    from typing import Self
+    from typing_extensions import Self
 
     from jitcache.runtime.launch.python_path import Launch
     from jitcache.runtime.launch.timing import Timing

@@ -140,9 +140,8 @@ def _read_cubin(image: bytes) -> Contents:
     sections = {name: index for index, name in enumerate(names)}
     info = content(sections[".nv.info"]) if ".nv.info" in sections else b""
     registers = dict(struct.unpack("<II", value) for name, value in _attributes(info) if name == _ATTRIBUTE_REGISTERS)
-    reserved = (
-        1024 if ".nv.shared.reserved.0" in sections else 0
-    )  # From sm_90, a kernel's shared memory includes 1 KiB that the system reserves.
+    # From sm_90, a kernel's shared memory includes 1 KiB that the system reserves.
+    reserved = 1024 if ".nv.shared.reserved.0" in sections else 0
     kernels, variables = {}, []
     for index, header in enumerate(headers):
         if header[1] != _SHT_SYMTAB:

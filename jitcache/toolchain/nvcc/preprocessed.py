@@ -42,8 +42,6 @@ class Enter(NamedTuple):
 class Leave(NamedTuple):
     """The preprocessor returns to the including file."""
 
-    pass
-
 
 class Segment(NamedTuple):
     """A span of the text that is all from system headers, or all from the user's files."""

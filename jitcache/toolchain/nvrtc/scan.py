@@ -139,8 +139,8 @@ class _ToolkitWalk(_Walk):
             if found or not location.rooted.path.startswith(context.folder)
         }
         self._absent = [self.search.path(location) for location, found in self.search.checked.items() if not found]
-        has_include_paths = (self.search.path(location) for location, found in self.search.checked.items() if found)
-        self._stamps = {path: self._stamps.get(path) or file_stamp(path) for path in has_include_paths} | self._stamps
+        found_paths = (self.search.path(location) for location, found in self.search.checked.items() if found)
+        self._stamps = {path: self._stamps.get(path) or file_stamp(path) for path in found_paths} | self._stamps
 
     def __len__(self) -> int:
         return len(self.reached)
