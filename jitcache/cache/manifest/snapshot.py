@@ -17,7 +17,7 @@ from typing import NamedTuple
 from jitcache.cache.manifest import digests
 from jitcache.cache.manifest.digests import Stamp
 from jitcache.cache.storage.disk import DiskStore
-from jitcache.cache.storage.format import MalformedRecord, expect, expect_each, expect_records
+from jitcache.cache.storage.format import expect, expect_each, expect_paths, expect_records
 from jitcache.core.dependencies import RootedPath, Roots
 
 _ROOT, _STAMP = (str, NoneType), (list, NoneType)
@@ -62,11 +62,7 @@ def decode(value: object) -> Snapshot:
     )
     names = list(chain.from_iterable(folder.absent_names for folder in snapshot.folders))
     expect_each(names, str)
-    try:
-        if b"\0" in os.fsencode("".join(chain(map(itemgetter(1), chain(*snapshot)), names))):
-            raise MalformedRecord("a path holds a NUL")
-    except UnicodeEncodeError as problem:
-        raise MalformedRecord(str(problem)) from None
+    expect_paths(chain(map(itemgetter(1), chain(*snapshot)), names))
     return snapshot
 
 

@@ -18,7 +18,14 @@ from jitcache.cache.manifest import snapshot
 from jitcache.cache.manifest.snapshot import Snapshot
 from jitcache.cache.storage import format
 from jitcache.cache.storage.disk import DiskStore
-from jitcache.cache.storage.format import MalformedRecord, expect, expect_key, expect_mapping, expect_records
+from jitcache.cache.storage.format import (
+    MalformedRecord,
+    expect,
+    expect_key,
+    expect_mapping,
+    expect_paths,
+    expect_records,
+)
 from jitcache.core.dependencies import Roots
 
 MAX_VARIANTS = 12
@@ -84,6 +91,8 @@ def _decode(value: object) -> Variant:
             raise MalformedRecord(f"a variant lacks {name!r}")
         return members.pop(name)
 
+    tool_searches = expect_records(take("lookups"), tuple, (str,), (str, NoneType))
+    expect_paths(question for question, _ in tool_searches)
     return Variant(
         key=expect_key(take("key")),
         revision=expect(members.pop("revision", 1), int),
@@ -93,7 +102,7 @@ def _decode(value: object) -> Variant:
         flag_variables=expect_mapping(take("flags"), str),
         path_variables=expect_mapping(take("places"), str),
         script_variables=expect_mapping(take("variables"), str, NoneType),
-        tool_searches=expect_records(take("lookups"), tuple, (str,), (str, NoneType)),
+        tool_searches=tool_searches,
         pinned=None if (pinned := take("pinned")) is None else _decode_pinned(pinned),
         user_files=snapshot.decode(take("user")),
         tools=snapshot.decode(take("tools")),

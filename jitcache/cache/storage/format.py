@@ -18,6 +18,7 @@ from __future__ import annotations
 
 import hashlib
 import json
+import os
 from collections.abc import Iterable
 from itertools import repeat
 from typing import Any, Literal, Protocol, TypeVar
@@ -132,6 +133,15 @@ def expect_records(value: object, record: type[R], *columns: tuple[type, ...]) -
         for values, kinds in zip(zip(*rows, strict=True), columns, strict=True):
             expect_each(values, *kinds)
     return list(map(tuple.__new__, repeat(record), rows))
+
+
+def expect_paths(texts: Iterable[str]) -> None:
+    """Check that the system would take each text as a path. Its calls raise ValueError for any other."""
+    try:
+        if b"\0" in os.fsencode("".join(texts)):
+            raise MalformedRecord("a path holds a NUL")
+    except UnicodeEncodeError as problem:
+        raise MalformedRecord(str(problem)) from None
 
 
 def expect_key(value: object) -> str:

@@ -34,7 +34,7 @@ def element_rule(cxx_type: str | None) -> ElementRule | None:
     if cxx_type is None:
         return None
     if cxx_type in _SCALARS:
-        return _scalar_rule(cxx_type)
+        return None if _is_byte(_SCALARS[cxx_type]) else _rule(_SCALARS[cxx_type])
     if cxx_type.endswith("*"):
         return _rule(_SCALARS["unsigned long"])
     if (match := re.fullmatch(_VECTOR, cxx_type)) and match["element"] in _VECTOR_ELEMENTS:
@@ -42,12 +42,7 @@ def element_rule(cxx_type: str | None) -> ElementRule | None:
     if match := re.fullmatch(_FP8_VECTOR, cxx_type):
         return _rule(_SCALARS.get(f"__nv_fp8{match['format']}"), int(match["lanes"]))
     match = re.fullmatch(_COMPLEX, cxx_type)
-    return _scalar_rule(match["element"], is_complex=True) if match else None
-
-
-def _scalar_rule(name: str, *, is_complex: bool = False) -> ElementRule | None:
-    scalar = _SCALARS.get(name)
-    return None if scalar is None or _is_byte(scalar) else _rule(scalar, is_complex=is_complex)
+    return _rule(_SCALARS.get(match["element"]), is_complex=True) if match else None
 
 
 def _is_byte(scalar: ScalarType) -> bool:

@@ -60,6 +60,13 @@ def test_whatever_passes_validation_can_be_checked(data):
             assert isinstance(Conditions(variant, query, NO_CACHE, portable=portable).check_all({}), str | None)
 
 
+@pytest.mark.parametrize("question", ["which:a\0:", "which:gcc:/a\0", "which:\ud800:"], ids=ascii)
+def test_a_search_for_a_name_that_no_file_can_have_is_malformed(question):
+    (sample,) = json.loads(stored("manifests"))
+    variants = [{**sample, "lookups": [[each, None]]} for each in (question, "which:gcc:")]
+    assert [v.tool_searches for v in decode_manifest(json.dumps(variants).encode())] == [[("which:gcc:", None)]]
+
+
 @seeded
 @given(st.data())
 def test_a_malformed_entry_is_refused_and_any_other_can_be_used(data):

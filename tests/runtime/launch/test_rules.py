@@ -37,6 +37,14 @@ def test_pointers_that_take_any_data(element):
     assert (found.elements, found.alignment, found.writes) == (None, 4 if element == "uchar4" else 1, False)
 
 
+@pytest.mark.parametrize(("element", "wanted"), [("char", "int8"), ("unsigned char", "uint8")])
+def test_a_complex_number_of_bytes_is_checked_by_value_and_its_pointer_takes_any_data(element, wanted):
+    name = f"cuda::std::complex<{element}>"
+    found = rule(name, 2, "struct").elements
+    assert (found.wanted, found.accepted) == (wanted, {"int8", "uint8", "void8"})
+    assert rule(f"{name}*", 8, "pointer", name).elements is None
+
+
 def test_which_values_may_hold_an_address():
     size, pointer = Param("n", "unsigned long", 8, "unsigned"), Param("x", "float*", 8, "pointer", "float")
     assert [rules_for(params)[0].may_hold_address for params in ((size,), (size, pointer))] == [True, False]
