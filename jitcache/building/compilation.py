@@ -9,6 +9,7 @@ import time
 from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
 
+from jitcache.building.header_records import HeaderRecords
 from jitcache.building.lookup import Lookup
 from jitcache.cache.manifest import digests, reasons
 from jitcache.cache.manifest.conditions import Conditions, make_variant
@@ -48,8 +49,8 @@ class Compilation:
         """
         self._deadline.check()
         try:
-            with self._context(keep) as context, hooks.while_compiling(self._query.name):
-                backend, started = load_backend(), time.time_ns()
+            backend, started = load_backend(), time.time_ns()
+            with self._context(keep, started) as context, hooks.while_compiling(self._query.name):
                 return self._fetch_or_compile(backend, backend.preprocess(request, context), started, recompile)
         except NoCompilerError as missing:
             return self._without_compiler(missing, recompile)
@@ -75,7 +76,7 @@ class Compilation:
         raise ToolchainError(f"{missing}\n{self._query.name} must be compiled because {reason}.") from None
 
     @contextlib.contextmanager
-    def _context(self, keep: bool) -> Iterator[BuildContext]:
+    def _context(self, keep: bool, started: int) -> Iterator[BuildContext]:
         folder = scratch.make_folder(f"jitcache-keep-{os.urandom(6).hex()}" if keep else None)
         tiers, environ = self._tiers, self._settings.environ
 
@@ -85,7 +86,9 @@ class Compilation:
         try:
             if keep:
                 print(f"jitcache: the intermediate files are kept in {folder}", file=sys.stderr)
-            yield BuildContext(folder, self._deadline, environ, self._query.roots, digest, tiers.persist, keep)
+            trims = self._settings.trim_headers and tiers.local and not keep
+            records = HeaderRecords(self._lookup, started) if trims else None
+            yield BuildContext(folder, self._deadline, environ, self._query.roots, digest, tiers.persist, keep, records)
         finally:
             if not keep:
                 scratch.remove(folder)

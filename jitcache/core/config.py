@@ -125,6 +125,7 @@ class Settings:
     nvcc = Setting[str | None]("JITCACHE_NVCC", os.path.expanduser, None)
     arch = Setting[str | None]("JITCACHE_ARCH", str.strip, None)
     backend = Setting("JITCACHE_BACKEND", _one_of(*BACKENDS), "nvcc")
+    trim_headers = Setting("JITCACHE_TRIM_HEADERS", _switch, True)
     max_size = Setting("JITCACHE_MAX_SIZE", parse_size, DEFAULT_MAX_SIZE)
     readonly_dirs = Setting[tuple[str, ...]]("JITCACHE_READONLY_DIRS", _paths, ())
     remote = Setting[str | None]("JITCACHE_REMOTE", _url, None, sensitive=True)

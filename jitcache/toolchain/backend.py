@@ -20,6 +20,22 @@ UnitT = TypeVar("UnitT")
 OutputT = TypeVar("OutputT")
 
 
+class Records(Protocol):
+    """The cache's records of work on headers, which later builds need not repeat. Each is named by a list of fields."""
+
+    def fetch_index(self, fields: Sequence[bytes]) -> bytes | None:
+        """The content that `store_index` was given."""
+
+    def store_index(self, fields: Sequence[bytes], content: bytes) -> None:
+        """Store content that depends on nothing but the fields."""
+
+    def fetch_prelude(self, fields: Sequence[bytes]) -> bytes | None:
+        """The content that `store_prelude` was given, if its dependencies and the flag variables are unchanged."""
+
+    def store_prelude(self, fields: Sequence[bytes], content: bytes, dependencies: Dependencies) -> bool:
+        """Store content that was made from these dependencies. Returns False if one changed during the build."""
+
+
 class BuildContext(NamedTuple):
     """The temporary folder, deadline and environment of one build, and the services that it gets from the cache."""
 
@@ -34,6 +50,8 @@ class BuildContext(NamedTuple):
     persist: Callable[[Mapping[str, bytes]], str]
     #: Whether `folder` will be kept for the user to look at.
     keep: bool = False
+    #: None if the compiler must read all headers whole.
+    records: Records | None = None
 
 
 class KeyMaterial(NamedTuple):

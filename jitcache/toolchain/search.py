@@ -46,7 +46,7 @@ def file_stamp(path: str) -> tuple[int, int]:
     return stat.st_ino, stat.st_ctime_ns
 
 
-def _spliced(data: bytes) -> bytes:
+def spliced(data: bytes) -> bytes:
     """The text with each line that ends in a backslash joined to the next."""
     return data.replace(b"\\\r\n", b"").replace(b"\\\n", b"").replace(b"\\\r", b"")
 
@@ -69,7 +69,7 @@ def embeds(source: Source) -> bool:
 
 def may_embed(data: bytes) -> bool:
     """Like `embeds`, but lexes the text only if it holds the word."""
-    return b"embed" in _spliced(data) and embeds(lex_user_file(data))
+    return b"embed" in spliced(data) and embeds(lex_user_file(data))
 
 
 def under_roots(system_files: Iterable[RootedPath], roots: Roots) -> list[str]:
@@ -150,7 +150,7 @@ class Search:
         user_files = [location for location, exists in self.checked.items() if exists and not location.system]
         folders = list(dict.fromkeys([*extra_folders, *(location.parent() for location in user_files)]))
         for text in (*map(encode, texts), *(scratch.read(self.path(location)) for location in user_files)):
-            if b"has_include" in _spliced(text).lower():
+            if b"has_include" in spliced(text).lower():
                 for name in directives.probed_headers(lex_user_file(text)):
                     if name is None:
                         raise UnknownDependencies("__has_include takes its header from a macro")

@@ -28,6 +28,8 @@ from jitcache.toolchain import options
 
 #: The worker takes these variables from the caller.
 _FORWARDED_VARIABLES = (*options.FLAG_VARIABLES, *options.SEARCH_VARIABLES)
+#: The records that only speed up compiling on the worker's machine.
+_WORKERS_OWN = ("tools", "preludes", "indexes")
 
 
 class WorkerTask(NamedTuple):
@@ -72,7 +74,7 @@ def run_task(task: WorkerTask) -> WorkerReply:
     with scratch.temporary_folder() as folder:
         result = pipeline.run(Job(task.request, folder, task.timeout), settings)
         store = DiskStore(folder)
-        kinds: dict[str, Kind] = {str(kind): kind for kind in KINDS if kind != "tools"}
+        kinds: dict[str, Kind] = {str(kind): kind for kind in KINDS if kind not in _WORKERS_OWN}
         found = [(kinds[item.kind], item.key) for item in eviction.scan(store.base) if item.kind in kinds]
         records = [(kind, key, content) for kind, key in found if (content := store.get(kind, key))]
     reason = task.miss_reason if result.origin == "compiled" else None

@@ -59,7 +59,8 @@ class Variant(NamedTuple):
     unknown: Mapping[str, Any]
 
 
-def _encode(variant: Variant) -> dict[str, Any]:
+def encode(variant: Variant) -> dict[str, Any]:
+    """A variant as a JSON value."""
     return {
         **variant.unknown,
         "key": variant.key,
@@ -137,4 +138,4 @@ def add_variants(store: DiskStore | None, manifest_key: str, new: Sequence[Varia
         return False
     replaced = list(map(_identity, new))
     others = [old for old in decode_manifest(store.get("manifests", manifest_key)) if _identity(old) not in replaced]
-    return store.put("manifests", manifest_key, format.dump([*map(_encode, [*new, *others][:MAX_VARIANTS])]))
+    return store.put("manifests", manifest_key, format.dump([*map(encode, [*new, *others][:MAX_VARIANTS])]))

@@ -12,6 +12,8 @@
 | `headers` | the md5 of the content | a snapshot of the system's headers: see `manifest.snapshot` |
 | `recent` | the source's key | the last request for a source, as JSON, with which a miss is compared |
 | `tools` | the md5 of a path and its stat | the digest of a large file, such as a compiler |
+| `preludes` | the md5 of a source's start and its flags | that start, preprocessed: see `manifest.guarded` |
+| `indexes` | the md5 of a preprocessed header | its declarations: see `toolchain.trimming.index` |
 """
 
 from __future__ import annotations
@@ -29,8 +31,8 @@ R = TypeVar("R", bound=tuple[Any, ...])
 #: The version of keys, records and the folder's layout.
 VERSION = 1
 
-Kind = Literal["entries", "ptx", "manifests", "headers", "recent", "tools"]
-KINDS: tuple[Kind, ...] = ("entries", "ptx", "manifests", "headers", "recent", "tools")
+Kind = Literal["entries", "ptx", "manifests", "headers", "recent", "tools", "preludes", "indexes"]
+KINDS: tuple[Kind, ...] = ("entries", "ptx", "manifests", "headers", "recent", "tools", "preludes", "indexes")
 
 _MAGIC = b"jitcache" + bytes([VERSION])
 _HEADER_BYTES = len(_MAGIC) + 32

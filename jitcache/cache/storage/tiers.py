@@ -21,6 +21,8 @@ if TYPE_CHECKING:
     from jitcache.cache.storage.remote import Remote
 
 _TEMPORARY_SOURCES_LIMIT = 256 << 20
+#: An optional record is written only to a cache that could hold this many of its size.
+_OPTIONAL_SHARE = 20
 
 
 class Tiers:
@@ -65,6 +67,11 @@ class Tiers:
     def get(self, kind: Kind, key: str) -> bytes | None:
         """A record's content, from the first cache on disk that has it."""
         return next(filter(None, (store.get(kind, key) for store in self.on_disk)), None)
+
+    def put_if_room(self, kind: Kind, key: str, content: bytes) -> None:
+        """Write a record that only saves time to the local folder, unless it would crowd out the entries."""
+        if self.local and len(content) * _OPTIONAL_SHARE < self.local.max_size:
+            self.local.put(kind, key, content)
 
     def _from_disk(self, key: str) -> BuildResult | None:
         binary = entry.decode(self.get("entries", key))

@@ -13,9 +13,9 @@ from typing import NamedTuple
 from jitcache.core.cxx_types import SCALARS
 from jitcache.toolchain.cxx import lexer
 
-_STRUCTURE = re.compile(r"[{};]")
+STRUCTURE = re.compile(r"[{};]")
 _BRACE = re.compile(r"[{}]")
-_DECORATIONS = {
+DECORATIONS = {
     *("__attribute__", "__launch_bounds__", "__cluster_dims__", "__maxnreg__", "__align__", "alignas", "__declspec"),
     "decltype",
 }
@@ -61,7 +61,7 @@ class Declaration(NamedTuple):
     def function(self) -> Function | None:
         """The function that this declares, unless it is a member, has a trailing return type or is one of several."""
         tokens = self.tokens[:-1] if self.tokens[-1:] == ["noexcept"] else self.tokens
-        if "(" not in tokens or _closing(tokens, opening := tokens.index("(")) != len(tokens) - 1:
+        if "(" not in tokens or closing(tokens, opening := tokens.index("(")) != len(tokens) - 1:
             return None
         first = tokens.index("operator") if "operator" in tokens[:opening] else opening - 1
         if first < 0 or not lexer.is_word(tokens[first]) or "=" in tokens[:first] or tokens[first - 1] == "::":
@@ -70,7 +70,7 @@ class Declaration(NamedTuple):
 
     def kernel(self) -> Function | None:
         """The kernel or kernel template that this declares, if any. Its name includes its namespaces."""
-        outside = list(_outside_brackets(self.tokens, "<")) if self.is_kernel else []
+        outside = list(outside_brackets(self.tokens, "<")) if self.is_kernel else []
         opening = next((index for index in outside if self.tokens[index] == "("), None)
         before = [self.tokens[index] for index in outside if opening and index < opening]
         if opening is None or not before or not lexer.is_word(before[-1]):
@@ -78,19 +78,19 @@ class Declaration(NamedTuple):
         names = [before.pop()]
         while len(before) > 1 and before.pop() == "::":
             names.insert(0, before.pop())
-        parameters = self.tokens[opening + 1 : _closing(self.tokens, opening)]
+        parameters = self.tokens[opening + 1 : closing(self.tokens, opening)]
         return Function("::".join(filter(None, (*self.namespace, *names))), parameters)
 
     def constant(self) -> str | None:
         """The name of the variable that this declares, if that is const."""
-        tokens = [self.tokens[index] for index in _outside_brackets(self.tokens, "<[")]
+        tokens = [self.tokens[index] for index in outside_brackets(self.tokens, "<[")]
         declarator = tokens[: tokens.index("=")] if "=" in tokens else tokens
         last = declarator[len(declarator) - declarator[::-1].index("*") :] if "*" in declarator else declarator
         is_const = "const" in last or "constexpr" in declarator
         return last[-1] if last and is_const and "(" not in declarator and lexer.is_word(last[-1]) else None
 
 
-def _closing(tokens: Sequence[str], opening: int) -> int:
+def closing(tokens: Sequence[str], opening: int) -> int:
     """The index of the bracket that closes the one at `opening`, or the number of tokens if none does."""
     opener, depth, parentheses = tokens[opening], 0, 0
     for index in range(opening, len(tokens)):
@@ -103,12 +103,12 @@ def _closing(tokens: Sequence[str], opening: int) -> int:
     return len(tokens)
 
 
-def _outside_brackets(tokens: Sequence[str], openers: str) -> Iterator[int]:
+def outside_brackets(tokens: Sequence[str], openers: str) -> Iterator[int]:
     """The index of each token outside the brackets that `openers` start. The brackets are skipped too."""
     index = 0
     while index < len(tokens):
         if tokens[index] in _CLOSERS and tokens[index] in openers:
-            index = _closing(tokens, index)
+            index = closing(tokens, index)
         else:
             yield index
         index += 1
@@ -119,10 +119,10 @@ def _undecorated(tokens: list[str]) -> list[str]:
     kept, index = [], 0
     while index < len(tokens):
         following = tokens[index + 1 : index + 2]
-        if tokens[index] in _DECORATIONS and following == ["("]:
-            index = _closing(tokens, index + 1)
+        if tokens[index] in DECORATIONS and following == ["("]:
+            index = closing(tokens, index + 1)
         elif tokens[index] == "[" and following == ["["]:
-            index = _closing(tokens, index)
+            index = closing(tokens, index)
         else:
             kept.append(tokens[index])
         index += 1
@@ -133,7 +133,8 @@ def _linkage(tokens: Sequence[str]) -> str | None:
     return tokens[1].strip('"') if list(tokens[:2]) in (["extern", '"C"'], ["extern", '"C++"']) else None
 
 
-def _end_of_body(code: str, start: int) -> int:
+def end_of_body(code: str, start: int) -> int:
+    """The position after the brace that closes the one at `start`, or the end of the code if none does."""
     depth = 0
     for brace in _BRACE.finditer(code, start):
         depth += 1 if brace[0] == "{" else -1
@@ -147,7 +148,7 @@ def declarations(code: str) -> list[Declaration]:
     found = []
     scopes: list[tuple[tuple[str, ...], str | None]] = [((), None)]  # The namespace and linkage of each open scope.
     at = 0
-    while mark := _STRUCTURE.search(code, at):
+    while mark := STRUCTURE.search(code, at):
         head = code[at : mark.start()].lstrip()
         start, at, body = mark.start() - len(head), mark.end(), ""
         tokens = _undecorated(lexer.tokens(head[:_MAX_HEAD]))
@@ -166,7 +167,7 @@ def declarations(code: str) -> list[Declaration]:
                 names = [token for token in rest[rest.index("namespace") + 1 :] if token not in ("inline", "::")]
                 scopes.append(((*namespace, *(names or [""])), linkage))
                 continue
-            at = _end_of_body(code, mark.start())
+            at = end_of_body(code, mark.start())
             body = code[mark.start() : at]
         if head:
             found.append(Declaration(tokens, head, body, start, namespace, linkage))
@@ -178,12 +179,17 @@ def constants(outline: Iterable[Declaration]) -> set[str]:
     return set(filter(None, (item.constant() for item in outline)))
 
 
+def comma_separated(tokens: Sequence[str]) -> list[Sequence[str]]:
+    """The items in a list of parameters or template arguments."""
+    commas = [index for index in outside_brackets(tokens, "<([") if tokens[index] == ","]
+    return [tokens[start + 1 : end] for start, end in zip([-1, *commas], [*commas, len(tokens)], strict=True)]
+
+
 def parameter_names(parameters: Sequence[str]) -> list[str | None]:
     """The name of each of a function's parameters, or None where it has none or a macro declares it."""
-    commas = [index for index in _outside_brackets(parameters, "<([") if parameters[index] == ","]
     names: list[str | None] = []
-    for start, end in zip([-1, *commas], [*commas, len(parameters)], strict=True):
-        tokens = [parameters[start + 1 + index] for index in _outside_brackets(parameters[start + 1 : end], "<[")]
+    for parameter in comma_separated(parameters):
+        tokens = [parameter[index] for index in outside_brackets(parameter, "<[")]
         tokens = tokens[: tokens.index("=")] if "=" in tokens else tokens
         opening = tokens.index("(") if "(" in tokens else None
         by_macro = opening is not None and tokens[opening + 1 : opening + 2] not in (["*"], ["&"])

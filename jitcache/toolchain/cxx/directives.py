@@ -111,6 +111,11 @@ def branches(source: Source) -> list[Branch]:
     return sorted(found, key=lambda branch: branch.opener.start)
 
 
+def open_conditionals(source: Source, position: int) -> int:
+    """How many `#if` groups enclose a position."""
+    return sum((d.name in _OPENERS) - (d.name == "endif") for d in source.directives if d.start < position)
+
+
 def _holds(source: Source, index: int) -> bool | None:
     """Whether the condition of the directive at `index` is true, or None if that depends on a macro."""
     directive, following = source.directives[index], source.directives[index + 1 : index + 2]

@@ -35,6 +35,7 @@ _HASH = r"[ \t\f\v]*(?:#|%:)"
 _DIRECTIVE = re.compile(rf"^{_HASH}[ \t\f\v]*([{_LETTER}]*)([^\n]*)", re.ASCII | re.MULTILINE)
 _HEADER_NAME = re.compile(r"(?i:include)\w*[\s(]*<([^>]*)(>?)", re.ASCII)
 _WORD = re.compile(rf"[{_LETTER}]+", re.ASCII)
+_IDENTIFIER = re.compile(rf"\b(?!\d)[{_LETTER}]+", re.ASCII)
 _TOKEN = re.compile(rf"""[{_LETTER}]+|"[^"]*"|'[^']*'|::|->|\S""", re.ASCII)
 
 
@@ -169,6 +170,11 @@ def tokens(masked: str) -> list[str]:
 def words(masked: str) -> list[str]:
     """The identifiers, keywords and numbers of masked text."""
     return _WORD.findall(masked)
+
+
+def identifiers(masked: str) -> set[str]:
+    """The distinct identifiers and keywords of masked text."""
+    return set(_IDENTIFIER.findall(masked))
 
 
 def is_word(token: str) -> bool:

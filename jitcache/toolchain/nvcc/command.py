@@ -9,7 +9,7 @@ from __future__ import annotations
 import os
 import re
 import zlib
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import NamedTuple
 
 from jitcache.core import scratch
@@ -75,6 +75,10 @@ class Command(NamedTuple):
     late_defines: defines.Defines
     #: Whether the main file includes the user's source file. If not, it holds a copy of the text.
     includes_source: bool
+    #: At most this many of the source's includes are repeated before the late defines. None means no limit.
+    max_preamble: int | None = None
+    #: The macros that each of these headers is read without.
+    hidden_defines: Mapping[str, Collection[str]] = {}
 
     @property
     def main_file(self) -> str:
@@ -232,8 +236,11 @@ def _can_include_source(request: Request) -> bool:
         return False
 
 
-def write_main_file(command: Command, max_includes: int | None = None) -> int:
-    """Write nvcc's input, and return how many of the source's includes it repeats before the late defines."""
+def write_main_file(command: Command, tail: str | None = None) -> int:
+    """Write nvcc's input, and return how many of the source's includes it repeats before the late defines.
+
+    With `tail`, that text takes the place of the source.
+    """
     request, late = command.request, command.late_defines
 
     def is_toolkit_header(name: str) -> bool:
@@ -243,13 +250,17 @@ def write_main_file(command: Command, max_includes: int | None = None) -> int:
 
     text, preamble = "", defines.Preamble()
     if late:  # The source includes the preamble's headers a second time, which their guards make harmless.
-        preamble = defines.preamble(Source(request.source), is_toolkit_header, late, max_includes)
+        lexed = Source(request.source if tail is None else "")
+        preamble = defines.preamble(lexed, is_toolkit_header, late, command.max_preamble)
         text = line_directive(command.names.source) + preamble.text
         text += line_directive("defines") + defines.definitions(late)
-    if command.includes_source:
+    if not command.includes_source:
+        text += line_directive(command.names.source) + (request.source if tail is None else tail) + "\n\n"
+    elif tail is None:
         text += f'#include "{request.path}"\n'
     else:
-        text += line_directive(command.names.source) + request.source + "\n\n"
+        copy = scratch.write(os.path.join(command.context.folder, "tail.cu"), encode(tail))
+        text += f'#include "{copy}"\n'
     scratch.write(command.main_file, encode(text + _name_probes(request)))
     return preamble.includes
 
@@ -267,9 +278,22 @@ def _name_probes(request: Request) -> str:
     )
 
 
-def with_hidden_defines(command: Command, hidden: Mapping[str, Iterable[str]]) -> Command:
+def with_hidden_defines(command: Command, hidden: Mapping[str, Collection[str]]) -> Command:
     """A command under which each header in `hidden` is read without the macros that are listed for it."""
     folder = os.path.join(command.context.folder, "hiding")
     for name, macros in hidden.items():
         scratch.write(os.path.join(folder, name), encode(hiding_header(name, macros)))
-    return command._replace(flags=command.flags._replace(host=["-I", folder, *command.flags.host]))
+    host = ["-I", folder, *command.flags.host] if hidden else command.flags.host
+    return command._replace(flags=command.flags._replace(host=host), hidden_defines=hidden)
+
+
+def preprocessor_arguments(
+    command: Command, host_flags: Sequence[str] = (), index: int = 0, arch_flags: Sequence[str] | None = None
+) -> list[str]:
+    """The arguments that preprocess one pass. `-v` and `-dI` make the host compiler report its search for headers."""
+    flags, output = command.flags, command.pass_file(index, "ii")
+    os.makedirs(os.path.dirname(output), exist_ok=True)
+    host = write_response_file(command.context.folder, f"host{index}.rsp", ["-v", "-dI", *host_flags, *flags.host])
+    phase = ["-E", "-dlto"] if command.request.target == "ltoir" else ["-E"]
+    arguments = [*phase, *(arch_flags or flags.arch), *flags.common, "-Xcompiler", f"@{host}", *flags.preprocessor]
+    return [*arguments, command.main_file, "-o", output]

@@ -14,9 +14,11 @@ from jitcache.toolchain.binary import binaries
 from jitcache.toolchain.comparison import choose_linkage
 from jitcache.toolchain.cxx.linkage import Linkage, is_cut_short, unclosed_braces
 from jitcache.toolchain.cxx.text import readable
+from jitcache.toolchain.nvcc import trimmed
 from jitcache.toolchain.nvcc.command import PHASES
 from jitcache.toolchain.nvcc.dry_run import DryRun
 from jitcache.toolchain.nvcc.key import symbol_seed
+from jitcache.toolchain.nvcc.preparation import preparing
 from jitcache.toolchain.nvcc.preprocess import Pass, Unit
 from jitcache.toolchain.process import ProcessResult
 
@@ -42,6 +44,12 @@ class Output(NamedTuple):
 
 
 def compile_unit(unit: Unit) -> Output:
+    """Compile the preprocessed text, and meanwhile prepare its headers for the next build."""
+    with preparing(unit):
+        return _compile_with_best_linkage(unit)
+
+
+def _compile_with_best_linkage(unit: Unit) -> Output:
     """Compile inside the `extern "C"` wrapper if that keeps the source's meaning, and otherwise without it."""
     if not unit.wraps:
         return _output(unit, _compile(unit, "bare"), {})
@@ -80,16 +88,22 @@ def _try_compile(unit: Unit, linkage: Linkage) -> list[ProcessResult]:
     """Compile each pass, up to the first that fails."""
     results, seed = [], symbol_seed(unit)
     for index, each in enumerate(unit.passes):
-        source = _write_input(unit, each, linkage, unit.command.pass_file(index, "cup"))
-        results.append(unit.runner.run(_arguments(unit, index, source, seed)))
+        source = unit.command.pass_file(index, "cup")
+        results.append(_run(unit, each, linkage, source, _arguments(unit, index, source, seed)))
         if results[-1].status:
             break
     return results
 
 
-def _write_input(unit: Unit, each: Pass, linkage: Linkage, path: str) -> str:
-    """Write the text that nvcc compiles. Every compile gets its input from here."""
-    return scratch.write(path, each.text.render(linkage, unit.relocatable))
+def _run(unit: Unit, each: Pass, linkage: Linkage, source: str, arguments: Sequence[str]) -> ProcessResult:
+    """Write a pass's text to the file `source`, and run nvcc on it. Every compile goes through here."""
+    if headers := trimmed.trimmed_headers(unit, each):
+        scratch.write(source, each.text.render(linkage, unit.relocatable, headers))
+        result = unit.runner.run(arguments)
+        if not trimmed.must_repeat_whole(unit, result):
+            return result
+    scratch.write(source, each.text.render(linkage, unit.relocatable))
+    return unit.runner.run(arguments)
 
 
 def _arguments(unit: Unit, index: int, source: str, seed: int) -> list[str]:
@@ -121,8 +135,9 @@ def _ptx_for_comparison(unit: Unit, linkage: Linkage) -> str | None:
     flags += ["-rdc=true"] if unit.relocatable else []
     texts = []
     for each, virtual in zip(unit.passes, sorted(unit.dry_run.virtual_archs, key=arch.number), strict=True):
-        source = _write_input(unit, each, linkage, os.path.join(unit.command.context.folder, linkage, "kernel.cup"))
-        if unit.runner.run(["-ptx", f"-arch={virtual}", *flags, source, "-o", source + ".ptx"]).status:
+        source = os.path.join(unit.command.context.folder, linkage, "kernel.cup")
+        arguments = ["-ptx", f"-arch={virtual}", *flags, source, "-o", source + ".ptx"]
+        if _run(unit, each, linkage, source, arguments).status:
             return None
         texts.append(scratch.read(source + ".ptx"))
     return readable(b"".join(texts))

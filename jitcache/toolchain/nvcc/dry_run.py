@@ -71,6 +71,11 @@ class DryRun:
         return any(word in _CICC_LINE_INFO_FLAGS for command in self.commands("cicc") for word in command)
 
     @property
+    def is_debug(self) -> bool:
+        """Whether the output describes types and variables for a debugger."""
+        return any("-g" in command for command in self.commands("cicc"))
+
+    @property
     def is_relocatable(self) -> bool:
         """Whether the code is made to be linked with the code of other sources."""
         return any("--device-c" in command for command in self.commands("cicc"))

@@ -20,6 +20,12 @@ _TOOLKIT_NAMES = re.compile(
     r"cu(?:da|b|rand|Complex|fft|sparse|solver)|nv|crt/|cccl/|thrust/|cooperative_groups|mma\.h|sm_\d"
     r"|(?:builtin|channel|device|driver|host|library|math|surface|texture|vector)_"
 )
+_GCC_FOLDER = re.compile(r"/c\+\+/|/lib(?:64)?/gcc/")
+#: The C library's headers share their folder with those of third parties.
+_LIBC_NAMES = re.compile(
+    r"(?:assert|complex|ctype|errno|fcntl|fenv|inttypes|limits|locale|math|memory|pthread|sched|setjmp|signal"
+    r"|std(?:int|io|lib)|strings?|time|uchar|unistd|wchar|wctype|sys/\w+)\.h"
+)
 
 
 def without_verbose_output(stderr: str) -> str:
@@ -116,6 +122,17 @@ class HostReport:
         if "/usr/include/" in self._toolkit_prefixes and path.startswith("/usr/include/"):
             return bool(_TOOLKIT_NAMES.match(path, len("/usr/include/")))
         return path.startswith(tuple(self._toolkit_prefixes))
+
+    @property
+    def is_gcc(self) -> bool:
+        return "\ngcc version " in self._text and "clang version" not in self._text
+
+    def is_compilers_own(self, path: str) -> bool:
+        """Whether a system header is the toolkit's, gcc's or the C library's, and not PyCUDA's or a third party's."""
+        if self._pycuda_folder and path.startswith(self._pycuda_folder + "/"):
+            return False
+        folder = next((prefix for prefix, _ in self._prefixes if path.startswith(prefix)), "")
+        return self.in_toolkit(path) or bool(_GCC_FOLDER.search(folder) or _LIBC_NAMES.fullmatch(path, len(folder)))
 
     def folders_key(self, temporary: str) -> Hashable:
         """A value that is equal for two builds if `is_system` answers alike outside their `temporary` folders."""

@@ -20,14 +20,15 @@ from jitcache.toolchain.nvcc.command import (
     PHASES,
     Command,
     make_command,
+    preprocessor_arguments,
     with_hidden_defines,
     write_main_file,
-    write_response_file,
 )
 from jitcache.toolchain.nvcc.define_placement import DefinePlacement
 from jitcache.toolchain.nvcc.dry_run import DryRun, cache_dry_run, cached_dry_run
 from jitcache.toolchain.nvcc.host_compiler import HostReport
 from jitcache.toolchain.nvcc.lowered import with_stored_probe_spelling
+from jitcache.toolchain.nvcc.prelude import resuming
 from jitcache.toolchain.nvcc.preprocessed import Preprocessed
 from jitcache.toolchain.nvcc.runner import Runner
 from jitcache.toolchain.process import ProcessResult
@@ -61,6 +62,8 @@ class Unit(NamedTuple):
     #: Whether the code is first tried inside the `extern "C"` wrapper, and must then be compared with the bare code.
     wraps: bool
     compares: bool
+    #: Whether the preprocessor read all the headers and had nothing to say, so that the prelude may be saved.
+    is_resumable: bool
     #: Whether PTX for an older arch is built, because nvcc does not know the device's.
     fallback: bool = False
 
@@ -96,14 +99,16 @@ def preprocess(request: Request, context: BuildContext) -> Unit:
 
 def _preprocess(command: Command) -> Unit:
     request, context = command.request, command.context
-    preamble_includes = write_main_file(command)
+    resumption = resuming.find(command)
+    preamble_includes = 0 if resumption else write_main_file(command)
+    first_arguments = resumption.write_input() if resumption else preprocessor_arguments(command)
     with contextlib.ExitStack() as running:
 
         def start(arguments: Sequence[str]) -> process.Child:
             return running.enter_context(process.started([command.nvcc, *arguments], command.environ, context.folder))
 
         # The preprocessor runs beside the dry run, except for a fatbin, whose passes only the dry run can list.
-        children = [] if request.target == "fatbin" else [start(_arguments(command, 0, command.flags.arch, []))]
+        children = [] if request.target == "fatbin" else [start(first_arguments)]
         dry_run, version = _query_nvcc(command, start)
         arch_flags = _arch_flags_of_passes(command, dry_run)
         children = children or list(map(start, _arguments_of_passes(command, dry_run)))
@@ -111,7 +116,14 @@ def _preprocess(command: Command) -> Unit:
         identity = [version, *dry_run.identity(context.digest)]
         results = [child.wait(context.deadline) for child in children]
     runner = Runner(command, installation.short_version(version))
-    runner, reading = _place_defines(runner, dry_run, results, preamble_includes)
+    resumed = resumption.output(results[0]) if resumption else None
+    if resumption and resumed:
+        runner = runner._replace(command=resumption.command)
+        reading = _read(runner, dry_run, results, resumed)
+    else:
+        if resumption:
+            preamble_includes, results = write_main_file(command), [runner.run(preprocessor_arguments(command))]
+        runner, reading = _place_defines(runner, dry_run, results, preamble_includes)
     passes = [
         Pass(flags, text, declarations(text.user_code)) for flags, text in zip(arch_flags, reading.texts, strict=True)
     ]
@@ -130,6 +142,7 @@ def _preprocess(command: Command) -> Unit:
         relocatable=relocatable,
         wraps=wraps,
         compares=wraps and any(_needs_comparing(each, relocatable) for each in passes),
+        is_resumable=not resumed and resuming.is_silent(reading.results[0]),
     )
 
 
@@ -165,17 +178,7 @@ def _arguments_of_passes(command: Command, dry_run: DryRun) -> list[list[str]]:
     if passes != [command.flags.arch]:  # Run on its own, a pass would find only its own arch in this macro.
         arch_list = re.search(r"-D__CUDA_ARCH_LIST__=\S+", " ".join(dry_run.preprocessing[0]))
         host_flags = ["-U__CUDA_ARCH_LIST__", arch_list[0]] if arch_list else []
-    return [_arguments(command, index, arch_flags, host_flags) for index, arch_flags in enumerate(passes)]
-
-
-def _arguments(command: Command, index: int, arch_flags: Sequence[str], host_flags: list[str]) -> list[str]:
-    """The arguments that preprocess one pass. `-v` and `-dI` make the host compiler report its search for headers."""
-    flags, output = command.flags, command.pass_file(index, "ii")
-    os.makedirs(os.path.dirname(output), exist_ok=True)
-    host = write_response_file(command.context.folder, f"host{index}.rsp", ["-v", "-dI", *host_flags, *flags.host])
-    phase = ["-E", "-dlto"] if command.request.target == "ltoir" else ["-E"]
-    arguments = [*phase, *arch_flags, *flags.common, "-Xcompiler", f"@{host}", *flags.preprocessor]
-    return [*arguments, command.main_file, "-o", output]
+    return [preprocessor_arguments(command, host_flags, index, arch_flags) for index, arch_flags in enumerate(passes)]
 
 
 def _place_defines(
@@ -185,13 +188,13 @@ def _place_defines(
 
     Returns the last output, and the runner whose command gave it.
     """
-    command, has_hidden = runner.command, False
+    command = runner.command
     while True:
         if preamble_includes and any(result.status for result in results):
-            preamble_includes = write_main_file(command, 0)  # A header in the preamble may need a late define.
+            command = command._replace(max_preamble=0)  # A header in the preamble may need a late define.
         else:
             reading = _read(runner, dry_run, results)
-            if has_hidden or not command.request.defines:
+            if command.hidden_defines or not command.request.defines:
                 return runner, reading
             placement = DefinePlacement(
                 reading.texts,
@@ -202,16 +205,17 @@ def _place_defines(
                 preamble_includes,
             )
             if (count := placement.shorter_preamble()) is not None:
-                preamble_includes = write_main_file(command, count)
+                command = command._replace(max_preamble=count)
             elif hidden := placement.defines_to_hide():
-                command, has_hidden = with_hidden_defines(command, hidden), True
-                runner = runner._replace(command=command)
+                command = with_hidden_defines(command, hidden)
             else:
                 return runner, reading
+        runner, preamble_includes = runner._replace(command=command), write_main_file(command)
         results = list(map(runner.run, _arguments_of_passes(command, dry_run)))
 
 
-def _read(runner: Runner, dry_run: DryRun, results: list[ProcessResult]) -> _Reading:
+def _read(runner: Runner, dry_run: DryRun, results: list[ProcessResult], resumed: bytes | None = None) -> _Reading:
+    """Parse the output of each pass, which is in its file unless the one pass was `resumed`."""
     command = runner.command
     request, context = command.request, command.context
     for result in results:
@@ -220,7 +224,7 @@ def _read(runner: Runner, dry_run: DryRun, results: list[ProcessResult]) -> _Rea
     host = HostReport(results[0].stderr, arguments, context.roots, command.environ, command.pycuda_folder)
     folders_key, texts = host.folders_key(context.folder), []
     for index, result in enumerate(results):
-        data = runner.read_output(command.pass_file(index, "ii"), result)
+        data = resumed or runner.read_output(command.pass_file(index, "ii"), result)
         data = with_stored_probe_spelling(data) if request.name_expressions else data
         texts.append(Preprocessed(data, command.main_file, host.is_system, folders_key, context.folder))
     return _Reading(results, host, texts)

@@ -6,12 +6,13 @@ import functools
 import hashlib
 import os
 import re
-from collections.abc import Callable, Hashable, Iterable, Iterator
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
+from itertools import chain
 from typing import NamedTuple
 
 from jitcache.core.lru import LruCache
 from jitcache.toolchain.cxx import lexer, linkage
-from jitcache.toolchain.cxx.declarations import declarations
+from jitcache.toolchain.cxx.declarations import Declaration, declarations
 from jitcache.toolchain.cxx.linkage import Linkage
 from jitcache.toolchain.cxx.text import decode, edited, encode
 
@@ -50,6 +51,8 @@ class Segment(NamedTuple):
     #: The text with its line markers, and without them.
     marked: bytes
     code: bytes
+    #: The path of the file in which it starts.
+    path: str
 
 
 def _unescape(spelled: bytes) -> str:
@@ -61,15 +64,21 @@ def _unescape(spelled: bytes) -> str:
     return os.fsdecode(_ESCAPE.sub(char, spelled) if b"\\" in spelled else spelled)
 
 
+def marker_parts(marker: bytes) -> tuple[bytes, bytes]:
+    """The path in a line marker as it is spelled, and its flags: 1 enters, 2 returns, 3 means a system header."""
+    spelled, _, flags = marker.partition(b'"')[2].rpartition(b'"')
+    return spelled, flags
+
+
 def _ends_in_raw_string(text: bytes) -> bytes | None:
     """The delimiter that would close a raw string that is open at the end of `text`, or None."""
     closer = lexer.unclosed_raw_string(decode(text)) if b'R"' in text else None
     return encode(closer) if closer else None
 
 
-def _pieces(data: bytes) -> Iterator[tuple[bytes, bytes]]:
+def pieces(data: bytes, pattern: re.Pattern[bytes] = _DIRECTIVE) -> Iterator[tuple[bytes, bytes]]:
     """Each directive with the text after it. A line inside a raw string is text, whatever it looks like."""
-    parts = iter(_DIRECTIVE.split(b"\n" + data))
+    parts = iter(pattern.split(b"\n" + data))
     yield b"", next(parts)
     for directive in parts:
         text = next(parts)
@@ -119,11 +128,11 @@ class _Section:
         self.uses_file_macro = False
         self.reads_positions = bool(_POSITIONS.search(data))
         stack = list(open_files)
-        segments: list[tuple[bool, list[bytes]]] = [(False, [])]
-        for directive, text in _pieces(data):
+        segments: list[tuple[bool, list[bytes], str]] = [(False, [], stack[-1][1])]
+        for directive, text in pieces(data):
             marker = b"\n"
             if directive.startswith(b"# "):
-                spelled, _, flags = directive.partition(b'"')[2].rpartition(b'"')
+                spelled, flags = marker_parts(directive)
                 if flags.startswith(b" 1"):
                     path = _unescape(spelled)
                     stack.append((spelled, path, is_system(path, b"3" in flags)))
@@ -132,7 +141,7 @@ class _Section:
                     stack.pop()
                     self.events.append(Leave())
                 if segments[-1][0] != stack[-1][2]:
-                    segments.append((not segments[-1][0], []))
+                    segments.append((not segments[-1][0], [], stack[-1][1]))
                 marker += directive
             elif directive:
                 keyword, _, name = directive.partition(b" ")
@@ -147,7 +156,7 @@ class _Section:
             segments[-1][1].extend((marker, text))
         self.open_files = tuple(stack)
         self.ends_in_string = _ends_in_raw_string(segments[-1][1][-1]) is not None
-        self.segments = [Segment(system, b"".join(pieces), b"".join(pieces[1::2])) for system, pieces in segments]
+        self.segments = [Segment(system, b"".join(out), b"".join(out[1::2]), path) for system, out, path in segments]
 
     @functools.cached_property
     def digest(self) -> bytes:
@@ -206,6 +215,11 @@ def _end_of_includes(data: bytes, start: int) -> int:
     return start
 
 
+def start_of_main_file(data: bytes, main_file: str) -> int:
+    """The position of the line marker at which the preprocessor turns from the forced includes to the main file."""
+    return data.find(b'\n# 1 "%s"' % main_file.encode(), 1) + 1
+
+
 class Preprocessed:
     """One pass's preprocessed text of the main file `source`, which is in the temporary `folder`.
 
@@ -216,7 +230,7 @@ class Preprocessed:
 
     def __init__(self, data: bytes, source: str, is_system: IsSystem, folders_key: Hashable, folder: str) -> None:
         data = data.replace(folder.encode(), TEMPORARY.encode())
-        start = data.find(b'\n# 1 "%s"' % source.replace(folder, TEMPORARY).encode(), 1) + 1
+        start = start_of_main_file(data, source.replace(folder, TEMPORARY))
         self._prelude = _cached_section(data[:start], is_system, folders_key)
         end = _end_of_includes(data, start)
         head = _cached_section(data[start:end], is_system, folders_key)
@@ -224,7 +238,8 @@ class Preprocessed:
             head, end = _Section(b"", _NO_OPEN_FILES, is_system), start
         self._sections = (self._prelude, head, _Section(data[end:], head.open_files, is_system))
         self._main = [segment for section in self._sections[1:] for segment in section.segments]
-        self.events = tuple(event for section in self._sections for event in section.events)
+        self.segments = [*self._prelude.segments, *self._main]
+        self.events = tuple(chain.from_iterable(section.events for section in self._sections))
         #: Whether the path of one of the user's files is in the code, as `__FILE__` puts it there.
         self.uses_file_macro = any(section.uses_file_macro for section in self._sections)
         #: Whether the code uses a builtin that gives a file name, a line or a column.
@@ -241,7 +256,7 @@ class Preprocessed:
 
     def all_user_text(self) -> bytes:
         """The text of all of the user's files, with its literals."""
-        return _user_text((*self._prelude.segments, *self._main))
+        return _user_text(self.segments)
 
     def has_c_function(self, name: str) -> bool:
         """Whether a system header, or one that comes through `-include`, may declare this name with C linkage."""
@@ -249,22 +264,46 @@ class Preprocessed:
         forced = any(word in segment.code for segment in self._prelude.segments if not segment.system)
         return forced or any(word in section.called_names and name in section.c_names for section in self._sections)
 
+    def includes_inside(self, outline: Sequence[Declaration]) -> bool:
+        """Whether a system header's code lies inside one of these declarations, which are those of `user_code`."""
+        at, positions = 0, []
+        for segment in self._main[:-1]:
+            if not segment.system:
+                at += len(decode(segment.code).replace("\\\n", ""))
+            elif _has_tokens(segment.code):
+                positions.append(at)
+        spans = ((item.start, item.start + len(item.head) + len(item.body)) for item in outline if positions)
+        return any(start < position <= end for start, end in spans for position in positions)
+
     def digest(self) -> bytes:
         """The hash that stands for the code in the result key, unless positions in the source matter."""
         return b"".join(section.digest for section in self._sections)
 
-    def render(self, chosen: Linkage = "bare", relocatable: bool = False) -> bytes:
-        """The text to compile. The wrapper encloses the user's code, and system headers within it keep C++ linkage."""
+    def digest_of_includes(self) -> bytes:
+        """The part of `digest` that stands for the code up to the end of the last include."""
+        return b"".join(section.digest for section in self._sections[:2])
+
+    def render(
+        self, chosen: Linkage = "bare", relocatable: bool = False, trimmed: Mapping[bytes, bytes] | None = None
+    ) -> bytes:
+        """The text to compile. The wrapper encloses the user's code, and system headers within it keep C++ linkage.
+
+        `trimmed` maps the marked text of system segments to what takes its place.
+        """
+
+        def text_of(segment: Segment) -> bytes:
+            return trimmed.get(segment.marked, segment.marked) if trimmed and segment.system else segment.marked
+
         wrap, user_parts = chosen != "bare", [segment.marked for segment in self._main if not segment.system]
         if chosen == "isolated" or (wrap and relocatable):
             source = lexer.Source(decode(_SEPARATOR.join(user_parts)))
             user_parts = encode(edited(source.text, linkage.insertions(source, chosen, relocatable))).split(_SEPARATOR)
-        out = [*(segment.marked for segment in self._prelude.segments), _OPEN_C if wrap else b""]
+        out = [*map(text_of, self._prelude.segments), _OPEN_C if wrap else b""]
         out[0] = out[0].lstrip(b"\n")
         user_parts.reverse()
         for segment in self._main:
             if wrap and segment.system and _has_tokens(segment.code):
-                out += [_OPEN_CXX, segment.marked, _CLOSE]
+                out += [_OPEN_CXX, text_of(segment), _CLOSE]
             else:
-                out.append(segment.marked if segment.system else user_parts.pop())
+                out.append(text_of(segment) if segment.system else user_parts.pop())
         return b"".join([*out, _CLOSE if wrap else b"", b"\n"])

@@ -1,0 +1,103 @@
+"""The record of a saved prelude, and what names it.
+
+    prelude = zlib(header "\\n" macros output)
+    header  = JSON: {"macro_bytes": number, "line": number, "open_conditionals": number, "values": [text] or null,
+                     "hidden_defines": {header: [name]}, "unsafe_names": [name]}
+
+The key leaves out the values of the request's macros, so that the variants of a kernel share one prelude.
+"""
+
+from __future__ import annotations
+
+import functools
+import json
+import re
+import zlib
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
+
+from jitcache.core.request import Request
+from jitcache.toolchain import options, process
+from jitcache.toolchain.cxx import directives
+from jitcache.toolchain.cxx.lexer import Source
+from jitcache.toolchain.nvcc.command import Command
+
+#: The version of the format, and of the rules that make a prelude. It is part of each record's key.
+VERSION = 1
+#: What can mean something else in a copy of the tail, or needs state that a header of macros cannot restore.
+NEEDS_WHOLE_RUN = ("pop_macro", "pop_options", "__TIMESTAMP__", "__has_include")
+#: Stands for a macro's value. The preprocessor reports an error wherever it expands this.
+_ANY_VALUE = "__has_attribute+"
+_PLAIN_MACRO = re.compile(r"(\w+=)[\w.+-]*", re.ASCII)
+_LAST_INCLUDE = re.compile(r"(?s:.*)(?:include|import)[^\n]*\n?")
+
+
+class Prelude(NamedTuple):
+    """What the preprocessor wrote for the start of a source, and what it needs to go on from there."""
+
+    output: bytes
+    #: A header that gives the preprocessor the state that it had at the end of `output`.
+    macros: bytes
+    #: The source's line at which the tail starts, or 0 if the tail is the whole main file.
+    line: int
+    #: How many `#if` groups are open at that line.
+    open_conditionals: int
+    #: `macro_values` of the request if the prelude expands one of those macros, and otherwise None.
+    values: Sequence[str] | None
+    hidden_defines: Mapping[str, Sequence[str]]
+    #: A tail that mentions one of these needs a whole run: poisoned names, and macros that use `NEEDS_WHOLE_RUN`.
+    unsafe_names: Sequence[str]
+
+
+def encode(prelude: Prelude) -> bytes:
+    header = prelude._asdict()
+    output, macros = header.pop("output"), header.pop("macros")
+    return zlib.compress(json.dumps({"macro_bytes": len(macros), **header}).encode() + b"\n" + macros + output, 1)
+
+
+@functools.lru_cache(maxsize=4)
+def decode(content: bytes) -> Prelude | None:
+    """The prelude in a record, or None if that is malformed."""
+    try:
+        line, _, rest = zlib.decompress(content).partition(b"\n")
+        header = json.loads(line)
+        size = header["macro_bytes"]
+        hidden = {name: list(map(str, macros)) for name, macros in header["hidden_defines"].items()}
+        start = int(header["line"]), int(header["open_conditionals"])
+        unsafe_names = list(map(str, header["unsafe_names"]))
+        return Prelude(rest[size:], rest[:size], *start, header["values"], hidden, unsafe_names)
+    except (zlib.error, ValueError, TypeError, LookupError, AttributeError, RecursionError):
+        return None
+
+
+def without_values(request: Request) -> Request:
+    """The request with `_ANY_VALUE` as the value of each define, and of each plain `-D`."""
+    words = []
+    for option in options.parse(request.options):
+        plain = _PLAIN_MACRO.fullmatch(option.value or "") if option.flag == "-D" else None
+        words += option._replace(value=plain[1] + _ANY_VALUE).words() if plain else option.words()
+    return request._replace(options=tuple(words), defines=tuple((name, _ANY_VALUE) for name, _ in request.defines))
+
+
+def macro_values(request: Request) -> list[str]:
+    """A list that holds all that `without_values` leaves out."""
+    return [*request.options, *(value for _, value in request.defines)]
+
+
+def lexed_start(text: str) -> Source | None:
+    """The text up to the end of its last include, in any `#if` branch, or None if a compiler might lex it otherwise."""
+    # Only the text that can hold an include is lexed, since a large table may follow it.
+    candidate = _LAST_INCLUDE.match(text)
+    source = Source(text if "\\\n" in text else candidate[0] if candidate else "")
+    if source.ambiguity:
+        return None
+    ends = [directive.end for directive in source.directives if directives.include(directive)]
+    return Source(text[: source.offset(ends[-1]) + 1] if ends else "")
+
+
+def key_fields(command: Command, start: str) -> list[bytes]:
+    """All that decides the output for a source that has this `start`, except files, tools and variables."""
+    request, names = command.request, command.names
+    request = without_values(request)._replace(source=start, path=request.path if start else None, name_expressions=())
+    fields = (VERSION, tuple(request), start and names.source, names.headers, process.working_directory())
+    return [json.dumps(fields).encode()]

@@ -1,0 +1,93 @@
+"""Preprocessing only the tail of a source whose prelude was saved."""
+
+from __future__ import annotations
+
+import os
+import re
+from typing import NamedTuple
+
+from jitcache.core import scratch
+from jitcache.toolchain.cxx.text import line_directive
+from jitcache.toolchain.nvcc import host_compiler
+from jitcache.toolchain.nvcc.command import Command, preprocessor_arguments, with_hidden_defines, write_main_file
+from jitcache.toolchain.nvcc.prelude import record
+from jitcache.toolchain.nvcc.prelude.record import Prelude
+from jitcache.toolchain.nvcc.preprocessed import start_of_main_file
+from jitcache.toolchain.process import ProcessResult
+
+#: Shows in the output where the tail starts.
+_BEACON = "#pragma jitcache_tail\n"
+
+
+def key_fields(command: Command) -> list[bytes] | None:
+    """The fields that name the record of this command's prelude, or None if it cannot have one."""
+    request = command.request
+    is_copied = request.path is not None and not command.includes_source
+    if command.context.records is None or request.target == "fatbin" or is_copied:
+        return None
+    start = record.lexed_start(request.source)
+    if start is None or (start.text and command.names.source != request.filename):  # That name changes with each edit.
+        return None
+    return record.key_fields(command, start.text)
+
+
+def tail_of(source: str, line: int) -> str:
+    return source.split("\n", max(line - 1, 0))[-1]
+
+
+def is_silent(result: ProcessResult) -> bool:
+    """Whether a run succeeded with no word from the host preprocessor."""
+    lines = host_compiler.without_verbose_output(result.stderr).splitlines()
+    return not result.status and all(line.startswith("nvcc ") for line in lines)
+
+
+class Resumption(NamedTuple):
+    """A run of the preprocessor that goes on from a prelude."""
+
+    command: Command
+    prelude: Prelude
+
+    def suits(self) -> bool:
+        """Whether the prelude holds for the request's macros, and leaves out nothing that the tail could notice."""
+        request, prelude = self.command.request, self.prelude
+        values = record.macro_values(request)
+        text = " ".join([tail_of(request.source, prelude.line), *values, *request.name_expressions])
+        text = text.replace("\\\n", "")
+        words = (*record.NEEDS_WHOLE_RUN, *prelude.unsafe_names)
+        return prelude.values in (None, values) and not any(word in text for word in words)
+
+    def write_input(self) -> list[str]:
+        """Write the main file and the saved macros, and return the arguments that preprocess them."""
+        command, prelude = self
+        tail = "#if 1\n" * prelude.open_conditionals + _BEACON + line_directive(command.names.source, prelude.line)
+        write_main_file(command, tail + tail_of(command.request.source, prelude.line) if prelude.line else None)
+        macros = scratch.write(os.path.join(command.context.folder, "macros.h"), prelude.macros)
+        return preprocessor_arguments(command, ["-include", macros])
+
+    def output(self, result: ProcessResult) -> bytes | None:
+        """What a whole run would have written, or None if one is needed: it alone gives the compiler's own messages."""
+        if not is_silent(result):
+            return None
+        command, prelude = self
+        try:
+            data = scratch.read(command.pass_file(0, "ii"))
+        except FileNotFoundError:
+            return None
+        if not prelude.line:
+            start = start_of_main_file(data, command.main_file)
+            return prelude.output + data[start:] if start else None
+        beacon = re.search(rb'%s+# %d "[^\n]*\n' % (_BEACON.encode(), prelude.line), data)
+        # A changed macro can reach an include that was skipped when the prelude was saved.
+        if beacon is None or re.compile(rb"\n#(?:include|import)").search(data, beacon.end() - 1):
+            return None
+        return prelude.output + data[beacon.end() :]
+
+
+def find(command: Command) -> Resumption | None:
+    """The run that goes on from the command's saved prelude, if it has one that holds."""
+    records, fields = command.context.records, key_fields(command)
+    content = records.fetch_prelude(fields) if records and fields else None
+    prelude = record.decode(content) if content else None
+    if prelude is None or not Resumption(command, prelude).suits():
+        return None
+    return Resumption(with_hidden_defines(command, prelude.hidden_defines), prelude)

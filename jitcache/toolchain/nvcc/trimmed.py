@@ -1,0 +1,85 @@
+"""Choosing the headers of a build that may be trimmed, and finding or making their indexes."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+
+from jitcache.core import fork, log
+from jitcache.core.lru import LruCache
+from jitcache.toolchain import retry
+from jitcache.toolchain.backend import Records
+from jitcache.toolchain.nvcc.preprocess import Pass, Unit
+from jitcache.toolchain.process import ProcessResult
+from jitcache.toolchain.trimming import index, reach
+from jitcache.toolchain.trimming.reach import IndexedText
+
+#: A smaller header is not worth a record.
+_MIN_BYTES = 4096
+
+# Both are keyed by a segment's marked text. That is usually the same object from build to build, with its hash stored.
+_indexed: LruCache[bytes, IndexedText] = LruCache(256, max_bytes=32 << 20)
+_names: LruCache[bytes, set[str]] = LruCache(256, max_bytes=32 << 20)
+
+
+def _fields(marked: bytes) -> list[bytes]:
+    return [b"%d" % index.VERSION, marked]
+
+
+def _find(marked: bytes, records: Records) -> IndexedText | None:
+    if text := _indexed.get(marked):
+        return text
+    content = records.fetch_index(_fields(marked))
+    found = index.decode(content) if content else None
+    return None if found is None else _indexed.put(marked, IndexedText(marked, found), len(marked))
+
+
+def _headers(unit: Unit, each: Pass) -> dict[bytes, IndexedText | None]:
+    """The marked text of each header that may be trimmed, with its index if it has one yet."""
+    records, host = unit.command.context.records, unit.host
+    if records is None or not host.is_gcc or unit.dry_run.is_debug or each.text.includes_inside(each.outline):
+        return {}
+    large = (segment for segment in each.text.segments if segment.system and len(segment.marked) >= _MIN_BYTES)
+    return {segment.marked: _find(segment.marked, records) for segment in large if host.is_compilers_own(segment.path)}
+
+
+def _names_in(marked: bytes) -> set[str]:
+    if len(marked) < _MIN_BYTES:
+        return reach.names_in(marked)
+    return _names.get(marked) or _names.put(marked, reach.names_in(marked), len(marked))
+
+
+def trimmed_headers(unit: Unit, each: Pass) -> dict[bytes, bytes]:
+    """What `Preprocessed.render` should put in place of each header that has an index. It is empty to trim nothing."""
+    texts = {marked: text for marked, text in _headers(unit, each).items() if text}
+    if not texts or not all(text.index.ends for text in texts.values()):
+        return {}
+    names = set().union(*(_names_in(segment.marked) for segment in each.text.segments if segment.marked not in texts))
+    return dict(zip(texts, reach.trim(list(texts.values()), names), strict=True))
+
+
+def must_repeat_whole(unit: Unit, result: ProcessResult) -> bool:
+    """Whether a trimmed compile failed, or warned about a system header. Trimming could be the cause of either."""
+    files = (diagnostic.file for diagnostic in retry.parse_log(result.stderr + result.stdout))
+    if result.status > 0 or (not result.status and any(unit.host.is_system(file, False) for file in files)):
+        log.info("%s: compiling again with whole headers", unit.command.request.filename)
+        return True
+    return False
+
+
+def unindexed_headers(unit: Unit) -> list[bytes]:
+    """The marked text of each header that could be trimmed if it had an index."""
+    return list({marked: None for each in unit.passes for marked, text in _headers(unit, each).items() if not text})
+
+
+def make_indexes(headers: Iterable[bytes]) -> dict[bytes, index.Index]:
+    with fork.no_fork():  # Most misses find their indexes, and are spared this import.
+        from jitcache.toolchain.trimming.indexing import make_index
+
+    return {marked: make_index(marked) for marked in headers}
+
+
+def store_indexes(indexes: dict[bytes, index.Index], records: Records) -> None:
+    """Store the indexes of headers that have compiled whole, so that trimming cannot hide an error in them."""
+    for marked, made in indexes.items():
+        _indexed.put(marked, IndexedText(marked, made), len(marked))
+        records.store_index(_fields(marked), index.encode(made))

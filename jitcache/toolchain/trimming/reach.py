@@ -1,0 +1,98 @@
+"""Finding the parts of headers that some code can reach, and writing the text that has only those."""
+
+from __future__ import annotations
+
+import bisect
+import re
+from collections.abc import Iterable, Iterator, Sequence
+
+from jitcache.toolchain.cxx import lexer
+from jitcache.toolchain.trimming.index import Index
+
+#: The names that the language or the compiler looks up although the code does not spell them.
+IMPLICIT_NAMES = frozenset(
+    {
+        # Range-based `for`, structured bindings, braced lists, `typeid`, `<=>` and coroutines.
+        *("begin", "end", "get", "tuple_size", "tuple_element", "initializer_list", "type_info", "__class_type_info"),
+        *("strong_ordering", "weak_ordering", "partial_ordering", "coroutine_traits", "coroutine_handle"),
+        # Types that the language treats specially, and what `new`, `delete`, copies and `printf` are lowered to.
+        *("size_t", "ptrdiff_t", "nullptr_t", "byte", "source_location", "__gnuc_va_list", "va_list"),
+        *("nothrow", "align_val_t", "destroying_delete_t", "malloc", "free", "memcpy", "memset", "vprintf"),
+        # The built-in variables, and what `<<<...>>>` is lowered to on the host and on the device.
+        *("dim3", "uint3", "threadIdx", "blockIdx", "blockDim", "gridDim", "warpSize"),
+        *("__cudaPushCallConfiguration", "cudaGetParameterBufferV2", "cudaLaunchDeviceV2"),
+        *("__cudaCDP2GetParameterBufferV2", "__cudaCDP2LaunchDeviceV2"),
+    }
+)
+_MARKER = re.compile(rb"\n# (\d+)( [^\n]*)")
+
+
+def names_in(marked: bytes) -> set[str]:
+    """The words of preprocessed text and of its pragmas. A builtin also counts as the function that it stands for."""
+    pieces = lexer.split_verbatim(marked.decode("latin-1"))
+    code = " ".join([*pieces[::2], *(piece for piece in pieces[1::2] if piece.startswith("#p"))])
+    names = lexer.identifiers(code)
+    return names | {name.removeprefix("__builtin_") for name in names} if "__builtin_" in code else names
+
+
+class IndexedText:
+    """A header's preprocessed text with its index."""
+
+    def __init__(self, marked: bytes, index: Index) -> None:
+        self._marked, self.index = marked, index
+        self._starts = [0, *index.ends]
+        self._names: dict[int, tuple[str, ...]] = {}
+
+    def names_in(self, part: int) -> tuple[str, ...]:
+        """The names that a part mentions."""
+        if (names := self._names.get(part)) is None:
+            names = self._names[part] = tuple(names_in(self._marked[self._starts[part] : self._starts[part + 1]]))
+        return names
+
+    def _position(self, offset: int) -> bytes:
+        """A line marker and spaces, after which text has the file, line and column that it has at `offset`."""
+        marked = self._marked
+        marker = _MARKER.match(marked, marked.rfind(b"\n# ", 0, offset)) if offset else None
+        if marker is None:
+            return b""
+        line = int(marker[1]) + marked.count(b"\n", marker.end() + 1, offset)
+        name, _, flags = marker[2].rpartition(b'"')
+        flags = flags.removeprefix(b" 1").removeprefix(b" 2")  # No file is entered or left here.
+        return b'\n# %d%s"%s\n' % (line, name, flags) + b" " * (offset - marked.rfind(b"\n", 0, offset) - 1)
+
+    def with_only(self, parts: Iterable[int]) -> bytes:
+        """The text of these parts, each in its original position, and the lasting pragmas of the others."""
+        pragmas, out, dropped_from = self.index.pragmas, [], 0
+        for first, stop in _runs(sorted(parts)):
+            between = pragmas[bisect.bisect(pragmas, (dropped_from,)) : bisect.bisect(pragmas, (first,))]
+            out += [b"\n" + pragma.encode("latin-1") for _, pragma in between]
+            out += (self._position(self._starts[first]), self._marked[self._starts[first] : self._starts[stop]])
+            dropped_from = stop
+        return b"".join(out)
+
+
+def _runs(ordered: Sequence[int]) -> Iterator[tuple[int, int]]:
+    """The bounds of each range of consecutive numbers."""
+    first = 0
+    for at, number in enumerate(ordered):
+        if at + 1 == len(ordered) or ordered[at + 1] != number + 1:
+            yield ordered[first], number + 1
+            first = at + 1
+
+
+def trim(texts: Sequence[IndexedText], names: Iterable[str]) -> list[bytes]:
+    """Each text with only the parts that are always kept, or that can be reached from these names."""
+    kept = [set(text.index.always) for text in texts]
+    new = {*IMPLICIT_NAMES, *names}
+    new.update(*(text.names_in(part) for text in texts for part in text.index.always))
+    followed: set[str] = set()
+    while new:
+        followed |= new
+        mentioned: set[str] = set()
+        for text, parts in zip(texts, kept, strict=True):
+            by_name = text.index.names
+            found = {part for name in new & by_name.keys() for part in by_name[name]} - parts
+            parts |= found
+            mentioned.update(*map(text.names_in, found))
+        new = mentioned - followed
+    return [text.with_only(parts) for text, parts in zip(texts, kept, strict=True)]
