@@ -197,4 +197,5 @@ def pycuda_headers() -> str | None:
 def pycuda_searches(dependencies: Dependencies, answer: str | None) -> list[tuple[str, str | None]]:
     """The lookup of PyCUDA's folder, if the build searched for a PyCUDA header. Other builds need not check it."""
     paths = (*dependencies.files, *dependencies.absent, *dependencies.system_files, *dependencies.system_absent)
-    return [("pycuda", answer)] if any("pycuda-" in os.path.basename(rooted.path) for rooted in paths) else []
+    names = (os.path.basename(path) for _, path in paths if "pycuda-" in path)
+    return [("pycuda", answer)] if any("pycuda-" in name for name in names) else []

@@ -9,34 +9,40 @@ from __future__ import annotations
 
 import bisect
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 from jitcache.toolchain.cxx.text import edited
 
-_LETTER = r"\w$\x80-\U0010ffff"
+#: A character of an identifier: `\w`, `$`, or anything outside ASCII. A class that lists those is slow to compile.
+LETTER = r"[^\0-#%-/:-@\[-^`{-\x7f]"
+_IN_NUMBER = LETTER.replace("%-/", r"%-\-/")  # The same, and a full stop.
 # The R of a raw string starts a token, or follows an encoding prefix. After a closing quote, it would be a suffix.
-_JOINED = rf"""[{_LETTER}"']"""
+_JOINED = rf"""(?:{LETTER}|["'])"""
 _RAW_START = rf'R"(?:(?<!{_JOINED}R")|(?<=(?<!{_JOINED})[uUL]R")|(?<=(?<!{_JOINED})u8R"))'
+# What follows the first digit of a number with digit separators, whose quotes open no literal.
+_SEPARATED = rf"(?<!{LETTER}\d){_IN_NUMBER}*(?:'\w{_IN_NUMBER}*)+"
 _LITERAL = (
     rf'{_RAW_START}(?P<delimiter>[^\s()\\]{{0,16}})\((?s:.*?)(?:\)(?P=delimiter)"|(?P<unclosed>\Z))'
     r'|"[^"\\\n]*(?:\\.[^"\\\n]*)*"'
-    # A number with digit separators, whose quotes open no literal.
-    rf"|\d(?<![{_LETTER}]\d)[{_LETTER}.]*(?:'\w[{_LETTER}.]*)+"
     r"|'[^'\\\n]*(?:\\.[^'\\\n]*)*'"
 )
 # A comment or a literal. An unclosed quote takes the rest of its line, as it may under `#if 0` and in `#error`.
 _OPAQUE = re.compile(
-    rf"""(?=[R"'/\d])(?:{_LITERAL}|//[^\n]*|/\*(?s:.*?)(?:\*/|\Z)|(?P<bad_raw>{_RAW_START})|(?P<stray>["'][^\n]*))""",
+    rf"""(?=[R"'/\d])(?:{_LITERAL}|\d{_SEPARATED}|//[^\n]*|/\*(?s:.*?)(?:\*/|\Z)"""
+    rf"""|(?P<bad_raw>{_RAW_START})|(?P<stray>["'][^\n]*))""",
     re.ASCII,
 )
-_VERBATIM = re.compile(rf"""(?=[R"'#\d])(?:{_LITERAL}|#[^\n]*\n?)""", re.ASCII)
+# A literal or a directive in preprocessed text. A search is twice as quick when each branch starts with one character.
+_VERBATIM = rf"{_LITERAL}|#[^\n]*\n?"
+_VERBATIM_WITHOUT_SEPARATORS = re.compile(_VERBATIM, re.ASCII)
+_SEPARATOR = re.compile(rf"'(?<={_IN_NUMBER}')(?<!\W[LuU]')\w", re.ASCII)
 _HASH = r"[ \t\f\v]*(?:#|%:)"
-_DIRECTIVE = re.compile(rf"^{_HASH}[ \t\f\v]*([{_LETTER}]*)([^\n]*)", re.ASCII | re.MULTILINE)
+_DIRECTIVE = re.compile(rf"^{_HASH}[ \t\f\v]*({LETTER}*)([^\n]*)", re.ASCII | re.MULTILINE)
 _HEADER_NAME = re.compile(r"(?i:include)\w*[\s(]*<([^>]*)(>?)", re.ASCII)
-_WORD = re.compile(rf"[{_LETTER}]+", re.ASCII)
-_IDENTIFIER = re.compile(rf"\b(?!\d)[{_LETTER}]+", re.ASCII)
-_TOKEN = re.compile(rf"""[{_LETTER}]+|"[^"]*"|'[^']*'|::|->|\S""", re.ASCII)
+_WORD = re.compile(rf"{LETTER}+", re.ASCII)
+_IDENTIFIER = re.compile(rf"\b(?!\d){LETTER}+", re.ASCII)
+_TOKEN = re.compile(rf"""{LETTER}+|"[^"]*"|'[^']*'|::|->|\S""", re.ASCII)
 
 
 def _raw_string_after(*befores: str) -> str:
@@ -49,7 +55,7 @@ def _raw_string_after(*befores: str) -> str:
 _AMBIGUOUS = {
     "a trigraph": re.compile(r"\?\?[=/']"),
     "a $, a backslash or a letter outside ASCII before a raw string": re.compile(
-        _raw_string_after(r"[$\\\x80-\U0010ffff]")
+        _raw_string_after(r"(?:[$\\]|[^\0-\x7f])")
     ),
     "what could be the end of a number before a raw string": re.compile(
         _raw_string_after(r"\.", "[eEpP][+-]") + r"[^\s()\\]{0,16}\("
@@ -181,11 +187,18 @@ def is_word(token: str) -> bool:
     return bool(_WORD.match(token))
 
 
+def _verbatim(preprocessed: str) -> Iterator[re.Match[str]]:
+    """The literals and the directives. Numbers are looked at only if one may have a digit separator."""
+    if _SEPARATOR.search(preprocessed):
+        return re.finditer(rf"""(?=[R"'#\d])(?:{_VERBATIM}|\d{_SEPARATED})""", preprocessed, re.ASCII)
+    return _VERBATIM_WITHOUT_SEPARATORS.finditer(preprocessed)
+
+
 def split_verbatim(preprocessed: str) -> list[str]:
     """Split preprocessed text into code, at the even indices, and literals and pragmas, whose spaces matter."""
     parts: list[str] = []
     at = 0
-    for match in _VERBATIM.finditer(preprocessed):
+    for match in _verbatim(preprocessed):
         parts += (preprocessed[at : match.start()], match[0])
         at = match.end()
     return [*parts, preprocessed[at:]]
@@ -193,7 +206,7 @@ def split_verbatim(preprocessed: str) -> list[str]:
 
 def unclosed_raw_string(preprocessed: str) -> str | None:
     """The delimiter that would close a raw string that is still open at the end of the text, or None."""
-    for match in _VERBATIM.finditer(preprocessed):
+    for match in _verbatim(preprocessed):
         if match["unclosed"] is not None:
             return f'){match["delimiter"]}"'
     return None

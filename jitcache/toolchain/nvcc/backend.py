@@ -23,7 +23,7 @@ class NvccBackend:
 
     def matches_key(self, unit: Unit, output: Output) -> bool:
         """Only the tools can have changed, since the compiler was given the very text that was hashed."""
-        return unit.dry_run.tool_stamps() == unit.tool_stamps
+        return unit.dry_run.tool_stamps() == unit.tools.stamps
 
 
 def preprocessed_text(request: Request, context: BuildContext) -> str:

@@ -18,7 +18,7 @@ from jitcache.toolchain.nvcc import trimmed
 from jitcache.toolchain.nvcc.command import PHASES
 from jitcache.toolchain.nvcc.dry_run import DryRun
 from jitcache.toolchain.nvcc.key import symbol_seed
-from jitcache.toolchain.nvcc.preparation import preparing
+from jitcache.toolchain.nvcc.preparation import compile_and_prepare
 from jitcache.toolchain.nvcc.preprocess import Pass, Unit
 from jitcache.toolchain.process import ProcessResult
 
@@ -44,12 +44,6 @@ class Output(NamedTuple):
 
 
 def compile_unit(unit: Unit) -> Output:
-    """Compile the preprocessed text, and meanwhile prepare its headers for the next build."""
-    with preparing(unit):
-        return _compile_with_best_linkage(unit)
-
-
-def _compile_with_best_linkage(unit: Unit) -> Output:
     """Compile inside the `extern "C"` wrapper if that keeps the source's meaning, and otherwise without it."""
     if not unit.wraps:
         return _output(unit, _compile(unit, "bare"), {})
@@ -99,11 +93,11 @@ def _run(unit: Unit, each: Pass, linkage: Linkage, source: str, arguments: Seque
     """Write a pass's text to the file `source`, and run nvcc on it. Every compile goes through here."""
     if headers := trimmed.trimmed_headers(unit, each):
         scratch.write(source, each.text.render(linkage, unit.relocatable, headers))
-        result = unit.runner.run(arguments)
+        result = compile_and_prepare(unit, each, arguments)
         if not trimmed.must_repeat_whole(unit, result):
             return result
     scratch.write(source, each.text.render(linkage, unit.relocatable))
-    return unit.runner.run(arguments)
+    return compile_and_prepare(unit, each, arguments)
 
 
 def _arguments(unit: Unit, index: int, source: str, seed: int) -> list[str]:

@@ -4,10 +4,12 @@ from __future__ import annotations
 
 import os
 import re
+import threading
 from collections.abc import Hashable, Iterable, Mapping
 
 from jitcache.core import log, scratch
 from jitcache.core.dependencies import Dependencies, RootedPath
+from jitcache.core.fork import after_fork
 from jitcache.core.lru import LruCache
 from jitcache.toolchain import discovery
 from jitcache.toolchain.cxx.text import encode, readable
@@ -34,6 +36,14 @@ _NO_FOLDER = Location(RootedPath(None, TEMPORARY), False)
 _system_checks: LruCache[Location, bool] = LruCache(100_000)
 _system_aliases: LruCache[tuple[str, str], bool] = LruCache(10_000)
 _recent_searches: LruCache[Hashable, dict[Location, bool]] = LruCache(4)
+# Threads search one at a time, so that each finds in those caches what the one before it learnt.
+_searching = threading.Lock()
+
+
+@after_fork
+def _reset_lock() -> None:
+    global _searching
+    _searching = threading.Lock()
 
 
 def find_dependencies(unit: Unit) -> Dependencies | None:
@@ -76,13 +86,10 @@ def _header_dependencies(unit: Unit, flags: str) -> Dependencies:
     host, request, context = unit.host, unit.command.request, unit.command.context
     if not host.angled:
         raise UnknownDependencies("the host compiler did not list its include folders")
-    search = _repeat_searches(unit)
     if "has_include" in flags.lower():
         raise UnknownDependencies("a compiler flag uses __has_include")
     defines = "".join(f"#define {name} {value}\n" for name, value in request.defines)
-    search.follow_system_probes()
-    search.follow_user_has_includes([request.source, defines], [SOURCE_FOLDER] if request.path else [])
-    found = search.dependencies(context.folder)
+    found = _searched_headers(unit, defines)
     in_memory = [request.source, defines, f"#define FLAGS {flags}", *(text for _, text in request.headers)]
     user_texts = [*map(encode, in_memory), *(scratch.read(file.locate(context.roots)) for file in found.files)]
     if any(map(may_embed, user_texts)):
@@ -95,6 +102,20 @@ def _header_dependencies(unit: Unit, flags: str) -> Dependencies:
         system_absent=(*found.system_absent, *(folder.rooted for folder in missing if folder.system)),
         pinned=host.has_toolkit_as_root() or any(each.text.uses_file_macro for each in unit.passes),
     )
+
+
+def _searched_headers(unit: Unit, defines: str) -> Dependencies:
+    """The results of the preprocessor's searches. `defines` is the request's defines, as directives."""
+    command = unit.command
+    request = command.request
+    if unit.prelude:  # The tail searches for nothing.
+        source = (RootedPath("source", os.path.basename(request.filename)),) if command.includes_source else ()
+        return unit.prelude.headers._replace(files=(*source, *unit.prelude.headers.files))
+    with _searching:
+        search = _repeat_searches(unit)
+        search.follow_system_probes()
+    search.follow_user_has_includes([request.source, defines], [SOURCE_FOLDER] if request.path else [])
+    return search.dependencies(command.context.folder)
 
 
 def _repeat_searches(unit: Unit) -> Search:

@@ -5,12 +5,14 @@ from __future__ import annotations
 import os
 import re
 import time
-from collections.abc import Callable, Hashable, Iterator, Mapping
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from functools import partial
 from itertools import pairwise
 from typing import NamedTuple
 
 from jitcache.core.dependencies import Dependencies, RootedPath
 from jitcache.core.lru import LruCache
+from jitcache.core.threads import Task
 from jitcache.errors import ToolchainError
 from jitcache.toolchain import discovery, options
 from jitcache.toolchain.search import file_stamp
@@ -126,7 +128,8 @@ class DryRun:
 
     def identity(self, digest: Callable[[str], str]) -> list[str]:
         """The key's fields for the tools and flags that compile the preprocessed text. They hold no local path."""
-        fields = [digest(path) for path in self._device_tool_files()]
+        hashing = [Task(partial(digest, path)) for path in self._device_tool_files()]  # They are over 100 MB in all.
+        fields = [task.result() for task in hashing]
         fields += filter(None, (_script_identity(text) for _, text in self._scripts([self._nvcc]) if text))
         for command in self.steps:
             flags = (word for word in command[1:] if self._folder not in word and "tmpxft_" not in word)
@@ -179,23 +182,31 @@ class DryRun:
         )
 
 
-class _Cached(NamedTuple):
-    fingerprint: object
+class Tools(NamedTuple):
+    """What nvcc would run for some flags, and which versions of the tools those are."""
+
     dry_run: DryRun
+    #: The output of `nvcc --version`.
     version: str
+    #: `DryRun.identity`, and the stamps that the tools had before they were hashed for it.
+    identity: Sequence[str]
+    stamps: Sequence[tuple[int, int]]
+    #: `DryRun.fingerprint`, from before the tools were hashed.
+    fingerprint: object | None
 
 
-# When many variants of a kernel are built, repeating the same dry run would be a twentieth of all the work.
-_recent: LruCache[Hashable, _Cached] = LruCache(8)
+# When many variants of a kernel are built, repeating the same dry run would be a tenth of all the work.
+_recent: LruCache[Hashable, Tools] = LruCache(8)
 
 
-def cache_dry_run(key: Hashable, dry_run: DryRun, version: str) -> None:
-    """Keep a dry run and nvcc's version for this process, if a change to the tools could be noticed."""
-    if fingerprint := dry_run.fingerprint():
-        _recent.put(key, _Cached(fingerprint, dry_run, version))
+def examine_tools(key: Hashable, dry_run: DryRun, version: str, digest: Callable[[str], str]) -> Tools:
+    """Hash the tools of a dry run. The result is kept under `key`, if a change to the tools could be noticed."""
+    fingerprint, stamps = dry_run.fingerprint(), dry_run.tool_stamps()
+    tools = Tools(dry_run, version, dry_run.identity(digest), stamps, fingerprint)
+    return _recent.put(key, tools) if fingerprint else tools
 
 
-def cached_dry_run(key: Hashable) -> tuple[DryRun, str] | None:
-    """The dry run and the version that were kept under `key`, if the tools have not changed since."""
-    cached = _recent.get(key)
-    return (cached.dry_run, cached.version) if cached and cached.dry_run.fingerprint() == cached.fingerprint else None
+def cached_tools(key: Hashable) -> Tools | None:
+    """What `examine_tools` kept under `key`, if the tools have not changed since."""
+    tools = _recent.get(key)
+    return tools if tools and tools.dry_run.fingerprint() == tools.fingerprint else None

@@ -13,6 +13,7 @@ from jitcache.core.cxx_types import SCALARS
 from jitcache.core.signature import Param
 from jitcache.toolchain.binary import params
 from jitcache.toolchain.binary.demangle import demangle, split_commas, split_function
+from jitcache.toolchain.cxx.lexer import LETTER
 
 NAME_PROBE = "jitcache_name_"
 _PROBE_PARAMETER = "jitcache_address"
@@ -131,7 +132,7 @@ class LoweredC:
         name, declared = self._declared(symbol, len(declarators))
         found = []
         for index, declarator in enumerate(declarators):
-            named = re.search(r"([\w$\x80-\U0010ffff]+)\s*(?:[)\[].*)?$", declarator.partition(")")[0], re.DOTALL)
+            named = re.search(rf"({LETTER}+)\s*(?:[)\[].*)?$", declarator.partition(")")[0], re.DOTALL)
             label = re.sub(r"^__\d+_\d+_\d+_|^__T\d+$", "", named[1]) if named else None
             lowered, is_struct = self._resolve(declarator[: named.start()] if named and "(" not in declarator else "?")
             text = declared[index] if declared and len(declared) == len(declarators) else lowered

@@ -7,8 +7,8 @@ from __future__ import annotations
 
 import contextlib
 import threading
-from collections.abc import Callable, Hashable, Iterator
-from typing import TypeVar
+from collections.abc import Callable, Hashable, Sequence
+from typing import NamedTuple, TypeVar
 
 from jitcache.core import fork, log
 from jitcache.core.deadline import POLL, Deadline
@@ -17,21 +17,33 @@ from jitcache.core.threads import Task
 from jitcache.toolchain.nvcc import trimmed
 from jitcache.toolchain.nvcc.dependencies import find_dependencies
 from jitcache.toolchain.nvcc.prelude import record, resuming
-from jitcache.toolchain.nvcc.preprocess import Unit
+from jitcache.toolchain.nvcc.preprocess import Pass, Unit
+from jitcache.toolchain.process import ProcessResult
 
 T = TypeVar("T")
 
 #: The build that is doing each kind of work.
 _busy: dict[str, object] = {}
 fork.after_fork(_busy.clear)
-# By the headers that a build read: all that decided its prelude, and whether that prelude could not be saved.
-_last_preludes: LruCache[Hashable, tuple[Hashable, bool]] = LruCache(16)
 
 
-@contextlib.contextmanager
-def preparing(unit: Unit) -> Iterator[None]:
-    """Prepare while the body compiles `unit`. If the body raises, the preparation is abandoned."""
-    context = unit.command.context
+class _Attempt(NamedTuple):
+    """A build that preprocessed its headers."""
+
+    #: All that decided its prelude.
+    inputs: Hashable
+    #: Its temporary folder, which tells it from other builds.
+    folder: str
+    failed: bool = False
+
+
+#: The latest such build for each list of headers.
+_attempts: LruCache[Hashable, _Attempt] = LruCache(16)
+
+
+def compile_and_prepare(unit: Unit, each: Pass, arguments: Sequence[str]) -> ProcessResult:
+    """Run nvcc on a pass. If that is interrupted, the preparation is abandoned."""
+    context, cancel = unit.command.context, threading.Event()
     with contextlib.ExitStack() as stack:
 
         def start(kind: str, work: Callable[[], T]) -> Task[T] | None:
@@ -40,16 +52,18 @@ def preparing(unit: Unit) -> Iterator[None]:
             stack.callback(_busy.pop, kind, None)
             return Task(work, daemon=True, needed=False)
 
-        cancel, fields, headers = threading.Event(), _prelude_to_save(unit), trimmed.unindexed_headers(unit)
+        child = stack.enter_context(unit.runner.started(arguments))
+        fields, headers = _prelude_to_save(unit), trimmed.unindexed_headers(unit, each)
         saving = start("saving", lambda: _save_prelude(unit, fields, Deadline(None, cancel))) if fields else None
         if saving:  # It uses the build's folder, so it must end first.
             stack.callback(saving.wait)
             stack.callback(cancel.set)
         indexing = start("indexing", lambda: trimmed.make_indexes(headers)) if headers else None
-        yield
-        if context.records and (indexes := _result(indexing, context.deadline)):
+        result = child.wait(context.deadline)
+        if (indexes := _result(indexing, context.deadline)) and context.records and not result.status:
             trimmed.store_indexes(indexes, context.records)
         _result(saving, context.deadline)
+        return result
 
 
 def _result(task: Task[T] | None, deadline: Deadline) -> T | None:
@@ -65,24 +79,21 @@ def _result(task: Task[T] | None, deadline: Deadline) -> T | None:
         return None
 
 
-def _prelude_state(unit: Unit, fields: list[bytes]) -> tuple[Hashable, Hashable]:
-    """The key of a build in `_last_preludes`, and what decided its prelude."""
-    text = unit.passes[0].text
-    return text.events, (*fields, *record.macro_values(unit.command.request), text.digest_of_includes())
-
-
 def _prelude_to_save(unit: Unit) -> list[bytes]:
     """The fields under which the unit's prelude should be saved, or an empty list."""
-    is_plain = unit.host.is_gcc and unit.dry_run.forced_includes() == ["cuda_runtime.h"] and unit.is_resumable
-    fields = resuming.key_fields(unit.command) if is_plain else None
-    if fields is None or unit.dry_run.fingerprint() is None:  # A script might pass other flags next time.
+    command, text = unit.command, unit.passes[0].text
+    # A script, which has no fingerprint, might pass other flags next time.
+    if unit.prelude or not unit.host.is_gcc or unit.tools.fingerprint is None or resuming.has_warnings(unit.log):
         return []
+    if unit.dry_run.forced_includes() != ["cuda_runtime.h"] or (fields := resuming.key_fields(command)) is None:
+        return []
+    inputs = (*fields, *record.macro_values(command.request), text.digest_of_includes())
+    last = _attempts.get(text.events)
+    if last and last.inputs == inputs and (last.failed or last.folder == command.context.folder):
+        return []
+    _attempts.put(text.events, _Attempt(inputs, command.context.folder))
     # A prelude that changes with each build, as while a header is being edited, is not saved until it comes again.
-    key, state = _prelude_state(unit, fields)
-    last = _last_preludes.get(key)
-    if last is None or last[0] != state:
-        _last_preludes.put(key, (state, False))
-    return fields if last is None or last == (state, False) else []
+    return fields if last is None or last.inputs == inputs else []
 
 
 def _save_prelude(unit: Unit, fields: list[bytes], deadline: Deadline) -> None:
@@ -98,5 +109,5 @@ def _save_prelude(unit: Unit, fields: list[bytes], deadline: Deadline) -> None:
         raise CannotSave("the files that it reads are not known")
     except CannotSave as reason:
         log.info("each build of %s must preprocess its headers: %s", command.request.filename, reason)
-        key, state = _prelude_state(unit, fields)
-        _last_preludes.put(key, (state, True))
+        if attempt := _attempts.get(events := unit.passes[0].text.events):
+            _attempts.put(events, attempt._replace(failed=True))

@@ -25,10 +25,11 @@ from jitcache.toolchain.nvcc.command import (
     write_main_file,
 )
 from jitcache.toolchain.nvcc.define_placement import DefinePlacement
-from jitcache.toolchain.nvcc.dry_run import DryRun, cache_dry_run, cached_dry_run
+from jitcache.toolchain.nvcc.dry_run import DryRun, Tools, cached_tools, examine_tools
 from jitcache.toolchain.nvcc.host_compiler import HostReport
 from jitcache.toolchain.nvcc.lowered import with_stored_probe_spelling
 from jitcache.toolchain.nvcc.prelude import resuming
+from jitcache.toolchain.nvcc.prelude.record import Prelude
 from jitcache.toolchain.nvcc.preprocessed import Preprocessed
 from jitcache.toolchain.nvcc.runner import Runner
 from jitcache.toolchain.process import ProcessResult
@@ -47,14 +48,11 @@ class Unit(NamedTuple):
     """A preprocessed request."""
 
     runner: Runner
-    dry_run: DryRun
+    tools: Tools
     host: HostReport
     passes: Sequence[Pass]
     #: The arch of the binary, or a fatbin's archs with commas between them.
     arch: str
-    #: nvcc's version and `DryRun.identity`, and the stamps that the tools had before they were hashed for it.
-    tool_identity: Sequence[str]
-    tool_stamps: Sequence[tuple[int, int]]
     #: The preprocessor's warnings.
     log: str
     #: Whether the code is made to be linked with the code of other sources.
@@ -62,14 +60,18 @@ class Unit(NamedTuple):
     #: Whether the code is first tried inside the `extern "C"` wrapper, and must then be compared with the bare code.
     wraps: bool
     compares: bool
-    #: Whether the preprocessor read all the headers and had nothing to say, so that the prelude may be saved.
-    is_resumable: bool
+    #: The saved prelude that the preprocessor went on from, or None if it read the headers.
+    prelude: Prelude | None
     #: Whether PTX for an older arch is built, because nvcc does not know the device's.
     fallback: bool = False
 
     @property
     def command(self) -> Command:
         return self.runner.command
+
+    @property
+    def dry_run(self) -> DryRun:
+        return self.tools.dry_run
 
     @property
     def uses_positions(self) -> bool:
@@ -109,13 +111,12 @@ def _preprocess(command: Command) -> Unit:
 
         # The preprocessor runs beside the dry run, except for a fatbin, whose passes only the dry run can list.
         children = [] if request.target == "fatbin" else [start(first_arguments)]
-        dry_run, version = _query_nvcc(command, start)
+        tools = _query_nvcc(command, start)
+        dry_run = tools.dry_run
         arch_flags = _arch_flags_of_passes(command, dry_run)
         children = children or list(map(start, _arguments_of_passes(command, dry_run)))
-        stamps = dry_run.tool_stamps()
-        identity = [version, *dry_run.identity(context.digest)]
         results = [child.wait(context.deadline) for child in children]
-    runner = Runner(command, installation.short_version(version))
+    runner = Runner(command, installation.short_version(tools.version))
     resumed = resumption.output(results[0]) if resumption else None
     if resumption and resumed:
         runner = runner._replace(command=resumption.command)
@@ -132,34 +133,31 @@ def _preprocess(command: Command) -> Unit:
     wraps = not request.no_extern_c and not any(linkage.cannot_be_wrapped(each.outline) for each in passes)
     return Unit(
         runner=runner,
-        dry_run=dry_run,
+        tools=tools,
         host=reading.host,
         passes=passes,
         arch=_arch_of_binary(command, dry_run),
-        tool_identity=identity,
-        tool_stamps=stamps,
         log=diagnostics.with_source_lines(messages, request, command.names.source),
         relocatable=relocatable,
         wraps=wraps,
         compares=wraps and any(_needs_comparing(each, relocatable) for each in passes),
-        is_resumable=not resumed and resuming.is_silent(reading.results[0]),
+        prelude=resumption.prelude if resumption and resumed else None,
     )
 
 
-def _query_nvcc(command: Command, start: Callable[[Sequence[str]], process.Child]) -> tuple[DryRun, str]:
+def _query_nvcc(command: Command, start: Callable[[Sequence[str]], process.Child]) -> Tools:
     """What `nvcc --dryrun` and `nvcc --version` say, from this process's cache if the tools are unchanged."""
     flags, context = command.flags, command.context
     arguments = [*PHASES[command.request.target], *flags.arch, *flags.common, *flags.preprocessor]
     key = (command.nvcc, tuple(arguments), frozenset(command.environ.items()), process.working_directory())
-    if cached := cached_dry_run(key):
+    if cached := cached_tools(key):
         return cached
     listing = start(["--dryrun", *arguments, command.main_file, "-o", os.path.join(context.folder, "output")])
     version = start(["--version"]).wait(context.deadline).stdout
     runner = Runner(command, installation.short_version(version))
     listed = runner.check(listing.wait(context.deadline), "nvcc refused the options")
     dry_run = DryRun(listed.stderr + listed.stdout, command.nvcc, command.environ, context.folder)
-    cache_dry_run(key, dry_run, version)
-    return dry_run, version
+    return examine_tools(key, dry_run, version, context.digest)
 
 
 def _arch_flags_of_passes(command: Command, dry_run: DryRun) -> list[Sequence[str]]:

@@ -23,6 +23,11 @@ class Runner(NamedTuple):
     #: nvcc's name and version, as in `nvcc 13.0.88`.
     compiler: str
 
+    def started(self, arguments: Sequence[str]) -> contextlib.AbstractContextManager[process.Child]:
+        """Start nvcc. It is stopped on leaving."""
+        command = self.command
+        return process.started([command.nvcc, *arguments], command.environ, command.context.folder)
+
     def run(self, arguments: Sequence[str], program: str | None = None) -> ProcessResult:
         """Run nvcc, or another `program` in the same environment."""
         command, context = self.command, self.command.context
@@ -54,6 +59,8 @@ class Runner(NamedTuple):
         command = self.command
         ours = f"(?:{re.escape(command.main_file)}|defines)"
         text = re.sub(r"(?m)^#\$ .*\n?|^# --error.*\n?", "", host_compiler.without_verbose_output(result.stderr))
+        if not text:  # The patterns below hold the build's folder, so each build would have to compile them.
+            return ""
         text = re.sub(rf"(?m)^In file included from {ours}:\d+:\n|,\n +from {ours}:\d+(?=:)", "", text)
         return re.sub(rf'"{re.escape(command.context.folder)}[^"]*"', lambda _: f'"{command.names.source}"', text)
 

@@ -16,8 +16,10 @@ from jitcache.toolchain.trimming.reach import IndexedText
 #: A smaller header is not worth a record.
 _MIN_BYTES = 4096
 
-# Both are keyed by a segment's marked text. That is usually the same object from build to build, with its hash stored.
+# These are keyed by a segment's marked text. That is usually the same object from build to build, with its hash stored.
 _indexed: LruCache[bytes, IndexedText] = LruCache(256, max_bytes=32 << 20)
+#: The indexes of headers that have not yet compiled whole.
+_unproven: LruCache[bytes, index.Index] = LruCache(32, max_bytes=32 << 20)
 _names: LruCache[bytes, set[str]] = LruCache(256, max_bytes=32 << 20)
 
 
@@ -66,20 +68,23 @@ def must_repeat_whole(unit: Unit, result: ProcessResult) -> bool:
     return False
 
 
-def unindexed_headers(unit: Unit) -> list[bytes]:
+def unindexed_headers(unit: Unit, each: Pass) -> list[bytes]:
     """The marked text of each header that could be trimmed if it had an index."""
-    return list({marked: None for each in unit.passes for marked, text in _headers(unit, each).items() if not text})
+    return [marked for marked, text in _headers(unit, each).items() if not text]
 
 
 def make_indexes(headers: Iterable[bytes]) -> dict[bytes, index.Index]:
     with fork.no_fork():  # Most misses find their indexes, and are spared this import.
         from jitcache.toolchain.trimming.indexing import make_index
 
-    return {marked: make_index(marked) for marked in headers}
+    return {
+        marked: _unproven.get(marked) or _unproven.put(marked, make_index(marked), len(marked)) for marked in headers
+    }
 
 
 def store_indexes(indexes: dict[bytes, index.Index], records: Records) -> None:
     """Store the indexes of headers that have compiled whole, so that trimming cannot hide an error in them."""
     for marked, made in indexes.items():
+        _unproven.discard(marked)
         _indexed.put(marked, IndexedText(marked, made), len(marked))
         records.store_index(_fields(marked), index.encode(made))

@@ -1,6 +1,7 @@
 """The index of a preprocessed header: where its parts end, and which names lead to each.
 
-    index = JSON: {"ends": [offset], "always": [part], "names": {name: [part]}, "pragmas": [[part, text]]}
+    index = JSON: {"ends": [offset], "always": [part], "scopes": [part], "names": {name: [part]},
+                   "pragmas": [[part, text]]}
 
 A part is a position in `ends`. An index with no parts stands for a header that could not be split.
 """
@@ -22,12 +23,14 @@ class Index(NamedTuple):
     ends: Sequence[int]
     #: The parts that are kept whatever the code mentions.
     always: Sequence[int]
+    #: The parts that open or close a namespace or a linkage block. They are kept too, but lead to no other part.
+    scopes: Sequence[int]
     names: Mapping[str, Sequence[int]]
     #: The pragmas that stay in effect after the part that holds them, in order.
     pragmas: Sequence[tuple[int, str]]
 
 
-NOT_SPLIT = Index([], [], {}, [])
+NOT_SPLIT = Index([], [], [], {}, [])
 
 
 def encode(index: Index) -> bytes:
@@ -39,7 +42,7 @@ def decode(content: bytes) -> Index | None:
     try:
         index = Index(**json.loads(content))
         pragmas = [(int(part), str(text)) for part, text in index.pragmas]
-        parts = set(chain(index.always, *index.names.values()))
+        parts = set(chain(index.always, index.scopes, *index.names.values()))
         is_valid = set(map(type, chain(index.ends, parts))) <= {int} and parts.issubset(range(len(index.ends)))
     except (ValueError, TypeError, AttributeError, RecursionError):
         return None

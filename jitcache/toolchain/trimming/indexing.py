@@ -34,7 +34,8 @@ def _mask(text: str) -> tuple[str, list[tuple[int, str]]]:
                 pragmas.append((at, piece.rstrip("\n")))
             pieces[position] = " " * len(piece)
         at += len(piece)
-    if re.search(r"""["'\\]|/[/*]|<%|%>""", "".join(pieces[::2])):
+    unquoted = " ".join(pieces[::2])
+    if any(mark in unquoted for mark in ('"', "'", "\\", "//", "/*", "<%", "%>")):
         raise Unaccounted("the text has a comment, a digraph or a stray character")
     return "".join(pieces), pragmas
 
@@ -56,6 +57,7 @@ def make_index(marked: bytes) -> Index:
         elif not _ATTACHED_PRAGMA.match(pragma):
             always.add(bisect.bisect(ends, at))
     header, start = Header(code, parts), 0
+    scopes = [position for position, part in enumerate(parts) if part.skeleton is None]
     by_name: dict[str, list[int]] = {}
     for position, part in enumerate(parts):
         names, start = header.names(part, start), part.end
@@ -63,4 +65,4 @@ def make_index(marked: bytes) -> Index:
             always.add(position)
         for name in names or ():
             by_name.setdefault(name, []).append(position)
-    return Index(ends, sorted(always), by_name, lasting)
+    return Index(ends, sorted(always), scopes, by_name, lasting)

@@ -51,9 +51,11 @@ class Header:
         self._classes = tags - aliases - set(lexer.words(scopes))
 
     def names(self, part: Part, start: int) -> Collection[str] | None:
-        """The names that lead to the part that begins at `start`, or None if it must always be kept."""
+        """The names that lead to the part that begins at `start`, or None if it is a declaration that must stay."""
         skeleton = part.skeleton
-        if skeleton is None or _is_emitted(part.head, skeleton):
+        if skeleton is None:
+            return ()
+        if _is_emitted(part.head, skeleton):
             return None
         if skeleton.startswith("static_assert"):  # It held when the header was compiled whole.
             return ()
@@ -84,8 +86,9 @@ class Header:
         declares_more = "," in after and not after.endswith("}")
         if declares_more or "<" in before or ">" in before or after.lstrip().startswith((PARENTHESES, "[")):
             return None
-        before, operator, _ = re.sub(r"\boperator\b", "\0", before).partition("\0")
-        found = _REVERSED_NAME.match((before + "operator" if operator else before)[::-1])
+        if "operator" in before and (operator := re.search(r"\boperator\b", before)):
+            before = before[: operator.end()]
+        found = _REVERSED_NAME.match(before[::-1])
         name = self._owner(found[2][::-1], found[1][::-1]) if found else None
         if name == "operator":
             return self._operand_class(head)

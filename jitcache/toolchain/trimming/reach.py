@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import bisect
 import re
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Hashable, Iterable, Iterator, Sequence
 
+from jitcache.core.lru import LruCache
 from jitcache.toolchain.cxx import lexer
 from jitcache.toolchain.trimming.index import Index
 
@@ -25,6 +26,9 @@ IMPLICIT_NAMES = frozenset(
     }
 )
 _MARKER = re.compile(rb"\n# (\d+)( [^\n]*)")
+
+# Most edits leave the set of library names that a kernel mentions as it was.
+_recent: LruCache[Hashable, list[bytes]] = LruCache(4, max_bytes=32 << 20)
 
 
 def names_in(marked: bytes) -> set[str]:
@@ -80,9 +84,17 @@ def _runs(ordered: Sequence[int]) -> Iterator[tuple[int, int]]:
             first = at + 1
 
 
-def trim(texts: Sequence[IndexedText], names: Iterable[str]) -> list[bytes]:
+def trim(texts: Sequence[IndexedText], names: set[str]) -> list[bytes]:
     """Each text with only the parts that are always kept, or that can be reached from these names."""
-    kept = [set(text.index.always) for text in texts]
+    key = (*texts, frozenset().union(*(text.index.names.keys() & names for text in texts)))
+    if (trimmed := _recent.get(key)) is None:
+        trimmed = _trim(texts, names)
+        _recent.put(key, trimmed, sum(text.index.ends[-1] for text in texts))
+    return trimmed
+
+
+def _trim(texts: Sequence[IndexedText], names: set[str]) -> list[bytes]:
+    kept = [{*text.index.always, *text.index.scopes} for text in texts]
     new = {*IMPLICIT_NAMES, *names}
     new.update(*(text.names_in(part) for text in texts for part in text.index.always))
     followed: set[str] = set()

@@ -30,10 +30,15 @@ _STEPS = (
     # A declarator in parentheses, as in `void (*handler)(int)` or `T (max)(T, T)`.
     (r"\( ?(?:[*&][*& ]*(?:const )?(\w+) ?\)|(\w+) ?\)(?= ?(?:\(|\[(?!\[))))", r" \1\2", False),
     (r"\([^()\n]*\)", PARENTHESES, True),
+    (
+        rf"__attribute__(?<!\w__attribute__) ?{PARENTHESES}",
+        " ",
+        False,
+    ),  # The last step would take much longer over these.
     (r"\[\[.*?\]\]|->|<<|<=|>=|==|!=", " ", False),
     (r"template ?< ?>", SPECIALISATION, False),
     (r"<[^<>\n]*>", ANGLES, True),
-    (rf"(?:{'|'.join(sorted(_TAKE_PARENTHESES))}) ?{PARENTHESES}", " ", False),
+    (rf"\b(?:{'|'.join(sorted(_TAKE_PARENTHESES))}) ?{PARENTHESES}", " ", False),
 )
 
 
@@ -98,10 +103,14 @@ def split(code: str) -> list[Part]:
     parts: list[Part] = []
     earlier_head = earlier_skeleton = ""
     for (end, head, is_scope), skeleton in zip(pieces, _skeletons([piece[1] for piece in pieces]), strict=False):
+        if is_scope and earlier_head:
+            raise Unaccounted("a declaration ends with a brace, but is not a function")
         head, skeleton = earlier_head + head, earlier_skeleton + skeleton
         earlier_head = earlier_skeleton = ""
         if head.endswith("}") and not is_function(skeleton):  # Declarators follow, as in `typedef struct {} name;`.
             earlier_head, earlier_skeleton = head + " ", skeleton + " "
         else:
             parts.append(Part(end, head, None if is_scope else skeleton))
+    if earlier_head:
+        raise Unaccounted("the text ends inside a declaration")
     return parts

@@ -2,7 +2,7 @@
 
     prelude = zlib(header "\\n" macros output)
     header  = JSON: {"macro_bytes": number, "line": number, "open_conditionals": number, "values": [text] or null,
-                     "hidden_defines": {header: [name]}, "unsafe_names": [name]}
+                     "hidden_defines": {header: [name]}, "unsafe_names": [name], "headers": [[[root, path]]]}
 
 The key leaves out the values of the request's macros, so that the variants of a kernel share one prelude.
 """
@@ -14,8 +14,10 @@ import json
 import re
 import zlib
 from collections.abc import Mapping, Sequence
+from itertools import starmap
 from typing import NamedTuple
 
+from jitcache.core.dependencies import Dependencies, RootedPath
 from jitcache.core.request import Request
 from jitcache.toolchain import options, process
 from jitcache.toolchain.cxx import directives
@@ -47,11 +49,14 @@ class Prelude(NamedTuple):
     hidden_defines: Mapping[str, Sequence[str]]
     #: A tail that mentions one of these needs a whole run: poisoned names, and macros that use `NEEDS_WHOLE_RUN`.
     unsafe_names: Sequence[str]
+    #: The headers that were read or looked for. It has only the first five fields, which the record holds in order.
+    headers: Dependencies
 
 
 def encode(prelude: Prelude) -> bytes:
     header = prelude._asdict()
     output, macros = header.pop("output"), header.pop("macros")
+    header["headers"] = prelude.headers[:5]
     return zlib.compress(json.dumps({"macro_bytes": len(macros), **header}).encode() + b"\n" + macros + output, 1)
 
 
@@ -65,7 +70,9 @@ def decode(content: bytes) -> Prelude | None:
         hidden = {name: list(map(str, macros)) for name, macros in header["hidden_defines"].items()}
         start = int(header["line"]), int(header["open_conditionals"])
         unsafe_names = list(map(str, header["unsafe_names"]))
-        return Prelude(rest[size:], rest[:size], *start, header["values"], hidden, unsafe_names)
+        files, absent, system_files, system_absent, probed = (tuple(starmap(RootedPath, p)) for p in header["headers"])
+        headers = Dependencies(files, absent, system_files, system_absent, probed)
+        return Prelude(rest[size:], rest[:size], *start, header["values"], hidden, unsafe_names, headers)
     except (zlib.error, ValueError, TypeError, LookupError, AttributeError, RecursionError):
         return None
 

@@ -35,10 +35,14 @@ def tail_of(source: str, line: int) -> str:
     return source.split("\n", max(line - 1, 0))[-1]
 
 
+def has_warnings(messages: str) -> bool:
+    """Whether any of a run's messages come from the host preprocessor, and not from nvcc."""
+    return not all(line.startswith("nvcc ") for line in messages.splitlines())
+
+
 def is_silent(result: ProcessResult) -> bool:
     """Whether a run succeeded with no word from the host preprocessor."""
-    lines = host_compiler.without_verbose_output(result.stderr).splitlines()
-    return not result.status and all(line.startswith("nvcc ") for line in lines)
+    return not (result.status or has_warnings(host_compiler.without_verbose_output(result.stderr)))
 
 
 class Resumption(NamedTuple):
@@ -76,7 +80,7 @@ class Resumption(NamedTuple):
         if not prelude.line:
             start = start_of_main_file(data, command.main_file)
             return prelude.output + data[start:] if start else None
-        beacon = re.search(rb'%s+# %d "[^\n]*\n' % (_BEACON.encode(), prelude.line), data)
+        beacon = re.search(rb'%s+# \d+ "[^\n]*\n' % _BEACON.encode(), data)
         # A changed macro can reach an include that was skipped when the prelude was saved.
         if beacon is None or re.compile(rb"\n#(?:include|import)").search(data, beacon.end() - 1):
             return None

@@ -8,6 +8,7 @@ from __future__ import annotations
 import os
 import re
 from collections.abc import Iterable
+from itertools import chain
 from typing import NamedTuple
 
 from jitcache.core import log, scratch
@@ -124,14 +125,16 @@ class Saving:
         command, cut = self._runner.command, self._cut
         request, context = command.request, command.context
         dependencies = self._without_source(dependencies)
-        files = (file.locate(context.roots) for file in (*dependencies.files, *dependencies.system_files))
-        texts = [self._start, *record.macro_values(request), *(text for _, text in request.headers)]
-        poisoned = self._check_pragmas([*map(encode, texts), *map(scratch.read, files)])
+        in_memory = [self._start, *record.macro_values(request), *(text for _, text in request.headers)]
+        users = [*map(encode, in_memory), *(scratch.read(file.locate(context.roots)) for file in dependencies.files)]
+        systems = (scratch.read(file.path) for file in dependencies.system_files)
+        poisoned = self._check_pragmas(chain(map(spliced, users), systems))
         output = self._whole[: cut.position]
         macros = self._macro_log.header(_flags_of_last_token(output))
         unsafe_names = sorted(poisoned | self._macro_log.users_of(record.NEEDS_WHOLE_RUN))
         hidden = {name: sorted(names) for name, names in command.hidden_defines.items()}
-        prelude = Prelude(output, macros, cut.line, cut.open_conditionals, self._values, hidden, unsafe_names)
+        start = cut.line, cut.open_conditionals
+        prelude = Prelude(output, macros, *start, self._values, hidden, unsafe_names, dependencies)
         runner = _in_subfolder(self._runner, request, "check")
         resumption = Resumption(runner.command, prelude)
         resumed = resumption.output(runner.run(resumption.write_input())) if resumption.suits() else None
@@ -156,13 +159,13 @@ class Saving:
     def _check_pragmas(self, texts: Iterable[bytes]) -> set[str]:
         """Check the pragmas whose effect gcc does not log, and return the names that they may have poisoned."""
         poisoned: set[str] = set()
-        for text in map(spliced, texts):
+        for text in texts:
             if b"pop_macro" in text:
                 names = re.findall(rb'pop_macro\s*\(\s*\\?"(\w+)', text)
                 if len(names) < text.count(b"pop_macro"):
                     raise CannotSave("a header pops a macro whose name is not known")
                 self._macro_log.check_popped(names)
-            for words in re.findall(rb"GCC\s+poison\b([\w \t]*)", text) if b"poison" in text else ():
+            for words in re.findall(rb"GCC\s+poison\b([\w \t]*)", spliced(text)) if b"poison" in text else ():
                 poisoned.update(decode(words).split())
         return poisoned
 
