@@ -122,14 +122,13 @@ class DryRun:
     def _files_named(self, commands: list[list[str]]) -> list[str]:
         return options.files_named(word for command in commands for word in command[1:] if self._folder not in word)
 
-    def _device_tool_files(self) -> list[str]:
+    def device_tool_files(self) -> list[str]:
         """The device tools, and the programs that any scripts among them run."""
         return [path for path, _ in self._scripts(self._device_tools())]
 
     def identity(self, digest: Callable[[str], str]) -> list[str]:
         """The key's fields for the tools and flags that compile the preprocessed text. They hold no local path."""
-        hashing = [Task(partial(digest, path)) for path in self._device_tool_files()]  # They are over 100 MB in all.
-        fields = [task.result() for task in hashing]
+        fields = [digest(path) for path in self.device_tool_files()]
         fields += filter(None, (_script_identity(text) for _, text in self._scripts([self._nvcc]) if text))
         for command in self.steps:
             flags = (word for word in command[1:] if self._folder not in word and "tmpxft_" not in word)
@@ -138,7 +137,7 @@ class DryRun:
 
     def tool_stamps(self) -> list[tuple[int, int]]:
         """A value that changes whenever one of the files that `identity` hashes does."""
-        return list(map(file_stamp, (self._nvcc, *self._device_tool_files(), *self._files_named(self.steps))))
+        return list(map(file_stamp, (self._nvcc, *self.device_tool_files(), *self._files_named(self.steps))))
 
     def fingerprint(self) -> object | None:
         """A value that stays equal for as long as nvcc would list the same commands.
@@ -188,10 +187,8 @@ class Tools(NamedTuple):
     dry_run: DryRun
     #: The output of `nvcc --version`.
     version: str
-    #: `DryRun.identity`, and the stamps that the tools had before they were hashed for it.
-    identity: Sequence[str]
+    #: `DryRun.tool_stamps` and `DryRun.fingerprint`, from before the tools were hashed.
     stamps: Sequence[tuple[int, int]]
-    #: `DryRun.fingerprint`, from before the tools were hashed.
     fingerprint: object | None
 
 
@@ -200,10 +197,14 @@ _recent: LruCache[Hashable, Tools] = LruCache(8)
 
 
 def examine_tools(key: Hashable, dry_run: DryRun, version: str, digest: Callable[[str], str]) -> Tools:
-    """Hash the tools of a dry run. The result is kept under `key`, if a change to the tools could be noticed."""
-    fingerprint, stamps = dry_run.fingerprint(), dry_run.tool_stamps()
-    tools = Tools(dry_run, version, dry_run.identity(digest), stamps, fingerprint)
-    return _recent.put(key, tools) if fingerprint else tools
+    """Describe the tools of a dry run. The result is kept under `key`, if a change to them could be noticed."""
+    tools = Tools(dry_run, version, dry_run.tool_stamps(), dry_run.fingerprint())
+    if tools.fingerprint is None:
+        return tools
+    # `identity` will need these digests, which are remembered. The files are large, so they are hashed side by side.
+    for task in [Task(partial(digest, path)) for path in dry_run.device_tool_files()]:
+        task.wait()
+    return _recent.put(key, tools)
 
 
 def cached_tools(key: Hashable) -> Tools | None:

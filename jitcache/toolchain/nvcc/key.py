@@ -13,15 +13,8 @@ from jitcache.toolchain.nvcc.preprocess import Pass, Unit
 def key_material(unit: Unit) -> KeyMaterial:
     """The tools, the flags and the preprocessed code. Empty fields separate the lists."""
     request, dry_run = unit.command.request, unit.dry_run
-    fields = [
-        unit.tools.version,
-        *unit.tools.identity,
-        "",
-        *unit.command.flags.keyed,
-        "",
-        *request.name_expressions,
-        "",
-    ]
+    fields = [unit.tools.version, *dry_run.identity(unit.command.context.digest), ""]
+    fields += [*unit.command.flags.keyed, "", *request.name_expressions, ""]
     fields += [unit.arch, request.target, str(unit.wraps), process.working_directory() if dry_run.has_line_info else ""]
     fields += ["compared with the bare source"] if unit.compares else []
     embeds_source = any("-show-src" in step for step in dry_run.steps)

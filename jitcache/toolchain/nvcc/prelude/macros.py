@@ -59,7 +59,7 @@ class MacroLog:
         found: set[bytes] = set()
         new = set(map(encode, words))
         while new:
-            uses = re.finditer(b"|".join(map(re.escape, new)), definitions)
+            uses = re.finditer(rb"(?:%s)\b" % b"|".join(map(re.escape, new)), definitions)
             macros = (_MACRO.match(definitions, definitions.rfind(b"\n", 0, use.start()) + 1) for use in uses)
             new = {macro[2] for macro in macros if macro} - found
             found |= new

@@ -7,6 +7,7 @@ import re
 from typing import NamedTuple
 
 from jitcache.core import scratch
+from jitcache.toolchain.cxx import lexer
 from jitcache.toolchain.cxx.text import line_directive
 from jitcache.toolchain.nvcc import host_compiler
 from jitcache.toolchain.nvcc.command import Command, preprocessor_arguments, with_hidden_defines, write_main_file
@@ -17,6 +18,7 @@ from jitcache.toolchain.process import ProcessResult
 
 #: Shows in the output where the tail starts.
 _BEACON = "#pragma jitcache_tail\n"
+_ECHOED_INCLUDE = re.compile(rb"\n#(?:include|import)")
 
 
 def key_fields(command: Command) -> list[bytes] | None:
@@ -56,9 +58,8 @@ class Resumption(NamedTuple):
         request, prelude = self.command.request, self.prelude
         values = record.macro_values(request)
         text = " ".join([tail_of(request.source, prelude.line), *values, *request.name_expressions])
-        text = text.replace("\\\n", "")
-        words = (*record.NEEDS_WHOLE_RUN, *prelude.unsafe_names)
-        return prelude.values in (None, values) and not any(word in text for word in words)
+        words = lexer.identifiers(text.replace("\\\n", ""))
+        return prelude.values in (None, values) and words.isdisjoint((*record.NEEDS_WHOLE_RUN, *prelude.unsafe_names))
 
     def write_input(self) -> list[str]:
         """Write the main file and the saved macros, and return the arguments that preprocess them."""
@@ -77,14 +78,15 @@ class Resumption(NamedTuple):
             data = scratch.read(command.pass_file(0, "ii"))
         except FileNotFoundError:
             return None
-        if not prelude.line:
-            start = start_of_main_file(data, command.main_file)
-            return prelude.output + data[start:] if start else None
-        beacon = re.search(rb'%s+# \d+ "[^\n]*\n' % _BEACON.encode(), data)
+        if prelude.line:
+            beacon = re.search(rb'%s+# \d+ "[^\n]*\n' % _BEACON.encode(), data)
+            start, includes = beacon.end() if beacon else 0, 0
+        else:
+            start, includes = start_of_main_file(data, command.main_file), int(command.includes_source)
         # A changed macro can reach an include that was skipped when the prelude was saved.
-        if beacon is None or re.compile(rb"\n#(?:include|import)").search(data, beacon.end() - 1):
+        if not start or len(_ECHOED_INCLUDE.findall(data, start - 1)) != includes:
             return None
-        return prelude.output + data[beacon.end() :]
+        return prelude.output + data[start:]
 
 
 def find(command: Command) -> Resumption | None:

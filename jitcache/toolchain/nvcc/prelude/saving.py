@@ -115,7 +115,7 @@ class Saving:
         output, entered = _output(command), _ENTERED.findall(self._whole, 0, self._cut.position)
         if self._cut.line and original.includes_source:
             entered.remove(encode(original.names.source))
-        if _ENTERED.findall(output) != entered:
+        if list(dict.fromkeys(_ENTERED.findall(output))) != list(dict.fromkeys(entered)):
             raise CannotSave("its start reads other headers when it is preprocessed alone")
         hidden = {name for names in command.hidden_defines.values() for name in names}
         return MacroLog(output, defines.macro_names(command.late_defines), hidden, TEMPORARY + "/hiding/")
