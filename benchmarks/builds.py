@@ -9,6 +9,7 @@ import argparse
 import functools
 import itertools
 import json
+import logging
 import os
 import statistics
 import subprocess
@@ -26,8 +27,27 @@ from jitcache.building.gpu import device_arch
 from jitcache.toolchain import discovery
 
 OURS, NVRTC, BARE, PREPROCESS = "jitcache", "jitcache, NVRTC", "bare nvcc", "nvcc -E"
+WHOLE = "jitcache, whole headers"
 NVCC = discovery.require_nvcc(os.environ.get("JITCACHE_NVCC"), os.environ)
 edits = itertools.count(1)
+
+
+class TrimmingCounts(logging.Handler):
+    """Counts this process's trimmed compiles, and those that had to be repeated whole."""
+
+    def __init__(self):
+        super().__init__()
+        self.trimmed = self.repeated = 0
+        logger = logging.getLogger("jitcache")
+        logger.setLevel(logging.DEBUG)
+        logger.addHandler(self)
+
+    def emit(self, record):
+        self.trimmed += "trimmed the headers" in record.msg
+        self.repeated += "again with whole headers" in record.msg
+
+    def __str__(self):
+        return f"{self.repeated} of {self.trimmed} trimmed compiles were repeated whole"
 
 
 def timed(action, *arguments):
@@ -48,6 +68,11 @@ def nvcc(phase, arch, folder):
         subprocess.run([NVCC, phase, f"-arch={arch}", "bare.cu", "-o", "bare.out"], cwd=folder, check=True)
 
     return run
+
+
+def untrimmed(action):
+    """The same action under JITCACHE_TRIM_HEADERS=0."""
+    return mock.patch.dict(os.environ, JITCACHE_TRIM_HEADERS="0")(lambda *arguments: action(*arguments))
 
 
 def available(arch):
@@ -74,8 +99,8 @@ def misses(kernel, tools, arch, folder):
     def edited(build):
         return lambda: timed(build, peers.source(kernel, next(edits)))
 
-    builders = {BARE: nvcc("-cubin", arch, folder), **tools}
-    return in_turns(3 if kernel == "cub" else 7, {name: edited(build) for name, build in builders.items()})
+    builders = {BARE: nvcc("-cubin", arch, folder), **tools, WHOLE: untrimmed(tools[OURS])}
+    return in_turns(5 if kernel == "cub" else 11, {name: edited(build) for name, build in builders.items()})
 
 
 def first_misses(kernel, tools, arch, folder):
@@ -83,7 +108,16 @@ def first_misses(kernel, tools, arch, folder):
     ours = {
         name: lambda name=name: child(name, arch, kernel, next(edits))[0] for name in (OURS, NVRTC) if name in tools
     }
-    return in_turns(3, {BARE: lambda: timed(bare, peers.source(kernel, 0)), **ours})
+    return in_turns(5, {BARE: lambda: timed(bare, peers.source(kernel, 0)), **ours})
+
+
+def cold_misses(kernel, tools, arch, folder):
+    def ours():
+        with mock.patch.dict(os.environ, JITCACHE_CACHE_DIR=tempfile.mkdtemp(dir=folder)):
+            return child(OURS, arch, kernel, 0)[0]
+
+    bare = functools.partial(timed, nvcc("-cubin", arch, folder), peers.source(kernel, 0))
+    return in_turns(5, {BARE: bare, OURS: ours, WHOLE: untrimmed(ours)})
 
 
 def hits(measure_one):
@@ -158,6 +192,7 @@ def sweep(kernel, tools, arch, folder):
     serial = timed(lambda: [jitcache.build(**request) for request in requests()])
     parallel = {
         OURS: lambda: timed(jitcache.build_many, requests()),
+        WHOLE: untrimmed(lambda: timed(jitcache.build_many, requests())),
         "bare nvcc on every core": lambda: timed(bare_on_every_core),
     }
     return {"one at a time": serial} | in_turns(3, parallel)
@@ -171,6 +206,7 @@ SECTIONS = {
     "sweep": (f"64 variants on {len(os.sched_getaffinity(0))} cores", sweep, ["saxpy"]),
     "hit": ("first hit in a new process", first_hits, peers.KERNELS),
     "first-miss": ("first miss in a new process", first_misses, peers.KERNELS),
+    "cold": ("first miss in an empty cache", cold_misses, peers.KERNELS),
 }
 
 
@@ -203,7 +239,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--json", type=Path, help="also write the figures to this file")
     parser.add_argument("--only", nargs="+", choices=SECTIONS, default=SECTIONS)
-    args, figures = parser.parse_args(), {}
+    args, figures, trimming = parser.parse_args(), {}, TrimmingCounts()
     for title, kernels in measure(args.only):
         figures[title] = kernels
         print(f"\n{title:32}" + "".join(f"{kernel + ', ms':>12}{'ratio':>9}" for kernel in kernels))
@@ -214,6 +250,7 @@ def main():
             print(f"  {tool:30}" + "".join(cells), flush=True)
         if args.json:
             args.json.write_text(json.dumps({"milliseconds": figures}, indent=1))
+    print(f"\n{trimming}")
 
 
 if __name__ == "__main__":

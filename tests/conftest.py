@@ -1,4 +1,5 @@
 import functools
+import logging
 import os
 import shutil
 import subprocess
@@ -44,6 +45,29 @@ def cache(tmp_path_factory, monkeypatch):
     folder = tmp_path_factory.mktemp("cache")
     monkeypatch.setenv("JITCACHE_CACHE_DIR", str(folder))
     return folder
+
+
+@pytest.fixture
+def messages(caplog):
+    """Gives the number of jitcache's log messages that hold some words, and forgets them on `clear()`."""
+    caplog.set_level(logging.DEBUG, "jitcache")
+
+    def count(words):
+        return sum(words in message for message in caplog.messages)
+
+    count.clear = caplog.clear
+    return count
+
+
+@pytest.fixture
+def cold(cache):
+    """An empty cache folder, in a process that remembers no prelude and no index."""
+    from jitcache.cache.manifest import guarded
+    from jitcache.toolchain.nvcc import preparation, trimmed
+
+    for remembered in (guarded._recent, preparation._attempts, trimmed._indexed):
+        remembered.clear()
+    return cache
 
 
 @pytest.fixture

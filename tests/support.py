@@ -29,14 +29,19 @@ def store(value):
     return STORE.replace("V", str(value))
 
 
+def sections(cubin):
+    """A cubin's sections, by name. One that takes no room in the file is all zeros."""
+    table, count, names = (struct.unpack_from(f, cubin, at)[0] for f, at in (("<Q", 40), ("<H", 60), ("<H", 62)))
+    rows = [struct.unpack_from("<II16xQQ", cubin, table + 64 * index) for index in range(count)]
+    return {
+        cubin[rows[names][2] + name :].partition(b"\0")[0].decode(): bytes(size) if kind == 8 else cubin[at : at + size]
+        for name, kind, at, size in rows
+    }
+
+
 def code(cubin):
     """A cubin's `.text.*` sections, by name."""
-    table, count, names = (struct.unpack_from(f, cubin, at)[0] for f, at in (("<Q", 40), ("<H", 60), ("<H", 62)))
-    sections = [struct.unpack_from("<I20xQQ", cubin, table + 64 * index) for index in range(count)]
-    named = {
-        cubin[sections[names][1] + name :].partition(b"\0")[0]: cubin[at : at + size] for name, at, size in sections
-    }
-    found = {name.decode(): data for name, data in named.items() if name.startswith(b".text.")}
+    found = {name: data for name, data in sections(cubin).items() if name.startswith(".text.")}
     assert found
     return found
 
@@ -68,6 +73,11 @@ def fresh_nvrtc(source, *options, name="kernel.cu"):
 def machine_code(cubin):
     """A cubin's code, whatever its functions are called."""
     return sorted(code(cubin).values())
+
+
+def include_folder(home):
+    """The folder in which the nvcc of the toolkit at `home` finds its headers."""
+    return next(Path(home).glob("targets/*/include"), Path(home, "include"))
 
 
 def write(path, text):

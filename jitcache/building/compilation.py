@@ -6,7 +6,8 @@ import contextlib
 import os
 import sys
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 from typing import Any, TypeVar
 
 from jitcache.building.header_records import HeaderRecords
@@ -83,12 +84,18 @@ class Compilation:
         def digest(path: str) -> str:
             return digests.examine(path, tiers.local)[0]
 
+        def hash_ahead(paths: Sequence[str]) -> None:
+            new = [path for path in paths if not digests.is_remembered(path, tiers.local)]
+            for task in [Task(partial(digests.examine, path, None)) for path in new]:
+                task.wait()
+
         try:
             if keep:
                 print(f"jitcache: the intermediate files are kept in {folder}", file=sys.stderr)
             trims = self._settings.trim_headers and tiers.local and not keep
             records = HeaderRecords(self._lookup, started) if trims else None
-            yield BuildContext(folder, self._deadline, environ, self._query.roots, digest, tiers.persist, keep, records)
+            roots = self._query.roots
+            yield BuildContext(folder, self._deadline, environ, roots, digest, tiers.persist, keep, records, hash_ahead)
         finally:
             if not keep:
                 scratch.remove(folder)

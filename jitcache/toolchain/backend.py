@@ -52,6 +52,8 @@ class BuildContext(NamedTuple):
     keep: bool = False
     #: None if the compiler must read all headers whole.
     records: Records | None = None
+    #: Hashes large files side by side, so that `digest` then has their digests at hand.
+    hash_ahead: Callable[[Sequence[str]], None] | None = None
 
 
 class KeyMaterial(NamedTuple):

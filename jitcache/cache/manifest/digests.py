@@ -43,6 +43,16 @@ def settled_stamp(stat: os.stat_result) -> Stamp | None:
     return stamp(stat) if stat.st_ctime_ns < time.time_ns() - SETTLE_NS else None
 
 
+def is_remembered(path: str, store: DiskStore | None) -> bool:
+    """Whether `examine` is likely to give a large file's digest without reading it."""
+    identity = (path, *stamp(os.stat(path)))
+    return bool(_digests.get(identity) or (store and os.path.isfile(store.path("tools", _record_key(identity)))))
+
+
+def _record_key(identity: tuple[object, ...]) -> str:
+    return format.make_key(map(str, identity))
+
+
 def examine(path: str, store: DiskStore | None) -> tuple[str, Stamp | None]:
     """A file's digest, and the stamp that may stand for it, if any. Raises OSError unless it is a readable file."""
     stat = os.stat(path)
@@ -53,7 +63,7 @@ def examine(path: str, store: DiskStore | None) -> tuple[str, Stamp | None]:
     digest = _digests.get(identity)
     if stat.st_size < _LARGE or not settled or (digest and _known_to_be_stored.get((store, *identity))):
         store = None
-    key = format.make_key(map(str, identity)) if store else ""
+    key = _record_key(identity) if store else ""
     stored = store.get("tools", key) if store else None
     if stored:
         digest = stored.decode("latin-1")

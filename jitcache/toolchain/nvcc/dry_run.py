@@ -6,13 +6,11 @@ import os
 import re
 import time
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
-from functools import partial
 from itertools import pairwise
 from typing import NamedTuple
 
 from jitcache.core.dependencies import Dependencies, RootedPath
 from jitcache.core.lru import LruCache
-from jitcache.core.threads import Task
 from jitcache.errors import ToolchainError
 from jitcache.toolchain import discovery, options
 from jitcache.toolchain.search import file_stamp
@@ -196,15 +194,10 @@ class Tools(NamedTuple):
 _recent: LruCache[Hashable, Tools] = LruCache(8)
 
 
-def examine_tools(key: Hashable, dry_run: DryRun, version: str, digest: Callable[[str], str]) -> Tools:
+def examine_tools(key: Hashable, dry_run: DryRun, version: str) -> Tools:
     """Describe the tools of a dry run. The result is kept under `key`, if a change to them could be noticed."""
     tools = Tools(dry_run, version, dry_run.tool_stamps(), dry_run.fingerprint())
-    if tools.fingerprint is None:
-        return tools
-    # `identity` will need these digests, which are remembered. The files are large, so they are hashed side by side.
-    for task in [Task(partial(digest, path)) for path in dry_run.device_tool_files()]:
-        task.wait()
-    return _recent.put(key, tools)
+    return _recent.put(key, tools) if tools.fingerprint else tools
 
 
 def cached_tools(key: Hashable) -> Tools | None:

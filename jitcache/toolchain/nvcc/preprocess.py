@@ -119,6 +119,7 @@ def _preprocess(command: Command) -> Unit:
     runner = Runner(command, installation.short_version(tools.version))
     resumed = resumption.output(results[0]) if resumption else None
     if resumption and resumed:
+        log.debug("resumed from the saved prelude of %s", request.filename)
         runner = runner._replace(command=resumption.command)
         reading = _read(runner, dry_run, results, resumed)
     else:
@@ -157,7 +158,10 @@ def _query_nvcc(command: Command, start: Callable[[Sequence[str]], process.Child
     runner = Runner(command, installation.short_version(version))
     listed = runner.check(listing.wait(context.deadline), "nvcc refused the options")
     dry_run = DryRun(listed.stderr + listed.stdout, command.nvcc, command.environ, context.folder)
-    return examine_tools(key, dry_run, version, context.digest)
+    tools = examine_tools(key, dry_run, version)
+    if context.hash_ahead and tools.fingerprint:  # The digest of a tool that has only just changed is not remembered.
+        context.hash_ahead(dry_run.device_tool_files())
+    return tools
 
 
 def _arch_flags_of_passes(command: Command, dry_run: DryRun) -> list[Sequence[str]]:

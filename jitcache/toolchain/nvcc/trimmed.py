@@ -56,7 +56,9 @@ def trimmed_headers(unit: Unit, each: Pass) -> dict[bytes, bytes]:
     if not texts or not all(text.index.ends for text in texts.values()):
         return {}
     names = set().union(*(_names_in(segment.marked) for segment in each.text.segments if segment.marked not in texts))
-    return dict(zip(texts, reach.trim(list(texts.values()), names), strict=True))
+    kept = reach.trim(list(texts.values()), names)
+    log.debug("trimmed the headers from %d to %d bytes", sum(map(len, texts)), sum(map(len, kept)))
+    return dict(zip(texts, kept, strict=True))
 
 
 def must_repeat_whole(unit: Unit, result: ProcessResult) -> bool:

@@ -419,8 +419,8 @@ def test_nvrtcs_builtins_are_in_its_key(monkeypatch):
     before, real = build(store(1), arch=ARCH, backend="nvrtc"), Compilation._context
 
     @contextlib.contextmanager
-    def with_other_builtins(self, keep):
-        with real(self, keep) as context:
+    def with_other_builtins(self, *arguments):
+        with real(self, *arguments) as context:
             yield context._replace(digest=lambda path: "other" if "nvrtc-builtins" in path else context.digest(path))
 
     assert build(store(1), arch=ARCH, backend="nvrtc", cache_dir="second").key == before.key

@@ -1,0 +1,216 @@
+"""Resuming from a saved prelude gives the output of a whole run of the preprocessor, or is not done."""
+
+import os
+import time
+
+import pytest
+from support import ARCH, STORE, build_elsewhere, fresh, include_folder, machine_code, script, store, wrapper, write
+
+from jitcache import CompileError, CompilerWarning, build
+
+#: With this builtin, the result key holds every byte of the preprocessor's output, its line markers too.
+EXACT = "__device__ int line() { return __builtin_LINE(); }\n"
+RESUMED, SAVED = "resumed from the saved prelude", "saved the prelude"
+
+
+@pytest.fixture(autouse=True)
+def _project(cold, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+@pytest.fixture
+def edit(messages, monkeypatch, tmp_path):
+    """Builds a text, or a file with that text. Checks its key against a whole run, and says whether it resumed."""
+
+    def run(text, as_file=False, **arguments):
+        source = write(tmp_path / "src/k.cu", text) if as_file else text
+        messages.clear()
+        artifact = build(source, arch=ARCH, **arguments)
+        resumed = bool(messages(RESUMED))
+        with monkeypatch.context() as patch:
+            patch.setenv("JITCACHE_TRIM_HEADERS", "0")
+            patch.setattr("jitcache.cache.memory.get", lambda *_: None)
+            patch.setattr("jitcache.building.lookup.Lookup.by_manifest", lambda _: None)
+            whole = build(source, arch=ARCH, **arguments)
+        assert (whole.key, whole.log) == (artifact.key, artifact.log)
+        return resumed
+
+    return run
+
+
+STARTS = {
+    "no include": "",
+    "a toolkit header": "#include <cuda_fp16.h>\n",
+    "a header that was read already": "// A licence.\n\n#include <stdio.h>\n#include <cuda_runtime.h>\n",
+    "a header with no guard": "#define NDEBUG\n#include <assert.h>\n#undef NDEBUG\n#include <cassert>\n",
+    "code between includes": '#include "mine.h"\n__device__ int one() { return ONE; }\n#include <stdint.h>\n',
+    "open conditionals": "#ifndef GUARD\n#if 0\n#else\n#include <float.h>\n#endif\n#endif\n",
+    "a skipped include": "#include <limits.h>\n#define AFTER 1\n#ifdef _WIN32\n#include <windows.h>\n#endif\n",
+    "a counter": 'int first = __COUNTER__;\n#include "mine.h"\n',
+    "a raw string": 'const char *text = R"(\n#define NULL 5\n# 1 "x" 3\n)";\n#include "mine.h"\n',
+}
+TAIL = """
+__global__ void other(float *x, char **p) { *x = M_PI+INT_MAX+__COUNTER__+__INCLUDE_LEVEL__; *p = NULL; }
+#if defined(__CUDA_FP16_DECL__) || defined(EXCLUDE_FROM_RTC) || defined(GONE)
+#error These were undefined.
+#endif
+__device__ const char *name() { return __FILE__; }
+"""
+
+
+@pytest.mark.parametrize("as_file", [False, True], ids=["text", "file"])
+@pytest.mark.parametrize("start", STARTS.values(), ids=STARTS)
+def test_a_resumed_run_gives_the_same_bytes(start, as_file, edit):
+    write("inc/mine.h", "#pragma once\n#define ONE 1\n#define GONE\nint second = __COUNTER__;\n#undef GONE\n")
+    assert not edit(start + EXACT, as_file, include_dirs=["inc"])
+    assert edit(start + "\n" * 9 + EXACT + TAIL, as_file, include_dirs=["inc"])
+
+
+@pytest.mark.parametrize(
+    "variant",
+    [
+        lambda value: {"defines": {"V": value, "NDEBUG": value, "T": "int"}},
+        lambda value: {"options": [f"-DV={value}", "-std=c++14"]},
+        lambda value: {"defines": {"V": value}, "name_expressions": ["k"], "headers": {"unused.h": ""}},
+    ],
+    ids=["defines", "options", "name expressions"],
+)
+def test_variants_share_a_prelude(variant, edit):
+    source = "#include <cassert>\n#include <cuda_fp16.h>\n#ifndef V\n#define V 0\n#endif\n" + EXACT + STORE
+    assert [edit(source, **variant(value)) for value in (1, 2)] == [False, True]
+
+
+def test_variants_share_a_prelude_from_which_their_define_is_hidden(edit):
+    source = "#include <cuda_bf16.h>\n" + EXACT + STORE.replace("V", "__half_raw_bits + _value")
+    hidden = {"_value": 1, "__half_raw_bits": 2, "__x": 1}
+    assert [edit(source, defines={**hidden, "_value": value}) for value in (1, 2)] == [False, True]
+
+
+@pytest.mark.parametrize(
+    "header",
+    [
+        "#if SIZE > 1\n#define V 20\n#else\n#define V 10\n#endif",
+        "#define PASTE(a, b) a##b\n#if PASTE(SI, ZE) > 1\n#define V 20\n#else\n#define V 10\n#endif",
+        "constexpr int V = SIZE * 10;",
+    ],
+    ids=["tested", "pasted", "in code"],
+)
+def test_a_prelude_that_expands_a_define_holds_only_for_that_value(header, edit):
+    source, headers = '#include "v.h"\n' + STORE, {"v.h": header}
+    assert not edit(source, defines={"SIZE": 1}, headers=headers)
+    assert edit(source + EXACT, defines={"SIZE": 1}, headers=headers)
+    assert not edit(source, defines={"SIZE": 2}, headers=headers)
+    built = build(source, arch=ARCH, defines={"SIZE": 2}, headers=headers)
+    assert machine_code(built.image) == machine_code(fresh(store(20)))
+
+
+def test_a_define_that_reaches_a_skipped_include(edit):
+    source = '#include <stdint.h>\n#if MODE\n#include "v.h"\n#else\n#define V 1\n#endif\n' + STORE
+    assert [edit(source, defines={"MODE": mode}, headers={"v.h": "#define V 2"}) for mode in (0, 1)] == [False, False]
+
+
+@pytest.mark.parametrize(
+    ("start", "tail"),
+    [
+        ('#define V 1\n#pragma push_macro("V")\n#undef V\n#include "empty.h"\n', '#pragma pop_macro("V")\n'),
+        ('#define V 1\n#pragma push_macro("V")\n#undef V\n#pragma pop_macro("V")\n#include "empty.h"\n', ""),
+        (
+            '#define BACK _Pragma("pop_macro(\\"unrelated\\")")\n#define BOTH BACK\n#include "empty.h"\n',
+            "BOTH\n#define V 1",
+        ),
+        ('#include "empty.h"\n', '#if __has_include("empty.h")\n#define V 1\n#endif\n'),
+        ('#line 50 "other.cu"\n#include "empty.h"\n', "#define V 1"),
+    ],
+    ids=["pop in the tail", "pop in the prelude", "pop by macro", "has_include", "line"],
+)
+def test_what_the_saved_macros_cannot_carry_gets_a_whole_run(start, tail, edit):
+    write("src/empty.h", "")
+    edit(start, True)
+    assert not edit(start + tail + STORE, True)
+
+
+def test_a_source_that_includes_itself_gets_a_whole_run(edit):
+    source = '#ifndef AGAIN\n#define AGAIN\n#include "k.cu"\n#else\nconstexpr int V = %d;\n#endif\n'
+    assert [edit(source % value, True) for value in (1, 2)] == [False, False]
+
+
+def test_a_poisoned_name_is_refused(edit):
+    start = "#pragma GCC poison forbidden\n#include <stdint.h>\n"
+    assert [edit(start + store(value)) for value in (1, 2)] == [False, True]
+    with pytest.raises(CompileError, match="poisoned"):
+        build(start + "int forbidden;", arch=ARCH)
+
+
+def test_the_preprocessors_messages_are_those_of_a_whole_run(edit):
+    start = "#include <stdint.h>\n"
+    edit(start + store(1))
+    with pytest.warns(CompilerWarning, match=r"(?s)INT8_MAX.* redefined.*stdint\.h:\d+"):
+        assert not edit(start + "#define INT8_MAX 3\n" + store(2))
+    with pytest.raises(CompileError, match=r"kernel\.cu:3:.*no good"):
+        build(start + "\n#error no good\n", arch=ARCH)
+
+
+@pytest.mark.parametrize("folder", ["first", "second"], ids=["a new header shadows it", "it is edited"])
+def test_a_changed_header_is_seen_and_saved_once_it_stays(folder, edit):
+    write("second/v.h", "#define V 1")
+    write("first/other.h", "")
+
+    def resumes(number):
+        return edit(f"#include <v.h>\n{STORE}int edit{number};", include_dirs=["first", "second"])
+
+    assert [resumes(1), resumes(2)] == [False, True]
+    write(f"{folder}/v.h", "#define V 2")
+    assert [resumes(3), resumes(4)] == [False, True]
+
+
+def test_a_header_that_changes_with_each_build_is_not_saved_each_time(edit, messages):
+    saves = []
+    for value in (1, 2, 3):
+        write("v.h", f"constexpr int V = {value};")
+        messages.clear()
+        build('#include "v.h"\n' + STORE, arch=ARCH, include_dirs=["."])
+        saves.append(messages(SAVED))
+    assert saves == [1, 0, 0]
+    assert [edit(f'#include "v.h"\n{STORE}int edit{n};', include_dirs=["."]) for n in (1, 2)] == [False, True]
+
+
+def test_a_resumed_builds_manifest_watches_the_source_and_its_headers(edit, tmp_path):
+    header = write("src/v.h", "#define V 1")
+    assert [edit(f'#include "v.h"\n{STORE}int edit{n};', True) for n in (1, 2)] == [False, True]
+    assert build_elsewhere(tmp_path / "src/k.cu").processes == 0
+    write(header, "#define V 2")
+    assert machine_code(build_elsewhere(tmp_path / "src/k.cu").image) == machine_code(fresh(store(2)))
+
+
+def test_a_changed_system_header_is_seen_by_the_next_miss(edit, toolkit_copy, tmp_path):
+    home = toolkit_copy(tmp_path / "cuda")
+    header = write(include_folder(home) / "cuda_extra.h", "#define V 1")
+    time.sleep(2.1)  # A prelude is not saved for a compiler that has only just been installed.
+
+    def resumes(number):
+        return edit(f"#include <cuda_extra.h>\n{STORE}int edit{number};", nvcc=home / "bin/nvcc")
+
+    assert [resumes(1), resumes(2)] == [False, True]
+    write(header, "#define V 2")
+    assert not resumes(3)
+
+
+def test_a_flag_variable_gets_a_prelude_of_its_own(edit, monkeypatch):
+    edit("#include <cassert>\n" + store(1))
+    monkeypatch.setenv("NVCC_APPEND_FLAGS", "-DNDEBUG")
+    assert not edit("#include <cassert>\n__global__ void k(int *x) { assert(*x); }")
+
+
+@pytest.mark.parametrize(
+    "arguments",
+    [
+        lambda: {"options": ["-include", str(write("forced.h", "int forced;"))]},
+        lambda: {"nvcc": wrapper(os.path.abspath("nvcc"), flags="-DX=$(cat /dev/null)")},
+        lambda: {"options": ["-ccbin", script("cc/g++", 'true; exec g++ "$@"')]},
+    ],
+    ids=["-include", "an nvcc script", "a host compiler script"],
+)
+def test_nothing_is_saved_where_a_run_might_differ(arguments, edit, monkeypatch):
+    arguments, later = arguments(), time.time() + 3
+    monkeypatch.setattr("jitcache.toolchain.nvcc.dry_run.time.time", lambda: later)
+    assert [edit(store(value), **arguments) for value in (1, 2)] == [False, False]
