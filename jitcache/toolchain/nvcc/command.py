@@ -83,7 +83,7 @@ class Command(NamedTuple):
     @property
     def main_file(self) -> str:
         """The path of nvcc's input, which `write_main_file` writes."""
-        return os.path.join(self.context.folder, "source", SOURCE_NAME)
+        return main_file_in(self.context.folder)
 
     @property
     def reports_resources(self) -> bool:
@@ -94,6 +94,10 @@ class Command(NamedTuple):
     def pass_file(self, index: int, extension: str) -> str:
         """The path of an intermediate file. Each pass has a folder of its own."""
         return os.path.join(self.context.folder, f"pass{index}", f"kernel.{extension}")
+
+
+def main_file_in(folder: str) -> str:
+    return os.path.join(folder, "source", SOURCE_NAME)
 
 
 def make_command(request: Request, context: BuildContext) -> Command:

@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import os
 import re
-from collections.abc import Hashable, Mapping
+from collections.abc import Mapping
 
 from jitcache.core import scratch
 from jitcache.core.dependencies import RootedPath, Roots
 from jitcache.toolchain.cxx.text import encode, readable
+from jitcache.toolchain.nvcc.preprocessed import Folders
 from jitcache.toolchain.options import SEARCH_VARIABLES
 from jitcache.toolchain.search import Location
 
@@ -109,14 +110,6 @@ class HostReport:
         folders = (*self.quoted, *self.angled, *self.missing, *self._unsearched_folders())
         return any(folder.system and folder.rooted.path in self._root_of for folder in folders)
 
-    def is_system(self, path: str, flagged: bool) -> bool:
-        """Whether a header is in a system folder.
-
-        gcc resolves a system header's symlinks, which can lead out of every include folder. The answer is then
-        `flagged`, which says whether gcc's line marker calls the file a system header.
-        """
-        return next((system for prefix, system in self._prefixes if path.startswith(prefix)), flagged)
-
     def in_toolkit(self, path: str) -> bool:
         """Whether a system header is the CUDA toolkit's or PyCUDA's, and not the host compiler's or a third party's."""
         if "/usr/include/" in self._toolkit_prefixes and path.startswith("/usr/include/"):
@@ -134,8 +127,8 @@ class HostReport:
         folder = next((prefix for prefix, _ in self._prefixes if path.startswith(prefix)), "")
         return self.in_toolkit(path) or bool(_GCC_FOLDER.search(folder) or _LIBC_NAMES.fullmatch(path, len(folder)))
 
-    def folders_key(self, temporary: str) -> Hashable:
-        """A value that is equal for two builds if `is_system` answers alike outside their `temporary` folders."""
+    def folders(self, temporary: str) -> Folders:
+        """The include folders outside the build's `temporary` one."""
         return tuple(item for item in self._prefixes if not item[0].startswith(temporary))
 
     def tools(self) -> list[str]:

@@ -105,7 +105,7 @@ def _save_prelude(unit: Unit, fields: list[bytes], deadline: Deadline) -> None:
     try:
         saving = Saving(runner)
         if dependencies := find_dependencies(unit):
-            return saving.store(fields, dependencies)
+            return saving.store(fields, unit.host.folders(command.context.folder), dependencies)
         raise CannotSave("the files that it reads are not known")
     except CannotSave as reason:
         log.info("each build of %s must preprocess its headers: %s", command.request.filename, reason)

@@ -111,7 +111,10 @@ def _preprocess(command: Command) -> Unit:
 
         # The preprocessor runs beside the dry run, except for a fatbin, whose passes only the dry run can list.
         children = [] if request.target == "fatbin" else [start(first_arguments)]
-        tools = _query_nvcc(command, start)
+        finish_query = _query_nvcc(command, start)
+        if resumption:
+            resumption.parse_ahead()
+        tools = finish_query()
         dry_run = tools.dry_run
         arch_flags = _arch_flags_of_passes(command, dry_run)
         children = children or list(map(start, _arguments_of_passes(command, dry_run)))
@@ -146,22 +149,30 @@ def _preprocess(command: Command) -> Unit:
     )
 
 
-def _query_nvcc(command: Command, start: Callable[[Sequence[str]], process.Child]) -> Tools:
-    """What `nvcc --dryrun` and `nvcc --version` say, from this process's cache if the tools are unchanged."""
+def _query_nvcc(command: Command, start: Callable[[Sequence[str]], process.Child]) -> Callable[[], Tools]:
+    """Start `nvcc --dryrun` and `nvcc --version`, and return the function that waits for what they say.
+
+    This process remembers that for as long as the tools are unchanged.
+    """
     flags, context = command.flags, command.context
     arguments = [*PHASES[command.request.target], *flags.arch, *flags.common, *flags.preprocessor]
     key = (command.nvcc, tuple(arguments), frozenset(command.environ.items()), process.working_directory())
     if cached := cached_tools(key):
-        return cached
+        return lambda: cached
     listing = start(["--dryrun", *arguments, command.main_file, "-o", os.path.join(context.folder, "output")])
-    version = start(["--version"]).wait(context.deadline).stdout
-    runner = Runner(command, installation.short_version(version))
-    listed = runner.check(listing.wait(context.deadline), "nvcc refused the options")
-    dry_run = DryRun(listed.stderr + listed.stdout, command.nvcc, command.environ, context.folder)
-    tools = examine_tools(key, dry_run, version)
-    if context.hash_ahead and tools.fingerprint:  # The digest of a tool that has only just changed is not remembered.
-        context.hash_ahead(dry_run.device_tool_files())
-    return tools
+    versioning = start(["--version"])
+
+    def finish() -> Tools:
+        version = versioning.wait(context.deadline).stdout
+        runner = Runner(command, installation.short_version(version))
+        listed = runner.check(listing.wait(context.deadline), "nvcc refused the options")
+        dry_run = DryRun(listed.stderr + listed.stdout, command.nvcc, command.environ, context.folder)
+        tools = examine_tools(key, dry_run, version)
+        if context.hash_ahead and tools.fingerprint:  # The digest of a tool that has just changed is not remembered.
+            context.hash_ahead(dry_run.device_tool_files())
+        return tools
+
+    return finish
 
 
 def _arch_flags_of_passes(command: Command, dry_run: DryRun) -> list[Sequence[str]]:
@@ -224,11 +235,11 @@ def _read(runner: Runner, dry_run: DryRun, results: list[ProcessResult], resumed
         runner.check(result, f"nvcc could not preprocess {request.filename}")
     arguments = [*command.flags.host, *dry_run.preprocessing[0]]
     host = HostReport(results[0].stderr, arguments, context.roots, command.environ, command.pycuda_folder)
-    folders_key, texts = host.folders_key(context.folder), []
+    folders, texts = host.folders(context.folder), []
     for index, result in enumerate(results):
         data = resumed or runner.read_output(command.pass_file(index, "ii"), result)
         data = with_stored_probe_spelling(data) if request.name_expressions else data
-        texts.append(Preprocessed(data, command.main_file, host.is_system, folders_key, context.folder))
+        texts.append(Preprocessed(data, command.main_file, folders, context.folder))
     return _Reading(results, host, texts)
 
 

@@ -6,7 +6,7 @@ import functools
 import hashlib
 import os
 import re
-from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
 from itertools import chain
 from typing import NamedTuple
 
@@ -108,8 +108,17 @@ def tokens_only(text: bytes) -> bytes:
     return b"".join(out).removeprefix(b"\0").removesuffix(b"\0").strip()
 
 
-#: Says whether a file is a system header, given its path and whether its line marker calls it one.
-IsSystem = Callable[[str, bool], bool]
+#: The include folders, longest first and each ending in a slash, with whether it is a system folder.
+Folders = tuple[tuple[str, bool], ...]
+
+
+def is_system(path: str, folders: Folders, flagged: bool = False) -> bool:
+    """Whether a header is in a system folder.
+
+    gcc resolves a system header's symlinks, which can lead out of every include folder. The answer is then `flagged`,
+    which says whether gcc's line marker calls the file a system header.
+    """
+    return next((system for prefix, system in folders if path.startswith(prefix)), flagged)
 
 
 #: Replaces the build's temporary folder in the text, so that the folder's path reaches neither the key nor the binary.
@@ -123,7 +132,7 @@ _NO_OPEN_FILES: _Stack = ((b"\0", "", False),)
 class _Section:
     """A parsed part of the text. It starts at a line marker, at which `open_files` are being read."""
 
-    def __init__(self, data: bytes, open_files: _Stack, is_system: IsSystem) -> None:
+    def __init__(self, data: bytes, open_files: _Stack, folders: Folders) -> None:
         self.events: list[Include | Enter | Leave] = []
         self.uses_file_macro = False
         self.reads_positions = bool(_POSITIONS.search(data))
@@ -135,7 +144,7 @@ class _Section:
                 spelled, flags = marker_parts(directive)
                 if flags.startswith(b" 1"):
                     path = _unescape(spelled)
-                    stack.append((spelled, path, is_system(path, b"3" in flags)))
+                    stack.append((spelled, path, is_system(path, folders, b"3" in flags)))
                     self.events.append(Enter(path, stack[-1][2]))
                 elif flags.startswith(b" 2") and len(stack) > 1:
                     stack.pop()
@@ -198,11 +207,11 @@ _recent: LruCache[Hashable, _Section] = LruCache(6)
 _MIN_CACHED_BYTES, _MAX_CACHED_BYTES = 1 << 16, 32 << 20
 
 
-def _cached_section(data: bytes, is_system: IsSystem, folders_key: Hashable) -> _Section:
+def _cached_section(data: bytes, folders: Folders) -> _Section:
     if not _MIN_CACHED_BYTES < len(data) < _MAX_CACHED_BYTES:
-        return _Section(data, _NO_OPEN_FILES, is_system)
-    key = (folders_key, data)
-    return _recent.get(key) or _recent.put(key, _Section(data, _NO_OPEN_FILES, is_system))
+        return _Section(data, _NO_OPEN_FILES, folders)
+    key = (folders, data)
+    return _recent.get(key) or _recent.put(key, _Section(data, _NO_OPEN_FILES, folders))
 
 
 def _end_of_includes(data: bytes, start: int) -> int:
@@ -223,22 +232,21 @@ def start_of_main_file(data: bytes, main_file: str) -> int:
 class Preprocessed:
     """One pass's preprocessed text of the main file `source`, which is in the temporary `folder`.
 
-    The text has three sections: the prelude that nvcc and `-include` put before the source, the source up to the end of
-    its last include, and the rest. The first two are cached for builds with an equal `folders_key`, which must stand
-    for everything that `is_system` depends on.
+    The text has three sections: the headers that nvcc and `-include` put before the source, the source up to the end of
+    its last include, and the rest. The first two are cached.
     """
 
-    def __init__(self, data: bytes, source: str, is_system: IsSystem, folders_key: Hashable, folder: str) -> None:
+    def __init__(self, data: bytes, source: str, folders: Folders, folder: str) -> None:
         data = data.replace(folder.encode(), TEMPORARY.encode())
         start = start_of_main_file(data, source.replace(folder, TEMPORARY))
-        self._prelude = _cached_section(data[:start], is_system, folders_key)
+        self._forced = _cached_section(data[:start], folders)
         end = _end_of_includes(data, start)
-        head = _cached_section(data[start:end], is_system, folders_key)
+        head = _cached_section(data[start:end], folders)
         if head.ends_in_string:  # What looked like a line marker was inside a raw string.
-            head, end = _Section(b"", _NO_OPEN_FILES, is_system), start
-        self._sections = (self._prelude, head, _Section(data[end:], head.open_files, is_system))
+            head, end = _Section(b"", _NO_OPEN_FILES, folders), start
+        self._sections = (self._forced, head, _Section(data[end:], head.open_files, folders))
         self._main = [segment for section in self._sections[1:] for segment in section.segments]
-        self.segments = [*self._prelude.segments, *self._main]
+        self.segments = [*self._forced.segments, *self._main]
         self.events = tuple(chain.from_iterable(section.events for section in self._sections))
         #: Whether the path of one of the user's files is in the code, as `__FILE__` puts it there.
         self.uses_file_macro = any(section.uses_file_macro for section in self._sections)
@@ -252,7 +260,7 @@ class Preprocessed:
 
     def forced_user_code(self) -> str:
         """The masked code of the user's headers that come through `-include`, outside the wrapper."""
-        return lexer.Source(decode(_user_text(self._prelude.segments))).code
+        return lexer.Source(decode(_user_text(self._forced.segments))).code
 
     def all_user_text(self) -> bytes:
         """The text of all of the user's files, with its literals."""
@@ -261,7 +269,7 @@ class Preprocessed:
     def has_c_function(self, name: str) -> bool:
         """Whether a system header, or one that comes through `-include`, may declare this name with C linkage."""
         word = encode(name)
-        forced = any(word in segment.code for segment in self._prelude.segments if not segment.system)
+        forced = any(word in segment.code for segment in self._forced.segments if not segment.system)
         return forced or any(word in section.called_names and name in section.c_names for section in self._sections)
 
     def includes_inside(self, outline: Sequence[Declaration]) -> bool:
@@ -298,7 +306,7 @@ class Preprocessed:
         if chosen == "isolated" or (wrap and relocatable):
             source = lexer.Source(decode(_SEPARATOR.join(user_parts)))
             user_parts = encode(edited(source.text, linkage.insertions(source, chosen, relocatable))).split(_SEPARATOR)
-        out = [*map(text_of, self._prelude.segments), _OPEN_C if wrap else b""]
+        out = [*map(text_of, self._forced.segments), _OPEN_C if wrap else b""]
         out[0] = out[0].lstrip(b"\n")
         user_parts.reverse()
         for segment in self._main:

@@ -9,6 +9,7 @@ from jitcache.core.lru import LruCache
 from jitcache.toolchain import retry
 from jitcache.toolchain.backend import Records
 from jitcache.toolchain.nvcc.preprocess import Pass, Unit
+from jitcache.toolchain.nvcc.preprocessed import is_system
 from jitcache.toolchain.process import ProcessResult
 from jitcache.toolchain.trimming import index, reach
 from jitcache.toolchain.trimming.reach import IndexedText
@@ -64,7 +65,8 @@ def trimmed_headers(unit: Unit, each: Pass) -> dict[bytes, bytes]:
 def must_repeat_whole(unit: Unit, result: ProcessResult) -> bool:
     """Whether a trimmed compile failed, or warned about a system header. Trimming could be the cause of either."""
     files = (diagnostic.file for diagnostic in retry.parse_log(result.stderr + result.stdout))
-    if result.status > 0 or (not result.status and any(unit.host.is_system(file, False) for file in files)):
+    folders = unit.host.folders(unit.command.context.folder)
+    if result.status > 0 or (not result.status and any(is_system(file, folders) for file in files)):
         log.info("%s: compiling again with whole headers", unit.command.request.filename)
         return True
     return False

@@ -2,7 +2,8 @@
 
     prelude = zlib(header "\\n" macros output)
     header  = JSON: {"macro_bytes": number, "line": number, "open_conditionals": number, "values": [text] or null,
-                     "hidden_defines": {header: [name]}, "unsafe_names": [name], "headers": [[[root, path]]]}
+                     "hidden_defines": {header: [name]}, "unsafe_names": [name], "folders": [[path, bool]],
+                     "headers": [[[root, path]]]}
 
 The key leaves out the values of the request's macros, so that the variants of a kernel share one prelude.
 """
@@ -23,6 +24,7 @@ from jitcache.toolchain import options, process
 from jitcache.toolchain.cxx import directives
 from jitcache.toolchain.cxx.lexer import Source
 from jitcache.toolchain.nvcc.command import Command
+from jitcache.toolchain.nvcc.preprocessed import Folders
 
 #: The version of the format, and of the rules that make a prelude. It is part of each record's key.
 VERSION = 1
@@ -57,6 +59,7 @@ class Prelude(NamedTuple):
     hidden_defines: Mapping[str, Sequence[str]]
     #: A tail that mentions one of these needs a whole run: poisoned names, and macros that use `NEEDS_WHOLE_RUN`.
     unsafe_names: Sequence[str]
+    folders: Folders
     #: The headers that were read or looked for. It has only the first five fields, which the record holds in order.
     headers: Dependencies
 
@@ -78,9 +81,10 @@ def decode(content: bytes) -> Prelude | None:
         hidden = {name: list(map(str, macros)) for name, macros in header["hidden_defines"].items()}
         start = int(header["line"]), int(header["open_conditionals"])
         unsafe_names = list(map(str, header["unsafe_names"]))
+        folders = tuple((str(path), bool(is_system)) for path, is_system in header["folders"])
         files, absent, system_files, system_absent, probed = (tuple(starmap(RootedPath, p)) for p in header["headers"])
         headers = Dependencies(files, absent, system_files, system_absent, probed)
-        return Prelude(rest[size:], rest[:size], *start, header["values"], hidden, unsafe_names, headers)
+        return Prelude(rest[size:], rest[:size], *start, header["values"], hidden, unsafe_names, folders, headers)
     except (zlib.error, ValueError, TypeError, LookupError, AttributeError, RecursionError):
         return None
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import os
 import re
 from typing import NamedTuple
@@ -10,10 +11,16 @@ from jitcache.core import scratch
 from jitcache.toolchain.cxx import lexer
 from jitcache.toolchain.cxx.text import line_directive
 from jitcache.toolchain.nvcc import host_compiler
-from jitcache.toolchain.nvcc.command import Command, preprocessor_arguments, with_hidden_defines, write_main_file
+from jitcache.toolchain.nvcc.command import (
+    Command,
+    main_file_in,
+    preprocessor_arguments,
+    with_hidden_defines,
+    write_main_file,
+)
 from jitcache.toolchain.nvcc.prelude import record
 from jitcache.toolchain.nvcc.prelude.record import Prelude
-from jitcache.toolchain.nvcc.preprocessed import start_of_main_file
+from jitcache.toolchain.nvcc.preprocessed import TEMPORARY, Folders, Preprocessed, start_of_main_file
 from jitcache.toolchain.process import ProcessResult
 
 #: Shows in the output where the tail starts.
@@ -47,6 +54,14 @@ def is_silent(result: ProcessResult) -> bool:
     return not (result.status or has_warnings(host_compiler.without_verbose_output(result.stderr)))
 
 
+@functools.lru_cache(maxsize=4)
+def _parse(output: bytes, folders: Folders) -> None:
+    main_file = main_file_in(TEMPORARY)
+    if not start_of_main_file(output, main_file):  # The prelude of a source with no includes ends just before this.
+        output += b'# 1 "%s"\n' % main_file.encode()
+    Preprocessed(output, main_file, folders, TEMPORARY).digest()
+
+
 class Resumption(NamedTuple):
     """A run of the preprocessor that goes on from a prelude."""
 
@@ -68,6 +83,10 @@ class Resumption(NamedTuple):
         write_main_file(command, tail + tail_of(command.request.source, prelude.line) if prelude.line else None)
         macros = scratch.write(os.path.join(command.context.folder, "macros.h"), prelude.macros)
         return preprocessor_arguments(command, ["-include", macros])
+
+    def parse_ahead(self) -> None:
+        """Parse the prelude while the preprocessor runs. `Preprocessed` then finds those sections in its cache."""
+        _parse(self.prelude.output, self.prelude.folders)
 
     def output(self, result: ProcessResult) -> bytes | None:
         """What a whole run would have written, or None if one is needed: it alone gives the compiler's own messages."""

@@ -28,7 +28,7 @@ from jitcache.toolchain.nvcc.prelude import record
 from jitcache.toolchain.nvcc.prelude.macros import COUNTER_PROBE, CannotSave, MacroLog
 from jitcache.toolchain.nvcc.prelude.record import Prelude
 from jitcache.toolchain.nvcc.prelude.resuming import Resumption, is_silent, tail_of
-from jitcache.toolchain.nvcc.preprocessed import TEMPORARY, marker_parts, pieces, start_of_main_file
+from jitcache.toolchain.nvcc.preprocessed import TEMPORARY, Folders, marker_parts, pieces, start_of_main_file
 from jitcache.toolchain.nvcc.runner import Runner
 from jitcache.toolchain.search import spliced
 
@@ -120,7 +120,7 @@ class Saving:
         hidden = {name for names in command.hidden_defines.values() for name in names}
         return MacroLog(output, defines.macro_names(command.late_defines), hidden, TEMPORARY + "/hiding/")
 
-    def store(self, fields: list[bytes], dependencies: Dependencies) -> None:
+    def store(self, fields: list[bytes], folders: Folders, dependencies: Dependencies) -> None:
         """Check the prelude and store it under `fields`. `dependencies` are those of the whole build."""
         command, cut = self._runner.command, self._cut
         request, context = command.request, command.context
@@ -134,7 +134,7 @@ class Saving:
         unsafe_names = sorted(poisoned | self._macro_log.users_of(record.NEEDS_WHOLE_RUN))
         hidden = {name: sorted(names) for name, names in command.hidden_defines.items()}
         start = cut.line, cut.open_conditionals
-        prelude = Prelude(output, macros, *start, self._values, hidden, unsafe_names, dependencies)
+        prelude = Prelude(output, macros, *start, self._values, hidden, unsafe_names, folders, dependencies)
         runner = _in_subfolder(self._runner, request, "check")
         resumption = Resumption(runner.command, prelude)
         resumed = resumption.output(runner.run(resumption.write_input())) if resumption.suits() else None
