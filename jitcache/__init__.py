@@ -36,7 +36,7 @@ if TYPE_CHECKING:
     from jitcache.modules.source import SourceModule
     from jitcache.runtime.memory.transfer import In, InOut, Out
 
-__version__ = "0.1.2"
+__version__ = "0.1.3"
 #: The version, under PyCUDA's names.
 VERSION = tuple(int(part) for part in __version__.split(".")[:3])
 VERSION_TEXT = __version__
