@@ -33,8 +33,11 @@ def sections(cubin):
     """A cubin's sections, by name. One that takes no room in the file is all zeros."""
     table, count, names = (struct.unpack_from(f, cubin, at)[0] for f, at in (("<Q", 40), ("<H", 60), ("<H", 62)))
     rows = [struct.unpack_from("<II16xQQ", cubin, table + 64 * index) for index in range(count)]
+    empty = (8, 0x70000007, 0x7000000A)  # NOBITS, and relocatable code's global and shared memory.
     return {
-        cubin[rows[names][2] + name :].partition(b"\0")[0].decode(): bytes(size) if kind == 8 else cubin[at : at + size]
+        cubin[rows[names][2] + name :].partition(b"\0")[0].decode(): bytes(size)
+        if kind in empty
+        else cubin[at : at + size]
         for name, kind, at, size in rows
     }
 

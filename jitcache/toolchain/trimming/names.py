@@ -32,6 +32,7 @@ _EXPLICIT_INSTANTIATION = re.compile(rf"(?:inline |static )? *template\b(?! *{AN
 _TEMPLATE = re.compile(rf"\btemplate *{ANGLES}")
 _INLINE_OR_STATIC = re.compile(r"\b(?:inline|__inline|__inline__|constexpr|consteval|static)\b")
 _MEMORY_SPACE = re.compile(r"\(\( ?(global|device|constant|managed|shared) ?\)\)")
+_STATIC = re.compile(r"static\b|\(\((?:constant|managed)\)\)")
 #: `T x(1)` looks like a prototype.
 _VALUE_IN_PARENTHESES = re.compile(r"\( ?[-+\d]")
 
@@ -55,7 +56,7 @@ class Header:
         skeleton = part.skeleton
         if skeleton is None:
             return ()
-        if _is_emitted(part.head, skeleton):
+        if not _TEMPLATE.search(skeleton) and (_is_emitted(part.head, skeleton) or self._has_static_local(part, start)):
             return None
         if skeleton.startswith("static_assert"):  # It held when the header was compiled whole.
             return ()
@@ -73,6 +74,15 @@ class Header:
         if _UNSCOPED_ENUM.search(skeleton):
             names.update(re.findall(r"[{,]\s*(\w+)", self._code[start : part.end]))
         return names - _KEYWORDS or None
+
+    def _has_static_local(self, part: Part, start: int) -> bool:
+        """Whether device code in a part has a static variable. `-rdc` and nvcc 12 emit that for an unused function."""
+        if "{" not in part.head:
+            return False
+        text = self._code[start : part.end]
+        depth = 1 if is_function(part.skeleton or "") else 2
+        statics = (match.start() for match in _STATIC.finditer(text)) if "device" in text else ()
+        return any(text.count("{", 0, at) - text.count("}", 0, at) >= depth for at in statics)
 
     def _owner(self, qualifiers: str, name: str) -> str | None:
         """The name that leads to a declarator: its own, or its class's if it is a member. None if that is unclear."""
@@ -117,9 +127,7 @@ class Header:
 
 
 def _is_emitted(head: str, skeleton: str) -> bool:
-    """Whether the compiler may put a declaration into its output although nothing uses it."""
-    if _TEMPLATE.search(skeleton):
-        return False
+    """Whether the compiler may put a declaration that is not a template into its output, although nothing uses it."""
     if _EXPLICIT_INSTANTIATION.match(skeleton):
         return True
     spaces = _MEMORY_SPACE.findall(head)

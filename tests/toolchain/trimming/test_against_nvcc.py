@@ -50,11 +50,12 @@ def trimmed(messages):
     ("name", "options"),
     [
         *((name, []) for name in ("atomics", "half", "bfloat16", "fp8", "cooperative_groups", "wmma")),
-        *((name, []) for name in ("libcudacxx", "cub", "thrust", "language")),
+        *((name, []) for name in ("cub", "thrust", "language")),
+        ("libcudacxx", ["-DNDEBUG"]),  # An assert in a toolkit header gets the header's name from us, and not its path.
         ("standard_library", [RELAXED]),
         ("standard_library", [RELAXED, "-std=c++20"]),
         ("half", ["-std=c++11"]),
-        ("half", ["-rdc=true"]),
+        *((name, ["-rdc=true"]) for name in ("half", "cooperative_groups", "cub")),
         ("language", ["-rdc=true"]),
         ("language", ["--use_fast_math", "--keep-device-functions"]),
         ("child_launch", ["-rdc=true"]),

@@ -47,6 +47,7 @@ def trim(text, *names):
         ("template <class T> bool operator<(int, const Box<T> &) { return 0; }", "Box"),
         (f"template <class T> {GLOBAL} void f(T) {{}}", "f"),
         (f"static {DEVICE} int f() {{ return 0; }}", "f"),
+        (f"struct S {{ static {DEVICE} int f() {{ return static_cast<int>(1); }} }};", "S"),
         ('static_assert(sizeof(f) > 0, "g");', ""),
     ],
 )
@@ -64,6 +65,8 @@ def test_a_declaration_is_kept_for_its_names_alone(declaration, names):
         f"static {DEVICE} constexpr Plain x{{}};",
         f"{DEVICE} int x(3);",
         "__attribute__((constant)) float table[2];",
+        f"inline {DEVICE} int f(int i) {{ static const int table[2] = {{1, 2}}; return table[i]; }}",
+        f"struct S {{ {DEVICE} int f() {{ static int calls; return calls++; }} }};",
         "template struct Box<float>;",
         "struct S { __attribute__((used)) static int f() { return 0; } };",
         "using namespace ns;",
