@@ -65,7 +65,7 @@ def cold(cache):
     from jitcache.cache.manifest import guarded
     from jitcache.toolchain.nvcc import preparation, trimmed
 
-    for remembered in (guarded._recent, preparation._attempts, trimmed._indexed):
+    for remembered in (guarded._recent, preparation._seen_headers, preparation._seen_preludes, trimmed._indexed):
         remembered.clear()
     return cache
 

@@ -8,7 +8,7 @@ from __future__ import annotations
 import contextlib
 import threading
 from collections.abc import Callable, Hashable, Sequence
-from typing import NamedTuple, TypeVar
+from typing import TypeVar
 
 from jitcache.core import fork, log
 from jitcache.core.deadline import POLL, Deadline
@@ -25,20 +25,11 @@ T = TypeVar("T")
 #: The build that is doing each kind of work.
 _busy: dict[str, object] = {}
 fork.after_fork(_busy.clear)
-
-
-class _Attempt(NamedTuple):
-    """A build that preprocessed its headers."""
-
-    #: All that decided its prelude.
-    inputs: Hashable
-    #: Its temporary folder, which tells it from other builds.
-    folder: str
-    failed: bool = False
-
-
-#: The latest such build for each list of headers.
-_attempts: LruCache[Hashable, _Attempt] = LruCache(16)
+#: The lists of headers that builds have read, each with its flags.
+_seen_headers: LruCache[Hashable, bool] = LruCache(16)
+#: For each prelude that builds have read: the folder of the latest of them, or `_CANNOT_SAVE`.
+_seen_preludes: LruCache[Hashable, str] = LruCache(256)
+_CANNOT_SAVE = ""
 
 
 def compile_and_prepare(unit: Unit, each: Pass, arguments: Sequence[str]) -> ProcessResult:
@@ -85,15 +76,23 @@ def _prelude_to_save(unit: Unit) -> list[bytes]:
     # A script, which has no fingerprint, might pass other flags next time.
     if unit.prelude or not unit.host.is_gcc or unit.tools.fingerprint is None or resuming.has_warnings(unit.log):
         return []
-    if unit.dry_run.forced_includes() != ["cuda_runtime.h"] or (fields := resuming.key_fields(command)) is None:
+    start = resuming.start_of(command) if unit.dry_run.forced_includes() == ["cuda_runtime.h"] else None
+    if start is None or not resuming.can_run_alone(command.request, command.request.source[len(start) :]):
         return []
-    inputs = (*fields, *record.macro_values(command.request), text.digest_of_includes())
-    last = _attempts.get(text.events)
-    if last and last.inputs == inputs and (last.failed or last.folder == command.context.folder):
+    fields, folder = record.key_fields(command, start), command.context.folder
+    headers, prelude = (text.events, *record.key_fields(command, "")), _prelude_identity(unit, fields)
+    reader = _seen_preludes.get(prelude)
+    if reader in (folder, _CANNOT_SAVE):
         return []
-    _attempts.put(text.events, _Attempt(inputs, command.context.folder))
     # A prelude that changes with each build, as while a header is being edited, is not saved until it comes again.
-    return fields if last is None or last.inputs == inputs else []
+    is_worth_saving = reader is not None or not _seen_headers.get(headers)
+    _seen_headers.put(headers, True)
+    _seen_preludes.put(prelude, folder)
+    return fields if is_worth_saving else []
+
+
+def _prelude_identity(unit: Unit, fields: list[bytes]) -> Hashable:
+    return *fields, unit.passes[0].text.digest_of_includes()
 
 
 def _save_prelude(unit: Unit, fields: list[bytes], deadline: Deadline) -> None:
@@ -104,10 +103,8 @@ def _save_prelude(unit: Unit, fields: list[bytes], deadline: Deadline) -> None:
     runner = unit.runner._replace(command=command._replace(context=command.context._replace(deadline=deadline)))
     try:
         saving = Saving(runner)
-        if dependencies := find_dependencies(unit):
-            return saving.store(fields, unit.host.folders(command.context.folder), dependencies)
-        raise CannotSave("the files that it reads are not known")
+        if dependencies := find_dependencies(unit):  # If they are not known, the cause may be in the tail.
+            saving.store(fields, unit.host.folders(command.context.folder), dependencies)
     except CannotSave as reason:
         log.info("each build of %s must preprocess its headers: %s", command.request.filename, reason)
-        if attempt := _attempts.get(events := unit.passes[0].text.events):
-            _attempts.put(events, attempt._replace(failed=True))
+        _seen_preludes.put(_prelude_identity(unit, fields), _CANNOT_SAVE)

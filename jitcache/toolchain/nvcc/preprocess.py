@@ -100,26 +100,10 @@ def preprocess(request: Request, context: BuildContext) -> Unit:
 
 
 def _preprocess(command: Command) -> Unit:
-    request, context = command.request, command.context
-    resumption = resuming.find(command)
+    request, resumption = command.request, resuming.find(command)
     preamble_includes = 0 if resumption else write_main_file(command)
-    first_arguments = resumption.write_input() if resumption else preprocessor_arguments(command)
-    with contextlib.ExitStack() as running:
-
-        def start(arguments: Sequence[str]) -> process.Child:
-            return running.enter_context(process.started([command.nvcc, *arguments], command.environ, context.folder))
-
-        # The preprocessor runs beside the dry run, except for a fatbin, whose passes only the dry run can list.
-        children = [] if request.target == "fatbin" else [start(first_arguments)]
-        finish_query = _query_nvcc(command, start)
-        if resumption:
-            resumption.parse_ahead()
-        tools = finish_query()
-        dry_run = tools.dry_run
-        arch_flags = _arch_flags_of_passes(command, dry_run)
-        children = children or list(map(start, _arguments_of_passes(command, dry_run)))
-        results = [child.wait(context.deadline) for child in children]
-    runner = Runner(command, installation.short_version(tools.version))
+    tools, results = _first_run(command, resumption)
+    dry_run, runner = tools.dry_run, Runner(command, installation.short_version(tools.version))
     resumed = resumption.output(results[0]) if resumption else None
     if resumption and resumed:
         log.debug("resumed from the saved prelude of %s", request.filename)
@@ -129,6 +113,7 @@ def _preprocess(command: Command) -> Unit:
         if resumption:
             preamble_includes, results = write_main_file(command), [runner.run(preprocessor_arguments(command))]
         runner, reading = _place_defines(runner, dry_run, results, preamble_includes)
+    arch_flags = _arch_flags_of_passes(command, dry_run)
     passes = [
         Pass(flags, text, declarations(text.user_code)) for flags, text in zip(arch_flags, reading.texts, strict=True)
     ]
@@ -147,6 +132,25 @@ def _preprocess(command: Command) -> Unit:
         compares=wraps and any(_needs_comparing(each, relocatable) for each in passes),
         prelude=resumption.prelude if resumption and resumed else None,
     )
+
+
+def _first_run(command: Command, resumption: resuming.Resumption | None) -> tuple[Tools, list[ProcessResult]]:
+    """Preprocess each pass, or only the tail if there is a `resumption`, and meanwhile ask nvcc about its tools."""
+    context = command.context
+    arguments = resumption.write_input() if resumption else preprocessor_arguments(command)
+    with contextlib.ExitStack() as running:
+
+        def start(arguments: Sequence[str]) -> process.Child:
+            return running.enter_context(process.started([command.nvcc, *arguments], command.environ, context.folder))
+
+        # Only the dry run can list the passes of a fatbin.
+        children = [] if command.request.target == "fatbin" else [start(arguments)]
+        finish_query = _query_nvcc(command, start)
+        if resumption:
+            resumption.parse_ahead()
+        tools = finish_query()
+        children = children or list(map(start, _arguments_of_passes(command, tools.dry_run)))
+        return tools, [child.wait(context.deadline) for child in children]
 
 
 def _query_nvcc(command: Command, start: Callable[[Sequence[str]], process.Child]) -> Callable[[], Tools]:

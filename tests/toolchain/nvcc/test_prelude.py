@@ -134,6 +134,19 @@ def test_a_source_that_includes_itself_gets_a_whole_run(edit):
     assert [edit(source % value, True) for value in (1, 2)] == [False, False]
 
 
+@pytest.mark.parametrize("first", ["#if __has_include(<absent.h>)\n#endif\n", "const char *now = __TIME__;"])
+def test_a_tail_that_needs_a_whole_run_does_not_cost_other_sources_their_prelude(first, edit):
+    build(first, arch=ARCH)
+    assert [edit(f"int embed = {value};") for value in (1, 2)] == [False, True]
+
+
+def test_each_arch_gets_its_prelude_at_once(messages):
+    for value in (1, 2):
+        for arch in ("sm_80", "sm_86", "sm_90"):
+            build(store(value), arch=arch)
+    assert (messages(SAVED), messages(RESUMED)) == (3, 3)
+
+
 def test_a_poisoned_name_is_refused(edit):
     start = "#pragma GCC poison forbidden\n#include <stdint.h>\n"
     assert [edit(start + store(value)) for value in (1, 2)] == [False, True]

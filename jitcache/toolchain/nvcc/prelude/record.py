@@ -29,15 +29,7 @@ from jitcache.toolchain.nvcc.preprocessed import Folders
 #: The version of the format, and of the rules that make a prelude. It is part of each record's key.
 VERSION = 1
 #: What can mean something else in a copy of the tail, or needs state that a header of macros cannot restore.
-NEEDS_WHOLE_RUN = (
-    "pop_macro",
-    "pop_options",
-    "__TIMESTAMP__",
-    "__has_include",
-    "__has_include_next",
-    "embed",
-    "__has_embed",
-)
+NEEDS_WHOLE_RUN = ("pop_macro", "pop_options", "__TIMESTAMP__", "__has_include", "__has_include_next")
 #: Stands for a macro's value. The preprocessor reports an error wherever it expands this.
 _ANY_VALUE = "__has_attribute+"
 _PLAIN_MACRO = re.compile(r"(\w+=)[\w.+-]*", re.ASCII)

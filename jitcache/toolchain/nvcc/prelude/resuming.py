@@ -5,9 +5,11 @@ from __future__ import annotations
 import functools
 import os
 import re
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from jitcache.core import scratch
+from jitcache.core.request import Request
 from jitcache.toolchain.cxx import lexer
 from jitcache.toolchain.cxx.text import line_directive
 from jitcache.toolchain.nvcc import host_compiler
@@ -22,14 +24,15 @@ from jitcache.toolchain.nvcc.prelude import record
 from jitcache.toolchain.nvcc.prelude.record import Prelude
 from jitcache.toolchain.nvcc.preprocessed import TEMPORARY, Folders, Preprocessed, start_of_main_file
 from jitcache.toolchain.process import ProcessResult
+from jitcache.toolchain.search import embeds
 
 #: Shows in the output where the tail starts.
 _BEACON = "#pragma jitcache_tail\n"
 _ECHOED_INCLUDE = re.compile(rb"\n#(?:include|import)")
 
 
-def key_fields(command: Command) -> list[bytes] | None:
-    """The fields that name the record of this command's prelude, or None if it cannot have one."""
+def start_of(command: Command) -> str | None:
+    """The source up to its last include, which names its prelude, or None if the command cannot have a prelude."""
     request = command.request
     is_copied = request.path is not None and not command.includes_source
     if command.context.records is None or request.target == "fatbin" or is_copied:
@@ -37,11 +40,19 @@ def key_fields(command: Command) -> list[bytes] | None:
     start = record.lexed_start(request.source)
     if start is None or (start.text and command.names.source != request.filename):  # That name changes with each edit.
         return None
-    return record.key_fields(command, start.text)
+    return start.text
 
 
 def tail_of(source: str, line: int) -> str:
     return source.split("\n", max(line - 1, 0))[-1]
+
+
+def can_run_alone(request: Request, tail: str, unsafe_names: Sequence[str] = ()) -> bool:
+    """Whether a tail, and the request's macros that it may expand, are free of all that needs a whole run."""
+    text = " ".join([tail, *record.macro_values(request), *request.name_expressions]).replace("\\\n", "")
+    if "embed" in text and embeds(lexer.Source(tail)):
+        return False
+    return lexer.identifiers(text).isdisjoint((*record.NEEDS_WHOLE_RUN, *unsafe_names))
 
 
 def has_warnings(messages: str) -> bool:
@@ -71,10 +82,8 @@ class Resumption(NamedTuple):
     def suits(self) -> bool:
         """Whether the prelude holds for the request's macros, and leaves out nothing that the tail could notice."""
         request, prelude = self.command.request, self.prelude
-        values = record.macro_values(request)
-        text = " ".join([tail_of(request.source, prelude.line), *values, *request.name_expressions])
-        words = lexer.identifiers(text.replace("\\\n", ""))
-        return prelude.values in (None, values) and words.isdisjoint((*record.NEEDS_WHOLE_RUN, *prelude.unsafe_names))
+        has_values = prelude.values in (None, record.macro_values(request))
+        return has_values and can_run_alone(request, tail_of(request.source, prelude.line), prelude.unsafe_names)
 
     def write_input(self) -> list[str]:
         """Write the main file and the saved macros, and return the arguments that preprocess them."""
@@ -110,8 +119,8 @@ class Resumption(NamedTuple):
 
 def find(command: Command) -> Resumption | None:
     """The run that goes on from the command's saved prelude, if it has one that holds."""
-    records, fields = command.context.records, key_fields(command)
-    content = records.fetch_prelude(fields) if records and fields else None
+    records, start = command.context.records, start_of(command)
+    content = records.fetch_prelude(record.key_fields(command, start)) if records and start is not None else None
     prelude = record.decode(content) if content else None
     if prelude is None or not Resumption(command, prelude).suits():
         return None
