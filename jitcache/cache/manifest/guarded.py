@@ -20,6 +20,7 @@ from jitcache.cache.storage.tiers import Tiers
 from jitcache.core.dependencies import Dependencies
 from jitcache.core.lru import LruCache
 
+# A record here serves builds with any cache folder, such as the empty one that each build of an executor's worker has.
 _recent: LruCache[str, tuple[Conditions, bytes]] = LruCache(16, max_bytes=32 << 20)
 
 

@@ -111,9 +111,15 @@ def branches(source: Source) -> list[Branch]:
     return sorted(found, key=lambda branch: branch.opener.start)
 
 
-def open_conditionals(source: Source, position: int) -> int:
-    """How many `#if` groups enclose a position."""
-    return sum((d.name in _OPENERS) - (d.name == "endif") for d in source.directives if d.start < position)
+def open_conditionals(source: Source, position: int) -> list[bool]:
+    """For each `#if` group that encloses a position, the outermost first: whether that is in its `#else`."""
+    groups: list[bool] = []
+    for name in (directive.name for directive in source.directives if directive.start < position):
+        if name in ("else", "endif"):
+            del groups[-1:]
+        if name in (*_OPENERS, "else"):
+            groups.append(name == "else")
+    return groups
 
 
 def _holds(source: Source, index: int) -> bool | None:

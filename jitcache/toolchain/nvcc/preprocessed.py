@@ -55,7 +55,7 @@ class Segment(NamedTuple):
     path: str
 
 
-def _unescape(spelled: bytes) -> str:
+def unescape(spelled: bytes) -> str:
     """The path that a line marker spells with C's escapes."""
 
     def char(match: re.Match[bytes]) -> bytes:
@@ -143,7 +143,7 @@ class _Section:
             if directive.startswith(b"# "):
                 spelled, flags = marker_parts(directive)
                 if flags.startswith(b" 1"):
-                    path = _unescape(spelled)
+                    path = unescape(spelled)
                     stack.append((spelled, path, is_system(path, folders, b"3" in flags)))
                     self.events.append(Enter(path, stack[-1][2]))
                 elif flags.startswith(b" 2") and len(stack) > 1:

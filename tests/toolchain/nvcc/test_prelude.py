@@ -147,8 +147,34 @@ def test_each_arch_gets_its_prelude_at_once(messages):
     assert (messages(SAVED), messages(RESUMED)) == (3, 3)
 
 
+def test_a_sweep_gets_a_prelude_after_another_build_with_its_headers(edit):
+    edit("#include <stdint.h>\n" + store(0))
+    assert [edit("#include <stdint.h>\n" + STORE, defines={"V": value}) for value in (1, 2)] == [False, True]
+
+
+def test_a_prelude_that_depends_on_a_sources_folder_is_not_shared(tmp_path):
+    options, text = ["-Xcompiler", f"-I{tmp_path}/a"], "#ifndef V\n#define V 2\n#endif" + STORE
+    for source in (write(tmp_path / "a/k.cu", store(1)), store(3), write(tmp_path / "b/k.cu", text)):
+        build(source, arch=ARCH, options=options)
+    write("a/limits.h", "#include_next <limits.h>\n#define V 99\n")
+    assert machine_code(build_elsewhere(source, options=options).image) == machine_code(fresh(store(99)))
+
+
+def test_a_header_with_an_odd_name_as_the_source(messages, tmp_path):
+    for value in (1, 2):
+        build(write(tmp_path / "é \\x.cuh", "#pragma once\n#include <stdint.h>\n" + store(value)), arch=ARCH)
+    assert messages(RESUMED) == 1
+
+
+def test_a_second_else_is_refused(edit):
+    start = "#ifdef UNDEFINED\n#else\n#include <stdint.h>\n"
+    assert [edit(f"{start}#endif{store(value)}") for value in (1, 2)] == [False, True]
+    with pytest.raises(CompileError, match="#else after #else"):
+        build(start + "#else\n#endif\n", arch=ARCH)
+
+
 def test_a_poisoned_name_is_refused(edit):
-    start = "#pragma GCC poison forbidden\n#include <stdint.h>\n"
+    start = "#pragma GCC poison /* slow */ forbidden\n#include <stdint.h>\n"
     assert [edit(start + store(value)) for value in (1, 2)] == [False, True]
     with pytest.raises(CompileError, match="poisoned"):
         build(start + "int forbidden;", arch=ARCH)

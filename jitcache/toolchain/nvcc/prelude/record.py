@@ -1,9 +1,9 @@
 """The record of a saved prelude, and what names it.
 
     prelude = zlib(header "\\n" macros output)
-    header  = JSON: {"macro_bytes": number, "line": number, "open_conditionals": number, "values": [text] or null,
+    header  = JSON: {"macro_bytes": number, "line": number, "open_conditionals": [bool], "values": [text] or null,
                      "hidden_defines": {header: [name]}, "unsafe_names": [name], "folders": [[path, bool]],
-                     "headers": [[[root, path]]]}
+                     "headers": {field: [[root, path]]}}
 
 The key leaves out the values of the request's macros, so that the variants of a kernel share one prelude.
 """
@@ -16,7 +16,7 @@ import re
 import zlib
 from collections.abc import Mapping, Sequence
 from itertools import starmap
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from jitcache.core.dependencies import Dependencies, RootedPath
 from jitcache.core.request import Request
@@ -32,6 +32,7 @@ VERSION = 1
 NEEDS_WHOLE_RUN = ("pop_macro", "pop_options", "__TIMESTAMP__", "__has_include", "__has_include_next")
 #: Stands for a macro's value. The preprocessor reports an error wherever it expands this.
 _ANY_VALUE = "__has_attribute+"
+_HEADER_FIELDS = ("files", "absent", "system_files", "system_absent", "has_include_paths")
 _PLAIN_MACRO = re.compile(r"(\w+=)[\w.+-]*", re.ASCII)
 _LAST_INCLUDE = re.compile(r"(?s:.*)(?:include|import)[^\n]*\n?")
 
@@ -44,22 +45,22 @@ class Prelude(NamedTuple):
     macros: bytes
     #: The source's line at which the tail starts, or 0 if the tail is the whole main file.
     line: int
-    #: How many `#if` groups are open at that line.
-    open_conditionals: int
+    #: For each `#if` group that is open at that line, whether the line is in its `#else`.
+    open_conditionals: Sequence[bool]
     #: `macro_values` of the request if the prelude expands one of those macros, and otherwise None.
     values: Sequence[str] | None
     hidden_defines: Mapping[str, Sequence[str]]
     #: A tail that mentions one of these needs a whole run: poisoned names, and macros that use `NEEDS_WHOLE_RUN`.
     unsafe_names: Sequence[str]
     folders: Folders
-    #: The headers that were read or looked for. It has only the first five fields, which the record holds in order.
+    #: The headers that were read or looked for. The record holds only its `_HEADER_FIELDS`.
     headers: Dependencies
 
 
 def encode(prelude: Prelude) -> bytes:
     header = prelude._asdict()
     output, macros = header.pop("output"), header.pop("macros")
-    header["headers"] = prelude.headers[:5]
+    header["headers"] = {field: getattr(prelude.headers, field) for field in _HEADER_FIELDS}
     return zlib.compress(json.dumps({"macro_bytes": len(macros), **header}).encode() + b"\n" + macros + output, 1)
 
 
@@ -71,11 +72,11 @@ def decode(content: bytes) -> Prelude | None:
         header = json.loads(line)
         size = header["macro_bytes"]
         hidden = {name: list(map(str, macros)) for name, macros in header["hidden_defines"].items()}
-        start = int(header["line"]), int(header["open_conditionals"])
+        start = int(header["line"]), list(map(bool, header["open_conditionals"]))
         unsafe_names = list(map(str, header["unsafe_names"]))
         folders = tuple((str(path), bool(is_system)) for path, is_system in header["folders"])
-        files, absent, system_files, system_absent, probed = (tuple(starmap(RootedPath, p)) for p in header["headers"])
-        headers = Dependencies(files, absent, system_files, system_absent, probed)
+        paths: dict[str, Any] = {name: tuple(starmap(RootedPath, header["headers"][name])) for name in _HEADER_FIELDS}
+        headers = Dependencies(**paths)
         return Prelude(rest[size:], rest[:size], *start, header["values"], hidden, unsafe_names, folders, headers)
     except (zlib.error, ValueError, TypeError, LookupError, AttributeError, RecursionError):
         return None

@@ -88,7 +88,8 @@ class Resumption(NamedTuple):
     def write_input(self) -> list[str]:
         """Write the main file and the saved macros, and return the arguments that preprocess them."""
         command, prelude = self
-        tail = "#if 1\n" * prelude.open_conditionals + _BEACON + line_directive(command.names.source, prelude.line)
+        tail = "".join("#if 0\n#else\n" if in_else else "#if 1\n" for in_else in prelude.open_conditionals)
+        tail += _BEACON + line_directive(command.names.source, prelude.line)
         write_main_file(command, tail + tail_of(command.request.source, prelude.line) if prelude.line else None)
         macros = scratch.write(os.path.join(command.context.folder, "macros.h"), prelude.macros)
         return preprocessor_arguments(command, ["-include", macros])

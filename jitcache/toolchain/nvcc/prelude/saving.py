@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import os
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from itertools import chain
 from typing import NamedTuple
 
@@ -15,7 +15,7 @@ from jitcache.core import log, scratch
 from jitcache.core.dependencies import Dependencies, RootedPath
 from jitcache.core.request import Request
 from jitcache.toolchain import defines
-from jitcache.toolchain.cxx import directives
+from jitcache.toolchain.cxx import directives, lexer
 from jitcache.toolchain.cxx.text import decode, encode
 from jitcache.toolchain.nvcc.command import (
     Command,
@@ -28,13 +28,15 @@ from jitcache.toolchain.nvcc.prelude import record
 from jitcache.toolchain.nvcc.prelude.macros import COUNTER_PROBE, CannotSave, MacroLog
 from jitcache.toolchain.nvcc.prelude.record import Prelude
 from jitcache.toolchain.nvcc.prelude.resuming import Resumption, is_silent, tail_of
-from jitcache.toolchain.nvcc.preprocessed import TEMPORARY, Folders, marker_parts, pieces, start_of_main_file
+from jitcache.toolchain.nvcc.preprocessed import TEMPORARY, Folders, marker_parts, pieces, start_of_main_file, unescape
 from jitcache.toolchain.nvcc.runner import Runner
 from jitcache.toolchain.search import spliced
 
 __all__ = ["CannotSave", "Saving"]
 
 _ENTERED = re.compile(rb'\n# 1 "([^\n]*)" 1\b')
+#: The macros are logged from a copy of the source's start in the main file, where this would cause a warning.
+_PRAGMA_ONCE = re.compile(r"(?m)^[ \t]*#[ \t]*pragma[ \t]+once\b")
 _TOKEN_LINE = re.compile(rb"(?m)^[ \t]*[^#\s]")
 
 
@@ -43,13 +45,18 @@ class _Cut(NamedTuple):
 
     position: int
     line: int = 0
-    open_conditionals: int = 0
+    open_conditionals: Sequence[bool] = ()
 
 
 def _output(command: Command, data: bytes | None = None) -> bytes:
     """The output of the command's last run, or else `data`, without the path of the command's folder."""
     data = scratch.read(command.pass_file(0, "ii")) if data is None else data
     return data.replace(command.context.folder.encode(), TEMPORARY.encode())
+
+
+def _entered(output: bytes) -> list[str]:
+    """The path of each file that the preprocessor entered."""
+    return list(map(unescape, _ENTERED.findall(output)))
 
 
 def _find_cut(command: Command, whole: bytes) -> _Cut:
@@ -96,7 +103,7 @@ class Saving:
         self._whole = _output(command)
         self._cut = cut = _find_cut(command, self._whole)
         self._start = request.source.removesuffix(tail_of(request.source, cut.line)) if cut.line else ""
-        source = self._start + "#endif\n" * cut.open_conditionals + COUNTER_PROBE
+        source = _PRAGMA_ONCE.sub("", self._start) + "#endif\n" * len(cut.open_conditionals) + COUNTER_PROBE
         logged = request._replace(source=source, path=request.path if cut.line else None, name_expressions=())
         self._values: list[str] | None = None
         macro_log = self._log_macros(record.without_values(logged))
@@ -112,10 +119,8 @@ class Saving:
         write_main_file(command)
         if not is_silent(runner.run(preprocessor_arguments(command, ["-dD"]))):
             return None
-        output, entered = _output(command), _ENTERED.findall(self._whole, 0, self._cut.position)
-        if self._cut.line and original.includes_source:
-            entered.remove(encode(original.names.source))
-        if list(dict.fromkeys(_ENTERED.findall(output))) != list(dict.fromkeys(entered)):
+        output, headers = _output(command), dict.fromkeys(_entered(self._whole[: self._cut.position]))
+        if list(dict.fromkeys(_entered(output))) != [path for path in headers if path != original.request.path]:
             raise CannotSave("its start reads other headers when it is preprocessed alone")
         hidden = {name for names in command.hidden_defines.values() for name in names}
         return MacroLog(output, defines.macro_names(command.late_defines), hidden, TEMPORARY + "/hiding/")
@@ -149,11 +154,14 @@ class Saving:
         command = self._runner.command
         name = os.path.basename(command.request.filename)
         if command.includes_source:
-            namesakes = sum(os.path.basename(path) == encode(name) for path in _ENTERED.findall(self._whole))
+            namesakes = sum(os.path.basename(path) == name for path in _entered(self._whole))
             # The macros were logged from a copy of the source, beside which `__has_include` may find other files.
             if namesakes > 1 or dependencies.has_include_paths:
                 raise CannotSave("its headers depend on the folder or the name of the source")
         files = tuple(file for file in dependencies.files if file != RootedPath("source", name))
+        # All sources with no includes share one prelude, which must therefore not depend on this one's folder.
+        if not self._cut.line and any(path.root == "source" for path in (*files, *dependencies.absent)):
+            raise CannotSave("the source's folder is searched for the toolkit's headers")
         return dependencies._replace(files=files, copies=(), pinned=False)
 
     def _check_pragmas(self, texts: Iterable[bytes]) -> set[str]:
@@ -165,8 +173,8 @@ class Saving:
                 if len(names) < text.count(b"pop_macro"):
                     raise CannotSave("a header pops a macro whose name is not known")
                 self._macro_log.check_popped(names)
-            for words in re.findall(rb"GCC\s+poison\b([\w \t]*)", spliced(text)) if b"poison" in text else ():
-                poisoned.update(decode(words).split())
+            for words in re.findall(rb"GCC\s+poison\b([^\n]*)", spliced(text)) if b"poison" in text else ():
+                poisoned |= lexer.identifiers(decode(words))
         return poisoned
 
 
