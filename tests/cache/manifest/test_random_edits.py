@@ -105,10 +105,29 @@ class Project(RuleBasedStateMachine):
         assert code(build(source, **arguments).image) == code(expected)
 
 
-@pytest.mark.parametrize(("backend", "runs", "steps"), [("nvcc", 2, 20), ("nvrtc", 6, 25)])
-def test_random_edits(backend, runs, steps, cache, tmp_path, monkeypatch):
+class NvrtcProject(Project):
+    backend = "nvrtc"
+
+
+class EditedProject(Project):
+    """Its kernel is edited before each build, so that builds meet a saved prelude and no manifest."""
+
+    edits = 0
+
+    @invariant()
+    def equals_an_uncached_build(self):
+        for _ in range(2):
+            self.edits += 1
+            write("src/k.cu", SOURCE.replace("__has_include(<maybe.h>)", "0") + f"int edit{self.edits};")
+            super().equals_an_uncached_build()
+
+
+@pytest.mark.parametrize(
+    ("project", "runs", "steps"), [(Project, 2, 20), (NvrtcProject, 6, 25), (EditedProject, 2, 10)]
+)
+def test_random_edits(project, runs, steps, cache, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    machine = seed(20)(type("Machine", (Project,), {"backend": backend}))
+    machine = seed(20)(project)
     quick = settings(
         max_examples=runs,
         stateful_step_count=steps,
