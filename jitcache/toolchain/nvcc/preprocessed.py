@@ -280,7 +280,10 @@ class Preprocessed:
                 at += len(decode(segment.code).replace("\\\n", ""))
             elif _has_tokens(segment.code):
                 positions.append(at)
-        spans = ((item.start, item.start + len(item.head) + len(item.body)) for item in outline if positions)
+        # Each span ends at the declaration's last character: its closing brace, or else its semicolon.
+        spans = (
+            (item.start, item.start + len(item.head) + max(len(item.body) - 1, 0)) for item in outline if positions
+        )
         return any(start < position <= end for start, end in spans for position in positions)
 
     def digest(self) -> bytes:

@@ -109,6 +109,11 @@ def test_a_header_that_is_not_whole_declarations(header, source, toolkit, messag
     assert not messages(TRIMMED)
 
 
+def test_a_header_that_directly_follows_a_declaration_is_trimmed(warm, messages):
+    build("inline int f() { return 1; }\n#include <vector>\nint x;\n#include <map>\n", arch=ARCH)
+    assert messages(TRIMMED)
+
+
 @pytest.mark.filterwarnings("ignore::jitcache.CompilerWarning")
 def test_a_warning_about_a_trimmed_header_is_that_of_the_whole_text(toolkit, messages):
     functions = (f"inline __device__ int {name}() {{ int in_{name}; return 1; }}\n" for name in ("used", "other"))
