@@ -34,9 +34,12 @@ if TYPE_CHECKING:
     from jitcache.modules.dynamic import DynamicModule, DynamicSourceModule
     from jitcache.modules.module import Function, Module, load
     from jitcache.modules.source import SourceModule
+    from jitcache.modules.template import Template
+    from jitcache.runtime.interop.strided import Strided
+    from jitcache.runtime.launch.tensor_map import TensorMap
     from jitcache.runtime.memory.transfer import In, InOut, Out
 
-__version__ = "0.1.3"
+__version__ = "0.2.0"
 #: The version, under PyCUDA's names.
 VERSION = tuple(int(part) for part in __version__.split(".")[:3])
 VERSION_TEXT = __version__
@@ -64,6 +67,9 @@ __all__ = [
     "Module",
     "Out",
     "SourceModule",
+    "Strided",
+    "Template",
+    "TensorMap",
     "ToolchainError",
     "UnsupportedError",
     "UsageError",
@@ -85,6 +91,9 @@ _HOMES = {
     "modules.dynamic": ("DynamicModule", "DynamicSourceModule"),
     "modules.module": ("Function", "Module", "load"),
     "modules.source": ("SourceModule",),
+    "modules.template": ("Template",),
+    "runtime.interop.strided": ("Strided",),
+    "runtime.launch.tensor_map": ("TensorMap",),
     "runtime.memory.transfer": ("In", "InOut", "Out"),
 }
 # These need no import statement of their own. `autoinit` is not among them, since importing it has an effect.

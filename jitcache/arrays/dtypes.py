@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from jitcache.core.cxx_types import SCALAR_TYPES, VECTOR_ELEMENTS
+from jitcache.core.cxx.types import SCALAR_TYPES, VECTOR_ELEMENTS
 from jitcache.errors import ArgumentError, UsageError
 
 _VECTOR_DTYPES = {

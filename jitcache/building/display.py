@@ -12,7 +12,7 @@ from html import escape
 from jitcache.core.binary import Binary, BuildResult
 from jitcache.core.signature import Kernel
 
-_HEADINGS = ("kernel", "registers", "shared", "spills")
+_HEADINGS = ("kernel", "registers", "shared", "local", "spills")
 _ORIGINS = {"memory": "from the cache (memory)", "disk": "from the cache (disk)", "remote": "from the remote cache"}
 _MAX_ROWS = 40
 _MAX_LISTING_LINES = 5000
@@ -31,9 +31,9 @@ def _size(count: int | None) -> str:
     return f"{count // 1024} KiB" if count and count % 1024 == 0 else f"{count} B"
 
 
-def _figures(kernel: Kernel) -> tuple[str, str, str]:
+def _figures(kernel: Kernel) -> tuple[str, ...]:
     registers = "-" if kernel.registers is None else str(kernel.registers)
-    return registers, _size(kernel.shared_bytes), _size(kernel.spill_bytes)
+    return registers, _size(kernel.shared_bytes), _size(kernel.local_bytes), _size(kernel.spill_bytes)
 
 
 def _duration(seconds: float) -> str:
@@ -87,9 +87,9 @@ def _row_html(tag: str, first: str, rest: tuple[str, ...]) -> str:
 
 
 def _kernel_html(kernel: Kernel) -> str:
-    registers, shared, spills = _figures(kernel)
+    *others, spills = _figures(kernel)
     spills = _span(f"{_ALERT};font-weight:bold", spills) if kernel.spill_bytes else spills
-    return _row_html("td", f'<span style="{_CODE}">{_signature_html(kernel)}</span>', (registers, shared, spills))
+    return _row_html("td", f'<span style="{_CODE}">{_signature_html(kernel)}</span>', (*others, spills))
 
 
 def html(result: BuildResult, seconds: float, kernels: list[Kernel]) -> str:

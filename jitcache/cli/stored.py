@@ -85,9 +85,12 @@ def details(args: Namespace) -> Report:
     ]
     kernels = binary.kernels.values()
     data["kernels"] = [
-        k._asdict() | {"signature": k.signature, "params": [p._asdict() for p in k.params]} for k in kernels
+        k._asdict()
+        | {"local_bytes": k.local_bytes, "signature": k.signature, "params": [p._asdict() for p in k.params]}
+        for k in kernels
     ]
-    table = Table(("kernel", "registers", "shared", "spills"), [(k.signature, *k[3:]) for k in kernels])
+    rows = [(k.signature, k.registers, k.shared_bytes, k.local_bytes, k.spill_bytes) for k in kernels]
+    table = Table(("kernel", "registers", "shared", "local", "spills"), rows)
     return Report(data | {"log": binary.log}, [Table((), facts), "", table, *filter(None, [binary.log])])
 
 

@@ -2,55 +2,37 @@
 
 import re
 from collections.abc import Iterable, Iterator, Mapping
-from typing import Literal, NamedTuple
+from typing import NamedTuple
 
+from jitcache.core.cxx.params import Param as Param  # Pickles up to version 2 name it here.
+from jitcache.core.cxx.templates import KernelTemplate
+from jitcache.core.extras import Extras
 from jitcache.errors import LogicError
 
-Kind = Literal["signed", "unsigned", "bool", "float", "pointer", "struct", "unknown"]
 
-
-class Param(NamedTuple):
-    """One parameter of a kernel.
-
-    Attributes:
-        name: Its name in the source, or None if that is not known.
-        type: C++ text with typedefs resolved, such as `const float*` or `ns::Point`, or "?" if it is not known.
-        size: Its size in bytes.
-        kind: How a Python value converts. "float" covers `__half` and `__nv_bfloat16` too, an enum has its integer's
-            kind, and a vector is a "struct".
-        element: For a pointer, the type that it points to, without qualifiers or array bounds, or "?".
-        const: For a pointer, whether the kernel cannot write through it.
-    """
-
-    name: str | None
-    type: str
-    size: int
-    kind: Kind = "unknown"
-    element: str | None = None
-    const: bool = False
-
-    def __str__(self) -> str:
-        shown = f"<{self.size} bytes>" if self.type == "?" else self.type
-        return f"{shown} {self.name}" if self.name else shown
-
-
-class Kernel(NamedTuple):
-    """One `__global__` function.
-
-    Attributes:
-        name: Its C++ name, with namespaces and template arguments.
-        symbol: Its name in the binary.
-        params: Its parameters.
-        registers, shared_bytes, spill_bytes: The registers of each thread, the static shared memory, and the bytes
-            that are spilled to local memory. Each is None where it is not known, as in PTX.
-    """
-
+class _Kernel(NamedTuple):
     name: str
     symbol: str
     params: tuple[Param, ...]
     registers: int | None = None
     shared_bytes: int | None = None
     spill_bytes: int | None = None
+
+
+class Kernel(Extras, _Kernel):
+    """One `__global__` function.
+
+    Attributes:
+        name: Its C++ name, with namespaces and template arguments.
+        symbol: Its name in the binary.
+        params: Its parameters.
+        registers, shared_bytes, local_bytes, spill_bytes: The registers of each thread, the static shared memory, the
+            stack frame in each thread's local memory, and the bytes that are spilled to it. Each is None where it is
+            not known, as in PTX.
+    """
+
+    _extras = ("local_bytes",)
+    local_bytes: int | None = None
 
     @property
     def signature(self) -> str:
@@ -74,7 +56,16 @@ class Kernels(Mapping[str, Kernel]):
     its namespaces where only one kernel has it. `aliases` gives the symbol of each name expression.
     """
 
-    def __init__(self, kernels: Iterable[Kernel] = (), aliases: Mapping[str, str] | None = None) -> None:
+    #: The kernel templates of the source. None if no compile has looked for them, as with a binary's bare bytes.
+    templates: tuple[KernelTemplate, ...] | None = None
+
+    def __init__(
+        self,
+        kernels: Iterable[Kernel] = (),
+        aliases: Mapping[str, str] | None = None,
+        templates: Iterable[KernelTemplate] | None = None,
+    ) -> None:
+        self.templates = None if templates is None else tuple(templates)
         groups: dict[str, list[Kernel]] = {}
         for kernel in kernels:
             groups.setdefault(kernel.name, []).append(kernel)
@@ -97,6 +88,12 @@ class Kernels(Mapping[str, Kernel]):
             or [k for k in kernels if wanted in (normalise_name(k.name), normalise_name(_with_types(k)))]
             or [k for k in kernels if normalise_name(k.name).endswith("::" + wanted)]
         )
+
+    def find_template(self, name: str) -> KernelTemplate | None:
+        """The one template that has this name, with or without its namespaces."""
+        wanted, templates = normalise_name(name), self.templates or ()
+        found = [t for t in templates if t.name == wanted] or [t for t in templates if t.name.endswith("::" + wanted)]
+        return found[0] if len(found) == 1 else None
 
     def find(self, name: str) -> Kernel:
         """The one kernel that `name` means. If there is none, or several, a `LogicError` lists the kernels."""

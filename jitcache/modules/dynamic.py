@@ -171,7 +171,7 @@ class DynamicModule(Module):
         load_or_rebuild(loaded, lambda _: self._link(False))
         self._check_not_linked()  # Another thread, or the message handler, may have linked it meanwhile.
         self._linked = True
-        self._artifact, self._module_loader = loaded.artifact, loaded._module_loader
+        self._artifact, self._module_loader, self._found = loaded.artifact, loaded._module_loader, {}
         return self
 
     def __repr__(self) -> str:

@@ -9,11 +9,14 @@ from typing import TYPE_CHECKING, Any, NoReturn
 from jitcache.building import arguments, gpu
 from jitcache.building.arguments import StrPath
 from jitcache.building.artifact import Artifact, artifact_of, result_of
+from jitcache.building.described import described_kernels
 from jitcache.core import hooks, log
 from jitcache.core.binary import BuildResult
+from jitcache.core.cxx.templates import KernelTemplate
 from jitcache.core.signature import Kernel
 from jitcache.core.unsupported import NO_TEXTURE_REFERENCES
 from jitcache.errors import ArgumentError, Error, UnsupportedError
+from jitcache.modules.template import Template
 from jitcache.runtime.cuda.module import ModuleLoader, check_loadable, is_rejected_image
 from jitcache.runtime.launch.function import KernelFunction
 from jitcache.toolchain import arch as archs
@@ -23,7 +26,17 @@ if TYPE_CHECKING:
 
     from jitcache.building.listings import Listing
 
-_LAUNCH_KEYWORDS = {"grid": 1, "stream": None, "shared": 0, "time_kernel": False, "cluster": None, "cooperative": False}
+_LAUNCH_KEYWORDS = {
+    "block": None,
+    "grid": 1,
+    "stream": None,
+    "shared": 0,
+    "time_kernel": False,
+    "cluster": None,
+    "cooperative": False,
+    "threads": None,
+    "pdl": False,
+}
 
 
 class Module:
@@ -46,14 +59,16 @@ class Module:
     @artifact.setter
     def artifact(self, artifact: Artifact) -> None:
         self._artifact, self._module_loader = artifact, ModuleLoader(result_of(artifact).binary)
+        #: What each name that `get_function` was given has meant. The module is None if it is this one.
+        self._found: dict[str, tuple[Module | None, Kernel]] = {}
         hooks.module_created()
 
     def load(self) -> None:
         """Load into the current context now, and not on first use. Raises `Error` if the driver refuses the binary."""
         self._module_loader.load()
 
-    def get_function(self, name: str, check: bool = True) -> Function:
-        """Look up a kernel.
+    def get_function(self, name: str, check: bool = True) -> Function | Any:
+        """Look up a kernel or a kernel template.
 
         Args:
             name: Its C++ name, its symbol, or a name expression that it was built with. An overload needs its
@@ -61,7 +76,7 @@ class Module:
             check: Whether calls check their array arguments.
 
         Returns:
-            A callable that launches the kernel.
+            A `Function`, or for a template's bare name, a `Template`. Calling either launches the kernel.
 
         Raises:
             LogicError: No kernel has this name, or several have. The message lists the kernels.
@@ -69,9 +84,22 @@ class Module:
         """
         if not isinstance(name, str):
             raise ArgumentError(f"a kernel's name must be a str, but it is {name!r}")
+        kernels, found = self.artifact.kernels, self._found.get(name)
+        if found is None:
+            if "<" not in name and not kernels.matches(name) and (template := self._find_template(name)):
+                return Template(self, template, check)
+            module, kernel = self._find_kernel(name)
+            found = self._found[name] = (None if module is self else module, kernel)
+        return Function(found[0] or self, found[1], check)
+
+    def _find_template(self, name: str) -> KernelTemplate | None:
+        return described_kernels(self.artifact).find_template(name)
+
+    def _find_kernel(self, name: str) -> tuple[Module, Kernel]:
+        """The kernel that a name means, and the module that holds it."""
         if not self.artifact.kernels and self.artifact.target == "fatbin":
-            return Function(self, self._module_loader.describe_kernel(name), check)
-        return Function(self, self.artifact.kernels.find(name), check)
+            return self, self._module_loader.describe_kernel(name)
+        return self, self.artifact.kernels.find(name)
 
     def get_global(self, name: str) -> tuple[int, int]:
         """Look up a `__device__` or `__constant__` variable.
@@ -130,7 +158,7 @@ def _python_signature(function: Function) -> inspect.Signature:
     import keyword
     from inspect import Parameter, Signature
 
-    taken = {"block", *_LAUNCH_KEYWORDS}
+    taken = set(_LAUNCH_KEYWORDS)
     parameters = []
     for index, param in enumerate(function.kernel.params):
         name = param.name if param.name and param.name.isidentifier() else f"arg{index}"
@@ -138,7 +166,6 @@ def _python_signature(function: Function) -> inspect.Signature:
             name += "_"
         taken.add(name)
         parameters.append(Parameter(name, Parameter.POSITIONAL_ONLY, annotation=str(param._replace(name=None))))
-    parameters.append(Parameter("block", Parameter.KEYWORD_ONLY))
     parameters += [Parameter(name, Parameter.KEYWORD_ONLY, default=value) for name, value in _LAUNCH_KEYWORDS.items()]
     return Signature(parameters)
 
@@ -147,6 +174,7 @@ def _docstring(function: Function) -> str:
     return (
         f"__global__ void {function.kernel.signature}\n\n"
         "Call it with those arguments, block= (threads in a block) and grid= (blocks), each an int or a tuple.\n"
+        "Or give threads= (in all), from which both follow.\n"
         "shared= is dynamic shared memory in bytes. With time_kernel=True it waits, and returns the seconds taken."
     )
 
@@ -163,12 +191,14 @@ class Function(KernelFunction):
         check: Whether calls check their array arguments.
 
     A call takes the kernel's arguments by position, and these keywords:
-        block: The threads in a block, as an int or a tuple. It is required.
+        block: The threads in a block, as an int or a tuple. It is required unless `threads` is given.
         grid: The blocks, as an int or a tuple.
+        threads: In place of `grid`, the least number of threads along each axis, as an int or a tuple.
         stream: A stream of any library, or a handle. The default is the current stream of the arrays' library.
         shared: The bytes of dynamic shared memory.
         cluster: The blocks in a cluster, as an int or a tuple.
         cooperative: Launch so that the whole grid can synchronise.
+        pdl: Let the kernel start before the one ahead of it has ended (programmatic dependent launch).
         time_kernel: Wait for the kernel, and return the seconds that it took. A call otherwise returns None.
 
     A call raises:
@@ -182,6 +212,10 @@ class Function(KernelFunction):
     def __init__(self, module: Module, kernel: Kernel, check: bool = True) -> None:
         super().__init__(module._module_loader, kernel, check)
         self.module = module
+        self._artifact = module.artifact
+
+    def _described_kernel(self) -> Kernel:
+        return next(iter(described_kernels(self._artifact).matches(self.kernel.symbol)), self.kernel)
 
     def __reduce__(self) -> tuple[Any, ...]:
         state = {"arg_format": self.arg_format, "_prepared": self._prepared}

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 from jitcache.building import arguments
@@ -12,10 +12,10 @@ from jitcache.building.artifact import Artifact
 from jitcache.building.builds import run_job, warn_about_log
 from jitcache.building.options import BuildOptions, Job
 from jitcache.core import config
+from jitcache.core.cxx.types import TYPES_BY_DTYPE
 from jitcache.core.request import Request
-from jitcache.core.signature import normalise_name
+from jitcache.core.signature import Kernel, normalise_name
 from jitcache.errors import (
-    ArgumentError,
     CacheMissError,
     CompileError,
     CompileTimeoutError,
@@ -79,8 +79,8 @@ class SourceModule(Module):
         """The module itself. PyCUDA keeps the two apart."""
         return self
 
-    def get_function(self, name: str, check: bool = True) -> Function:
-        """Look up a kernel, as `Module.get_function` does with the same `name` and `check`.
+    def get_function(self, name: str, check: bool = True) -> Function | Any:
+        """Look up a kernel or a template, as `Module.get_function` does with the same `name` and `check`.
 
         An instance of a template, such as `saxpy<float>`, is built on demand.
 
@@ -90,25 +90,27 @@ class SourceModule(Module):
             CompileError: The instance does not compile.
             UsageError: A header or the compiler has changed since this module was built.
         """
-        if not isinstance(name, str):
-            raise ArgumentError(f"a kernel's name must be a str, not {type(name).__name__}")
+        return super().get_function(name, check=check)
+
+    def _find_kernel(self, name: str) -> tuple[Module, Kernel]:
         if "<" not in name or self.artifact.kernels.matches(name):
-            return super().get_function(name, check=check)
+            return super()._find_kernel(name)
         wanted = normalise_name(name)
         instance = self._instances.get(wanted) or self._instances.setdefault(wanted, self._instantiate(name))
         symbol = instance.artifact.kernels.find(name).symbol
         # Under another spelling, such as a typedef, this module may have that kernel already.
         if self.artifact.kernels.matches(symbol):
-            return super().get_function(symbol, check=check)
+            return super()._find_kernel(symbol)
         if state := (self.artifact.state or instance.artifact.state):
             raise LogicError(
                 f"{name} would be built as a module of its own, with its own copy of {', '.join(state)}. "
                 f"To share this module's device variables, build it with name_expressions=[{name!r}]."
             )
-        return Module.get_function(instance, symbol, check=check)
+        return instance, instance.artifact.kernels.find(symbol)
 
     def _instantiate(self, name: str) -> SourceModule:
         request = self._source_job.request._replace(name_expressions=arguments.words(name, "the name"))
+        request = request._replace(options=(*request.options, *self._includes_for(name)))
         instance = type(self).__new__(type(self))  # A subclass's constructor may take other arguments.
         try:
             instance._build_job(self._source_job._replace(request=request))
@@ -124,6 +126,13 @@ class SourceModule(Module):
             )
         return instance
 
+    def _includes_for(self, name: str) -> Iterator[str]:
+        """The flags that include the toolkit's header for a type in an instance's name, if the source does not."""
+        needed = {header for cxx_type, header in TYPES_BY_DTYPE.values() if header and cxx_type in name}
+        template = self._find_template(name.partition("<")[0]) if needed else None
+        for header in template.absent_headers if template else ():
+            yield from ("-include", header) * (header in needed)
+
     def _change_since_built(self) -> str | None:
         """Why this module's request would now give other code, or None if that cannot be shown."""
         try:
@@ -138,7 +147,10 @@ class SourceModule(Module):
         if again.key == self.artifact.key:
             return None
         if again.compiler != self.artifact.compiler:  # As after unpickling elsewhere. Keys then always differ.
-            now, then = ({kernel.params for kernel in each.kernels.values()} for each in (again, self.artifact))
+            now, then = (
+                {tuple(map(tuple, kernel.params)) for kernel in each.kernels.values()}
+                for each in (again, self.artifact)
+            )
             return None if now == then else "its kernels' parameters differ"
         return again.miss_reason or "a header or a setting differs"
 

@@ -2,14 +2,17 @@
 
 from __future__ import annotations
 
+import functools
 import keyword
 import re
 from collections.abc import Iterator, Sequence
 from typing import Any
 
+from jitcache.building.described import described_kernels
 from jitcache.core.signature import Kernel
 from jitcache.errors import ArgumentError
 from jitcache.modules.module import Function, Module
+from jitcache.modules.template import Template
 from jitcache.toolchain.cxx import directives
 from jitcache.toolchain.cxx.declarations import declarations
 from jitcache.toolchain.cxx.lexer import Source
@@ -19,7 +22,8 @@ from jitcache.toolchain.cxx.text import clean
 class KernelFamily:
     """A template or a set of overloads. Index it to choose a kernel: `scale["float"]`, `fill["int", 256]`.
 
-    `plain` are the kernels of this name that are not templates. If there is just one, a call launches it.
+    `plain` are the kernels of this name that are not templates. If there is just one, a call launches it. If there
+    is none, a call deduces the template's arguments.
     """
 
     def __init__(self, module: Module, name: str, python_name: str, template: bool, plain: Sequence[Kernel]) -> None:
@@ -27,28 +31,35 @@ class KernelFamily:
         self._name, self._python_name, self._template = name, python_name, template
         self._only = module.get_function(plain[0].symbol) if len(plain) == 1 else None
         self._overloads = [] if self._only else plain
-        self._chosen: dict[str, Function] = {}
+        self._chosen: dict[str, Function | Template] = {}
 
-    def __getitem__(self, arguments: Any) -> Function:
-        spelled = ", ".join(map(self._cxx_text, arguments if isinstance(arguments, tuple) else (arguments,)))
+    @functools.cached_property
+    def _deducing(self) -> Template | None:
+        """The template of this name, if the compile has found it."""
+        found = described_kernels(self.module.artifact).find_template(self._name) if self._template else None
+        return found and Template(self.module, found)
+
+    def __getitem__(self, arguments: Any) -> Function | Template:
+        from jitcache.runtime.launch.deduction import cxx_text
+
+        spelled = ", ".join(map(cxx_text, arguments if isinstance(arguments, tuple) else (arguments,)))
         if spelled not in self._chosen:
-            name = f"{self._name}({spelled})"
-            if self._template and not (self._overloads and self.module.artifact.kernels.matches(name)):
-                name = f"{self._name}<{spelled}>"
-            self._chosen[spelled] = self.module.get_function(name)
+            overload = f"{self._name}({spelled})"
+            if not self._template or (self._overloads and self.module.artifact.kernels.matches(overload)):
+                self._chosen[spelled] = self.module.get_function(overload)
+            elif self._deducing:
+                self._chosen[spelled] = self._deducing[arguments]
+            else:
+                self._chosen[spelled] = self.module.get_function(f"{self._name}<{spelled}>")
         return self._chosen[spelled]
-
-    def _cxx_text(self, argument: object) -> str:
-        if isinstance(argument, bool):
-            return str(argument).lower()
-        if isinstance(argument, str) or (hasattr(argument, "__index__") and not isinstance(argument, type)):
-            return str(argument)
-        raise ArgumentError(f"{argument!r} is not C++ text or an integer. {self._advice()}")
 
     def _advice(self) -> str:
         name, advice = self._python_name, []
         if self._template:
-            advice.append(f'{self._name} is a template: give its arguments in brackets, as in {name}["float"].')
+            how = (
+                "give its arguments" if self._only or self._overloads else "a call deduces its arguments, or give them"
+            )
+            advice.append(f'{self._name} is a template: {how} in brackets, as in {name}["float"].')
         if self._only:
             advice.append(f"Without brackets, it is {self._only.kernel.signature}.")
         if choices := [", ".join(param.type for param in kernel.params) for kernel in self._overloads]:
@@ -57,9 +68,10 @@ class KernelFamily:
         return " ".join(advice)
 
     def __call__(self, /, *args: Any, **options: Any) -> Any:
-        if self._only is None:
+        chosen = self._only or (None if self._overloads else self._deducing)
+        if chosen is None:
             raise ArgumentError(self._advice())
-        return self._only(*args, **options)
+        return chosen(*args, **options)
 
     __iter__ = None  # Or Python would iterate by building `name<0>`, `name<1>`...
 

@@ -4,7 +4,7 @@
  * the driver refuses goes to the Python path, which launches it or says what is wrong. launch/compiled_path.py
  * supplies the driver's functions and all knowledge of types, so building this needs neither CUDA nor NumPy.
  *
- * This file defines the type and the module. The headers in csrc/ hold the rest, and are compiled as part of this one
+ * This file defines the types and the module. The headers in csrc/ hold the rest, and are compiled as part of this one
  * file, so that the compiler can inline across them. In all of them, a function that returns int returns 1 to go on
  * and 0 to leave the call to Python, perhaps with an exception set, unless its comment says otherwise.
  */
@@ -13,29 +13,13 @@
 #include <stddef.h>
 
 #include "csrc/launch.h"
-
-/* Clears the current exception if it only says that an argument is unfit, which the Python path will then explain.
- * Returns whether it was cleared.
- *
- * Such an error is jitcache's own, or comes straight from C and so has no traceback. Any other was raised by Python
- * code that ran meanwhile, such as a signal handler, and must reach the caller.
- */
-static int clear_argument_error(void)
-{
-    PyObject *type, *value, *traceback;
-    PyErr_Fetch(&type, &value, &traceback);
-    int unfit = PyErr_GivenExceptionMatches(type, traceback ? jitcache_error : PyExc_Exception);
-    PyErr_Restore(type, value, traceback);
-    if (unfit)
-        PyErr_Clear();
-    return unfit;
-}
+#include "csrc/templates.h"
 
 /* Passes the call on to the method `name` of the Python path. */
 static PyObject *call_python_path(PyObject *self, PyObject *name, PyObject *const *args, Py_ssize_t count,
                                   PyObject *keywords)
 {
-    if (PyErr_Occurred() && !clear_argument_error())
+    if (!clear_argument_error())
         return NULL;
     PyObject *method = PyObject_GetAttr(self, name);
     PyObject *result = method ? PyObject_Vectorcall(method, args, count, keywords) : NULL;
@@ -47,31 +31,47 @@ static PyObject *call_python_path(PyObject *self, PyObject *name, PyObject *cons
  * tp_call follows an assignment to __call__, as by mock.patch, and no version of Python keeps the flag in step with
  * it: before 3.12 a subclass neither inherits the flag nor loses it, and later versions clear it for good. So both
  * ways in correct the flag, which is to be set exactly while __call__ is our own. */
-static PyObject *launcher_tp_call(PyObject *self, PyObject *args, PyObject *keywords)
+static PyObject *shared_tp_call(PyObject *self, PyObject *args, PyObject *keywords)
 {
     PyTypeObject *type = Py_TYPE(self);
-    if (type->tp_call == launcher_tp_call)
+    if (type->tp_call == shared_tp_call)
         type->tp_flags |= Py_TPFLAGS_HAVE_VECTORCALL;
     else /* A replacement for __call__ is calling the original. */
         type->tp_flags &= ~Py_TPFLAGS_HAVE_VECTORCALL;
     return PyVectorcall_Call(self, args, keywords);
 }
 
+/* Whether __call__ has been replaced, so that the object must be called again through it. */
+static inline int is_call_replaced(PyTypeObject *type)
+{
+    if (type->tp_call == shared_tp_call || !(type->tp_flags & Py_TPFLAGS_HAVE_VECTORCALL))
+        return 0;
+    type->tp_flags &= ~Py_TPFLAGS_HAVE_VECTORCALL;
+    return 1;
+}
+
 static PyObject *launcher_vectorcall(PyObject *self, PyObject *const *args, size_t flagged_count, PyObject *keywords)
 {
-    PyTypeObject *type = Py_TYPE(self);
-    if (type->tp_call != launcher_tp_call && (type->tp_flags & Py_TPFLAGS_HAVE_VECTORCALL)) {
-        type->tp_flags &= ~Py_TPFLAGS_HAVE_VECTORCALL; /* __call__ has been replaced, so call again through it. */
+    if (is_call_replaced(Py_TYPE(self)))
         return PyObject_Vectorcall(self, args, flagged_count, keywords);
-    }
     Py_ssize_t count = PyVectorcall_NARGS(flagged_count);
-    Call call = {.grid = {1, 1, 1}};
-    int ok = enabled && keywords;
-    for (Py_ssize_t i = 0; ok && i < PyTuple_GET_SIZE(keywords); i++)
-        ok = set_keyword(&call, PyTuple_GET_ITEM(keywords, i), args[count + i]);
-    if (ok && call.block[0] && launch((Launcher *)self, 0, &call, args, count))
+    if (launch_plain((Launcher *)self, args, count, keywords))
         Py_RETURN_NONE;
     return call_python_path(self, name__call, args, count, keywords);
+}
+
+static PyObject *dispatcher_vectorcall(PyObject *self, PyObject *const *args, size_t flagged_count, PyObject *keywords)
+{
+    if (is_call_replaced(Py_TYPE(self)))
+        return PyObject_Vectorcall(self, args, flagged_count, keywords);
+    Py_ssize_t count = PyVectorcall_NARGS(flagged_count);
+    int has_key;
+    PyObject *instance = instance_for(self, args, count, &has_key);
+    if (!has_key)
+        return call_python_path(self, name__call, args, count, keywords);
+    PyObject *result = instance ? PyObject_Vectorcall(instance, args, flagged_count, keywords) : NULL;
+    Py_XDECREF(instance);
+    return result;
 }
 
 static PyObject *prepared_call(PyObject *self, PyObject *const *args, Py_ssize_t count, PyObject *keywords)
@@ -93,41 +93,65 @@ static PyObject *prepared_async_call(PyObject *self, PyObject *const *args, Py_s
 static PyObject *set_plan(PyObject *self, PyObject *args)
 {
     int prepared;
-    PyObject *plan;
-    if (!PyArg_ParseTuple(args, "pO", &prepared, &plan))
+    Plan plan = {.owner = NULL};
+    PyObject *owner, *rules, *objects;
+    if (!PyArg_ParseTuple(args, "pOp", &prepared, &owner, &plan.check))
         return NULL;
-    if (plan != Py_None && !PyBytes_CheckExact(plan))
-        return PyErr_Format(PyExc_TypeError, "a plan is bytes or None");
-    Py_XSETREF(((Launcher *)self)->plans[prepared], plan == Py_None ? NULL : Py_NewRef(plan));
+    if (owner != Py_None) {
+        if (!PyTuple_Check(owner))
+            return PyErr_Format(PyExc_TypeError, "a plan is a tuple or None");
+        if (!PyArg_ParseTuple(owner, "SnO", &rules, &plan.count, &objects))
+            return NULL;
+        plan.owner = Py_NewRef(owner);
+        plan.rules = (const ParamRule *)PyBytes_AS_STRING(rules);
+    }
+    PyObject *previous = ((Launcher *)self)->plans[prepared].owner;
+    ((Launcher *)self)->plans[prepared] = plan;
+    Py_XDECREF(previous);
     Py_RETURN_NONE;
 }
 
 static PyObject *bind(PyObject *object, PyObject *args)
 {
     Launcher *self = (Launcher *)object;
-    unsigned long long context, function;
-    int device, is_primary;
-    if (!PyArg_ParseTuple(args, "KKip", &context, &function, &device, &is_primary))
+    Binding new;
+    unsigned long long function;
+    unsigned(*blocks)[3] = new.default_blocks, *cluster = new.required_cluster;
+    if (!PyArg_ParseTuple(args, "KKipp((III)(III)(III))(III)", &new.context, &function, &new.device, &new.is_primary,
+                          &new.has_pdl, &blocks[0][0], &blocks[0][1], &blocks[0][2], &blocks[1][0], &blocks[1][1],
+                          &blocks[1][2], &blocks[2][0], &blocks[2][1], &blocks[2][2], &cluster[0], &cluster[1],
+                          &cluster[2]))
         return NULL;
+    new.function = (void *)(uintptr_t)function;
     for (unsigned i = 0; i < MAX_CONTEXTS; i++)
-        if (self->bindings[i].function && self->bindings[i].context == context)
+        if (self->bindings[i].function && self->bindings[i].context == new.context)
             Py_RETURN_NONE;
-    self->bindings[self->bound++ % MAX_CONTEXTS] = (Binding){context, (void *)(uintptr_t)function, device, is_primary};
+    self->bindings[self->bound++ % MAX_CONTEXTS] = new;
     Py_RETURN_NONE;
+}
+
+static PyObject *new_callable(PyTypeObject *type, vectorcallfunc vectorcall)
+{
+    Dispatcher *self = (Dispatcher *)type->tp_alloc(type, 0);
+    if (self)
+        self->vectorcall = vectorcall;
+    return (PyObject *)self;
 }
 
 static PyObject *launcher_new(PyTypeObject *type, PyObject *Py_UNUSED(args), PyObject *Py_UNUSED(keywords))
 {
-    Launcher *self = (Launcher *)type->tp_alloc(type, 0);
-    if (self)
-        self->vectorcall = launcher_vectorcall;
-    return (PyObject *)self;
+    return new_callable(type, launcher_vectorcall);
+}
+
+static PyObject *dispatcher_new(PyTypeObject *type, PyObject *Py_UNUSED(args), PyObject *Py_UNUSED(keywords))
+{
+    return new_callable(type, dispatcher_vectorcall);
 }
 
 static void launcher_dealloc(PyObject *self)
 {
-    Py_XDECREF(((Launcher *)self)->plans[0]);
-    Py_XDECREF(((Launcher *)self)->plans[1]);
+    Py_XDECREF(((Launcher *)self)->plans[0].owner);
+    Py_XDECREF(((Launcher *)self)->plans[1].owner);
     Py_TYPE(self)->tp_free(self);
 }
 
@@ -150,20 +174,31 @@ static PyTypeObject LauncherType = {
     .tp_name = "jitcache.runtime._fast.Launcher",
     .tp_basicsize = sizeof(Launcher),
     .tp_flags = Py_TPFLAGS_DEFAULT | Py_TPFLAGS_BASETYPE | Py_TPFLAGS_HAVE_VECTORCALL,
-    .tp_vectorcall_offset = offsetof(Launcher, vectorcall),
-    .tp_call = launcher_tp_call,
+    .tp_vectorcall_offset = offsetof(Dispatcher, vectorcall),
+    .tp_call = shared_tp_call,
     .tp_new = launcher_new,
     .tp_dealloc = launcher_dealloc,
     .tp_methods = launcher_methods,
 };
 
+static PyTypeObject DispatcherType = {
+    PyVarObject_HEAD_INIT(NULL, 0)
+    .tp_name = "jitcache.runtime._fast.Dispatcher",
+    .tp_basicsize = sizeof(Dispatcher),
+    .tp_flags = Py_TPFLAGS_DEFAULT | Py_TPFLAGS_BASETYPE | Py_TPFLAGS_HAVE_VECTORCALL,
+    .tp_vectorcall_offset = offsetof(Dispatcher, vectorcall),
+    .tp_call = shared_tp_call,
+    .tp_new = dispatcher_new,
+};
+
 static PyObject *enable(PyObject *Py_UNUSED(module), PyObject *args)
 {
     unsigned long long functions[6];
-    PyObject *new_classify, *new_element_bit_of, *table, *new_source, *new_allocations, *new_error, *key, *value;
-    if (!PyArg_ParseTuple(args, "(KKKKKK)OOO!OO!O", &functions[0], &functions[1], &functions[2], &functions[3],
+    PyObject *new_classify, *new_element_bit_of, *table, *new_source, *new_allocations, *new_error, *new_variable;
+    PyObject *key, *value;
+    if (!PyArg_ParseTuple(args, "(KKKKKK)OOO!OO!OS", &functions[0], &functions[1], &functions[2], &functions[3],
                           &functions[4], &functions[5], &new_classify, &new_element_bit_of, &PyDict_Type, &table,
-                          &new_source, &PySet_Type, &new_allocations, &new_error))
+                          &new_source, &PySet_Type, &new_allocations, &new_error, &new_variable))
         return NULL;
     memset(dlpack_bits, NO_ELEMENT, sizeof dlpack_bits);
     for (Py_ssize_t position = 0; PyDict_Next(table, &position, &key, &value);) {
@@ -182,6 +217,7 @@ static PyObject *enable(PyObject *Py_UNUSED(module), PyObject *args)
     Py_XSETREF(stream_source, Py_NewRef(new_source));
     Py_XSETREF(allocations, Py_NewRef(new_allocations));
     Py_XSETREF(jitcache_error, Py_NewRef(new_error));
+    Py_XSETREF(check_variable, Py_NewRef(new_variable));
     Py_XSETREF(classify, Py_NewRef(new_classify));
     Py_XSETREF(element_bit_of, Py_NewRef(new_element_bit_of));
     enabled = PY_LITTLE_ENDIAN && sizeof(void *) == 8;
@@ -207,10 +243,12 @@ static PyModuleDef definition = {
 PyMODINIT_FUNC PyInit__fast(void)
 {
     PyObject *module = PyModule_Create(&definition);
-    int ok = module && (dtype_bits = PyDict_New()) && PyModule_AddType(module, &LauncherType) == 0;
+    int ok = module && (dtype_bits = PyDict_New()) && PyModule_AddType(module, &LauncherType) == 0 &&
+             PyModule_AddType(module, &DispatcherType) == 0;
 #define INTERN(name) ok = ok && (name_##name = PyUnicode_InternFromString(#name));
 #define EXPORT(name) ok = ok && PyModule_AddIntConstant(module, #name, name) == 0;
-    NAMES(INTERN) CONVERSIONS(EXPORT) READERS(EXPORT) CUDA_CONSTANTS(EXPORT) EXPORT(MAX_PARAMS) EXPORT(MAX_BYTES)
+    NAMES(INTERN) CONVERSIONS(EXPORT) READERS(EXPORT) ORDERS(EXPORT) ASPECTS(EXPORT) CUDA_CONSTANTS(EXPORT)
+    EXPORT(MAX_PARAMS) EXPORT(MAX_BYTES) EXPORT(OTHER_ELEMENT) EXPORT(RECORD)
     if (!ok)
         Py_CLEAR(module);
     return module;

@@ -5,43 +5,65 @@ from typing import Any
 
 MAX_BYTES: int
 MAX_PARAMS: int
-CONVERT_BFLOAT16: int
-CONVERT_BOOL: int
-CONVERT_FLOAT: int
-CONVERT_INTEGER: int
-CONVERT_POINTER: int
-CONVERT_STRUCT: int
-CONVERT_UNKNOWN: int
+OTHER_ELEMENT: int
+RECORD: int
+ASPECT_ELEMENT: int
+ASPECT_EXTENT: int
+ASPECT_LAYOUT: int
+ASPECT_LENGTH: int
+ASPECT_RANK: int
+ASPECT_VALUE: int
 READ_ALLOCATION: int
+READ_ATTRIBUTES: int
 READ_BYTES: int
 READ_CUPY: int
 READ_FLOAT: int
 READ_GPUARRAY: int
+READ_HANDLE: int
 READ_NUMPY_STRUCT: int
 READ_SIGNED: int
 READ_STREAM: int
+READ_STRIDED: int
 READ_TENSOR: int
+READ_TENSOR_MAP: int
 READ_UNSIGNED: int
+
+class Dispatcher:
+    """Calls the instance that the attribute `_dispatch` or the method `instance_for` gives, or else `_call`."""
+
+    def __call__(self, *args: Any, **options: Any) -> Any: ...
 
 class Launcher:
     def __call__(
         self,
         *args: Any,
-        block: Any,
+        block: Any = None,
         grid: Any = 1,
+        threads: Any = None,
         stream: Any = None,
         shared: int = 0,
         time_kernel: bool = False,
         cluster: Any = None,
         cooperative: bool = False,
+        pdl: bool = False,
         texrefs: Any = None,
     ) -> Any: ...
     def prepared_call(self, grid: Any, block: Any, *args: Any, shared_size: int = 0) -> None: ...
     def prepared_async_call(self, grid: Any, block: Any, stream: Any, *args: Any, shared_size: int = 0) -> None: ...
-    def _set_plan(self, prepared: bool, plan: bytes | None, /) -> None:
+    def _set_plan(self, prepared: bool, plan: tuple[bytes, int, object] | None, check: bool, /) -> None:
         """Set the plan for plain or for prepared calls. With None, those calls go to Python."""
 
-    def _bind(self, context: int, function: int, device: int, is_primary: bool, /) -> None:
+    def _bind(
+        self,
+        context: int,
+        function: int,
+        device: int,
+        is_primary: bool,
+        has_pdl: bool,
+        default_blocks: object,
+        required_cluster: object,
+        /,
+    ) -> None:
         """Give the kernel's `CUfunction` for the context with that id. Calls in other contexts go to Python."""
 
 def enable(
@@ -52,6 +74,7 @@ def enable(
     stream_source: Callable[[str], tuple[object, object, object] | None],
     allocations: set[Any],
     jitcache_error: type[Exception],
+    check_variable: bytes,
     /,
 ) -> None:
     """Turn the compiled path on.
@@ -64,6 +87,7 @@ def enable(
         stream_source: Gives the `StreamSource` of "torch" or "cupy".
         allocations: A set that is empty exactly while jitcache holds no memory.
         jitcache_error: The base class of jitcache's errors.
+        check_variable: The name of the environment variable that can turn the checks off.
     """
 
 def disable() -> None:

@@ -23,11 +23,14 @@ def as_text(artifact):
 
 
 def test_the_text_table():
-    kernels = Kernel("k", "k", (Param("n", "int", 4),), 255, 4096, 24), Kernel("other", "other", ())
+    kernels = (
+        Kernel("k", "k", (Param("n", "int", 4),), 255, 4096, 24)._replace(local_bytes=64),
+        Kernel("other", "other", ()),
+    )
     assert as_text(artifact_of(*kernels, origin="disk", seconds=0.0012)).splitlines() == [
-        "kernel    registers  shared  spills",
-        "k(int n)        255   4 KiB    24 B",
-        "other()           -       -       -",
+        "kernel    registers  shared  local  spills",
+        "k(int n)        255   4 KiB   64 B    24 B",
+        "other()           -       -      -       -",
         "sm_90 cubin, nvcc 13, from the cache (disk) in 1.20 ms",
     ]
 

@@ -194,8 +194,8 @@ def test_a_cached_instance_needs_no_compiler(cache, tmp_path):
 
 @standin.isolated
 def test_a_missing_kernel_gets_a_hint_about_templates():
-    with pytest.raises(LogicError, match=r"get_function\('put<float>'\)"):
-        SourceModule(TEMPLATE + SAXPY).get_function("put")
+    with pytest.raises(LogicError, match=r"get_function\('pat<float>'\)"):
+        SourceModule(TEMPLATE + SAXPY).get_function("pat")
     with pytest.raises(LogicError, match=r"name_expressions=\['put<float>'\]"):
         jitcache.DynamicSourceModule(TEMPLATE + SAXPY).get_function("put<float>")
     assert jitcache.DynamicSourceModule(TEMPLATE, name_expressions=["put<float>"]).get_function("put<float>")

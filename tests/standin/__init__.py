@@ -13,7 +13,7 @@ It has two devices, keeps "device" memory on the host and runs no kernels. It li
 
 `environment()` gives the variables for a child that you start yourself. A call is a dict: `call` is `init`,
 `create_context`, `load`, `refuse`, `unload`, `launch`, `wait`, `copy`, `free`, `synchronize`, `failure` (a probe
-that failed) and so on, and a launch has `kernel`, `grid`, `block`, `shared`, `stream`, `cluster`, `cooperative` and `params` (bytes for each).
+that failed) and so on, and a launch has `kernel`, `grid`, `block`, `shared`, `stream`, `cluster`, `cooperative`, `pdl` and `params` (bytes for each).
 Inside the child, `configure` changes the settings at any time. It reads cubins, PTX and uncompressed fatbins,
 and does not itself compare an image's arch with the device's: use `refuse` for that.
 """

@@ -732,7 +732,7 @@ static void run_clock(void)
 }
 
 static int launch(Function *function, const unsigned *size, unsigned shared, void *stream, void **params,
-                  const unsigned *cluster, int cooperative)
+                  const unsigned *cluster, int cooperative, int pdl)
 {
     IN_CONTEXT;
     unsigned long threads = (unsigned long)size[3] * size[4] * size[5];
@@ -761,16 +761,16 @@ static int launch(Function *function, const unsigned *size, unsigned shared, voi
     fclose(hex);
     record("launch",
            "\"kernel\": \"%s\", \"grid\": [%u, %u, %u], \"block\": [%u, %u, %u], \"shared\": %u, "
-           "\"stream\": %lu, \"cluster\": [%u, %u, %u], \"cooperative\": %d, \"params\": [%s]",
+           "\"stream\": %lu, \"cluster\": [%u, %u, %u], \"cooperative\": %d, \"pdl\": %d, \"params\": [%s]",
            function->name, size[0], size[1], size[2], size[3], size[4], size[5], shared, stream, cluster[0], cluster[1],
-           cluster[2], cooperative, text);
+           cluster[2], cooperative, pdl, text);
     free(text);
     return OK;
 }
 int cuLaunchKernel(Function *function, unsigned gx, unsigned gy, unsigned gz, unsigned bx, unsigned by, unsigned bz,
                    unsigned shared, void *stream, void **params, void **extra)
 {
-    return launch(function, (unsigned[]){gx, gy, gz, bx, by, bz}, shared, stream, params, (unsigned[3]){0}, 0);
+    return launch(function, (unsigned[]){gx, gy, gz, bx, by, bz}, shared, stream, params, (unsigned[3]){0}, 0, 0);
 }
 typedef struct {
     int id, padding;
@@ -784,12 +784,29 @@ typedef struct {
 } Config;
 int cuLaunchKernelEx(const Config *config, Function *function, void **params, void **extra)
 {
-    unsigned cluster[3] = {0}, cooperative = 0;
+    unsigned cluster[3] = {0}, cooperative = 0, pdl = 0;
     for (Attribute *each = config->attributes; each < config->attributes + config->count; each++) {
         if (each->id == 4) memcpy(cluster, each->value, sizeof cluster);
         if (each->id == 2) cooperative = each->value[0];
+        if (each->id == 6) pdl = each->value[0];
     }
-    return launch(function, config->size, config->shared, config->stream, params, cluster, cooperative);
+    return launch(function, config->size, config->shared, config->stream, params, cluster, cooperative, pdl);
+}
+
+/* A tensor map holds its address here, and nothing else. */
+int cuTensorMapEncodeTiled(void *out, int type, unsigned rank, void *address, const uint64_t *shape,
+                           const uint64_t *strides, const unsigned *box, const unsigned *steps, int interleave,
+                           int swizzle, int promotion, int fill)
+{
+    IN_CONTEXT;
+    char axes[512] = "";
+    for (unsigned i = 0; i < rank; i++)
+        sprintf(axes + strlen(axes), "%s[%lu, %lu, %u, %u]", i ? ", " : "", shape[i], i ? strides[i - 1] : 0, box[i],
+                steps[i]);
+    record("tensor_map", "\"type\": %d, \"axes\": [%s], \"options\": [%d, %d, %d, %d]", type, axes, interleave,
+           swizzle, promotion, fill);
+    memcpy(memset(out, 0, 128), &address, sizeof address);
+    return OK;
 }
 
 /* The linker hands back its last input, and refuses one that holds the word "unresolved". */

@@ -13,14 +13,12 @@ from jitcache.runtime.interop import dlpack
 #: Each library's current stream.
 streams = SimpleNamespace(torch=0, cupy=0, torch_started=True)
 
-_CODES = {"i": 0, "u": 1, "f": 2, "c": 5}
-
 
 @ctypes.PYFUNCTYPE(ctypes.c_int, ctypes.py_object, ctypes.POINTER(dlpack.Tensor))
 def _describe(tensor, out):
-    dtype = np.dtype(tensor.dtype.removeprefix("torch."))
+    code, bits = dlpack.TYPES[tensor.dtype.removeprefix("torch.")]
     out[0] = dlpack.Tensor(
-        tensor.data_ptr(), 2, tensor.device.index, len(tensor.sizes), _CODES[dtype.kind], 8 * dtype.itemsize, 1,
+        tensor.data_ptr(), 2, tensor.device.index, len(tensor.sizes), code, bits, 1,
         tensor.sizes, tensor.steps, 0,
     )  # fmt: skip
     return 0
@@ -50,6 +48,7 @@ class Tensor:
         self.sizes, self.steps = ((ctypes.c_int64 * len(shape))(*values) for values in (shape, strides))
         self.data_ptr, self.is_contiguous = lambda: int(self.memory) + offset, lambda: contiguous
         self.numel, self.element_size = lambda: math.prod(shape), lambda: np.dtype(dtype).itemsize
+        self.get_device = lambda: self.device.index
         self.shape, self.stride = shape, lambda: strides
         self.is_conj, self.is_neg = lambda: conj, lambda: neg
         self.__dlpack_device__ = lambda: (2, self.device.index)
@@ -62,6 +61,7 @@ class ndarray:
         self.memory, self.dtype, self.nbytes = driver.mem_alloc(1024), np.dtype(dtype), 1024
         self.data = SimpleNamespace(ptr=int(self.memory), device_id=self.memory.context.device.ordinal)
         self.shape, self.strides = (4,), (self.dtype.itemsize if contiguous else 2 * self.dtype.itemsize,)
+        self.itemsize = self.dtype.itemsize
         self._c_contiguous, self.flags = contiguous, SimpleNamespace(c_contiguous=contiguous)
 
 
@@ -80,3 +80,18 @@ def interface(dtype="f4", readonly=False, **fields):
     memory = driver.mem_alloc(1024)
     described = {"version": 3, "data": (int(memory), readonly), "shape": (4,), "typestr": np.dtype(dtype).str, **fields}
     return SimpleNamespace(memory=memory, __cuda_array_interface__=described)
+
+
+def like(library, host):
+    """A device array of "torch", "cupy" or "interface" with the dtype, shape and strides of a NumPy array."""
+    contiguous = host.flags.c_contiguous
+    if library == "torch":
+        steps = tuple(stride // host.itemsize for stride in host.strides)
+        return Tensor(host.dtype.name, host.shape, steps, contiguous=contiguous)
+    if library == "interface":
+        array = interface(host.dtype, shape=host.shape, strides=host.strides)
+        array.dtype = host.dtype
+        return array
+    array = ndarray(host.dtype, contiguous)
+    array.shape, array.strides, array.nbytes = host.shape, host.strides, host.nbytes
+    return array

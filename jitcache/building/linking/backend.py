@@ -123,7 +123,7 @@ class LinkBackend:
         names = {name: symbol for binary in (linked, *built) for name, symbol in binary.names.items()}
         return linked._replace(
             arch=request.arch,
-            kernels=Kernels(kernels, names),
+            kernels=Kernels(kernels, names, (each for binary in built for each in binary.kernels.templates or ())),
             names=names,
             log=output.log,
             compiler=unit.linker_name,

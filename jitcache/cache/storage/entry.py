@@ -3,9 +3,11 @@
 entry  = length header image
 length = the size of the header, as 4 bytes, little-endian
 header = JSON: {"target", "arch", "compiler", "log": text, "names": {name: symbol}, "state": [name],
-                "kernels": [kernel], "about": the description of the request}
+                "kernels": [kernel], "about": the description of the request, "details": see `details`}
 kernel = [name, symbol, [param], registers, shared bytes, spill bytes]
 param  = [name, type, size, kind, element, const]
+
+An entry from before version 0.2 has no details. Those versions ignore them, so all versions can share a cache.
 """
 
 from __future__ import annotations
@@ -14,13 +16,12 @@ from collections.abc import Mapping
 from types import NoneType
 from typing import Any
 
-from jitcache.cache.storage import format
+from jitcache.cache.storage import details, format
 from jitcache.cache.storage.format import MalformedRecord, expect, expect_each, expect_mapping, expect_records
 from jitcache.core.binary import Binary
 from jitcache.core.signature import Kernel, Kernels, Param
 
 _KERNEL_COLUMNS = ((str,), (str,), (list,), (int, NoneType), (int, NoneType), (int, NoneType))
-_PARAM_COLUMNS = ((str, NoneType), (str,), (int,), (str,), (str, NoneType), (bool,))
 
 
 def encode(binary: Binary, description: Mapping[str, Any]) -> bytes:
@@ -35,6 +36,7 @@ def encode(binary: Binary, description: Mapping[str, Any]) -> bytes:
             "state": binary.state,
             "log": binary.log,
             "about": description,
+            **details.encode(binary.kernels),
         }
     )
     return b"".join((len(header).to_bytes(4, "little"), header, binary.image))
@@ -56,12 +58,13 @@ def decode(content: bytes | None) -> Binary | None:
         expect_each(state, str)
         expect(header.get("about"), dict)
         kernels = [
-            Kernel(name, symbol, tuple(expect_records(params, Param, *_PARAM_COLUMNS)), *resources)
+            Kernel(name, symbol, tuple(expect_records(params, Param, *details.PARAM_COLUMNS)), *resources)
             for name, symbol, params, *resources in expect_records(header.get("kernels"), tuple, *_KERNEL_COLUMNS)
         ]
+        kernels, templates = details.decode(header.get("details"), kernels)
     except MalformedRecord:
         return None
-    return Binary(image, target, arch, Kernels(kernels, names), names, log, compiler, tuple(state))
+    return Binary(image, target, arch, Kernels(kernels, names, templates), names, log, compiler, tuple(state))
 
 
 def description(content: bytes) -> dict[str, Any]:

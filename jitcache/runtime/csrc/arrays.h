@@ -1,8 +1,7 @@
 /* Checking array arguments and taking their addresses. */
 #pragma once
 
-#include <string.h>
-
+#include "layouts.h"
 #include "streams.h"
 
 static int takes_element(const ParamRule *rule, uint64_t element)
@@ -10,45 +9,41 @@ static int takes_element(const ParamRule *rule, uint64_t element)
     return element < 64 && (rule->elements >> element & 1);
 }
 
-/* Whether the dtype of `array` fits. The last dtype is remembered, since most calls repeat it. */
-static int takes_dtype(const ParamRule *rule, PyObject *array)
+/* Finds the bit of a dtype, plus RECORD for records. The last dtype is remembered, since most calls repeat it. */
+static int element_of_dtype(PyObject *dtype, uint64_t *element)
 {
     static PyObject *last_dtype;
     static uint64_t last_element;
-    uint64_t element = last_element;
-    PyObject *dtype = PyObject_GetAttr(array, name_dtype);
-    if (!dtype)
-        return 0;
-    if (dtype != last_dtype) {
-        PyObject *found = PyDict_GetItemWithError(dtype_bits, dtype);
-        Py_XINCREF(found);
-        if (!found && !PyErr_Occurred() && (found = PyObject_CallOneArg(element_bit_of, dtype))) {
-            if (PyDict_GET_SIZE(dtype_bits) < MAX_DTYPES && PyDict_SetItem(dtype_bits, dtype, found) < 0)
-                Py_CLEAR(found);
-        }
-        if (!take_unsigned(found, &element)) {
-            Py_DECREF(dtype);
-            return 0;
-        }
-        PyObject *previous = last_dtype;
-        last_dtype = dtype;
-        last_element = element;
-        dtype = previous;
+    *element = last_element;
+    if (dtype == last_dtype)
+        return 1;
+    PyObject *found = PyDict_GetItemWithError(dtype_bits, dtype);
+    Py_XINCREF(found);
+    if (!found && !PyErr_Occurred() && (found = PyObject_CallOneArg(element_bit_of, dtype))) {
+        if (PyDict_GET_SIZE(dtype_bits) < MAX_DTYPES && PyDict_SetItem(dtype_bits, dtype, found) < 0)
+            Py_CLEAR(found);
     }
-    Py_XDECREF(dtype);
-    return takes_element(rule, element);
+    if (!take_unsigned(found, element))
+        return 0;
+    last_element = *element;
+    Py_XSETREF(last_dtype, Py_NewRef(dtype));
+    return 1;
 }
 
-/* Returns the number of elements, or 0 if they are not in C order with no gaps. */
-static int64_t contiguous_count(const DLTensor *tensor)
+/* Whether the dtype of `array` fits. */
+static int takes_dtype(const ParamRule *rule, PyObject *array)
 {
-    int64_t count = 1;
-    for (int axis = tensor->ndim - 1; axis >= 0; axis--) {
-        if (tensor->strides && tensor->shape[axis] != 1 && tensor->strides[axis] != count)
-            return 0;
-        count *= tensor->shape[axis];
-    }
-    return count;
+    uint64_t element;
+    PyObject *dtype = PyObject_GetAttr(array, name_dtype);
+    int ok = dtype && element_of_dtype(dtype, &element) &&
+             (element & RECORD ? has_approval(rule, dtype) : takes_element(rule, element));
+    Py_XDECREF(dtype);
+    return ok;
+}
+
+static uint64_t element_of_tensor(const DLTensor *tensor)
+{
+    return tensor->code < DL_CODES && tensor->lanes == 1 ? dlpack_bits[tensor->code][tensor->bits / 8] : NO_ELEMENT;
 }
 
 /* Whether a tensor's memory holds its values. It does not if the tensor is lazily negated, which DLPack omits. */
@@ -64,19 +59,20 @@ static int holds_its_values(const Reader *reader, PyObject *tensor)
     return plain;
 }
 
-static int read_tensor(Call *call, const ParamRule *rule, const Reader *reader, PyObject *value, uint64_t *address)
+/* The read_ functions take an array's address and note its stream. `any_strides` lifts the check of contiguity. */
+
+static int read_tensor(Call *call, const ParamRule *rule, const Reader *reader, PyObject *value, int any_strides,
+                       Layout *layout, uint64_t *address)
 {
     DLTensor tensor;
     if (reader->exchange->describe(value, &tensor) || tensor.device_type != DL_CUDA || tensor.device_id != call->device)
         return 0;
     *address = (uintptr_t)tensor.data + tensor.byte_offset;
-    if (rule->check) {
-        if (tensor.code >= DL_CODES || tensor.lanes != 1 || !contiguous_count(&tensor) ||
-            !holds_its_values(reader, value))
-            return 0;
-        if (!takes_element(rule, dlpack_bits[tensor.code][tensor.bits / 8]))
-            return 0;
-    }
+    if (layout && !layout_of_tensor(&tensor, layout))
+        return 0;
+    if (call->check && !((any_strides || contiguous_count(tensor.ndim, tensor.shape, tensor.strides, 0)) &&
+                         takes_element(rule, element_of_tensor(&tensor)) && holds_its_values(reader, value)))
+        return 0;
     if (call->last_asked == reader)
         return 1;
     void *stream;
@@ -85,14 +81,17 @@ static int read_tensor(Call *call, const ParamRule *rule, const Reader *reader, 
     return !reader->exchange->current_stream(DL_CUDA, call->device, &stream) && use_stream(call, (uintptr_t)stream);
 }
 
-static int read_cupy(Call *call, const ParamRule *rule, const Reader *reader, PyObject *value, uint64_t *address)
+static int read_cupy(Call *call, const ParamRule *rule, const Reader *reader, PyObject *value, int any_strides,
+                     uint64_t *address)
 {
     uint64_t device;
     PyObject *memory = PyObject_GetAttr(value, name_data);
     int ok = memory && take_unsigned(PyObject_GetAttr(memory, name_ptr), address) &&
              take_unsigned(PyObject_GetAttr(memory, name_device_id), &device) && device == (uint64_t)call->device;
     Py_XDECREF(memory);
-    if (!ok || (rule->check && !(attribute_is(value, name__c_contiguous, Py_True) && takes_dtype(rule, value))))
+    if (ok && call->check)
+        ok = (any_strides || attribute_is(value, name__c_contiguous, Py_True)) && takes_dtype(rule, value);
+    if (!ok)
         return 0;
     if (call->last_asked == reader)
         return 1;
@@ -101,12 +100,12 @@ static int read_cupy(Call *call, const ParamRule *rule, const Reader *reader, Py
 }
 
 /* Reads an allocation's address. It does not say which device it is on, so the driver is asked if it is reachable. */
-static int read_memory(const ParamRule *rule, PyObject *memory, uint64_t *address)
+static int read_memory(const Call *call, PyObject *memory, uint64_t *address)
 {
     uint64_t seen;
     if (!take_unsigned(PyNumber_Index(memory), address))
         return 0;
-    if (!rule->check)
+    if (!call->check)
         return 1;
     int status = driver.pointer_attribute(&seen, CU_POINTER_ATTRIBUTE_DEVICE_POINTER, *address);
     return status == CUDA_SUCCESS && seen == *address;
@@ -118,14 +117,15 @@ static int use_default_stream(Call *call)
     return call->stream_given || use_stream(call, 0);
 }
 
-static int read_gpuarray(Call *call, const ParamRule *rule, const Reader *reader, PyObject *value, uint64_t *address)
+static int read_gpuarray(Call *call, const ParamRule *rule, const Reader *reader, PyObject *value, int any_strides,
+                         uint64_t *address)
 {
     PyObject *memory = PyObject_GetAttr(value, name_gpudata);
-    int ok = memory && read_memory(rule, memory, address);
+    int ok = memory && read_memory(call, memory, address);
     Py_XDECREF(memory);
-    if (ok && rule->check) {
+    if (ok && call->check) {
         PyObject *flags = PyObject_GetAttr(value, name_flags);
-        ok = flags && attribute_is(flags, name_forc, Py_True) && takes_dtype(rule, value);
+        ok = flags && (any_strides || attribute_is(flags, name_forc, Py_True)) && takes_dtype(rule, value);
         Py_XDECREF(flags);
     }
     if (!ok || reader->detail != Py_True) /* PyCUDA's GPUArray has no stream_state. */
@@ -142,19 +142,34 @@ static int read_gpuarray(Call *call, const ParamRule *rule, const Reader *reader
     return ok;
 }
 
-/* Checks an array of any kind, and writes its address to `out`. */
-static int read_array(Call *call, const ParamRule *rule, const Reader *reader, PyObject *value, void *out)
+/* Checks an array of any kind, and writes its address to `out`, or for a view, all of the view's bytes. */
+static inline int read_array(Call *call, const ParamRule *rule, const Reader *reader, PyObject *value, int any_strides,
+                             void *out)
 {
+    Layout storage, *layout = rule->conversion == CONVERT_VIEW ? &storage : NULL;
     uint64_t address = 0;
     int ok = 0;
+    any_strides |= layout != NULL;
     if (reader->kind == READ_TENSOR)
-        ok = read_tensor(call, rule, reader, value, &address);
+        ok = read_tensor(call, rule, reader, value, any_strides, layout, &address);
     else if (reader->kind == READ_CUPY)
-        ok = read_cupy(call, rule, reader, value, &address);
+        ok = read_cupy(call, rule, reader, value, any_strides, &address) && (!layout || layout_of_array(value, layout));
     else if (reader->kind == READ_GPUARRAY)
-        ok = read_gpuarray(call, rule, reader, value, &address);
-    else if (reader->kind == READ_ALLOCATION)
-        ok = read_memory(rule, value, &address) && use_default_stream(call);
+        ok = read_gpuarray(call, rule, reader, value, any_strides, &address) &&
+             (!layout || layout_of_array(value, layout));
+    else if (reader->kind == READ_ALLOCATION && !layout)
+        ok = read_memory(call, value, &address) && use_default_stream(call);
     memcpy(out, &address, 8);
-    return ok && address && !(address & (rule->alignment - 1));
+    return ok && address && !(call->check && (address & (rule->alignment - 1))) &&
+           (!layout || put_layout(rule, layout, out));
+}
+
+/* Reads the array inside a Strided or a TensorMap. */
+static int read_wrapped_array(Call *call, const ParamRule *rule, PyObject *wrapper, void *out)
+{
+    PyObject *array = PyObject_GetAttr(wrapper, name_array);
+    const Reader *reader = array ? reader_for(array) : NULL;
+    int ok = reader && read_array(call, rule, reader, array, 1, out);
+    Py_XDECREF(array);
+    return ok;
 }

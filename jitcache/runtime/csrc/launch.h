@@ -1,38 +1,78 @@
 /* Reading a call's keywords, converting its arguments and calling the driver. */
 #pragma once
 
+#include <strings.h>
+
 #include "values.h"
+
+/* Reads a Python or NumPy int from `least` to `most`. */
+static inline int size_of(PyObject *value, int64_t least, int64_t most, uint64_t *out)
+{
+    int ok = unsigned_of(value, out);
+    if (!PyLong_CheckExact(value)) {
+        const Reader *reader = reader_for(value);
+        ok = reader && (reader->kind == READ_SIGNED || reader->kind == READ_UNSIGNED) &&
+             numpy_integer_of(reader, value, (int64_t *)out);
+    }
+    return ok && least <= (int64_t)*out && (int64_t)*out <= most;
+}
 
 static int count_of(PyObject *value, unsigned least, unsigned *out)
 {
     uint64_t count;
-    if (!unsigned_of(value, &count) || count < least || count > INT32_MAX)
+    return size_of(value, least, INT32_MAX, &count) && (*out = (unsigned)count, 1);
+}
+
+/* Reads an int, or a tuple or list of one to three, and returns how many. A size of 0 is left to Python. */
+static inline int sizes_of(PyObject *value, int64_t most, uint64_t out[3])
+{
+    out[1] = out[2] = 1;
+    if (!is_sequence(value))
+        return size_of(value, 1, most, out);
+    int count = Py_SIZE(value) <= 3 ? (int)Py_SIZE(value) : 0;
+    for (int axis = 0; axis < count; axis++) {
+        PyObject *item = item_of(value, axis);
+        if (!item || !size_of(item, 1, most, out + axis))
+            count = 0;
+        Py_XDECREF(item);
+    }
+    return count;
+}
+
+static inline int dims_of(PyObject *value, unsigned out[3])
+{
+    uint64_t sizes[3];
+    if (!sizes_of(value, INT32_MAX, sizes))
         return 0;
-    *out = (unsigned)count;
+    for (int axis = 0; axis < 3; axis++)
+        out[axis] = (unsigned)sizes[axis];
     return 1;
 }
 
-/* Reads an int, or a tuple of one to three. A size of 0, which launches nothing, is left to Python. */
-static int dims_of(PyObject *value, unsigned out[3])
+/* Sets the grid, and the block if none was given, from threads=, as launch/sizes.py does. */
+static int cover_threads(Call *call, const Binding *binding)
 {
-    out[1] = out[2] = 1;
-    if (!PyTuple_CheckExact(value))
-        return count_of(value, 1, out);
-    Py_ssize_t count = PyTuple_GET_SIZE(value);
-    int ok = count >= 1 && count <= 3;
-    for (Py_ssize_t axis = 0; ok && axis < count; axis++)
-        ok = count_of(PyTuple_GET_ITEM(value, axis), 1, out + axis);
-    return ok;
+    if (!call->block[0])
+        memcpy(call->block, binding->default_blocks[call->thread_axes - 1], sizeof call->block);
+    for (int axis = 0; axis < 3; axis++) {
+        uint64_t step = call->cluster[0] ? call->cluster[axis] : binding->required_cluster[axis];
+        step += !step;
+        uint64_t blocks = ((call->threads[axis] - 1) / (call->block[axis] * step) + 1) * step;
+        if (blocks > INT32_MAX)
+            return 0;
+        call->grid[axis] = (unsigned)blocks;
+    }
+    return 1;
 }
 
 /* Calls the driver, and returns its CUresult. */
 static int enqueue(const Call *call, void *function, void **params)
 {
     const unsigned *grid = call->grid, *block = call->block, *cluster = call->cluster;
-    if (!cluster[0] && !call->cooperative)
+    if (!cluster[0] && !call->cooperative && !call->pdl)
         return driver.launch(function, grid[0], grid[1], grid[2], block[0], block[1], block[2], call->shared,
                              call->stream, params, NULL);
-    _Alignas(8) LaunchAttribute attributes[2];
+    _Alignas(8) LaunchAttribute attributes[3];
     LaunchConfig config = {
         {grid[0], grid[1], grid[2]}, {block[0], block[1], block[2]}, call->shared, call->stream, attributes, 0,
     };
@@ -41,45 +81,82 @@ static int enqueue(const Call *call, void *function, void **params)
             (LaunchAttribute){CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION, 0, {cluster[0], cluster[1], cluster[2]}};
     if (call->cooperative)
         attributes[config.count++] = (LaunchAttribute){CU_LAUNCH_ATTRIBUTE_COOPERATIVE, 0, {1}};
+    if (call->pdl)
+        attributes[config.count++] = (LaunchAttribute){CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION, 0, {1}};
     return driver.launch_ex(&config, function, params, NULL);
+}
+
+/* Clears the current exception if it only says that an argument is unfit, which the Python path will then explain.
+ * Returns whether there is now no exception.
+ *
+ * Such an error is jitcache's own, or comes straight from C and so has no traceback. Any other was raised by Python
+ * code that ran meanwhile, such as a signal handler, and must reach the caller.
+ */
+static int clear_argument_error(void)
+{
+    if (!PyErr_Occurred())
+        return 1;
+    PyObject *type, *value, *traceback;
+    PyErr_Fetch(&type, &value, &traceback);
+    int unfit = PyErr_GivenExceptionMatches(type, traceback ? jitcache_error : PyExc_Exception);
+    PyErr_Restore(type, value, traceback);
+    if (unfit)
+        PyErr_Clear();
+    return unfit;
+}
+
+/* Converts the arguments into `storage`, and points `params` at each. */
+static inline int convert_all(Call *call, const Plan *plan, PyObject *const *args, uint64_t *storage, void **params)
+{
+    for (Py_ssize_t i = 0; i < plan->count; i++) {
+        params[i] = storage;
+        if (!convert(call, &plan->rules[i], args[i], storage))
+            return 0;
+        storage += (plan->rules[i].size + 15) / 16 * 2;
+    }
+    return 1;
+}
+
+/* Whether JITCACHE_CHECK is off. It can change at any time, so it is read when a check has failed. */
+static int checks_are_off(void)
+{
+    const char *mode = getenv(PyBytes_AS_STRING(check_variable));
+    return mode && !strcasecmp(mode, "off");
 }
 
 /* Converts the arguments and launches the kernel. `call` already holds the sizes, and any stream that was passed. */
 static int launch(Launcher *self, int prepared, Call *call, PyObject *const *args, Py_ssize_t count)
 {
     unsigned long long context;
-    void *handle, *function = NULL;
-    int is_primary = 0;
-    PyObject *plan = self->plans[prepared];
-    if (!plan || PyBytes_GET_SIZE(plan) != count * (Py_ssize_t)sizeof(ParamRule))
+    void *handle;
+    const Binding *binding = NULL;
+    Plan plan = self->plans[prepared];
+    if (!plan.owner || plan.count != count)
         return 0;
     /* With no context, asking for the id would fail, and compute-sanitizer counts that as an error. */
     if (driver.current_context(&handle) != CUDA_SUCCESS || !handle || driver.context_id(NULL, &context) != CUDA_SUCCESS)
         return 0;
-    for (unsigned i = 0; i < MAX_CONTEXTS && !function; i++) {
-        if (self->bindings[i].context == context) {
-            function = self->bindings[i].function;
-            call->device = self->bindings[i].device;
-            is_primary = self->bindings[i].is_primary;
-        }
-    }
-    if (!function)
+    for (unsigned i = 0; i < MAX_CONTEXTS && !binding; i++)
+        if (self->bindings[i].context == context && self->bindings[i].function)
+            binding = &self->bindings[i];
+    if (!binding || (call->thread_axes && !cover_threads(call, binding)))
         return 0;
+    void *function = binding->function;
+    int is_primary = binding->is_primary;
+    call->device = binding->device;
+    call->pdl &= binding->has_pdl;
+    call->check = plan.check;
 
-    uint64_t storage[(MAX_BYTES + 16 * MAX_PARAMS) / 8], *next = storage;
+    uint64_t storage[(MAX_BYTES + 16 * MAX_PARAMS) / 8];
     void *params[MAX_PARAMS];
-    const ParamRule *rules = (const ParamRule *)PyBytes_AS_STRING(plan);
-    int ok = 1;
-    Py_INCREF(plan); /* Reading an argument can run Python, and another thread can then call prepare(). */
-    for (Py_ssize_t i = 0; ok && i < count; i++) {
-        params[i] = next;
-        int is_array = 0;
-        ok = convert(call, &rules[i], args[i], next, &is_array);
-        if (ok && !is_array)
-            call->has_raw_memory |= rules[i].may_hold_address || (rules[i].conversion == CONVERT_POINTER && *next);
-        next += (rules[i].size + 15) / 16 * 2;
+    Py_INCREF(plan.owner); /* Reading an argument can run Python, and another thread can then call prepare(). */
+    int ok = convert_all(call, &plan, args, storage, params);
+    if (!ok && call->check && checks_are_off() && clear_argument_error()) {
+        call->check = 0;
+        call->last_asked = NULL;
+        ok = convert_all(call, &plan, args, storage, params);
     }
-    Py_DECREF(plan);
+    Py_DECREF(plan.owner);
     if (!ok)
         return 0;
     if (call->has_raw_memory && is_primary && !call->stream_given && !call->stream_chosen && !use_library_streams(call))
@@ -101,22 +178,62 @@ static int launch(Launcher *self, int prepared, Call *call, PyObject *const *arg
     return status == CUDA_SUCCESS;
 }
 
-/* Names are compared by identity, so a keyword that is not interned is left to Python. */
-static int set_keyword(Call *call, PyObject *name, PyObject *value)
+static inline int flag_of(PyObject *value, int *out)
 {
+    return (*out = value == Py_True) || value == Py_False;
+}
+
+/* Returns the interned name that equals a keyword. A keyword is not interned if it came from JSON, say. */
+static PyObject *interned(PyObject *name)
+{
+    if (!PyUnicode_CheckExact(name) || PyUnicode_CHECK_INTERNED(name))
+        return name;
+    PyObject *known[] = {name_block,       name_grid, name_threads,     name_stream,  name_shared,     name_cluster,
+                         name_cooperative, name_pdl,  name_time_kernel, name_texrefs, name_shared_size};
+    for (size_t i = 0; i < Py_ARRAY_LENGTH(known); i++)
+        if (PyUnicode_GET_LENGTH(name) == PyUnicode_GET_LENGTH(known[i]) && !PyUnicode_Compare(name, known[i]))
+            return known[i];
+    return name;
+}
+
+static inline int set_keyword(Call *call, PyObject *name, PyObject *value)
+{
+    name = interned(name);
     if (name == name_block)
-        return dims_of(value, call->block);
+        return value == Py_None || dims_of(value, call->block);
     if (name == name_grid)
         return dims_of(value, call->grid);
+    if (name == name_threads)
+        return value == Py_None || (call->thread_axes = sizes_of(value, INT64_MAX, call->threads));
     if (name == name_stream)
         return set_stream(call, value);
     if (name == name_shared)
-        return count_of(value, 0, &call->shared);
+        return value == Py_None || count_of(value, 0, &call->shared);
     if (name == name_cluster)
         return value == Py_None || dims_of(value, call->cluster);
     if (name == name_cooperative)
-        return (call->cooperative = value == Py_True) || value == Py_False;
+        return flag_of(value, &call->cooperative);
+    if (name == name_pdl)
+        return flag_of(value, &call->pdl);
+    if (name == name_texrefs)
+        return value == Py_None || (is_sequence(value) && !Py_SIZE(value));
     return name == name_time_kernel && value == Py_False;
+}
+
+/* Launches a plain call. */
+static inline int launch_plain(Launcher *self, PyObject *const *args, Py_ssize_t count, PyObject *keywords)
+{
+    Call call = {.shared = 0};
+    if (!enabled || !keywords)
+        return 0;
+    for (Py_ssize_t i = 0; i < PyTuple_GET_SIZE(keywords); i++)
+        if (!set_keyword(&call, PyTuple_GET_ITEM(keywords, i), args[count + i]))
+            return 0;
+    if (call.thread_axes ? call.grid[0] : !call.block[0])
+        return 0;
+    if (!call.grid[0])
+        call.grid[0] = call.grid[1] = call.grid[2] = 1;
+    return launch(self, 0, &call, args, count);
 }
 
 /* Launches a prepared call. Its `leading` arguments are the grid, the block and, if there are three, the stream. */
@@ -126,7 +243,7 @@ static int launch_prepared(PyObject *self, PyObject *const *args, Py_ssize_t cou
     if (!enabled || count < leading || !dims_of(args[0], call.grid) || !dims_of(args[1], call.block))
         return 0;
     for (Py_ssize_t i = 0; keywords && i < PyTuple_GET_SIZE(keywords); i++)
-        if (PyTuple_GET_ITEM(keywords, i) != name_shared_size || !count_of(args[count + i], 0, &call.shared))
+        if (interned(PyTuple_GET_ITEM(keywords, i)) != name_shared_size || !count_of(args[count + i], 0, &call.shared))
             return 0;
     return (leading == 2 || set_stream(&call, args[2])) &&
            launch((Launcher *)self, 1, &call, args + leading, count - leading);

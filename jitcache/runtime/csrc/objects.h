@@ -1,11 +1,15 @@
 /* Reading Python objects: the Reader of each type, integers and attributes. */
 #pragma once
 
+#include <string.h>
+
 #include "types.h"
 
 static Reader readers[MAX_TYPES];
 static int reader_count;
-static Reader ctypes_reader; /* One for all ctypes structures, since a program can define any number of them. */
+/* These each serve many types, since a program can define any number of them. */
+static Reader ctypes_reader;
+static const Reader attributes_reader = {.kind = READ_ATTRIBUTES};
 
 /* Asks Python how to read a new type, and remembers the answer. Returns NULL if only Python can read it. */
 static const Reader *add_reader(PyTypeObject *type)
@@ -19,6 +23,10 @@ static const Reader *add_reader(PyTypeObject *type)
         ctypes_reader = (Reader){.type = (PyTypeObject *)Py_NewRef(reader.detail), .kind = READ_BYTES};
         Py_DECREF(answer);
         return &ctypes_reader;
+    }
+    if (known && reader.kind == READ_ATTRIBUTES) {
+        Py_DECREF(answer);
+        return &attributes_reader;
     }
     if (known && reader.kind == READ_TENSOR) {
         PyObject *capsule;
@@ -65,6 +73,34 @@ static int take_unsigned(PyObject *value, uint64_t *out)
     int ok = value && unsigned_of(value, out);
     Py_XDECREF(value);
     return ok;
+}
+
+/* Reads a NumPy integer that fits in 63 bits and a sign. A NumPy number keeps its value right after its header. */
+static int numpy_integer_of(const Reader *reader, PyObject *value, int64_t *out)
+{
+    uint64_t bits = 0, sign = reader->kind == READ_SIGNED ? (uint64_t)1 << (8 * reader->size - 1) : 0;
+    memcpy(&bits, (char *)value + sizeof(PyObject), reader->size);
+    *out = (int64_t)((bits ^ sign) - sign);
+    return sign || *out >= 0;
+}
+
+static int is_sequence(PyObject *value)
+{
+    return PyTuple_CheckExact(value) || PyList_CheckExact(value);
+}
+
+/* Returns a new reference to an item of a tuple or a list, or NULL. A list can change whenever Python code runs. */
+static PyObject *item_of(PyObject *sequence, Py_ssize_t index)
+{
+    return 0 <= index && index < Py_SIZE(sequence) ? Py_NewRef(PySequence_Fast_GET_ITEM(sequence, index)) : NULL;
+}
+
+/* Whether Python finds that data of this dtype or class fits the rule. */
+static int has_approval(const ParamRule *rule, PyObject *key)
+{
+    PyObject *verdict = rule->verdicts ? PyObject_GetItem(rule->verdicts, key) : NULL;
+    Py_XDECREF(verdict);
+    return verdict == Py_True;
 }
 
 static int attribute_is(PyObject *object, PyObject *name, PyObject *expected)

@@ -8,8 +8,12 @@
 enum { MAX_PARAMS = 128, MAX_BYTES = 4096 };
 /* How many contexts each function remembers, and how many Python types and NumPy dtypes the module remembers. */
 enum { MAX_CONTEXTS = 8, MAX_TYPES = 256, MAX_DTYPES = 256 };
+/* The most axes of an array for a view, the most clues of a template, and the most calls that one tells apart. */
+enum { MAX_AXES = 16, MAX_CLUES = 32, MAX_INSTANCES = 4096 };
 /* DLPack's device type for CUDA, bounds on its type codes and element sizes, and the mark of a type with no bit. */
 enum { DL_CUDA = 2, DL_CODES = 32, DL_SIZES = 32, NO_ELEMENT = 255 };
+/* The bit that all element types without one of their own share, and what is added to the bit of a record's dtype. */
+enum { OTHER_ELEMENT = 63, RECORD = 64 };
 
 /* Values from cuda.h. They are exported, so that a test can compare them with cuda.bindings. */
 enum {
@@ -18,13 +22,21 @@ enum {
     CU_POINTER_ATTRIBUTE_DEVICE_POINTER = 3,
     CU_LAUNCH_ATTRIBUTE_COOPERATIVE = 2,
     CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION = 4,
+    CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION = 6,
 };
 #define CUDA_CONSTANTS(X) X(CUDA_SUCCESS) X(CU_STREAM_LEGACY) X(CU_POINTER_ATTRIBUTE_DEVICE_POINTER) \
-    X(CU_LAUNCH_ATTRIBUTE_COOPERATIVE) X(CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION)
+    X(CU_LAUNCH_ATTRIBUTE_COOPERATIVE) X(CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION) \
+    X(CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION)
 
 /* The values of `Conversion` in rules.py. */
 #define CONVERSIONS(X) X(CONVERT_INTEGER) X(CONVERT_BOOL) X(CONVERT_FLOAT) X(CONVERT_BFLOAT16) X(CONVERT_POINTER) \
-    X(CONVERT_STRUCT) X(CONVERT_UNKNOWN)
+    X(CONVERT_VIEW) X(CONVERT_STRUCT) X(CONVERT_LIST) X(CONVERT_UNKNOWN)
+
+/* The values of `Order` in type_names.py. */
+#define ORDERS(X) X(ORDER_SPAN) X(ORDER_LAYOUT_RIGHT) X(ORDER_LAYOUT_LEFT) X(ORDER_LAYOUT_STRIDE)
+
+/* What is read from a value for a template's clue. Each covers some values of `Aspect` in templates.py. */
+#define ASPECTS(X) X(ASPECT_VALUE) X(ASPECT_ELEMENT) X(ASPECT_RANK) X(ASPECT_EXTENT) X(ASPECT_LENGTH) X(ASPECT_LAYOUT)
 
 /* The ways to read a Python value, each with the meaning of its Reader's `detail`. */
 #define READERS(X) \
@@ -37,29 +49,53 @@ enum {
     X(READ_CUPY)         /* A CuPy array. None. */ \
     X(READ_GPUARRAY)     /* A GPUArray. Whether it is jitcache's, and not PyCUDA's. */ \
     X(READ_ALLOCATION)   /* Untyped device memory. None. */ \
+    X(READ_STRIDED)      /* A Strided. None. */ \
+    X(READ_TENSOR_MAP)   /* A TensorMap. None. */ \
+    X(READ_HANDLE)       /* Another library's tensor map, texture or surface. The function that gives its bytes. */ \
+    X(READ_ATTRIBUTES)   /* A named tuple or a dataclass. None. */ \
     X(READ_STREAM)       /* A stream. The name of the attribute that holds its handle. */
 
 /* The keywords, attributes and modules that are looked up. Each `x` is interned once, as `name_x`. */
 #define NAMES(X) X(block) X(grid) X(stream) X(shared) X(shared_size) X(time_kernel) X(cluster) X(cooperative) \
-    X(data) X(ptr) X(device_id) X(dtype) X(_c_contiguous) X(gpudata) X(flags) X(forc) X(hasobject) X(isnative) \
-    X(names) X(is_neg) X(_call) X(_prepared_call) X(_prepared_async_call) X(stream_state) X(untracked) X(torch) \
-    X(cupy) X(pycuda)
+    X(data) X(ptr) X(device_id) X(dtype) X(_c_contiguous) X(gpudata) X(flags) X(forc) X(names) \
+    X(is_neg) X(_call) X(_prepared_call) X(_prepared_async_call) X(stream_state) X(untracked) X(torch) \
+    X(cupy) X(pycuda) X(threads) X(pdl) X(texrefs) X(shape) X(strides) X(itemsize) X(array) X(_address) X(_data) \
+    X(_dispatch) X(instance_for)
 
 #define ENUMERATE(name) name,
 #define DECLARE(name) static PyObject *name_##name;
 enum { CONVERSIONS(ENUMERATE) };
 enum { READERS(ENUMERATE) };
+enum { ORDERS(ENUMERATE) };
+enum { ASPECTS(ENUMERATE) };
 NAMES(DECLARE)
 
-/* What one parameter accepts: a `ParamRule` of rules.py, which documents the fields, as compiled_path.py packs it.
- * A kernel's plan is a bytes object that holds an array of these. */
+/* What one parameter or field accepts: a `ParamRule` of rules.py, which documents the fields, as plans.py packs it. */
 typedef struct {
     uint64_t elements; /* One bit for each element type that fits. */
     int64_t minimum, maximum;
-    uint32_t size;
-    uint8_t conversion, alignment, takes_array, may_hold_address;
-    uint8_t check; /* Whether arrays are checked. */
+    PyObject *name;     /* A field's name. */
+    PyObject *verdicts; /* A `_Verdicts` of plans.py. */
+    uint32_t size, offset, element_size;
+    /* How far on in the plan its members start, or 0 if they are not known, and how many it has. A list has one rule for
+     * all its items. A view has one for each extent, with the size 0 if that is static, and then one for all strides. */
+    uint32_t members, count;
+    uint8_t conversion, alignment, takes_array, may_hold_address, order;
 } ParamRule;
+
+/* The rules of a kernel's parameters, followed by those of their members. */
+typedef struct {
+    PyObject *owner; /* Keeps the rules and their objects alive. NULL sends the calls to Python. */
+    const ParamRule *rules;
+    Py_ssize_t count;
+    int check; /* Whether arrays are checked. */
+} Plan;
+
+/* The shape of an array, and its strides in its own elements. */
+typedef struct {
+    int ndim;
+    int64_t itemsize, shape[MAX_AXES], strides[MAX_AXES];
+} Layout;
 
 /* As in dlpack.h, with the nested structs flattened. */
 typedef struct {
@@ -104,14 +140,21 @@ typedef struct {
 typedef struct {
     unsigned long long context;
     void *function;
-    int device, is_primary;
+    int device, is_primary, has_pdl;
+    unsigned default_blocks[3][3]; /* For threads= with one, two and three sizes. */
+    unsigned required_cluster[3];
 } Binding;
 
-/* The Python object, which is the base of jitcache.Function. */
+/* The Python object that is the base of jitcache.Template. */
 typedef struct {
     PyObject_HEAD
     vectorcallfunc vectorcall;
-    PyObject *plans[2]; /* For plain calls, and for prepared ones. NULL sends those calls to Python. */
+} Dispatcher;
+
+/* The Python object that is the base of jitcache.Function. */
+typedef struct {
+    Dispatcher base;
+    Plan plans[2]; /* For plain calls, and for prepared ones. */
     Binding bindings[MAX_CONTEXTS];
     unsigned bound; /* How many bindings were ever made. When the array is full, the oldest is replaced. */
 } Launcher;
@@ -119,7 +162,10 @@ typedef struct {
 /* One launch, while it is being put together. */
 typedef struct {
     unsigned grid[3], block[3], shared, cluster[3];
-    int cooperative, device;
+    uint64_t threads[3];
+    int thread_axes; /* How many sizes threads= has, or 0. */
+    int cooperative, pdl, device;
+    int check;         /* Whether arrays are checked. */
     void *stream;
     int stream_known;  /* Whether `stream` has been set. */
     int stream_given;  /* Whether the caller passed a stream. */
@@ -155,7 +201,7 @@ static struct {
 
 /* What enable() was given. _fast.pyi describes it. */
 static int enabled;
-static PyObject *classify, *element_bit_of, *stream_source, *allocations, *jitcache_error;
+static PyObject *check_variable, *classify, *element_bit_of, *stream_source, *allocations, *jitcache_error;
 static uint8_t dlpack_bits[DL_CODES][DL_SIZES]; /* The bit of an element type, by DLPack's code and size in bytes. */
 
 static PyObject *modules;    /* sys.modules */

@@ -2,7 +2,6 @@
 #pragma once
 
 #include <math.h>
-#include <string.h>
 
 #include "arrays.h"
 
@@ -41,39 +40,30 @@ static int is_real(const ParamRule *rule)
 /* Whether the parameter takes raw bytes of its size. */
 static int is_opaque(const ParamRule *rule)
 {
-    return rule->conversion == CONVERT_STRUCT || rule->conversion == CONVERT_UNKNOWN;
+    return rule->conversion >= CONVERT_STRUCT;
 }
 
 static inline int put_integer(const ParamRule *rule, int64_t number, void *out)
 {
     if (number < rule->minimum || number > rule->maximum) /* The range is empty for a float or a struct. */
         return is_real(rule) && put_float(rule, (double)number, out);
-    memcpy(out, &number, 8); /* The byte order is little-endian, so a narrower parameter gets the low bytes. */
+    put_bytes_of((uint64_t)number, rule->size, out);
     return 1;
 }
 
-/* A NumPy number keeps its value right after the object's header. */
 static int put_numpy_number(const ParamRule *rule, const Reader *reader, PyObject *value, void *out)
 {
-    union { uint64_t u; int64_t i; float f; double d; } raw = {0};
-    if (rule->conversion == CONVERT_STRUCT)
-        return 0;
+    union { int64_t i; float f; double d; } raw = {0};
     memcpy(&raw, (char *)value + sizeof(PyObject), reader->size);
     int takes_integer = rule->conversion == CONVERT_INTEGER || rule->conversion == CONVERT_POINTER;
-    int bit_for_bit = is_opaque(rule) || (takes_integer && reader->kind != READ_FLOAT);
+    int bit_for_bit = rule->conversion == CONVERT_UNKNOWN || (takes_integer && reader->kind != READ_FLOAT);
     if (reader->size == rule->size && bit_for_bit) {
-        memcpy(out, &raw, 8);
+        memcpy(out, &raw, rule->size);
         return 1;
     }
     if (reader->kind == READ_FLOAT)
         return is_real(rule) && put_float(rule, reader->size == 4 ? raw.f : raw.d, out);
-    if (reader->kind == READ_SIGNED) {
-        uint64_t sign = (uint64_t)1 << (8 * reader->size - 1);
-        raw.u = (raw.u ^ sign) - sign; /* Sign extension. */
-    } else if (raw.i < 0) {
-        return 0;
-    }
-    return rule->conversion != CONVERT_POINTER && put_integer(rule, raw.i, out);
+    return rule->conversion != CONVERT_POINTER && numpy_integer_of(reader, value, &raw.i) && put_integer(rule, raw.i, out);
 }
 
 /* Copies a buffer that has exactly the parameter's size, and at least `least_axes` axes. */
@@ -93,39 +83,107 @@ static int put_buffer(const ParamRule *rule, PyObject *value, int least_axes, vo
 static int put_numpy_struct(const ParamRule *rule, const Reader *reader, PyObject *value, void *out)
 {
     PyObject *dtype = PyObject_GetAttr(value, name_dtype);
-    int plain = dtype && attribute_is(dtype, name_hasobject, Py_False) && attribute_is(dtype, name_isnative, Py_True);
-    int least_axes = plain && reader->detail == Py_True && attribute_is(dtype, name_names, Py_None);
+    int ok = dtype && has_approval(rule, dtype);
+    int least_axes = ok && reader->detail == Py_True && attribute_is(dtype, name_names, Py_None);
     Py_XDECREF(dtype);
-    return plain && (rule->elements == UINT64_MAX || takes_dtype(rule, value)) &&
-           put_buffer(rule, value, least_axes, out);
+    return ok && put_buffer(rule, value, least_axes, out);
 }
 
-/* Converts one argument. `out` has room for the parameter's size, rounded up to 16 bytes. */
-static inline int convert(Call *call, const ParamRule *rule, PyObject *value, void *out, int *is_array)
+/* Copies the bytes that a call has returned, and steals the reference to them, which may be NULL. */
+static int put_result(const ParamRule *rule, PyObject *bytes, void *out)
 {
+    int ok = bytes && put_buffer(rule, bytes, 0, out);
+    Py_XDECREF(bytes);
+    return ok;
+}
+
+static int put_tensor_map(Call *call, const ParamRule *rule, PyObject *value, void *out)
+{
+    static const ParamRule any_array = {.elements = UINT64_MAX, .conversion = CONVERT_POINTER, .alignment = 1};
+    uint64_t now, encoded;
+    return read_wrapped_array(call, &any_array, value, &now) &&
+           take_unsigned(PyObject_GetAttr(value, name__address), &encoded) && now == encoded &&
+           put_result(rule, PyObject_GetAttr(value, name__data), out);
+}
+
+static int convert(Call *call, const ParamRule *rule, PyObject *value, void *out);
+
+/* Fills a struct or a list from a dict, a tuple or a list, or else from the attributes in the tuple `names`. */
+static int put_members(Call *call, const ParamRule *rule, PyObject *value, PyObject *names, char *out)
+{
+    int is_list = rule->conversion == CONVERT_LIST, is_dict = PyDict_CheckExact(value);
+    Py_ssize_t count = names ? Py_SIZE(names) : is_dict ? PyDict_GET_SIZE(value) : Py_SIZE(value);
+    int ok = is_opaque(rule) && rule->members && count == (Py_ssize_t)rule->count && !(is_list && is_dict);
+    if (ok)
+        memset(out, 0, rule->size);
+    for (Py_ssize_t i = 0; ok && i < count; i++) {
+        const ParamRule *member = rule + rule->members + (is_list ? 0 : i);
+        PyObject *item = names     ? PyObject_GetAttr(value, PyTuple_GET_ITEM(names, i))
+                         : is_dict ? Py_XNewRef(PyDict_GetItemWithError(value, member->name))
+                                   : item_of(value, i);
+        ok = item && convert(call, member, item, out + (is_list ? i * member->size : member->offset));
+        Py_XDECREF(item);
+    }
+    return ok;
+}
+
+/* Fills a struct from a named tuple or a dataclass. Python's verdict on its class lists the attributes to read. */
+static int put_attributes(Call *call, const ParamRule *rule, PyObject *value, void *out)
+{
+    PyObject *names = rule->conversion == CONVERT_STRUCT ? PyObject_GetItem(rule->verdicts, (PyObject *)Py_TYPE(value)) : NULL;
+    int ok = names && PyTuple_CheckExact(names) && put_members(call, rule, value, names, out);
+    Py_XDECREF(names);
+    return ok;
+}
+
+/* Converts an argument or a field, and writes exactly the rule's size to `out`. */
+static int convert(Call *call, const ParamRule *rule, PyObject *value, void *out)
+{
+    const Reader *reader;
+    int ok;
     if (PyLong_CheckExact(value) || (PyBool_Check(value) && rule->conversion != CONVERT_POINTER)) {
         int overflow;
         long long number = PyLong_AsLongLongAndOverflow(value, &overflow);
-        return !overflow && put_integer(rule, number, out);
-    }
-    if (PyFloat_CheckExact(value))
+        ok = !overflow && put_integer(rule, number, out);
+    } else if (PyFloat_CheckExact(value)) {
         return is_real(rule) && put_float(rule, PyFloat_AS_DOUBLE(value), out);
-    if (value == Py_None)
+    } else if (value == Py_None) {
         return rule->conversion == CONVERT_POINTER && put_integer(rule, 0, out);
-    const Reader *reader = reader_for(value);
-    if (!reader)
+    } else if (PyDict_CheckExact(value) || is_sequence(value)) {
+        return put_members(call, rule, value, NULL, out);
+    } else if (!(reader = reader_for(value))) {
         return 0;
-    switch (reader->kind) {
-    case READ_SIGNED:
-    case READ_UNSIGNED:
-    case READ_FLOAT:
-        return put_numpy_number(rule, reader, value, out);
-    case READ_BYTES:
-        return is_opaque(rule) && put_buffer(rule, value, 0, out);
-    case READ_NUMPY_STRUCT:
-        return rule->conversion == CONVERT_STRUCT && put_numpy_struct(rule, reader, value, out);
-    default:
-        *is_array = 1;
-        return rule->takes_array && read_array(call, rule, reader, value, out);
+    } else {
+        switch (reader->kind) {
+        case READ_SIGNED:
+        case READ_UNSIGNED:
+        case READ_FLOAT:
+            ok = put_numpy_number(rule, reader, value, out);
+            break;
+        case READ_BYTES:
+            ok = (is_opaque(rule) || rule->conversion == CONVERT_VIEW) &&
+                 (PyBytes_CheckExact(value) || has_approval(rule, (PyObject *)Py_TYPE(value))) &&
+                 put_buffer(rule, value, 0, out);
+            break;
+        case READ_NUMPY_STRUCT:
+            ok = is_opaque(rule) && put_numpy_struct(rule, reader, value, out);
+            break;
+        case READ_HANDLE:
+            call->has_raw_memory = 1;
+            return (is_opaque(rule) || rule->conversion == CONVERT_INTEGER) &&
+                   put_result(rule, PyObject_CallOneArg(reader->detail, value), out);
+        case READ_TENSOR_MAP:
+            return is_opaque(rule) && put_tensor_map(call, rule, value, out);
+        case READ_ATTRIBUTES:
+            return put_attributes(call, rule, value, out);
+        case READ_STRIDED:
+            return rule->takes_array && read_wrapped_array(call, rule, value, out);
+        default:
+            return rule->takes_array && read_array(call, rule, reader, value, 0, out);
+        }
     }
+    static const uint64_t null;
+    if (ok && (rule->may_hold_address || (rule->conversion == CONVERT_POINTER && memcmp(out, &null, 8))))
+        call->has_raw_memory = 1;
+    return ok;
 }

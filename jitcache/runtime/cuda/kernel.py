@@ -38,12 +38,15 @@ class LoadedKernel:
         self.name = name
         self.handle = handle
         self.device = device
-        self._max_threads = self.attribute("MAX_THREADS_PER_BLOCK")
+        self.max_threads = self.attribute("MAX_THREADS_PER_BLOCK")
         self._max_block = [fixed_attribute(device, f"MAX_BLOCK_DIM_{axis}") for axis in "XYZ"]
         self._max_grid = [fixed_attribute(device, f"MAX_GRID_DIM_{axis}") for axis in "XYZ"]
         self._last_checked: tuple[Dims, Dims] | None = None
-        if fixed_attribute(device, "CLUSTER_LAUNCH"):
-            self._allow_cluster(self._required_cluster())
+        #: Whether the device has compute capability 9.0, which brought clusters and programmatic dependent launch.
+        self.has_clusters = bool(fixed_attribute(device, "CLUSTER_LAUNCH"))
+        #: The kernel's `__cluster_dims__`, or zeros.
+        self.required_cluster = self._read_required_cluster()
+        self._allow_cluster(self.required_cluster)
 
     def attribute(self, name: str) -> int:
         """Read a `CUfunction_attribute`. `name` lacks the driver's prefix, as in `NUM_REGS`."""
@@ -64,12 +67,12 @@ class LoadedKernel:
             for axis, size, most in zip("xyz", sizes, limits, strict=True):
                 if not least <= size <= most:
                     raise self._error(f"{what}.{axis} is {size}, but on this device it must be from {least} to {most}")
-        if math.prod(block) > self._max_threads:
+        if math.prod(block) > self.max_threads:
             raise self._error(f"a block of {math.prod(block)} threads is too large: {self._thread_limit()}")
 
     def _thread_limit(self) -> str:
         """Explain what limits the threads in a block: the device, the registers, or `__launch_bounds__`."""
-        most, registers = self._max_threads, self.attribute("NUM_REGS")
+        most, registers = self.max_threads, self.attribute("NUM_REGS")
         if most == fixed_attribute(self.device, "MAX_THREADS_PER_BLOCK"):
             return f"this device allows {most} threads in a block"
         available = fixed_attribute(self.device, "MAX_REGISTERS_PER_BLOCK")
@@ -96,15 +99,15 @@ class LoadedKernel:
         api.call("cuFuncSetAttribute", self.handle, _attribute("MAX_DYNAMIC_SHARED_SIZE_BYTES"), limit - static)
 
     def _check_cluster(self, grid: Dims, cluster: Dims) -> None:
-        if not fixed_attribute(self.device, "CLUSTER_LAUNCH"):
+        if not self.has_clusters:
             raise self._error("this device has no clusters; they need compute capability 9.0")
         if min(cluster) < 1 or any(size % step for size, step in zip(grid, cluster, strict=True)):
             raise self._error(f"the grid {grid} counts blocks, so it must be a multiple of the cluster {cluster}")
         self._allow_cluster(cluster)
 
-    def _required_cluster(self) -> tuple[int, ...]:
-        """The kernel's `__cluster_dims__`, or zeros."""
-        return tuple(self.attribute(f"REQUIRED_CLUSTER_{side}") for side in ("WIDTH", "HEIGHT", "DEPTH"))
+    def _read_required_cluster(self) -> tuple[int, ...]:
+        sides = ("WIDTH", "HEIGHT", "DEPTH")
+        return tuple(self.attribute(f"REQUIRED_CLUSTER_{side}") if self.has_clusters else 0 for side in sides)
 
     def _allow_cluster(self, cluster: tuple[int, ...]) -> None:
         if math.prod(cluster) > _PORTABLE_CLUSTER:
@@ -121,7 +124,7 @@ class LoadedKernel:
             most = count * self.blocks_per_multiprocessor(math.prod(block), shared)
             return f"A cooperative grid must be resident all at once: {most} such blocks fit, not {math.prod(grid)}."
         if status in (Status.INVALID_VALUE, Status.INVALID_CLUSTER_SIZE):
-            fixed = self._required_cluster()
+            fixed = self._read_required_cluster()
             if any(fixed) and (cluster or any(size % (step or 1) for size, step in zip(grid, fixed, strict=True))):
                 return f"The kernel is compiled for clusters of {fixed}, and the grid {grid} must be a multiple."
             if blocks := math.prod(cluster or fixed):

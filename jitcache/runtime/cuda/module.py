@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import re
 import threading
+from typing import Any
 
 from jitcache.core.binary import Binary
 from jitcache.core.signature import Kernel, Param, normalise_name
@@ -81,6 +82,8 @@ class ModuleLoader:
 
     def __init__(self, binary: Binary) -> None:
         self.binary = binary
+        #: For each kernel's symbol, how the compiled launch path was last set up for it.
+        self.last_installed: dict[str, tuple[Any, ...]] = {}
         # By the context's id.
         self._loaded: dict[int, _LoadedModule] = {}
 

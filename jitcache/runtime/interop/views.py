@@ -15,7 +15,7 @@ from jitcache.runtime.cuda.device import Context, Resource, current_context
 from jitcache.runtime.cuda.library_streams import current_stream
 from jitcache.runtime.cuda.stream import handle_of
 from jitcache.runtime.interop import dlpack
-from jitcache.runtime.interop.elements import element_name
+from jitcache.runtime.interop.elements import element_name, record_of
 from jitcache.runtime.interop.errors import raise_unless_repeated
 from jitcache.runtime.interop.layout import is_c_contiguous, is_f_contiguous
 from jitcache.runtime.interop.pointers import PointerHolderBase, is_pinned, pointer_device
@@ -23,6 +23,7 @@ from jitcache.runtime.interop.pointers import PointerHolderBase, is_pinned, poin
 #: The groups of types that have a reader of their own. "other" is read through the standard protocols.
 ArrayKind = Literal["numpy", "torch", "cupy", "cupy memory", "gpuarray", "jax", "allocation", "buffer", "other"]
 
+_MAX_NESTING = 8
 _DLPACK_NAMES = {code: name for name, code in dlpack.TYPES.items()}
 
 
@@ -36,6 +37,13 @@ class StreamState:
         self.stream: Any = None
         #: Whether a launch or a copy has used the memory on another stream, with no event to order that work.
         self.untracked = False
+
+
+class ArrayWrapper:
+    """The base of the kernel arguments that say how to pass an array, which they keep as the attribute `array`."""
+
+    __slots__ = ("array",)
+    array: Any
 
 
 class ArrayView(NamedTuple):
@@ -75,6 +83,8 @@ class ArrayView(NamedTuple):
     allows_fortran: bool = False
     #: Set for a `GPUArray` that has no `stream`, since no event then orders its work.
     stream_state: StreamState | None = None
+    #: The NumPy dtype, if the elements are records.
+    record: Any = None
 
     def is_contiguous(self) -> bool:
         """Whether the elements have no gaps and lie in C order, or in Fortran order where that is allowed."""
@@ -84,6 +94,13 @@ class ArrayView(NamedTuple):
         if self.allows_fortran and is_f_contiguous(tuple(shape), tuple(strides), self.itemsize):
             return True
         return is_c_contiguous(shape, strides, self.itemsize)
+
+    def byte_strides(self) -> Sequence[int]:
+        """`strides`, worked out from the shape if the array is in C order."""
+        shape = self.shape or ()
+        if self.strides is None:
+            return [self.itemsize * math.prod(shape[axis + 1 :]) for axis in range(len(shape))]
+        return self.strides
 
     def note_work_on(self, stream: int) -> None:
         """Record that a `GPUArray` with no stream of its own was used on `stream`. Exporting it must then wait."""
@@ -95,7 +112,9 @@ def _numpy(array: Any) -> ArrayView:
     pointer, readonly = array.__array_interface__["data"]
     strides = None if array.flags.c_contiguous else array.strides
     layout = (array.nbytes, array.shape, strides, array.itemsize)
-    return ArrayView(pointer, element_name(array.dtype), *layout, keep_alive=array, readonly=readonly)
+    return ArrayView(
+        pointer, element_name(array.dtype), *layout, keep_alive=array, readonly=readonly, record=record_of(array.dtype)
+    )
 
 
 @functools.lru_cache(maxsize=64)
@@ -105,7 +124,7 @@ def _torch_element_name(dtype: object) -> str:
 
 def _torch(tensor: Any) -> ArrayView:
     if tensor.is_cuda:
-        device = stream_device = tensor.device.index
+        device = stream_device = tensor.get_device()
         keep_alive = None
     else:
         cuda = sys.modules["torch"].cuda
@@ -124,11 +143,11 @@ def _torch(tensor: Any) -> ArrayView:
     if not tensor.is_contiguous():
         strides = [] if shape is None else [itemsize * stride for stride in tensor.stride()]
     nbytes, chooses_stream = tensor.numel() * itemsize, stream is not None
-    # The fields go by position, which is measurably quicker on this, the most used reader.
-    return ArrayView(
+    # This is measurably quicker than calling the class, and matters in this, the most used reader.
+    return tuple.__new__(ArrayView, (
         pointer, element, nbytes, shape, strides, itemsize, device, stream, stream_device, chooses_stream, keep_alive,
-        problem,
-    )  # fmt: skip
+        problem, False, False, False, False, None, None,
+    ))  # fmt: skip
 
 
 def _cupy_memory(memory: Any) -> ArrayView:
@@ -151,6 +170,7 @@ def _cupy(array: Any) -> ArrayView:
         current_stream("cupy", device),
         device if device >= 0 else None,
         chooses_stream=True,
+        record=record_of(dtype),
     )
 
 
@@ -169,6 +189,7 @@ def _gpuarray(array: Any) -> ArrayView:
         None if stream is None or state is None else state.device,
         allows_fortran=True,
         stream_state=state if stream is None else None,
+        record=record_of(dtype),
     )
 
 
@@ -202,6 +223,7 @@ def _cuda_array_interface(array: Any, interface: dict[str, Any]) -> ArrayView:
         chooses_stream=stream is not None,
         value_problem="has a mask, which a kernel would not see. Pass its data" if has_mask else None,
         readonly=bool(readonly),
+        record=record_of(dtype),
     )
 
 
@@ -264,7 +286,7 @@ def _by_protocol(value: Any) -> ArrayView | None:
     return None
 
 
-_READERS: dict[ArrayKind, Callable[[Any], ArrayView | None]] = {
+READERS: dict[ArrayKind, Callable[[Any], ArrayView | None]] = {
     "numpy": _numpy,
     "torch": _torch,
     "cupy": _cupy,
@@ -305,7 +327,7 @@ def array_kind(cls: type) -> ArrayKind:
 def view_of(value: object) -> ArrayView | None:
     """Describe an array or a buffer. Return None for any other value."""
     cls: type = type(value)
-    return _READERS[array_kind(cls)](value)
+    return READERS[array_kind(cls)](value)
 
 
 def context_for(values: Sequence[Any]) -> Context:
@@ -313,10 +335,21 @@ def context_for(values: Sequence[Any]) -> Context:
     return Context.get_current() or current_context(_device_of(values))
 
 
-def _device_of(values: Sequence[Any]) -> int | None:
+def _values_in(value: Any) -> Sequence[Any]:
+    """The values inside a wrapper, or inside what stands for a struct."""
+    if isinstance(value, ArrayWrapper):
+        return [value.array]
+    if isinstance(value, (dict, tuple, list)):
+        return list(value.values() if isinstance(value, dict) else value)
+    return [getattr(value, name, None) for name in getattr(type(value), "__dataclass_fields__", ())]
+
+
+def _device_of(values: Sequence[Any], depth: int = 0) -> int | None:
     for value in values:
         if isinstance(value, Resource) and isinstance(value, PointerHolderBase):  # A `DeviceAllocation`.
             return value.context.device.ordinal
+        if depth < _MAX_NESTING and (ordinal := _device_of(_values_in(value), depth + 1)) is not None:
+            return ordinal
         if hasattr(value, "__dlpack_device__"):
             try:
                 kind, ordinal = value.__dlpack_device__()

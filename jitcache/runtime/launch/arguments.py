@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import functools
-import reprlib
 from collections.abc import Sequence
 from typing import Any
 
@@ -11,20 +9,22 @@ import numpy as np
 
 from jitcache.core import log
 from jitcache.core.config import settings
-from jitcache.core.cxx_types import POINTER_SIZE
+from jitcache.core.cxx.types import POINTER_SIZE
 from jitcache.core.signature import Kernel, Param
-from jitcache.errors import ArgumentError, ArgumentWarning, Error
-from jitcache.runtime.interop.elements import element_name
-from jitcache.runtime.interop.errors import ArgumentMismatch, raise_unless_repeated
+from jitcache.errors import ArgumentError, ArgumentWarning
+from jitcache.runtime.interop.errors import ArgumentMismatch, LayoutNeeded
+from jitcache.runtime.interop.handles import TENSOR_MAP_BYTES, handle_reader
 from jitcache.runtime.interop.pointers import address_in, device_pointer
-from jitcache.runtime.interop.views import ArrayView, array_kind, view_of
-from jitcache.runtime.launch.rules import ParamRule, rules_for
-from jitcache.runtime.launch.values import encode
-from jitcache.runtime.memory.copies import host_array
+from jitcache.runtime.interop.strided import Strided
+from jitcache.runtime.interop.views import ArrayView, array_kind
+from jitcache.runtime.launch import fields, spans
+from jitcache.runtime.launch.arrays import check_array, describe, device_address, is_handler, read_array
+from jitcache.runtime.launch.capture import refuse_copy_in_capture
+from jitcache.runtime.launch.rules import Member, ParamRule, rules_for
+from jitcache.runtime.launch.tensor_map import ARRAY_RULE, TensorMap
+from jitcache.runtime.launch.values import encode, raw_bytes
 
-_HOW_TO_SKIP = "To skip the array checks, use get_function(name, check=False) or pass the address as an int."
-_HOST_MEMORY_FIX = "Wrap a NumPy array in In(), Out() or InOut(), or move the data to the device"
-_NOT_ARRAYS = (bool, int, float, complex, str, bytes, np.generic)
+_HOW_TO_SKIP = "To skip the array checks, use get_function(name, check=False)."
 # The kinds of value that can be neither a raw address nor an `In` or `Out`, so that those tests can be skipped.
 _ALWAYS_ARRAYS = ("torch", "cupy", "gpuarray", "jax")
 
@@ -40,72 +40,128 @@ class Arguments:
         values: The call's positional arguments.
         device: The ordinal of the GPU that will run the kernel.
         check: Whether to check arrays. Other values are always checked.
+        stream: The call's `stream=`.
 
     Raises:
         ArgumentError: An argument does not fit its parameter.
+        LayoutNeeded: The signature lacks the layout of a struct, and an argument needs it.
     """
 
-    def __init__(self, kernel: Kernel, values: Sequence[Any], device: int, check: bool) -> None:
+    #: Whether a raw address, or one inside a struct, may point to memory whose owner and stream are unknown.
+    has_raw_memory = False
+    #: Each `In` and `Out` object, after its argument's position and its offset there. See `set_address`.
+    handlers: Sequence[tuple[int, int, Any]] = ()
+    #: The way from the current argument to the field that is being converted: labels, members and their values.
+    _path: Sequence[tuple[str, Member, Any]] = ()
+
+    def __init__(self, kernel: Kernel, values: Sequence[Any], device: int, check: bool, stream: Any = None) -> None:
         rules = rules_for(kernel.params)
         if len(values) != len(rules):
             noun = "argument" if len(rules) == 1 else "arguments"
             raise ArgumentError(f"{kernel.signature} takes {len(rules)} {noun}, but it got {len(values)}")
-        self._kernel, self._device, self._check = kernel, device, check
+        self._kernel, self._values, self._device, self._check, self._stream = kernel, values, device, check, stream
         #: A view of each array, apart from those in `handlers`.
         self.views: list[ArrayView] = []
-        #: The `In` and `Out` objects, by position. Their items of `data` are filled in once they have device memory.
-        self.handlers: dict[int, Any] = {}
         #: The bytes of each parameter.
         self.data: list[bytes] = []
-        #: Whether a raw address, or one inside a struct, may point to memory whose owner and stream are unknown.
-        self.has_raw_memory = False
-        for index, value in enumerate(values):
-            try:
-                self.data.append(self._convert(index, rules[index], value))
-            except ArgumentMismatch as mismatch:
-                raise ArgumentError(self._explain(index, value, mismatch)) from mismatch.__cause__
+        try:
+            for rule, value in zip(rules, values):  # noqa: B905  The lengths are equal, and `strict` is slow.
+                self.data.append(self._convert(rule, value))
+        except ArgumentMismatch as mismatch:
+            raise ArgumentError(self._explain(mismatch)) from mismatch.__cause__
 
-    def _convert(self, index: int, rule: ParamRule, value: Any) -> bytes:
-        if rule.conversion == "pointer":
-            cls: type = type(value)
-            if array_kind(cls) in _ALWAYS_ARRAYS:
-                address = self._read_array(index, rule, value, is_handler=False)
-            elif (address := address_in(value)) is None:
-                address = self._address_if_array(index, rule, value)
-            elif address:
-                self.has_raw_memory = True
-            if address is None:
-                raise ArgumentMismatch("a device array, In(), Out(), InOut(), an address or None")
-            return address.to_bytes(POINTER_SIZE, "little")
-        if rule.takes_array and not _is_host_struct(value):  # A parameter of unknown type that may be a pointer.
-            address = 0 if value is None else self._address_if_array(index, rule, value)
-            if address is None and type(value).__name__ == "CUdeviceptr":
-                address, self.has_raw_memory = int(value), True
-            if address is not None:
-                return address.to_bytes(POINTER_SIZE, "little")
+    def set_address(self, position: int, offset: int, address: int) -> None:
+        """Write the address of a handler's device memory, which it did not have when it was converted."""
+        data = self.data[position]
+        self.data[position] = data[:offset] + address.to_bytes(POINTER_SIZE, "little") + data[offset + POINTER_SIZE :]
+
+    def _convert(self, rule: ParamRule, value: Any) -> bytes:
+        cls: type = type(value)
+        conversion = rule.conversion
+        if conversion == "pointer":
+            return self._pointer(rule, value).to_bytes(POINTER_SIZE, "little")
+        if conversion == "view":
+            return self._view(rule, value)
+        if cls is not int and cls is not float and (data := self._compound(rule, value)) is not None:
+            return data
         if rule.may_hold_address:
             self.has_raw_memory = True
         return encode(rule, value)
 
-    def _address_if_array(self, index: int, rule: ParamRule, value: Any) -> int | None:
-        if isinstance(value, _NOT_ARRAYS):
-            return None
-        return self._read_array(index, rule, value, is_handler=hasattr(type(value), "get_device_alloc"))
+    def _pointer(self, rule: ParamRule, value: Any) -> int:
+        cls: type = type(value)
+        if array_kind(cls) not in _ALWAYS_ARRAYS and (address := address_in(value)) is not None:
+            self.has_raw_memory = self.has_raw_memory or bool(address)
+            return address
+        if (address := self._address_if_array(rule, value)) is not None:
+            return address
+        is_map = isinstance(value, TensorMap)
+        fix = "A tensor map goes by value: declare the parameter const __grid_constant__ CUtensorMap" if is_map else ""
+        raise ArgumentMismatch("a device array, In(), Out(), InOut(), an address or None", fix)
 
-    def _read_array(self, index: int, rule: ParamRule, value: Any, *, is_handler: bool) -> int | None:
-        """Record and check an array, and return the address to pass for it. Return None if it is no array."""
-        read = _handler_view if is_handler else view_of
-        try:
-            view = read(value)
-        except Exception as problem:  # Its library may raise any type. The error is kept as the cause.
-            if isinstance(problem, Error) and problem.code is not None:  # The driver failed, and not the array.
-                raise
-            raise_unless_repeated(problem, functools.partial(read, value))
-            raise ArgumentMismatch("an array whose memory can be used", f"Reading it failed: {problem}") from problem
-        if view is None:
-            return None
-        if is_handler:
-            self.handlers[index] = value
+    def _address_if_array(self, rule: ParamRule, value: Any) -> int | None:
+        is_strided = isinstance(value, Strided)
+        array = value.array if is_strided else value
+        view = read_array(array)
+        return None if view is None else self._take(rule, array, view, is_strided)
+
+    def _view(self, rule: ParamRule, value: Any) -> bytes:
+        array = value.array if isinstance(value, Strided) else value
+        if data := _made_by_hand(rule, array):
+            self.has_raw_memory = True
+            return data
+        view = read_array(array)
+        if view is None or rule.view is None:
+            raise ArgumentMismatch(f"a device array, In(), Out(), InOut() or the view's own {rule.size} bytes")
+        if rule.lacks_layout:
+            raise LayoutNeeded
+        address = self._take(rule, array, view, any_strides=True)
+        return address.to_bytes(POINTER_SIZE, "little") + spans.describe_layout(rule.view, rule.element_size, view)
+
+    def _compound(self, rule: ParamRule, value: Any) -> bytes | None:
+        """Convert a value that has fields, holds an array or is a handle. Return None for any other."""
+        cls: type = type(value)
+        is_opaque = rule.conversion in ("struct", "list", "unknown")
+        if rule.conversion in ("struct", "list") and fields.has_members(value):
+            return self._by_members(rule, value)
+        if isinstance(value, TensorMap) and is_opaque and rule.size == TENSOR_MAP_BYTES:
+            return self._tensor_map(value)
+        if (read := handle_reader(cls)) and (is_opaque or rule.conversion == "integer"):
+            self.has_raw_memory = True
+            if len(data := read(value)) != rule.size:
+                raise ArgumentMismatch(f"{rule.size} bytes", f"That is {len(data)} bytes")
+            return data
+        if rule.takes_array and not _is_host_struct(value):  # A parameter of unknown type that may be a pointer.
+            address = 0 if value is None else self._address_if_array(rule, value)
+            if address is None and cls.__name__ == "CUdeviceptr":
+                address, self.has_raw_memory = int(value), True
+            return None if address is None else address.to_bytes(POINTER_SIZE, "little")
+        if not is_opaque and not isinstance(value, np.generic) and getattr(value, "shape", None) == ():
+            refuse_copy_in_capture(value, self._stream, self._values)
+        return None
+
+    def _by_members(self, rule: ParamRule, value: Any) -> bytes:
+        data, outer = bytearray(rule.size), self._path
+        for step in fields.pair_up(rule, value):
+            _, member, item = step
+            self._path = (*outer, step)  # An error leaves this as it is, for `_explain`.
+            data[member.offset : member.offset + member.rule.size] = self._convert(member.rule, item)
+        self._path = outer
+        return bytes(data)
+
+    def _tensor_map(self, tensor_map: TensorMap) -> bytes:
+        view = read_array(tensor_map.array)
+        if view is None or view.pointer != tensor_map._address:
+            raise ArgumentMismatch("a tensor map of live memory", "Its array has moved, so make a new TensorMap")
+        self._take(ARRAY_RULE, tensor_map.array, view, any_strides=True)
+        return bytes(tensor_map)
+
+    def _take(self, rule: ParamRule, array: Any, view: ArrayView, any_strides: bool) -> int:
+        """Record and check an array, and return the address to pass for it."""
+        has_no_memory = not view.pointer and is_handler(array)
+        if has_no_memory:
+            offset = sum(member.offset for _, member, _ in self._path)
+            self.handlers = (*self.handlers, (len(self.data), offset, array))
         else:
             self.views.append(view)
             if view.is_raw:
@@ -113,22 +169,11 @@ class Arguments:
         if not self._check:
             return view.pointer
         try:
-            _check_array(rule, view)
-            return 0 if is_handler else self._device_address(view)
+            check_array(rule, view, any_strides)
+            return 0 if has_no_memory else device_address(view, self._device)
         except ArgumentMismatch as mismatch:
-            self._report(f"{self._explain(index, value, mismatch)} {_HOW_TO_SKIP}")
+            self._report(self._explain(mismatch) + ("" if "Strided(" in mismatch.fix else f" {_HOW_TO_SKIP}"))
             return view.pointer
-
-    def _device_address(self, view: ArrayView) -> int:
-        """The address at which the kernel sees an array. Raises `ArgumentMismatch` if it cannot reach it."""
-        if (view.device == self._device and view.pointer) or view.nbytes == 0:
-            return view.pointer
-        address = device_pointer(view.pointer) if view.pointer else None
-        if address is not None:
-            return address
-        if view.device not in (None, self._device):
-            raise ArgumentMismatch(f"memory that device {self._device} can reach", f"It is on device {view.device}")
-        raise ArgumentMismatch("device, pinned or managed memory", _HOST_MEMORY_FIX)
 
     def _report(self, message: str) -> None:
         """Raise, warn about or ignore a failed array check, as `JITCACHE_CHECK` says."""
@@ -139,17 +184,17 @@ class Arguments:
             log.warn(message, ArgumentWarning)
             _warned.add(key)
 
-    def _explain(self, index: int, value: Any, mismatch: ArgumentMismatch) -> str:
-        text = (
-            f"{self._kernel.name}: argument {index + 1} ({self._kernel.params[index]}) needs {mismatch.needs}, "
-            f"but it got {_describe(value)}."
-        )
+    def _explain(self, mismatch: ArgumentMismatch) -> str:
+        """The message for a mismatch in the argument, or the field of it, that is being converted."""
+        position = len(self.data)
+        param, value = self._kernel.params[position], self._values[position]
+        subject = f"argument {position + 1} ({param})"
+        if self._path:
+            _, member, value = self._path[-1]
+            way = (param.name or "") + "".join(label for label, _, _ in self._path)
+            subject = f"in {subject}, {way.lstrip('.')} ({member.rule.param._replace(name=None)})"
+        text = f"{self._kernel.name}: {subject} needs {mismatch.needs}, but it got {describe(value)}."
         return f"{text} {mismatch.fix.rstrip('.')}." if mismatch.fix else text
-
-
-def _handler_view(handler: Any) -> ArrayView:
-    """Describe the array of an `In`, `Out` or `InOut`, which has no device memory yet."""
-    return ArrayView(0, element_name(host_array(handler.array, writable=hasattr(handler, "post_call")).dtype))
 
 
 def _is_host_struct(value: Any) -> bool:
@@ -157,48 +202,12 @@ def _is_host_struct(value: Any) -> bool:
     return isinstance(value, np.ndarray) and value.nbytes == POINTER_SIZE and device_pointer(value.ctypes.data) is None
 
 
-def _check_array(rule: ParamRule, view: ArrayView) -> None:
-    """Raise `ArgumentMismatch` if an array's element type, layout, writability or alignment breaks the rule."""
-    elements = rule.elements
-    if elements and view.element not in elements.accepted and view.element is not None:
-        raise ArgumentMismatch(f"{elements.wanted} elements", "Convert the array, or change the parameter's type")
-    if view.value_problem:
-        raise ArgumentMismatch("an array whose memory holds its values", f"This one {view.value_problem}")
-    if view.strides is not None and not view.is_contiguous():
-        raise ArgumentMismatch("a C-contiguous array", "This view is strided or transposed, so pass a contiguous copy")
-    if view.readonly and rule.writes:
-        fix = "This one is read-only: if the kernel only reads it, declare it const"
-        raise ArgumentMismatch("a writable array", fix)
-    if view.is_copy and rule.writes:
-        raise ArgumentMismatch(
-            "an array that is not copied",
-            "This one's library exports a copy, so writes would be lost. If the kernel only reads it, declare it const",
-        )
-    if view.pointer % rule.alignment and view.nbytes != 0:
-        needs = f"an address that is a multiple of {rule.alignment}"
-        raise ArgumentMismatch(needs, f"This view starts at {view.pointer:#x}")
-
-
-def _describe(value: Any) -> str:
-    """Name a value for an error message, as in "the float 2.0" or "a torch.Tensor of float64"."""
-    kind: type = type(value)
-    if hasattr(kind, "get_device_alloc"):
-        return f"{kind.__name__}() of {_describe(value.array)}"
-    library = kind.__module__.partition(".")[0]
-    name = kind.__name__ if library in ("builtins", "__main__") else f"{library}.{kind.__name__}"
-    if value is None:
-        return "None"
-    if isinstance(value, _NOT_ARRAYS):
-        huge = isinstance(value, int) and value.bit_length() > 256
-        shown = str(value) if isinstance(value, np.generic) else "of that size" if huge else reprlib.repr(value)
-        return f"the {name} {shown}"
-    dtype = getattr(value, "dtype", None)
-    if dtype is None and array_kind(kind) == "other":
-        try:
-            view = view_of(value)
-        except Exception as problem:  # The error being reported is another one, so do without the dtype.
-            raise_unless_repeated(problem, functools.partial(view_of, value))
-            view = None
-        dtype = view and view.element
-    text = f"{'an' if name[0] in 'AEIOUaeiou' else 'a'} {name}"
-    return text if dtype is None else f"{text} of {str(dtype).removeprefix('torch.')}"
+def _made_by_hand(rule: ParamRule, value: Any) -> bytes | None:
+    """A view's own bytes, if this is those. A pageable array of their size is, if it starts with a device address."""
+    if not isinstance(value, np.ndarray):
+        data = None if isinstance(value, np.number) else raw_bytes(value)
+        return data if data and len(data) == rule.size else None
+    if value.nbytes != rule.size or device_pointer(value.ctypes.data) is not None or not (data := raw_bytes(value)):
+        return None
+    address = int.from_bytes(data[:POINTER_SIZE], "little")
+    return data if (device_pointer(address) if address else value.shape == () and value.dtype.names) else None

@@ -1,26 +1,28 @@
-"""The Python half of the compiled launch path. It gives `_fast` the driver's functions, plans and readers of types."""
+"""The Python half of the compiled launch path. It gives `_fast` the driver's functions, and readers of types."""
 
 from __future__ import annotations
 
 import ctypes
 import functools
-import struct
 import sys
 from typing import Any
 
 import numpy as np
 
-from jitcache.core.config import settings
+from jitcache.core.config import DECLARED, settings
 from jitcache.core.fork import after_fork
-from jitcache.core.signature import Param
 from jitcache.errors import Error
 from jitcache.runtime import _fast
 from jitcache.runtime.cuda import api
 from jitcache.runtime.cuda.library_streams import stream_source
 from jitcache.runtime.interop import dlpack
-from jitcache.runtime.interop.elements import element_name
+from jitcache.runtime.interop.elements import element_name, record_of
+from jitcache.runtime.interop.handles import handle_reader
+from jitcache.runtime.interop.strided import Strided
 from jitcache.runtime.interop.views import array_kind
-from jitcache.runtime.launch.rules import Conversion, ParamRule, rules_for
+from jitcache.runtime.launch.fields import attributes_of
+from jitcache.runtime.launch.plans import ELEMENT_BITS
+from jitcache.runtime.launch.tensor_map import TensorMap
 from jitcache.runtime.memory.allocation import allocations
 
 # In the order in which `_fast.enable` takes them.
@@ -35,23 +37,6 @@ _DRIVER_FUNCTIONS = (
 # Values of `CUdriverProcAddress_flags`.
 _PROC_ADDRESS_DEFAULT, _PROC_ADDRESS_PER_THREAD_DEFAULT_STREAM = 0, 2
 
-# C sees a set of element types as a 64-bit mask. Each known type has a bit, and all others share the last one.
-_ELEMENT_BITS = {name: bit for bit, name in enumerate(dlpack.TYPES)}
-_OTHER_ELEMENT_BIT = 63
-_ALL_ELEMENTS = 2**64 - 1
-_INT64_MAX = 2**63 - 1
-# The layout of the struct `ParamRule` in csrc/types.h.
-_PACKED_RULE = struct.Struct("=QqqIBBBBB7x")
-_CONVERSIONS: dict[Conversion, int] = {
-    "integer": _fast.CONVERT_INTEGER,
-    "bool": _fast.CONVERT_BOOL,
-    "float": _fast.CONVERT_FLOAT,
-    "bfloat16": _fast.CONVERT_BFLOAT16,
-    "pointer": _fast.CONVERT_POINTER,
-    "struct": _fast.CONVERT_STRUCT,
-    "unknown": _fast.CONVERT_UNKNOWN,
-}
-
 _NUMPY_NUMBERS = {
     **{np.dtype(char).type: _fast.READ_SIGNED for char in "bhilq"},
     **{np.dtype(char).type: _fast.READ_UNSIGNED for char in "BHILQ"},
@@ -63,32 +48,8 @@ _STREAM_FIELDS = {"jitcache": "handle", "pycuda": "handle", "torch": "cuda_strea
 _TENSOR_WORDS = 26
 
 
-@functools.lru_cache(maxsize=1024)
-def plan_for(params: tuple[Param, ...], check: bool) -> bytes | None:
-    """Make a kernel's plan, which is its rules packed as an array of C structs. None if only Python can launch it."""
-    _enable()
-    rules = rules_for(params)
-    if len(rules) > _fast.MAX_PARAMS or sum(rule.size for rule in rules) > _fast.MAX_BYTES:
-        return None
-    if any(rule.size > 8 and rule.conversion not in ("struct", "unknown") for rule in rules):  # Such as `__int128`.
-        return None
-    return b"".join(_pack(rule, check) for rule in rules)
-
-
-def _pack(rule: ParamRule, check: bool) -> bytes:
-    elements = _ALL_ELEMENTS
-    if rule.elements:
-        elements = sum(1 << _ELEMENT_BITS[name] for name in rule.elements.accepted if name in _ELEMENT_BITS)
-    maximum = min(rule.maximum, _INT64_MAX)  # C leaves larger ints to Python.
-    alignment = rule.alignment if check else 1
-    flags = (rule.takes_array, rule.may_hold_address, check)
-    return _PACKED_RULE.pack(
-        elements, rule.minimum, maximum, rule.size, _CONVERSIONS[rule.conversion], alignment, *flags
-    )
-
-
 @functools.cache
-def _enable() -> None:
+def enable() -> None:
     """Set up the extension, once. If the driver lacks a function that it needs, it stays disabled."""
     # Take the same variants of the functions as cuda.bindings does, so that both paths use the same default stream.
     per_thread = settings().environ.get("CUDA_PYTHON_CUDA_PER_THREAD_DEFAULT_STREAM", "0") not in ("", "0")
@@ -97,14 +58,17 @@ def _enable() -> None:
         int(api.call("cuGetProcAddress", name, api.OLDEST_DRIVER, flags)[0]) for name in _DRIVER_FUNCTIONS
     )
     # DLPack does not say whether a complex tensor is lazily conjugated, so those go to Python.
-    tensor_bits = {dlpack.TYPES[name]: bit for name, bit in _ELEMENT_BITS.items() if "complex" not in name}
+    tensor_bits = {dlpack.TYPES[name]: bit for name, bit in ELEMENT_BITS.items() if "complex" not in name}
     if all(functions):
-        _fast.enable(functions, _reader_for, _element_bit, tensor_bits, stream_source, allocations, Error)
+        variable = DECLARED["check"].variables[0].encode()
+        _fast.enable(functions, _reader_for, _element_bit, tensor_bits, stream_source, allocations, Error, variable)
         after_fork(_fast.disable)
 
 
 def _element_bit(dtype: Any) -> int:
-    return _ELEMENT_BITS.get(element_name(dtype), _OTHER_ELEMENT_BIT)
+    return ELEMENT_BITS.get(element_name(dtype), _fast.OTHER_ELEMENT) + (
+        0 if record_of(dtype) is None else _fast.RECORD
+    )
 
 
 @functools.cache
@@ -152,6 +116,12 @@ def _reader_for(cls: Any) -> tuple[int, object] | None:
         return _fast.READ_BYTES, None
     if issubclass(cls, ctypes.Structure):
         return _fast.READ_BYTES, ctypes.Structure
+    if cls is Strided or cls is TensorMap:
+        return _fast.READ_STRIDED if cls is Strided else _fast.READ_TENSOR_MAP, None
+    if attributes_of(cls) is not None:
+        return _fast.READ_ATTRIBUTES, None
+    if read := handle_reader(cls):
+        return _fast.READ_HANDLE, read
     library, name, group = cls.__module__.partition(".")[0], cls.__name__, array_kind(cls)
     if library == group == "torch" and name in ("Tensor", "Parameter"):
         exchange = getattr(cls, "__dlpack_c_exchange_api__", None)

@@ -1,4 +1,4 @@
-"""The base of `Function`, which sends each call to the compiled path if it is built, and otherwise to Python."""
+"""The bases of `Function` and `Template`, which send each call to the compiled path if it is built, or to Python."""
 
 from __future__ import annotations
 
@@ -8,13 +8,19 @@ from typing import Any
 from jitcache.core.signature import Kernel
 from jitcache.runtime.cuda.device import Context
 from jitcache.runtime.cuda.kernel import LoadedKernel
+from jitcache.runtime.cuda.module import ModuleLoader
+from jitcache.runtime.launch.sizes import default_blocks
 
 
-class _PythonLauncher:
-    """Replaces `_fast.Launcher` where the extension is not built. It sends every call to the Python path."""
+class _PythonDispatcher:
+    """Replaces `_fast.Dispatcher` where the extension is not built. It sends every call to the Python path."""
 
     def __call__(self: Any, /, *args: Any, **options: Any) -> Any:
         return self._call(*args, **options)
+
+
+class _PythonLauncher(_PythonDispatcher):
+    """Replaces `_fast.Launcher` in the same way."""
 
     def prepared_call(self: Any, /, *args: Any, **options: Any) -> None:
         """Launch with the types given to `prepare`, and raise what a plain call raises.
@@ -30,8 +36,10 @@ class _PythonLauncher:
 
 
 try:
+    from jitcache.runtime._fast import Dispatcher as Dispatcher
     from jitcache.runtime._fast import Launcher as _Base
 except ImportError:
+    Dispatcher = _PythonDispatcher  # type: ignore[assignment,misc]
     _Base = _PythonLauncher  # type: ignore[assignment,misc]
 
 #: Whether the compiled path was built.
@@ -47,31 +55,51 @@ class Launcher(_Base):
     The Python path is the methods `_call`, `_prepared_call` and `_prepared_async_call`.
     """
 
+    kernel: Kernel
     #: The id of the context for which the compiled path was last set up: for plain calls, and for prepared calls.
     _installed_for: tuple[int | None, int | None] = (None, None)
     #: The kernel, with the parameter types that `prepare` last gave it. Pickles store it under this name.
     _prepared: Kernel | None = None
 
     def _install_plan(
-        self, context: Context, loaded: LoadedKernel, kernel: Kernel, check: bool, *, prepared: bool
+        self, loader: ModuleLoader, context: Context, loaded: LoadedKernel, kernel: Kernel, check: bool, prepared: bool
     ) -> None:
         """Set up the compiled path to take later calls, either plain or prepared ones, in `context`."""
         if COMPILED and self._installed_for[prepared] != context.id:
-            from jitcache.runtime.launch.compiled_path import plan_for
+            from jitcache.runtime.launch.compiled_path import enable
+            from jitcache.runtime.launch.plans import plan_for
 
-            plan = plan_for(kernel.params, check)
+            enable()
+            plan = plan_for(kernel.params)
+            limits = (loaded.has_clusters, default_blocks(loaded.max_threads), loaded.required_cluster)
+            binding = (context.id, loaded.handle, loaded.device, context.is_primary, *limits)
             with _installing:
-                if prepared and kernel is not self._prepared:  # prepare() was called while this call was under way.
+                if kernel is not (self._prepared if prepared else self.kernel):  # It changed during this call.
                     return
-                self._set_plan(prepared, plan)
-                self._bind(context.id, loaded.handle, loaded.device, context.is_primary)
+                self._set_plan(prepared, plan, check)
+                self._bind(*binding)
                 for_plain, for_prepared = self._installed_for
                 self._installed_for = (for_plain, context.id) if prepared else (context.id, for_prepared)
+            if not prepared:
+                loader.last_installed[kernel.symbol] = (kernel, plan, binding)
+
+    def _resume(self, loader: ModuleLoader, kernel: Kernel, check: bool) -> None:
+        """Start with the set-up of the last function for this kernel, so that even the first call is compiled."""
+        if (last := loader.last_installed.get(kernel.symbol)) and last[0] is kernel:
+            self._set_plan(False, last[1], check)
+            self._bind(*last[2])
+
+    def _forget_plan(self) -> None:
+        """Discard the plan for plain calls, after `kernel` has changed."""
+        with _installing:
+            if COMPILED:
+                self._set_plan(False, None, True)
+                self._installed_for = (None, self._installed_for[1])
 
     def _set_prepared(self, kernel: Kernel) -> None:
         """Change the signature of prepared calls, and discard the plan that was made for the old one."""
         with _installing:
             self._prepared = kernel
             if COMPILED:
-                self._set_plan(True, None)
+                self._set_plan(True, None, True)
                 self._installed_for = (self._installed_for[0], None)

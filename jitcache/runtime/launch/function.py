@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from jitcache.core.attributes import raises_attribute_errors
+from jitcache.core.cxx.params import Struct
 from jitcache.core.signature import Kernel
 from jitcache.core.unsupported import NO_TEXTURE_REFERENCES
 from jitcache.errors import ArgumentError, LogicError, UnsupportedError
@@ -16,6 +17,7 @@ from jitcache.runtime.cuda.api import count_of
 from jitcache.runtime.cuda.device import current_context
 from jitcache.runtime.cuda.kernel import LoadedKernel, dims
 from jitcache.runtime.cuda.module import ModuleLoader
+from jitcache.runtime.interop.errors import LayoutNeeded
 from jitcache.runtime.launch.dispatch import Launcher
 
 if TYPE_CHECKING:
@@ -80,16 +82,34 @@ class KernelFunction(Launcher):
         self.kernel = kernel
         self._check = bool(check)
         self.arg_format: str | None = None
+        self._resume(loader, kernel, self._check)
 
     @property
     def check(self) -> bool:
         """Whether array arguments are checked."""
         return self._check
 
+    def _described_kernel(self) -> Kernel:
+        """This kernel with as many layouts as can be had. A subclass that can compile its source gets more."""
+        return self.kernel
+
+    def _new_launch(self, args: Sequence[Any], options: dict[str, Any], prepared: bool = False) -> Launch:
+        """Check a call. If it needs layouts that the signature lacks, get them first, or settle for none."""
+        kernel = self._prepared if prepared and self._prepared else self.kernel
+        try:
+            launch = _launch_class()(self._loader, kernel, self._check, args, **options)
+        except LayoutNeeded:
+            self.kernel = _settled(self._described_kernel())
+            self._forget_plan()
+            if self.arg_format is not None:
+                self.prepare(self.arg_format)
+            return self._new_launch(args, options, prepared)
+        self._install_plan(self._loader, launch.context, launch.loaded_kernel, kernel, self._check, prepared)
+        return launch
+
     def _call(self, /, *args: Any, time_kernel: bool = False, **options: Any) -> float | None:
         """Launch through the Python path. The compiled path calls this for every call that it cannot take."""
-        launch = _launch_class()(self._loader, self.kernel, self._check, args, **options)
-        self._install_plan(launch.context, launch.loaded_kernel, self.kernel, self._check, prepared=False)
+        launch = self._new_launch(args, options)
         if time_kernel:
             return launch.run_timed()()
         launch.run()
@@ -118,7 +138,7 @@ class KernelFunction(Launcher):
 
         if options.pop("time_kernel", False):
             raise ArgumentError("benchmark() does its own timing, so leave out time_kernel=")
-        return measure(_launch_class()(self._loader, self.kernel, self._check, args, **options), warmup, repeat)
+        return measure(self._new_launch(args, options), warmup, repeat)
 
     def prepare(self, arg_types: Iterable[Any], texrefs: Sequence[Any] | None = None) -> Self:
         """Set the argument types for `prepared_call`, `prepared_async_call` and `prepared_timed_call`.
@@ -155,11 +175,8 @@ class KernelFunction(Launcher):
                 f"{kernel.name} got the unknown keyword {next(iter(unknown))!r}. A prepared call takes only "
                 "shared_size=; the stream is the third argument of prepared_async_call."
             )
-        launch = _launch_class()(
-            self._loader, kernel, self._check, args, grid=grid, block=block, stream=stream, shared=shared_size
-        )
-        self._install_plan(launch.context, launch.loaded_kernel, kernel, self._check, prepared=True)
-        return launch
+        options = {"grid": grid, "block": block, "stream": stream, "shared": shared_size}
+        return self._new_launch(args, options, prepared=True)
 
     def _prepared_call(self, grid: Any, block: Any, *args: Any, **options: Any) -> None:
         self._prepared_launch(grid, block, None, args, **options).run()
@@ -224,6 +241,12 @@ class KernelFunction(Launcher):
     def set_cache_config(self, fc: int) -> None:
         """Set the split of L1 cache and shared memory to `fc`, a `func_cache`, for the current context."""
         api.call("cuFuncSetCacheConfig", self.handle, api.bindings().CUfunc_cache(int(fc)))
+
+
+def _settled(kernel: Kernel) -> Kernel:
+    """The kernel with each layout that it still lacks marked as unknown, so that no later call asks for it."""
+    params = (p._replace(layout=Struct()) if p.layout is None and p.struct_name else p for p in kernel.params)
+    return kernel._replace(params=tuple(params))
 
 
 def _function_attribute(attr: int) -> Any:

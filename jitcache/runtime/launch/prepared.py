@@ -8,7 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from jitcache.core.cxx_types import POINTER_SIZE, SCALAR_TYPES
+from jitcache.core.cxx.params import Struct
+from jitcache.core.cxx.types import POINTER_SIZE, SCALAR_TYPES
 from jitcache.core.signature import Kernel, Param
 from jitcache.errors import ArgumentError
 from jitcache.runtime.interop.elements import element_rule
@@ -60,9 +61,11 @@ def _merge(param: Param, item: Param) -> Param | None:
         return param._replace(kind=item.kind) if same_size and "bool" not in kinds else param
     if not same_size:
         return None
-    as_given = item._replace(name=param.name, const=True)
+    as_given = item._replace(name=param.name, const=True, layout=Struct())
     if param.kind == "struct" and element_rule(param.type):  # A vector or a complex number.
         return param if item.kind == "struct" else None
+    if param.kind == item.kind == "struct" and item not in _COMPLEX_ITEMS.values():
+        return param
     if param.kind in ("unknown", "struct"):
         return as_given
     if item.kind == "struct":

@@ -2,25 +2,32 @@
 
 from __future__ import annotations
 
-import ctypes
+import array
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from jitcache.core.cxx_types import POINTER_SIZE
 from jitcache.core.signature import Kernel
 from jitcache.core.unsupported import NO_TEXTURE_REFERENCES
 from jitcache.errors import ArgumentError, UnsupportedError, UsageError
 from jitcache.runtime.cuda import api
 from jitcache.runtime.cuda.api import count_of
-from jitcache.runtime.cuda.kernel import Dims, dims
+from jitcache.runtime.cuda.kernel import dims
 from jitcache.runtime.cuda.library_streams import current_streams
 from jitcache.runtime.cuda.lifetimes import keep_forever, keep_until_done, release_finished
 from jitcache.runtime.cuda.module import ModuleLoader
 from jitcache.runtime.cuda.ordering import StreamOrdering, order_streams
 from jitcache.runtime.cuda.stream import Event, handle_of, is_capturing
+from jitcache.runtime.interop.errors import ArgumentMismatch
 from jitcache.runtime.interop.views import context_for
 from jitcache.runtime.launch.arguments import Arguments
+from jitcache.runtime.launch.capture import refuse_copy_in_capture
+from jitcache.runtime.launch.sizes import sizes_for
 from jitcache.runtime.memory.allocation import owns_memory
+
+#: The default of `grid`, which `threads` replaces.
+_ONE_BLOCK = [1]
+#: How far the content of a bytes object lies from its `id`. That spares a launch the cost of ctypes.
+_BYTES_OFFSET = bytes.__basicsize__ - 1
 
 
 class Launch:
@@ -42,33 +49,50 @@ class Launch:
         /,
         *,
         block: Any = None,
-        grid: Any = 1,
+        grid: Any = _ONE_BLOCK,
+        threads: Any = None,
         stream: Any = None,
         shared: int | None = 0,
         cluster: Any = None,
         cooperative: bool = False,
+        pdl: bool = False,
         texrefs: Sequence[Any] | None = None,
         **unknown: Any,
     ) -> None:
         if unknown:
             raise ArgumentError(
                 f"{kernel.name} got the unknown keyword {next(iter(unknown))!r}. A kernel's arguments go by position; "
-                "the keywords are block, grid, stream, shared, time_kernel, cluster and cooperative."
+                "the keywords are block, grid, threads, stream, shared, time_kernel, cluster, cooperative and pdl."
             )
-        if block is None:
-            raise ArgumentError(f"{kernel.name} needs the number of threads in a block, as in block=256")
+        if block is None and threads is None:
+            raise ArgumentError(
+                f"{kernel.name} needs the number of threads in a block, as in block=256, or in all, as in threads=n"
+            )
+        if threads is not None and grid is not _ONE_BLOCK:
+            raise ArgumentError(
+                f"{kernel.name} got both grid= and threads=. The grid follows from threads, so give one."
+            )
         if texrefs:
             raise UnsupportedError(NO_TEXTURE_REFERENCES)
-        self._block, self._grid = dims(block, "block"), dims(grid, "grid")
+        if not (type(block) is type(grid) is type(shared) is int and threads is cluster is None):
+            _refuse_copies(
+                kernel, stream, args, block=block, grid=grid, threads=threads, shared=shared, cluster=cluster
+            )
+        sizes = None if block is None else dims(block, "block")
+        self._grid = (1, 1, 1) if grid is _ONE_BLOCK else dims(grid, "grid")
         self._cluster = None if cluster is None else dims(cluster, "cluster")
-        self._shared = 0 if shared is None else count_of(shared, "shared")
-        self._cooperative = bool(cooperative)
+        self._shared = 0 if shared is None or (type(shared) is int and not shared) else count_of(shared, "shared")
         self._loader, self._given_stream = loader, stream
 
         self.context = context_for(args)
-        self.loaded_kernel = loader.kernel_in(self.context, kernel.name, kernel.symbol)
-        self._arguments = Arguments(kernel, args, self.loaded_kernel.device, check)
-        self.loaded_kernel.check(self._grid, self._block, self._shared, self._cluster)
+        loaded = self.loaded_kernel = loader.kernel_in(self.context, kernel.name, kernel.symbol)
+        self._arguments = Arguments(kernel, args, loaded.device, check, stream)
+        if sizes is None or threads is not None:
+            self._grid, sizes = sizes_for(threads, sizes, self._cluster, loaded)
+        self._block = sizes
+        loaded.check(self._grid, sizes, self._shared, self._cluster)
+        # Without the overlap that `pdl` allows, kernels simply run one after the other.
+        self._cooperative, self._pdl = bool(cooperative), bool(pdl) and loaded.has_clusters
 
         self._ordering = self._choose_stream(stream)
         self.stream, self.capturing = self._ordering.stream, self._ordering.capturing
@@ -122,8 +146,8 @@ class Launch:
     def before(self) -> None:
         """Copy `In` arrays to the device, and make the launch's stream wait for the arrays' own streams."""
         arguments = self._arguments
-        for index, handler in arguments.handlers.items():
-            arguments.data[index] = int(handler.get_device_alloc()).to_bytes(POINTER_SIZE, "little")
+        for position, offset, handler in arguments.handlers:
+            arguments.set_address(position, offset, int(handler.get_device_alloc()))
             handler.pre_call(self._given_stream)
         if arguments.handlers and self.stream:
             order_streams(0, self.stream)  # A copy from pageable memory can return before its data has arrived.
@@ -140,7 +164,7 @@ class Launch:
         keep_alive = [view.keep_alive for view in arguments.views if view.keep_alive is not None]
         if not (self.capturing or keep_alive or arguments.handlers):
             return
-        outputs = [handler for handler in arguments.handlers.values() if hasattr(handler, "post_call")]
+        outputs = [handler for *_, handler in arguments.handlers if hasattr(handler, "post_call")]
         if self.capturing:
             keep_forever([self._loader, *keep_alive])
         elif outputs and copy_back and 0 not in self._grid:
@@ -149,7 +173,7 @@ class Launch:
                 handler.post_call(self._given_stream)
         else:
             # Freeing a handler's device memory would wait for the kernel, so that memory is kept alive too.
-            keep_alive += [handler.get_device_alloc() for handler in arguments.handlers.values()]
+            keep_alive += [handler.get_device_alloc() for *_, handler in arguments.handlers]
             keep_until_done(self.context, self.stream, keep_alive)
             if arguments.handlers and self.stream:
                 # If a handler is used again, its array is copied into the same memory on the default stream.
@@ -159,10 +183,9 @@ class Launch:
         """Hand the kernel to the driver. An empty grid has nothing to run."""
         if 0 in self._grid:
             return
-        data = self._arguments.data
-        pointers = (ctypes.c_char_p * len(data))(*data)
-        params = ctypes.addressof(pointers) if data else 0
-        if self._cluster or self._cooperative:
+        pointers = array.array("Q", [id(data) + _BYTES_OFFSET for data in self._arguments.data])
+        params = pointers.buffer_info()[0]
+        if self._cluster or self._cooperative or self._pdl:
             status, _ = api.attempt("cuLaunchKernelEx", self._config(), self.loaded_kernel.handle, params, 0)
         else:
             shape = (*self._grid, *self._block, self._shared)
@@ -182,26 +205,36 @@ class Launch:
         return lambda: end.synchronize().time_since(start) / 1000
 
     def _config(self) -> Any:
-        """The `CUlaunchConfig` of a launch that has clusters or is cooperative."""
+        """The `CUlaunchConfig` of a launch that needs attributes."""
         driver = api.bindings()
         config = driver.CUlaunchConfig()
         config.gridDimX, config.gridDimY, config.gridDimZ = self._grid
         config.blockDimX, config.blockDimY, config.blockDimZ = self._block
         config.sharedMemBytes, config.hStream = self._shared, driver.CUstream(self.stream)
         attributes = []
-        if self._cluster:
-            attributes.append(_cluster_attribute(driver, self._cluster))
-        if self._cooperative:
+
+        def add(name: str) -> Any:
             attributes.append(driver.CUlaunchAttribute())
-            attributes[-1].id = driver.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_COOPERATIVE
-            attributes[-1].value.cooperative = 1
+            attributes[-1].id = getattr(driver.CUlaunchAttributeID, f"CU_LAUNCH_ATTRIBUTE_{name}")
+            return attributes[-1].value
+
+        if self._cluster:
+            sizes = add("CLUSTER_DIMENSION").clusterDim
+            sizes.x, sizes.y, sizes.z = self._cluster
+        if self._cooperative:
+            add("COOPERATIVE").cooperative = 1
+        if self._pdl:
+            add("PROGRAMMATIC_STREAM_SERIALIZATION").programmaticStreamSerializationAllowed = 1
         config.attrs, config.numAttrs = attributes, len(attributes)
         return config
 
 
-def _cluster_attribute(driver: Any, cluster: Dims) -> Any:
-    attribute = driver.CUlaunchAttribute()
-    attribute.id = driver.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION
-    sizes = attribute.value.clusterDim
-    sizes.x, sizes.y, sizes.z = cluster
-    return attribute
+def _refuse_copies(kernel: Kernel, stream: Any, args: Sequence[Any], **sizes: Any) -> None:
+    """Raise `ArgumentError` if one of a launch's sizes would have to be copied from the device during a capture."""
+    for name, value in sizes.items():
+        for size in value if isinstance(value, (tuple, list)) else (value,):
+            try:
+                if size is not None and type(size) is not int:
+                    refuse_copy_in_capture(size, stream, args)
+            except ArgumentMismatch as mismatch:
+                raise ArgumentError(f"{kernel.name}: {name}= needs {mismatch.needs}. Pass a number.") from None

@@ -1,19 +1,38 @@
 """The rule table: what each parameter of a kernel accepts. Both launch paths read it, and derive no rules."""
 
+from __future__ import annotations
+
 import functools
+import math
+import re
+from collections.abc import Iterable
 from typing import Literal, NamedTuple
 
-from jitcache.core.cxx_types import POINTER_SIZE
-from jitcache.core.signature import Param
+from jitcache.core.cxx.params import Param
+from jitcache.core.cxx.type_names import ViewType
+from jitcache.core.cxx.types import POINTER_SIZE
 from jitcache.runtime.interop.elements import ElementRule, element_rule
+from jitcache.runtime.interop.records import RecordRule
 
 #: How a Python value becomes a parameter's bytes. "float" is for the IEEE formats, and "integer" covers enums too.
-Conversion = Literal["integer", "bool", "float", "bfloat16", "pointer", "struct", "unknown"]
+#: "view" is for a span or an mdspan, and "list" for an array that is a struct's field.
+Conversion = Literal["integer", "bool", "float", "bfloat16", "pointer", "view", "struct", "list", "unknown"]
+
+_STD_ARRAY = re.compile(r"(?:cuda::)?std::(?:__\w+::)?array<.*>")
+
+
+class Member(NamedTuple):
+    """A field of a struct, or the first item of a list."""
+
+    name: str
+    offset: int
+    rule: ParamRule
 
 
 class ParamRule(NamedTuple):
-    """What one parameter accepts."""
+    """What one parameter accepts, or one field of a struct."""
 
+    param: Param
     conversion: Conversion
     #: The bytes that the kernel receives.
     size: int
@@ -22,8 +41,8 @@ class ParamRule(NamedTuple):
     maximum: int = -1
     #: Whether it takes an array, and receives the array's address.
     takes_array: bool = False
-    #: The element types that fit: those of an array for a pointer, and those of a NumPy value for a vector or a
-    #: complex number. None if any data fits.
+    #: The element types that fit: those of an array for a pointer or a view, and those of a NumPy value for a vector or
+    #: a complex number. None if any data fits.
     elements: ElementRule | None = None
     #: An array's address must be a multiple of this.
     alignment: int = 1
@@ -31,40 +50,111 @@ class ParamRule(NamedTuple):
     writes: bool = False
     #: Whether a value that is not an array could hold an address. That affects the choice of the launch's stream.
     may_hold_address: bool = False
+    #: The fields of a struct, if they are known. A list has one member, which is repeated to fill its size.
+    members: tuple[Member, ...] | None = None
+    #: What NumPy or ctypes data must be like: a struct's value, or the records of an array for a pointer or a view.
+    record: RecordRule | None = None
+    view: ViewType | None = None
+    #: The bytes in one element of a view, or 0 if that is not known.
+    element_size: int = 0
+    #: Whether a compile could tell more about its struct. That is so for what earlier versions have cached.
+    lacks_layout: bool = False
+
+    def takes_element(self, name: str) -> bool:
+        """Whether an array whose dtype has this name fits. Records are checked apart from this."""
+        if self.elements:
+            return name in self.elements.accepted
+        # Any memory can serve as a struct behind a pointer, but a view counts its elements.
+        return not (self.view and self.record) or self.record.takes_plain(name)
 
 
 @functools.lru_cache(maxsize=1024)
 def rules_for(params: tuple[Param, ...]) -> tuple[ParamRule, ...]:
     """The rule of each parameter in a kernel's signature."""
-    has_pointer = any(param.kind == "pointer" for param in params)
+    has_pointer = _has_pointer(params)
     return tuple(_rule_for(param, has_pointer) for param in params)
+
+
+def _has_pointer(params: Iterable[Param]) -> bool:
+    return any(param.kind == "pointer" or _has_pointer(field.param for field in param.fields or ()) for param in params)
 
 
 def _rule_for(param: Param, kernel_has_pointer: bool) -> ParamRule:
     size, fits_address = param.size, param.size >= POINTER_SIZE
-    if param.kind == "pointer":
-        pointee = element_rule(param.element)
-        return ParamRule(
-            "pointer",
-            size,
-            *_range(8 * POINTER_SIZE, signed=False),
-            takes_array=True,
-            elements=None if pointee is None or pointee.is_byte_vector else pointee,
-            alignment=pointee.alignment if pointee else 1,
-            writes=not param.const,
-        )
+    if param.kind == "pointer" or param.view:
+        return _array_rule(param)
     if param.kind in ("signed", "unsigned"):
         # A 64-bit integer is taken to be a size, unless the kernel has no pointer by which to reach memory.
         limits = _range(8 * size, signed=param.kind == "signed")
-        return ParamRule("integer", size, *limits, may_hold_address=fits_address and not kernel_has_pointer)
+        return ParamRule(param, "integer", size, *limits, may_hold_address=fits_address and not kernel_has_pointer)
     if param.kind == "bool":
-        return ParamRule("bool", size, *_range(1, signed=False))
+        return ParamRule(param, "bool", size, *_range(1, signed=False))
     if param.kind == "float":
-        return ParamRule("bfloat16" if "bfloat16" in param.type else "float", size)
+        return ParamRule(param, "bfloat16" if "bfloat16" in param.type else "float", size)
     if param.kind == "struct":
-        elements = element_rule(param.type)  # A vector or a complex number has one, and holds only numbers.
-        return ParamRule("struct", size, elements=elements, may_hold_address=fits_address and elements is None)
-    return ParamRule("unknown", size, takes_array=size == POINTER_SIZE, may_hold_address=fits_address)
+        return _struct_rule(param, kernel_has_pointer)
+    return ParamRule(param, "unknown", size, takes_array=size == POINTER_SIZE, may_hold_address=fits_address)
+
+
+def _lacks_layout(param: Param) -> bool:
+    return param.layout is None and param.struct_name is not None
+
+
+def _array_rule(param: Param) -> ParamRule:
+    view, pointee, elements = param.view, param.pointee, element_rule(param.target)
+    rule = ParamRule(
+        param,
+        "view" if view else "pointer",
+        param.size,
+        takes_array=True,
+        alignment=elements.alignment if elements else 1,
+        record=RecordRule(pointee) if pointee and param.struct_name else None,
+        lacks_layout=_lacks_layout(param),
+    )
+    if view:
+        # In a view, `unsigned char` is a number, and only `std::byte` stands for any data.
+        elements = None if view.element.endswith("std::byte") else elements
+        size = pointee.size if pointee else 0
+        return rule._replace(
+            elements=elements, writes=not view.const, may_hold_address=True, view=view, element_size=size
+        )
+    minimum, maximum = _range(8 * POINTER_SIZE, signed=False)
+    elements = None if elements and elements.is_bytes else elements
+    return rule._replace(minimum=minimum, maximum=maximum, elements=elements, writes=not param.const)
+
+
+def _struct_rule(param: Param, kernel_has_pointer: bool) -> ParamRule:
+    fields, members = param.fields, None
+    if fields is not None:
+        rules = (_field_rule(field.param, field.shape, kernel_has_pointer) for field in fields)
+        members = tuple(Member(str(f.param.name), f.offset, rule) for f, rule in zip(fields, rules, strict=True))
+        if len(members) == 1 and members[0].rule.conversion == "list" and _STD_ARRAY.fullmatch(param.type):
+            return members[0].rule._replace(param=param)
+    elements = element_rule(param.type)  # A vector or a complex number has one, and holds only numbers.
+    return ParamRule(
+        param,
+        "struct",
+        param.size,
+        elements=elements,
+        may_hold_address=param.size >= POINTER_SIZE and elements is None,
+        members=members,
+        record=RecordRule(param) if fields else None,
+        lacks_layout=_lacks_layout(param),
+    )
+
+
+def _field_rule(param: Param, shape: tuple[int, ...], kernel_has_pointer: bool) -> ParamRule:
+    if not shape:
+        return _rule_for(param, kernel_has_pointer)
+    item = _field_rule(param, shape[1:], kernel_has_pointer)
+    return ParamRule(
+        param._replace(type=param.type + "".join(f"[{bound}]" for bound in shape), kind="unknown"),
+        "list",
+        param.size * math.prod(shape),
+        may_hold_address=item.may_hold_address or item.takes_array,
+        members=(Member("", 0, item),),
+        record=RecordRule(param, shape),
+    )
 
 
 def _range(bits: int, *, signed: bool) -> tuple[int, int]:

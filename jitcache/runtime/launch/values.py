@@ -11,20 +11,20 @@ from typing import Any
 import numpy as np
 
 from jitcache.runtime.interop.elements import element_name
-from jitcache.runtime.interop.errors import ArgumentMismatch
+from jitcache.runtime.interop.errors import ArgumentMismatch, LayoutNeeded
+from jitcache.runtime.interop.records import dtype_of_ctype
 from jitcache.runtime.interop.views import array_kind
 from jitcache.runtime.launch.rules import ParamRule
 
 _CTYPES = (ctypes.Structure, ctypes.Union, ctypes.Array, ctypes._SimpleCData)
 # The `struct` format of each IEEE type, by its size.
 _FLOAT_FORMATS = {2: "=e", 4: "=f", 8: "=d"}
-_TENSOR_MAP_BYTES = 128
 
 
 def encode(rule: ParamRule, value: Any) -> bytes:
     """Convert a value to the bytes of a parameter that is not a pointer, or raise `ArgumentMismatch`."""
     conversion = rule.conversion
-    if conversion == "struct":
+    if conversion in ("struct", "list"):
         return _struct(rule, value)
     if conversion == "unknown":
         return _unknown(rule, value)
@@ -107,14 +107,12 @@ def _is_handle(value: object) -> bool:
     return hasattr(value, "getPtr") and hasattr(value, "__int__")
 
 
-def _raw_bytes(value: Any) -> bytes | None:
+def raw_bytes(value: Any) -> bytes | None:
     """The bytes of a value that defines its own memory layout, such as a NumPy or ctypes value. Otherwise None."""
     if isinstance(value, (np.generic, np.ndarray)):
         return None if value.dtype.hasobject or not value.dtype.isnative else value.tobytes("C")
     if isinstance(value, (bytes, bytearray, memoryview, *_CTYPES)):
         return bytes(value)
-    if type(value).__name__ in ("CUtensorMap", "CUtensorMap_st"):
-        return ctypes.string_at(value.getPtr(), _TENSOR_MAP_BYTES)
     return None
 
 
@@ -133,17 +131,36 @@ def _struct(rule: ParamRule, value: Any) -> bytes:
         fills_vector = elements is not None and value.nbytes == rule.size  # As one float32 fills a `float1`.
         is_plain_number = value.shape == () and value.dtype.kind in "biufmM" and not fills_vector
     if is_plain_number:
-        raise ArgumentMismatch(
-            f"{rule.size} bytes, as a NumPy array or structured value, a ctypes structure or bytes",
-            "A plain number is not a struct",
-        )
-    data = _raw_bytes(value)
+        raise ArgumentMismatch(_forms_of(rule), "A plain number is not a struct")
+    data = raw_bytes(value)
+    if data is None and rule.lacks_layout:
+        raise LayoutNeeded
     if data is None or len(data) != rule.size:
         raise ArgumentMismatch(
-            f"{rule.size} bytes, as a NumPy array or value, a ctypes structure or bytes",
+            _forms_of(rule),
             "" if data is None else f"That is {len(data)} bytes. A NumPy dtype is padded as in C only with align=True",
         )
+    if isinstance(value, (np.generic, np.ndarray, *_CTYPES)):
+        check_layout(rule, dtype_of_ctype(type(value)) if isinstance(value, _CTYPES) else value.dtype)
     return data
+
+
+def _forms_of(rule: ParamRule) -> str:
+    """What a struct or a list takes, worded to follow "needs"."""
+    as_bytes = f"{rule.size} bytes, as a NumPy array or value, a ctypes structure or bytes"
+    if rule.members is None:
+        return as_bytes
+    return f"{as_bytes}, or {'a list' if rule.conversion == 'list' else 'its fields in a dict, a tuple or a dataclass'}"
+
+
+def check_layout(rule: ParamRule, dtype: np.dtype[Any]) -> None:
+    """Raise `ArgumentMismatch` unless data of this dtype, which has a struct's size, has its offsets and types too."""
+    if rule.lacks_layout and dtype.base.names:
+        raise LayoutNeeded
+    if rule.record and not rule.view and (mismatch := rule.record.mismatch(dtype)):
+        path, problem = mismatch
+        fix = f"{rule.param.name or 'It'}{path} {problem}. Pass the fields by name, or use the parameter's .dtype"
+        raise ArgumentMismatch(f"the layout of {rule.param.type}", fix)
 
 
 def _is_untyped(dtype: np.dtype[Any]) -> bool:
@@ -151,7 +168,7 @@ def _is_untyped(dtype: np.dtype[Any]) -> bool:
 
 
 def _unknown(rule: ParamRule, value: Any) -> bytes:
-    data = _raw_bytes(value)
+    data = raw_bytes(value)
     if data is not None and len(data) == rule.size:
         return data
     needs = f"a NumPy scalar or bytes of size {rule.size}"

@@ -16,7 +16,7 @@ _EM_CUDA = 190
 _SHT_SYMTAB = 2
 _STT_OBJECT, _STT_FUNC, _STT_CUDA_OBJECT = 1, 2, 13
 _STO_ENTRY = 0x10
-_ATTRIBUTE_PARAM, _ATTRIBUTE_LARGE_PARAM, _ATTRIBUTE_REGISTERS = 0x17, 0x45, 0x2F
+_ATTRIBUTE_PARAM, _ATTRIBUTE_LARGE_PARAM, _ATTRIBUTE_REGISTERS, _ATTRIBUTE_FRAME = 0x17, 0x45, 0x2F, 0x11
 #: From CUDA 13, this attribute of `.nv.compat` marks code for an arch with the suffix `a`. Before, an ELF flag did.
 _ATTRIBUTE_SPECIFIC = 9
 _PTX_COMMENT = re.compile(r'"[^"\n]*"|//[^\n]*|/\*.*?\*/', re.DOTALL)
@@ -35,6 +35,7 @@ class KernelInfo(NamedTuple):
     aggregates: tuple[bool, ...] | None = None
     registers: int | None = None
     shared_bytes: int | None = None
+    local_bytes: int | None = None
 
 
 class Contents(NamedTuple):
@@ -139,7 +140,10 @@ def _read_cubin(image: bytes) -> Contents:
     names = [string(section_names, header[0]) for header in headers]
     sections = {name: index for index, name in enumerate(names)}
     info = content(sections[".nv.info"]) if ".nv.info" in sections else b""
-    registers = dict(struct.unpack("<II", value) for name, value in _attributes(info) if name == _ATTRIBUTE_REGISTERS)
+    registers, frames = (
+        dict(struct.unpack("<II", value) for name, value in _attributes(info) if name == wanted)
+        for wanted in (_ATTRIBUTE_REGISTERS, _ATTRIBUTE_FRAME)
+    )
     # From sm_90, a kernel's shared memory includes 1 KiB that the system reserves.
     reserved = 1024 if ".nv.shared.reserved.0" in sections else 0
     kernels, variables = {}, []
@@ -156,9 +160,8 @@ def _read_cubin(image: bytes) -> Contents:
             if type_and_binding & 15 == _STT_FUNC and other & _STO_ENTRY:
                 attributes, shared = sections.get(".nv.info." + symbol), sections.get(".nv.shared." + symbol)
                 sizes = _parameter_sizes(content(attributes)) if attributes else ()
-                kernels[symbol] = KernelInfo(
-                    sizes, None, registers.get(number), max(0, headers[shared][5] - reserved) if shared else 0
-                )
+                shared_bytes = max(0, headers[shared][5] - reserved) if shared else 0
+                kernels[symbol] = KernelInfo(sizes, None, registers.get(number), shared_bytes, frames.get(number))
             elif type_and_binding & 15 in (_STT_OBJECT, _STT_CUDA_OBJECT) and names[section].startswith(
                 (".nv.global", ".nv.constant3")
             ):

@@ -7,6 +7,8 @@ import functools
 import re
 from typing import Any
 
+from jitcache.core.cxx.type_names import split_commas
+
 _ANONYMOUS = re.compile(r"\(anonymous namespace\)::|\b_INTERNAL_\w+::|\b_NV_ANON_NAMESPACE::|\[abi:\w+\]")
 
 
@@ -43,17 +45,6 @@ def demangle(symbol: str) -> str:
     start = prefix.end() + int(prefix[1]) + 1 if prefix else 0
     text = _demangle_bytes(symbol[start:].encode()) if symbol.startswith("_Z", start) else None
     return _ANONYMOUS.sub("", text.decode(errors="replace")).replace(" >", ">") if text else symbol
-
-
-def split_commas(text: str) -> list[str]:
-    """Split a list of types or parameters that a compiler wrote, at the commas outside all brackets."""
-    parts, depth, start = [], 0, 0
-    for index, char in enumerate(text):
-        depth += (char in "<([{") - (char in ">)]}")
-        if char == "," and not depth:
-            parts.append(text[start:index].strip())
-            start = index + 1
-    return [*parts, text[start:].strip()] if text.strip() not in ("", "void") else []
 
 
 def split_function(text: str) -> tuple[str, list[str]] | None:

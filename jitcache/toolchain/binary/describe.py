@@ -15,6 +15,7 @@ from jitcache.toolchain.cxx import lexer
 from jitcache.toolchain.cxx.declarations import Declaration, constants
 
 _LIBRARY = re.compile(r"(?:cub|thrust|cuda|cooperative_groups|nv|nvcuda|std|jitcache_probe)::|__cccl_")
+_RESOURCES = ("registers", "shared_bytes", "local_bytes", "spill_bytes")
 _REPORT = re.compile(r"^(?:ptxas info .*|(?:ptxas +\.)? +\d+ bytes stack frame.*)\n?", re.MULTILINE)
 
 
@@ -29,18 +30,21 @@ def from_symbol(symbol: str, info: KernelInfo) -> Kernel:
             params.describe(text, size, None, "struct" if aggregate and not params.is_dependent(text) else None)
             for text, size, aggregate in zip(types, info.sizes, aggregates, strict=True)
         )
-    return Kernel(name, symbol, found, info.registers, info.shared_bytes)
+    return Kernel(name, symbol, found, info.registers, info.shared_bytes)._replace(local_bytes=info.local_bytes)
 
 
 def with_resources(kernels: Iterable[Kernel], report: str) -> list[Kernel]:
-    """Add the registers, shared memory and spills that `ptxas -v` reported. Of several archs, the last counts."""
+    """Add the registers, memory and spills that `ptxas -v` reported. Of several archs, the last counts."""
     usage = {}
     for block in report.split("Compiling entry function '")[1:]:
         symbol = block.partition("'")[0]
-        spills = re.search(rf"properties for {re.escape(symbol)}\s.*?(\d+) bytes spill stores", block, re.DOTALL)
+        local = re.search(
+            rf"properties for {re.escape(symbol)}\s.*?(\d+) bytes stack frame, (\d+) bytes spill", block, re.DOTALL
+        )
         if used := re.search(r"Used (\d+) registers(?:[^\n]*?(\d+) bytes smem)?", block):
-            usage[symbol] = (int(used[1]), int(used[2] or 0), int(spills[1]) if spills else 0)
-    return [Kernel(*kernel[:3], *usage[kernel.symbol]) if kernel.symbol in usage else kernel for kernel in kernels]
+            figures = (used[1], used[2] or 0, *(local.groups() if local else (0, 0)))
+            usage[symbol] = dict(zip(_RESOURCES, map(int, figures), strict=True))
+    return [kernel._replace(**usage.get(kernel.symbol, {})) for kernel in kernels]
 
 
 def without_report(log: str) -> str:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 
-from jitcache.core.cxx_types import POINTER_SIZE, SCALAR_TYPES
+from jitcache.core.cxx.types import POINTER_SIZE, SCALAR_TYPES
 from jitcache.core.signature import Param
 
 #: The types that a Python number converts to when they are passed by value, as the demangler spells them.
@@ -15,6 +15,11 @@ _CV = r"(?:const|volatile|restrict|__restrict__)"
 def is_dependent(text: str) -> bool:
     """Whether a demangled type may be a typedef that the symbol leaves unresolved, as `A<T>::type` is."""
     return ">::" in text or "decltype" in text
+
+
+def has_expression(text: str) -> bool:
+    """Whether a demangled type may have a template argument that the symbol leaves unevaluated, as in `A<(N)+(1)>`."""
+    return "(" in text.partition("<")[2].rpartition(">")[0]
 
 
 def _split(text: str) -> tuple[str, bool, str]:
@@ -63,7 +68,8 @@ def reconcile(declared: str, lowered: str, is_struct: bool, size: int | None, na
     The symbol has exact names, but leaves enums and dependent types unresolved. The C resolves both, but loses names.
     """
     base, _, shape = _split(lowered)
-    if is_dependent(declared) and base != _split(declared)[0]:
+    is_unresolved = is_dependent(declared) or (is_struct and has_expression(declared))
+    if is_unresolved and base != _split(declared)[0]:
         declared = lowered
     if "::*" in declared or _split(declared)[0] in ("long double", "decltype(nullptr)"):
         return unknown(size or 0, name, declared)

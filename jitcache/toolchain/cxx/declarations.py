@@ -10,7 +10,7 @@ import re
 from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
-from jitcache.core.cxx_types import SCALARS
+from jitcache.core.cxx.types import SCALARS
 from jitcache.toolchain.cxx import lexer
 
 STRUCTURE = re.compile(r"[{};]")

@@ -44,6 +44,16 @@ _WORD = re.compile(rf"{LETTER}+", re.ASCII)
 _IDENTIFIER = re.compile(rf"\b(?!\d){LETTER}+", re.ASCII)
 _TOKEN = re.compile(rf"""{LETTER}+|"[^"]*"|'[^']*'|::|->|\S""", re.ASCII)
 
+KEYWORDS = frozenset(
+    """alignas alignof and and_eq asm auto bitand bitor bool break case catch char char8_t char16_t char32_t class compl
+    concept const const_cast consteval constexpr constinit continue co_await co_return co_yield decltype default delete
+    do double dynamic_cast else enum explicit export extern false float for friend goto if inline int long mutable
+    namespace new noexcept not not_eq nullptr operator or or_eq private protected public register reinterpret_cast
+    requires return short signed sizeof static static_assert static_cast struct switch template this thread_local throw
+    true try typedef typeid typename typeof union unsigned using virtual void volatile wchar_t while xor
+    xor_eq""".split()  # noqa: SIM905
+)
+
 
 def _raw_string_after(*befores: str) -> str:
     """A pattern for the `R"` of a raw string that directly follows one of these patterns, each of a fixed width."""

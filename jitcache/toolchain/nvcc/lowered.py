@@ -9,17 +9,18 @@ from __future__ import annotations
 import re
 from typing import NamedTuple
 
-from jitcache.core.cxx_types import SCALARS
+from jitcache.core.cxx.type_names import split_commas
+from jitcache.core.cxx.types import SCALARS
 from jitcache.core.signature import Param
 from jitcache.toolchain.binary import params
-from jitcache.toolchain.binary.demangle import demangle, split_commas, split_function
+from jitcache.toolchain.binary.demangle import demangle, split_function
 from jitcache.toolchain.cxx.lexer import LETTER
 
 NAME_PROBE = "jitcache_name_"
 _PROBE_PARAMETER = "jitcache_address"
 
 _KERNEL = re.compile(r"\b__global__ [^\n;]*?\bvoid\s+([\w$]+)\(", re.MULTILINE)
-_ATTRIBUTE = re.compile(r"__attribute__\s*\(\((?:[^()]|\((?:[^()]|\([^()]*\))*\))*\)\)")
+ATTRIBUTE = re.compile(r"__attribute__\s*\(\((?:[^()]|\((?:[^()]|\([^()]*\))*\))*\)\)")
 _STUB = re.compile(r"__device_stub_(_Z\w+)\(")
 #: The lowered C's own spellings of built-in types, each with the demangler's spelling.
 _ALIASES = {spelling: scalar.name for spelling, scalar in SCALARS.items() if spelling != scalar.name}
@@ -60,41 +61,51 @@ class LoweredC:
     """The kernels in the text of one pass's `cudafe1.gpu` and `cudafe1.stub.c` files."""
 
     def __init__(self, gpu: str, stub: str) -> None:
-        self._gpu = re.sub(r"(?m)^#.*\n", "", gpu)
+        #: The device code, with no directive but `#pragma pack`.
+        self.text = re.sub(r"(?m)^#(?!pragma pack).*\n", "", gpu)
         # A parameter that the kernel assigns to, or takes the address of, is wrapped in a macro.
-        self._gpu = re.sub(r"\b__val_param(?:ref)?\(([^()]*)\)", r"\1", self._gpu)
+        self.text = re.sub(r"\b__val_param(?:ref)?\(([^()]*)\)", r"\1", self.text)
         self._typedefs: dict[str, str] | None = None
         self._stubs_by_unqualified_name: dict[str, list[tuple[str, list[str]]]] = {}
         for symbol in dict.fromkeys(_STUB.findall(stub)):
             if function := split_function(demangle(symbol)):
                 self._stubs_by_unqualified_name.setdefault(function[0].rpartition("::")[2], []).append(function)
-        self._mangled_kernels = {demangle(symbol) for symbol in _KERNEL.findall(self._gpu)}
+        self._mangled_kernels = {demangle(symbol) for symbol in _KERNEL.findall(self.text)}
         #: Each kernel that is defined here, with the text of its parameters.
         self.kernels: dict[str, list[str]] = {}
-        for match in _KERNEL.finditer(self._gpu):
+        for match in _KERNEL.finditer(self.text):
             end = self._closing(match.end())
-            if self._gpu[end + 1 : end + 200].lstrip().startswith("{"):
-                self.kernels[match[1]] = split_commas(_ATTRIBUTE.sub(" ", self._gpu[match.end() : end]))
+            if self.text[end + 1 : end + 200].lstrip().startswith("{"):
+                self.kernels[match[1]] = split_commas(ATTRIBUTE.sub(" ", self.text[match.end() : end]))
 
     def _closing(self, at: int) -> int:
         """The position of the parenthesis that closes the one just before `at`."""
         depth = 1
-        for match in re.compile(r"[()]").finditer(self._gpu, at):
+        for match in re.compile(r"[()]").finditer(self.text, at):
             depth += 1 if match[0] == "(" else -1
             if not depth:
                 return match.start()
-        return len(self._gpu)
+        return len(self.text)
 
     def probed_symbols(self, count: int) -> list[str | None]:
         """The symbol whose address each of the first `count` name probes takes, or None where it is missing."""
-        found = re.finditer(rf"{NAME_PROBE}(\d+)_\w+\(\s*[^;{{]*\{{[^=]*=([^;]*);", self._gpu)
+        found = re.finditer(rf"{NAME_PROBE}(\d+)_\w+\(\s*[^;{{]*\{{[^=]*=([^;]*);", self.text)
         symbols = {int(match[1]): re.findall(r"[A-Za-z_$][\w$]*", match[2])[-1] for match in found}
         return [symbols.get(index) for index in range(count)]
 
-    def _resolve(self, text: str, depth: int = 0) -> tuple[str, bool]:
-        """A lowered type with its typedefs expanded, and whether it is built on a struct."""
+    def _is_like_int(self, enum: str) -> bool:
+        """Whether an enum has the size of an int. One that states another type is not lowered to an enum."""
+        found = re.search(rf"(?m)^enum {re.escape(enum)} \{{([^;]*);", self.text)
+        values = re.findall(r"\b\d+", found[1]) if found else ()
+        return not (found and "__packed__" in found[1]) and all(int(value) < 1 << 32 for value in values)
+
+    def resolve(self, text: str, depth: int = 0, *, for_layout: bool = False) -> tuple[str, bool]:
+        """A lowered type with its typedefs expanded, and whether it is built on a struct. "?" is an unknown type.
+
+        `for_layout` makes a type unknown if its size or alignment may not be that of the type that it expands to.
+        """
         if self._typedefs is None:
-            found = re.findall(r"(?m)^typedef ([^;(){}\[\]]*?)\s*\b(\w+);", _ATTRIBUTE.sub("", self._gpu))
+            found = re.findall(r"(?m)^typedef ([^;(){}\[\]]*?)\s*\b(\w+);", ATTRIBUTE.sub("", self.text))
             self._typedefs = {name: meaning for meaning, name in found}
         base, star, rest = text.partition("*")
         words = base.split()
@@ -103,12 +114,16 @@ class LoweredC:
         spelled, is_struct = " ".join(words), False
         if len(words) == 2 and words[0] in ("struct", "union", "enum"):
             is_struct = words[0] != "enum"
-            spelled = demangle(words[1]) if is_struct else "int"
+            spelled = (
+                demangle(words[1]) if is_struct else "?" if for_layout and not self._is_like_int(words[1]) else "int"
+            )
+        elif for_layout and re.search(rf"(?m)^typedef [^;]*\b{re.escape(spelled)} __attribute__[^;]*;", self.text):
+            spelled = "?"
         elif spelled in _ALIASES:
             spelled = _ALIASES[spelled]
         elif spelled in self._typedefs and depth < 50:
-            spelled, is_struct = self._resolve(self._typedefs[spelled], depth + 1)
-        elif not _BUILT_IN.issuperset(words):
+            spelled, is_struct = self.resolve(self._typedefs[spelled], depth + 1, for_layout=for_layout)
+        elif not (_BUILT_IN.issuperset(words) or (for_layout and spelled in SCALARS)):
             spelled = "?"
         return spelled + const + star + rest, is_struct
 
@@ -134,7 +149,7 @@ class LoweredC:
         for index, declarator in enumerate(declarators):
             named = re.search(rf"({LETTER}+)\s*(?:[)\[].*)?$", declarator.partition(")")[0], re.DOTALL)
             label = re.sub(r"^__\d+_\d+_\d+_|^__T\d+$", "", named[1]) if named else None
-            lowered, is_struct = self._resolve(declarator[: named.start()] if named and "(" not in declarator else "?")
+            lowered, is_struct = self.resolve(declarator[: named.start()] if named and "(" not in declarator else "?")
             text = declared[index] if declared and len(declared) == len(declarators) else lowered
             size = None if sizes is None else sizes[index]
             if text.startswith("?"):

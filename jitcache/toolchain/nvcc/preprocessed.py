@@ -266,6 +266,11 @@ class Preprocessed:
         """The text of all of the user's files, with its literals."""
         return _user_text(self.segments)
 
+    def includes(self, header: str) -> bool:
+        """Whether the preprocessor entered a system header whose path ends with this name."""
+        marker = b'/%s" 1' % encode(header)
+        return any(segment.system and marker in segment.marked for segment in self.segments)
+
     def has_c_function(self, name: str) -> bool:
         """Whether a system header, or one that comes through `-include`, may declare this name with C linkage."""
         word = encode(name)

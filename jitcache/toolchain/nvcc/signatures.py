@@ -6,15 +6,20 @@ import re
 from collections.abc import Iterator
 
 from jitcache.core.binary import Binary
+from jitcache.core.cxx.params import Struct
+from jitcache.core.cxx.templates import KernelTemplate
 from jitcache.core.signature import Kernel, Kernels
 from jitcache.errors import CompileError
 from jitcache.toolchain import diagnostics
 from jitcache.toolchain.binary import binaries, describe
+from jitcache.toolchain.binary.layouts import with_layouts
 from jitcache.toolchain.cxx.declarations import declarations
+from jitcache.toolchain.cxx.templates import kernel_templates
 from jitcache.toolchain.cxx.text import readable
 from jitcache.toolchain.nvcc.compile import Output
 from jitcache.toolchain.nvcc.lowered import LoweredC
 from jitcache.toolchain.nvcc.preprocess import Unit
+from jitcache.toolchain.nvcc.structs import LoweredStructs
 
 
 def read_signatures(unit: Unit, output: Output) -> Binary:
@@ -23,12 +28,16 @@ def read_signatures(unit: Unit, output: Output) -> Binary:
     kernels: dict[str, Kernel] = {}
     names: dict[str, str] = {}
     state: list[str] = []
+    templates: dict[str, KernelTemplate] = {}
     for each, compiled in zip(unit.passes, output.passes, strict=True):
         lowered = LoweredC(readable(compiled.lowered_device_code), readable(compiled.lowered_stubs))
         contents = binaries.read_ptx(compiled.ptx)
-        for kernel in _kernels(lowered, contents if compiled.ptx else None):
+        forced = each.text.forced_user_code()
+        code, outline = forced + each.text.user_code, [*declarations(forced), *each.outline]
+        structs = LoweredStructs(lowered, "int128" in code)
+        for kernel in with_layouts(_kernels(lowered, contents if compiled.ptx else None), structs.describe):
             _check_same_parameters(kernels.get(kernel.symbol), kernel)
-            kernels[kernel.symbol] = kernel
+            kernels[kernel.symbol] = _with_common_layouts(kernels.get(kernel.symbol, kernel), kernel)
         names.update(describe.variable_names(contents.variables, output.cxx_names))
         symbols = {*contents.kernels, *contents.variables}
         probed = lowered.probed_symbols(len(request.name_expressions))
@@ -37,15 +46,14 @@ def read_signatures(unit: Unit, output: Output) -> Binary:
                 message = f"the name expression {expression!r} is not a kernel or a device variable"
                 raise unit.runner.error(message, output.passes[0].result)
             names[expression] = symbol
-        forced = each.text.forced_user_code()
-        outline = [*declarations(forced), *each.outline]
-        state += describe.user_state(contents.variables, forced + each.text.user_code, outline)
+        state += describe.user_state(contents.variables, code, outline)
+        templates.update((template.name, template) for template in kernel_templates(outline, each.text.includes))
     printed = [re.sub(r"(?m)^#\$ .*\n?", "", each.result.stderr) + each.result.stdout for each in output.passes]
     return Binary(
         output.image,
         request.target,
         unit.arch,
-        Kernels(describe.with_resources(kernels.values(), "".join(printed)), names),
+        Kernels(describe.with_resources(kernels.values(), "".join(printed)), names, templates.values()),
         names,
         _log(unit, printed),
         compiler=unit.runner.compiler,
@@ -76,6 +84,14 @@ def _check_same_parameters(earlier: Kernel | None, kernel: Kernel) -> None:
             f"the archs of this fatbin disagree about a kernel: {earlier.signature} and {kernel.signature}. "
             "A kernel's parameters must not depend on __CUDA_ARCH__."
         )
+
+
+def _with_common_layouts(earlier: Kernel, kernel: Kernel) -> Kernel:
+    """The kernel without the layouts that the members of a fatbin do not agree on."""
+    pairs = zip(earlier.params, kernel.params, strict=True)
+    return kernel._replace(
+        params=tuple(new if old.layout == new.layout else new._replace(layout=Struct()) for old, new in pairs)
+    )
 
 
 def _log(unit: Unit, printed: list[str]) -> str:

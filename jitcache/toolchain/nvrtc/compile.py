@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import functools
 import re
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from jitcache.core import log
+from jitcache.core.signature import Kernel
 from jitcache.errors import CompileError
 from jitcache.toolchain import diagnostics, retry, sources
 from jitcache.toolchain.binary import binaries, describe
@@ -21,6 +23,7 @@ from jitcache.toolchain.nvrtc.key import why_uncacheable
 from jitcache.toolchain.nvrtc.library import CallResult
 from jitcache.toolchain.nvrtc.preprocess import Unit
 from jitcache.toolchain.nvrtc.program import Program, preamble
+from jitcache.toolchain.nvrtc.structs import StructProbes
 from jitcache.toolchain.options import defined_name
 
 
@@ -32,8 +35,7 @@ class Output(NamedTuple):
     #: The call whose PTX describes the image, and what that PTX holds. It is `final` for a cubin or for PTX.
     described: CallResult
     contents: binaries.Contents
-    #: By the symbol of each kernel that was probed.
-    probes: Mapping[str, probe.ProbeResult]
+    kernels: Sequence[Kernel]
     guesses: probe.KernelGuesses
     #: The C++ names of the symbols that the wrapper left without their namespaces.
     cxx_names: Mapping[str, str]
@@ -93,7 +95,13 @@ def _compile(program: Program) -> Output:
         names = [attempt.cxx_names.get(kernel.symbol) or guesses.qualified(kernel.name) for kernel in unprobed]
         again = _compile_until_settled(program, attempt.linkage, names, "ptx")
         probes |= probe.results(again.result.symbols, again.probed) if again.result.succeeded else {}
-    return Output(final, described, contents, probes, guesses, attempt.cxx_names)
+    kernels = [
+        probe.describe_kernel(symbol, info, probes.get(symbol), guesses)
+        for symbol, info in contents.kernels.items()
+        if not probe.is_probe(symbol)
+    ]
+    structs = StructProbes(unit.scan.sources, functools.partial(program.ask, attempt.linkage, target))
+    return Output(final, described, contents, structs.with_layouts(kernels), guesses, attempt.cxx_names)
 
 
 def _check(program: Program, result: CallResult, target: str) -> CallResult:

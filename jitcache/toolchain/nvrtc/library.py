@@ -148,7 +148,10 @@ def _grow_pch_heap(api: Any, program: Any) -> None:
 
 
 class Call(NamedTuple):
-    """The input of one call of NVRTC. `name` is the source's file name, and `expressions` are name expressions."""
+    """The input of one call of NVRTC. `name` is the source's file name, and `expressions` are name expressions.
+
+    With an empty `target`, only their symbols are fetched.
+    """
 
     source: str
     name: str
@@ -175,8 +178,8 @@ class Call(NamedTuple):
                 return CallResult(False, status.name == "NVRTC_ERROR_INVALID_OPTION", log or status.name)
             if "-pch" in self.options:
                 _grow_pch_heap(api, program)
-            ptx = _fetch(api, program, "PTX").rstrip(b"\0")
-            image = ptx if self.target == "ptx" else _fetch(api, program, _OUTPUTS[self.target])
+            ptx = _fetch(api, program, "PTX").rstrip(b"\0") if self.target else b""
+            image = ptx if self.target in ("ptx", "") else _fetch(api, program, _OUTPUTS[self.target])
             symbols = {e: _value(api.nvrtcGetLoweredName(program, encode(e))).decode() for e in self.expressions}
             return CallResult(True, False, log, image, ptx, symbols)
         finally:

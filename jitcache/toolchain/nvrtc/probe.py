@@ -7,7 +7,7 @@ from collections import Counter
 from collections.abc import Container, Iterable, Mapping, Sequence
 from typing import NamedTuple
 
-from jitcache.core.signature import Kernel
+from jitcache.core.signature import Kernel, Param
 from jitcache.toolchain import retry
 from jitcache.toolchain.binary import params
 from jitcache.toolchain.binary.binaries import Contents, KernelInfo
@@ -17,7 +17,8 @@ from jitcache.toolchain.cxx import directives, lexer
 from jitcache.toolchain.cxx.declarations import Declaration, Function, declarations, parameter_names
 from jitcache.toolchain.cxx.lexer import Source
 
-_NAMESPACE = "jitcache_probe"
+PREFIX = "jitcache_"
+_NAMESPACE = PREFIX + "probe"
 # `jitcache_of<void(A...)>::jitcache_type` is a function type that lists the parameters, and then the underlying type of
 # each: an enum's integer, or `jitcache_struct` for a class. Each `@` stands for the prefix `jitcache_`, which keeps
 # these names apart from the user's macros.
@@ -36,7 +37,7 @@ template <class @T> __device__ char @signature;
 template <class @T> __global__ void @signature() {}
 #endif
 }
-""".replace("@", "jitcache_")
+""".replace("@", PREFIX)
 #: What is appended to the source when it has probes.
 SUPPORT_CODE = f'#line 1 "{_NAMESPACE}"\n{_TEMPLATES}'
 #: What diagnostics call the support code, and the list of name expressions that NVRTC appends after it.
@@ -74,8 +75,23 @@ def address_of(name: str) -> str:
 
 def signature_of(name: str) -> str:
     """The probe of a kernel: a name expression whose symbol spells out the kernel's parameter types."""
-    types = f"{_NAMESPACE}::jitcache_of<decltype({_without_ampersand(name)})>::jitcache_type"
-    return f"&{_NAMESPACE}::jitcache_signature<{types}>"
+    return question(f"{_NAMESPACE}::jitcache_of<decltype({_without_ampersand(name)})>::jitcache_type")
+
+
+def question(function_type: str) -> str:
+    """A name expression whose symbol spells out the parameter types of a function type."""
+    return f"&{_NAMESPACE}::jitcache_signature<{function_type}>"
+
+
+def answer(symbol: str) -> list[str]:
+    """The types in the symbol of a `question`. There are none if it cannot be read."""
+    inner = re.search(r"jitcache_signature<(void ?\(.*\))>", demangle(symbol))
+    return (split_function(inner[1]) or ("", []))[1] if inner else []
+
+
+def underlying(made_of: str) -> str:
+    """What `params.describe` takes as `underlying`, from what `jitcache_made_of` gave."""
+    return "struct" if made_of.endswith("jitcache_struct") else made_of
 
 
 def is_mentioned(name: str, log: str) -> bool:
@@ -179,7 +195,11 @@ class KernelGuesses:
 def kernels_to_probe(contents: Contents, probed: Container[str]) -> list[Kernel]:
     """The kernels that have not been probed, and whose symbols leave a parameter's type unknown."""
     kernels = (from_symbol(s, info) for s, info in contents.kernels.items() if s not in probed and not is_probe(s))
-    return [k for k in kernels if any(param.kind == "unknown" or param.element == "?" for param in k.params)]
+    return [kernel for kernel in kernels if any(map(_is_unresolved, kernel.params))]
+
+
+def _is_unresolved(param: Param) -> bool:
+    return param.kind == "unknown" or param.element == "?" or params.has_expression(param.type)
 
 
 def describe_kernel(symbol: str, info: KernelInfo, probe: ProbeResult | None, guesses: KernelGuesses) -> Kernel:
@@ -187,15 +207,13 @@ def describe_kernel(symbol: str, info: KernelInfo, probe: ProbeResult | None, gu
     found = from_symbol(symbol, info)
     if probe and found.name == symbol:
         found = found._replace(name=_without_ampersand(probe.name))
-    inner = re.search(r"jitcache_signature<(void ?\(.*\))>", demangle(probe.symbol if probe else ""))
-    types = (split_function(inner[1]) or ("", []))[1] if inner else []
+    types = answer(probe.symbol) if probe else []
     count = len(info.sizes)
     described = found.params
     if len(types) == 2 * count:
-        underlying_types = ("struct" if text.endswith("jitcache_struct") else text for text in types[count:])
         described = tuple(
-            params.describe(text, size, None, underlying)
-            for text, underlying, size in zip(types[:count], underlying_types, info.sizes, strict=True)
+            params.describe(text, size, None, underlying(made_of))
+            for text, made_of, size in zip(types[:count], types[count:], info.sizes, strict=True)
         )
     names = guesses.parameter_names(found.name, count)
     return found._replace(params=tuple(p._replace(name=label) for p, label in zip(described, names, strict=True)))

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import os
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
-from jitcache.core import scratch
+from jitcache.core import log, scratch
 from jitcache.core.request import SOURCE_NAME
 from jitcache.errors import UsageError
 from jitcache.toolchain import arch, defines, diagnostics, options
@@ -59,6 +59,19 @@ class Program(NamedTuple):
                 raise unsupported_option(unknown[1])
             raise UsageError(f"NVRTC refused the options: {result.log.strip()}")
         return result._replace(log=self._tidy(result.log))
+
+    def ask(self, linkage: Linkage, target: str, code: str, expressions: Sequence[str]) -> Mapping[str, str] | None:
+        """The symbols of name expressions about the source with `code` after it, or None if that does not compile."""
+        source, headers = self.headers.texts(linkage)
+        text = self._text(source, linkage) + probe.SUPPORT_CODE + code
+        # With another flag, NVRTC would make its precompiled header again, which takes longer than generating code.
+        skips_code = self.unit.nvrtc.version >= (12, 4) and not self.pch_folder
+        flags = self.flags(target) + ["--fdevice-syntax-only"] * skips_code
+        call = Call(text, self.unit.request.path or _NO_FILE, headers, flags, expressions, "")
+        result = call.run(self.unit.context.deadline)
+        if not result.succeeded:
+            log.debug("a probe of a struct failed: %s", result.log)
+        return result.symbols if result.succeeded else None
 
     def flags(self, target: str) -> list[str]:
         """All of NVRTC's options for one call. `target` need not be the build's own."""

@@ -8,6 +8,7 @@ from jitcache.core.binary import Binary
 from jitcache.core.signature import Kernels
 from jitcache.toolchain import diagnostics
 from jitcache.toolchain.binary import describe
+from jitcache.toolchain.cxx.templates import kernel_templates
 from jitcache.toolchain.nvrtc import probe
 from jitcache.toolchain.nvrtc.compile import Output
 from jitcache.toolchain.nvrtc.preprocess import Unit
@@ -18,11 +19,10 @@ _ASKS_FOR_REPORT = re.compile(r"-Xptxas=(?:.*[ ,])?(?:-v|--verbose)(?:[ ,].*)?")
 def read_signatures(unit: Unit, output: Output) -> Binary:
     """Describe the kernels and variables of a compiled unit."""
     request, final, contents = unit.request, output.final, output.contents
-    kernels = [
-        probe.describe_kernel(symbol, info, output.probes.get(symbol), output.guesses)
-        for symbol, info in contents.kernels.items()
-        if not probe.is_probe(symbol)
-    ]
+    included = list(unit.scan.toolkit.paths())
+    templates = kernel_templates(
+        output.guesses.outline, lambda header: any(path.endswith("/" + header) for path in included)
+    )
     names = describe.variable_names(contents.variables, output.cxx_names)
     names.update({name: final.symbols[probe.address_of(name)] for name in request.name_expressions})
     messages = final.log if any(map(_ASKS_FOR_REPORT.fullmatch, unit.flags)) else describe.without_report(final.log)
@@ -30,7 +30,7 @@ def read_signatures(unit: Unit, output: Output) -> Binary:
         final.image,
         unit.target,
         unit.arch,
-        Kernels(describe.with_resources(kernels, final.log), names),
+        Kernels(describe.with_resources(output.kernels, final.log), names, templates),
         names,
         diagnostics.with_source_lines(messages, request, unit.names.source),
         compiler=unit.nvrtc.name,

@@ -1,9 +1,11 @@
 """The C extension itself: its reference counting, patching over it, and doing without it."""
 
+import collections
 import contextlib
 import ctypes
 import functools
 import gc
+import json
 import os
 import sys
 import tracemalloc
@@ -13,6 +15,7 @@ from unittest import mock
 import numpy as np
 import pytest
 import standin
+from cuda.bindings.driver import CUtensorMap
 from standin import libraries
 from standin.kernels import module
 from standin.libraries import Tensor, interface, ndarray, streams
@@ -20,6 +23,7 @@ from standin.libraries import Tensor, interface, ndarray, streams
 import jitcache
 from jitcache import ArgumentError, Function, driver, gpuarray
 from jitcache.core.signature import Kernel, Param
+from jitcache.runtime.interop.views import ArrayWrapper
 from jitcache.runtime.launcher import COMPILED
 
 ROUNDS = 200
@@ -151,22 +155,23 @@ def keyword_cases():
     others = [foreign("torch", "Stream", cuda_stream=handle), foreign("cupy", "Stream", ptr=handle)]
     table = {
         IN_C: {
-            "block": [512, (300, 2), (4, 4, 4)],
+            "block": [512, (300, 2), (4, 4, 4), [4, 4], np.int32(4), (np.uint8(4), 2)],
             "grid": [1000, (1000, 2, 3)],
             "stream": [None, handle, stream, *others, foreign("pycuda", "Stream", handle=handle)],
-            "shared": [1000],
+            "shared": [1000, None, np.int64(8)],
+            "pdl": [True, False],
+            "texrefs": [[], None],
+            "threads": [None],
             "cluster": [None, 2, (2, 1)],
             "cooperative": [True, False],
             "time_kernel": [False],
         },
         IN_PYTHON: {
-            "block": [[4, 4], np.int32(4)],
+            "block": [np.array([4, 4])],
             "grid": [0],
             "stream": [standin.CAPTURING, SimpleNamespace(__cuda_stream__=lambda: (0, handle))],
-            "shared": [None],
             "cooperative": [1],
             "time_kernel": [True],
-            "texrefs": [[]],
         },
         RAISES: {
             "block": [None, 2000, (), (1, 1, 1, 1), (1, 1.5)],
@@ -174,6 +179,7 @@ def keyword_cases():
             "stream": ["text", -1000, array, foreign("torch", "Stream")],
             "shared": [-1000, 1 << 20],
             "cluster": [3],
+            "threads": [1000],
             "unheard_of": [1000],
         },
     }
@@ -181,6 +187,8 @@ def keyword_cases():
         for name, values in by_keyword.items():
             yield from ((take, (array,), {"block": 1, "grid": 2, name: value}, outcome) for value in values)
     yield take, (array,), {}, RAISES
+    yield take, (array,), {"threads": [1000, np.int16(300)]}, IN_C
+    yield take, (array,), json.loads('{"block": [4, 4], "grid": 2, "cooperative": false}'), IN_C
     yield take, (array, array), {"block": 1}, RAISES
     yield take, (gpuarray.empty(4, "f").fill(0, stream),), {"block": 1, "stream": stream}, IN_C
     for call, leading in ((take.prepared_call, ((1000, 1), 512)), (take.prepared_async_call, (1000, 512, stream))):
@@ -192,6 +200,37 @@ def keyword_cases():
         yield call, leading[:1], {}, RAISES
 
 
+def compound_cases():
+    """The same for views, wrappers, structs by field and templates."""
+    source = """#include <cuda/std/mdspan>
+    struct Map { unsigned long long opaque[16]; };
+    template <class T> struct Job { T *x; float w[2]; };
+    __global__ void view(cuda::std::mdspan<float, cuda::std::dextents<int, 1>, cuda::std::layout_stride> x) {}
+    __global__ void job(Job<float> job) {}
+    __global__ void map(Map map) {}
+    template <class T, int R> __global__ void any(Job<T> job, cuda::std::mdspan<T, cuda::std::dextents<int, R>> x) {}"""
+    view, job, take_map, template = map(jitcache.SourceModule(source).get_function, ("view", "job", "map", "any"))
+    take, x, wrong = module().get_function("take_floats"), Tensor(), Tensor("float64")
+    named = collections.namedtuple("Named", "w x")
+    gaps = ndarray(contiguous=False)
+    table = {
+        IN_C: [
+            (view, x), (view, gaps), (view, gpuarray.zeros(4, "f")), (take, jitcache.Strided(gaps)),
+            (job, {"x": x, "w": [1.5, 1000]}), (job, (gaps.memory, np.ones(2, "f"))), (job, named((1.5, 2.5), x)),
+            (take_map, jitcache.TensorMap(x, 4)), (take_map, CUtensorMap()),
+            (template, {"x": x, "w": [1.5, 2.5]}, ndarray()), (template, named((1.5, 2.5), x), jitcache.Strided(x)),
+        ],
+        IN_PYTHON: [(template, (interface(), [1.5, 2.5]), x)],
+        RAISES: [
+            (view, wrong), (view, Tensor(strides=(0,), contiguous=False)), (take, jitcache.Strided(1000)),
+            (job, {"x": x, "v": [1.5, 2.5]}), (job, (x, [1.5, "text"])), (job, named(1.5, x)),
+            (view, jitcache.TensorMap(x, 4)), (template, {"x": x, "w": [1.5, 2.5]}, wrong), (template, x),
+        ],
+    }  # fmt: skip
+    for outcome, calls in table.items():
+        yield from ((call, tuple(args), {"block": 1}, outcome) for call, *args in calls)
+
+
 def reachable(values, depth=3):
     """These values and what C could fetch from them, apart from the constants that the whole interpreter shares."""
     found = []
@@ -200,6 +239,7 @@ def reachable(values, depth=3):
             continue
         found += [value, type(value)] if depth == 3 else [value]
         parts = [*value] if isinstance(value, (tuple, list)) else [*getattr(value, "__dict__", {}).values()]
+        parts += value.values() if isinstance(value, dict) else [value.array] if isinstance(value, ArrayWrapper) else []
         if isinstance(value, (np.ndarray, np.generic)):
             parts.append(value.dtype)
         found += reachable(parts, depth - 1) if depth else []
@@ -212,6 +252,7 @@ def outcome_of(call, args, keywords):
         spies = [
             stack.enter_context(mock.patch.object(function, name, wraps=getattr(function, name)))
             for name in ("_call", "_prepared_call", "_prepared_async_call")
+            if hasattr(function, name)
         ]
         try:
             call(*args, **keywords)
@@ -239,7 +280,7 @@ def assert_no_leak(call, watched):
 
 
 @pytest.mark.skipif(not COMPILED, reason="the compiled path is not built")
-@pytest.mark.parametrize("cases", ["argument_cases", "keyword_cases"])
+@pytest.mark.parametrize("cases", ["argument_cases", "keyword_cases", "compound_cases"])
 @standin.isolated
 def test_no_argument_or_keyword_leaks(cases):
     libraries.install()
@@ -256,13 +297,13 @@ def test_no_argument_or_keyword_leaks(cases):
 @pytest.mark.skipif(not COMPILED, reason="the compiled path is not built")
 @standin.isolated
 def test_following_a_librarys_stream_and_replacing_plans_leak_nothing():
-    from jitcache.runtime.launch.compiled_path import plan_for
+    from jitcache.runtime.launch.plans import plan_for
 
     libraries.install()
     del os.environ["STANDIN_LOG"]
     streams.torch = streams.cupy = 0x5000
     kernel = module().get_function("take_floats").kernel
-    watched = [plan_for(kernel.params, True), streams.cupy]
+    watched = [plan_for(kernel.params), streams.cupy]
 
     def use_a_new_function():
         take = Function(module(), kernel)

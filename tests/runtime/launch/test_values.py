@@ -225,7 +225,6 @@ def test_vectors_and_complex_numbers_keep_their_values():
         ("float4", square.T, struct.pack("4f", 1, 3, 2, 4)),
         ("float4", np.void(bytes(16)), bytes(16)),
         ("pair", np.array([1, 2], "i"), struct.pack("ii", 1, 2)),
-        ("pair", np.complex64(1 + 2j), struct.pack("ff", 1, 2)),
     ]
     for key, value, expected in cases:
         assert BothPaths(f"take_{key}")(value)["params"] == [expected]

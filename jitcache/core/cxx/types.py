@@ -1,8 +1,9 @@
 """The one table of C++ types: their spellings, sizes and NumPy dtypes on 64-bit Linux."""
 
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
-from jitcache.core.signature import Kind
+#: How a Python value converts to a type. `Param` explains the values.
+Kind = Literal["signed", "unsigned", "bool", "float", "pointer", "struct", "unknown"]
 
 POINTER_SIZE = 8
 
@@ -25,6 +26,8 @@ class ScalarType(NamedTuple):
     vector: str | None = None
     #: What `tools.dtype_to_ctype` calls it, where PyCUDA's spelling is not `name`.
     pycuda_name: str | None = None
+    #: The toolkit's header that declares it, if it is not built in.
+    header: str | None = None
 
 
 #: Where several types have one dtype, the first is the one that stands for the dtype.
@@ -44,18 +47,20 @@ SCALAR_TYPES = (
     ScalarType("unsigned __int128", "unsigned", 16, None, aliases=("__uint128_t",)),
     ScalarType("char", "signed", 1, "int8"),
     ScalarType("char8_t", "unsigned", 1, "uint8"),
+    ScalarType("std::byte", "unsigned", 1, "uint8"),
+    ScalarType("cuda::std::byte", "unsigned", 1, "uint8"),
     ScalarType("char16_t", "unsigned", 2, "uint16"),
     ScalarType("char32_t", "unsigned", 4, "uint32"),
     ScalarType("wchar_t", "signed", 4, "int32"),
     ScalarType("float", "float", 4, "float32", "f", vector="float"),
     ScalarType("double", "float", 8, "float64", "d", vector="double"),
-    ScalarType("__half", "float", 2, "float16", "e"),
-    ScalarType("__nv_bfloat16", "float", 2, "bfloat16"),
+    ScalarType("__half", "float", 2, "float16", "e", header="cuda_fp16.h"),
+    ScalarType("__nv_bfloat16", "float", 2, "bfloat16", header="cuda_bf16.h"),
     # No Python number converts to the rest. They are in the table as the elements of arrays.
     ScalarType("_Float16", "unknown", 2, "float16"),
-    ScalarType("__nv_fp8_e4m3", "struct", 1, "float8_e4m3fn"),
-    ScalarType("__nv_fp8_e5m2", "struct", 1, "float8_e5m2"),
-    ScalarType("__nv_fp8_e8m0", "struct", 1, "float8_e8m0fnu"),
+    ScalarType("__nv_fp8_e4m3", "struct", 1, "float8_e4m3fn", header="cuda_fp8.h"),
+    ScalarType("__nv_fp8_e5m2", "struct", 1, "float8_e5m2", header="cuda_fp8.h"),
+    ScalarType("__nv_fp8_e8m0", "struct", 1, "float8_e8m0fnu", header="cuda_fp8.h"),
 )
 
 #: Each type under its name and under its aliases.
@@ -63,3 +68,10 @@ SCALARS = {spelling: scalar for scalar in SCALAR_TYPES for spelling in (scalar.n
 
 #: The element of CUDA's vector types, by their name without the lanes: `uint` for `uint4`.
 VECTOR_ELEMENTS = {scalar.vector: scalar for scalar in SCALAR_TYPES if scalar.vector}
+
+#: The C++ type that stands for each dtype in a template's arguments, with the header that declares it.
+TYPES_BY_DTYPE = {
+    **{scalar.dtype: (scalar.name, scalar.header) for scalar in reversed(SCALAR_TYPES) if scalar.dtype},
+    "complex64": ("cuda::std::complex<float>", "cuda/std/complex"),
+    "complex128": ("cuda::std::complex<double>", "cuda/std/complex"),
+}

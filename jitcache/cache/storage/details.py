@@ -1,0 +1,96 @@
+"""The part of an entry's header that holds struct layouts, stack frames and templates.
+
+details   = {"version": 1, "structs": [struct], "kernels": [kernel], "templates": [template]}
+struct    = [size or null, [field] or null]
+field     = [name, type, size, kind, element, const, layout, offset, [bound]]
+layout    = the position of a struct, which in a field is before the field's own; or null
+kernel    = [local bytes or null, [layout]], in the order of the entry's kernels and of their parameters
+template  = [name, [parameter], [clue], [absent header]]
+parameter = [name, default or null, is a pack]
+clue      = [parameter's position, aspect, argument's position, [[field's name, field's position]], axis]
+"""
+
+from __future__ import annotations
+
+from types import NoneType
+from typing import Any, get_args
+
+from jitcache.cache.storage.format import MalformedRecord, expect, expect_each, expect_records
+from jitcache.core.cxx.params import Field, Param, Struct
+from jitcache.core.cxx.templates import Aspect, Clue, KernelTemplate, TemplateParameter
+from jitcache.core.signature import Kernel, Kernels
+
+VERSION = 1
+PARAM_COLUMNS = ((str, NoneType), (str,), (int,), (str,), (str, NoneType), (bool,))
+_OPTIONAL_INT = (int, NoneType)
+
+
+def encode(kernels: Kernels) -> dict[str, Any]:
+    """The header's member for the details.
+
+    There is none for kernels that came without details. A link's key covers its inputs' headers, so those must stay
+    as they were stored.
+    """
+    if kernels.templates is None:
+        return {}
+    positions: dict[Struct, int] = {}
+    structs: list[object] = []
+
+    def position_of(layout: Struct | None) -> int | None:
+        if layout is not None and layout not in positions:
+            fields = layout.fields and [
+                [*f.param, position_of(f.param.layout), f.offset, f.shape] for f in layout.fields
+            ]
+            positions[layout] = len(structs)
+            structs.append([layout.size, fields])
+        return None if layout is None else positions[layout]
+
+    rows = [[kernel.local_bytes, [position_of(param.layout) for param in kernel.params]] for kernel in kernels.values()]
+    return {"details": {"version": VERSION, "structs": structs, "kernels": rows, "templates": kernels.templates}}
+
+
+def decode(value: object, kernels: list[Kernel]) -> tuple[list[Kernel], list[KernelTemplate] | None]:
+    """The kernels with their details, and the templates. Details of another version are left out."""
+    if value is None or (details := expect(value, dict)).get("version") != VERSION:
+        return kernels, None
+    structs: list[Struct] = []
+
+    def with_layout(param: Param, position: object) -> Param:
+        if position is None:
+            return param
+        if not 0 <= (index := expect(position, int)) < len(structs):
+            raise MalformedRecord("a layout is missing")
+        return param._replace(layout=structs[index])
+
+    def field_of(row: tuple[Any, ...]) -> Field:
+        *param, position, offset, shape = row
+        expect_each(shape, int)
+        return Field(with_layout(Param(*param), position), offset, tuple(shape))
+
+    for size, fields in expect_records(details.get("structs"), tuple, _OPTIONAL_INT, (list, NoneType)):
+        rows = expect_records(fields or [], tuple, *PARAM_COLUMNS, _OPTIONAL_INT, (int,), (list,))
+        structs.append(Struct(size, None if fields is None else tuple(map(field_of, rows))))
+    rows = expect_records(details.get("kernels"), tuple, _OPTIONAL_INT, (list,))
+    if [len(kernel.params) for kernel in kernels] != [len(layouts) for _, layouts in rows]:
+        raise MalformedRecord("the details are those of other kernels")
+    described = [
+        kernel._replace(params=tuple(map(with_layout, kernel.params, layouts)), local_bytes=local_bytes)
+        for kernel, (local_bytes, layouts) in zip(kernels, rows, strict=True)
+    ]
+    return described, list(map(_template, expect_records(details.get("templates"), tuple, (str,), *[(list,)] * 3)))
+
+
+def _template(row: tuple[Any, ...]) -> KernelTemplate:
+    name, parameters, clue_rows, headers = row
+    expect_each(headers, str)
+    clues = []
+    for clue in expect_records(clue_rows, Clue, (int,), (str,), (int,), (list,), (int,)):
+        if (
+            clue.aspect not in get_args(Aspect)
+            or not 0 <= clue.parameter < len(parameters)
+            or min(clue.argument, clue.axis) < 0
+        ):
+            raise MalformedRecord("a template's clue is not valid")
+        clues.append(clue._replace(path=tuple(expect_records(clue.path, tuple, (str,), (int,)))))
+    found = expect_records(parameters, TemplateParameter, (str,), (str, NoneType), (bool,))
+    return KernelTemplate(name, tuple(found), tuple(clues), tuple(headers))

@@ -1,0 +1,157 @@
+"""A kernel's parameters, the structs that they use, and the NumPy dtypes of both."""
+
+from typing import Any, NamedTuple
+
+from jitcache.core.cxx.type_names import Numbers, ViewType, numbers_in, view_in
+from jitcache.core.cxx.types import POINTER_SIZE, Kind
+from jitcache.core.extras import Extras
+
+
+class Field(NamedTuple):
+    """A data member of a struct."""
+
+    #: Its name and type. For an array, the type is that of one item.
+    param: "Param"
+    offset: int
+    #: The bounds of an array, and otherwise empty.
+    shape: tuple[int, ...] = ()
+
+
+class Struct(NamedTuple):
+    """The layout of a struct. The members of its bases count as its own, and empty members are left out."""
+
+    #: None for a type that the compiler did not describe.
+    size: int | None = None
+    #: None for a union, a struct with bit fields, and any layout that is in doubt.
+    fields: tuple[Field, ...] | None = None
+
+
+class _Param(NamedTuple):
+    name: str | None
+    type: str
+    size: int
+    kind: Kind = "unknown"
+    element: str | None = None
+    const: bool = False
+
+
+class Param(Extras, _Param):
+    """One parameter of a kernel, or one field of a struct.
+
+    Attributes:
+        name: Its name in the source, or None if that is not known.
+        type: C++ text with typedefs resolved, such as `const float*` or `ns::Point`, or "?" if it is not known.
+        size: Its size in bytes.
+        kind: How a Python value converts. "float" covers `__half` and `__nv_bfloat16` too, an enum has its integer's
+            kind, and a vector or a view is a "struct".
+        element: For a pointer, the type that it points to, without qualifiers or array bounds, or "?".
+        const: For a pointer, whether the kernel cannot write through it.
+        layout: The layout of `struct_name`. None if there is no such struct, or if no compile has looked at it.
+    """
+
+    _extras = ("layout",)
+    layout: Struct | None = None
+
+    @property
+    def view(self) -> ViewType | None:
+        """The span or mdspan that this is, if the binary gives it the size that one has."""
+        view = view_in(self.type) if self.kind in ("struct", "unknown") else None
+        return view if view and view.size == self.size else None
+
+    @property
+    def target(self) -> str | None:
+        """The type of the elements that a pointer or a view refers to."""
+        return view.element if (view := self.view) else self.element
+
+    @property
+    def struct_name(self) -> str | None:
+        """The type that this is or refers to, if only the compiler can tell that type's layout."""
+        name = self.target or (self.type if self.kind == "struct" else "?")
+        return None if name in ("?", "void") or name.endswith("*") or numbers_in(name) else name
+
+    @property
+    def fields(self) -> tuple[Field, ...] | None:
+        """The fields of a struct, a vector or a view that is passed by value, where they are known."""
+        if view := self.view:
+            return _fields_of_view(view)
+        if self.kind != "struct":
+            return None
+        if numbers := numbers_in(self.type):
+            return (
+                _fields_of_numbers(numbers) if numbers.size == self.size and numbers.scalar.kind != "struct" else None
+            )
+        return self.layout.fields if self.layout and self.layout.size == self.size else None
+
+    @property
+    def pointee(self) -> "Param | None":
+        """One element of a pointer or a view, described as a parameter. None if its size is not known."""
+        name = self.target or "?"
+        if name.endswith("*"):
+            return Param(None, name, POINTER_SIZE, "pointer", "?")
+        if numbers := numbers_in(name):
+            return Param(None, name, numbers.size, numbers.scalar.kind if name == numbers.scalar.name else "struct")
+        layout = self.layout
+        return Param(None, name, layout.size, "struct")._replace(layout=layout) if layout and layout.size else None
+
+    @property
+    def dtype(self) -> Any:
+        """The NumPy dtype of this, or of what it points to. A struct's has C++'s offsets. None if it is not known."""
+        value = self.pointee if self.target else self
+        return value and _dtype_of(value)
+
+    def __str__(self) -> str:
+        shown = f"<{self.size} bytes>" if self.type == "?" else str(self.view or self.type)
+        return f"{shown} {self.name}" if self.name else shown
+
+
+def _fields_of_numbers(numbers: Numbers) -> tuple[Field, ...]:
+    scalar, names = numbers.scalar, ("real", "imag") if numbers.is_complex else "xyzw"[: numbers.lanes]
+    params = (Param(name, scalar.name, scalar.size, scalar.kind) for name in names)
+    return tuple(Field(param, lane * scalar.size) for lane, param in enumerate(params))
+
+
+def _fields_of_view(view: ViewType) -> tuple[Field, ...]:
+    index, dynamic = view.index_type, view.extents.count(None)
+    pointer = Param("data", f"{'const ' * view.const}{view.element}*", POINTER_SIZE, "pointer", "?", view.const)
+    extents, strides = (Param(name, index.name, index.size, index.kind) for name in ("extents", "strides"))
+    fields = (
+        Field(pointer, 0),
+        Field(extents, POINTER_SIZE, (dynamic,)),
+        Field(strides, POINTER_SIZE + dynamic * index.size, (len(view.extents) * (view.order == "layout_stride"),)),
+    )
+    return tuple(field for field in fields if field.shape != (0,))
+
+
+def dtype_name(param: Param) -> str | None:
+    """The name of the dtype with the bits of a scalar, an enum, a pointer or a complex number."""
+    if param.kind in ("signed", "unsigned", "pointer"):
+        return f"{'' if param.kind == 'signed' else 'u'}int{8 * param.size}" if param.size <= POINTER_SIZE else None
+    numbers = numbers_in(param.type)
+    if numbers and numbers.is_complex and numbers.scalar.dtype in ("float32", "float64"):
+        return f"complex{8 * param.size}"
+    if numbers and numbers.scalar.name == param.type:
+        return numbers.scalar.dtype
+    return "bool" if param.kind == "bool" else None
+
+
+def _dtype_of(param: Param) -> Any:
+    """The dtype of a value. A field that has none, such as a union, becomes untyped bytes."""
+    import numpy as np
+
+    if name := dtype_name(param):
+        if name in np.sctypeDict:
+            return np.dtype(name)
+        try:
+            import ml_dtypes
+        except ImportError:  # NumPy itself has neither bfloat16 nor the 8-bit floats.
+            return None
+        return np.dtype(getattr(ml_dtypes, name)) if hasattr(ml_dtypes, name) else None
+    if (fields := param.fields) is None:
+        return None
+    dtypes = (_dtype_of(field.param) for field in fields)
+    formats = [
+        (f"V{field.param.size}" if dtype is None else dtype, field.shape)
+        for field, dtype in zip(fields, dtypes, strict=True)
+    ]
+    names, offsets = [str(field.param.name) for field in fields], [field.offset for field in fields]
+    return np.dtype({"names": names, "formats": formats, "offsets": offsets, "itemsize": param.size})

@@ -1,0 +1,53 @@
+"""A kernel template: its parameters, and where a call's arguments reveal them."""
+
+from typing import Literal, NamedTuple
+
+#: What a template's parameter is to an argument:
+#:
+#: | aspect | as `X` is in |
+#: | --- | --- |
+#: | element | `X* a`, `span<X> a` and `mdspan<X, ...> a` |
+#: | real | `complex<X>* a` |
+#: | value | `X a` |
+#: | extent | `mdspan<T, extents<int, 3, X>> a` |
+#: | length | `span<T, X> a` |
+#: | rank | `mdspan<T, dextents<int, X>> a` |
+#: | extents | `mdspan<T, X> a` |
+#: | layout | `mdspan<T, E, X> a` |
+Aspect = Literal["element", "real", "value", "extent", "length", "rank", "extents", "layout"]
+
+
+class TemplateParameter(NamedTuple):
+    """One parameter of a template."""
+
+    #: Empty if it has none.
+    name: str
+    #: The C++ text of its default.
+    default: str | None = None
+    is_pack: bool = False
+
+
+class Clue(NamedTuple):
+    """A place in a call's arguments that reveals one of the template's parameters."""
+
+    #: The position of the template's parameter.
+    parameter: int
+    aspect: Aspect
+    #: The position of the kernel's argument.
+    argument: int
+    #: The way from a struct argument to one of its fields. Each step is a field's name and its position.
+    path: tuple[tuple[str, int], ...] = ()
+    #: Which extent, for that aspect.
+    axis: int = 0
+
+
+class KernelTemplate(NamedTuple):
+    """A `__global__` function template."""
+
+    #: Its C++ name, with namespaces.
+    name: str
+    #: Empty if several templates have this name, so that nothing can be deduced.
+    parameters: tuple[TemplateParameter, ...] = ()
+    clues: tuple[Clue, ...] = ()
+    #: The headers of the type table that the source does not include. An instance may need one of them.
+    absent_headers: tuple[str, ...] = ()

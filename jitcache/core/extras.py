@@ -1,0 +1,34 @@
+"""Adding attributes to a named tuple that has been released, without changing its items."""
+
+from typing import Any, ClassVar, TypeVar
+
+T = TypeVar("T", bound="Extras")
+
+
+class Extras:
+    """A base, listed before a named tuple's, for a class with more attributes than items.
+
+    The attributes that `_extras` names have their defaults in the class. They are set with `_replace`, compared and
+    pickled like the items, but do not show when the tuple is indexed or unpacked.
+    """
+
+    _extras: ClassVar[tuple[str, ...]]
+
+    def _replace(self: T, /, **changes: Any) -> T:
+        extras = {name: changes.pop(name, getattr(self, name)) for name in self._extras}
+        changed: T = super()._replace(**changes)  # type: ignore[misc]
+        vars(changed).update(extras)
+        return changed
+
+    __replace__ = _replace
+
+    def __eq__(self, other: object) -> bool:
+        equal = super().__eq__(other)
+        if equal is True and isinstance(other, type(self)):
+            return all(getattr(self, name) == getattr(other, name) for name in self._extras)
+        return equal
+
+    def __ne__(self, other: object) -> bool:
+        return not self == other
+
+    __hash__ = tuple.__hash__

@@ -1,0 +1,134 @@
+/* Choosing a template's instance.
+ *
+ * Only Python deduces. Here, a call is summed up in a key that holds all that launch/deduction.py would look at, so
+ * calls with equal keys get the same instance.
+ */
+#pragma once
+
+#include "arrays.h"
+
+/* The words of a key for values that are not arrays. Those of arrays are never negative. */
+enum { KEY_NONE = -1, KEY_BOOL = -2, KEY_INT = -3, KEY_LONG = -4, KEY_FLOAT = -5, KEY_NUMPY = -6 };
+
+/* Takes a step from a struct's value to a field. It steals the reference to `value`, and returns a new one or NULL. */
+static PyObject *field_of(PyObject *value, PyObject *step)
+{
+    PyObject *name = PyTuple_GET_ITEM(step, 0), *field = NULL;
+    const Reader *reader;
+    if (PyDict_CheckExact(value))
+        field = Py_XNewRef(PyDict_GetItemWithError(value, name));
+    else if (is_sequence(value))
+        field = item_of(value, PyLong_AsSsize_t(PyTuple_GET_ITEM(step, 1)));
+    else if ((reader = reader_for(value)) && reader->kind == READ_ATTRIBUTES)
+        field = PyObject_GetAttr(value, name);
+    Py_DECREF(value);
+    return field;
+}
+
+static int word_of_layout(const Layout *layout, long aspect, long axis, int64_t *word)
+{
+    if (aspect == ASPECT_RANK)
+        *word = layout->ndim;
+    else if (aspect == ASPECT_EXTENT && axis < layout->ndim)
+        *word = layout->shape[axis];
+    else if (aspect == ASPECT_LENGTH)
+        return (*word = contiguous_count(layout->ndim, layout->shape, layout->strides, 0)) != 0;
+    else if (aspect == ASPECT_LAYOUT && contiguous_count(layout->ndim, layout->shape, NULL, 0))
+        *word = contiguous_count(layout->ndim, layout->shape, layout->strides, 0) != 0;
+    else
+        return 0;
+    return 1;
+}
+
+static int word_of_array(const Reader *reader, PyObject *array, long aspect, long axis, int64_t *word)
+{
+    Layout layout;
+    uint64_t element = NO_ELEMENT;
+    if (reader->kind == READ_TENSOR) {
+        DLTensor tensor;
+        if (reader->exchange->describe(array, &tensor))
+            return 0;
+        if (aspect != ASPECT_ELEMENT)
+            return layout_of_tensor(&tensor, &layout) && word_of_layout(&layout, aspect, axis, word);
+        element = element_of_tensor(&tensor);
+    } else if (reader->kind == READ_CUPY || reader->kind == READ_GPUARRAY) {
+        if (aspect != ASPECT_ELEMENT)
+            return layout_of_array(array, &layout) && word_of_layout(&layout, aspect, axis, word);
+        PyObject *dtype = PyObject_GetAttr(array, name_dtype);
+        if (!dtype || !element_of_dtype(dtype, &element))
+            element = NO_ELEMENT;
+        Py_XDECREF(dtype);
+    }
+    *word = (int64_t)element;
+    return element < OTHER_ELEMENT;
+}
+
+/* Sums up what a value says for one clue. */
+static int word_of(PyObject *value, long aspect, long axis, int64_t *word)
+{
+    const Reader *reader;
+    if (value == Py_None || PyBool_Check(value) || PyFloat_CheckExact(value)) {
+        *word = value == Py_None ? KEY_NONE : PyBool_Check(value) ? KEY_BOOL : KEY_FLOAT;
+        return 1;
+    }
+    if (PyLong_CheckExact(value)) {
+        int overflow;
+        long long number = PyLong_AsLongLongAndOverflow(value, &overflow);
+        *word = INT32_MIN <= number && number <= INT32_MAX ? KEY_INT : KEY_LONG;
+        return !overflow;
+    }
+    if (!(reader = reader_for(value)))
+        return 0;
+    if (reader->kind == READ_SIGNED || reader->kind == READ_UNSIGNED || reader->kind == READ_FLOAT) {
+        *word = KEY_NUMPY - (reader - readers);
+        return 1;
+    }
+    if (reader->kind == READ_ALLOCATION) { /* It has no type and no shape, and so says as little as None. */
+        *word = KEY_NONE;
+        return 1;
+    }
+    if (reader->kind != READ_STRIDED)
+        return word_of_array(reader, value, aspect, axis, word);
+    PyObject *array = PyObject_GetAttr(value, name_array);
+    int ok = array && (reader = reader_for(array)) && word_of_array(reader, array, aspect, axis, word);
+    Py_XDECREF(array);
+    return ok;
+}
+
+/* Returns the key of a call, or NULL. Each clue is a tuple of an aspect, an argument's position, a path and an axis. */
+static PyObject *key_of(PyObject *clues, PyObject *const *args, Py_ssize_t count)
+{
+    int64_t words[MAX_CLUES];
+    int ok = Py_SIZE(clues) <= MAX_CLUES;
+    for (Py_ssize_t i = 0; ok && i < Py_SIZE(clues); i++) {
+        PyObject **clue = PySequence_Fast_ITEMS(PyTuple_GET_ITEM(clues, i));
+        Py_ssize_t position = PyLong_AsSsize_t(clue[1]);
+        PyObject *value = 0 <= position && position < count ? Py_NewRef(args[position]) : NULL;
+        for (Py_ssize_t step = 0; value && step < Py_SIZE(clue[2]); step++)
+            value = field_of(value, PyTuple_GET_ITEM(clue[2], step));
+        ok = value && word_of(value, PyLong_AsLong(clue[0]), PyLong_AsLong(clue[3]), &words[i]);
+        Py_XDECREF(value);
+    }
+    return ok ? PyBytes_FromStringAndSize((const char *)words, Py_SIZE(clues) * (Py_ssize_t)sizeof *words) : NULL;
+}
+
+/* Returns a new reference to the Function for a call. It asks Python the first time that it sees a key. Without a key,
+ * it returns NULL and clears `has_key`. */
+static PyObject *instance_for(PyObject *self, PyObject *const *args, Py_ssize_t count, int *has_key)
+{
+    PyObject *dispatch = enabled ? PyObject_GetAttr(self, name__dispatch) : NULL, *instance = NULL;
+    PyObject *key = dispatch && dispatch != Py_None ? key_of(PyTuple_GET_ITEM(dispatch, 0), args, count) : NULL;
+    if ((*has_key = key != NULL)) {
+        PyObject *instances = PyTuple_GET_ITEM(dispatch, 1);
+        if (!(instance = Py_XNewRef(PyDict_GetItem(instances, key)))) {
+            PyObject *method = PyObject_GetAttr(self, name_instance_for);
+            instance = method ? PyObject_Vectorcall(method, args, count, NULL) : NULL;
+            if (instance && PyDict_GET_SIZE(instances) < MAX_INSTANCES && PyDict_SetItem(instances, key, instance) < 0)
+                Py_CLEAR(instance);
+            Py_XDECREF(method);
+        }
+    }
+    Py_XDECREF(key);
+    Py_XDECREF(dispatch);
+    return instance;
+}

@@ -1,0 +1,130 @@
+"""Comparing structured NumPy and ctypes data with a C++ struct, by offsets and types and never by names."""
+
+from __future__ import annotations
+
+import ctypes
+import functools
+import math
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from jitcache.core.cxx.params import Param, dtype_name
+from jitcache.runtime.interop.elements import element_name
+
+#: Only this many bytes of a struct are compared. That covers any parameter, and bounds the work for huge records.
+_COMPARED_BYTES = 1 << 16
+_BYTES = frozenset(("int8", "uint8", "bool"))
+
+
+class _Number(NamedTuple):
+    """A scalar or a pointer inside a struct."""
+
+    offset: int
+    #: The way to it, as in `.range.first`.
+    path: str
+    param: Param
+    #: The names of the dtypes that can stand for it.
+    accepted: frozenset[str]
+    #: Whether it is an item of an array of bytes, which may be padding that the other side leaves out.
+    is_optional: bool
+
+
+def _accepted(param: Param) -> frozenset[str]:
+    name, bits = dtype_name(param), 8 * param.size
+    if name in (None, "float32", "float64"):
+        return frozenset(filter(None, [name]))
+    # Neither NumPy nor ctypes has all the small floats, so an integer may hold their bits.
+    return _BYTES | {str(name)} if bits == 8 else frozenset((str(name), f"int{bits}", f"uint{bits}"))
+
+
+def _numbers(param: Param, shape: tuple[int, ...], offset: int, path: str) -> Iterator[_Number]:
+    """The numbers in a C++ value, or in an array of them. Unions and the like have none."""
+    fields = param.fields
+    accepted = _accepted(param) if fields is None else frozenset()
+    for position, index in enumerate(np.ndindex(shape)):
+        at, way = offset + position * param.size, path + "".join(f"[{item}]" for item in index)
+        if at >= _COMPARED_BYTES:
+            return
+        for field in fields or ():
+            yield from _numbers(field.param, field.shape, at + field.offset, f"{way}.{field.param.name}")
+        if accepted:
+            yield _Number(at, way, param, accepted, bool(shape) and accepted == _BYTES)
+
+
+def _scalar(dtype: np.dtype[Any]) -> np.dtype[Any]:
+    """The type of the numbers that a complex number or a time is made of."""
+    if dtype.kind == "c":
+        return np.dtype(f"{dtype.byteorder}f{dtype.itemsize // 2}")
+    return np.dtype(f"{dtype.byteorder}i8") if dtype.kind in "mM" else dtype
+
+
+def _contents(dtype: np.dtype[Any], count: int, offset: int) -> Iterator[tuple[int, str | None]]:
+    """The offset and the dtype's name of each number in `count` items. Each untyped byte comes with None."""
+    base, count = dtype.base, count * math.prod(dtype.shape)
+    scalar = _scalar(base)
+    span = range(offset, min(_COMPARED_BYTES, offset + count * base.itemsize))
+    if base.names and base.fields and base.itemsize:
+        for at in span[:: base.itemsize]:
+            for name in base.names:
+                field, field_offset, *_ = base.fields[name]
+                yield from _contents(field, 1, at + field_offset)
+    elif base.type is np.void or base.kind in "SU" or (count > 1 and base.name in _BYTES):
+        yield from ((at, None) for at in span)
+    else:
+        yield from ((at, element_name(scalar)) for at in span[:: scalar.itemsize])
+
+
+@functools.lru_cache(maxsize=256)
+def dtype_of_ctype(cls: Any) -> np.dtype[Any]:
+    """The dtype with the layout of a ctypes type. A union, or a structure with bit fields, is untyped bytes."""
+    if issubclass(cls, ctypes.Array):
+        return np.dtype((dtype_of_ctype(cls._type_), cls._length_))
+    if issubclass(cls, (ctypes._Pointer, ctypes._CFuncPtr, ctypes.c_void_p, ctypes.c_char_p, ctypes.c_wchar_p)):  # type: ignore[attr-defined]
+        return np.dtype(np.uintp)
+    fields = [(base, *field) for base in cls.__mro__ for field in vars(base).get("_fields_", ())]
+    if issubclass(cls, ctypes.Structure) and all(len(field) == 3 for field in fields):
+        layout = {
+            "names": [f"f{index}" for index in range(len(fields))],
+            "formats": [dtype_of_ctype(kind) for _, _, kind in fields],
+            "offsets": [vars(base)[name].offset for base, name, _ in fields],
+            "itemsize": ctypes.sizeof(cls),
+        }
+        return np.dtype(layout)  # type: ignore[call-overload,no-any-return]
+    is_number = issubclass(cls, ctypes._SimpleCData) and cls._type_ not in "uO"
+    return np.dtype(cls if is_number else f"V{ctypes.sizeof(cls)}")
+
+
+class RecordRule:
+    """Which NumPy data can stand for a struct, or for an array member of the bounds `shape`."""
+
+    def __init__(self, param: Param, shape: tuple[int, ...] = ()) -> None:
+        self._param, self._shape = param, shape
+        self.size = param.size * math.prod(shape)
+        #: Says what is wrong with data of a dtype that fills the struct. See `_mismatch`.
+        self.mismatch = functools.lru_cache(maxsize=64)(self._mismatch)
+
+    @functools.cached_property
+    def _numbers(self) -> list[_Number]:
+        return list(_numbers(self._param, self._shape, 0, ""))
+
+    def takes_plain(self, element: str) -> bool:
+        """Whether an array with no fields may hold the struct: it is bytes, or of the type of one of the numbers."""
+        if element.startswith("complex") and element[7:].isdigit():
+            element = f"float{int(element[7:]) // 2}"
+        return element in _BYTES or not self._numbers or any(element in number.accepted for number in self._numbers)
+
+    def _mismatch(self, dtype: np.dtype[Any]) -> tuple[str, str] | None:
+        """The path of the first field that does not fit, and what is wrong with it. None if all fit."""
+        if not dtype.base.names:
+            is_untyped = dtype.base.type is np.void or dtype.base.kind in "SU"
+            name = element_name(_scalar(dtype.base))
+            return None if is_untyped or self.takes_plain(name) else ("", f"holds no {name}")
+        given = dict(_contents(dtype, self.size // (dtype.itemsize or 1), 0))
+        for number in self._numbers:
+            found = given.get(number.offset, "padding")
+            if found is not None and found not in number.accepted and not (number.is_optional and found == "padding"):
+                what = "no field of its own" if found == "padding" else found
+                return number.path, f"is {number.param.type} at offset {number.offset}, where this has {what}"
+        return None

@@ -1,0 +1,178 @@
+"""Deducing a kernel template's arguments from the values of a call, as C++ text."""
+
+from __future__ import annotations
+
+import functools
+import operator
+import re
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from jitcache.core.cxx.templates import Clue, KernelTemplate
+from jitcache.core.cxx.types import TYPES_BY_DTYPE
+from jitcache.errors import ArgumentError
+from jitcache.runtime.interop.errors import ArgumentMismatch
+from jitcache.runtime.interop.strided import Strided
+from jitcache.runtime.interop.views import ArrayView, context_for
+from jitcache.runtime.launch import fields
+from jitcache.runtime.launch.arrays import describe, read_array
+
+#: How much a value's word counts: an array's most, then a NumPy scalar's, and a bare Python number's least.
+_ARRAY, _SCALAR, _NUMBER = range(3)
+#: Where the values that decide a parameter differ in these, the last one serves them all.
+_WIDER = ("bool", "int", "long", "unsigned long", "double", "cuda::std::complex<double>")
+_LAYOUTS = ("cuda::std::layout_right", "cuda::std::layout_stride")
+
+
+class _Finding(NamedTuple):
+    priority: int
+    text: str
+    clue: Clue
+
+
+def cxx_text(argument: Any) -> str:
+    """The C++ text of a template's argument, given as a dtype of any library, an int, a bool or text."""
+    if isinstance(argument, str):
+        return argument
+    if isinstance(argument, (bool, np.bool_)):
+        return str(bool(argument)).lower()
+    if isinstance(argument, (int, np.integer)):
+        return str(operator.index(argument))
+    name = None
+    if type(argument).__name__ == "dtype" and type(argument).__module__ == "torch":
+        name = str(argument).removeprefix("torch.")
+    elif isinstance(argument, np.dtype) or (isinstance(argument, type) and hasattr(argument, "dtype")):
+        try:
+            name = np.dtype(argument).name
+        except TypeError:  # As for the abstract np.floating.
+            name = None
+    if name not in TYPES_BY_DTYPE:
+        raise ArgumentError(
+            f"{argument!r} is not C++ text, an integer or a dtype that has a C++ type. "
+            'Write a type as "float" or np.float32, say.'
+        )
+    return TYPES_BY_DTYPE[name][0]
+
+
+def _value_at(clue: Clue, args: Sequence[Any]) -> Any:
+    """The argument or the field that a clue is about. None if the call has no such value."""
+    value = args[clue.argument] if clue.argument < len(args) else None
+    for name, position in clue.path:
+        if (attributes := fields.attributes_of(type(value))) is not None and name:
+            value = getattr(value, fields.spelling_in(attributes, name), None)
+        elif isinstance(value, Mapping):
+            value = value.get(fields.spelling_in(value, name))
+        elif isinstance(value, (tuple, list)) and 0 <= position < len(value):
+            value = value[position]
+        elif name or not isinstance(value, np.ndarray):  # A NumPy array may stand for a list.
+            return None
+        else:
+            value = value.flat[0] if value.size else None
+    return value.array if isinstance(value, Strided) else value
+
+
+def _type_of_number(value: Any) -> str | None:
+    """The type that a Python number has as a C++ literal."""
+    if isinstance(value, bool):
+        return "bool"
+    if isinstance(value, int):
+        return "int" if -(1 << 31) <= value < 1 << 31 else "long" if value < 1 << 63 else "unsigned long"
+    return "double" if isinstance(value, float) else _WIDER[-1] if isinstance(value, complex) else None
+
+
+def _type_of(dtype: str | None) -> str | None:
+    return TYPES_BY_DTYPE[dtype][0] if dtype in TYPES_BY_DTYPE else None
+
+
+def _from_array(clue: Clue, view: ArrayView) -> str | None:
+    element = None if view.record is not None else view.element
+    if clue.aspect in ("element", "value"):
+        return _type_of(element) if clue.aspect == "element" or (view.shape is not None and not view.shape) else None
+    if clue.aspect == "real":
+        return {"complex64": "float", "complex128": "double"}.get(element or "")
+    if view.shape is None:
+        return None
+    if clue.aspect == "extent":
+        return str(view.shape[clue.axis]) if clue.axis < len(view.shape) else None
+    if clue.aspect == "length":
+        return str(functools.reduce(operator.mul, view.shape, 1))
+    if clue.aspect == "layout":
+        return _LAYOUTS[not view._replace(allows_fortran=False).is_contiguous()]
+    return str(len(view.shape)) if clue.aspect == "rank" else f"cuda::std::dextents<unsigned long, {len(view.shape)}>"
+
+
+def _finding(template: KernelTemplate, clue: Clue, args: Sequence[Any]) -> _Finding | None:
+    value = _value_at(clue, args)
+    if clue.aspect == "value" and isinstance(value, np.generic):
+        priority, text = _SCALAR, _type_of(value.dtype.name)
+    elif clue.aspect == "value" and (text := _type_of_number(value)):
+        priority = _NUMBER
+    else:
+        try:
+            view = None if value is None else read_array(value)
+        except ArgumentMismatch as mismatch:
+            message = f"{template.name}: {_place(clue)} needs {mismatch.needs}, but it got {describe(value)}."
+            raise ArgumentError(f"{message} {mismatch.fix}.") from mismatch.__cause__
+        priority, text = _SCALAR if clue.aspect == "value" else _ARRAY, view and _from_array(clue, view)
+    return _Finding(priority, text, clue) if text else None
+
+
+def _place(clue: Clue) -> str:
+    way = "".join(f".{name}" if name else "[0]" for name, _ in clue.path)
+    return f"{way[1:]} of argument {clue.argument + 1}" if way.startswith(".") else f"argument {clue.argument + 1}{way}"
+
+
+def _deduced(template: KernelTemplate, position: int, args: Sequence[Any]) -> str | None:
+    """What the call says of one parameter, or None. Raises `ArgumentError` if it says two things."""
+    found = list(
+        filter(None, (_finding(template, clue, args) for clue in template.clues if clue.parameter == position))
+    )
+    best = [each for each in found if each.priority == min(each.priority for each in found)]
+    if not best:
+        return None
+    if best[0].priority == _NUMBER or best[0].clue.aspect == "layout":
+        return max((each.text for each in best), key=(_WIDER + _LAYOUTS).index)
+    if other := next((each for each in best if each.text != best[0].text), None):
+        one, two = (
+            f"{each.text} by {_place(each.clue)} ({describe(_value_at(each.clue, args))})" for each in (best[0], other)
+        )
+        name = template.parameters[position].name
+        raise ArgumentError(f"{template.name}: {name} would be {one}, but {two}. Convert one of them.")
+    return best[0].text
+
+
+def deduce(template: KernelTemplate, given: Sequence[str], args: Sequence[Any]) -> list[str]:
+    """The template's arguments for a call: those `given`, and then what `args` decide. Trailing defaults are left out.
+
+    Raises `ArgumentError` if a parameter is neither given nor decided, and has no default.
+    """
+    context_for(args)  # Reading some arrays asks the driver.
+    parameters = template.parameters
+    texts = [*given, *(_deduced(template, position, args) for position in range(len(given), len(parameters)))]
+    while len(texts) > len(given) and texts[-1] is None and parameters[len(texts) - 1].default is not None:
+        texts.pop()
+    chosen: dict[str, str] = {}
+    for position, parameter in enumerate(parameters[: len(texts)]):
+        text = texts[position]
+        if text is None and parameter.default is not None:
+            text = texts[position] = re.sub(r"\w+", lambda word: chosen.get(word[0], word[0]), parameter.default)
+        elif text is None:
+            raise _undeduced(template, position, texts)
+        chosen[parameter.name] = text
+    if not parameters and not given:
+        raise ArgumentError(
+            f'several templates are called {template.name}. Give every argument of one: {template.name}["float", ...]'
+        )
+    return list(filter(None, texts))
+
+
+def _undeduced(template: KernelTemplate, position: int, texts: Sequence[str | None]) -> ArgumentError:
+    names = [parameter.name or "_" for parameter in template.parameters]
+    last = max(at for at, text in enumerate(texts) if text is None)
+    form = f"{template.name.rpartition('::')[2]}[{', '.join(names[: last + 1])}](...)"
+    return ArgumentError(
+        f"{template.name}<{', '.join(names)}>: {names[position]} cannot be deduced from these arguments. "
+        f'Give it in brackets, as in {form}, where a type is a dtype or C++ text such as np.float32 or "float".'
+    )

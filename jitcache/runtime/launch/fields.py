@@ -1,0 +1,68 @@
+"""Matching a dict, a tuple, a named tuple, a dataclass or a list with the members of a struct or an array."""
+
+from __future__ import annotations
+
+import keyword
+from collections.abc import Collection, Mapping, Sequence
+from typing import Any
+
+from jitcache.runtime.interop.errors import ArgumentMismatch, LayoutNeeded
+from jitcache.runtime.launch.rules import Member, ParamRule
+
+
+def attributes_of(cls: type) -> Sequence[str] | None:
+    """The fields of a named tuple or a dataclass. None for any other class."""
+    if hasattr(cls, "__dataclass_fields__"):
+        import dataclasses
+
+        return [field.name for field in dataclasses.fields(cls)]
+    return getattr(cls, "_fields", None) if issubclass(cls, tuple) else None
+
+
+def has_members(value: object) -> bool:
+    """Whether this value gives a struct's fields one by one."""
+    return isinstance(value, (Mapping, tuple, list)) or hasattr(type(value), "__dataclass_fields__")
+
+
+def spelling_in(names: Collection[Any], field: str) -> str:
+    """What a field is called among these names. One that is a Python keyword, such as `in`, may have an underscore."""
+    return field + "_" if field not in names and keyword.iskeyword(field) and field + "_" in names else field
+
+
+def match_names(members: Sequence[Member], names: Collection[Any]) -> list[str]:
+    """For each member, its spelling in `names`. Raises `ArgumentMismatch` unless the two are the same set."""
+    matched = [spelling_in(names, member.name) for member in members]
+    missing, unknown = [name for name in matched if name not in names], [name for name in names if name not in matched]
+    if missing or unknown:
+        problems = [f"Missing: {', '.join(missing)}"] * bool(missing)
+        problems += [f"Unknown: {', '.join(map(repr, unknown))}"] * bool(unknown)
+        raise ArgumentMismatch(_needs(members), ". ".join(problems))
+    return matched
+
+
+def _needs(members: Sequence[Member]) -> str:
+    return f"the fields {', '.join(member.name for member in members)}" if members else "no fields"
+
+
+def pair_up(rule: ParamRule, value: Any) -> list[tuple[str, Member, Any]]:
+    """Each member of a struct or a list, after its label in messages and before its value."""
+    members, attributes = rule.members, attributes_of(type(value))
+    if members is None:
+        if rule.lacks_layout:
+            raise LayoutNeeded
+        fix = "Its fields are not known: it has a union or bit fields, or its layout could not be read from a compile"
+        raise ArgumentMismatch(f"{rule.size} bytes, as a NumPy array or value, a ctypes structure or bytes", fix)
+    if rule.conversion == "list":
+        item = members[0]
+        length, is_sequence = rule.size // item.rule.size, isinstance(value, (tuple, list))
+        if not is_sequence or len(value) != length:
+            raise ArgumentMismatch(f"a list of {length} items", f"This one has {len(value)}" if is_sequence else "")
+        return [(f"[{at}]", Member("", at * item.rule.size, item.rule), each) for at, each in enumerate(value)]
+    if attributes is not None:
+        values = [getattr(value, name) for name in match_names(members, attributes)]
+    elif isinstance(value, Mapping):
+        values = [value[name] for name in match_names(members, value)]
+    elif len(values := value) != len(members):
+        missing = ", ".join(member.name for member in members[len(values) :])
+        raise ArgumentMismatch(_needs(members), f"Missing: {missing}" if missing else f"This has {len(values)} items")
+    return [("." + member.name, member, each) for member, each in zip(members, values, strict=True)]

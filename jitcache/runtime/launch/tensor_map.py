@@ -1,0 +1,203 @@
+"""`TensorMap`: a descriptor for the tensor memory accelerator (TMA), with the driver's rules checked by name."""
+
+from __future__ import annotations
+
+import math
+import operator
+from collections.abc import Sequence
+from typing import Any, NoReturn
+
+from jitcache.core.cxx.params import Param
+from jitcache.errors import ArgumentError, UnsupportedError
+from jitcache.runtime.cuda import api
+from jitcache.runtime.cuda.attributes import compute_capability, fixed_attribute
+from jitcache.runtime.interop.errors import ArgumentMismatch
+from jitcache.runtime.interop.handles import bytes_of_tensor_map
+from jitcache.runtime.interop.views import ArrayView, ArrayWrapper, context_for
+from jitcache.runtime.launch.arrays import check_array, device_address, is_handler, read_array
+from jitcache.runtime.launch.rules import rules_for
+
+#: What a tensor map asks of its array in a launch.
+(ARRAY_RULE,) = rules_for((Param(None, "const void*", 8, "pointer", "void", True),))
+
+_MAX_RANK, _MAX_BOX, _MAX_ELEMENT_STRIDE, _MAX_EXTENT, _STRIDE_LIMIT = 5, 256, 8, 1 << 32, 1 << 40
+#: The dtypes that the driver has a name for. Any other is copied as unsigned integers of its size.
+_NAMED_TYPES = ("int32", "int64", "float16", "float32", "float64", "bfloat16")
+# The values of each option, in the order of the driver's enum.
+_CHOICES: dict[str, tuple[object, ...]] = {
+    "swizzle": (None, 32, 64, 128),
+    "interleave": (None, 16, 32),
+    "l2_promotion": (None, 64, 128, 256),
+    "oob_fill": ("zero", "nan"),
+}
+
+
+def _refuse(needs: str, found: str) -> NoReturn:
+    raise ArgumentError(f"a TensorMap needs {needs}, but {found}")
+
+
+def _per_axis(name: str, value: Any, rank: int, most: int) -> tuple[int, ...]:
+    try:
+        sizes = tuple(map(operator.index, value if hasattr(value, "__len__") else (value,)))
+    except TypeError:
+        sizes = ()
+    if len(sizes) != rank:
+        _refuse(f"{name} to have an int for each axis of the array, whose rank is {rank}", f"it is {value!r}")
+    if not all(1 <= size <= most for size in sizes):
+        _refuse(f"each size in {name} to be from 1 to {most}", f"it is {sizes}")
+    return sizes
+
+
+def _reachable(array: Any, device: int) -> tuple[ArrayView, int]:
+    """An array's description and its address on the device."""
+    try:
+        view = None if is_handler(array) else read_array(array)
+        if view is None or view.shape is None:
+            raise ArgumentMismatch("a device array that has a shape", f"It got {type(array).__name__}")
+        check_array(ARRAY_RULE, view, any_strides=True)
+        return view, device_address(view, device)
+    except ArgumentMismatch as mismatch:
+        fix = "Move the data to the device" if "In()" in mismatch.fix else mismatch.fix
+        raise ArgumentError(f"a TensorMap needs {mismatch.needs}. {fix}.") from mismatch.__cause__
+
+
+def _outer_strides(view: ArrayView, shape: Sequence[int], alignment: int) -> list[int]:
+    """The strides in bytes of all axes but the last, which must be contiguous."""
+    *outer, inner = view.byte_strides()
+    if inner != view.itemsize and shape[-1] != 1:
+        found = f"its stride is {inner} bytes. Transpose the array, and the box with it, or pass a contiguous copy"
+        _refuse("the last axis to be contiguous", found)
+    for axis, stride in enumerate(outer):
+        if stride % alignment or not 0 < stride < _STRIDE_LIMIT:
+            if shape[axis] != 1:
+                needs = f"strides that are positive multiples of {alignment} bytes, below 2**40"
+                _refuse(needs, f"axis {axis} has a stride of {stride} bytes. Pad the rows, or pass a contiguous copy")
+            outer[axis] = alignment  # It is never used.
+    return outer
+
+
+class TensorMap(ArrayWrapper):
+    """A TMA descriptor of an array, for a parameter that is declared `const __grid_constant__ CUtensorMap`.
+
+    It keeps the array alive, and a launch is ordered with the array's stream. The kernel gives coordinates with the
+    last axis first, as CUDA does.
+
+    Args:
+        array: A device array of rank 1 to 5 whose last axis is contiguous. It is kept as the attribute `array`.
+        box: The elements that one copy moves along each axis, in the array's own order. It is kept as `box`.
+        swizzle: The span in bytes of the swizzle in shared memory: 32, 64, 128 or None.
+        interleave: The bytes of an interleaved layout: 16, 32 or None.
+        element_strides: The step along each axis, from 1 to 8, in the array's own order.
+        l2_promotion: The bytes by which the L2 cache is filled: 64, 128, 256 or None.
+        oob_fill: What a load from outside the array gives: "zero", or for floats "nan".
+
+    Raises:
+        ArgumentError: The array or an option breaks one of the driver's rules, which the message names.
+        UnsupportedError: The device's compute capability is below 9.0.
+    """
+
+    __slots__ = ("_address", "_data", "box")
+
+    def __init__(
+        self,
+        array: Any,
+        box: int | Sequence[int],
+        *,
+        swizzle: int | None = None,
+        interleave: int | None = None,
+        element_strides: Sequence[int] | None = None,
+        l2_promotion: int | None = None,
+        oob_fill: str = "zero",
+    ) -> None:
+        options = {"interleave": interleave, "swizzle": swizzle, "l2_promotion": l2_promotion, "oob_fill": oob_fill}
+        for name, value in options.items():
+            if value not in _CHOICES[name]:
+                _refuse(f"{name} to be one of {_CHOICES[name]}", f"it is {value!r}")
+        device = context_for([array]).device.ordinal
+        if compute_capability(device) < (9, 0):
+            raise UnsupportedError("this device has no tensor maps; they need compute capability 9.0")
+        view, address = _reachable(array, device)
+        shape, alignment = tuple(view.shape or ()), 32 if interleave == 32 else 16
+        least_rank = 3 if interleave else 1
+        if not least_rank <= len(shape) <= _MAX_RANK:
+            _refuse(f"an array of rank {least_rank} to {_MAX_RANK}", f"its shape is {shape}")
+        if not all(1 <= extent <= _MAX_EXTENT for extent in shape):
+            _refuse("each extent to be from 1 to 2**32", f"the array's shape is {shape}")
+        if address % alignment:
+            _refuse(f"an address with an alignment of {alignment} bytes", f"this view starts at {address:#x}")
+        strides = _outer_strides(view, shape, alignment)
+        self.array, self.box = array, _per_axis("box", box, len(shape), _MAX_BOX)
+        given_steps = [1] * len(shape) if element_strides is None else element_strides
+        steps = _per_axis("element_strides", given_steps, len(shape), _MAX_ELEMENT_STRIDE)
+        _check_box(self.box, steps, view.itemsize, swizzle, interleave, device)
+        data_type = _data_type(view, oob_fill)
+        self._address, self._data = view.pointer, _encode(data_type, address, shape, strides, self.box, steps, options)
+
+    def __bytes__(self) -> bytes:
+        return self._data
+
+    def __reduce__(self) -> NoReturn:
+        raise UnsupportedError("a TensorMap holds an address, so it cannot be pickled or copied. Make another one.")
+
+    def __repr__(self) -> str:
+        return f"<TensorMap of {type(self.array).__name__} at {self._address:#x}, box {self.box}>"
+
+
+def _check_box(
+    box: Sequence[int], steps: Sequence[int], itemsize: int, swizzle: int | None, interleave: int | None, device: int
+) -> None:
+    row = box[-1] * itemsize
+    found = f"{box[-1]} elements of {itemsize} bytes make {row}"
+    if not interleave and row % 16:
+        _refuse("the last size of the box to be a multiple of 16 bytes", found)
+    if not interleave and swizzle and row > swizzle:
+        _refuse(f"the last size of the box to be at most the swizzle's {swizzle} bytes", found)
+    if not interleave and steps[-1] != 1:
+        _refuse("the last of the element_strides to be 1", f"it is {steps[-1]}, which the hardware would ignore")
+    if interleave == 32 and swizzle != 32:
+        _refuse("swizzle=32 with interleave=32", f"it is {swizzle}")
+    total = itemsize * math.prod(-(-size // step) for size, step in zip(box, steps, strict=True))
+    if total > (most := fixed_attribute(device, "MAX_SHARED_MEMORY_PER_BLOCK_OPTIN")):
+        _refuse(f"a box that fits in the {most} bytes of a block's shared memory", f"this one has {total}")
+
+
+def _data_type(view: ArrayView, oob_fill: str) -> str:
+    """The driver's name for the type of an array's elements."""
+    if view.itemsize not in (1, 2, 4, 8):
+        _refuse("elements of 1, 2, 4 or 8 bytes", f"these have {view.itemsize}")
+    is_named = view.element in _NAMED_TYPES and view.record is None
+    name = str(view.element).upper() if is_named else f"UINT{8 * view.itemsize}"
+    if oob_fill == "nan" and "FLOAT" not in name:
+        _refuse('float16, bfloat16, float32 or float64 elements for oob_fill="nan"', f"these are {view.element}")
+    return name
+
+
+def _encode(
+    data_type: str,
+    address: int,
+    shape: Sequence[int],
+    strides: Sequence[int],
+    box: Sequence[int],
+    steps: Sequence[int],
+    options: dict[str, Any],
+) -> bytes:
+    """Have the driver make the descriptor. It takes the axes in the reverse order."""
+    driver = api.bindings()
+    enums = (
+        driver.CUtensorMapInterleave,
+        driver.CUtensorMapSwizzle,
+        driver.CUtensorMapL2promotion,
+        driver.CUtensorMapFloatOOBfill,
+    )
+    descriptor = api.call(
+        "cuTensorMapEncodeTiled",
+        getattr(driver.CUtensorMapDataType, f"CU_TENSOR_MAP_DATA_TYPE_{data_type}"),
+        len(shape),
+        address,
+        [driver.cuuint64_t(extent) for extent in reversed(shape)],
+        [driver.cuuint64_t(stride) for stride in reversed(strides or [0])],  # The driver wants a list even for rank 1.
+        [driver.cuuint32_t(size) for size in reversed(box)],
+        [driver.cuuint32_t(step) for step in reversed(steps)],
+        *(enum(_CHOICES[name].index(value)) for enum, (name, value) in zip(enums, options.items(), strict=True)),
+    )
+    return bytes_of_tensor_map(descriptor)

@@ -1,0 +1,230 @@
+"""Getting the layouts of structs from NVRTC, which keeps no lowered C.
+
+Any word in a struct's definition might be the name of a field. A probe asks the compiler about each, and its symbol
+spells out the field's offset and type. The fields count only if together they account for the struct's bytes.
+"""
+
+from __future__ import annotations
+
+import functools
+import math
+import re
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import NamedTuple
+
+from jitcache.core.cxx.params import Field, Struct
+from jitcache.core.cxx.type_names import split_commas
+from jitcache.core.signature import Kernel
+from jitcache.toolchain.binary import params
+from jitcache.toolchain.binary.layouts import with_layouts
+from jitcache.toolchain.cxx import directives, lexer
+from jitcache.toolchain.cxx.declarations import end_of_body, outside_brackets
+from jitcache.toolchain.cxx.lexer import Source
+from jitcache.toolchain.nvrtc import probe
+
+#: Takes code to append to the source, and name expressions. Returns their symbols, or None if that does not compile.
+Ask = Callable[[str, Sequence[str]], Mapping[str, str] | None]
+
+# Each answer is a function type, whose parameters are lists of numbers and types. `@` stands for our prefix.
+_TEMPLATES = """
+template <unsigned long long...> struct @list {};
+template <class @T> struct @is_const { enum { @value = 0 }; };
+template <class @T> struct @is_const<const @T> { enum { @value = 1 }; };
+template <class @T> struct @is_data { enum { @value = 0 }; };
+template <class @T, class @S> struct @is_data<@T @S::*> : @is_const<const @T> {};
+template <class @T, unsigned long long... @N> struct @array { typedef @T @item; typedef @list<@N...> @bounds; };
+template <class @T, unsigned long long @M, unsigned long long... @N>
+struct @array<@T[@M], @N...> : @array<@T, @N..., @M> {};
+template <class @T, unsigned long long @offset, class @I = typename @array<@T>::@item> struct @field {
+    typedef @list<@offset, sizeof(@I), alignof(@I)> @place;
+    typedef typename @made_of<@I>::@type @underlying;
+    typedef void @type(@place, typename @array<@T>::@bounds, @I, @underlying);
+    typedef void @unnamed(@place, typename @array<@T>::@bounds, @underlying, @underlying);
+};
+template <class @S> @list<sizeof(@S), alignof(@S), __is_class(@S), __is_empty(@S)> @measure(int);
+template <class @S> @list<> @measure(...);
+template <class @S> struct @size { typedef void @type(decltype(@measure<@S>(0))); };
+"""
+# `@kind_NAME` is 1 for a data member, 2 for one that has no address, as a bit field or a reference, and otherwise 0.
+# Its second overload takes the enumerators, which have no address either.
+_FIELD = """
+#ifndef NAME
+template <class @S> @list<@is_data<decltype(&@S::NAME)>::@value> @kind_NAME(int, int);
+template <class @S> @list<(@S::NAME != @S::NAME)> @kind_NAME(int, long);
+template <class @S, class = decltype(((@S*)0)->NAME)> @list<2> @kind_NAME(long, long);
+#endif
+template <class @S> @list<0> @kind_NAME(...);
+template <class @S, class @K = decltype(@kind_NAME<@S>(0, 0))>
+struct @field_NAME { typedef void @type(@K), @unnamed(@K); };
+#ifndef NAME
+template <class @S>
+struct @field_NAME<@S, @list<1>> : @field<decltype(@S::NAME), __INTADDR__(&((@S*)0)->NAME)> {};
+#endif
+"""
+_CLASS = re.compile(r"\b(?:struct|class)\b[^;{}]*[^;{})\s]\s*(?=\{)|\bstruct\s*(?:\w+\s*\([^;{}]*\)\s*)?(?=\{)")
+_UNNAMED = re.compile(r"\b(?:struct|union|enum)\s*(?=\{)")
+#: Stands among a struct's words if it has a base.
+_HAS_BASE = ":"
+#: The fields of the toolkit's `array` and `pair`, whose definitions are not searched.
+_TOOLKIT_FIELDS = ("__elems_", "first", "second")
+
+
+class _Found(NamedTuple):
+    field: Field
+    alignment: int
+
+
+class _Definitions:
+    """The words in the definitions of the user's structs."""
+
+    def __init__(self, sources: Sequence[Source]) -> None:
+        self._macros: dict[str, set[str]] = {}
+        #: For each class, the words that may name it, those of its bases, and its text.
+        self._classes: list[tuple[set[str], set[str], str]] = []
+        #: What is declared with a type that has no name. NVRTC refuses to put such a type in a symbol.
+        self.of_unnamed_type: set[str] = set()
+        for source in sources:
+            for directive in source.directives:
+                if name := directives.macro_name(directive):
+                    self._macros.setdefault(name, set()).update(lexer.identifiers(directive.text))
+            for code in (source.code, *(body for _, body in directives.macro_bodies(source))):
+                self._add(code)
+
+    def _add(self, code: str) -> None:
+        def declarators(opening: int) -> str:
+            end = end_of_body(code, opening)
+            return code[end : max(end, code.find(";", end))]
+
+        for head in _CLASS.finditer(code):
+            own, *bases = re.split(r"(?<!:):(?!:)", head[0])
+            names = lexer.identifiers(f"{own} {declarators(head.end())}") - lexer.KEYWORDS
+            text = own.rpartition(">")[2] + code[head.end() : end_of_body(code, head.end())]
+            self._classes.append((names, lexer.identifiers(" ".join(bases)), text))
+        for head in _UNNAMED.finditer(code):
+            self.of_unnamed_type |= lexer.identifiers(declarators(head.end()))
+
+    def words_of(self, struct: str) -> set[str]:
+        """The words of each class with this struct's name, of its bases, and of the macros that they mention."""
+        tokens = lexer.tokens(re.sub(r"::\{[^{}]*\}", "", struct))  # An unnamed struct is found in its parent.
+        names = [tokens[index] for index in outside_brackets(tokens, "<")][-1:]
+        words: set[str] = set()
+        for name in names:  # The list grows.
+            for own, bases, text in self._classes:
+                if name in own:
+                    names += bases.difference(names)
+                    words |= lexer.identifiers(text) | bases | ({_HAS_BASE} if bases else set())
+        while more := set().union(*(self._macros.get(word, ()) for word in words)) - words:
+            words |= more
+        return set() if "virtual" in words else words  # A virtual base's fields have no fixed offsets.
+
+
+class StructProbes:
+    """Asks NVRTC about the structs of one source. Each level of nesting takes one more run of the compiler."""
+
+    def __init__(self, sources: Sequence[Source], ask: Ask) -> None:
+        self._sources, self._ask = sources, ask
+        self._known: dict[str, Struct] = {}
+        self._wanted: dict[str, None] = {}
+        #: How to write the structs that are fields of others. Their own names may be private, or missing.
+        self._spellings: dict[str, str] = {}
+
+    @functools.cached_property
+    def _definitions(self) -> _Definitions:
+        return _Definitions(self._sources)
+
+    def with_layouts(self, kernels: Sequence[Kernel]) -> list[Kernel]:
+        """The kernels, with the layouts of their parameters."""
+        while True:
+            described = with_layouts(kernels, self._describe)
+            if not self._wanted:
+                return described
+            self._learn(list(self._wanted))
+            self._wanted.clear()
+
+    def _describe(self, name: str) -> Struct:
+        if name not in self._known:
+            self._wanted[name] = None
+        return self._known.get(name, Struct())
+
+    def _question(self, name: str, word: str) -> str:
+        """The probe of a struct's field, or for an empty word, of its size."""
+        member = "unnamed" if word in self._definitions.of_unnamed_type else "type"
+        template = f"field_{word}" if word else "size"
+        return probe.question(_ours(f"@probe::@{template}<{self._spellings.get(name, name)} >::@{member}"))
+
+    def _learn(self, names: Sequence[str]) -> None:
+        words = {name: self._definitions.words_of(name) for name in names}
+        questions = {
+            name: {word: self._question(name, word) for word in ("", *_candidates(words[name]))} for name in names
+        }
+        fields = "".join(_FIELD.replace("NAME", word) for word in _candidates(set().union(*words.values())))
+        code = _ours(f"namespace @probe {{{_TEMPLATES}{fields}}}\n")
+        symbols = self._ask(code, [question for each in questions.values() for question in each.values()])
+        for name in names:
+            if symbols is not None:
+                answers = {word: probe.answer(symbols[question]) for word, question in questions[name].items()}
+                self._remember(name, _layout(name, answers, words[name]))
+            elif len(names) > 1:  # A struct that cannot be asked about must not cost the others their layouts.
+                self._learn([name])
+            else:
+                self._remember(name, Struct())
+
+    def _remember(self, name: str, layout: Struct) -> None:
+        self._known[name] = layout
+        for param in (field.param for field in layout.fields or () if not field.param.target):
+            member = f"decltype((({self._spellings.get(name, name)}*)0)->{param.name})"
+            self._spellings[param.type] = _ours(f"@probe::@array<{member}>::@item")
+
+
+def _ours(text: str) -> str:
+    return text.replace("@", probe.PREFIX)
+
+
+def _candidates(words: Iterable[str]) -> list[str]:
+    """The words that can be written as a field's name, whatever they are. Reserved ones may be keywords."""
+    plain = (
+        word
+        for word in words
+        if word.isascii() and word.isidentifier() and word not in lexer.KEYWORDS and not re.match("_[_A-Z]", word)
+    )
+    return sorted({*plain, *_TOOLKIT_FIELDS})
+
+
+def _numbers(text: str) -> list[int]:
+    return [int(number.rstrip("ul")) for number in split_commas(text.partition("<")[2][:-1])]
+
+
+def _layout(struct: str, answers: dict[str, list[str]], words: set[str]) -> Struct:
+    """One struct, from the answers about its size, which is under "", and about each word."""
+    measures = [number for text in answers.pop("") for number in _numbers(text)]
+    if not measures:  # The type is incomplete.
+        return Struct()
+    size, alignment, is_class, is_empty = measures
+    found = []
+    for name, answer in answers.items():
+        if len(answer) == 4:
+            (offset, item_size, item_alignment), shape = _numbers(answer[0]), tuple(_numbers(answer[1]))
+            is_unnamed = probe.underlying(answer[2]) == "struct"
+            text = f"{struct}::{{the type of {name}}}" if is_unnamed else answer[2]
+            param = params.describe(text, item_size, name, probe.underlying(answer[3]))
+            found.append(_Found(Field(param, offset, shape), item_alignment))
+        elif not answer or _numbers(answer[0]) != [0]:
+            return Struct(size)
+    found.sort(key=lambda each: each.field.offset)
+    if is_empty:
+        return Struct(size, ())
+    is_sure = is_class and found and _accounts_for(found, size, alignment, words)
+    return Struct(size, tuple(each.field for each in found) if is_sure else None)
+
+
+def _accounts_for(found: Sequence[_Found], size: int, alignment: int, words: set[str]) -> bool:
+    """Whether the fields do not overlap, and leave no gap that could hold a field that the probes did not see."""
+    may_hide_fields = not words.isdisjoint(("private", "protected", "class"))
+    has_wide_padding = not words.isdisjoint((_HAS_BASE, "alignas", "__align__", "aligned", "__aligned__"))
+    end = 0
+    for field, own_alignment in found:
+        largest_gap = 0 if may_hide_fields else (alignment if has_wide_padding else own_alignment) - 1
+        if not 0 <= field.offset - end <= largest_gap or field.param.kind == "unknown":
+            return False
+        end = field.offset + field.param.size * math.prod(field.shape)
+    return 0 <= size - end < (1 if may_hide_fields else alignment)

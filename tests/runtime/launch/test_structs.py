@@ -1,0 +1,193 @@
+"""Structs given by their fields, and structured data checked by offsets and types."""
+
+import collections
+import ctypes
+import dataclasses
+import functools
+import struct
+
+import numpy as np
+import pytest
+import standin
+from standin import libraries
+from standin.kernels import BothPaths, address
+from standin.libraries import Tensor, like, ndarray, streams
+
+import jitcache
+from jitcache import ArgumentError, In, Out, driver, gpuarray
+
+SOURCE = """
+#include <cuda_fp16.h>
+#include <cuda/std/array>
+#include <cuda/std/span>
+struct Range { int first, last; };
+struct Job { const float *in; float *out; Range range; float weights[2][2]; bool flag; };
+struct Cell { int count; float weight; };
+struct Padded { char tag; char pad[3]; __half h; int *p; };
+union Either { int i; float f; };
+struct Bits { int a : 3, b : 5; };
+struct Rich { cuda::std::span<const float> data; cuda::std::array<short, 2> pair; float2 xy; Either either; Cell *cells; };
+__global__ void job(Job job) {}
+__global__ void cell(Cell cell) {}
+__global__ void padded(Padded p) {}
+__global__ void rich(Rich rich) { rich.cells->count = 0; }
+__global__ void bits(Bits bits) {}
+__global__ void cells(Cell *cells) { cells->count = 0; }
+"""
+CELL = np.dtype([("a", "u4"), ("b", "f4")])
+Range = collections.namedtuple("Range", "last first")
+
+
+@dataclasses.dataclass
+class Job:
+    flag: bool
+    in_: object
+    out: object
+    range: object
+    weights: object
+
+
+@functools.cache
+def module(backend="nvcc"):
+    libraries.install()
+    return jitcache.SourceModule(SOURCE, backend=backend)
+
+
+def take(name, backend="nvcc"):
+    return BothPaths(module(backend).get_function(name))
+
+
+def fields(**changes):
+    return {"in": None, "out": None, "range": (1, 2), "weights": [[1, 2], [3, 4.5]], "flag": True} | changes
+
+
+def structure(*types, base=ctypes.Structure):
+    return type("Mirror", (base,), {"_fields_": [(f"f{id(base)}_{at}", kind) for at, kind in enumerate(types)]})
+
+
+@pytest.mark.parametrize("backend", ["nvcc", "nvrtc"])
+@standin.isolated
+def test_each_way_to_give_the_fields(backend):
+    call, x, y, weights = take("job", backend), Tensor(), ndarray(), [[1, 2], (3, 4.5)]
+    expected = address(x.memory) + address(y.memory) + struct.pack("2i4f?7x", 1, 2, 1, 2, 3, 4.5, True)
+    for value in (
+        {"flag": True, "in": x, "out": y, "range": {"last": 2, "first": 1}, "weights": weights},
+        (x, y, [1, np.int64(2)], np.array(weights, "f"), True),
+        Job(True, x, y, Range(2, 1), weights),
+        Job(True, x, y, np.array((1, 2), "i4,i4"), [np.array([1, 2], "f"), struct.pack("2f", 3, 4.5)]),
+    ):
+        assert call(value)["params"] == [expected] and call.compiled in (None, True)
+    assert call(collections.OrderedDict(fields(out=y), **{"in": x}))["params"] == [expected]
+    rich = take("rich", backend)((x, [1, 2], (3, 4), struct.pack("f", 5), None))
+    assert rich["params"] == [address(x.memory) + struct.pack("Q2h4x2ff4xQ", 4, 1, 2, 3, 4, 5, 0)]
+
+
+@standin.isolated
+def test_errors_name_the_field():
+    without = {"in": None, "range": (1, 2), "weights": None, "flga": True}
+    for value, message in (
+        (
+            fields(range=(1.5, 2)),
+            r"in argument 1 \(Job job\), job.range.first \(int\) needs an integer, but it got the float",
+        ),
+        (fields(range={"first": 1, "last": 1 << 31}), "job.range.last .* from -2147483648"),
+        (fields(range=(1,)), "job.range .* needs the fields first, last.*Missing: last"),
+        (fields(range=(1, 2, 3)), "has 3 items"),
+        (fields(range=7), "job.range .* in a dict"),
+        (without, "Missing: out, flag. Unknown: 'flga'"),
+        (collections.namedtuple("Other", "a b c d e")(*fields().values()), "Missing: in, out"),
+        (fields(weights=[[1, 2], [3, "4"]]), r"job.weights\[1\]\[1\] \(float\) needs a real number"),
+        (fields(weights=[[1, 2]]), r"job.weights \(float\[2\]\[2\]\) needs a list of 2 items"),
+        (fields(weights=np.zeros(4, "i")), "holds no int32"),
+        (fields(out=Tensor("float64")), r"job.out \(float\*\) needs float32 elements"),
+        (fields(out=libraries.interface(readonly=True)), "job.out .* writable"),
+        (fields(out=ndarray(contiguous=False)), "job.out .*Strided"),
+    ):
+        with pytest.raises(ArgumentError, match=message):
+            take("job")(value)
+    with pytest.raises(ArgumentError, match=r"4 bytes.*bit fields"):
+        take("bits")({"a": 1, "b": 2})
+    assert take("bits")(np.array([9], "i"))["params"] == [struct.pack("i", 9)]
+
+
+@standin.isolated
+def test_a_pointer_field_names_its_stream_and_takes_host_arrays():
+    call, streams.torch, streams.cupy = take("job"), 0x5000, 0x6000
+    assert (call(fields(out=ndarray()))["stream"], call.compiled in (None, True)) == (0x6000, True)
+    both = call(fields(out=ndarray(), **{"in": Tensor()}))
+    assert (both["stream"], both["waits"]) == (0x5000, [(0x5000, 0x6000), "launch", (0x6000, 0x5000)])
+    assert call(fields())["stream"] == 0
+    assert call(fields(out=0x1000))["stream"] == 0x5000  # A raw address follows the libraries.
+    source, result = In(np.ones(4, "f")), Out(np.zeros(4, "f"))
+    launch = call(fields(out=result, **{"in": source}))
+    assert launch["params"][0][:16] == address(source.dev_alloc) + address(result.dev_alloc)
+    assert result.array.tobytes() == b"\xab" * 16  # What the stand-in fills new memory with.
+
+
+@standin.isolated
+def test_a_thread_with_no_context_finds_the_device_of_a_field():
+    function = module().get_function("job")
+    peer = driver.Device(1).retain_primary_context()
+    peer.push()
+    array = Tensor()
+    while driver.Context.get_current():
+        driver.Context.pop()
+    function(fields(out=array), block=1)
+    assert driver.Context.get_device() == driver.Device(1)
+
+
+@pytest.mark.parametrize("backend", ["nvcc", "nvrtc"])
+@standin.isolated
+def test_structured_values_are_checked_by_offsets_and_types(backend):
+    call, right, (c_int, c_float) = take("cell", backend), struct.pack("if", 7, 2), (ctypes.c_int, ctypes.c_float)
+    own = call.function.kernel.params[0].dtype
+    derived = structure(c_float, base=structure(c_int))
+    for value in (
+        np.array((7, 2), CELL),
+        np.array((7, 2), own)[()],
+        structure(c_int, c_float)(7, 2),
+        derived(7, 2),
+        right,
+    ):
+        assert call(value)["params"] == [right] and call.compiled in (None, True)
+    for value in (
+        np.frombuffer(right, "u1"),
+        np.frombuffer(right, "i4"),
+        np.frombuffer(right, "i4,V4"),
+        bytearray(right),
+    ):
+        assert call(value)["params"] == [right]
+    for value, message in (
+        (np.array((2, 7), "f4,i4"), "cell.count is int at offset 0, where this has float32"),
+        (structure(c_int, c_int)(7, 2), "cell.weight is float at offset 4, where this has int32"),
+        (np.zeros((), {"names": ["a"], "formats": ["i4"], "itemsize": 8}), "cell.weight .* no field"),
+        (np.zeros((), "i2,i2,f4"), "cell.count .* int16"),
+        (np.zeros(1, "d"), "holds no float64"),
+    ):
+        with pytest.raises(ArgumentError, match=message):
+            call(value)
+    mirror = structure(ctypes.c_char, c_int * 0, ctypes.c_uint16, ctypes.POINTER(c_int))
+    for value in (mirror(), np.zeros((), np.dtype("i1,S3,f2,i2,u8"))):
+        assert take("padded", backend)(value)["params"] == [bytes(16)]
+    prepared = module(backend).get_function("cell").prepare("8s")
+    with pytest.raises(ArgumentError, match=r"cell\.count"):
+        prepared.prepared_call(1, 1, np.array((2, 7), "f4,i4"))
+
+
+@standin.isolated
+def test_arrays_of_records_are_checked_by_item_size_too():
+    call, rich = take("cells"), take("rich")
+    makers = (gpuarray.to_gpu, In, functools.partial(like, "cupy"), functools.partial(like, "interface"))
+    for make in makers:
+        for dtype in (CELL, "u1", "f4", "V8"):  # Memory with no fields is only storage.
+            call(make(np.zeros(4, dtype)))
+            assert call.compiled in (None, make in makers[::2])
+        for dtype, message in (
+            ("i4,f4,f4", "records of 8 bytes.*have 12"),
+            ("V12", "have 12"),
+            ("f4,i4", r"Cell\.count is int"),
+        ):
+            with pytest.raises(ArgumentError, match=message):
+                call(make(np.zeros(4, dtype)))
+            with pytest.raises(ArgumentError, match=rf"rich\.cells .*{message}"):
+                rich((Tensor(), [1, 2], (3, 4), bytes(4), make(np.zeros(4, dtype))))

@@ -1,0 +1,160 @@
+"""The layouts of structs, held against the compiler's own `offsetof` and `sizeof`."""
+
+import random
+import re
+
+import numpy as np
+import pytest
+from support import ARCH, fresh
+
+import jitcache
+from jitcache.cache import memory
+from jitcache.core.cxx.params import Struct
+from jitcache.toolchain.binary import describe
+
+BACKENDS = ["nvcc", "nvrtc"]
+HEAD = """
+#include <cuda_fp16.h>
+enum class Small : unsigned char { a };
+enum Plain { b };
+typedef float Triple[3];
+typedef int (*Callback)(float);
+struct Empty {};
+"""
+TYPES = [
+    *("char", "bool", "short", "int", "long long", "size_t", "float", "double", "wchar_t", "__half", "__half2"),
+    *(
+        "float3",
+        "float4",
+        "double2",
+        "uchar2",
+        "dim3",
+        "Small",
+        "Plain",
+        "Triple",
+        "Callback",
+        "const float *",
+        "Empty",
+    ),
+]
+
+
+def kernels(source, backend, **options):
+    return jitcache.build(source, arch=ARCH, backend=backend, **options).kernels
+
+
+def random_structs(count):
+    """Definitions of `S0`, `S1` and so on, and the names of each one's fields."""
+    pick, text, names = random.Random(7), HEAD, []
+    for number in range(count):
+        style = pick.choice(["", "", "base", "constructor", "__align__(32)", "__attribute__((packed))", "pack"])
+        is_packed = "pack" in style
+        base = pick.randrange(number) if style == "base" and number else None
+        names.append([] if base is None else list(names[base]))
+        body = f"__device__ S{number}() {{}}" if style == "constructor" else ""
+        for index in range(pick.randint(1, 5)):
+            nests = number and not is_packed and pick.random() < 0.2
+            kind = (
+                f"S{pick.randrange(number)}"
+                if nests
+                else pick.choice(TYPES[:9] if is_packed else TYPES[: -1 if not index else None])
+            )
+            aligned = "alignas(32) " if not is_packed and pick.random() < 0.05 else ""
+            body += f" {aligned}{kind} f{number}_{index}{pick.choice(['', '', '', '[3]', '[2][1]'])};"
+            names[-1] += [f"f{number}_{index}"] * (kind != "Empty")
+        definition = (
+            f"struct {style if '(' in style else ''} S{number}{'' if base is None else f' : S{base}'} {{{body} }};\n"
+        )
+        text += f"#pragma pack(push, 2)\n{definition}#pragma pack(pop)\n" if style == "pack" else definition
+    return text, names
+
+
+@pytest.mark.filterwarnings("ignore::jitcache.CompilerWarning")
+@pytest.mark.parametrize("backend", BACKENDS)
+def test_random_structs_have_the_compilers_offsets(backend):
+    text, names = random_structs(60)
+    found = kernels(text + "".join(f"__global__ void k{n}(S{n} *s) {{ s[0] = s[1]; }}\n" for n in range(60)), backend)
+    claims = []
+    for number, expected in enumerate(names):
+        dtype = found[f"k{number}"].params[0].dtype
+        assert dtype is not None and dtype.names == tuple(expected), re.search(rf"struct .* S{number}\b.*", text)[0]
+        claims.append(f"sizeof(S{number}) == {dtype.itemsize}")
+        for name, (kind, offset) in dtype.fields.items():
+            claims += [f"offsetof(S{number}, {name}) == {offset}", f"sizeof(S{number}::{name}) == {kind.itemsize}"]
+    assert fresh(text + "".join(f'static_assert({claim}, "{claim}");\n' for claim in claims), "-w")
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
+def test_the_dtype_of_each_kind_of_parameter(backend):
+    source = (
+        HEAD
+        + """
+    #include <cuda/std/complex>
+    #include <cuda/std/span>
+    #define COUNT int count;
+    namespace { struct Base { enum { K = 4 }; static const int M = 2; __device__ int get() const { return s + K + M; } short s; }; }
+    namespace ns { template <class T, int N> struct Job : Base { COUNT T w[N]; struct { T a; } inner; Job *next; }; }
+    typedef struct { union Either { int i; float f; } either; cuda::std::span<float> data; } Unnamed;
+    __global__ void k(ns::Job<double, 2> job, Unnamed unnamed, const __half *h, float2 xy, Small e, float **rows,
+                      cuda::std::complex<float> *z, cuda::std::span<Base> bases, void *any, bool flag) {}"""
+    )
+    job = [("s", "i2"), ("count", "i4"), ("w", "f8", 2), ("inner", [("a", "f8")]), ("next", "u8")]
+    unnamed = [("either", "V4"), ("data", [("data", "u8"), ("extents", "u8", (1,))])]
+    expected = [job, unnamed, "f2", [("x", "f4"), ("y", "f4")], "u1", "u8", "c8", [("s", "i2")], None, "?"]
+    dtypes = [param.dtype for param in kernels(source, backend)["k"].params]
+    assert list(map(repr, dtypes)).count("None") == 1
+    assert dtypes == [each and np.dtype(each, align=True) for each in expected]
+
+
+@pytest.mark.filterwarnings("ignore::jitcache.CompilerWarning")
+@pytest.mark.parametrize("backend", BACKENDS)
+def test_what_is_in_doubt_has_no_fields_and_no_wrong_size(backend):
+    bodies = {
+        "int a : 3, b : 5;": 4,
+        "char c; char bits : 2; int i;": 8,
+        "int k; union { int i; float f; };": 8,
+        "virtual __device__ void f() {} int a;": 16,
+        "char c; __int128 wide;": 32,
+        "char c; enum { big = 1ull << 40 } e;": 16,
+        "char c; Aligned f;": 32,
+        "char c; private: char hidden; public: int i;": 8,
+    }
+    source = "typedef float Aligned __attribute__((aligned(16)));\n" + "".join(
+        f"struct S{n} {{ {body} }}; __global__ void k{n}(S{n} *s) {{ s[0] = s[1]; }}\n" for n, body in enumerate(bodies)
+    )
+    found = kernels(source + "struct Opaque; __global__ void opaque(Opaque *p) {}", backend)
+    for number, (body, size) in enumerate(bodies.items()):
+        layout = found[f"k{number}"].params[0].layout
+        offsets = layout.fields and [field.offset for field in layout.fields]
+        assert layout.size in (None, size), body
+        assert offsets is None or (number > 3 and offsets == {4: [0, 16], 5: [0, 8], 6: [0, 16], 7: [0, 1, 4]}[number])
+    assert found["opaque"].params[0].layout == Struct()
+
+
+def test_layouts_survive_the_cache_and_a_link_and_tell_equal_code_apart(cache):
+    source = "struct S {{ {} }}; __global__ void k(S s) {{}}"
+    for body, dtype in (
+        ("int a; float b;", [("a", "i4"), ("b", "f4")]),
+        ("float a; int b;", [("a", "f4"), ("b", "i4")]),
+    ):
+        for target in ("cubin", "ltoir"):
+            built = jitcache.build(source.format(body), arch=ARCH, options="-rdc=true", target=target)
+            assert jitcache.link([built], arch=ARCH).kernels["k"].params[0].dtype == np.dtype(dtype)
+            memory.results.clear()
+            stored = jitcache.build(source.format(body), arch=ARCH, options="-rdc=true", target=target)
+            assert (stored.origin, stored) == ("disk", built)
+
+
+def test_a_layout_that_depends_on_the_arch_is_left_out_of_a_fatbin():
+    source = "struct S {\n#if __CUDA_ARCH__ > 800\nint a;\n#else\nfloat a;\n#endif\n}; __global__ void k(S s) {}"
+    assert jitcache.build(source, arch=[80, 90]).kernels["k"].params[0].dtype is None
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
+def test_local_memory_is_the_stack_frame(backend):
+    source = "__global__ void k(int *x) { int a[100]; for (int i = 0; i < x[0]; i++) a[i] = x[i]; *x = a[x[1]]; }"
+    artifact = jitcache.build(source + "__global__ void lean() {}", arch=ARCH, backend=backend)
+    figures = {name: (kernel.local_bytes, kernel.spill_bytes) for name, kernel in artifact.kernels.items()}
+    assert figures == {"k": (400, 0), "lean": (0, 0)}
+    assert describe.from_image(artifact.image).kernels["k"].local_bytes == 400
+    assert len(tuple(artifact.kernels["k"])) == len(tuple(artifact.kernels["k"].params[0])) == 6
