@@ -11,6 +11,7 @@ import ctypes
 import functools
 import importlib.util
 import json
+import os
 import statistics
 import subprocess
 import tempfile
@@ -21,6 +22,7 @@ from pathlib import Path
 import cupy
 import numpy as np
 import torch
+from cuda.bindings.driver import CUtensorMap
 
 import jitcache
 from jitcache import driver, gpuarray
@@ -31,9 +33,37 @@ extern "C" __global__ void axpy(float a, const float *x, const float *y, float *
     int i = blockIdx.x * blockDim.x + threadIdx.x;
     if (i < n) out[i] = a * x[i] + y[i];
 }"""
+#: The same sum, with the other kinds of parameter.
+VARIANTS = """
+#include <cuda/std/mdspan>
+template <class T> using Vector = cuda::std::mdspan<T, cuda::std::dextents<int, 1>, cuda::std::layout_stride>;
+struct Job { const float *x, *y; float *out; };
+struct alignas(64) Map { unsigned long long opaque[16]; };
+#define AXPY(a, X, Y, out, n) { int i = blockIdx.x * blockDim.x + threadIdx.x; if (i < n) out[i] = a * X[i] + Y[i]; }
+__global__ void views(float a, Vector<const float> x, Vector<const float> y, Vector<float> out, int n)
+    AXPY(a, x, y, out, n)
+__global__ void fields(float a, Job job, int n) AXPY(a, job.x, job.y, job.out, n)
+__global__ void mapped(float a, const float *x, const float *y, float *out, int n, const __grid_constant__ Map map)
+    AXPY(a, x, y, out, n)
+template <class T> __global__ void generic(T a, const T *x, const T *y, T *out, int n) { AXPY(a, x, y, out, n) }
+"""
 N, BATCH = 256, 400
 FLOOR, TORCH, CUPY, PREPARED = "C loop", "jitcache, torch", "jitcache, CuPy", "jitcache, prepared_call"
 CUPY_OWN = "CuPy, unchecked"
+MDSPANS, TEMPLATE, STRUCT = (
+    "jitcache, torch as mdspans",
+    "jitcache, torch, deduced template",
+    "jitcache, torch in a dict",
+)
+#: Each row that has a target, the row that it is compared with, and the largest ratio.
+TARGETS = (
+    (TORCH, FLOOR, 1.15),
+    (MDSPANS, FLOOR, 1.3),
+    (TEMPLATE, FLOOR, 1.3),
+    (STRUCT, FLOOR, 1.5),
+    (CUPY, CUPY_OWN, 0.8),
+    (PREPARED, FLOOR, 1.2),
+)
 
 
 def repeated(statement, **names):
@@ -70,6 +100,33 @@ def our_rows(module, tensors, arrays, pointers):
     yield "jitcache, torch, Python path", repeated(call, f=plain._call, n=N, **tensors)
     raw, scalars = cupy.RawKernel(SOURCE, "axpy"), {"a": np.float32(2), "n": np.int32(N)}
     yield CUPY_OWN, repeated("f((1,), (256,), (a, x, y, out, n))", f=raw, **scalars, **arrays)
+
+
+def variant_rows(module, tensors, arrays, pointers):
+    variants, plain, sizes = jitcache.SourceModule(VARIANTS), module.get_function("axpy"), "block=256, grid=1"
+    call, names = "f(2.0, x, y, out, n, {})".format, {"n": N, **tensors}
+    yield MDSPANS, repeated(call(sizes), f=variants.get_function("views"), **names)
+    yield TEMPLATE, repeated(call(sizes), f=variants.get_function("generic"), **names)
+    by_field = f"f(2.0, {{'x': x, 'y': y, 'out': out}}, n, {sizes})"
+    yield STRUCT, repeated(by_field, f=variants.get_function("fields"), **names)
+    yield "jitcache, torch, threads=", repeated(call("threads=n"), f=plain, **names)
+    parsed = json.loads('{"block": [256, 1, 1], "grid": [1, 1]}')
+    yield "jitcache, torch, keywords from JSON", repeated(call("**parsed"), f=plain, parsed=parsed, **names)
+    looked_up = "m.get_function('generic<float>')" + call(sizes)[1:]
+    yield "jitcache, torch, get_function each time", repeated(looked_up, m=variants, **names)
+    unchecked = repeated(call(sizes), f=plain, **names | {"x": tensors["x"].view(torch.int32)})
+    yield "jitcache, torch, a failed check turned off", functools.partial(with_checks_off, unchecked)
+    if torch.cuda.get_device_capability() >= (9, 0):
+        maps = {"TensorMap": jitcache.TensorMap(tensors["x"], 4), "CUtensorMap": CUtensorMap()}
+        for name, value in maps.items():
+            mapped = repeated(call(f"map, {sizes}"), f=variants.get_function("mapped"), map=value, **names)
+            yield f"jitcache, torch and a {name}", mapped
+
+
+def with_checks_off(batch):
+    os.environ["JITCACHE_CHECK"] = "off"
+    batch()
+    del os.environ["JITCACHE_CHECK"]
 
 
 def pycuda_rows(module, tensors, arrays, pointers):
@@ -115,7 +172,7 @@ def measure(rounds=200):
     tensors = {name: torch.rand(N, device="cuda") for name in ("x", "y", "out")}
     arrays = {name: cupy.asarray(value) for name, value in tensors.items()}
     inputs = (jitcache.SourceModule(SOURCE), tensors, arrays, [value.data_ptr() for value in tensors.values()])
-    rows = dict(our_rows(*inputs))
+    rows = dict(our_rows(*inputs)) | dict(variant_rows(*inputs))
     for package, peer in (("pycuda", pycuda_rows), ("cuda.core", cuda_core_rows), ("triton", triton_rows)):
         if importlib.util.find_spec(package):
             rows.update(peer(*inputs))
@@ -141,11 +198,11 @@ def main():
     destination = parser.parse_args().json
     figures, gpu = measure(), driver.Context.get_device().name()
     print(f"{gpu}; the compiled launch path is {'in use' if COMPILED else 'NOT built'}\n")
-    print(f"{'launch':36}{'µs':>7}{'/ C loop':>10}")
+    print(f"{'launch':44}{'µs':>7}{'/ C loop':>10}")
     for name, micros in figures.items():
-        print(f"{name:36}{micros:7.2f}{micros / figures[FLOOR]:10.2f}")
+        print(f"{name:44}{micros:7.2f}{micros / figures[FLOOR]:10.2f}")
     print()
-    for ours, peer, target in ((TORCH, FLOOR, 1.2), (CUPY, CUPY_OWN, 0.8), (PREPARED, FLOOR, 1.2)):
+    for ours, peer, target in TARGETS:
         ratio = figures[ours] / figures[peer]
         print(f"{ours} / {peer}: {ratio:.2f}, target {target}, {'met' if ratio <= target else 'MISSED'}")
     if destination:

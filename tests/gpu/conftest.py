@@ -17,7 +17,7 @@ def kernel(request):
 
     def find(name):
         function = request.module.module().get_function(name)
-        # A function's first call always goes through Python. With an empty grid, it launches nothing.
+        # A kernel's first call always goes through Python. With an empty grid, it launches nothing.
         zeros = [bytes(param.size) if param.kind == "struct" else 0 for param in function.kernel.params]
         function(*zeros, block=1, grid=0)
         return function._call if request.param == "python" else function

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 
 from jitcache.runtime.cuda import api
 from jitcache.runtime.cuda.device import primary_context
@@ -52,11 +52,11 @@ class StreamOrdering:
     escapes_capture = False
     _others: Sequence[tuple[int, int | None]] = ()
 
-    def __init__(self, stream: int, device: int, others: Iterable[tuple[int, int | None]]) -> None:
+    def __init__(self, stream: int, device: int, others: Collection[tuple[int, int | None]]) -> None:
         self.stream = stream
-        found = {(handle, None if ordinal == device else ordinal) for handle, ordinal in others} - {(stream, None)}
+        found = others and {(handle, None if at == device else at) for handle, at in others} - {(stream, None)}
         if not found:
-            self.capturing = is_capturing(stream)
+            self.capturing = bool(stream) and is_capturing(stream)
             return
         self._others = sorted(found, key=lambda other: (other[0], other[1] or 0))
         captured = [other for other in self._others if is_capturing(other[0])]

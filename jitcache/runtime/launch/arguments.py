@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import functools
+import struct
 from collections.abc import Sequence
 from typing import Any
 
@@ -25,8 +27,6 @@ from jitcache.runtime.launch.tensor_map import ARRAY_RULE, TensorMap
 from jitcache.runtime.launch.values import encode, raw_bytes
 
 _HOW_TO_SKIP = "To skip the array checks, use get_function(name, check=False)."
-# The kinds of value that can be neither a raw address nor an `In` or `Out`, so that those tests can be skipped.
-_ALWAYS_ARRAYS = ("torch", "cupy", "gpuarray", "jax")
 
 # Under JITCACHE_CHECK=warn, the kernels that have had their one warning.
 _warned: set[tuple[str, tuple[Param, ...]]] = set()
@@ -59,14 +59,25 @@ class Arguments:
         if len(values) != len(rules):
             noun = "argument" if len(rules) == 1 else "arguments"
             raise ArgumentError(f"{kernel.signature} takes {len(rules)} {noun}, but it got {len(values)}")
-        self._kernel, self._values, self._device, self._check, self._stream = kernel, values, device, check, stream
+        self._kernel, self._device, self._check = kernel, device, check
+        self._values, self._stream = values, stream
         #: A view of each array, apart from those in `handlers`.
         self.views: list[ArrayView] = []
         #: The bytes of each parameter.
         self.data: list[bytes] = []
+        add = self.data.append
         try:
             for rule, value in zip(rules, values):  # noqa: B905  The lengths are equal, and `strict` is slow.
-                self.data.append(self._convert(rule, value))
+                cls: type = type(value)
+                if cls is rule.number_class:  # This and the next branch only spare the common cases some calls.
+                    try:
+                        add(rule.pack(value))
+                    except (struct.error, OverflowError):
+                        add(encode(rule, value))
+                elif rule.conversion == "pointer" and _is_always_array(cls) and (view := read_array(value)):
+                    add(self._take(rule, value, view, False).to_bytes(POINTER_SIZE, "little"))
+                else:
+                    add(self._convert(rule, value))
         except ArgumentMismatch as mismatch:
             raise ArgumentError(self._explain(mismatch)) from mismatch.__cause__
 
@@ -90,7 +101,7 @@ class Arguments:
 
     def _pointer(self, rule: ParamRule, value: Any) -> int:
         cls: type = type(value)
-        if array_kind(cls) not in _ALWAYS_ARRAYS and (address := address_in(value)) is not None:
+        if not _is_always_array(cls) and (address := address_in(value)) is not None:
             self.has_raw_memory = self.has_raw_memory or bool(address)
             return address
         if (address := self._address_if_array(rule, value)) is not None:
@@ -158,7 +169,8 @@ class Arguments:
 
     def _take(self, rule: ParamRule, array: Any, view: ArrayView, any_strides: bool) -> int:
         """Record and check an array, and return the address to pass for it."""
-        has_no_memory = not view.pointer and is_handler(array)
+        pointer = view.pointer
+        has_no_memory = not pointer and is_handler(array)
         if has_no_memory:
             offset = sum(member.offset for _, member, _ in self._path)
             self.handlers = (*self.handlers, (len(self.data), offset, array))
@@ -167,13 +179,14 @@ class Arguments:
             if view.is_raw:
                 self.has_raw_memory = True
         if not self._check:
-            return view.pointer
+            return pointer
         try:
             check_array(rule, view, any_strides)
-            return 0 if has_no_memory else device_address(view, self._device)
+            is_in_place = has_no_memory or (pointer and view.device == self._device)
+            return pointer if is_in_place else device_address(view, self._device)
         except ArgumentMismatch as mismatch:
             self._report(self._explain(mismatch) + ("" if "Strided(" in mismatch.fix else f" {_HOW_TO_SKIP}"))
-            return view.pointer
+            return pointer
 
     def _report(self, message: str) -> None:
         """Raise, warn about or ignore a failed array check, as `JITCACHE_CHECK` says."""
@@ -195,6 +208,12 @@ class Arguments:
             subject = f"in {subject}, {way.lstrip('.')} ({member.rule.param._replace(name=None)})"
         text = f"{self._kernel.name}: {subject} needs {mismatch.needs}, but it got {describe(value)}."
         return f"{text} {mismatch.fix.rstrip('.')}." if mismatch.fix else text
+
+
+@functools.lru_cache(maxsize=256)
+def _is_always_array(cls: Any) -> bool:
+    """Whether a value of this class can be neither a raw address nor a wrapper, so that those tests can be skipped."""
+    return array_kind(cls) in ("torch", "cupy", "gpuarray", "jax")
 
 
 def _is_host_struct(value: Any) -> bool:

@@ -11,7 +11,7 @@ from jitcache.core.unsupported import NO_TEXTURE_REFERENCES
 from jitcache.errors import ArgumentError, UnsupportedError, UsageError
 from jitcache.runtime.cuda import api
 from jitcache.runtime.cuda.api import count_of
-from jitcache.runtime.cuda.kernel import dims
+from jitcache.runtime.cuda.kernel import Dims, dims
 from jitcache.runtime.cuda.library_streams import current_streams
 from jitcache.runtime.cuda.lifetimes import keep_forever, keep_until_done, release_finished
 from jitcache.runtime.cuda.module import ModuleLoader
@@ -74,14 +74,15 @@ class Launch:
             )
         if texrefs:
             raise UnsupportedError(NO_TEXTURE_REFERENCES)
-        if not (type(block) is type(grid) is type(shared) is int and threads is cluster is None):
-            _refuse_copies(
-                kernel, stream, args, block=block, grid=grid, threads=threads, shared=shared, cluster=cluster
-            )
-        sizes = None if block is None else dims(block, "block")
-        self._grid = (1, 1, 1) if grid is _ONE_BLOCK else dims(grid, "grid")
-        self._cluster = None if cluster is None else dims(cluster, "cluster")
-        self._shared = 0 if shared is None or (type(shared) is int and not shared) else count_of(shared, "shared")
+        sizes: Dims | None
+        if type(block) is type(grid) is type(shared) is int and not shared and threads is cluster is None:
+            sizes, self._grid, self._cluster, self._shared = (block, 1, 1), (grid, 1, 1), None, 0
+        else:
+            given = {"block": block, "grid": grid, "threads": threads, "shared": shared, "cluster": cluster}
+            _refuse_copies(kernel, stream, args, given)
+            sizes, self._grid = None if block is None else dims(block, "block"), dims(grid, "grid")
+            self._cluster = None if cluster is None else dims(cluster, "cluster")
+            self._shared = 0 if shared is None else count_of(shared, "shared")
         self._loader, self._given_stream = loader, stream
 
         self.context = context_for(args)
@@ -107,6 +108,13 @@ class Launch:
     def _choose_stream(self, given: Any) -> StreamOrdering:
         """Pick the launch's stream, and the other streams that it must be ordered with."""
         device, views = self.loaded_kernel.device, self._arguments.views
+        if views and given is None:  # Most often, one library's stream serves all the arrays.
+            stream = views[0].stream
+            for view in views:
+                if view.stream != stream or view.stream_device != device or not view.chooses_stream:
+                    break
+            else:
+                return StreamOrdering(stream or 0, device, ())
         others: set[tuple[int, int | None]] = set()
         # The streams that the launch could go to, best first, and whether any memory is used on the default stream.
         candidates, uses_default = [], False
@@ -159,9 +167,12 @@ class Launch:
         """Make the arrays' own streams wait for the kernel, copy `Out` arrays back, and keep its memory alive."""
         arguments = self._arguments
         self._ordering.after()
-        for view in arguments.views if self.stream else ():
-            view.note_work_on(self.stream)
-        keep_alive = [view.keep_alive for view in arguments.views if view.keep_alive is not None]
+        keep_alive = []
+        for view in arguments.views:
+            if view.stream_state:
+                view.note_work_on(self.stream)
+            if view.keep_alive is not None:
+                keep_alive.append(view.keep_alive)
         if not (self.capturing or keep_alive or arguments.handlers):
             return
         outputs = [handler for *_, handler in arguments.handlers if hasattr(handler, "post_call")]
@@ -188,8 +199,10 @@ class Launch:
         if self._cluster or self._cooperative or self._pdl:
             status, _ = api.attempt("cuLaunchKernelEx", self._config(), self.loaded_kernel.handle, params, 0)
         else:
-            shape = (*self._grid, *self._block, self._shared)
-            status, _ = api.attempt("cuLaunchKernel", self.loaded_kernel.handle, *shape, self.stream, params, 0)
+            (x, y, z), (width, height, depth), handle = self._grid, self._block, self.loaded_kernel.handle
+            status, _ = api.attempt(
+                "cuLaunchKernel", handle, x, y, z, width, height, depth, self._shared, self.stream, params, 0
+            )
         if status:
             advice = self.loaded_kernel.advice(status, self._grid, self._block, self._shared, self._cluster)
             raise api.error(status, f"launching {self.loaded_kernel.name}", advice)
@@ -229,7 +242,7 @@ class Launch:
         return config
 
 
-def _refuse_copies(kernel: Kernel, stream: Any, args: Sequence[Any], **sizes: Any) -> None:
+def _refuse_copies(kernel: Kernel, stream: Any, args: Sequence[Any], sizes: dict[str, Any]) -> None:
     """Raise `ArgumentError` if one of a launch's sizes would have to be copied from the device during a capture."""
     for name, value in sizes.items():
         for size in value if isinstance(value, (tuple, list)) else (value,):

@@ -5,12 +5,13 @@ from __future__ import annotations
 import functools
 import math
 import re
-from collections.abc import Iterable
-from typing import Literal, NamedTuple
+import struct
+from collections.abc import Callable, Iterable
+from typing import Any, Literal, NamedTuple
 
 from jitcache.core.cxx.params import Param
 from jitcache.core.cxx.type_names import ViewType
-from jitcache.core.cxx.types import POINTER_SIZE
+from jitcache.core.cxx.types import POINTER_SIZE, SCALAR_TYPES
 from jitcache.runtime.interop.elements import ElementRule, element_rule
 from jitcache.runtime.interop.records import RecordRule
 
@@ -59,6 +60,9 @@ class ParamRule(NamedTuple):
     element_size: int = 0
     #: Whether a compile could tell more about its struct. That is so for what earlier versions have cached.
     lacks_layout: bool = False
+    #: A shortcut for the Python path: the class of number that `pack` converts. `pack` raises for one out of range.
+    number_class: type | None = None
+    pack: Callable[[Any], bytes] = bytes
 
     def takes_element(self, name: str) -> bool:
         """Whether an array whose dtype has this name fits. Records are checked apart from this."""
@@ -72,7 +76,15 @@ class ParamRule(NamedTuple):
 def rules_for(params: tuple[Param, ...]) -> tuple[ParamRule, ...]:
     """The rule of each parameter in a kernel's signature."""
     has_pointer = _has_pointer(params)
-    return tuple(_rule_for(param, has_pointer) for param in params)
+    return tuple(_with_shortcut(_rule_for(param, has_pointer)) for param in params)
+
+
+def _with_shortcut(rule: ParamRule) -> ParamRule:
+    for scalar in SCALAR_TYPES if rule.conversion in ("integer", "float") and not rule.may_hold_address else ():
+        if scalar.format_chars and (scalar.kind, scalar.size) == (rule.param.kind, rule.size):
+            pack = struct.Struct(scalar.format_chars[0]).pack
+            return rule._replace(number_class=float if scalar.kind == "float" else int, pack=pack)
+    return rule
 
 
 def _has_pointer(params: Iterable[Param]) -> bool:
