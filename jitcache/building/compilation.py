@@ -18,7 +18,7 @@ from jitcache.cache.manifest.snapshot import ChangedDuringBuild
 from jitcache.cache.manifest.variant import Variant, add_variants
 from jitcache.cache.storage import format
 from jitcache.cache.storage.tiers import NO_CACHE
-from jitcache.core import hooks, log, scratch
+from jitcache.core import hooks, log, scratch, turns
 from jitcache.core.binary import BuildResult
 from jitcache.core.dependencies import Dependencies, RootedPath
 from jitcache.core.threads import Task
@@ -118,7 +118,8 @@ class Compilation:
                 result = stack.enter_context(tiers.compile_lock(key, self._deadline))
             reason = "" if result else recompile or self._lookup.miss_reason(material.compiler)
             # The dependencies are traced while the compiler runs.
-            tracing = Task(lambda: self._variant(key, material, lambda: backend.dependencies(unit), started))
+            trace = partial(self._variant, key, material, partial(backend.dependencies, unit), started)
+            tracing = Task(partial(turns.in_turn, trace))
             stack.callback(tracing.wait)
             if result:
                 log.info("%s: hit (%s) after preprocessing", query.name, result.origin)

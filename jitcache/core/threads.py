@@ -14,6 +14,7 @@ import sys
 from collections.abc import Callable
 from typing import Any, Generic, TypeVar
 
+from jitcache.core import turns
 from jitcache.core.fork import after_fork
 
 T = TypeVar("T")
@@ -70,8 +71,10 @@ class Task(Generic[T]):
 
     def wait(self, seconds: float | None = None) -> bool:
         """Wait for the work to end, for at most `seconds`, and say whether it has."""
-        if not self._finished and self._busy.acquire(True, -1 if seconds is None else seconds):
-            self._busy.release()
+        if not self._finished:
+            with turns.waiting():
+                if self._busy.acquire(True, -1 if seconds is None else seconds):
+                    self._busy.release()
         return self._finished
 
     def result(self) -> T:

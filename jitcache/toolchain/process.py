@@ -13,7 +13,7 @@ import time
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from jitcache.core import log, scratch
+from jitcache.core import log, scratch, turns
 from jitcache.core.deadline import POLL, Deadline
 from jitcache.errors import ToolchainError
 from jitcache.toolchain.cxx.text import readable
@@ -77,6 +77,7 @@ class _DirectChild:
         except OSError as problem:
             raise ToolchainError(f"{command[0]} cannot be run: {problem.strerror}") from None
 
+    @turns.waiting()
     def wait(self, deadline: Deadline) -> ProcessResult:
         while True:
             deadline.check()
@@ -101,6 +102,7 @@ class _ForkServerChild:
         with _fork_server_lock:
             self._job_id = server.call_async([sys.executable, "-I", "-S", "-c", _LAUNCHER, self._base])
 
+    @turns.waiting()
     def wait(self, deadline: Deadline) -> ProcessResult:
         while not os.path.exists(self._base + ".status"):
             deadline.check()

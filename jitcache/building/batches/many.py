@@ -17,7 +17,7 @@ from jitcache.building.batches.progress import progress
 from jitcache.building.builds import run_job, warn_about_log
 from jitcache.building.options import BuildOptions, Job
 from jitcache.cache.storage.tiers import tiers_for
-from jitcache.core import config
+from jitcache.core import config, turns
 from jitcache.core.deadline import POLL, Deadline
 from jitcache.errors import ArgumentError, CompileError, Error, UsageError
 
@@ -103,7 +103,7 @@ def _cores() -> int:
 
 
 def _run_here(job: Job, cancel: threading.Event) -> Artifact:
-    return run_job(job, config.settings(), Deadline(job.timeout, cancel))
+    return turns.in_turn(lambda: run_job(job, config.settings(), Deadline(job.timeout, cancel)))
 
 
 def _run_all(jobs: list[Job], threads: int, executor: Executor | None) -> dict[Job, Artifact | Exception]:

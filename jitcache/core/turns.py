@@ -1,0 +1,61 @@
+"""Letting the threads of a batch take turns at their Python work, while their compilers run side by side.
+
+A miss makes some hundreds of quick system calls. If several threads want the GIL, each of those hands it over, which
+takes longer than the call. So a thread keeps its turn until it waits for something slow.
+
+A turn protects nothing. One that is held for too long, as over a slow disk or after a fork, is taken over.
+"""
+
+from __future__ import annotations
+
+import _thread
+import contextlib
+from collections.abc import Callable, Iterator
+from typing import TypeVar
+
+T = TypeVar("T")
+
+_PATIENCE_SECONDS = 0.02
+
+_turn = _thread.allocate_lock()
+_turns_taken = 0
+_this_thread = _thread._local()
+
+
+def _take() -> None:
+    global _turns_taken
+    seen = None
+    while seen != _turns_taken:
+        seen = _turns_taken
+        if _turn.acquire(True, _PATIENCE_SECONDS):
+            break
+    _turns_taken += 1
+    _this_thread.has_turn = True
+
+
+def _give_up() -> None:
+    _this_thread.has_turn = False
+    with contextlib.suppress(RuntimeError):  # Another thread has taken it over, and is done.
+        _turn.release()
+
+
+def in_turn(work: Callable[[], T]) -> T:
+    """Run `work` in turns with the other threads that do so."""
+    _take()
+    try:
+        return work()
+    finally:
+        _give_up()
+
+
+@contextlib.contextmanager
+def waiting() -> Iterator[None]:
+    """Leave the turn to others inside a `with` block, if this thread has it."""
+    if not getattr(_this_thread, "has_turn", False):
+        yield
+        return
+    _give_up()
+    try:
+        yield
+    finally:
+        _take()
