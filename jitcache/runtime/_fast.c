@@ -55,7 +55,7 @@ static PyObject *launcher_vectorcall(PyObject *self, PyObject *const *args, size
     if (is_call_replaced(Py_TYPE(self)))
         return PyObject_Vectorcall(self, args, flagged_count, keywords);
     Py_ssize_t count = PyVectorcall_NARGS(flagged_count);
-    if (launch_plain((Launcher *)self, args, count, keywords))
+    if (launch_plain((Launcher *)self, args, count, keywords, NULL))
         Py_RETURN_NONE;
     return call_python_path(self, name__call, args, count, keywords);
 }
@@ -66,10 +66,18 @@ static PyObject *dispatcher_vectorcall(PyObject *self, PyObject *const *args, si
         return PyObject_Vectorcall(self, args, flagged_count, keywords);
     Py_ssize_t count = PyVectorcall_NARGS(flagged_count);
     int has_key;
-    PyObject *instance = instance_for(self, args, count, &has_key);
+    Described described;
+    described.count = 0;
+    PyObject *instance = instance_for(self, args, count, &described, &has_key), *result = NULL;
     if (!has_key)
-        return call_python_path(self, name__call, args, count, keywords);
-    PyObject *result = instance ? PyObject_Vectorcall(instance, args, flagged_count, keywords) : NULL;
+        result = call_python_path(self, name__call, args, count, keywords);
+    else if (instance && (Py_TYPE(instance)->tp_call != shared_tp_call ||
+                          ((Dispatcher *)instance)->vectorcall != launcher_vectorcall)) /* It has its own __call__. */
+        result = PyObject_Vectorcall(instance, args, flagged_count, keywords);
+    else if (instance && launch_plain((Launcher *)instance, args, count, keywords, &described))
+        result = Py_NewRef(Py_None);
+    else if (instance)
+        result = call_python_path(instance, name__call, args, count, keywords);
     Py_XDECREF(instance);
     return result;
 }

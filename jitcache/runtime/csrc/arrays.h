@@ -59,19 +59,30 @@ static int holds_its_values(const Reader *reader, PyObject *tensor)
     return plain;
 }
 
+/* Returns a tensor's description from `described`, or else has torch write it to `storage`. NULL if that fails. */
+static inline const DLTensor *describe(const Described *described, const Reader *reader, PyObject *value,
+                                       DLTensor *storage)
+{
+    for (int i = 0; described && i < described->count; i++)
+        if (described->objects[i] == value)
+            return &described->tensors[i];
+    return reader->exchange->describe(value, storage) ? NULL : storage;
+}
+
 /* The read_ functions take an array's address and note its stream. `any_strides` lifts the check of contiguity. */
 
 static int read_tensor(Call *call, const ParamRule *rule, const Reader *reader, PyObject *value, int any_strides,
                        Layout *layout, uint64_t *address)
 {
-    DLTensor tensor;
-    if (reader->exchange->describe(value, &tensor) || tensor.device_type != DL_CUDA || tensor.device_id != call->device)
+    DLTensor storage;
+    const DLTensor *tensor = describe(call->described, reader, value, &storage);
+    if (!tensor || tensor->device_type != DL_CUDA || tensor->device_id != call->device)
         return 0;
-    *address = (uintptr_t)tensor.data + tensor.byte_offset;
-    if (layout && !layout_of_tensor(&tensor, layout))
+    *address = (uintptr_t)tensor->data + tensor->byte_offset;
+    if (layout && !layout_of_tensor(tensor, layout))
         return 0;
-    if (call->check && !((any_strides || contiguous_count(tensor.ndim, tensor.shape, tensor.strides, 0)) &&
-                         takes_element(rule, element_of_tensor(&tensor)) && holds_its_values(reader, value)))
+    if (call->check && !((any_strides || contiguous_count(tensor->ndim, tensor->shape, tensor->strides, 0)) &&
+                         takes_element(rule, element_of_tensor(tensor)) && holds_its_values(reader, value)))
         return 0;
     if (call->last_asked == reader)
         return 1;

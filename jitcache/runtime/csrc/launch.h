@@ -221,9 +221,10 @@ static inline int set_keyword(Call *call, PyObject *name, PyObject *value)
 }
 
 /* Launches a plain call. */
-static inline int launch_plain(Launcher *self, PyObject *const *args, Py_ssize_t count, PyObject *keywords)
+static inline int launch_plain(Launcher *self, PyObject *const *args, Py_ssize_t count, PyObject *keywords,
+                               const Described *described)
 {
-    Call call = {.shared = 0};
+    Call call = {.described = described};
     if (!enabled || !keywords)
         return 0;
     for (Py_ssize_t i = 0; i < PyTuple_GET_SIZE(keywords); i++)

@@ -16,7 +16,7 @@ static int layout_of_tensor(const DLTensor *tensor, Layout *layout)
     return 1;
 }
 
-/* Reads an array that has NumPy's attributes. A stride that is negative, or not of whole elements, is left to Python. */
+/* Reads an array that has NumPy's attributes. A stride that is negative or splits an element is left to Python. */
 static int layout_of_array(PyObject *array, Layout *layout)
 {
     uint64_t itemsize = 0, extent = 0, stride = 0;
@@ -44,7 +44,8 @@ static int64_t contiguous_count(int ndim, const int64_t *shape, const int64_t *s
     int64_t count = 1;
     for (int i = 0; i < ndim; i++) {
         int axis = is_fortran ? i : ndim - 1 - i;
-        if ((strides && shape[axis] != 1 && strides[axis] != count) || __builtin_mul_overflow(count, shape[axis], &count))
+        if ((strides && shape[axis] != 1 && strides[axis] != count) ||
+            __builtin_mul_overflow(count, shape[axis], &count))
             return 0;
     }
     return count;
@@ -75,7 +76,8 @@ static int convert_layout(const ParamRule *rule, Layout *layout)
     if (layout->itemsize == size)
         return 1;
     int last = --layout->ndim; /* That axis must make up each element. */
-    if (last < 0 || layout->strides[last] != 1 || size % layout->itemsize || layout->shape[last] != size / layout->itemsize)
+    if (last < 0 || layout->strides[last] != 1 || size % layout->itemsize ||
+        layout->shape[last] != size / layout->itemsize)
         return 0;
     for (int axis = 0; axis < last; axis++) {
         if (layout->strides[axis] % layout->shape[last])
@@ -98,7 +100,8 @@ static int put_layout(const ParamRule *rule, Layout *layout, char *out)
         if (extent == 1)
             stride = following <= index->maximum ? following : 1;
         if (extent < 1 || extent < extents[axis].minimum || extent > extents[axis].maximum || stride < 1 ||
-            __builtin_mul_overflow(extent, stride, &following) || __builtin_add_overflow(reach, following - stride, &reach))
+            __builtin_mul_overflow(extent, stride, &following) ||
+            __builtin_add_overflow(reach, following - stride, &reach))
             return 0;
         if (extents[axis].size)
             put_bytes_of((uint64_t)extent, index->size, out + extents[axis].offset);

@@ -40,17 +40,23 @@ static int word_of_layout(const Layout *layout, long aspect, long axis, int64_t 
     return 1;
 }
 
-static int word_of_array(const Reader *reader, PyObject *array, long aspect, long axis, int64_t *word)
+static int word_of_array(Described *described, const Reader *reader, PyObject *array, long aspect, long axis,
+                         int64_t *word)
 {
     Layout layout;
     uint64_t element = NO_ELEMENT;
     if (reader->kind == READ_TENSOR) {
-        DLTensor tensor;
-        if (reader->exchange->describe(array, &tensor))
+        DLTensor storage;
+        const DLTensor *tensor = describe(described, reader, array, &storage);
+        if (!tensor)
             return 0;
+        if (described && tensor == &storage && described->count < MAX_DESCRIBED) {
+            described->objects[described->count] = array;
+            described->tensors[described->count++] = storage;
+        }
         if (aspect != ASPECT_ELEMENT)
-            return layout_of_tensor(&tensor, &layout) && word_of_layout(&layout, aspect, axis, word);
-        element = element_of_tensor(&tensor);
+            return layout_of_tensor(tensor, &layout) && word_of_layout(&layout, aspect, axis, word);
+        element = element_of_tensor(tensor);
     } else if (reader->kind == READ_CUPY || reader->kind == READ_GPUARRAY) {
         if (aspect != ASPECT_ELEMENT)
             return layout_of_array(array, &layout) && word_of_layout(&layout, aspect, axis, word);
@@ -63,8 +69,8 @@ static int word_of_array(const Reader *reader, PyObject *array, long aspect, lon
     return element < OTHER_ELEMENT;
 }
 
-/* Sums up what a value says for one clue. */
-static int word_of(PyObject *value, long aspect, long axis, int64_t *word)
+/* Sums up what a value says for one clue. `described` is NULL for a field, which the call does not keep alive. */
+static int word_of(Described *described, PyObject *value, long aspect, long axis, int64_t *word)
 {
     const Reader *reader;
     if (value == Py_None || PyBool_Check(value) || PyFloat_CheckExact(value)) {
@@ -88,15 +94,15 @@ static int word_of(PyObject *value, long aspect, long axis, int64_t *word)
         return 1;
     }
     if (reader->kind != READ_STRIDED)
-        return word_of_array(reader, value, aspect, axis, word);
+        return word_of_array(described, reader, value, aspect, axis, word);
     PyObject *array = PyObject_GetAttr(value, name_array);
-    int ok = array && (reader = reader_for(array)) && word_of_array(reader, array, aspect, axis, word);
+    int ok = array && (reader = reader_for(array)) && word_of_array(NULL, reader, array, aspect, axis, word);
     Py_XDECREF(array);
     return ok;
 }
 
 /* Returns the key of a call, or NULL. Each clue is a tuple of an aspect, an argument's position, a path and an axis. */
-static PyObject *key_of(PyObject *clues, PyObject *const *args, Py_ssize_t count)
+static PyObject *key_of(Described *described, PyObject *clues, PyObject *const *args, Py_ssize_t count)
 {
     int64_t words[MAX_CLUES];
     int ok = Py_SIZE(clues) <= MAX_CLUES;
@@ -106,7 +112,8 @@ static PyObject *key_of(PyObject *clues, PyObject *const *args, Py_ssize_t count
         PyObject *value = 0 <= position && position < count ? Py_NewRef(args[position]) : NULL;
         for (Py_ssize_t step = 0; value && step < Py_SIZE(clue[2]); step++)
             value = field_of(value, PyTuple_GET_ITEM(clue[2], step));
-        ok = value && word_of(value, PyLong_AsLong(clue[0]), PyLong_AsLong(clue[3]), &words[i]);
+        long aspect = PyLong_AsLong(clue[0]), axis = aspect == ASPECT_EXTENT ? PyLong_AsLong(clue[3]) : 0;
+        ok = value && word_of(Py_SIZE(clue[2]) ? NULL : described, value, aspect, axis, &words[i]);
         Py_XDECREF(value);
     }
     return ok ? PyBytes_FromStringAndSize((const char *)words, Py_SIZE(clues) * (Py_ssize_t)sizeof *words) : NULL;
@@ -114,13 +121,16 @@ static PyObject *key_of(PyObject *clues, PyObject *const *args, Py_ssize_t count
 
 /* Returns a new reference to the Function for a call. It asks Python the first time that it sees a key. Without a key,
  * it returns NULL and clears `has_key`. */
-static PyObject *instance_for(PyObject *self, PyObject *const *args, Py_ssize_t count, int *has_key)
+static PyObject *instance_for(PyObject *self, PyObject *const *args, Py_ssize_t count, Described *described,
+                              int *has_key)
 {
-    PyObject *dispatch = enabled ? PyObject_GetAttr(self, name__dispatch) : NULL, *instance = NULL;
-    PyObject *key = dispatch && dispatch != Py_None ? key_of(PyTuple_GET_ITEM(dispatch, 0), args, count) : NULL;
+    PyObject *dispatch = enabled ? PyObject_GenericGetAttr(self, name__dispatch) : NULL, *instance = NULL;
+    int is_ready = dispatch && dispatch != Py_None;
+    PyObject *key = is_ready ? key_of(described, PyTuple_GET_ITEM(dispatch, 0), args, count) : NULL;
     if ((*has_key = key != NULL)) {
         PyObject *instances = PyTuple_GET_ITEM(dispatch, 1);
         if (!(instance = Py_XNewRef(PyDict_GetItem(instances, key)))) {
+            described->count = 0; /* Other threads can change the tensors meanwhile. */
             PyObject *method = PyObject_GetAttr(self, name_instance_for);
             instance = method ? PyObject_Vectorcall(method, args, count, NULL) : NULL;
             if (instance && PyDict_GET_SIZE(instances) < MAX_INSTANCES && PyDict_SetItem(instances, key, instance) < 0)

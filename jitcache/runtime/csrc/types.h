@@ -9,7 +9,7 @@ enum { MAX_PARAMS = 128, MAX_BYTES = 4096 };
 /* How many contexts each function remembers, and how many Python types and NumPy dtypes the module remembers. */
 enum { MAX_CONTEXTS = 8, MAX_TYPES = 256, MAX_DTYPES = 256 };
 /* The most axes of an array for a view, the most clues of a template, and the most calls that one tells apart. */
-enum { MAX_AXES = 16, MAX_CLUES = 32, MAX_INSTANCES = 4096 };
+enum { MAX_AXES = 16, MAX_CLUES = 32, MAX_INSTANCES = 4096, MAX_DESCRIBED = 8 };
 /* DLPack's device type for CUDA, bounds on its type codes and element sizes, and the mark of a type with no bit. */
 enum { DL_CUDA = 2, DL_CODES = 32, DL_SIZES = 32, NO_ELEMENT = 255 };
 /* The bit that all element types without one of their own share, and what is added to the bit of a record's dtype. */
@@ -77,8 +77,8 @@ typedef struct {
     PyObject *name;     /* A field's name. */
     PyObject *verdicts; /* A `_Verdicts` of plans.py. */
     uint32_t size, offset, element_size;
-    /* How far on in the plan its members start, or 0 if they are not known, and how many it has. A list has one rule for
-     * all its items. A view has one for each extent, with the size 0 if that is static, and then one for all strides. */
+    /* How far on in the plan its members start, or 0 if they are not known, and how many it has. A list has one rule
+     * for all its items. A view has one for each extent, of size 0 if that is static, and then one for all strides. */
     uint32_t members, count;
     uint8_t conversion, alignment, takes_array, may_hold_address, order;
 } ParamRule;
@@ -159,6 +159,13 @@ typedef struct {
     unsigned bound; /* How many bindings were ever made. When the array is full, the oldest is replaced. */
 } Launcher;
 
+/* The arguments that torch has described while a template's instance was chosen, so that it is not asked again. */
+typedef struct {
+    int count;
+    PyObject *objects[MAX_DESCRIBED];
+    DLTensor tensors[MAX_DESCRIBED];
+} Described;
+
 /* One launch, while it is being put together. */
 typedef struct {
     unsigned grid[3], block[3], shared, cluster[3];
@@ -171,6 +178,7 @@ typedef struct {
     int stream_given;  /* Whether the caller passed a stream. */
     int stream_chosen; /* Whether `stream` is the current stream of torch or CuPy. */
     int has_raw_memory;
+    const Described *described; /* May be NULL. */
     const Reader *last_asked; /* The type of array whose library's stream was read last, to avoid asking again. */
 } Call;
 

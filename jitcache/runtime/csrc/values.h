@@ -63,7 +63,8 @@ static int put_numpy_number(const ParamRule *rule, const Reader *reader, PyObjec
     }
     if (reader->kind == READ_FLOAT)
         return is_real(rule) && put_float(rule, reader->size == 4 ? raw.f : raw.d, out);
-    return rule->conversion != CONVERT_POINTER && numpy_integer_of(reader, value, &raw.i) && put_integer(rule, raw.i, out);
+    return rule->conversion != CONVERT_POINTER && numpy_integer_of(reader, value, &raw.i) &&
+           put_integer(rule, raw.i, out);
 }
 
 /* Copies a buffer that has exactly the parameter's size, and at least `least_axes` axes. */
@@ -130,7 +131,9 @@ static int put_members(Call *call, const ParamRule *rule, PyObject *value, PyObj
 /* Fills a struct from a named tuple or a dataclass. Python's verdict on its class lists the attributes to read. */
 static int put_attributes(Call *call, const ParamRule *rule, PyObject *value, void *out)
 {
-    PyObject *names = rule->conversion == CONVERT_STRUCT ? PyObject_GetItem(rule->verdicts, (PyObject *)Py_TYPE(value)) : NULL;
+    if (rule->conversion != CONVERT_STRUCT)
+        return 0;
+    PyObject *names = PyObject_GetItem(rule->verdicts, (PyObject *)Py_TYPE(value));
     int ok = names && PyTuple_CheckExact(names) && put_members(call, rule, value, names, out);
     Py_XDECREF(names);
     return ok;

@@ -23,8 +23,8 @@ def _of_cuda_core(tensor_map: Any) -> bytes:
     return ctypes.string_at(ctypes.c_uint64.from_address(holder.ptr).value, TENSOR_MAP_BYTES)
 
 
-def _attribute(name: str) -> Callable[[Any], bytes]:
-    return lambda texture: int(getattr(texture, name)).to_bytes(8, "little")
+def _of_cupy(texture: Any) -> bytes:
+    return int(texture.ptr).to_bytes(8, "little")
 
 
 # By a class's top-level package and name, so that the package need not be imported.
@@ -32,10 +32,8 @@ _READERS = {
     ("cuda", "CUtensorMap"): bytes_of_tensor_map,
     ("cuda", "CUtensorMap_st"): bytes_of_tensor_map,
     ("cuda", "TensorMapDescriptor"): _of_cuda_core,
-    ("cuda", "TextureObject"): _attribute("handle"),
-    ("cuda", "SurfaceObject"): _attribute("handle"),
-    ("cupy", "TextureObject"): _attribute("ptr"),
-    ("cupy", "SurfaceObject"): _attribute("ptr"),
+    ("cupy", "TextureObject"): _of_cupy,
+    ("cupy", "SurfaceObject"): _of_cupy,
 }
 
 

@@ -50,7 +50,10 @@ def pair_up(rule: ParamRule, value: Any) -> list[tuple[str, Member, Any]]:
     if members is None:
         if rule.lacks_layout:
             raise LayoutNeeded
-        fix = "Its fields are not known: it has a union or bit fields, or its layout could not be read from a compile"
+        fix = (
+            "Its fields are not known. It has a union, bit fields or a layout in doubt, or else its binary was loaded "
+            "without its source, or was cached by an earlier version and cannot be compiled again here"
+        )
         raise ArgumentMismatch(f"{rule.size} bytes, as a NumPy array or value, a ctypes structure or bytes", fix)
     if rule.conversion == "list":
         item = members[0]
