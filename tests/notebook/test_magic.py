@@ -77,7 +77,11 @@ def test_every_kind_of_kernel_gets_a_name(kernel):
     ]
     assert kernel.value("'commented' in globals()") == "False"
     assert 'twice["int*"]' in kernel.attempt("twice(None, block=1)").error
-    assert "give its arguments in brackets" in kernel.attempt("fill(None, block=1)").error
+    assert "in brackets, as in fill[T, N]" in kernel.attempt("fill(None, block=1)").error
+    kernel.run("import numpy, jitcache; fill['short'][2](None, block=1)")
+    kernel.run("%%cuda\ntemplate <class T> __global__ void clear(T *p) { *p = 0; }")
+    kernel.run("clear(jitcache.Out(numpy.ones(1, 'd')), block=1)")
+    assert [call["kernel"] for call in kernel.driver_calls("launch")][-2:] == ["_Z4fillIsLi2EEvPT_", "_Z5clearIdEvPT_"]
     assert "not C++ text" in kernel.attempt("fill[float, 3]").error
 
 

@@ -1,0 +1,132 @@
+"""Entries from before version 0.2 have no layouts and no templates, and gain them by one compile."""
+
+import os
+import pickle
+import struct
+
+import numpy as np
+import pytest
+import standin
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from support import HIDE_NVCC, ROOT
+
+import jitcache
+from jitcache import ArgumentError, SourceModule, gpuarray
+from jitcache.cache import memory
+from jitcache.cache.storage import entry, format
+from jitcache.cache.storage.disk import DiskStore
+
+SOURCE = """
+struct Cell { int count; float weight; };
+__global__ void one(Cell cell) {}
+__global__ void many(Cell *cells) { cells->count = 0; }
+template <class T> __global__ void fill(T *x) {}"""
+SWAPPED, PACKED = np.array((2, 7), "f4,i4"), struct.pack("if", 7, 2)
+SAMPLE = ROOT / "tests/samples/details-v1/entry"
+
+
+def with_header(content, change):
+    end = 4 + int.from_bytes(content[:4], "little")
+    header = format.parse(content[4:end])
+    change(header)
+    return len(text := format.dump(header)).to_bytes(4, "little") + text + content[end:]
+
+
+def old_module(cache, source=SOURCE, **options):
+    """A module whose entry is as an earlier version wrote it."""
+    key, disk = SourceModule(source, **options).artifact.key, DiskStore(str(cache), max_size=1 << 30)
+    disk.put("entries", key, with_header(disk.get("entries", key), lambda header: header.pop("details")))
+    memory.results.clear()
+    module = SourceModule(source, **options)
+    assert (module.artifact.origin, module.artifact.kernels["one"].params[0].dtype) == ("disk", None)
+    return module
+
+
+def is_upgraded(cache, module):
+    return entry.decode(DiskStore(str(cache)).get("entries", module.artifact.key)).kernels.templates is not None
+
+
+@pytest.mark.parametrize("need", ["fields", "value", "records", "prepared", "template"])
+@standin.isolated
+def test_the_first_call_that_needs_layouts_gets_them(need, cache):
+    module = old_module(cache, backend="nvrtc" if need == "records" else "nvcc")
+    one, many = module.get_function("one").prepare("8s"), module.get_function("many")
+    for _ in range(2):
+        one(PACKED, block=1), one.prepared_call(1, 1, PACKED), many(gpuarray.zeros(4, "f"), block=1)
+    assert not is_upgraded(cache, module)
+    refused = {
+        "value": lambda: one(SWAPPED, block=1),
+        "records": lambda: many(gpuarray.zeros(4, "i4,f4,f4"), block=1),
+        "prepared": lambda: one.prepared_call(1, 1, SWAPPED),
+    }
+    if need in refused:
+        with pytest.raises(ArgumentError, match=r"cell\.count|records of 8 bytes"):
+            refused[need]()
+    elif need == "template":
+        assert module.get_function("fill")["int"].kernel.name == "fill<int>"
+    else:
+        one({"count": 7, "weight": 2}, block=1)
+    assert is_upgraded(cache, module)
+    os.environ["JITCACHE_REQUIRE_HIT"] = "1"
+    module.get_function("one")((7, 2), block=1)
+    assert standin.calls("launch")[-1]["params"] == [PACKED]
+
+
+@pytest.mark.parametrize("obstacle", ["no compiler", "edited"])
+@standin.isolated
+def test_without_that_compile_sizes_are_checked_as_before(obstacle, cache, tmp_path):
+    (header := tmp_path / "cell.h").write_text(SOURCE)
+    one = old_module(cache, '#include "cell.h"', include_dirs=[tmp_path]).get_function("one")
+    if obstacle == "edited":
+        header.write_text(SOURCE.replace("int count; float weight;", "float weight; int count;"))
+    else:
+        os.environ.update(HIDE_NVCC)
+    one(np.array((7, 2), "i4,f4"), block=1)
+    with pytest.raises(ArgumentError, match="earlier version"):
+        one({"count": 7, "weight": 2}, block=1)
+    assert [call["params"] for call in standin.calls("launch")] == [[PACKED]]
+
+
+def test_an_old_entry_is_written_back_as_it_was_so_that_links_keep_their_keys():
+    (path,) = ROOT.glob("tests/samples/v1/cache/*/entries/*/*")
+    content = format.unseal("entries", path.name, path.read_bytes())
+    assert entry.encode(entry.decode(content), entry.description(content)) == content
+
+
+def test_stored_details():
+    kernels = entry.decode(SAMPLE.read_bytes()).kernels
+    assert kernels["job"].params[0].dtype == np.dtype(
+        [("cells", "u8"), ("first", [("count", "i4"), ("weight", "f4")], 2)]
+    )
+    assert kernels["job"].params[0].fields[0].param.dtype == kernels["many"].params[0].dtype != None  # noqa: E711
+    assert ([each.name for each in kernels.templates], kernels["one"].local_bytes) == (["fill", "boxed"], 0)
+    assert kernels.find_template("boxed").clues == ((0, "element", 0, (("x", 0),), 0),)
+    later = with_header(SAMPLE.read_bytes(), lambda header: header.update(details={"version": 2}))
+    assert entry.decode(later).kernels.templates is None
+
+
+@settings(derandomize=True, max_examples=300, deadline=None, database=None)
+@given(st.data(), st.sampled_from([None, -1, 99, "x", [], [[]], {}, True]))
+def test_damaged_details_are_a_miss_or_keep_their_form(data, junk):
+    def damage(header):
+        parent, key = header, "details"
+        while isinstance(parent[key], (list, dict)) and parent[key] and data.draw(st.integers(0, 7)):
+            parent = parent[key]
+            key = data.draw(st.sampled_from(sorted(parent) if isinstance(parent, dict) else range(len(parent))))
+        parent[key] = junk
+
+    if binary := entry.decode(with_header(SAMPLE.read_bytes(), damage)):
+        assert entry.decode(entry.encode(binary, {})) == binary and hash(binary.kernels.templates)
+
+
+@pytest.mark.parametrize("protocol", [0, 4])
+@standin.isolated
+def test_pickles_keep_layouts_and_templates(protocol):
+    things = pickle.loads((ROOT / f"tests/samples/v3/pickles/protocol{protocol}.pickle").read_bytes())
+    os.environ["JITCACHE_REQUIRE_HIT"] = "1"
+    things["struct_function"]({"weight": 2, "count": 7}, block=1)
+    things["template"](gpuarray.zeros(1, "i"), block=1)
+    first, second = standin.calls("launch")
+    assert (first["params"], second["kernel"]) == ([PACKED], "_Z4fillIiEvPT_")
+    assert isinstance(things["template"], jitcache.Template) and things["struct_function"].kernel.local_bytes == 0
