@@ -30,7 +30,8 @@ sanitize: .venv/.test
 		> build/sanitize/nvcc && chmod +x build/sanitize/nvcc
 	cd build/sanitize && PYTHONPATH="$$PWD" JITCACHE_NVCC="$$PWD/nvcc" PYTHONMALLOC=malloc ASAN_OPTIONS=detect_leaks=0 \
 		LD_PRELOAD="$$(gcc -print-file-name=libasan.so) $$(gcc -print-file-name=libstdc++.so)" \
-		../../$(BIN)/python -m pytest tests/runtime/launch tests/runtime/cuda/test_lifetimes.py
+		../../$(BIN)/python -m pytest tests/runtime/launch tests/runtime/cuda/test_lifetimes.py \
+			tests/modules/test_templates.py
 
 bench: .venv/.test
 	$(BIN)/python benchmarks

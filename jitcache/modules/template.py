@@ -32,14 +32,19 @@ class Template(Dispatcher):
 
     def __init__(self, module: Any, template: KernelTemplate, check: bool = True, given: tuple[str, ...] = ()) -> None:
         self.module, self._template, self._check, self._given = module, template, bool(check), given
-        self._instances: dict[tuple[str, ...], Any] = {}
+        self._instances: dict[tuple[tuple[str, ...], int], Any] = {}
         self._indexed: dict[object, Any] = {}
 
-    def _instance(self, arguments: tuple[str, ...]) -> Any:
-        if arguments not in self._instances:
-            name = f"{self._template.name}<{', '.join(arguments)}>"
-            self._instances[arguments] = self.module.get_function(name, self._check)
-        return self._instances[arguments]
+    def _instance(self, arguments: tuple[str, ...], given: int) -> Any:
+        """The instance with these arguments, of which all but the first `given` were deduced."""
+        if (arguments, given) not in self._instances:
+            from jitcache.runtime.launch.deduction import built_instance
+
+            name, kernels = f"{self._template.name}<{', '.join(arguments)}>", self.module.artifact.kernels
+            if not kernels.matches(name):
+                name = built_instance(self._template, arguments, given, kernels) or name
+            self._instances[arguments, given] = self.module.get_function(name, self._check)
+        return self._instances[arguments, given]
 
     def __getitem__(self, arguments: Any) -> Any:
         items = arguments if isinstance(arguments, tuple) else (arguments,)
@@ -59,14 +64,14 @@ class Template(Dispatcher):
         if parameters and len(given) > len(parameters) and not any(each.is_pack for each in parameters):
             raise ArgumentError(f"{self!r} has {len(parameters)} parameters, but it got {len(given)} arguments")
         if len(given) >= len(parameters):
-            return self._instance(given)
+            return self._instance(given, len(given))
         return Template(self.module, self._template, self._check, given)
 
     def instance_for(self, *args: Any) -> Any:
         """Return the `Function` that a call with the arguments `args` would launch, and build it if need be."""
         from jitcache.runtime.launch.deduction import deduce
 
-        instance = self._instance(tuple(deduce(self._template, self._given, args)))
+        instance = self._instance(tuple(deduce(self._template, self._given, args)), len(self._given))
         if COMPILED and self._dispatch is None:
             from jitcache.runtime.launch.plans import dispatch_for
 
@@ -87,7 +92,7 @@ class Template(Dispatcher):
         left = self._template.parameters[len(self._given) :]
         if not left or any(parameter.default is None for parameter in left):
             raise AttributeError(f"{name} belongs to an instance of {self!r}. Choose one with [...] or instance_for().")
-        return getattr(self._instance(self._given), name)
+        return getattr(self._instance(self._given, len(self._given)), name)
 
     __iter__ = None  # Or Python would iterate by building `name<0>`, `name<1>`...
 

@@ -21,6 +21,7 @@ template <class T> __global__ void scale(T a, const T *__restrict__ x, T y[]) { 
 template <int TILE, class T, bool FAST = false> __global__ void tiled(T *x) {}
 template <class I, class T> __global__ void count(I n, I m, T *x) {}
 template <class T, class Sum = T, class U = int> __global__ void sum(const T *x, U *out) {}
+template <class T, int N = 1 << 4, class Sum = float> __global__ void start(T *x, Sum first) {}
 template <class T> struct Job { int n, m; const T *in, *also; };
 namespace deep { template <typename T> __global__ void job(Job<T> job) {} }
 """
@@ -77,6 +78,8 @@ def test_numbers_decide_only_what_no_array_does():
         assert instance(count, n, m, x) == f"count<{name}, float>"
     assert instance(module.get_function("sum"), In(np.zeros(4, "d")), array("h")) == "sum<double, double, short>"
     assert instance(module.get_function("sum"), x, None) == "sum<float, float, int>"
+    assert instance(module.get_function("start"), x, 0) == "start<float, 16, float>"
+    assert instance(module.get_function("start"), x, np.int8(0)) == "start<float, 16, signed char>"
     job = module.get_function("job")
     assert instance(job, {"n": 1, "m": 2, "in": x, "also": None}) == "deep::job<float>"
     assert instance(job, (1, 2, None, array("d"))) == "deep::job<double>"
@@ -149,7 +152,9 @@ def test_instances_are_cached_and_recorded(cache, tmp_path):
 
 @standin.isolated
 def test_a_module_that_cannot_build_chooses_among_its_instances():
-    scale = jitcache.load(jitcache.build(SOURCE, name_expressions=["scale<float>"])).get_function("scale")
+    module = jitcache.load(jitcache.build(SOURCE, name_expressions=["scale<float>", "tiled<8, long long>"]))
+    scale = module.get_function("scale")
+    assert instance(module.get_function("tiled")[8], array("i8")) == "tiled<8, long long, false>"
     assert instance(scale, 1, array("f"), None) == "scale<float>"
     with pytest.raises(jitcache.LogicError, match=r"name_expressions=\['scale<double>'\]"):
         scale(1, array("d"), None, block=1)

@@ -56,7 +56,9 @@ class Param(Extras, _Param):
     def view(self) -> ViewType | None:
         """The span or mdspan that this is, if the binary gives it the size that one has."""
         view = view_in(self.type) if self.kind in ("struct", "unknown") else None
-        return view if view and view.size == self.size else None
+        # Before CUDA 13, libcu++ can pad an mdspan that holds nothing but its pointer.
+        fits = view and (view.size == self.size or (view.size, self.size) == (POINTER_SIZE, 2 * POINTER_SIZE))
+        return view if fits else None
 
     @property
     def target(self) -> str | None:
@@ -146,7 +148,7 @@ def _dtype_of(param: Param) -> Any:
         except ImportError:  # NumPy itself has neither bfloat16 nor the 8-bit floats.
             return None
         return np.dtype(getattr(ml_dtypes, name)) if hasattr(ml_dtypes, name) else None
-    if (fields := param.fields) is None:
+    if (fields := param.fields) is None or param.size >= 1 << 31:  # That is NumPy's limit.
         return None
     dtypes = (_dtype_of(field.param) for field in fields)
     formats = [

@@ -67,13 +67,14 @@ static int put_numpy_number(const ParamRule *rule, const Reader *reader, PyObjec
            put_integer(rule, raw.i, out);
 }
 
-/* Copies a buffer that has exactly the parameter's size, and at least `least_axes` axes. */
+/* Copies a buffer that has the parameter's size, and at least `least_axes` axes. For a list, one at most. */
 static int put_buffer(const ParamRule *rule, PyObject *value, int least_axes, void *out)
 {
     Py_buffer buffer;
     if (PyObject_GetBuffer(value, &buffer, least_axes ? PyBUF_ND : PyBUF_SIMPLE) < 0) /* Both mean C order. */
         return 0;
-    int ok = buffer.len == (Py_ssize_t)rule->size && buffer.ndim >= least_axes;
+    int ok = buffer.len == (Py_ssize_t)rule->size && buffer.ndim >= least_axes &&
+             (rule->conversion != CONVERT_LIST || buffer.ndim <= 1);
     if (ok)
         memcpy(out, buffer.buf, rule->size);
     PyBuffer_Release(&buffer);
@@ -176,7 +177,7 @@ static int convert(Call *call, const ParamRule *rule, PyObject *value, void *out
             return (is_opaque(rule) || rule->conversion == CONVERT_INTEGER) &&
                    put_result(rule, PyObject_CallOneArg(reader->detail, value), out);
         case READ_TENSOR_MAP:
-            return is_opaque(rule) && put_tensor_map(call, rule, value, out);
+            return has_approval(rule, (PyObject *)Py_TYPE(value)) && put_tensor_map(call, rule, value, out);
         case READ_ATTRIBUTES:
             return put_attributes(call, rule, value, out);
         case READ_STRIDED:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import ctypes
 import functools
 import math
+import re
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
@@ -16,6 +17,7 @@ from jitcache.runtime.interop.elements import element_name
 #: Only this many bytes of a struct are compared. That covers any parameter, and bounds the work for huge records.
 _COMPARED_BYTES = 1 << 16
 _BYTES = frozenset(("int8", "uint8", "bool"))
+_PADDING = re.compile(r"_*(?:pad|padding|unused|reserved)[_\d]*$", re.IGNORECASE)
 
 
 class _Number(NamedTuple):
@@ -27,7 +29,7 @@ class _Number(NamedTuple):
     param: Param
     #: The names of the dtypes that can stand for it.
     accepted: frozenset[str]
-    #: Whether it is an item of an array of bytes, which may be padding that the other side leaves out.
+    #: Whether it may be padding that the other side leaves out: by its name, or as an item of an array of bytes.
     is_optional: bool
 
 
@@ -39,7 +41,7 @@ def _accepted(param: Param) -> frozenset[str]:
     return _BYTES | {str(name)} if bits == 8 else frozenset((str(name), f"int{bits}", f"uint{bits}"))
 
 
-def _numbers(param: Param, shape: tuple[int, ...], offset: int, path: str) -> Iterator[_Number]:
+def _numbers_of(param: Param, shape: tuple[int, ...], offset: int, path: str) -> Iterator[_Number]:
     """The numbers in a C++ value, or in an array of them. Unions and the like have none."""
     fields = param.fields
     accepted = _accepted(param) if fields is None else frozenset()
@@ -48,9 +50,10 @@ def _numbers(param: Param, shape: tuple[int, ...], offset: int, path: str) -> It
         if at >= _COMPARED_BYTES:
             return
         for field in fields or ():
-            yield from _numbers(field.param, field.shape, at + field.offset, f"{way}.{field.param.name}")
+            yield from _numbers_of(field.param, field.shape, at + field.offset, f"{way}.{field.param.name}")
         if accepted:
-            yield _Number(at, way, param, accepted, bool(shape) and accepted == _BYTES)
+            is_padding = _PADDING.match(param.name or "") or (shape and accepted == _BYTES)
+            yield _Number(at, way, param, accepted, bool(is_padding))
 
 
 def _scalar(dtype: np.dtype[Any]) -> np.dtype[Any]:
@@ -107,20 +110,25 @@ class RecordRule:
 
     @functools.cached_property
     def _numbers(self) -> list[_Number]:
-        return list(_numbers(self._param, self._shape, 0, ""))
+        return list(_numbers_of(self._param, self._shape, 0, ""))
 
-    def takes_plain(self, element: str) -> bool:
-        """Whether an array with no fields may hold the struct: it is bytes, or of the type of one of the numbers."""
+    @property
+    def has_floats(self) -> bool:
+        return any("float" in name for number in self._numbers for name in number.accepted)
+
+    def consists_of(self, element: str) -> bool:
+        """Whether an array with no fields can be counted in these structs: it is bytes, or of every number's type."""
         if element.startswith("complex") and element[7:].isdigit():
             element = f"float{int(element[7:]) // 2}"
-        return element in _BYTES or not self._numbers or any(element in number.accepted for number in self._numbers)
+        return element in _BYTES or (bool(self._numbers) and all(element in each.accepted for each in self._numbers))
 
     def _mismatch(self, dtype: np.dtype[Any]) -> tuple[str, str] | None:
         """The path of the first field that does not fit, and what is wrong with it. None if all fit."""
         if not dtype.base.names:
-            is_untyped = dtype.base.type is np.void or dtype.base.kind in "SU"
-            name = element_name(_scalar(dtype.base))
-            return None if is_untyped or self.takes_plain(name) else ("", f"holds no {name}")
+            kind, name = _scalar(dtype.base).kind, element_name(_scalar(dtype.base))
+            # Unsigned integers are how one writes raw words.
+            is_raw = dtype.base.type is np.void or kind in "SUu" or (kind == "i" and not self.has_floats)
+            return None if is_raw or not self._numbers or self.consists_of(name) else ("", f"is not made of {name}")
         given = dict(_contents(dtype, self.size // (dtype.itemsize or 1), 0))
         for number in self._numbers:
             found = given.get(number.offset, "padding")

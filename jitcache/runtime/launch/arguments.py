@@ -15,7 +15,7 @@ from jitcache.core.cxx.types import POINTER_SIZE
 from jitcache.core.signature import Kernel, Param
 from jitcache.errors import ArgumentError, ArgumentWarning
 from jitcache.runtime.interop.errors import ArgumentMismatch, LayoutNeeded
-from jitcache.runtime.interop.handles import TENSOR_MAP_BYTES, handle_reader
+from jitcache.runtime.interop.handles import handle_reader
 from jitcache.runtime.interop.pointers import address_in, device_pointer
 from jitcache.runtime.interop.strided import Strided
 from jitcache.runtime.interop.views import ArrayView, array_kind
@@ -126,16 +126,19 @@ class Arguments:
             raise ArgumentMismatch(f"a device array, In(), Out(), InOut() or the view's own {rule.size} bytes")
         if rule.lacks_layout:
             raise LayoutNeeded
-        address = self._take(rule, array, view, any_strides=True)
-        return address.to_bytes(POINTER_SIZE, "little") + spans.describe_layout(rule.view, rule.element_size, view)
+        if not rule.element_size:
+            fix = f"The size of {rule.view.element} is not known. Declare a view of numbers or of a plain struct"
+            raise ArgumentMismatch(f"the view's own {rule.size} bytes", fix)
+        address = self._take(rule, array, view, any_strides=True).to_bytes(POINTER_SIZE, "little")
+        return (address + spans.describe_layout(rule.view, rule.element_size, view)).ljust(rule.size, b"\0")
 
     def _compound(self, rule: ParamRule, value: Any) -> bytes | None:
         """Convert a value that has fields, holds an array or is a handle. Return None for any other."""
         cls: type = type(value)
         is_opaque = rule.conversion in ("struct", "list", "unknown")
-        if rule.conversion in ("struct", "list") and fields.has_members(value):
+        if rule.conversion in ("struct", "list") and fields.has_members(rule, value):
             return self._by_members(rule, value)
-        if isinstance(value, TensorMap) and is_opaque and rule.size == TENSOR_MAP_BYTES:
+        if isinstance(value, TensorMap) and rule.takes_tensor_map:
             return self._tensor_map(value)
         if (read := handle_reader(cls)) and (is_opaque or rule.conversion == "integer"):
             self.has_raw_memory = True
@@ -185,7 +188,7 @@ class Arguments:
             is_in_place = has_no_memory or (pointer and view.device == self._device)
             return pointer if is_in_place else device_address(view, self._device)
         except ArgumentMismatch as mismatch:
-            self._report(self._explain(mismatch) + ("" if "Strided(" in mismatch.fix else f" {_HOW_TO_SKIP}"))
+            self._report(f"{self._explain(mismatch)} {_HOW_TO_SKIP}")
             return pointer
 
     def _report(self, message: str) -> None:
@@ -229,4 +232,8 @@ def _made_by_hand(rule: ParamRule, value: Any) -> bytes | None:
     if value.nbytes != rule.size or device_pointer(value.ctypes.data) is not None or not (data := raw_bytes(value)):
         return None
     address = int.from_bytes(data[:POINTER_SIZE], "little")
-    return data if (device_pointer(address) if address else value.shape == () and value.dtype.names) else None
+    # With a null address, it must not be an array that the view would take.
+    is_empty_view = not address and (
+        value.shape == () or (value.dtype == np.uintp and not rule.takes_element("uint64"))
+    )
+    return data if is_empty_view or (address and device_pointer(address)) else None

@@ -59,17 +59,16 @@ def _reader_of(cls: Any) -> Callable[[Any], ArrayView | None]:
 
 def check_records(rule: ParamRule, dtype: np.dtype[Any]) -> None:
     """Raise `ArgumentMismatch` unless an array of these records fits a pointer or a view."""
-    record, name = rule.record, rule.param.target
     if rule.lacks_layout:
         raise LayoutNeeded
+    record, name, size, given = rule.record, rule.param.target, rule.element_size, dtype.itemsize
     if record is None:
         check_element(rule, element_name(dtype))
-    elif dtype.itemsize != record.size and (
-        dtype.names or (dtype.itemsize % record.size and record.size % dtype.itemsize)
-    ):
-        fix = f"Its records have {dtype.itemsize} bytes. The parameter's .dtype has the right layout"
-        raise ArgumentMismatch(f"records of {record.size} bytes, as {name} has", fix)
-    elif mismatch := record.mismatch(dtype):
+    if record or rule.elements:
+        is_exact = record and dtype.names  # Otherwise either may be several of the other, as two float2 make a float4.
+        if given != size and (is_exact or (given % size and size % given)):
+            raise ArgumentMismatch(f"records of {size} bytes, as {name} has", f"Its records have {given} bytes")
+    if record and (mismatch := record.mismatch(dtype)):
         fix = f"{name}{' '.join(mismatch)}. The parameter's .dtype has the right layout"
         raise ArgumentMismatch(f"records with the layout of {name}", fix)
 
@@ -105,7 +104,7 @@ def check_array(rule: ParamRule, view: ArrayView, any_strides: bool) -> None:
         raise ArgumentMismatch(needs, f"This view starts at {view.pointer:#x}")
 
 
-def device_address(view: ArrayView, device: int) -> int:
+def device_address(view: ArrayView, device: int, host_memory_fix: str = _HOST_MEMORY_FIX) -> int:
     """The address at which a kernel on `device` sees an array. Raises `ArgumentMismatch` if it cannot reach it."""
     if (view.device == device and view.pointer) or view.nbytes == 0:
         return view.pointer
@@ -114,7 +113,7 @@ def device_address(view: ArrayView, device: int) -> int:
         return address
     if view.device not in (None, device):
         raise ArgumentMismatch(f"memory that device {device} can reach", f"It is on device {view.device}")
-    raise ArgumentMismatch("device, pinned or managed memory", _HOST_MEMORY_FIX)
+    raise ArgumentMismatch("device, pinned or managed memory", host_memory_fix)
 
 
 def describe(value: Any) -> str:

@@ -6,12 +6,15 @@ import functools
 import operator
 import re
 from collections.abc import Mapping, Sequence
+from itertools import starmap
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from jitcache.core.cxx.templates import Clue, KernelTemplate
-from jitcache.core.cxx.types import TYPES_BY_DTYPE
+from jitcache.core.cxx.type_names import split_commas
+from jitcache.core.cxx.types import SCALARS, TYPES_BY_DTYPE
+from jitcache.core.signature import Kernels, normalise_name
 from jitcache.errors import ArgumentError
 from jitcache.runtime.interop.errors import ArgumentMismatch
 from jitcache.runtime.interop.strided import Strided
@@ -130,7 +133,8 @@ def _deduced(template: KernelTemplate, position: int, args: Sequence[Any]) -> st
         filter(None, (_finding(template, clue, args) for clue in template.clues if clue.parameter == position))
     )
     best = [each for each in found if each.priority == min(each.priority for each in found)]
-    if not best:
+    # A default beats a bare number, or `Sum start` with `class Sum = float` would make a sum of ints when given 0.
+    if not best or (best[0].priority == _NUMBER and template.parameters[position].default is not None):
         return None
     if best[0].priority == _NUMBER or best[0].clue.aspect == "layout":
         return max((each.text for each in best), key=(_WIDER + _LAYOUTS).index)
@@ -157,7 +161,7 @@ def deduce(template: KernelTemplate, given: Sequence[str], args: Sequence[Any]) 
     for position, parameter in enumerate(parameters[: len(texts)]):
         text = texts[position]
         if text is None and parameter.default is not None:
-            text = texts[position] = re.sub(r"\w+", lambda word: chosen.get(word[0], word[0]), parameter.default)
+            text = texts[position] = _with_arguments(parameter.default, chosen)
         elif text is None:
             raise _undeduced(template, position, texts)
         chosen[parameter.name] = text
@@ -166,6 +170,35 @@ def deduce(template: KernelTemplate, given: Sequence[str], args: Sequence[Any]) 
             f'several templates are called {template.name}. Give every argument of one: {template.name}["float", ...]'
         )
     return list(filter(None, texts))
+
+
+def _with_arguments(default: str, chosen: Mapping[str, str]) -> str:
+    return re.sub(r"\w+", lambda word: chosen.get(word[0], word[0]), default)
+
+
+def built_instance(template: KernelTemplate, texts: Sequence[str], given: int, kernels: Kernels) -> str | None:
+    """The symbol of a kernel that is this instance, if there is one.
+
+    Its name may spell out the defaults, and for a deduced type, have another with the same dtype, such as `long long`.
+    The first `given` of the arguments `texts` were not deduced.
+    """
+    chosen = {parameter.name: text for parameter, text in zip(template.parameters, texts, strict=False)}
+    wanted = list(texts)
+    for parameter in template.parameters[len(texts) :]:
+        wanted.append(_with_arguments(parameter.default or "", chosen))
+        chosen[parameter.name] = wanted[-1]
+
+    def meaning(position: int, text: str) -> str:
+        if given <= position < len(texts) and text in SCALARS:
+            return str(SCALARS[text].dtype or text)
+        return text.rstrip("ul") if text[:1].isdigit() else normalise_name(text)
+
+    for kernel in kernels.values():
+        name, _, arguments = kernel.name.partition("<")
+        its = split_commas(arguments[:-1]) if name == template.name else []
+        if its and list(starmap(meaning, enumerate(its))) == list(starmap(meaning, enumerate(wanted))):
+            return kernel.symbol
+    return None
 
 
 def _undeduced(template: KernelTemplate, position: int, texts: Sequence[str | None]) -> ArgumentError:

@@ -6,6 +6,8 @@ import keyword
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
+import numpy as np
+
 from jitcache.runtime.interop.errors import ArgumentMismatch, LayoutNeeded
 from jitcache.runtime.launch.rules import Member, ParamRule
 
@@ -19,9 +21,16 @@ def attributes_of(cls: type) -> Sequence[str] | None:
     return getattr(cls, "_fields", None) if issubclass(cls, tuple) else None
 
 
-def has_members(value: object) -> bool:
-    """Whether this value gives a struct's fields one by one."""
-    return isinstance(value, (Mapping, tuple, list)) or hasattr(type(value), "__dataclass_fields__")
+def has_members(rule: ParamRule, value: object) -> bool:
+    """Whether this value gives a struct's fields, or a list's items, one by one."""
+    if not isinstance(value, np.ndarray):
+        return isinstance(value, (Mapping, tuple, list)) or hasattr(type(value), "__dataclass_fields__")
+    if rule.conversion != "list" or not rule.members or value.dtype.names or not value.ndim:
+        return False
+    if rule.param.kind == "struct" and value.nbytes == rule.size:  # A `std::array` takes such data as any struct does.
+        return False
+    item = rule.members[0].rule
+    return value.ndim > 1 or (item.conversion not in ("struct", "list") and len(value) * item.size == rule.size)
 
 
 def spelling_in(names: Collection[Any], field: str) -> str:
@@ -57,7 +66,7 @@ def pair_up(rule: ParamRule, value: Any) -> list[tuple[str, Member, Any]]:
         raise ArgumentMismatch(f"{rule.size} bytes, as a NumPy array or value, a ctypes structure or bytes", fix)
     if rule.conversion == "list":
         item = members[0]
-        length, is_sequence = rule.size // item.rule.size, isinstance(value, (tuple, list))
+        length, is_sequence = rule.size // item.rule.size, isinstance(value, (tuple, list, np.ndarray))
         if not is_sequence or len(value) != length:
             raise ArgumentMismatch(f"a list of {length} items", f"This one has {len(value)}" if is_sequence else "")
         return [(f"[{at}]", Member("", at * item.rule.size, item.rule), each) for at, each in enumerate(value)]

@@ -11,15 +11,18 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from jitcache.core.cxx.params import dtype_name
 from jitcache.core.cxx.templates import Aspect, Clue
 from jitcache.core.cxx.types import POINTER_SIZE
 from jitcache.core.signature import Param
 from jitcache.runtime import _fast
 from jitcache.runtime.interop import dlpack
+from jitcache.runtime.interop.elements import element_name
 from jitcache.runtime.interop.errors import ArgumentMismatch, LayoutNeeded
 from jitcache.runtime.interop.records import dtype_of_ctype
 from jitcache.runtime.launch import arrays, fields, spans, values
 from jitcache.runtime.launch.rules import Member, ParamRule, rules_for
+from jitcache.runtime.launch.tensor_map import TensorMap
 
 #: C sees a set of element types as a 64-bit mask. Each known type has a bit, and all others share the last one.
 ELEMENT_BITS = {name: bit for bit, name in enumerate(dlpack.TYPES)}
@@ -69,6 +72,8 @@ class _Verdicts(dict[Any, Any]):
 
     def _judge(self, key: Any) -> bool | tuple[str, ...]:
         rule = self._rule
+        if key is TensorMap:
+            return rule.takes_tensor_map
         if isinstance(key, type) and issubclass(key, ctypes.Structure):
             values.check_layout(rule, dtype_of_ctype(key))
         elif isinstance(key, type):
@@ -77,6 +82,9 @@ class _Verdicts(dict[Any, Any]):
         elif rule.takes_array:
             arrays.check_records(rule, key)
             return rule.conversion != "unknown"  # A parameter of unknown type may take the array by value.
+        elif rule.conversion == "list" and rule.members and not key.names:  # Python converts any other item by item.
+            item = rule.members[0].rule
+            return item.conversion != "list" and not item.takes_array and element_name(key) == dtype_name(item.param)
         else:
             values.encode(rule, np.zeros(rule.size // (key.itemsize or 1), key))
         return True

@@ -13,6 +13,7 @@ from jitcache.core.cxx.params import Param
 from jitcache.core.cxx.type_names import ViewType
 from jitcache.core.cxx.types import POINTER_SIZE, SCALAR_TYPES
 from jitcache.runtime.interop.elements import ElementRule, element_rule
+from jitcache.runtime.interop.handles import TENSOR_MAP_BYTES
 from jitcache.runtime.interop.records import RecordRule
 
 #: How a Python value becomes a parameter's bytes. "float" is for the IEEE formats, and "integer" covers enums too.
@@ -56,7 +57,7 @@ class ParamRule(NamedTuple):
     #: What NumPy or ctypes data must be like: a struct's value, or the records of an array for a pointer or a view.
     record: RecordRule | None = None
     view: ViewType | None = None
-    #: The bytes in one element of a view, or 0 if that is not known.
+    #: The bytes in one element of a pointer or a view, or 0 if that is not known.
     element_size: int = 0
     #: Whether a compile could tell more about its struct. That is so for what earlier versions have cached.
     lacks_layout: bool = False
@@ -69,7 +70,13 @@ class ParamRule(NamedTuple):
         if self.elements:
             return name in self.elements.accepted
         # Any memory can serve as a struct behind a pointer, but a view counts its elements.
-        return not (self.view and self.record) or self.record.takes_plain(name)
+        return not (self.view and self.record) or self.record.consists_of(name)
+
+    @property
+    def takes_tensor_map(self) -> bool:
+        """Whether this is a `CUtensorMap`, or could be the user's own declaration of one."""
+        is_opaque = self.conversion in ("struct", "unknown") and not (self.record and self.record.has_floats)
+        return is_opaque and self.size == TENSOR_MAP_BYTES
 
 
 @functools.lru_cache(maxsize=1024)
@@ -121,15 +128,13 @@ def _array_rule(param: Param) -> ParamRule:
         takes_array=True,
         alignment=elements.alignment if elements else 1,
         record=RecordRule(pointee) if pointee and param.struct_name else None,
+        element_size=pointee.size if pointee else 0,
         lacks_layout=_lacks_layout(param),
     )
     if view:
         # In a view, `unsigned char` is a number, and only `std::byte` stands for any data.
         elements = None if view.element.endswith("std::byte") else elements
-        size = pointee.size if pointee else 0
-        return rule._replace(
-            elements=elements, writes=not view.const, may_hold_address=True, view=view, element_size=size
-        )
+        return rule._replace(elements=elements, writes=not view.const, may_hold_address=True, view=view)
     minimum, maximum = _range(8 * POINTER_SIZE, signed=False)
     elements = None if elements and elements.is_bytes else elements
     return rule._replace(minimum=minimum, maximum=maximum, elements=elements, writes=not param.const)

@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from jitcache.core.cxx.type_names import ViewType
-from jitcache.core.cxx.types import POINTER_SIZE
 from jitcache.runtime.interop.errors import ArgumentMismatch
 from jitcache.runtime.interop.layout import is_c_contiguous
 from jitcache.runtime.interop.views import ArrayView
@@ -18,12 +17,8 @@ def largest_index(wanted: ViewType) -> int:
     return (1 << (8 * wanted.index_type.size - (wanted.index_type.kind == "signed"))) - 1
 
 
-def describe_layout(wanted: ViewType, element_size: int, array: ArrayView) -> bytes:
-    """The bytes of a view that follow its pointer. Raises `ArgumentMismatch` if the array's layout does not fit.
-
-    `element_size` is 0 for a type whose size is not known. The array's own elements are then taken to be the view's.
-    """
-    size = element_size or array.itemsize
+def describe_layout(wanted: ViewType, size: int, array: ArrayView) -> bytes:
+    """The extents and strides of a view whose elements have `size` bytes, or raise `ArgumentMismatch`."""
     if wanted.order == "span":
         shape, strides = [_length(array, size)], [1]
     else:
@@ -36,8 +31,7 @@ def describe_layout(wanted: ViewType, element_size: int, array: ArrayView) -> by
     _check_range(wanted, shape, strides)
     numbers = [extent for extent, fixed in zip(shape, wanted.extents, strict=True) if fixed is None]
     numbers += strides if wanted.order == "layout_stride" else []
-    data = b"".join(number.to_bytes(wanted.index_type.size, "little") for number in numbers)
-    return data.ljust(wanted.size - POINTER_SIZE, b"\0")
+    return b"".join(number.to_bytes(wanted.index_type.size, "little") for number in numbers)
 
 
 def _length(array: ArrayView, size: int) -> int:

@@ -55,10 +55,9 @@ def _reachable(array: Any, device: int) -> tuple[ArrayView, int]:
         if view is None or view.shape is None:
             raise ArgumentMismatch("a device array that has a shape", f"It got {type(array).__name__}")
         check_array(ARRAY_RULE, view, any_strides=True)
-        return view, device_address(view, device)
+        return view, device_address(view, device, "Move the data to the device")
     except ArgumentMismatch as mismatch:
-        fix = "Move the data to the device" if "In()" in mismatch.fix else mismatch.fix
-        raise ArgumentError(f"a TensorMap needs {mismatch.needs}. {fix}.") from mismatch.__cause__
+        raise ArgumentError(f"a TensorMap needs {mismatch.needs}. {mismatch.fix}.") from mismatch.__cause__
 
 
 def _outer_strides(view: ArrayView, shape: Sequence[int], alignment: int) -> list[int]:

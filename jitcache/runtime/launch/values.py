@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy as np
 
+from jitcache.core.cxx.type_names import view_in
 from jitcache.runtime.interop.elements import element_name
 from jitcache.runtime.interop.errors import ArgumentMismatch, LayoutNeeded
 from jitcache.runtime.interop.records import dtype_of_ctype
@@ -148,6 +149,8 @@ def _struct(rule: ParamRule, value: Any) -> bytes:
 def _forms_of(rule: ParamRule) -> str:
     """What a struct or a list takes, worded to follow "needs"."""
     as_bytes = f"{rule.size} bytes, as a NumPy array or value, a ctypes structure or bytes"
+    if view_in(rule.param.type):
+        return f"{as_bytes}, since this compiler gives the view a layout that is not known"
     if rule.members is None:
         return as_bytes
     return f"{as_bytes}, or {'a list' if rule.conversion == 'list' else 'its fields in a dict, a tuple or a dataclass'}"

@@ -90,13 +90,18 @@ class Declaration(NamedTuple):
         return last[-1] if last and is_const and "(" not in declarator and lexer.is_word(last[-1]) else None
 
 
+def _is_shift(tokens: Sequence[str], index: int) -> bool:
+    """Whether this token is half of a `<<`, which opens no bracket."""
+    return tokens[index] == "<" and "<" in (*tokens[max(index - 1, 0) : index], *tokens[index + 1 : index + 2])
+
+
 def closing(tokens: Sequence[str], opening: int) -> int:
     """The index of the bracket that closes the one at `opening`, or the number of tokens if none does."""
     opener, depth, parentheses = tokens[opening], 0, 0
     for index in range(opening, len(tokens)):
         if opener == "<":  # As in `enable_if<(N > 1)>`.
             parentheses += (tokens[index] == "(") - (tokens[index] == ")")
-        if not parentheses:
+        if not parentheses and (index == opening or not _is_shift(tokens, index)):
             depth += (tokens[index] == opener) - (tokens[index] == _CLOSERS[opener])
         if not depth:
             return index
@@ -107,7 +112,7 @@ def outside_brackets(tokens: Sequence[str], openers: str) -> Iterator[int]:
     """The index of each token outside the brackets that `openers` start. The brackets are skipped too."""
     index = 0
     while index < len(tokens):
-        if tokens[index] in _CLOSERS and tokens[index] in openers:
+        if tokens[index] in _CLOSERS and tokens[index] in openers and not _is_shift(tokens, index):
             index = closing(tokens, index)
         else:
             yield index

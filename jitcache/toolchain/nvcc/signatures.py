@@ -34,7 +34,7 @@ def read_signatures(unit: Unit, output: Output) -> Binary:
         contents = binaries.read_ptx(compiled.ptx)
         forced = each.text.forced_user_code()
         code, outline = forced + each.text.user_code, [*declarations(forced), *each.outline]
-        structs = LoweredStructs(lowered, "int128" in code)
+        structs = LoweredStructs(lowered, code)
         for kernel in with_layouts(_kernels(lowered, contents if compiled.ptx else None), structs.describe):
             _check_same_parameters(kernels.get(kernel.symbol), kernel)
             kernels[kernel.symbol] = _with_common_layouts(kernels.get(kernel.symbol, kernel), kernel)

@@ -41,7 +41,7 @@ template <class @T, unsigned long long @offset, class @I = typename @array<@T>::
     typedef void @type(@place, typename @array<@T>::@bounds, @I, @underlying);
     typedef void @unnamed(@place, typename @array<@T>::@bounds, @underlying, @underlying);
 };
-template <class @S> @list<sizeof(@S), alignof(@S), __is_class(@S), __is_empty(@S)> @measure(int);
+template <class @S> @list<sizeof(@S), alignof(@S), __is_class(@S), __is_union(@S), __is_empty(@S)> @measure(int);
 template <class @S> @list<> @measure(...);
 template <class @S> struct @size { typedef void @type(decltype(@measure<@S>(0))); };
 """
@@ -63,8 +63,9 @@ struct @field_NAME<@S, @list<1>> : @field<decltype(@S::NAME), __INTADDR__(&((@S*
 """
 _CLASS = re.compile(r"\b(?:struct|class)\b[^;{}]*[^;{})\s]\s*(?=\{)|\bstruct\s*(?:\w+\s*\([^;{}]*\)\s*)?(?=\{)")
 _UNNAMED = re.compile(r"\b(?:struct|union|enum)\s*(?=\{)")
-#: Stands among a struct's words if it has a base.
-_HAS_BASE = ":"
+_DECLARATOR = re.compile(r"[\w*&>]\s*\b(\w+)\s*[;,\[]")
+#: These stand among a struct's words if it has a base, and if it may have a field that no probe can name.
+_HAS_BASE, _HIDES_FIELDS = ":", "#"
 #: The fields of the toolkit's `array` and `pair`, whose definitions are not searched.
 _TOOLKIT_FIELDS = ("__elems_", "first", "second")
 
@@ -87,10 +88,14 @@ class _Definitions:
             for directive in source.directives:
                 if name := directives.macro_name(directive):
                     self._macros.setdefault(name, set()).update(lexer.identifiers(directive.text))
-            for code in (source.code, *(body for _, body in directives.macro_bodies(source))):
-                self._add(code)
+                    self._macros[name].update([_HIDES_FIELDS] if "##" in directive.text else [])
+            self._add(source.code, [each.start for each in source.directives if each.name.startswith("include")])
+            for _, body in directives.macro_bodies(source):
+                self._add(body, [])
 
-    def _add(self, code: str) -> None:
+    def _add(self, code: str, includes: Sequence[int]) -> None:
+        """Note the classes in some code, whose `#include` directives were at these positions."""
+
         def declarators(opening: int) -> str:
             end = end_of_body(code, opening)
             return code[end : max(end, code.find(";", end))]
@@ -98,7 +103,12 @@ class _Definitions:
         for head in _CLASS.finditer(code):
             own, *bases = re.split(r"(?<!:):(?!:)", head[0])
             names = lexer.identifiers(f"{own} {declarators(head.end())}") - lexer.KEYWORDS
-            text = own.rpartition(">")[2] + code[head.end() : end_of_body(code, head.end())]
+            end = end_of_body(code, head.end())
+            text = (
+                own.rpartition(">")[2]
+                + code[head.end() : end]
+                + _HIDES_FIELDS * any(head.end() < at < end for at in includes)
+            )
             self._classes.append((names, lexer.identifiers(" ".join(bases)), text))
         for head in _UNNAMED.finditer(code):
             self.of_unnamed_type |= lexer.identifiers(declarators(head.end()))
@@ -113,6 +123,10 @@ class _Definitions:
                 if name in own:
                     names += bases.difference(names)
                     words |= lexer.identifiers(text) | bases | ({_HAS_BASE} if bases else set())
+                    unnamable = (
+                        word for word in _DECLARATOR.findall(text) if word in self._macros or not _is_plain(word)
+                    )
+                    words |= {_HIDES_FIELDS} if "#" in text or set(unnamable) - lexer.KEYWORDS else set()
         while more := set().union(*(self._macros.get(word, ()) for word in words)) - words:
             words |= more
         return set() if "virtual" in words else words  # A virtual base's fields have no fixed offsets.
@@ -180,35 +194,34 @@ def _ours(text: str) -> str:
     return text.replace("@", probe.PREFIX)
 
 
+def _is_plain(word: str) -> bool:
+    """Whether a word can be written as a field's name, whatever it is. Reserved ones may be keywords."""
+    return word.isascii() and word not in lexer.KEYWORDS and not re.match("_[_A-Z]", word)
+
+
 def _candidates(words: Iterable[str]) -> list[str]:
-    """The words that can be written as a field's name, whatever they are. Reserved ones may be keywords."""
-    plain = (
-        word
-        for word in words
-        if word.isascii() and word.isidentifier() and word not in lexer.KEYWORDS and not re.match("_[_A-Z]", word)
-    )
-    return sorted({*plain, *_TOOLKIT_FIELDS})
+    return sorted({*(word for word in words if word.isidentifier() and _is_plain(word)), *_TOOLKIT_FIELDS})
 
 
-def _numbers(text: str) -> list[int]:
+def _integers(text: str) -> list[int]:
     return [int(number.rstrip("ul")) for number in split_commas(text.partition("<")[2][:-1])]
 
 
 def _layout(struct: str, answers: dict[str, list[str]], words: set[str]) -> Struct:
     """One struct, from the answers about its size, which is under "", and about each word."""
-    measures = [number for text in answers.pop("") for number in _numbers(text)]
-    if not measures:  # The type is incomplete.
+    measures = [number for text in answers.pop("") for number in _integers(text)]
+    size, alignment, is_class, is_union, is_empty = measures or [0] * 5  # An incomplete type has no measures.
+    if not (is_class or is_union):
         return Struct()
-    size, alignment, is_class, is_empty = measures
     found = []
     for name, answer in answers.items():
         if len(answer) == 4:
-            (offset, item_size, item_alignment), shape = _numbers(answer[0]), tuple(_numbers(answer[1]))
+            (offset, item_size, item_alignment), shape = _integers(answer[0]), tuple(_integers(answer[1]))
             is_unnamed = probe.underlying(answer[2]) == "struct"
             text = f"{struct}::{{the type of {name}}}" if is_unnamed else answer[2]
             param = params.describe(text, item_size, name, probe.underlying(answer[3]))
             found.append(_Found(Field(param, offset, shape), item_alignment))
-        elif not answer or _numbers(answer[0]) != [0]:
+        elif not answer or _integers(answer[0]) != [0]:
             return Struct(size)
     found.sort(key=lambda each: each.field.offset)
     if is_empty:
@@ -219,7 +232,7 @@ def _layout(struct: str, answers: dict[str, list[str]], words: set[str]) -> Stru
 
 def _accounts_for(found: Sequence[_Found], size: int, alignment: int, words: set[str]) -> bool:
     """Whether the fields do not overlap, and leave no gap that could hold a field that the probes did not see."""
-    may_hide_fields = not words.isdisjoint(("private", "protected", "class"))
+    may_hide_fields = not words.isdisjoint((_HIDES_FIELDS, "private", "protected", "class"))
     has_wide_padding = not words.isdisjoint((_HAS_BASE, "alignas", "__align__", "aligned", "__aligned__"))
     end = 0
     for field, own_alignment in found:

@@ -23,7 +23,7 @@ SOURCE = """
 struct Range { int first, last; };
 struct Job { const float *in; float *out; Range range; float weights[2][2]; bool flag; };
 struct Cell { int count; float weight; };
-struct Padded { char tag; char pad[3]; __half h; int *p; };
+struct Padded { char tag; char name[3]; __half h; short unused; int *p; };
 union Either { int i; float f; };
 struct Bits { int a : 3, b : 5; };
 struct Rich { cuda::std::span<const float> data; cuda::std::array<short, 2> pair; float2 xy; Either either; Cell *cells; };
@@ -72,11 +72,13 @@ def test_each_way_to_give_the_fields(backend):
     expected = address(x.memory) + address(y.memory) + struct.pack("2i4f?7x", 1, 2, 1, 2, 3, 4.5, True)
     for value in (
         {"flag": True, "in": x, "out": y, "range": {"last": 2, "first": 1}, "weights": weights},
-        (x, y, [1, np.int64(2)], np.array(weights, "f"), True),
+        (x, y, [1, np.int64(2)], [np.array(row, "f") for row in weights], True),
         Job(True, x, y, Range(2, 1), weights),
         Job(True, x, y, np.array((1, 2), "i4,i4"), [np.array([1, 2], "f"), struct.pack("2f", 3, 4.5)]),
     ):
         assert call(value)["params"] == [expected] and call.compiled in (None, True)
+    for dtype in "fde":
+        assert call((x, y, np.array([1, 2], "i"), np.array(weights, dtype), True))["params"] == [expected]
     assert call(collections.OrderedDict(fields(out=y), **{"in": x}))["params"] == [expected]
     rich = take("rich", backend)((x, [1, 2], (3, 4), struct.pack("f", 5), None))
     assert rich["params"] == [address(x.memory) + struct.pack("Q2h4x2ff4xQ", 4, 1, 2, 3, 4, 5, 0)]
@@ -98,7 +100,8 @@ def test_errors_name_the_field():
         (collections.namedtuple("Other", "a b c d e")(*fields().values()), "Missing: in, out"),
         (fields(weights=[[1, 2], [3, "4"]]), r"job.weights\[1\]\[1\] \(float\) needs a real number"),
         (fields(weights=[[1, 2]]), r"job.weights \(float\[2\]\[2\]\) needs a list of 2 items"),
-        (fields(weights=np.zeros(4, "i")), "holds no int32"),
+        (fields(weights=np.zeros(4, "i")), "is not made of int32"),
+        (fields(weights=np.zeros((4, 1), "f")), "a list of 2 items"),
         (fields(out=Tensor("float64")), r"job.out \(float\*\) needs float32 elements"),
         (fields(out=libraries.interface(readonly=True)), "job.out .* writable"),
         (fields(out=ndarray(contiguous=False)), "job.out .*Strided"),
@@ -152,7 +155,7 @@ def test_structured_values_are_checked_by_offsets_and_types(backend):
         assert call(value)["params"] == [right] and call.compiled in (None, True)
     for value in (
         np.frombuffer(right, "u1"),
-        np.frombuffer(right, "i4"),
+        np.frombuffer(right, "u4"),
         np.frombuffer(right, "i4,V4"),
         bytearray(right),
     ):
@@ -162,7 +165,8 @@ def test_structured_values_are_checked_by_offsets_and_types(backend):
         (structure(c_int, c_int)(7, 2), "cell.weight is float at offset 4, where this has int32"),
         (np.zeros((), {"names": ["a"], "formats": ["i4"], "itemsize": 8}), "cell.weight .* no field"),
         (np.zeros((), "i2,i2,f4"), "cell.count .* int16"),
-        (np.zeros(1, "d"), "holds no float64"),
+        (np.array([7, 2], "f"), "is not made of float32"),
+        (np.array([7, 2], "i"), "is not made of int32"),
     ):
         with pytest.raises(ArgumentError, match=message):
             call(value)
@@ -191,3 +195,32 @@ def test_arrays_of_records_are_checked_by_item_size_too():
                 call(make(np.zeros(4, dtype)))
             with pytest.raises(ArgumentError, match=rf"rich\.cells .*{message}"):
                 rich((Tensor(), [1, 2], (3, 4), bytes(4), make(np.zeros(4, dtype))))
+
+
+@pytest.mark.parametrize("backend", ["nvcc", "nvrtc"])
+@standin.isolated
+def test_a_view_never_guesses_the_size_of_its_elements(backend):
+    source = """#include <cuda/std/span>
+    struct Tagged { int tag; union { float f; int i; }; }; struct Bits { int a : 3, b : 30; }; struct Cell { int n; float w; };
+    enum class Label : int { a }; typedef float Triple[3]; struct Floats { float m[32]; };
+    """ + "".join(
+        f"__global__ void of_{name}(cuda::std::span<{name}> x) {{ x[0] = x[1]; }}\n"
+        for name in ("Tagged", "Bits", "Cell", "Label")
+    )
+    source += "__global__ void of_Triple(cuda::std::span<Triple> x, float4 *v, Floats f) { x[0][0] = 1; }"
+    find = jitcache.SourceModule(source, backend=backend).get_function
+    for name in ("Tagged", "Bits", "Cell"):
+        call = BothPaths(find(f"of_{name}"))
+        assert call(gpuarray.zeros(64, "u1"))["params"][0][8:] == struct.pack("Q", 8)
+        for dtype, message in (("f", f"{name} elements"), ("i,i,i", "records of 8 bytes")):
+            with pytest.raises(ArgumentError, match=message):
+                call(gpuarray.zeros(16, dtype))
+    floats, triple = gpuarray.zeros(12, "f"), BothPaths(find("of_Triple"))
+    for call, args, message in (
+        (BothPaths(find("of_Label")), [floats], "size of Label is not known"),
+        (triple, [floats, None, bytes(128)], r"size of float \[3\] is not known"),
+        (triple, [bytes(16), gpuarray.zeros(4, "f,f,f"), bytes(128)], "records of 16 bytes"),
+        (triple, [bytes(16), None, jitcache.TensorMap(floats, 4)], r"Floats f\) needs 128 bytes"),
+    ):
+        with pytest.raises(ArgumentError, match=message):
+            call(*args)

@@ -156,6 +156,7 @@ def test_host_arrays_allocations_and_views_made_by_hand():
     made = struct.pack("2Q", int(memory), 7)
     for value in (made, Span(int(memory), 7), np.frombuffer(made, "u8"), np.frombuffer(made, "u8,u8")[0]):
         assert take("span")(value)["params"] == [made]
+    assert take("span")(np.zeros(2, "u8"))["params"] == [bytes(16)]
     with pytest.raises(ArgumentError, match="In"):
         take("span")(np.zeros(4, "f"))  # It has a span's 16 bytes.
 

@@ -118,17 +118,54 @@ def test_what_is_in_doubt_has_no_fields_and_no_wrong_size(backend):
         "char c; enum { big = 1ull << 40 } e;": 16,
         "char c; Aligned f;": 32,
         "char c; private: char hidden; public: int i;": 8,
+        "double d; int a; STRIDE(x)": 16,
+        "double d; int a; int __x;": 16,
+        "double d; int a; int later;": 16,
+        'double d; int a;\n#include "more.h"\n': 16,
     }
-    source = "typedef float Aligned __attribute__((aligned(16)));\n" + "".join(
+    source = "#define STRIDE(n) int n##_stride;\ntypedef float Aligned __attribute__((aligned(16)));\n" + "".join(
         f"struct S{n} {{ {body} }}; __global__ void k{n}(S{n} *s) {{ s[0] = s[1]; }}\n" for n, body in enumerate(bodies)
     )
-    found = kernels(source + "struct Opaque; __global__ void opaque(Opaque *p) {}", backend)
+    found = kernels(
+        source + "struct Opaque; __global__ void opaque(Opaque *p) {}\n#define later",
+        backend,
+        headers={"more.h": "int more;"},
+    )
     for number, (body, size) in enumerate(bodies.items()):
         layout = found[f"k{number}"].params[0].layout
         offsets = layout.fields and [field.offset for field in layout.fields]
         assert layout.size in (None, size), body
-        assert offsets is None or (number > 3 and offsets == {4: [0, 16], 5: [0, 8], 6: [0, 16], 7: [0, 1, 4]}[number])
+        assert offsets is None or (
+            number > 3 and offsets == {4: [0, 16], 5: [0, 8], 6: [0, 16], 7: [0, 1, 4]}.get(number, [0, 8, 12])
+        )
     assert found["opaque"].params[0].layout == Struct()
+
+
+@pytest.mark.filterwarnings("ignore::jitcache.CompilerWarning")
+def test_random_bit_fields_and_unnamed_unions_have_the_compilers_sizes():
+    pick, widths = (
+        random.Random(3),
+        {"bool": 1, "unsigned char": 8, "signed char": 8, "short": 16, "int": 32, "size_t": 64},
+    )
+
+    def members(name, depth):
+        for index in range(pick.randint(1, 5)):
+            kind, style = pick.choice(list(widths)), pick.randrange(4 + (depth < 2))
+            width, own = pick.randint(1, widths[kind]), f"{name}{index}"
+            if style == 4:
+                yield f"{pick.choice(['union', 'struct'])} {{ char {own}; {' '.join(members(own, depth + 1))} }};"
+            else:
+                yield [f"{kind} {own};", f"{kind} : {pick.choice([0, width])};", *[f"{kind} {own} : {width};"] * 2][
+                    style
+                ]
+
+    text = "struct Wide { __int128 wide; };" + "".join(
+        f"struct S{n} {{ long long id; {' '.join(members('f', 0))} }};\n" for n in range(80)
+    )
+    text = text.replace("long long id;", "char id;", 70)
+    found = kernels(text + "".join(f"__global__ void k{n}(S{n} *s) {{ s[0] = s[1]; }}\n" for n in range(80)), "nvcc")
+    claims = (f"sizeof(S{n}) == {found[f'k{n}'].params[0].layout.size}" for n in range(80))
+    assert fresh(text + "".join(f'static_assert({claim}, "{claim}");\n' for claim in claims), "-w")
 
 
 def test_layouts_survive_the_cache_and_a_link_and_tell_equal_code_apart(cache):
