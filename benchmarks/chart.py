@@ -4,10 +4,14 @@ python benchmarks/chart.py FOLDER
 """
 
 import json
+import re
 import sys
 from pathlib import Path
 
 from matplotlib.figure import Figure
+
+#: The rows that only the tables show.
+_DETAILS = "asking|threads|JSON|get_function|turned off|TensorMap|CUtensorMap"
 
 folder = Path(sys.argv[1])
 builds = json.loads((folder / "builds.json").read_text())["milliseconds"]
@@ -15,7 +19,7 @@ launch = json.loads((folder / "launch.json").read_text())
 panels = {
     "First hit in a new process, fp16 (ms)": builds["first hit in a new process"]["fp16"],
     "Miss after an edit, CUB (ms)": builds["miss after an edit"]["cub"],
-    "One launch (µs)": {k: v for k, v in launch["microseconds"].items() if "asking" not in k},
+    "One launch (µs)": {k: v for k, v in launch["microseconds"].items() if not re.search(_DETAILS, k)},
 }
 
 figure = Figure(figsize=(8, 8), layout="constrained")
