@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import gc
 import subprocess
 import sys
 
@@ -251,6 +252,17 @@ def test_a_device_scalar_is_refused_in_a_capture_which_goes_on(torch, cp):
         add(torch.tensor(1.0), x, block=4)
     graph.replay()
     assert x.tolist() == [6] * 4
+
+
+def test_an_instance_can_be_built_during_a_capture(torch):
+    twice = jitcache.SourceModule("template <class T> __global__ void twice(T *x) { *x += *x; }").get_function("twice")
+    x, graph = torch.ones(1, device="cuda", dtype=torch.bfloat16), torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        twice(x, threads=1, block=1), twice(x, block=1, pdl=False)
+    del twice
+    gc.collect()
+    graph.replay()
+    assert x.item() == 4
 
 
 def test_the_tiled_example(torch):

@@ -233,7 +233,5 @@ def _made_by_hand(rule: ParamRule, value: Any) -> bytes | None:
         return None
     address = int.from_bytes(data[:POINTER_SIZE], "little")
     # With a null address, it must not be an array that the view would take.
-    is_empty_view = not address and (
-        value.shape == () or (value.dtype == np.uintp and not rule.takes_element("uint64"))
-    )
-    return data if is_empty_view or (address and device_pointer(address)) else None
+    is_mirror = (value.dtype.names and not value.ndim) or (value.dtype == np.uintp and not rule.takes_element("uint64"))
+    return data if (device_pointer(address) if address else is_mirror) else None

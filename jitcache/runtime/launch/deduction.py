@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import functools
+import math
 import operator
 import re
 from collections.abc import Mapping, Sequence
@@ -22,7 +22,7 @@ from jitcache.runtime.interop.views import ArrayView, context_for
 from jitcache.runtime.launch import fields
 from jitcache.runtime.launch.arrays import describe, read_array
 
-#: How much a value's word counts: an array's most, then a NumPy scalar's, and a bare Python number's least.
+#: Which value decides a parameter: an array, failing that a NumPy scalar, and last a bare Python number.
 _ARRAY, _SCALAR, _NUMBER = range(3)
 #: Where the values that decide a parameter differ in these, the last one serves them all.
 _WIDER = ("bool", "int", "long", "unsigned long", "double", "cuda::std::complex<double>")
@@ -100,7 +100,7 @@ def _from_array(clue: Clue, view: ArrayView) -> str | None:
     if clue.aspect == "extent":
         return str(view.shape[clue.axis]) if clue.axis < len(view.shape) else None
     if clue.aspect == "length":
-        return str(functools.reduce(operator.mul, view.shape, 1))
+        return str(math.prod(view.shape))
     if clue.aspect == "layout":
         return _LAYOUTS[not view._replace(allows_fortran=False).is_contiguous()]
     return str(len(view.shape)) if clue.aspect == "rank" else f"cuda::std::dextents<unsigned long, {len(view.shape)}>"

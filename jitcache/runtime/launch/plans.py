@@ -94,15 +94,12 @@ def _members(rule: ParamRule) -> Iterator[Member]:
     """The rules that follow a rule in the plan. csrc/types.h describes those of a view."""
     yield from rule.members or ()
     if view := rule.view:
-        index, offset = (
-            ParamRule(rule.param, "integer", view.index_type.size, 0, spans.largest_index(view)),
-            POINTER_SIZE,
-        )
+        index = ParamRule(rule.param, "integer", view.index_type.size, 0, spans.largest_index(view))
+        offset = POINTER_SIZE
         for extent in view.extents:
-            yield Member(
-                "", offset, index if extent is None else index._replace(size=0, minimum=extent, maximum=extent)
-            )
-            offset += index.size if extent is None else 0
+            own = index if extent is None else index._replace(size=0, minimum=extent, maximum=extent)
+            yield Member("", offset, own)
+            offset += own.size
         yield Member("", offset, index)
 
 

@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import functools
 import math
-import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import NamedTuple
 
@@ -17,10 +16,9 @@ from jitcache.core.cxx.type_names import split_commas
 from jitcache.core.signature import Kernel
 from jitcache.toolchain.binary import params
 from jitcache.toolchain.binary.layouts import with_layouts
-from jitcache.toolchain.cxx import directives, lexer
-from jitcache.toolchain.cxx.declarations import end_of_body, outside_brackets
 from jitcache.toolchain.cxx.lexer import Source
 from jitcache.toolchain.nvrtc import probe
+from jitcache.toolchain.nvrtc.struct_text import Definitions, StructText, can_be_probed
 
 #: Takes code to append to the source, and name expressions. Returns their symbols, or None if that does not compile.
 Ask = Callable[[str, Sequence[str]], Mapping[str, str] | None]
@@ -61,11 +59,6 @@ template <class @S>
 struct @field_NAME<@S, @list<1>> : @field<decltype(@S::NAME), __INTADDR__(&((@S*)0)->NAME)> {};
 #endif
 """
-_CLASS = re.compile(r"\b(?:struct|class)\b[^;{}]*[^;{})\s]\s*(?=\{)|\bstruct\s*(?:\w+\s*\([^;{}]*\)\s*)?(?=\{)")
-_UNNAMED = re.compile(r"\b(?:struct|union|enum)\s*(?=\{)")
-_DECLARATOR = re.compile(r"[\w*&>]\s*\b(\w+)\s*[;,\[]")
-#: These stand among a struct's words if it has a base, and if it may have a field that no probe can name.
-_HAS_BASE, _HIDES_FIELDS = ":", "#"
 #: The fields of the toolkit's `array` and `pair`, whose definitions are not searched.
 _TOOLKIT_FIELDS = ("__elems_", "first", "second")
 
@@ -73,63 +66,6 @@ _TOOLKIT_FIELDS = ("__elems_", "first", "second")
 class _Found(NamedTuple):
     field: Field
     alignment: int
-
-
-class _Definitions:
-    """The words in the definitions of the user's structs."""
-
-    def __init__(self, sources: Sequence[Source]) -> None:
-        self._macros: dict[str, set[str]] = {}
-        #: For each class, the words that may name it, those of its bases, and its text.
-        self._classes: list[tuple[set[str], set[str], str]] = []
-        #: What is declared with a type that has no name. NVRTC refuses to put such a type in a symbol.
-        self.of_unnamed_type: set[str] = set()
-        for source in sources:
-            for directive in source.directives:
-                if name := directives.macro_name(directive):
-                    self._macros.setdefault(name, set()).update(lexer.identifiers(directive.text))
-                    self._macros[name].update([_HIDES_FIELDS] if "##" in directive.text else [])
-            self._add(source.code, [each.start for each in source.directives if each.name.startswith("include")])
-            for _, body in directives.macro_bodies(source):
-                self._add(body, [])
-
-    def _add(self, code: str, includes: Sequence[int]) -> None:
-        """Note the classes in some code, whose `#include` directives were at these positions."""
-
-        def declarators(opening: int) -> str:
-            end = end_of_body(code, opening)
-            return code[end : max(end, code.find(";", end))]
-
-        for head in _CLASS.finditer(code):
-            own, *bases = re.split(r"(?<!:):(?!:)", head[0])
-            names = lexer.identifiers(f"{own} {declarators(head.end())}") - lexer.KEYWORDS
-            end = end_of_body(code, head.end())
-            text = (
-                own.rpartition(">")[2]
-                + code[head.end() : end]
-                + _HIDES_FIELDS * any(head.end() < at < end for at in includes)
-            )
-            self._classes.append((names, lexer.identifiers(" ".join(bases)), text))
-        for head in _UNNAMED.finditer(code):
-            self.of_unnamed_type |= lexer.identifiers(declarators(head.end()))
-
-    def words_of(self, struct: str) -> set[str]:
-        """The words of each class with this struct's name, of its bases, and of the macros that they mention."""
-        tokens = lexer.tokens(re.sub(r"::\{[^{}]*\}", "", struct))  # An unnamed struct is found in its parent.
-        names = [tokens[index] for index in outside_brackets(tokens, "<")][-1:]
-        words: set[str] = set()
-        for name in names:  # The list grows.
-            for own, bases, text in self._classes:
-                if name in own:
-                    names += bases.difference(names)
-                    words |= lexer.identifiers(text) | bases | ({_HAS_BASE} if bases else set())
-                    unnamable = (
-                        word for word in _DECLARATOR.findall(text) if word in self._macros or not _is_plain(word)
-                    )
-                    words |= {_HIDES_FIELDS} if "#" in text or set(unnamable) - lexer.KEYWORDS else set()
-        while more := set().union(*(self._macros.get(word, ()) for word in words)) - words:
-            words |= more
-        return set() if "virtual" in words else words  # A virtual base's fields have no fixed offsets.
 
 
 class StructProbes:
@@ -143,8 +79,8 @@ class StructProbes:
         self._spellings: dict[str, str] = {}
 
     @functools.cached_property
-    def _definitions(self) -> _Definitions:
-        return _Definitions(self._sources)
+    def _definitions(self) -> Definitions:
+        return Definitions(self._sources)
 
     def with_layouts(self, kernels: Sequence[Kernel]) -> list[Kernel]:
         """The kernels, with the layouts of their parameters."""
@@ -167,17 +103,19 @@ class StructProbes:
         return probe.question(_ours(f"@probe::@{template}<{self._spellings.get(name, name)} >::@{member}"))
 
     def _learn(self, names: Sequence[str]) -> None:
-        words = {name: self._definitions.words_of(name) for name in names}
+        texts = {name: self._definitions.text_of(name) for name in names}
         questions = {
-            name: {word: self._question(name, word) for word in ("", *_candidates(words[name]))} for name in names
+            name: {word: self._question(name, word) for word in ("", *_candidates(texts[name].words))} for name in names
         }
-        fields = "".join(_FIELD.replace("NAME", word) for word in _candidates(set().union(*words.values())))
+        fields = "".join(
+            _FIELD.replace("NAME", word) for word in _candidates(word for text in texts.values() for word in text.words)
+        )
         code = _ours(f"namespace @probe {{{_TEMPLATES}{fields}}}\n")
         symbols = self._ask(code, [question for each in questions.values() for question in each.values()])
         for name in names:
             if symbols is not None:
                 answers = {word: probe.answer(symbols[question]) for word, question in questions[name].items()}
-                self._remember(name, _layout(name, answers, words[name]))
+                self._remember(name, _layout(name, answers, texts[name]))
             elif len(names) > 1:  # A struct that cannot be asked about must not cost the others their layouts.
                 self._learn([name])
             else:
@@ -194,20 +132,15 @@ def _ours(text: str) -> str:
     return text.replace("@", probe.PREFIX)
 
 
-def _is_plain(word: str) -> bool:
-    """Whether a word can be written as a field's name, whatever it is. Reserved ones may be keywords."""
-    return word.isascii() and word not in lexer.KEYWORDS and not re.match("_[_A-Z]", word)
-
-
 def _candidates(words: Iterable[str]) -> list[str]:
-    return sorted({*(word for word in words if word.isidentifier() and _is_plain(word)), *_TOOLKIT_FIELDS})
+    return sorted({*(word for word in words if can_be_probed(word)), *_TOOLKIT_FIELDS})
 
 
 def _integers(text: str) -> list[int]:
     return [int(number.rstrip("ul")) for number in split_commas(text.partition("<")[2][:-1])]
 
 
-def _layout(struct: str, answers: dict[str, list[str]], words: set[str]) -> Struct:
+def _layout(struct: str, answers: dict[str, list[str]], written: StructText) -> Struct:
     """One struct, from the answers about its size, which is under "", and about each word."""
     measures = [number for text in answers.pop("") for number in _integers(text)]
     size, alignment, is_class, is_union, is_empty = measures or [0] * 5  # An incomplete type has no measures.
@@ -226,14 +159,13 @@ def _layout(struct: str, answers: dict[str, list[str]], words: set[str]) -> Stru
     found.sort(key=lambda each: each.field.offset)
     if is_empty:
         return Struct(size, ())
-    is_sure = is_class and found and _accounts_for(found, size, alignment, words)
+    is_sure = is_class and found and _accounts_for(found, size, alignment, written)
     return Struct(size, tuple(each.field for each in found) if is_sure else None)
 
 
-def _accounts_for(found: Sequence[_Found], size: int, alignment: int, words: set[str]) -> bool:
+def _accounts_for(found: Sequence[_Found], size: int, alignment: int, written: StructText) -> bool:
     """Whether the fields do not overlap, and leave no gap that could hold a field that the probes did not see."""
-    may_hide_fields = not words.isdisjoint((_HIDES_FIELDS, "private", "protected", "class"))
-    has_wide_padding = not words.isdisjoint((_HAS_BASE, "alignas", "__align__", "aligned", "__aligned__"))
+    _, may_hide_fields, has_wide_padding = written
     end = 0
     for field, own_alignment in found:
         largest_gap = 0 if may_hide_fields else (alignment if has_wide_padding else own_alignment) - 1

@@ -76,7 +76,8 @@ def test_a_view_gets_its_dynamic_extents_and_its_strides(backend):
     for key, host, expected in cases:
         for library in LIBRARIES:
             call, array = take(key, backend), like(library, host)
-            assert call(array)["params"] == [address(array.memory) + expected], (key, library)
+            padded = (address(array.memory) + expected).ljust(call.function.kernel.params[0].size, b"\0")
+            assert call(array)["params"] == [padded], (key, library)
             assert call.compiled in (None, library != "interface")
 
 
@@ -156,6 +157,8 @@ def test_host_arrays_allocations_and_views_made_by_hand():
     made = struct.pack("2Q", int(memory), 7)
     for value in (made, Span(int(memory), 7), np.frombuffer(made, "u8"), np.frombuffer(made, "u8,u8")[0]):
         assert take("span")(value)["params"] == [made]
+    with pytest.raises(ArgumentError, match="float32"):
+        take("scalar")(np.zeros(()))
     assert take("span")(np.zeros(2, "u8"))["params"] == [bytes(16)]
     with pytest.raises(ArgumentError, match="In"):
         take("span")(np.zeros(4, "f"))  # It has a span's 16 bytes.

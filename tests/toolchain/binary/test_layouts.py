@@ -93,7 +93,7 @@ def test_the_dtype_of_each_kind_of_parameter(backend):
     #include <cuda/std/span>
     #define COUNT int count;
     namespace { struct Base { enum { K = 4 }; static const int M = 2; __device__ int get() const { return s + K + M; } short s; }; }
-    namespace ns { template <class T, int N> struct Job : Base { COUNT T w[N]; struct { T a; } inner; Job *next; }; }
+    namespace ns { template <class T, int N> class Job : public Base { public: template <class U> __device__ void f(U) {} COUNT T w[N]; struct { T a; } inner; Job *next; }; }
     typedef struct { union Either { int i; float f; } either; cuda::std::span<float> data; } Unnamed;
     __global__ void k(ns::Job<double, 2> job, Unnamed unnamed, const __half *h, float2 xy, Small e, float **rows,
                       cuda::std::complex<float> *z, cuda::std::span<Base> bases, void *any, bool flag) {}"""
