@@ -71,8 +71,8 @@ static inline const DLTensor *describe(const Described *described, const Reader 
 
 /* The read_ functions take an array's address and note its stream. `any_strides` lifts the check of contiguity. */
 
-static int read_tensor(Call *call, const ParamRule *rule, const Reader *reader, PyObject *value, int any_strides,
-                       Layout *layout, uint64_t *address)
+ALWAYS_INLINE int read_tensor(Call *call, const ParamRule *rule, const Reader *reader, PyObject *value, int any_strides,
+                              Layout *layout, uint64_t *address)
 {
     DLTensor storage;
     const DLTensor *tensor = describe(call->described, reader, value, &storage);
@@ -153,6 +153,12 @@ static int read_gpuarray(Call *call, const ParamRule *rule, const Reader *reader
     return ok;
 }
 
+/* A null address, which an empty array may have, is left to Python. */
+static inline int is_usable(const Call *call, const ParamRule *rule, uint64_t address)
+{
+    return address && !(call->check && (address & (rule->alignment - 1)));
+}
+
 /* Checks an array of any kind, and writes its address to `out`, or for a view, all of the view's bytes. */
 static inline int read_array(Call *call, const ParamRule *rule, const Reader *reader, PyObject *value, int any_strides,
                              void *out)
@@ -171,8 +177,7 @@ static inline int read_array(Call *call, const ParamRule *rule, const Reader *re
     else if (reader->kind == READ_ALLOCATION && !layout)
         ok = read_memory(call, value, &address) && use_default_stream(call);
     memcpy(out, &address, 8);
-    return ok && address && !(call->check && (address & (rule->alignment - 1))) &&
-           (!layout || put_layout(rule, layout, out));
+    return ok && is_usable(call, rule, address) && (!layout || put_layout(rule, layout, out));
 }
 
 /* Reads the array inside a Strided or a TensorMap. */

@@ -109,10 +109,15 @@ static int clear_argument_error(void)
 static inline int convert_all(Call *call, const Plan *plan, PyObject *const *args, uint64_t *storage, void **params)
 {
     for (Py_ssize_t i = 0; i < plan->count; i++) {
-        params[i] = storage;
-        if (!convert(call, &plan->rules[i], args[i], storage))
+        const ParamRule *rule = &plan->rules[i];
+        const Reader *reader = rule->conversion == CONVERT_POINTER ? known_reader_for(args[i]) : NULL;
+        int ok = reader && reader->kind == READ_TENSOR /* The commonest argument is spared two calls. */
+                     ? read_tensor(call, rule, reader, args[i], 0, NULL, storage) && is_usable(call, rule, *storage)
+                     : convert(call, rule, args[i], storage);
+        if (!ok)
             return 0;
-        storage += (plan->rules[i].size + 15) / 16 * 2;
+        params[i] = storage;
+        storage += (rule->size + 15) / 16 * 2;
     }
     return 1;
 }
@@ -186,7 +191,7 @@ static inline int flag_of(PyObject *value, int *out)
 /* Returns the interned name that equals a keyword. A keyword is not interned if it came from JSON, say. */
 static PyObject *interned(PyObject *name)
 {
-    if (!PyUnicode_CheckExact(name) || PyUnicode_CHECK_INTERNED(name))
+    if (!PyUnicode_CheckExact(name))
         return name;
     PyObject *known[] = {name_block,       name_grid, name_threads,     name_stream,  name_shared,     name_cluster,
                          name_cooperative, name_pdl,  name_time_kernel, name_texrefs, name_shared_size};
@@ -198,7 +203,7 @@ static PyObject *interned(PyObject *name)
 
 static inline int set_keyword(Call *call, PyObject *name, PyObject *value)
 {
-    name = interned(name);
+    name = PyUnicode_CHECK_INTERNED(name) ? name : interned(name);
     if (name == name_block)
         return value == Py_None || dims_of(value, call->block);
     if (name == name_grid)

@@ -48,23 +48,38 @@ static const Reader *add_reader(PyTypeObject *type)
     return result;
 }
 
-static inline const Reader *reader_for(PyObject *value)
+static inline const Reader *known_reader_for(PyObject *value)
 {
     for (int i = 0; i < reader_count; i++)
         if (readers[i].type == Py_TYPE(value))
             return &readers[i];
-    return add_reader(Py_TYPE(value));
+    return NULL;
+}
+
+static inline const Reader *reader_for(PyObject *value)
+{
+    const Reader *reader = known_reader_for(value);
+    return reader ? reader : add_reader(Py_TYPE(value));
+}
+
+/* Reads an int or a bool that fits in 63 bits and a sign. */
+static inline int integer_of(PyObject *value, int64_t *out)
+{
+#if PY_VERSION_HEX >= 0x030C0000
+    if (PyUnstable_Long_IsCompact((PyLongObject *)value)) {
+        *out = PyUnstable_Long_CompactValue((PyLongObject *)value);
+        return 1;
+    }
+#endif
+    int overflow;
+    *out = PyLong_AsLongLongAndOverflow(value, &overflow);
+    return !overflow;
 }
 
 /* Reads an int from 0 to 2**63 - 1. Subclasses of int are left to Python. */
-static int unsigned_of(PyObject *value, uint64_t *out)
+static inline int unsigned_of(PyObject *value, uint64_t *out)
 {
-    if (!PyLong_CheckExact(value))
-        return 0;
-    int overflow;
-    long long number = PyLong_AsLongLongAndOverflow(value, &overflow);
-    *out = (uint64_t)number;
-    return !overflow && number >= 0;
+    return PyLong_CheckExact(value) && integer_of(value, (int64_t *)out) && (int64_t)*out >= 0;
 }
 
 /* Like unsigned_of, but steals the reference to `value`, which may be NULL. */

@@ -78,10 +78,10 @@ static int word_of(Described *described, PyObject *value, long aspect, long axis
         return 1;
     }
     if (PyLong_CheckExact(value)) {
-        int overflow;
-        long long number = PyLong_AsLongLongAndOverflow(value, &overflow);
+        int64_t number;
+        int ok = integer_of(value, &number);
         *word = INT32_MIN <= number && number <= INT32_MAX ? KEY_INT : KEY_LONG;
-        return !overflow;
+        return ok;
     }
     if (!(reader = reader_for(value)))
         return 0;

@@ -4,6 +4,9 @@
 #include <Python.h>
 #include <stdint.h>
 
+/* For the few functions on the way of the commonest launch, which the compiler would leave as calls. */
+#define ALWAYS_INLINE static inline __attribute__((always_inline))
+
 /* A kernel with more parameters or more bytes of them than this is launched by Python. */
 enum { MAX_PARAMS = 128, MAX_BYTES = 4096 };
 /* How many contexts each function remembers, and how many Python types and NumPy dtypes the module remembers. */

@@ -146,9 +146,8 @@ static int convert(Call *call, const ParamRule *rule, PyObject *value, void *out
     const Reader *reader;
     int ok;
     if (PyLong_CheckExact(value) || (PyBool_Check(value) && rule->conversion != CONVERT_POINTER)) {
-        int overflow;
-        long long number = PyLong_AsLongLongAndOverflow(value, &overflow);
-        ok = !overflow && put_integer(rule, number, out);
+        int64_t number;
+        ok = integer_of(value, &number) && put_integer(rule, number, out);
     } else if (PyFloat_CheckExact(value)) {
         return is_real(rule) && put_float(rule, PyFloat_AS_DOUBLE(value), out);
     } else if (value == Py_None) {

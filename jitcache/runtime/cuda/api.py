@@ -132,9 +132,10 @@ def attempt(name: str, *args: Any) -> tuple[int, Any]:
         if "not found" not in str(problem):  # This is how cuda.bindings says that the driver lacks a function.
             raise
         raise _too_old(f"this needs {name}") from problem
-    status = int(result[0]) if result[0] else 0
-    if status and status in STICKY:
-        _sticky_status = status
+    status = 0
+    if result[0]:
+        status = int(result[0])
+        _sticky_status = status if status in STICKY else _sticky_status
     return status, result[1] if len(result) == 2 else result[1:] or None
 
 

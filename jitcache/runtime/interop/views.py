@@ -5,7 +5,8 @@ import math
 import operator
 import sys
 from collections.abc import Callable, Sequence
-from typing import Any, Literal, NamedTuple
+from dataclasses import dataclass
+from typing import Any, Literal
 
 import numpy as np
 
@@ -46,7 +47,8 @@ class ArrayWrapper:
     array: Any
 
 
-class ArrayView(NamedTuple):
+@dataclass(slots=True)  # Slots are read several times sooner than the fields of a named tuple.
+class ArrayView:
     """What a launch or a copy needs to know about an array or a buffer."""
 
     #: The address of the first element.
@@ -143,11 +145,11 @@ def _torch(tensor: Any) -> ArrayView:
     if not tensor.is_contiguous():
         strides = [] if shape is None else [itemsize * stride for stride in tensor.stride()]
     nbytes, chooses_stream = tensor.numel() * itemsize, stream is not None
-    # This is measurably quicker than calling the class, and matters in this, the most used reader.
-    return tuple.__new__(ArrayView, (
+    # The fields go by position, which is measurably quicker on this, the most used reader.
+    return ArrayView(
         pointer, element, nbytes, shape, strides, itemsize, device, stream, stream_device, chooses_stream, keep_alive,
-        problem, False, False, False, False, None, None,
-    ))  # fmt: skip
+        problem,
+    )  # fmt: skip
 
 
 def _cupy_memory(memory: Any) -> ArrayView:
@@ -258,10 +260,16 @@ def _dlpack(array: Any) -> ArrayView:
     )
 
 
+def _jax(array: Any) -> ArrayView:
+    view = _dlpack(array)
+    view.readonly = True
+    return view
+
+
 def _other(value: Any) -> ArrayView | None:
     view = _by_protocol(value)
     if view and view.keep_alive is None and is_pinned(view.pointer):
-        return view._replace(keep_alive=value)
+        view.keep_alive = value
     return view
 
 
@@ -292,7 +300,7 @@ READERS: dict[ArrayKind, Callable[[Any], ArrayView | None]] = {
     "cupy": _cupy,
     "cupy memory": _cupy_memory,
     "gpuarray": _gpuarray,
-    "jax": lambda array: _dlpack(array)._replace(readonly=True),
+    "jax": _jax,
     "allocation": lambda memory: ArrayView(int(memory), None, getattr(memory, "nbytes", None)),
     "buffer": _buffer,
     "other": _other,

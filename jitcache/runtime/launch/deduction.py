@@ -6,6 +6,7 @@ import math
 import operator
 import re
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from itertools import starmap
 from typing import Any, NamedTuple
 
@@ -102,7 +103,7 @@ def _from_array(clue: Clue, view: ArrayView) -> str | None:
     if clue.aspect == "length":
         return str(math.prod(view.shape))
     if clue.aspect == "layout":
-        return _LAYOUTS[not view._replace(allows_fortran=False).is_contiguous()]
+        return _LAYOUTS[not replace(view, allows_fortran=False).is_contiguous()]
     return str(len(view.shape)) if clue.aspect == "rank" else f"cuda::std::dextents<unsigned long, {len(view.shape)}>"
 
 
@@ -118,7 +119,7 @@ def _finding(template: KernelTemplate, clue: Clue, args: Sequence[Any]) -> _Find
         except ArgumentMismatch as mismatch:
             message = f"{template.name}: {_place(clue)} needs {mismatch.needs}, but it got {describe(value)}."
             raise ArgumentError(f"{message} {mismatch.fix}.") from mismatch.__cause__
-        priority, text = _SCALAR if clue.aspect == "value" else _ARRAY, view and _from_array(clue, view)
+        priority, text = _SCALAR if clue.aspect == "value" else _ARRAY, _from_array(clue, view) if view else None
     return _Finding(priority, text, clue) if text else None
 
 

@@ -7,6 +7,7 @@ import functools
 import struct
 import sys
 from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -97,7 +98,7 @@ def _members(rule: ParamRule) -> Iterator[Member]:
         index = ParamRule(rule.param, "integer", view.index_type.size, 0, spans.largest_index(view))
         offset = POINTER_SIZE
         for extent in view.extents:
-            own = index if extent is None else index._replace(size=0, minimum=extent, maximum=extent)
+            own = index if extent is None else replace(index, size=0, minimum=extent, maximum=extent)
             yield Member("", offset, own)
             offset += own.size
         yield Member("", offset, index)

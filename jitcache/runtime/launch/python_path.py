@@ -26,6 +26,8 @@ from jitcache.runtime.memory.allocation import owns_memory
 
 #: The default of `grid`, which `threads` replaces.
 _ONE_BLOCK = [1]
+#: The ordering of a launch that involves no other stream than the default one.
+_ON_DEFAULT_STREAM = StreamOrdering(0, 0, ())
 #: How far the content of a bytes object lies from its `id`. That spares a launch the cost of ctypes.
 _BYTES_OFFSET = bytes.__basicsize__ - 1
 
@@ -114,7 +116,7 @@ class Launch:
                 if view.stream != stream or view.stream_device != device or not view.chooses_stream:
                     break
             else:
-                return StreamOrdering(stream or 0, device, ())
+                return StreamOrdering(stream, device, ()) if stream else _ON_DEFAULT_STREAM
         others: set[tuple[int, int | None]] = set()
         # The streams that the launch could go to, best first, and whether any memory is used on the default stream.
         candidates, uses_default = [], False

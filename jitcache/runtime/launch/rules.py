@@ -7,6 +7,7 @@ import math
 import re
 import struct
 from collections.abc import Callable, Iterable
+from dataclasses import dataclass, replace
 from typing import Any, Literal, NamedTuple
 
 from jitcache.core.cxx.params import Param
@@ -31,7 +32,8 @@ class Member(NamedTuple):
     rule: ParamRule
 
 
-class ParamRule(NamedTuple):
+@dataclass(frozen=True, slots=True)
+class ParamRule:
     """What one parameter accepts, or one field of a struct."""
 
     param: Param
@@ -90,7 +92,7 @@ def _with_shortcut(rule: ParamRule) -> ParamRule:
     for scalar in SCALAR_TYPES if rule.conversion in ("integer", "float") and not rule.may_hold_address else ():
         if scalar.format_chars and (scalar.kind, scalar.size) == (rule.param.kind, rule.size):
             pack = struct.Struct(scalar.format_chars[0]).pack
-            return rule._replace(number_class=float if scalar.kind == "float" else int, pack=pack)
+            return replace(rule, number_class=float if scalar.kind == "float" else int, pack=pack)
     return rule
 
 
@@ -134,10 +136,10 @@ def _array_rule(param: Param) -> ParamRule:
     if view:
         # In a view, `unsigned char` is a number, and only `std::byte` stands for any data.
         elements = None if view.element.endswith("std::byte") else elements
-        return rule._replace(elements=elements, writes=not view.const, may_hold_address=True, view=view)
+        return replace(rule, elements=elements, writes=not view.const, may_hold_address=True, view=view)
     minimum, maximum = _range(8 * POINTER_SIZE, signed=False)
     elements = None if elements and elements.is_bytes else elements
-    return rule._replace(minimum=minimum, maximum=maximum, elements=elements, writes=not param.const)
+    return replace(rule, minimum=minimum, maximum=maximum, elements=elements, writes=not param.const)
 
 
 def _struct_rule(param: Param, kernel_has_pointer: bool) -> ParamRule:
@@ -146,7 +148,7 @@ def _struct_rule(param: Param, kernel_has_pointer: bool) -> ParamRule:
         rules = (_field_rule(field.param, field.shape, kernel_has_pointer) for field in fields)
         members = tuple(Member(str(f.param.name), f.offset, rule) for f, rule in zip(fields, rules, strict=True))
         if len(members) == 1 and members[0].rule.conversion == "list" and _STD_ARRAY.fullmatch(param.type):
-            return members[0].rule._replace(param=param)
+            return replace(members[0].rule, param=param)
     elements = element_rule(param.type)  # A vector or a complex number has one, and holds only numbers.
     return ParamRule(
         param,
