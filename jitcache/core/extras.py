@@ -1,8 +1,11 @@
 """Adding attributes to a named tuple that has been released, without changing its items."""
 
-from typing import Any, ClassVar, TypeVar
+from __future__ import annotations
 
-T = TypeVar("T", bound="Extras")
+from typing import TYPE_CHECKING, Any, ClassVar
+
+if TYPE_CHECKING:
+    from typing_extensions import Self
 
 
 class Extras:
@@ -14,9 +17,9 @@ class Extras:
 
     _extras: ClassVar[tuple[str, ...]]
 
-    def _replace(self: T, /, **changes: Any) -> T:
+    def _replace(self, /, **changes: Any) -> Self:
         extras = {name: changes.pop(name, getattr(self, name)) for name in self._extras}
-        changed: T = super()._replace(**changes)  # type: ignore[misc]
+        changed: Self = super()._replace(**changes)  # type: ignore[misc]
         vars(changed).update(extras)
         return changed
 

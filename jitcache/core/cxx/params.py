@@ -7,25 +7,6 @@ from jitcache.core.cxx.types import POINTER_SIZE, Kind
 from jitcache.core.extras import Extras
 
 
-class Field(NamedTuple):
-    """A data member of a struct."""
-
-    #: Its name and type. For an array, the type is that of one item.
-    param: "Param"
-    offset: int
-    #: The bounds of an array, and otherwise empty.
-    shape: tuple[int, ...] = ()
-
-
-class Struct(NamedTuple):
-    """The layout of a struct. The members of its bases count as its own, and empty members are left out."""
-
-    #: None for a type that the compiler did not describe.
-    size: int | None = None
-    #: None for a union, a struct with bit fields, and any layout that is in doubt.
-    fields: tuple[Field, ...] | None = None
-
-
 class _Param(NamedTuple):
     name: str | None
     type: str
@@ -50,7 +31,7 @@ class Param(Extras, _Param):
     """
 
     _extras = ("layout",)
-    layout: Struct | None = None
+    layout: "Struct | None" = None
 
     @property
     def view(self) -> ViewType | None:
@@ -72,7 +53,7 @@ class Param(Extras, _Param):
         return None if name in ("?", "void") or name.endswith("*") or numbers_in(name) else name
 
     @property
-    def fields(self) -> tuple[Field, ...] | None:
+    def fields(self) -> "tuple[Field, ...] | None":
         """The fields of a struct, a vector or a view that is passed by value, where they are known."""
         if view := self.view:
             return _fields_of_view(view)
@@ -104,6 +85,25 @@ class Param(Extras, _Param):
     def __str__(self) -> str:
         shown = f"<{self.size} bytes>" if self.type == "?" else str(self.view or self.type)
         return f"{shown} {self.name}" if self.name else shown
+
+
+class Field(NamedTuple):
+    """A data member of a struct."""
+
+    #: Its name and type. For an array, the type is that of one item.
+    param: Param
+    offset: int
+    #: The bounds of an array, and otherwise empty.
+    shape: tuple[int, ...] = ()
+
+
+class Struct(NamedTuple):
+    """The layout of a struct. The members of its bases count as its own, and empty members are left out."""
+
+    #: None for a type that the compiler did not describe.
+    size: int | None = None
+    #: None for a union, a struct with bit fields, and any layout that is in doubt.
+    fields: tuple[Field, ...] | None = None
 
 
 def _fields_of_numbers(numbers: Numbers) -> tuple[Field, ...]:
