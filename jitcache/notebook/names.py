@@ -40,15 +40,14 @@ class KernelFamily:
         return found and Template(self.module, found)
 
     def __getitem__(self, arguments: Any) -> Function | Template:
-        from jitcache.runtime.launch.deduction import cxx_text
-
-        spelled = ", ".join(map(cxx_text, arguments if isinstance(arguments, tuple) else (arguments,)))
+        texts = tuple(map(_cxx_text, arguments if isinstance(arguments, tuple) else (arguments,)))
+        spelled = ", ".join(texts)
         if spelled not in self._chosen:
             overload = f"{self._name}({spelled})"
             if not self._template or (self._overloads and self.module.artifact.kernels.matches(overload)):
                 self._chosen[spelled] = self.module.get_function(overload)
             elif self._deducing:
-                self._chosen[spelled] = self._deducing[arguments]
+                self._chosen[spelled] = self._deducing[texts]
             else:
                 self._chosen[spelled] = self.module.get_function(f"{self._name}<{spelled}>")
         return self._chosen[spelled]
@@ -80,6 +79,18 @@ class KernelFamily:
 
 
 Family = KernelFamily  # Version 1 of the pickles has this name.
+
+
+def _cxx_text(argument: Any) -> str:
+    """The C++ text of what a `Template` takes in brackets, or of any other integer, such as an array of rank 0."""
+    from jitcache.runtime.launch.deduction import cxx_text
+
+    try:
+        return cxx_text(argument)
+    except ArgumentError:
+        if isinstance(argument, type) or not hasattr(argument, "__index__"):
+            raise
+        return str(argument)
 
 
 def _unqualified(name: str) -> str:

@@ -161,6 +161,13 @@ def test_templates_in_namespaces_and_beside_plain_kernels(kernel):
     assert "line 4: error" in error and "kernel.cu" not in error
 
 
+def test_brackets_take_an_array_that_is_one_integer(kernel):
+    kernel.run("%%cuda\ntemplate <int N, bool B> __global__ void sized(int *p) { *p = N + B; }")
+    kernel.run("import numpy as np")
+    assert kernel.value("sized[np.array(4), True].kernel.name") == "'sized<4, true>'"
+    assert "is not C++ text" in kernel.attempt("sized[4.0, True]").error
+
+
 def test_a_template_that_shares_a_variable(kernel):
     source = "\n__constant__ float gain;\ntemplate <class T> __global__ void amplify(T *p) { *p *= gain; }"
     kernel.run("%%cuda" + source)
