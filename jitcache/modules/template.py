@@ -59,7 +59,7 @@ class Template(Dispatcher):
         from jitcache.runtime.launch.deduction import cxx_text
 
         # One text may hold several arguments, as in "float, 256".
-        given = (*self._given, *(part for item in items for part in split_commas(cxx_text(item)) or [cxx_text(item)]))
+        given = (*self._given, *(part for text in map(cxx_text, items) for part in split_commas(text) or [text]))
         parameters = self._template.parameters
         if parameters and len(given) > len(parameters) and not any(each.is_pack for each in parameters):
             raise ArgumentError(f"{self!r} has {len(parameters)} parameters, but it got {len(given)} arguments")

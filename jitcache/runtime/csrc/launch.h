@@ -189,9 +189,9 @@ static inline int flag_of(PyObject *value, int *out)
 }
 
 /* Returns the interned name that equals a keyword. A keyword is not interned if it came from JSON, say. */
-static PyObject *interned(PyObject *name)
+static inline PyObject *interned(PyObject *name)
 {
-    if (!PyUnicode_CheckExact(name))
+    if (!PyUnicode_CheckExact(name) || PyUnicode_CHECK_INTERNED(name))
         return name;
     PyObject *known[] = {name_block,       name_grid, name_threads,     name_stream,  name_shared,     name_cluster,
                          name_cooperative, name_pdl,  name_time_kernel, name_texrefs, name_shared_size};
@@ -203,7 +203,7 @@ static PyObject *interned(PyObject *name)
 
 static inline int set_keyword(Call *call, PyObject *name, PyObject *value)
 {
-    name = PyUnicode_CHECK_INTERNED(name) ? name : interned(name);
+    name = interned(name);
     if (name == name_block)
         return value == Py_None || dims_of(value, call->block);
     if (name == name_grid)

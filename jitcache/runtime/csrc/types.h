@@ -12,7 +12,9 @@ enum { MAX_PARAMS = 128, MAX_BYTES = 4096 };
 /* How many contexts each function remembers, and how many Python types and NumPy dtypes the module remembers. */
 enum { MAX_CONTEXTS = 8, MAX_TYPES = 256, MAX_DTYPES = 256 };
 /* The most axes of an array for a view, the most clues of a template, and the most calls that one tells apart. */
-enum { MAX_AXES = 16, MAX_CLUES = 32, MAX_INSTANCES = 4096, MAX_DESCRIBED = 8 };
+enum { MAX_AXES = 16, MAX_CLUES = 32, MAX_INSTANCES = 4096 };
+/* The most torch tensors whose description is kept from choosing a template's instance until its launch. */
+enum { MAX_DESCRIBED = 8 };
 /* DLPack's device type for CUDA, bounds on its type codes and element sizes, and the mark of a type with no bit. */
 enum { DL_CUDA = 2, DL_CODES = 32, DL_SIZES = 32, NO_ELEMENT = 255 };
 /* The bit that all element types without one of their own share, and what is added to the bit of a record's dtype. */

@@ -7,6 +7,8 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
+from jitcache.runtime.interop.classes import find_by_class
+
 TENSOR_MAP_BYTES = 128
 
 
@@ -40,5 +42,4 @@ _READERS = {
 @functools.lru_cache(maxsize=256)
 def handle_reader(cls: type) -> Callable[[Any], bytes] | None:
     """The function that gives the bytes of a tensor map, texture or surface of this class. None for other classes."""
-    names = ((str(base.__module__).partition(".")[0], base.__name__) for base in cls.__mro__)
-    return next(filter(None, map(_READERS.get, names)), None)
+    return find_by_class(_READERS, cls)

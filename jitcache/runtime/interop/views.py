@@ -16,6 +16,7 @@ from jitcache.runtime.cuda.device import Context, Resource, current_context
 from jitcache.runtime.cuda.library_streams import current_stream
 from jitcache.runtime.cuda.stream import handle_of
 from jitcache.runtime.interop import dlpack
+from jitcache.runtime.interop.classes import find_by_class
 from jitcache.runtime.interop.elements import element_name, record_of
 from jitcache.runtime.interop.errors import raise_unless_repeated
 from jitcache.runtime.interop.layout import is_c_contiguous, is_f_contiguous
@@ -326,9 +327,8 @@ _KINDS_BY_CLASS: dict[tuple[str, str], ArrayKind] = {
 @functools.lru_cache(maxsize=256)
 def array_kind(cls: type) -> ArrayKind:
     """Which reader handles instances of the class `cls`."""
-    for base in cls.__mro__:
-        if found := _KINDS_BY_CLASS.get((str(base.__module__).partition(".")[0], base.__name__)):
-            return found
+    if found := find_by_class(_KINDS_BY_CLASS, cls):
+        return found
     return "allocation" if issubclass(cls, PointerHolderBase) else "other"
 
 

@@ -6,6 +6,7 @@ kernel's mangled signature, even under `extern "C"`. Both are undocumented, so w
 
 from __future__ import annotations
 
+import functools
 import re
 from typing import NamedTuple
 
@@ -78,6 +79,11 @@ class LoweredC:
             if self.text[end + 1 : end + 200].lstrip().startswith("{"):
                 self.kernels[match[1]] = split_commas(ATTRIBUTE.sub(" ", self.text[match.end() : end]))
 
+    @functools.cached_property
+    def typedef_text(self) -> str:
+        """The typedefs alone, so that a search for each field's type need not read all of the code."""
+        return "\n".join(re.findall(r"(?m)^typedef [^;]*;", self.text))
+
     def _closing(self, at: int) -> int:
         """The position of the parenthesis that closes the one just before `at`."""
         depth = 1
@@ -117,7 +123,7 @@ class LoweredC:
             spelled = (
                 demangle(words[1]) if is_struct else "?" if for_layout and not self._is_like_int(words[1]) else "int"
             )
-        elif for_layout and re.search(rf"(?m)^typedef [^;]*\b{re.escape(spelled)} __attribute__[^;]*;", self.text):
+        elif for_layout and re.search(rf"\b{re.escape(spelled)} __attribute__", self.typedef_text):
             spelled = "?"
         elif spelled in _ALIASES:
             spelled = _ALIASES[spelled]

@@ -162,7 +162,7 @@ class LoweredStructs:
         is_function = bool(match["function"])
         # `resolve` knows only the typedefs that have no bounds, parameters or attributes.
         last_word = lowered.split()[-1]
-        typedef = re.search(rf"(?m)^typedef ([^;]*\b{re.escape(last_word)}[\[) ][^;]*);", self._lowered.text)
+        typedef = re.search(rf"(?m)^typedef ([^;]*\b{re.escape(last_word)}[\[) ][^;]*);", self._lowered.typedef_text)
         if typedef and not match["pointer"] and (inner := _MEMBER.fullmatch(typedef[1])) and inner["name"] == last_word:
             match, lowered, bounds = inner, inner["type"], bounds + inner["bounds"]
             is_function = bool(inner["function"])

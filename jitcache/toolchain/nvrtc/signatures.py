@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import re
 
 from jitcache.core.binary import Binary
@@ -19,9 +20,9 @@ _ASKS_FOR_REPORT = re.compile(r"-Xptxas=(?:.*[ ,])?(?:-v|--verbose)(?:[ ,].*)?")
 def read_signatures(unit: Unit, output: Output) -> Binary:
     """Describe the kernels and variables of a compiled unit."""
     request, final, contents = unit.request, output.final, output.contents
-    included = list(unit.scan.toolkit.paths())
+    included = functools.cache(unit.scan.toolkit.paths)  # Only a source that has kernel templates asks.
     templates = kernel_templates(
-        output.guesses.outline, lambda header: any(path.endswith("/" + header) for path in included)
+        output.guesses.outline, lambda header: any(path.endswith("/" + header) for path in included())
     )
     names = describe.variable_names(contents.variables, output.cxx_names)
     names.update({name: final.symbols[probe.address_of(name)] for name in request.name_expressions})
