@@ -96,8 +96,8 @@ _HOMES = {
     "runtime.launch.tensor_map": ("TensorMap",),
     "runtime.memory.transfer": ("In", "InOut", "Out"),
 }
-# These need no import statement of their own. `autoinit` is not among them, since importing it has an effect.
-_SUBMODULES = ("compiler", "driver", "errors", "gpuarray", "notebook", "runtime", "tools")
+# These need no import statement of their own. `autoinit` and `torch` do, since importing them has an effect.
+_SUBMODULES = ("compiler", "driver", "errors", "gpuarray", "jax", "notebook", "runtime", "tools")
 
 
 def __getattr__(name: str) -> Any:

@@ -1,4 +1,5 @@
 import functools
+import importlib.util
 import logging
 import os
 import shutil
@@ -12,6 +13,7 @@ import pytest
 def pytest_addoption(parser):
     parser.addoption("--require-gpu", action="store_true", help="fail GPU tests that would skip for want of a GPU")
     parser.addoption("--require-services", action="store_true", help="fail tests that lack Redis, S3 or actionlint")
+    parser.addoption("--require-frameworks", action="store_true", help="fail tests that lack torch or JAX")
 
 
 @functools.cache
@@ -23,6 +25,10 @@ def has_gpu():
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not has_gpu():
         (pytest.fail if item.config.getoption("--require-gpu") else pytest.skip)("there is no GPU")
+
+
+# Or the first test of JAX would take most of the GPU's memory from the others.
+os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 
 
 def _ours(name):
@@ -102,3 +108,10 @@ def program(request):
         (pytest.fail if request.config.getoption("--require-services") else pytest.skip)(f"{name} is not installed")
 
     return find
+
+
+@pytest.fixture
+def framework(request):
+    """Skips the test unless the package with the given name is installed. It does not import it."""
+    stop = pytest.fail if request.config.getoption("--require-frameworks") else pytest.skip
+    return lambda name: importlib.util.find_spec(name) or stop(f"{name} is not installed")

@@ -13,7 +13,7 @@ from jitcache.core import config
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 #: The code of these pages launches kernels. That of the others must run with no GPU.
-NEED_A_GPU = {"README.md", "launching.md", "arguments.md", "from-pycuda.md", "linking.md"}
+NEED_A_GPU = {"README.md", "launching.md", "arguments.md", "from-pycuda.md", "linking.md", "torch.md", "jax.md"}
 
 
 def blocks(page, language):
@@ -30,6 +30,7 @@ def blocks(page, language):
 )
 def test_the_code_of_a_page_runs(page, tmp_path, cache):
     program = tmp_path / "page.py"
+    (tmp_path / "examples").symlink_to(ROOT / "examples")
     program.write_text("\n".join(blocks(page, "python")))
     python("import runpy; runpy.run_path('page.py', run_name='__main__')", cwd=tmp_path)
 

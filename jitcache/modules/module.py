@@ -16,6 +16,7 @@ from jitcache.core.cxx.templates import KernelTemplate
 from jitcache.core.signature import Kernel
 from jitcache.core.unsupported import NO_TEXTURE_REFERENCES
 from jitcache.errors import ArgumentError, Error, UnsupportedError
+from jitcache.modules import identity
 from jitcache.modules.template import Template
 from jitcache.runtime.cuda.module import ModuleLoader, check_loadable, is_rejected_image
 from jitcache.runtime.launch.function import KernelFunction
@@ -61,6 +62,7 @@ class Module:
         self._artifact, self._module_loader = artifact, ModuleLoader(result_of(artifact).binary)
         #: What each name that `get_function` was given has meant. The module is None if it is this one.
         self._found: dict[str, tuple[Module | None, Kernel]] = {}
+        self._identity = identity.register(self, artifact)
         hooks.module_created()
 
     def load(self) -> None:
@@ -213,6 +215,8 @@ class Function(KernelFunction):
         super().__init__(module._module_loader, kernel, check)
         self.module = module
         self._artifact = module.artifact
+        #: What names this kernel in a framework's graph. Functions with equal identities can stand for each other.
+        self._identity = (module._identity, kernel.symbol, self._check, None)
 
     def _described_kernel(self) -> Kernel:
         return next(iter(described_kernels(self._artifact).matches(self.kernel.symbol)), self.kernel)

@@ -34,6 +34,8 @@ class Template(Dispatcher):
         self.module, self._template, self._check, self._given = module, template, bool(check), given
         self._instances: dict[tuple[tuple[str, ...], int], Any] = {}
         self._indexed: dict[object, Any] = {}
+        #: As for a `Function`.
+        self._identity = (module._identity, template.name, self._check, given)
 
     def _instance(self, arguments: tuple[str, ...], given: int) -> Any:
         """The instance with these arguments, of which all but the first `given` were deduced."""

@@ -33,6 +33,11 @@ class KernelFamily:
         self._overloads = [] if self._only else plain
         self._chosen: dict[str, Function | Template] = {}
 
+    @property
+    def _identity(self) -> tuple[str, str]:
+        """What tells this family from any other in a framework's graph."""
+        return self.module._identity, self._name
+
     @functools.cached_property
     def _deducing(self) -> Template | None:
         """The template of this name, if the compile has found it."""
@@ -66,11 +71,20 @@ class KernelFamily:
             advice.append(f"{self._name} is overloaded: choose {listing}.")
         return " ".join(advice)
 
-    def __call__(self, /, *args: Any, **options: Any) -> Any:
+    def _default(self) -> Function | Template:
+        """What a call without brackets launches."""
         chosen = self._only or (None if self._overloads else self._deducing)
         if chosen is None:
             raise ArgumentError(self._advice())
-        return chosen(*args, **options)
+        return chosen
+
+    def instance_for(self, *args: Any) -> Any:
+        """Return the `Function` that a call with the arguments `args` would launch, and build it if need be."""
+        chosen = self._default()
+        return chosen.instance_for(*args) if isinstance(chosen, Template) else chosen
+
+    def __call__(self, /, *args: Any, **options: Any) -> Any:
+        return self._default()(*args, **options)
 
     __iter__ = None  # Or Python would iterate by building `name<0>`, `name<1>`...
 

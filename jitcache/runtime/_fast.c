@@ -14,6 +14,7 @@
 
 #include "csrc/launch.h"
 #include "csrc/templates.h"
+#include "csrc/xla.h"
 
 /* Passes the call on to the method `name` of the Python path. */
 static PyObject *call_python_path(PyObject *self, PyObject *name, PyObject *const *args, Py_ssize_t count,
@@ -201,12 +202,12 @@ static PyTypeObject DispatcherType = {
 
 static PyObject *enable(PyObject *Py_UNUSED(module), PyObject *args)
 {
-    unsigned long long functions[6];
+    unsigned long long functions[8];
     PyObject *new_classify, *new_element_bit_of, *table, *new_source, *new_allocations, *new_error, *new_variable;
     PyObject *key, *value;
-    if (!PyArg_ParseTuple(args, "(KKKKKK)OOO!OO!OS", &functions[0], &functions[1], &functions[2], &functions[3],
-                          &functions[4], &functions[5], &new_classify, &new_element_bit_of, &PyDict_Type, &table,
-                          &new_source, &PySet_Type, &new_allocations, &new_error, &new_variable))
+    if (!PyArg_ParseTuple(args, "(KKKKKKKK)OOO!OO!OS", &functions[0], &functions[1], &functions[2], &functions[3],
+                          &functions[4], &functions[5], &functions[6], &functions[7], &new_classify, &new_element_bit_of,
+                          &PyDict_Type, &table, &new_source, &PySet_Type, &new_allocations, &new_error, &new_variable))
         return NULL;
     memset(dlpack_bits, NO_ELEMENT, sizeof dlpack_bits);
     for (Py_ssize_t position = 0; PyDict_Next(table, &position, &key, &value);) {
@@ -221,6 +222,8 @@ static PyObject *enable(PyObject *Py_UNUSED(module), PyObject *args)
     *(void **)&driver.pointer_attribute = (void *)(uintptr_t)functions[3];
     *(void **)&driver.launch_ex = (void *)(uintptr_t)functions[4];
     *(void **)&driver.current_context = (void *)(uintptr_t)functions[5];
+    *(void **)&driver.replace_address = (void *)(uintptr_t)functions[6];
+    *(void **)&driver.error_name = (void *)(uintptr_t)functions[7];
     Py_XSETREF(modules, Py_NewRef(PyImport_GetModuleDict()));
     Py_XSETREF(stream_source, Py_NewRef(new_source));
     Py_XSETREF(allocations, Py_NewRef(new_allocations));
@@ -238,7 +241,20 @@ static PyObject *disable(PyObject *Py_UNUSED(module), PyObject *Py_UNUSED(args))
     Py_RETURN_NONE;
 }
 
+static PyObject *bypass_call(PyObject *Py_UNUSED(module), PyObject *cls)
+{
+    PyTypeObject *type = (PyTypeObject *)cls;
+    if (!PyType_Check(cls) || !(PyType_IsSubtype(type, &LauncherType) || PyType_IsSubtype(type, &DispatcherType)))
+        return PyErr_Format(PyExc_TypeError, "%R is not a subclass of Launcher or Dispatcher", cls);
+    type->tp_call = shared_tp_call;
+    type->tp_flags |= Py_TPFLAGS_HAVE_VECTORCALL;
+    Py_RETURN_NONE;
+}
+
 static PyMethodDef module_methods[] = {
+    {"bypass_call", bypass_call, METH_O, NULL},
+    {"xla_handler", get_xla_handler, METH_NOARGS, NULL},
+    {"add_xla_kernel", add_xla_kernel, METH_VARARGS, NULL},
     {"enable", enable, METH_VARARGS, NULL},
     {"disable", disable, METH_NOARGS, NULL},
     {NULL, NULL, 0, NULL},

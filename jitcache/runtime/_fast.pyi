@@ -90,5 +90,14 @@ def enable(
         check_variable: The name of the environment variable that can turn the checks off.
     """
 
+def bypass_call(cls: type, /) -> None:
+    """Make calls of a subclass's instances skip its Python `__call__`, until that attribute is next assigned."""
+
+def xla_handler() -> object:
+    """A capsule of the function through which XLA launches kernels."""
+
+def add_xla_kernel(key: bytes, context: int, function: int, /) -> None:
+    """Give that function the `CUfunction` for a key of 16 bytes, in the context with that id. The first one stays."""
+
 def disable() -> None:
     """Send every call to Python from now on, as a forked child must."""

@@ -26,6 +26,7 @@ import multiprocessing
 import os
 import runpy
 import shutil
+import struct
 import subprocess
 import sys
 import tempfile
@@ -36,6 +37,7 @@ from pathlib import Path
 CAPTURING = 0xCA000
 
 _ROOT = Path(__file__).resolve().parents[2]
+_callbacks = []
 
 
 @functools.cache
@@ -61,11 +63,40 @@ def configure(**settings):
 
     `capability` (9, 0); `driver` 13000; `init`, a CUresult for cuInit; `refuse`, a CUresult for loading an image,
     always or only the first `refuse_times` times; `fault`, a CUresult that every call gives after a launch;
+    `pageable`, 1 for a device that reaches all the host's memory;
     `busy`, 1 for events that never complete; `microseconds` 250, how long a kernel takes, or such times for the next
     launches with commas between, of which the last repeats; and for kernels not yet looked up, `registers` 32,
     `static_shared` 0, `required_cluster` 0 and `launch_bounds`.
     """
     os.environ.update(_variables(**settings))
+
+
+def emulate(**kernels):
+    """Do the work of kernels on the host, in any memory of this process.
+
+    Each keyword is a part of a kernel's symbol. Its value is a `struct` format with a letter for each parameter, and a
+    function that takes those parameters.
+    """
+
+    @ctypes.CFUNCTYPE(None, ctypes.c_char_p, ctypes.c_void_p, ctypes.POINTER(ctypes.c_void_p))
+    def on_launch(symbol, _, params):
+        for name, (letters, work) in kernels.items():
+            if name in symbol.decode():
+                data = (ctypes.string_at(params[at], struct.calcsize(letter)) for at, letter in enumerate(letters))
+                work(*(struct.unpack(letter, each)[0] for letter, each in zip(letters, data, strict=True)))
+
+    _callbacks.append(on_launch)
+    ctypes.c_void_p.in_dll(ctypes.CDLL("libcuda.so.1"), "standin_on_launch").value = ctypes.cast(
+        on_launch, ctypes.c_void_p
+    ).value
+    configure(pageable=1)
+
+
+def floats(address, count):
+    """The floats at an address, as a NumPy array, for the functions that `emulate` takes."""
+    import numpy as np
+
+    return np.ctypeslib.as_array((ctypes.c_float * count).from_address(address))
 
 
 def environment(log=None, **settings):

@@ -372,7 +372,7 @@ int cuPointerGetAttribute(void **out, int attribute, void *pointer)
 {
     IN_CONTEXT;
     Range *range = range_of(pointer);
-    if (attribute != 3 || !range || !reaches(range)) {
+    if (attribute != 3 || !(range ? reaches(range) : setting("STANDIN_PAGEABLE", 0))) {
         record("failure", "");
         return INVALID_VALUE;
     }
@@ -385,7 +385,7 @@ int cuPointerGetAttributes(unsigned count, int *attributes, void **out, void *po
     Range *range = range_of(pointer);
     for (unsigned i = 0; i < count; i++) {
         if (attributes[i] == 3)
-            *(void **)out[i] = range && current() && reaches(range) ? pointer : NULL;
+            *(void **)out[i] = current() && (range ? reaches(range) : setting("STANDIN_PAGEABLE", 0)) ? pointer : NULL;
         else if (attributes[i] == 2)
             *(int *)out[i] = !range ? 0 : range->device < 0 ? 1 : 2;
         else if (attributes[i] == 8)
@@ -731,6 +731,9 @@ static void run_clock(void)
     if (times && strchr(times, ',')) setenv("STANDIN_MICROSECONDS", strchr(times, ',') + 1, 1);
 }
 
+/* A test may set this to a function that does a kernel's work on the host. */
+void (*standin_on_launch)(const char *name, const unsigned *size, void **params);
+
 static int launch(Function *function, const unsigned *size, unsigned shared, void *stream, void **params,
                   const unsigned *cluster, int cooperative, int pdl)
 {
@@ -747,6 +750,7 @@ static int launch(Function *function, const unsigned *size, unsigned shared, voi
     if (cooperative && size[0] * size[1] * size[2] > MULTIPROCESSORS * resident_blocks(function, threads, shared))
         return COOPERATIVE_LAUNCH_TOO_LARGE;
     run_clock();
+    if (standin_on_launch) standin_on_launch(function->name, size, params);
     sticky = setting("STANDIN_FAULT", 0);
     if (!getenv("STANDIN_LOG")) return OK;
     char *text;
@@ -806,6 +810,18 @@ int cuTensorMapEncodeTiled(void *out, int type, unsigned rank, void *address, co
     record("tensor_map", "\"type\": %d, \"axes\": [%s], \"options\": [%d, %d, %d, %d]", type, axes, interleave,
            swizzle, promotion, fill);
     memcpy(memset(out, 0, 128), &address, sizeof address);
+    return OK;
+}
+
+int cuGetErrorName(int status, const char **name)
+{
+    *name = status == INVALID_VALUE ? "CUDA_ERROR_INVALID_VALUE" : NULL;
+    return *name ? OK : INVALID_VALUE;
+}
+int cuTensorMapReplaceAddress(void *map, void *address)
+{
+    if ((uintptr_t)map % 64 || (uintptr_t)address % 16) return INVALID_VALUE;
+    memcpy(map, &address, sizeof address);
     return OK;
 }
 

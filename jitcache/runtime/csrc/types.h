@@ -210,6 +210,8 @@ static struct {
     int (*launch_ex)(const LaunchConfig *, void *, void **, void **);
     int (*is_capturing)(void *, int *);
     int (*pointer_attribute)(void *, int, uint64_t);
+    int (*replace_address)(void *, void *);
+    int (*error_name)(int, const char **);
 } driver;
 
 /* What enable() was given. _fast.pyi describes it. */

@@ -21,9 +21,12 @@ from jitcache.runtime.interop.elements import element_name, record_of
 from jitcache.runtime.interop.errors import raise_unless_repeated
 from jitcache.runtime.interop.layout import is_c_contiguous, is_f_contiguous
 from jitcache.runtime.interop.pointers import PointerHolderBase, is_pinned, pointer_device
+from jitcache.runtime.interop.traced import TRACED_CLASSES, refuse_traced
 
 #: The groups of types that have a reader of their own. "other" is read through the standard protocols.
-ArrayKind = Literal["numpy", "torch", "cupy", "cupy memory", "gpuarray", "jax", "allocation", "buffer", "other"]
+ArrayKind = Literal[
+    "numpy", "torch", "cupy", "cupy memory", "gpuarray", "jax", "allocation", "buffer", "traced", "abstract", "other"
+]
 
 _MAX_NESTING = 8
 _DLPACK_NAMES = {code: name for name, code in dlpack.TYPES.items()}
@@ -88,6 +91,8 @@ class ArrayView:
     stream_state: StreamState | None = None
     #: The NumPy dtype, if the elements are records.
     record: Any = None
+    #: Whether it describes an array that has no memory yet. `pointer` then tells only how it will be aligned.
+    is_abstract: bool = False
 
     def is_contiguous(self) -> bool:
         """Whether the elements have no gaps and lie in C order, or in Fortran order where that is allowed."""
@@ -304,6 +309,8 @@ READERS: dict[ArrayKind, Callable[[Any], ArrayView | None]] = {
     "jax": _jax,
     "allocation": lambda memory: ArrayView(int(memory), None, getattr(memory, "nbytes", None)),
     "buffer": _buffer,
+    "traced": refuse_traced,
+    "abstract": lambda array: array.view,
     "other": _other,
 }
 # By a class's top-level package and name, so that the package need not be imported.
@@ -321,6 +328,8 @@ _KINDS_BY_CLASS: dict[tuple[str, str], ArrayKind] = {
     ("jax", "Array"): "jax",
     ("jaxlib", "ArrayImpl"): "jax",
     ("cuda", "Buffer"): "buffer",
+    ("jitcache", "AbstractArray"): "abstract",
+    **dict.fromkeys(TRACED_CLASSES, "traced"),
 }
 
 
@@ -343,7 +352,7 @@ def context_for(values: Sequence[Any]) -> Context:
     return Context.get_current() or current_context(_device_of(values))
 
 
-def _values_in(value: Any) -> Sequence[Any]:
+def values_in(value: Any) -> Sequence[Any]:
     """The values inside a wrapper, or inside what stands for a struct."""
     if isinstance(value, ArrayWrapper):
         return [value.array]
@@ -356,7 +365,7 @@ def _device_of(values: Sequence[Any], depth: int = 0) -> int | None:
     for value in values:
         if isinstance(value, Resource) and isinstance(value, PointerHolderBase):  # A `DeviceAllocation`.
             return value.context.device.ordinal
-        if depth < _MAX_NESTING and (ordinal := _device_of(_values_in(value), depth + 1)) is not None:
+        if depth < _MAX_NESTING and (ordinal := _device_of(values_in(value), depth + 1)) is not None:
             return ordinal
         if hasattr(value, "__dlpack_device__"):
             try:

@@ -165,7 +165,7 @@ class Arguments:
 
     def _tensor_map(self, tensor_map: TensorMap) -> bytes:
         view = read_array(tensor_map.array)
-        if view is None or view.pointer != tensor_map._address:
+        if view is None or tensor_map._address not in (view.pointer, None):
             raise ArgumentMismatch("a tensor map of live memory", "Its array has moved, so make a new TensorMap")
         self._take(ARRAY_RULE, tensor_map.array, view, any_strides=True)
         return bytes(tensor_map)
@@ -175,8 +175,7 @@ class Arguments:
         pointer = view.pointer
         has_no_memory = not pointer and is_handler(array)
         if has_no_memory:
-            offset = sum(member.offset for _, member, _ in self._path)
-            self.handlers = (*self.handlers, (len(self.data), offset, array))
+            self.handlers = (*self.handlers, (len(self.data), self._field_offset(), array))
         else:
             self.views.append(view)
             if view.is_raw:
@@ -190,6 +189,10 @@ class Arguments:
         except ArgumentMismatch as mismatch:
             self._report(f"{self._explain(mismatch)} {_HOW_TO_SKIP}")
             return pointer
+
+    def _field_offset(self) -> int:
+        """How far into its parameter the field that is being converted starts."""
+        return sum(member.offset for _, member, _ in self._path)
 
     def _report(self, message: str) -> None:
         """Raise, warn about or ignore a failed array check, as `JITCACHE_CHECK` says."""

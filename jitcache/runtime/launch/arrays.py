@@ -43,6 +43,8 @@ def read_array(value: Any) -> ArrayView | None:
     read = _reader_of(cls)
     try:
         return read(value)
+    except ArgumentMismatch:
+        raise
     except Exception as problem:  # Its library may raise any type. The error is kept as the cause.
         if isinstance(problem, Error) and problem.code is not None:  # The driver failed, and not the array.
             raise
@@ -93,7 +95,7 @@ def check_array(rule: ParamRule, view: ArrayView, any_strides: bool) -> None:
         raise ArgumentMismatch("a C-contiguous array", _STRIDED_FIX)
     if view.readonly and rule.writes:
         fix = "This one is read-only: if the kernel only reads it, declare it const"
-        raise ArgumentMismatch("a writable array", fix)
+        raise ArgumentMismatch("a writable array", f"{fix}. For an output of JAX, launch with jitcache.jax.call")
     if view.is_copy and rule.writes:
         raise ArgumentMismatch(
             "an array that is not copied",
@@ -106,7 +108,7 @@ def check_array(rule: ParamRule, view: ArrayView, any_strides: bool) -> None:
 
 def device_address(view: ArrayView, device: int, host_memory_fix: str = _HOST_MEMORY_FIX) -> int:
     """The address at which a kernel on `device` sees an array. Raises `ArgumentMismatch` if it cannot reach it."""
-    if (view.device == device and view.pointer) or view.nbytes == 0:
+    if (view.device == device and view.pointer) or view.nbytes == 0 or view.is_abstract:
         return view.pointer
     address = device_pointer(view.pointer) if view.pointer else None
     if address is not None:
@@ -121,6 +123,8 @@ def describe(value: Any) -> str:
     kind: type = type(value)
     if is_handler(value) or isinstance(value, ArrayWrapper):
         return f"{kind.__name__}() of {describe(value.array)}"
+    if array_kind(kind) == "abstract":
+        return str(value.description)
     library = kind.__module__.partition(".")[0]
     name = kind.__name__ if library in ("builtins", "__main__") else f"{library}.{kind.__name__}"
     if value is None:

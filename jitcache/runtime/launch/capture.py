@@ -8,12 +8,15 @@ from typing import Any
 from jitcache.runtime.cuda.library_streams import current_streams
 from jitcache.runtime.cuda.stream import handle_of, is_capturing
 from jitcache.runtime.interop.errors import ArgumentMismatch
+from jitcache.runtime.interop.traced import refuse_traced
 from jitcache.runtime.interop.views import array_kind, context_for
 
 
 def _is_on_device(value: Any) -> bool:
     cls: type = type(value)
     kind = array_kind(cls)
+    if kind == "traced":
+        refuse_traced(value)
     if kind == "torch":
         return bool(value.is_cuda)
     if kind == "jax":
@@ -22,7 +25,7 @@ def _is_on_device(value: Any) -> bool:
 
 
 def refuse_copy_in_capture(value: Any, stream: Any, args: Sequence[Any]) -> None:
-    """Raise `ArgumentMismatch` if `value` is on the device, and a launch with `stream` and `args` is captured."""
+    """Raise `ArgumentMismatch` if `value` is traced, or is on the device while the launch is being captured."""
     if not _is_on_device(value):
         return
     others = (arg for arg in args if array_kind(arg.__class__) == "other")

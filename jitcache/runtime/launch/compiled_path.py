@@ -33,6 +33,8 @@ _DRIVER_FUNCTIONS = (
     b"cuPointerGetAttribute",
     b"cuLaunchKernelEx",
     b"cuCtxGetCurrent",
+    b"cuTensorMapReplaceAddress",
+    b"cuGetErrorName",
 )
 # Values of `CUdriverProcAddress_flags`.
 _PROC_ADDRESS_DEFAULT, _PROC_ADDRESS_PER_THREAD_DEFAULT_STREAM = 0, 2

@@ -38,9 +38,14 @@ class _PythonLauncher(_PythonDispatcher):
 try:
     from jitcache.runtime._fast import Dispatcher as Dispatcher
     from jitcache.runtime._fast import Launcher as _Base
+    from jitcache.runtime._fast import bypass_call as bypass_call
 except ImportError:
     Dispatcher = _PythonDispatcher  # type: ignore[assignment,misc]
     _Base = _PythonLauncher  # type: ignore[assignment,misc]
+
+    def bypass_call(cls: type, /) -> None:
+        """With no extension, there is no quicker way in than `__call__`."""
+
 
 #: Whether the compiled path was built.
 COMPILED = _Base.__name__ != _PythonLauncher.__name__

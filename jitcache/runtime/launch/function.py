@@ -93,16 +93,20 @@ class KernelFunction(Launcher):
         """This kernel with as many layouts as can be had. A subclass that can compile its source gets more."""
         return self.kernel
 
+    def _learn_layouts(self) -> None:
+        """Get the layouts that the signature lacks, or settle for none, so that no call asks for them again."""
+        self.kernel = _settled(self._described_kernel())
+        self._forget_plan()
+        if self.arg_format is not None:
+            self.prepare(self.arg_format)
+
     def _new_launch(self, args: Sequence[Any], options: dict[str, Any], prepared: bool = False) -> Launch:
-        """Check a call. If it needs layouts that the signature lacks, get them first, or settle for none."""
+        """Check a call. If it needs layouts that the signature lacks, get them first."""
         kernel = self._prepared if prepared and self._prepared else self.kernel
         try:
-            launch = _launch_class()(self._loader, kernel, self._check, args, **options)
+            launch = _launch_class()(self._loader, kernel, self._check, args, options)
         except LayoutNeeded:
-            self.kernel = _settled(self._described_kernel())
-            self._forget_plan()
-            if self.arg_format is not None:
-                self.prepare(self.arg_format)
+            self._learn_layouts()
             return self._new_launch(args, options, prepared)
         self._install_plan(self._loader, launch.context, launch.loaded_kernel, kernel, self._check, prepared)
         return launch

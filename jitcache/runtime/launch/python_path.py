@@ -3,29 +3,22 @@
 from __future__ import annotations
 
 import array
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from jitcache.core.signature import Kernel
-from jitcache.core.unsupported import NO_TEXTURE_REFERENCES
-from jitcache.errors import ArgumentError, UnsupportedError, UsageError
+from jitcache.errors import UsageError
 from jitcache.runtime.cuda import api
-from jitcache.runtime.cuda.api import count_of
-from jitcache.runtime.cuda.kernel import Dims, dims
 from jitcache.runtime.cuda.library_streams import current_streams
 from jitcache.runtime.cuda.lifetimes import keep_forever, keep_until_done, release_finished
 from jitcache.runtime.cuda.module import ModuleLoader
 from jitcache.runtime.cuda.ordering import StreamOrdering, order_streams
 from jitcache.runtime.cuda.stream import Event, handle_of, is_capturing
-from jitcache.runtime.interop.errors import ArgumentMismatch
 from jitcache.runtime.interop.views import context_for
 from jitcache.runtime.launch.arguments import Arguments
-from jitcache.runtime.launch.capture import refuse_copy_in_capture
-from jitcache.runtime.launch.sizes import sizes_for
+from jitcache.runtime.launch.config import LaunchConfig
 from jitcache.runtime.memory.allocation import owns_memory
 
-#: The default of `grid`, which `threads` replaces.
-_ONE_BLOCK = [1]
 #: The ordering of a launch that involves no other stream than the default one.
 _ON_DEFAULT_STREAM = StreamOrdering(0, 0, ())
 #: How far the content of a bytes object lies from its `id`. That spares a launch the cost of ctypes.
@@ -39,65 +32,20 @@ class Launch:
         loader: The module that holds the kernel.
         kernel: The signature that the arguments must fit.
         check: Whether to check array arguments.
-        args: The kernel's arguments. The keywords that follow are those of a call of `Function`.
+        args: The kernel's arguments.
+        options: The keywords of a call of `Function`.
     """
 
     def __init__(
-        self,
-        loader: ModuleLoader,
-        kernel: Kernel,
-        check: bool,
-        args: Sequence[Any],
-        /,
-        *,
-        block: Any = None,
-        grid: Any = _ONE_BLOCK,
-        threads: Any = None,
-        stream: Any = None,
-        shared: int | None = 0,
-        cluster: Any = None,
-        cooperative: bool = False,
-        pdl: bool = False,
-        texrefs: Sequence[Any] | None = None,
-        **unknown: Any,
+        self, loader: ModuleLoader, kernel: Kernel, check: bool, args: Sequence[Any], options: Mapping[str, Any]
     ) -> None:
-        if unknown:
-            raise ArgumentError(
-                f"{kernel.name} got the unknown keyword {next(iter(unknown))!r}. A kernel's arguments go by position; "
-                "the keywords are block, grid, threads, stream, shared, time_kernel, cluster, cooperative and pdl."
-            )
-        if block is None and threads is None:
-            raise ArgumentError(
-                f"{kernel.name} needs the number of threads in a block, as in block=256, or in all, as in threads=n"
-            )
-        if threads is not None and grid is not _ONE_BLOCK:
-            raise ArgumentError(
-                f"{kernel.name} got both grid= and threads=. The grid follows from threads, so give one."
-            )
-        if texrefs:
-            raise UnsupportedError(NO_TEXTURE_REFERENCES)
-        sizes: Dims | None
-        if type(block) is type(grid) is type(shared) is int and not shared and threads is cluster is None:
-            sizes, self._grid, self._cluster, self._shared = (block, 1, 1), (grid, 1, 1), None, 0
-        else:
-            given = {"block": block, "grid": grid, "threads": threads, "shared": shared, "cluster": cluster}
-            _refuse_copies(kernel, stream, args, given)
-            sizes, self._grid = None if block is None else dims(block, "block"), dims(grid, "grid")
-            self._cluster = None if cluster is None else dims(cluster, "cluster")
-            self._shared = 0 if shared is None else count_of(shared, "shared")
-        self._loader, self._given_stream = loader, stream
-
-        self.context = context_for(args)
+        config = self._config = LaunchConfig(kernel, args, **options)
+        self._loader, self.context = loader, context_for(args)
         loaded = self.loaded_kernel = loader.kernel_in(self.context, kernel.name, kernel.symbol)
-        self._arguments = Arguments(kernel, args, loaded.device, check, stream)
-        if sizes is None or threads is not None:
-            self._grid, sizes = sizes_for(threads, sizes, self._cluster, loaded)
-        self._block = sizes
-        loaded.check(self._grid, sizes, self._shared, self._cluster)
-        # Without the overlap that `pdl` allows, kernels simply run one after the other.
-        self._cooperative, self._pdl = bool(cooperative), bool(pdl) and loaded.has_clusters
+        self._arguments = Arguments(kernel, args, loaded.device, check, config.stream)
+        config.fit(loaded)
 
-        self._ordering = self._choose_stream(stream)
+        self._ordering = self._choose_stream(config.stream)
         self.stream, self.capturing = self._ordering.stream, self._ordering.capturing
         if self._ordering.escapes_capture:
             raise UsageError(
@@ -158,7 +106,7 @@ class Launch:
         arguments = self._arguments
         for position, offset, handler in arguments.handlers:
             arguments.set_address(position, offset, int(handler.get_device_alloc()))
-            handler.pre_call(self._given_stream)
+            handler.pre_call(self._config.stream)
         if arguments.handlers and self.stream:
             order_streams(0, self.stream)  # A copy from pageable memory can return before its data has arrived.
         self._ordering.before()
@@ -180,10 +128,10 @@ class Launch:
         outputs = [handler for *_, handler in arguments.handlers if hasattr(handler, "post_call")]
         if self.capturing:
             keep_forever([self._loader, *keep_alive])
-        elif outputs and copy_back and 0 not in self._grid:
+        elif outputs and copy_back and 0 not in self._config.grid:
             api.call("cuStreamSynchronize", self.stream)
             for handler in outputs:
-                handler.post_call(self._given_stream)
+                handler.post_call(self._config.stream)
         else:
             # Freeing a handler's device memory would wait for the kernel, so that memory is kept alive too.
             keep_alive += [handler.get_device_alloc() for *_, handler in arguments.handlers]
@@ -194,19 +142,20 @@ class Launch:
 
     def enqueue(self) -> None:
         """Hand the kernel to the driver. An empty grid has nothing to run."""
-        if 0 in self._grid:
+        config = self._config
+        if 0 in config.grid:
             return
         pointers = array.array("Q", [id(data) + _BYTES_OFFSET for data in self._arguments.data])
         params = pointers.buffer_info()[0]
-        if self._cluster or self._cooperative or self._pdl:
-            status, _ = api.attempt("cuLaunchKernelEx", self._config(), self.loaded_kernel.handle, params, 0)
+        if config.cluster or config.cooperative or config.pdl:
+            status, _ = api.attempt("cuLaunchKernelEx", self._driver_config(), self.loaded_kernel.handle, params, 0)
         else:
-            (x, y, z), (width, height, depth), handle = self._grid, self._block, self.loaded_kernel.handle
+            (x, y, z), (width, height, depth), handle = config.grid, config.block, self.loaded_kernel.handle
             status, _ = api.attempt(
-                "cuLaunchKernel", handle, x, y, z, width, height, depth, self._shared, self.stream, params, 0
+                "cuLaunchKernel", handle, x, y, z, width, height, depth, config.shared, self.stream, params, 0
             )
         if status:
-            advice = self.loaded_kernel.advice(status, self._grid, self._block, self._shared, self._cluster)
+            advice = self.loaded_kernel.advice(status, config.grid, config.block, config.shared, config.cluster)
             raise api.error(status, f"launching {self.loaded_kernel.name}", advice)
 
     def enqueue_timed(self) -> Callable[[], float]:
@@ -219,13 +168,13 @@ class Launch:
         api.call("cuEventRecord", end.handle, self.stream)
         return lambda: end.synchronize().time_since(start) / 1000
 
-    def _config(self) -> Any:
+    def _driver_config(self) -> Any:
         """The `CUlaunchConfig` of a launch that needs attributes."""
         driver = api.bindings()
         config = driver.CUlaunchConfig()
-        config.gridDimX, config.gridDimY, config.gridDimZ = self._grid
-        config.blockDimX, config.blockDimY, config.blockDimZ = self._block
-        config.sharedMemBytes, config.hStream = self._shared, driver.CUstream(self.stream)
+        config.gridDimX, config.gridDimY, config.gridDimZ = self._config.grid
+        config.blockDimX, config.blockDimY, config.blockDimZ = self._config.block
+        config.sharedMemBytes, config.hStream = self._config.shared, driver.CUstream(self.stream)
         attributes = []
 
         def add(name: str) -> Any:
@@ -233,23 +182,12 @@ class Launch:
             attributes[-1].id = getattr(driver.CUlaunchAttributeID, f"CU_LAUNCH_ATTRIBUTE_{name}")
             return attributes[-1].value
 
-        if self._cluster:
+        if self._config.cluster:
             sizes = add("CLUSTER_DIMENSION").clusterDim
-            sizes.x, sizes.y, sizes.z = self._cluster
-        if self._cooperative:
+            sizes.x, sizes.y, sizes.z = self._config.cluster
+        if self._config.cooperative:
             add("COOPERATIVE").cooperative = 1
-        if self._pdl:
+        if self._config.pdl:
             add("PROGRAMMATIC_STREAM_SERIALIZATION").programmaticStreamSerializationAllowed = 1
         config.attrs, config.numAttrs = attributes, len(attributes)
         return config
-
-
-def _refuse_copies(kernel: Kernel, stream: Any, args: Sequence[Any], sizes: dict[str, Any]) -> None:
-    """Raise `ArgumentError` if one of a launch's sizes would have to be copied from the device during a capture."""
-    for name, value in sizes.items():
-        for size in value if isinstance(value, (tuple, list)) else (value,):
-            try:
-                if size is not None and type(size) is not int:
-                    refuse_copy_in_capture(size, stream, args)
-            except ArgumentMismatch as mismatch:
-                raise ArgumentError(f"{kernel.name}: {name}= needs {mismatch.needs}. Pass a number.") from None

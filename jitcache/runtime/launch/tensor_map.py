@@ -13,7 +13,7 @@ from jitcache.runtime.cuda import api
 from jitcache.runtime.cuda.attributes import compute_capability, fixed_attribute
 from jitcache.runtime.interop.errors import ArgumentMismatch
 from jitcache.runtime.interop.handles import bytes_of_tensor_map
-from jitcache.runtime.interop.views import ArrayView, ArrayWrapper, context_for
+from jitcache.runtime.interop.views import ArrayView, ArrayWrapper, array_kind, context_for
 from jitcache.runtime.launch.arrays import check_array, device_address, is_handler, read_array
 from jitcache.runtime.launch.rules import rules_for
 
@@ -23,10 +23,10 @@ from jitcache.runtime.launch.rules import rules_for
 _MAX_RANK, _MAX_BOX, _MAX_ELEMENT_STRIDE, _MAX_EXTENT, _STRIDE_LIMIT = 5, 256, 8, 1 << 32, 1 << 40
 #: The dtypes that the driver has a name for. Any other is copied as unsigned integers of its size.
 _NAMED_TYPES = ("int32", "int64", "float16", "float32", "float64", "bfloat16")
-# The values of each option, in the order of the driver's enum.
+# The options in the order in which the driver takes them, each with its values in the order of the driver's enum.
 _CHOICES: dict[str, tuple[object, ...]] = {
-    "swizzle": (None, 32, 64, 128),
     "interleave": (None, 16, 32),
+    "swizzle": (None, 32, 64, 128),
     "l2_promotion": (None, 64, 128, 256),
     "oob_fill": ("zero", "nan"),
 }
@@ -95,7 +95,10 @@ class TensorMap(ArrayWrapper):
         UnsupportedError: The device's compute capability is below 9.0.
     """
 
-    __slots__ = ("_address", "_data", "box")
+    __slots__ = ("_address", "_data", "_options", "box")
+    #: The address that was encoded. None while the array is being traced.
+    _address: int | None
+    box: Any
 
     def __init__(
         self,
@@ -108,7 +111,26 @@ class TensorMap(ArrayWrapper):
         l2_promotion: int | None = None,
         oob_fill: str = "zero",
     ) -> None:
-        options = {"interleave": interleave, "swizzle": swizzle, "l2_promotion": l2_promotion, "oob_fill": oob_fill}
+        self.array, self.box, self._address = array, box, None
+        self._options: dict[str, Any] = {
+            "swizzle": swizzle,
+            "interleave": interleave,
+            "element_strides": element_strides,
+            "l2_promotion": l2_promotion,
+            "oob_fill": oob_fill,
+        }
+        self._encode_unless_traced()
+
+    def _encode_unless_traced(self) -> None:
+        """Encode now, unless the array has no memory yet. A framework then makes a new map for each launch."""
+        if array_kind(self.array.__class__) != "traced":
+            self._encode()
+
+    def _encode(self) -> None:
+        """Check the array and the options against the driver's rules, and have it make the descriptor."""
+        array, element_strides = self.array, self._options["element_strides"]
+        options = {name: self._options[name] for name in _CHOICES}
+        interleave, swizzle, _, oob_fill = options.values()
         for name, value in options.items():
             if value not in _CHOICES[name]:
                 _refuse(f"{name} to be one of {_CHOICES[name]}", f"it is {value!r}")
@@ -125,21 +147,25 @@ class TensorMap(ArrayWrapper):
         if address % alignment:
             _refuse(f"an address with an alignment of {alignment} bytes", f"this view starts at {address:#x}")
         strides = _outer_strides(view, shape, alignment)
-        self.array, self.box = array, _per_axis("box", box, len(shape), _MAX_BOX)
+        self.box = _per_axis("box", self.box, len(shape), _MAX_BOX)
         given_steps = [1] * len(shape) if element_strides is None else element_strides
         steps = _per_axis("element_strides", given_steps, len(shape), _MAX_ELEMENT_STRIDE)
         _check_box(self.box, steps, view.itemsize, swizzle, interleave, device)
         data_type = _data_type(view, oob_fill)
-        self._address, self._data = view.pointer, _encode(data_type, address, shape, strides, self.box, steps, options)
+        self._data = _descriptor(data_type, address, shape, strides, self.box, steps, options)
+        self._address = view.pointer
 
     def __bytes__(self) -> bytes:
+        if self._address is None:
+            self._encode()
         return self._data
 
     def __reduce__(self) -> NoReturn:
         raise UnsupportedError("a TensorMap holds an address, so it cannot be pickled or copied. Make another one.")
 
     def __repr__(self) -> str:
-        return f"<TensorMap of {type(self.array).__name__} at {self._address:#x}, box {self.box}>"
+        place = "" if self._address is None else f" at {self._address:#x}"
+        return f"<TensorMap of {type(self.array).__name__}{place}, box {self.box}>"
 
 
 def _check_box(
@@ -171,7 +197,7 @@ def _data_type(view: ArrayView, oob_fill: str) -> str:
     return name
 
 
-def _encode(
+def _descriptor(
     data_type: str,
     address: int,
     shape: Sequence[int],

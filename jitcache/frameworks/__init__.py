@@ -1,0 +1,1 @@
+"""Kernels inside `torch.compile` and `jax.jit`."""

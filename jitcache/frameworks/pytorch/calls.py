@@ -1,0 +1,150 @@
+"""A launch as text, which is how torch's graphs, caches and exported programs hold it.
+
+The text is a JSON object, and this is version 1 of it:
+
+    format    1.
+    jitcache  The release that wrote it. That keeps torch from using code that it cached for another release.
+    kernel    The kernel's identity: its module's, its symbol or a template's name, whether arrays are checked, and the
+              leading arguments of a template or else null.
+    about     What to build, in words.
+    call      The pattern of the pair (arguments, keywords).
+    written   Once the call has been checked, the positions of the tensors that the kernel may write.
+
+The leaves of the pattern:
+
+    ["tensor", i]                   The operator's tensor i.
+    ["numpy", i]                    The same, standing for a NumPy value, which Dynamo traces as a tensor.
+    ["number", i]                   The operator's symbolic number i.
+    ["constant", value]             None, a bool, a number or a str.
+    ["complex", real, imaginary]
+    ["bytes", hex]
+    ["record", dtype, shape, hex]   A NumPy value. The dtype is described as in a .npy file.
+"""
+
+from __future__ import annotations
+
+import ast
+import functools
+import json
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+from numpy.lib.format import descr_to_dtype
+
+from jitcache import __version__
+from jitcache.errors import LogicError, UnsupportedError
+from jitcache.frameworks.patterns import BUILDERS, Pattern
+from jitcache.modules.identity import find_module
+from jitcache.modules.template import Template
+
+FORMAT = 1
+
+#: The keywords of a launch that a graph can hold.
+KEYWORDS = {name: name for name in ("block", "grid", "threads", "shared", "cluster", "cooperative", "pdl")}
+
+_CONSTANTS: dict[str, Callable[..., Any]] = {
+    "constant": lambda value: value,
+    "complex": complex,
+    "bytes": bytes.fromhex,
+    "record": lambda dtype, shape, data: np.frombuffer(
+        bytes.fromhex(data), descr_to_dtype(ast.literal_eval(dtype))
+    ).reshape(shape)[()],
+}
+
+# The kernels that have been traced or looked up, by name. torch does not say when a graph is gone, so they all stay.
+_kernels: dict[str, Any] = {}
+
+
+def name_of(kernel: Any) -> str:
+    """Keep a `Function` or a `Template` for the graphs that launch it, and return the name that they know it by."""
+    name = json.dumps(kernel._identity)
+    _kernels.setdefault(name, kernel)
+    return name
+
+
+def kernel_named(name: str) -> Any:
+    """The kernel for which `name_of` returned this."""
+    return _kernels[name]
+
+
+def constant_of(leaf: Pattern) -> Any:
+    """The value of a leaf that is neither a tensor nor a symbolic number."""
+    return _CONSTANTS[leaf[0]](*leaf[1:])
+
+
+def write_call(name: str, pattern: Pattern) -> str:
+    """The text of a launch of the kernel with this name."""
+    kernel = _kernels[name]
+    artifact, what = kernel.module.artifact, repr(kernel)[1:-1].partition(" ")[2]
+    about = f"{what} for {artifact.arch or 'an unknown arch'} with {artifact.compiler or 'an unknown compiler'}"
+    fields = {"format": FORMAT, "jitcache": __version__, "kernel": kernel._identity, "about": about, "call": pattern}
+    return json.dumps(fields, separators=(",", ":"))
+
+
+def with_written(text: str, written: Sequence[int]) -> str:
+    """The text of the same launch, once it is known which of its tensors the kernel may write."""
+    return json.dumps({**json.loads(text), "written": list(written)}, separators=(",", ":"))
+
+
+def read_call(text: str) -> tuple[Any, Pattern, Sequence[int]]:
+    """The kernel of a launch, its pattern, and the positions of the tensors that it is known to write.
+
+    Raises:
+        UnsupportedError: A later release wrote it, in another format.
+        LogicError: The kernel has not been built in this process.
+    """
+    fields = json.loads(text)
+    if fields["format"] != FORMAT:
+        raise UnsupportedError(
+            f"this program was exported with jitcache {fields['jitcache']}, whose launches {__version__} cannot read. "
+            "Update jitcache, or export the program again."
+        )
+    name = json.dumps(fields["kernel"])
+    if name not in _kernels:
+        _kernels.setdefault(name, _find_kernel(fields["about"], *fields["kernel"]))
+    return _kernels[name], fields["call"], fields.get("written", ())
+
+
+def _find_kernel(about: str, module_identity: str, name: str, check: bool, given: Sequence[str] | None) -> Any:
+    module = find_module(module_identity)
+    if module is None:
+        raise LogicError(
+            f"this program launches a kernel that has not been built in this process. Build {about}, from the same "
+            "source and options as when it was exported, and keep the module while the program is first run. "
+            f"Its artifact's key must be {module_identity.partition('#')[0]}."
+        )
+    if given is None:
+        return module.get_function(name, check)
+    return Template(module, module._find_template(name), check, tuple(given))
+
+
+@functools.cache
+def launcher(text: str) -> Callable[[Sequence[Any], Sequence[Any], Sequence[Any]], None]:
+    """A function that makes this launch from the tensors that are read, those that are written, and the numbers.
+
+    It runs for every launch of a compiled graph, so it is generated as one expression. Only positions are written
+    into its source. All else in the text is passed as data.
+    """
+    kernel, pattern, written = read_call(text)
+    names: dict[str, Any] = {"kernel": kernel}
+
+    def named(value: Any) -> str:
+        names[name := f"value{len(names)}"] = value
+        return name
+
+    def source(pattern: Pattern) -> str:
+        kind = pattern[0]
+        if kind in _CONSTANTS:
+            return named(constant_of(pattern))
+        if kind in BUILDERS:
+            return f"{named(BUILDERS[kind])}({named(pattern[1])}, [{', '.join(map(source, pattern[2]))}])"
+        at = int(pattern[1])
+        if kind == "number":
+            return f"numbers[{at}]"
+        tensor = f"written[{written.index(at)}]" if at in written else f"read[{at - sum(w < at for w in written)}]"
+        return f"{tensor}.numpy(force=True)[()]" if kind == "numpy" else tensor
+
+    (_, _, args), (_, keywords, options) = pattern[2]
+    parts = [*map(source, args), *(f"{KEYWORDS[k]}={source(v)}" for k, v in zip(keywords, options, strict=True))]
+    return eval(f"lambda read, written, numbers: kernel({', '.join(parts)})", names)  # type: ignore[no-any-return]

@@ -1,0 +1,157 @@
+"""Making jitcache's classes traceable, at no cost to an eager launch.
+
+Dynamo cannot trace C, so a kernel's class gets a Python `__call__` for it to read. Python itself keeps calling the
+compiled path, which passes any call with a fake tensor to `_call`. Other methods get a second body that only Dynamo
+uses.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch._subclasses.functional_tensor import FunctionalTensor
+from torch.fx.experimental.proxy_tensor import get_proxy_mode
+from torch.fx.experimental.symbolic_shapes import guard_scalar
+
+from jitcache.errors import UnsupportedError
+from jitcache.frameworks.patterns import Pattern
+from jitcache.frameworks.pytorch import calls, ops, tracing
+from jitcache.modules.module import Function, Module
+from jitcache.modules.template import Template
+from jitcache.runtime.interop.views import values_in
+from jitcache.runtime.launch.dispatch import bypass_call
+from jitcache.runtime.launch.tensor_map import TensorMap
+
+_MAX_NESTING = 8
+# Dynamo runs a function with this mark once, and takes its result for a constant.
+_constant: Callable[[Callable[..., str]], Callable[..., str]] = torch.compiler.assume_constant_result
+_untraced: Callable[[Callable[..., Any]], Callable[..., Any]] = torch.compiler.disable
+
+
+@_constant
+def _look_up(owner: Any, identity: object, method: str | None, *args: Any) -> str:
+    """The name of the kernel `owner`, or of the one that its `method` returns.
+
+    It is installed as a method, which is how Dynamo comes to pass the real object. `identity` is there so that Dynamo
+    guards on it, and compiles again for another kernel.
+    """
+    return calls.name_of(getattr(owner, method)(*args) if method else owner)
+
+
+@_constant
+def _index(name: str, arguments: Any) -> str:
+    return calls.name_of(calls.kernel_named(name)[arguments])
+
+
+@_constant
+def _write_call(name: str, pattern: Pattern) -> str:
+    return calls.write_call(name, pattern)
+
+
+def _static(arguments: Any) -> Any:
+    """A template's arguments, with the graph tied to the value of any that is symbolic."""
+    items = arguments if isinstance(arguments, tuple) else (arguments,)
+    return tuple([guard_scalar(item) if isinstance(item, int) else item for item in items])
+
+
+def _cannot_trace(parts: tracing.Parts) -> str:
+    return f"torch cannot trace a kernel launch with {parts.obstacles[0]}. Launch it outside the traced function."
+
+
+@_untraced
+def _launch_eagerly(name: str, args: Sequence[Any], options: dict[str, Any]) -> Any:
+    return calls.kernel_named(name)(*args, **options)
+
+
+class _TracedKernel:
+    """Stands for a kernel inside a function that Dynamo traces, and still works after a graph break."""
+
+    def __init__(self, name: str) -> None:
+        self._name = name
+
+    def __call__(self, /, *args: Any, **options: Any) -> Any:
+        if torch.compiler.is_dynamo_compiling():
+            parts = tracing.Parts(args, options)
+            if not parts.obstacles:
+                return torch.ops.jitcache.call.default(
+                    _write_call(self._name, parts.pattern), parts.tensors, parts.numbers
+                )
+            torch._dynamo.graph_break(msg=_cannot_trace(parts))
+        return _launch_eagerly(self._name, args, options)
+
+    def __getitem__(self, arguments: Any) -> _TracedKernel:
+        return _TracedKernel(_index(self._name, _static(arguments)))
+
+    @_untraced
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("_"):
+            raise AttributeError(name)
+        return getattr(calls.kernel_named(self._name), name)
+
+
+def _traced(owner: Any, method: str | None = None, *args: Any) -> _TracedKernel:
+    return _TracedKernel(owner._look_up(owner._identity, method, *args))
+
+
+def _holds_fake(values: Sequence[Any], depth: int = 0) -> bool:
+    for value in values:
+        if type(value) in (int, float):
+            continue
+        if ops.is_fake(value) or (depth < _MAX_NESTING and _holds_fake(values_in(value), depth + 1)):
+            return True
+    return False
+
+
+def _launch_on_fakes(kernel: Any, args: Sequence[Any], options: dict[str, Any]) -> None:
+    """Record the launch if a graph is being made. Otherwise only check it."""
+    parts = tracing.Parts(args, options)
+    if get_proxy_mode() is None and not any(isinstance(tensor, FunctionalTensor) for tensor in parts.tensors):
+        tracing.check(kernel, parts.pattern, parts.tensors, parts.numbers, in_graph=False)
+    elif parts.obstacles:
+        raise UnsupportedError(_cannot_trace(parts))
+    else:
+        text = calls.write_call(calls.name_of(kernel), parts.pattern)
+        torch.ops.jitcache.call.default(text, parts.tensors, parts.numbers)
+
+
+def _trace_calls_of(cls: Any) -> None:
+    eager_call, python_path = _untraced(cls.__call__), cls._call
+
+    def __call__(self: Any, /, *args: Any, **options: Any) -> Any:
+        if torch.compiler.is_dynamo_compiling():
+            return _traced(self)(*args, **options)
+        if type(self).__call__ is __call__:  # The class is new, or its `__call__` was replaced and has been put back.
+            bypass_call(type(self))
+        return eager_call(self, *args, **options)
+
+    @functools.wraps(python_path)
+    def _call(self: Any, /, *args: Any, **options: Any) -> Any:
+        return _launch_on_fakes(self, args, options) if _holds_fake(args) else python_path(self, *args, **options)
+
+    cls.__call__, cls._call, cls._look_up = __call__, _untraced(_call), _look_up
+    bypass_call(cls)
+
+
+def _trace_as(method: Any, body: Callable[..., Any]) -> None:
+    method._torchdynamo_inline = body
+
+
+def trace_family(cls: Any) -> None:
+    """Make a class traceable whose `_default` and `__getitem__` return kernels."""
+    cls._look_up = _look_up
+    _trace_as(cls.__call__, lambda self, /, *args, **options: _traced(self, "_default")(*args, **options))
+    _trace_as(cls.__getitem__, lambda self, arguments: _traced(self, "__getitem__", _static(arguments)))
+
+
+def install() -> None:
+    """Make kernels, templates, `get_function` and `TensorMap` traceable."""
+    _trace_calls_of(Function)
+    _trace_calls_of(Template)
+    Template.instance_for = _untraced(Template.instance_for)  # type: ignore[method-assign]
+    _trace_as(Template.__getitem__, lambda self, arguments: _traced(self)[arguments])
+    Module._look_up = _look_up  # type: ignore[attr-defined]
+    _trace_as(Module.get_function, lambda self, name, check=True: _traced(self, "get_function", name, check))
+    _trace_as(TensorMap._encode_unless_traced, lambda self: None)

@@ -1,0 +1,143 @@
+"""Taking a launch apart for torch's operators, and checking one whose tensors are fake.
+
+Dynamo traces `Parts`, so that class keeps to plain Python.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from numpy.lib.format import dtype_to_descr
+from torch.fx.experimental.symbolic_shapes import guard_scalar, has_static_value
+
+from jitcache.frameworks.abstract import AbstractArray, check_arguments
+from jitcache.frameworks.patterns import Pattern, pattern_of, rebuild
+from jitcache.frameworks.pytorch.calls import KEYWORDS, constant_of
+from jitcache.modules.module import Function
+from jitcache.runtime.interop.errors import ArgumentMismatch
+from jitcache.runtime.launch.config import LaunchConfig
+
+_SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
+
+
+class Parts:
+    """A launch as a pattern, tensors and symbolic numbers. `calls` describes the pattern's leaves.
+
+    `obstacles` names what no graph can hold. Such a value gets the leaf `("object", value)`.
+    """
+
+    def __init__(self, args: Sequence[Any], options: dict[str, Any]) -> None:
+        self.tensors: list[Any] = []
+        self.numbers: list[Any] = []
+        self.obstacles: list[str] = []
+        kept = {}
+        for name, value in options.items():
+            if name not in ("stream", "time_kernel", "texrefs"):
+                kept[name] = value
+                if name not in KEYWORDS:
+                    self.obstacles.append(f"the unknown keyword {name!r}")
+            elif name == "stream" and isinstance(value, (torch.Stream, torch.cuda.Stream)):
+                if value != torch.cuda.current_stream():
+                    self.obstacles.append("a stream= that is not torch's current stream")
+            elif value is not None and (name == "stream" or value):
+                self.obstacles.append(f"this {name}=")
+        self.pattern = pattern_of((args, kept), self._leaf)
+
+    def _leaf(self, value: Any) -> Pattern:
+        if isinstance(value, torch.Tensor):
+            return "tensor", self._position_of(value)
+        if torch.compiler.is_dynamo_compiling() and isinstance(value, (np.ndarray, np.generic)):
+            return "numpy", self._position_of(torch.as_tensor(value))
+        if isinstance(value, (np.ndarray, np.generic)):
+            if not value.dtype.hasobject:
+                return "record", repr(dtype_to_descr(value.dtype)), value.shape, value.tobytes().hex()
+        elif isinstance(value, (bool, int, float, *_SYMBOLIC)):
+            if has_static_value(value):
+                return "constant", guard_scalar(value)
+            self.numbers.append(value)
+            return "number", len(self.numbers) - 1
+        elif value is None or isinstance(value, str):
+            return "constant", value
+        elif isinstance(value, complex):
+            return "complex", value.real, value.imag
+        elif isinstance(value, bytes):
+            return "bytes", value.hex()
+        self.obstacles.append(f"an argument of the type {type(value).__name__}")
+        return "object", value
+
+    def _position_of(self, tensor: Any) -> int:
+        for position, other in enumerate(self.tensors):
+            if other is tensor:
+                return position
+        self.tensors.append(tensor)
+        return len(self.tensors) - 1
+
+
+def _hint(number: Any) -> Any:
+    """The value that a symbolic number has in the example being traced. Asking does not tie the graph to it."""
+    if not isinstance(number, _SYMBOLIC):
+        return number
+    return number.node.pytype(1 if number.node.hint is None else number.node.hint)
+
+
+class _AbstractTensor(AbstractArray):
+    """The tensor at `position` among an operator's."""
+
+    def __init__(self, tensor: Any, position: int) -> None:
+        element, sizes = str(tensor.dtype).removeprefix("torch."), (*tensor.shape, *tensor.stride())
+        # A size that depends on data has no example, so the strides tell nothing. The launch itself checks them.
+        is_known = all(size.node.hint is not None for size in sizes if isinstance(size, _SYMBOLIC))
+        strides = list(map(_hint, tensor.stride())) if is_known else None
+        offset = tensor.storage_offset()
+        offset = offset.node.hint or 0 if isinstance(offset, _SYMBOLIC) else offset
+        shape = list(map(_hint, tensor.shape))
+        super().__init__(f"a torch.Tensor of {element}", element, tensor.element_size(), shape, strides, offset)
+        self.position, self._dtype = position, tensor.dtype
+
+    def item(self) -> Any:
+        """A number of the right type, for a parameter that takes this tensor's value."""
+        dtype = self._dtype
+        return True if dtype == torch.bool else 1j if dtype.is_complex else 1.0 if dtype.is_floating_point else 1
+
+    def __index__(self) -> int:
+        return self.item()  # type: ignore[no-any-return]
+
+
+class Effects(NamedTuple):
+    """What a graph must know about a launch."""
+
+    #: The positions of the tensors that the kernel may write.
+    written: set[int]
+    #: Whether it may use memory that is not a tensor's: a raw address, or its module's variables.
+    is_opaque: bool
+    #: Whether a tensor's value is read on the host, which a CUDA graph would not do again.
+    reads_values: bool
+
+
+def check(kernel: Any, pattern: Pattern, tensors: Sequence[Any], numbers: Sequence[Any], in_graph: bool) -> Effects:
+    """Check a launch without making it, or raise `ArgumentError`. Only a graph refuses other libraries' arrays."""
+    abstract: list[_AbstractTensor] = []
+
+    def value_of(leaf: Pattern) -> Any:
+        kind = leaf[0]
+        if kind == "number":
+            return _hint(numbers[leaf[1]])
+        if kind not in ("tensor", "numpy"):
+            return leaf[1] if kind == "object" else constant_of(leaf)
+        abstract.append(tensor := _AbstractTensor(tensors[leaf[1]], leaf[1]))
+        return tensor if kind == "tensor" else np.ones(tensor.shape, tensor.view.element)[()]
+
+    args, options = rebuild(pattern, value_of)
+    function = kernel if isinstance(kernel, Function) else kernel.instance_for(*args)
+    LaunchConfig(function.kernel, args, **options)
+    only = ArgumentMismatch("a torch.Tensor", "Under torch.compile, every array must be one") if in_graph else None
+    arguments = check_arguments(function, args, only)
+    uses = [use for use in arguments.uses if isinstance(use.array, _AbstractTensor)]
+    return Effects(
+        {use.array.position for use in uses if use.may_write},
+        arguments.has_raw_memory or bool(function.module.artifact.state),
+        len(uses) < len(abstract),
+    )

@@ -1,0 +1,1 @@
+"""Launches in the programs that JAX compiles with XLA."""

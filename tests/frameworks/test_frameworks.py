@@ -1,0 +1,54 @@
+"""The tests of torch and JAX in tests/gpu, run on the stand-in with the frameworks' CPU builds."""
+
+import subprocess
+import sys
+
+import pytest
+import standin
+from support import ROOT, SAXPY
+
+
+@pytest.mark.parametrize("name", ["torch", "jax"])
+def test_on_the_stand_in(name, framework, tmp_path):
+    framework(name)
+    log = tmp_path / "calls"
+    log.touch()
+    variables = {"JAX_PLATFORMS": "cpu", "TORCHINDUCTOR_CACHE_DIR": str(tmp_path / "inductor")}
+    command = [sys.executable, "-m", "pytest", "-q", "--tb=short", "--require-gpu", f"tests/gpu/test_{name}.py"]
+    done = subprocess.run(command, env=standin.environment(log) | variables, cwd=ROOT, capture_output=True, text=True)
+    assert done.returncode == 0, done.stdout + done.stderr
+    assert " passed" in done.stdout
+
+
+def test_neither_is_imported_unless_asked_for():
+    code = f"""
+import sys, numpy as np, jitcache
+saxpy = jitcache.SourceModule({SAXPY!r}).get_function("saxpy")
+x = jitcache.gpuarray.zeros(8, np.float32)
+saxpy(2.0, x, x, 8, block=8)
+print([name for name in ("torch", "jax", "jitcache.frameworks") if name in sys.modules])
+"""
+    done = standin.run(code)
+    assert done.stdout == "[]\n", done.stderr
+
+
+def test_a_fake_tensor_without_the_import_points_to_it(framework):
+    framework("torch")
+    code = f"""
+import torch, jitcache
+saxpy = jitcache.SourceModule({SAXPY!r}).get_function("saxpy")
+with torch._subclasses.FakeTensorMode():
+    saxpy(2.0, torch.ones(8), torch.ones(8), 8, block=8)
+"""
+    assert "on fake tensors, import jitcache.torch first" in standin.run(code).stderr
+
+
+def test_jax_on_the_cpu_is_told_so(framework):
+    framework("jax")
+    code = f"""
+import jax, jitcache
+jax.config.update("jax_platforms", "cpu")
+saxpy, x = jitcache.SourceModule({SAXPY!r}).get_function("saxpy"), jax.numpy.ones(8)
+jitcache.jax.call(saxpy, 2.0, x, x, 8, block=8).block_until_ready()
+"""
+    assert "saxpy was not launched: JAX is running this function on the CPU" in standin.run(code).stderr

@@ -1,0 +1,436 @@
+"""Launches in torch's graphs. tests/frameworks runs this file on the stand-in too, with tensors on the CPU."""
+
+import collections
+import dataclasses
+import json
+import pickle
+from unittest import mock
+
+import numpy as np
+import pytest
+import standin
+from standin.kernels import EMULATED, STATEFUL, edited, kernel, module
+from support import ROOT, python
+
+import jitcache
+from jitcache.notebook.names import bindings
+from jitcache.runtime.launcher import COMPILED
+
+pytestmark = pytest.mark.gpu
+DEVICE = "cpu" if EMULATED else "cuda"
+real_gpu = pytest.mark.skipif(EMULATED, reason="the stand-in cannot do this")
+
+
+@pytest.fixture(autouse=True)
+def _traceable():
+    """Import torch when a test runs, so that collecting this file does not."""
+    global torch, twice, axpy
+    torch = pytest.importorskip("torch")
+    import jitcache.torch  # noqa: F401
+
+    twice, axpy = kernel("twice"), kernel("axpy")
+    torch._dynamo.reset()
+
+
+def rand(*shape):
+    return torch.rand(*shape, device=DEVICE)
+
+
+def doubled(x):
+    out = torch.empty_like(x)
+    twice(x, out, x.numel(), block=32, grid=(x.numel() + 31) // 32)
+    return out
+
+
+def same_as_eager(function, *inputs, backend="inductor", **options):
+    """Compile a function, and compare its result and its inputs afterwards with an eager run's."""
+    ours, theirs = ([each.clone() for each in inputs] for _ in range(2))
+    result = torch.compile(function, fullgraph=True, backend=backend, **options)(*ours)
+    torch.testing.assert_close((result, ours), (function(*theirs), theirs))
+    return result
+
+
+def counting():
+    from torch._dynamo.testing import CompileCounterWithBackend
+
+    return CompileCounterWithBackend("aot_eager")
+
+
+@pytest.mark.parametrize("backend", ["eager", "aot_eager", "inductor"])
+def test_a_launch_traces_as_it_is_written(backend):
+    x = rand(100)
+    result = same_as_eager(lambda x: doubled(doubled(x + 1)) + x, x, backend=backend)
+    torch.testing.assert_close(result, 5 * x + 4)
+
+
+def test_one_graph_serves_all_sizes():
+    compiled = torch.compile(doubled, fullgraph=True, dynamic=True)
+    compiled(rand(40))
+    with torch.compiler.set_stance("fail_on_recompile"):
+        for size in (7, 33, 1000):
+            x = rand(size)
+            torch.testing.assert_close(compiled(x), 2 * x)
+            if EMULATED:
+                assert standin.calls("launch")[-1]["grid"] == [(size + 31) // 32, 1, 1]
+
+
+def test_a_size_that_depends_on_data():
+    with torch._dynamo.config.patch(capture_dynamic_output_shape_ops=True):
+        same_as_eager(lambda x: doubled(x[x > 0.5]), rand(100), backend="aot_eager")
+
+
+def test_numbers_of_every_kind():
+    def function(x, a, b):
+        y = torch.ones_like(x)
+        for factor in (a, b, np.float32(0.5), 3, True, float("inf") * 0 == 1, x[0]):
+            axpy(factor, x, y, np.int32(50), threads=(50,), block=[64], stream=None)
+        return y
+
+    compiled, x = torch.compile(function, fullgraph=True, dynamic=True), rand(50)
+    for a, b in ((1.5, np.float32(2)), (2.5, np.float32(7))):
+        torch.testing.assert_close(compiled(x, a, b), 1 + (a + float(b) + 4.5 + x[0]) * x)
+
+
+@real_gpu
+def test_cuda_graphs():
+    from torch._dynamo.utils import counters
+
+    counters.clear()
+    compiled = torch.compile(lambda x: doubled(x + 1) + 1, fullgraph=True, mode="reduce-overhead")
+    for _ in range(3):
+        x = rand(100)
+        torch.testing.assert_close(compiled(x), 2 * x + 3)
+    with mock.patch.object(jitcache.Function, "__call__", side_effect=AssertionError("the graph was not replayed")):
+        x = rand(100)
+        torch.testing.assert_close(compiled(x), 2 * x + 3)
+    assert not counters["inductor"]["cudagraph_skips"]
+
+
+@real_gpu
+def test_a_value_that_is_read_on_the_host_is_not_frozen_in_a_cuda_graph():
+    def function(x, a):
+        y = torch.zeros_like(x)
+        axpy(a, x, y, x.numel(), threads=x.numel())
+        return y + 1
+
+    compiled, x = torch.compile(function, fullgraph=True, mode="reduce-overhead"), rand(100)
+    for a in range(5):
+        torch.testing.assert_close(compiled(x, torch.tensor(float(a), device=DEVICE)), a * x + 1)
+
+
+@real_gpu
+def test_a_compiled_launch_goes_to_the_current_stream():
+    def function(x):
+        out = torch.empty_like(x)
+        twice(x, out, x.numel(), threads=x.numel(), stream=torch.cuda.current_stream())
+        return out
+
+    compiled, x = torch.compile(function, fullgraph=True), rand(100)
+    with torch.cuda.stream(torch.cuda.Stream()):
+        compiled(x)
+        torch.cuda._sleep(100_000_000)
+        torch.testing.assert_close(compiled(x.fill_(3)), torch.full_like(x, 6))
+
+
+@pytest.mark.parametrize("name", ["twice", "loose"])
+def test_an_autograd_function(name):
+    launch = kernel(name)
+
+    class Twice(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x):
+            out = torch.empty_like(x)
+            launch(x, out, x.numel(), threads=x.numel())
+            return out
+
+        @staticmethod
+        def backward(ctx, gradient):
+            return doubled(gradient.contiguous())
+
+    x = rand(70).requires_grad_()
+    torch.compile(lambda x: Twice.apply(x).square().sum(), fullgraph=True)(x).backward()
+    torch.testing.assert_close(x.grad, 8 * x.detach())
+
+
+def test_writes_to_views():
+    def function(x, y):
+        twice(x[:10], y[1], 10, block=32)
+        twice(y[1], y[2], 10, block=32)
+        z = y + 1
+        axpy(1.0, x[10:], z.view(-1)[5:], 10, block=32)
+        return z
+
+    same_as_eager(function, rand(20), rand(3, 10))
+
+
+@pytest.mark.parametrize("backend", ["aot_eager", "inductor"])
+def test_arguments_that_share_memory_still_do(backend):
+    chain = kernel("chain")
+
+    def function(x):
+        y, z = x + 0.0, x * 1.0
+        chain(y, y, 10, block=1)
+        chain(z[:], z.view(10), 10, block=1)
+        chain(x, x, 10, block=1)
+        return y, z
+
+    x = rand(10)
+    for result in same_as_eager(function, x, backend=backend):
+        torch.testing.assert_close(result, x[0] + torch.arange(10, device=DEVICE))
+
+
+def test_the_kernel_gets_the_strides_that_were_checked():
+    gather, rows = kernel("gather"), kernel("rows")
+
+    def function(x):
+        column, out = (x + 1)[:, 1], x.new_empty(6)
+        gather(jitcache.Strided(column), column.stride(0), out, 6, block=32)
+        turned = x.new_zeros(8, 12).t()[::2]
+        rows((x * 3).t().contiguous().t(), turned, block=32)
+        return out, turned, doubled(x.t().sin().contiguous())
+
+    x = rand(6, 8)
+    out, turned, _ = same_as_eager(function, x)
+    torch.testing.assert_close((out, turned), (x[:, 1] + 1, 3 * x + torch.arange(6, device=DEVICE)[:, None]))
+
+
+@dataclasses.dataclass
+class Job:
+    x: object
+    out: object
+    n: int
+    scale: float
+
+
+JobTuple = collections.namedtuple("JobTuple", "scale n out x")
+
+
+def test_structs():
+    run = kernel("run")
+
+    def function(x):
+        outs, n = [torch.empty_like(x) for _ in range(4)], x.numel()
+        run({"x": x, "out": outs[0], "n": n, "scale": 2.0}, threads=n)
+        run((x, outs[1], n, 3), threads=n)
+        run(Job(x, outs[2], n, 4.0), threads=n)
+        run(JobTuple(5.0, n, outs[3], x), threads=n)
+        return torch.stack(outs)
+
+    x = rand(40)
+    torch.testing.assert_close(same_as_eager(function, x, dynamic=True), torch.stack([k * x for k in (2, 3, 4, 5)]))
+
+
+def test_templates_and_lookups():
+    times, source = kernel("times"), module()
+    family = bindings(source, standin.kernels.SOURCE)["times"]
+
+    def function(x):
+        outs, n = [torch.empty_like(x) for _ in range(6)], x.numel()
+        times(x, outs[0], n, threads=n)
+        times[torch.float32, 3](x, outs[1], n, threads=n)
+        times[x.dtype](x, outs[2], n, threads=n)
+        source.get_function("times")["float"][3](x, outs[3], n, threads=n)
+        family(x, outs[4], n, threads=n)
+        family["float", 3](x, outs[5], n, threads=n)
+        return torch.stack(outs)
+
+    x = rand(40)
+    result = torch.compile(function, fullgraph=True, dynamic=True)(x)
+    torch.testing.assert_close(result, torch.stack([2 * x, 3 * x] * 3))
+
+
+def test_tensor_maps():
+    tile = kernel("tile")
+
+    def function(x, made_outside):
+        inside, outside = x.new_empty(8, 32), x.new_empty(8, 32)
+        tile(jitcache.TensorMap(x + 1, (8, 32)), inside, block=1)
+        tile(made_outside, outside, block=1)
+        return inside, outside, jitcache.TensorMap(x, (8, 32))
+
+    compiled = torch.compile(function, fullgraph=True)
+    for x, y in [(rand(16, 32), rand(16, 32)) for _ in range(2)]:
+        inside, outside, returned = compiled(x, jitcache.TensorMap(y, (8, 32)))
+        torch.testing.assert_close((inside, outside), (x[:8] + 1, y[:8]))
+        tile(returned, outside, block=1)
+        torch.testing.assert_close(outside, x[:8])
+
+
+def test_launches_that_touch_device_variables_stay_in_order():
+    source = jitcache.SourceModule(STATEFUL)
+    deposit, withdraw = source.get_function("deposit"), source.get_function("withdraw")
+
+    def function(x):
+        first, second = x.new_empty(1), x.new_empty(1)
+        deposit(x + 1, block=1)
+        deposit(x, block=1)
+        withdraw(first, block=1)
+        deposit(x * 5, block=1)
+        withdraw(second, block=1)
+        return second, first
+
+    x = rand(1)
+    torch.testing.assert_close(same_as_eager(function, x), (5 * x, 2 * x + 1))
+
+
+def test_another_kernel_gets_another_graph_and_an_equal_one_does_not():
+    def function(launch, x):
+        out = torch.empty_like(x)
+        launch(x, out, 8, block=1)
+        return out
+
+    counter, x = counting(), rand(8)
+    compiled = torch.compile(function, fullgraph=True, backend=counter)
+    for factor, graphs in ((2, 1), (3, 2), (2, 2)):
+        result = compiled(edited(factor), x)
+        assert counter.frame_count == graphs
+        assert EMULATED or torch.equal(result, factor * x)
+
+
+EDITED = """
+import sys, torch, jitcache.torch
+from standin.kernels import edited, module
+from torch._dynamo.utils import counters
+module()
+launch, x = edited(sys.argv[1]), torch.ones(8, device=sys.argv[2])
+def function(x):
+    out = torch.empty_like(x)
+    launch(x, out, 8, block=1)
+    return out
+print(torch.compile(function, fullgraph=True)(x)[0].item(), counters["aot_autograd"]["autograd_cache_hit"])
+"""
+
+
+def test_an_edited_kernel_is_not_served_from_torchs_cache(tmp_path):
+    def run(factor):
+        paths = {"PYTHONPATH": f"{ROOT / 'tests'}:{support_path()}", "TORCHINDUCTOR_CACHE_DIR": tmp_path}
+        value, hits = python(EDITED, factor, DEVICE, **paths).stdout.split()
+        return int(hits), factor if EMULATED else float(value)
+
+    assert [run(factor) for factor in (2, 3, 2)] == [(0, 2), (0, 3), (1, 2)]
+
+
+def support_path():
+    from support import environment
+
+    return environment()["PYTHONPATH"]
+
+
+def test_a_wrong_argument_is_found_when_tracing():
+    x = rand(8).double()
+    with pytest.raises(Exception, match=r"argument 1 \(const float\* x\) needs float32 .* a torch.Tensor of float64"):
+        torch.compile(doubled, fullgraph=True, backend="aot_eager")(x)
+    with pytest.raises(Exception, match="needs a C-contiguous array"):
+        torch.compile(lambda x: twice(x[::2], x.clone(), 4, block=4), fullgraph=True, backend="aot_eager")(rand(8))
+
+
+def test_what_no_graph_can_hold_is_launched_eagerly():
+    def function(x):
+        out = torch.empty_like(x)
+        return twice(x + 1, out, 8, block=8, time_kernel=True), out + 1
+
+    x = rand(8)
+    with pytest.raises(Exception, match="cannot trace a kernel launch with this time_kernel="):
+        torch.compile(function, fullgraph=True, backend="aot_eager")(x)
+    torch._dynamo.reset()
+    seconds, out = torch.compile(function, backend="aot_eager")(x)
+    assert seconds > 0
+    torch.testing.assert_close(out, 2 * x + 3)
+
+
+def test_on_fake_tensors_a_launch_only_checks():
+    from torch._subclasses import FakeTensorMode
+
+    with mock.patch("jitcache.runtime.launch.python_path.Launch.run") as run:
+        assert doubled(torch.empty(8, device="meta")).is_meta
+        with FakeTensorMode():
+            x = torch.empty(8, device=DEVICE)
+            assert doubled(x).shape == (8,)
+            kernel("times")(x, x, 8, threads=8)
+            kernel("run")({"x": x, "out": x, "n": np.int32(8), "scale": 1}, threads=8, stream=0)
+            with pytest.raises(jitcache.ArgumentError, match="needs float32 elements"):
+                doubled(x.half())
+            with pytest.raises(jitcache.ArgumentError, match="unknown keyword 'blok'"):
+                twice(x, x, 8, blok=8)
+    run.assert_not_called()
+
+
+def test_one_function_is_the_body_and_the_fake_of_a_custom_op():
+    operator = torch.library.custom_op("test::doubled", doubled, mutates_args=(), schema="(Tensor x) -> Tensor")
+    operator.register_fake(doubled)
+    assert set(torch.library.opcheck(operator, (rand(50),)).values()) == {"SUCCESS"}
+    same_as_eager(lambda x: operator(x) + 1, rand(50), dynamic=True)
+
+
+LOAD = """
+import sys, torch, jitcache.torch
+from standin.kernels import module
+program, x = torch.export.load(sys.argv[1]).module(), torch.ones(77, device=sys.argv[2])
+try:
+    program(x)
+except jitcache.LogicError as error:
+    print(error)
+module()
+print(program(x).sum().item())
+"""
+
+
+@pytest.mark.parametrize("strict", [False, True])
+def test_an_exported_program(strict, tmp_path):
+    class Model(torch.nn.Module):
+        def forward(self, x):
+            return doubled(x) + 1
+
+    sizes = {"x": {0: torch.export.Dim.DYNAMIC}}
+    program = torch.export.export(Model(), (rand(40),), dynamic_shapes=sizes, strict=strict)
+    x = rand(99)
+    torch.testing.assert_close(program.run_decompositions().module()(x), 2 * x + 1)
+    torch.export.save(program, tmp_path / "model.pt2")
+    paths = f"{ROOT / 'tests'}:{support_path()}"
+    error, total = python(LOAD, tmp_path / "model.pt2", DEVICE, PYTHONPATH=paths).stdout.splitlines()
+    assert "Build twice(const float* x, float* out, int n) for sm_" in error
+    assert module().artifact.key in error
+    assert float(total) == 3 * 77
+
+
+def test_a_stored_launch_still_runs():
+    call = json.loads((ROOT / "tests/samples/torch-call-v1.json").read_text())
+    call["kernel"][0] = module()._identity  # That follows from the compiler's version.
+    x, out = rand(8), rand(8)
+    torch.ops.jitcache.call(json.dumps(call), [x, out], [8])
+    torch.testing.assert_close(out, 0.5 * x)
+    with pytest.raises(jitcache.UnsupportedError, match="Update jitcache"):
+        torch.ops.jitcache.call(json.dumps(call | {"format": 2}), [x, out], [8])
+
+
+@pytest.mark.skipif(not COMPILED, reason="the C extension is not built")
+def test_an_eager_launch_runs_no_python():
+    import sys
+
+    def python_frames():
+        seen = []
+        launch(), launch()
+        sys.setprofile(lambda frame, event, _: seen.append(frame.f_code.co_name) if event == "call" else None)
+        launch()
+        sys.setprofile(None)
+        return [name for name in seen if "call" in name]
+
+    x = jitcache.gpuarray.zeros(8, np.float32) if EMULATED else rand(8)
+    times = kernel("times")
+
+    def launch():
+        twice(x, x, 8, block=8)
+        times(x, x, 8, block=8)
+
+    assert python_frames() == []
+    with mock.patch.object(jitcache.Function, "__call__") as replaced:
+        twice(x, x, 8, block=8)
+    replaced.assert_called_once()
+    assert python_frames() == []
+    assert pickle.loads(pickle.dumps(twice)).kernel == twice.kernel
+
+
+def test_an_eager_launch_does_not_bump_the_version():
+    x, out = rand(8), rand(8)
+    twice(x, out, 8, block=8)
+    assert out._version == 0
