@@ -1,7 +1,8 @@
 """What a kernel costs the host inside torch.compile and jax.jit, beside the other ways to run it there.
 
 Each function allocates its output and doubles 1,024 floats. The rows take turns, and each figure is the median of its
-batches. It needs a GPU, torch, Triton and JAX.
+batches. The eager rows are measured before and after `import jitcache.torch`, each time beside torch's own `x * 2`.
+It needs a GPU, torch, Triton and JAX.
 """
 
 import os
@@ -71,10 +72,10 @@ def measure(rows, x, wait):
 
 def measure_torch():
     x, wait = torch.rand(N, device="cuda"), lambda result: result.cpu().numpy()
-    figures = measure({"eager, before the import": with_jitcache}, x, wait)
+    figures = measure({"eager, jitcache": with_jitcache, "eager, x * 2": lambda x: x * 2}, x, wait)
     import jitcache.torch  # noqa: F401
 
-    figures |= measure({"eager, after the import": with_jitcache}, x, wait)
+    figures |= measure({"imported, jitcache": with_jitcache, "imported, x * 2": lambda x: x * 2}, x, wait)
     operator = torch.library.custom_op(
         "benchmark::twice", with_jitcache, mutates_args=(), schema="(Tensor x) -> Tensor"
     )

@@ -11,8 +11,6 @@ import dataclasses
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-import numpy as np
-
 from jitcache.runtime.interop.strided import Strided
 from jitcache.runtime.launch.tensor_map import TensorMap
 
@@ -40,7 +38,7 @@ def pattern_of(value: Any, leaf: Callable[[Any], Pattern]) -> Pattern:
         return "items", (), tuple([pattern_of(item, leaf) for item in value])
     elif isinstance(value, Mapping):
         parts = dict(value)
-    elif not isinstance(value, np.ndarray) and hasattr(type(value), "__dataclass_fields__"):  # Dynamo needs the first.
+    elif hasattr(value, "__dataclass_fields__") and not isinstance(value, type):
         parts = {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
     else:
         return leaf(value)

@@ -11,8 +11,8 @@ from unittest import mock
 import numpy as np
 import pytest
 import standin
-from standin.kernels import EMULATED, STATEFUL, edited, kernel
-from support import ROOT, environment, python
+from standin.kernels import EMULATED, STATEFUL, child, edited, kernel
+from support import ROOT
 
 import jitcache
 
@@ -193,8 +193,7 @@ print(sum(hits), int(jax.device_get(out)[0]))
 
 @real_gpu
 def test_the_persistent_cache_runs_the_right_kernel(tmp_path):
-    paths = f"{ROOT / 'tests'}:{environment()['PYTHONPATH']}"
-    printed = [python(CACHED, factor, tmp_path, PYTHONPATH=paths).stdout.strip() for factor in (2, 3, 2)]
+    printed = [child(CACHED, factor, tmp_path).stdout.strip() for factor in (2, 3, 2)]
     assert printed == ["0 2", "0 3", "1 2"]
 
 

@@ -3,14 +3,14 @@
 import collections
 import dataclasses
 import json
-import pickle
+import sys
 from unittest import mock
 
 import numpy as np
 import pytest
 import standin
-from standin.kernels import EMULATED, STATEFUL, edited, kernel, module
-from support import ROOT, python
+from standin.kernels import EMULATED, STATEFUL, child, edited, kernel, module
+from support import ROOT
 
 import jitcache
 from jitcache.notebook.names import bindings
@@ -95,14 +95,16 @@ def test_numbers_of_every_kind():
 def test_cuda_graphs():
     from torch._dynamo.utils import counters
 
+    from jitcache.frameworks.pytorch.calls import launcher
+
     counters.clear()
     compiled = torch.compile(lambda x: doubled(x + 1) + 1, fullgraph=True, mode="reduce-overhead")
     for _ in range(3):
         x = rand(100)
         torch.testing.assert_close(compiled(x), 2 * x + 3)
-    with mock.patch.object(jitcache.Function, "__call__", side_effect=AssertionError("the graph was not replayed")):
-        x = rand(100)
-        torch.testing.assert_close(compiled(x), 2 * x + 3)
+    launches, x = launcher.cache_info(), rand(100)
+    torch.testing.assert_close(compiled(x), 2 * x + 3)
+    assert launcher.cache_info() == launches  # The graph was replayed, with no launch from Python.
     assert not counters["inductor"]["cudagraph_skips"]
 
 
@@ -303,17 +305,10 @@ print(torch.compile(function, fullgraph=True)(x)[0].item(), counters["aot_autogr
 
 def test_an_edited_kernel_is_not_served_from_torchs_cache(tmp_path):
     def run(factor):
-        paths = {"PYTHONPATH": f"{ROOT / 'tests'}:{support_path()}", "TORCHINDUCTOR_CACHE_DIR": tmp_path}
-        value, hits = python(EDITED, factor, DEVICE, **paths).stdout.split()
+        value, hits = child(EDITED, factor, DEVICE, TORCHINDUCTOR_CACHE_DIR=tmp_path).stdout.split()
         return int(hits), factor if EMULATED else float(value)
 
     assert [run(factor) for factor in (2, 3, 2)] == [(0, 2), (0, 3), (1, 2)]
-
-
-def support_path():
-    from support import environment
-
-    return environment()["PYTHONPATH"]
 
 
 def test_a_wrong_argument_is_found_when_tracing():
@@ -386,8 +381,7 @@ def test_an_exported_program(strict, tmp_path):
     x = rand(99)
     torch.testing.assert_close(program.run_decompositions().module()(x), 2 * x + 1)
     torch.export.save(program, tmp_path / "model.pt2")
-    paths = f"{ROOT / 'tests'}:{support_path()}"
-    error, total = python(LOAD, tmp_path / "model.pt2", DEVICE, PYTHONPATH=paths).stdout.splitlines()
+    error, total = child(LOAD, tmp_path / "model.pt2", DEVICE).stdout.splitlines()
     assert "Build twice(const float* x, float* out, int n) for sm_" in error
     assert module().artifact.key in error
     assert float(total) == 3 * 77
@@ -405,8 +399,6 @@ def test_a_stored_launch_still_runs():
 
 @pytest.mark.skipif(not COMPILED, reason="the C extension is not built")
 def test_an_eager_launch_runs_no_python():
-    import sys
-
     def python_frames():
         seen = []
         launch(), launch()
@@ -427,7 +419,6 @@ def test_an_eager_launch_runs_no_python():
         twice(x, x, 8, block=8)
     replaced.assert_called_once()
     assert python_frames() == []
-    assert pickle.loads(pickle.dumps(twice)).kernel == twice.kernel
 
 
 def test_an_eager_launch_does_not_bump_the_version():

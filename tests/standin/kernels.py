@@ -5,6 +5,7 @@ import os
 import struct
 
 import numpy as np
+import support
 
 import jitcache
 import standin
@@ -65,6 +66,12 @@ def edited(factor):
     __global__ void edited(const float* x, float* out, int n) {{ for (int i = 0; i < n; i++) out[i] = {factor} * x[i]; }}
     """
     return jitcache.SourceModule(source).get_function("edited")
+
+
+def child(program, *arguments, **variables):
+    """Run a program that can import this file."""
+    paths = f"{support.ROOT / 'tests'}{os.pathsep}{support.environment()['PYTHONPATH']}"
+    return support.python(program, *arguments, PYTHONPATH=paths, **variables)
 
 
 def _scale(factor, x, out, n):
