@@ -50,3 +50,8 @@ $(BIN)/python:
 .venv/.lint: .venv/.test
 	$(call install,test lint $(TOOLKIT))
 	touch $@
+
+# The tests of tracing use these if they are there. They need no GPU, so the CPU builds will do.
+.venv/.frameworks: .venv/.test
+	$(BIN)/python -m pip install --quiet torch==2.13.0 jax
+	touch $@

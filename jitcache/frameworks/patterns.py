@@ -11,6 +11,8 @@ import dataclasses
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
+import numpy as np
+
 from jitcache.runtime.interop.strided import Strided
 from jitcache.runtime.launch.tensor_map import TensorMap
 
@@ -27,6 +29,8 @@ BUILDERS: dict[str, Callable[[Sequence[Any], Sequence[Any]], Any]] = {
 
 def pattern_of(value: Any, leaf: Callable[[Any], Pattern]) -> Pattern:
     """The pattern of a value. `leaf` gives the pattern of each thing in it that is not a container."""
+    if value is None or isinstance(value, (int, float, complex, str, bytes, np.ndarray)):
+        return leaf(value)  # Dynamo cannot trace the last of the tests below for some of these.
     kind = "fields"
     if isinstance(value, TensorMap):
         kind, parts = "tensor map", {"array": value.array, "box": value.box, **value._options}
@@ -38,7 +42,7 @@ def pattern_of(value: Any, leaf: Callable[[Any], Pattern]) -> Pattern:
         return "items", (), tuple([pattern_of(item, leaf) for item in value])
     elif isinstance(value, Mapping):
         parts = dict(value)
-    elif hasattr(value, "__dataclass_fields__") and not isinstance(value, type):
+    elif hasattr(type(value), "__dataclass_fields__"):
         parts = {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
     else:
         return leaf(value)

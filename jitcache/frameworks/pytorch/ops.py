@@ -63,9 +63,9 @@ def _generate_launch(node: Any, write_line: Callable[[str], None]) -> None:
     write_line(f"jitcache_launcher({text})({', '.join(arguments)})")
 
 
-def define() -> torch.library.Library:
+def define() -> object:
     """Define the operators. They last as long as the result does."""
-    library: Any = torch.library.Library("jitcache", "DEF")  # type: ignore[no-untyped-call]
+    library = torch.library.Library("jitcache", "DEF")
     library.define("call(str call, Tensor(a!)[] tensors, Scalar[] numbers) -> ()")
     library.impl("call", _call, "CompositeImplicitAutograd")
 
@@ -86,4 +86,4 @@ def define() -> torch.library.Library:
         from torch._inductor.codegen.custom_extern_kernel_codegen import CUSTOM_EXTERN_KERNEL_CODEGEN, CustomCodegen
 
         CUSTOM_EXTERN_KERNEL_CODEGEN["torch.ops.jitcache.launch.default"] = CustomCodegen(python=_generate_launch)
-    return library  # type: ignore[no-any-return]
+    return library
