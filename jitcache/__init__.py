@@ -39,7 +39,7 @@ if TYPE_CHECKING:
     from jitcache.runtime.launch.tensor_map import TensorMap
     from jitcache.runtime.memory.transfer import In, InOut, Out
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 #: The version, under PyCUDA's names.
 VERSION = tuple(int(part) for part in __version__.split(".")[:3])
 VERSION_TEXT = __version__

@@ -3,7 +3,7 @@
 The text is a JSON object, and this is version 1 of it:
 
     format    1.
-    jitcache  The release that wrote it. That keeps torch from using code that it cached for another release.
+    revision  `REVISION`, which only torch's caches look at.
     kernel    The kernel's identity: its module's, its symbol or a template's name, whether arrays are checked, and the
               leading arguments of a template or else null.
     about     What to build, in words.
@@ -32,13 +32,14 @@ from typing import Any
 import numpy as np
 from numpy.lib.format import descr_to_dtype
 
-from jitcache import __version__
 from jitcache.errors import LogicError, UnsupportedError
 from jitcache.frameworks.patterns import BUILDERS, Pattern
 from jitcache.modules.identity import find_module
 from jitcache.modules.template import Template
 
 FORMAT = 1
+#: Raise this when a launch is decomposed or generated differently, so that torch does not use the code that it cached.
+REVISION = 1
 
 #: The keywords of a launch that a graph can hold.
 KEYWORDS = {name: name for name in ("block", "grid", "threads", "shared", "cluster", "cooperative", "pdl")}
@@ -78,7 +79,7 @@ def write_call(name: str, pattern: Pattern) -> str:
     kernel = _kernels[name]
     artifact, what = kernel.module.artifact, repr(kernel)[1:-1].partition(" ")[2]
     about = f"{what} for {artifact.arch or 'an unknown arch'} with {artifact.compiler or 'an unknown compiler'}"
-    fields = {"format": FORMAT, "jitcache": __version__, "kernel": kernel._identity, "about": about, "call": pattern}
+    fields = {"format": FORMAT, "revision": REVISION, "kernel": kernel._identity, "about": about, "call": pattern}
     return json.dumps(fields, separators=(",", ":"))
 
 
@@ -97,7 +98,7 @@ def read_call(text: str) -> tuple[Any, Pattern, Sequence[int]]:
     fields = json.loads(text)
     if fields["format"] != FORMAT:
         raise UnsupportedError(
-            f"this program was exported with jitcache {fields['jitcache']}, whose launches {__version__} cannot read. "
+            f"this program's launches are in format {fields['format']}, and this jitcache reads {FORMAT}. "
             "Update jitcache, or export the program again."
         )
     name = json.dumps(fields["kernel"])
