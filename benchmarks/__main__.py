@@ -9,7 +9,12 @@ from pathlib import Path
 
 HERE = Path(__file__).parent
 folder = Path(sys.argv[1]) if sys.argv[1:] else None
-NEEDS = {"launch": "torch, cupy", "memory": "torch, cupy", "frameworks": "torch, triton, jax"}
+NEEDS = {
+    "launch": "torch, cupy",
+    "memory": "torch, cupy",
+    "frameworks": "torch, triton, jax",
+    "tuning": "torch, triton",
+}
 
 
 def can_run(name):
@@ -21,7 +26,7 @@ if folder:
     folder.mkdir(parents=True, exist_ok=True)
 
 failed = False
-for name in ("launch", "memory", "frameworks", "builds", "scale"):
+for name in ("launch", "memory", "frameworks", "tuning", "builds", "scale"):
     print(f"\n== {name}", flush=True)
     if name in NEEDS and not can_run(name):
         print(f"left out: it needs a GPU, {NEEDS[name]}")

@@ -26,6 +26,8 @@ if TYPE_CHECKING:
         LinkError,
         LogicError,
         ToolchainError,
+        TuningError,
+        TuningWarning,
         UnsupportedError,
         UsageError,
     )
@@ -38,6 +40,7 @@ if TYPE_CHECKING:
     from jitcache.runtime.interop.strided import Strided
     from jitcache.runtime.launch.tensor_map import TensorMap
     from jitcache.runtime.memory.transfer import In, InOut, Out
+    from jitcache.tuning.kernel import TunedKernel, autotune
 
 __version__ = "0.3.0"
 #: The version, under PyCUDA's names.
@@ -71,8 +74,12 @@ __all__ = [
     "Template",
     "TensorMap",
     "ToolchainError",
+    "TunedKernel",
+    "TuningError",
+    "TuningWarning",
     "UnsupportedError",
     "UsageError",
+    "autotune",
     "build",
     "build_many",
     "compile",
@@ -95,6 +102,7 @@ _HOMES = {
     "runtime.interop.strided": ("Strided",),
     "runtime.launch.tensor_map": ("TensorMap",),
     "runtime.memory.transfer": ("In", "InOut", "Out"),
+    "tuning.kernel": ("TunedKernel", "autotune"),
 }
 # These need no import statement of their own. `autoinit` and `torch` do, since importing them has an effect.
 _SUBMODULES = ("compiler", "driver", "errors", "gpuarray", "jax", "notebook", "runtime", "tools")

@@ -19,6 +19,8 @@ __all__ = [
     "LinkError",
     "LogicError",
     "ToolchainError",
+    "TuningError",
+    "TuningWarning",
     "UnsupportedError",
     "UsageError",
 ]
@@ -77,6 +79,10 @@ class LinkError(Error):
         self.log = log
 
 
+class TuningError(Error):
+    """No config of a tuned kernel works. The message groups the reasons."""
+
+
 class ToolchainError(Error):
     """A compiler, library or driver is missing, or does not fit the others."""
 
@@ -126,6 +132,10 @@ class CompilerWarning(UserWarning):
 
 class CacheWarning(UserWarning):
     """A cache could not be used. The build went on without it."""
+
+
+class TuningWarning(UserWarning):
+    """A tuned kernel was launched with a config that was not tuned, or whose results are in doubt."""
 
 
 class ArgumentWarning(UserWarning):

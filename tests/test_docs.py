@@ -13,7 +13,16 @@ from jitcache.core import config
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 #: The code of these pages launches kernels. That of the others must run with no GPU.
-NEED_A_GPU = {"README.md", "launching.md", "arguments.md", "from-pycuda.md", "linking.md", "torch.md", "jax.md"}
+NEED_A_GPU = {
+    "README.md",
+    "launching.md",
+    "arguments.md",
+    "from-pycuda.md",
+    "linking.md",
+    "torch.md",
+    "jax.md",
+    "tuning.md",
+}
 
 
 def blocks(page, language):

@@ -7,6 +7,7 @@ middle tones, which can be read on a light and on a dark background.
 from __future__ import annotations
 
 import re
+from collections.abc import Iterable, Sequence
 from html import escape
 
 from jitcache.core.binary import Binary, BuildResult
@@ -80,25 +81,28 @@ def _signature_html(kernel: Kernel) -> str:
     return f"<b>{escape(kernel.name)}</b>({', '.join(unbroken)})"
 
 
-def _row_html(tag: str, first: str, rest: tuple[str, ...]) -> str:
+def _row_html(tag: str, first: str, *rest: str) -> str:
     cells = [f'<{tag} style="{_CELL};text-align:left">{first}</{tag}>']
     cells += [f'<{tag} style="{_CELL};text-align:right;white-space:nowrap">{cell}</{tag}>' for cell in rest]
     return f'<tr style="background:none">{"".join(cells)}</tr>'
 
 
-def _kernel_html(kernel: Kernel) -> str:
+def table_html(headings: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
+    """A table whose cells are HTML. All columns but the first are figures."""
+    body = "".join(_row_html("td", *row) for row in rows)
+    style = "border-collapse:collapse;table-layout:auto;margin:0;color:inherit"
+    return f'<table style="{style}"><thead>{_row_html("th", *headings)}</thead><tbody>{body}</tbody></table>'
+
+
+def _kernel_cells(kernel: Kernel) -> tuple[str, ...]:
     *others, spills = _figures(kernel)
     spills = _span(f"{_ALERT};font-weight:bold", spills) if kernel.spill_bytes else spills
-    return _row_html("td", f'<span style="{_CODE}">{_signature_html(kernel)}</span>', (*others, spills))
+    return f'<span style="{_CODE}">{_signature_html(kernel)}</span>', *others, spills
 
 
 def html(result: BuildResult, seconds: float, kernels: list[Kernel]) -> str:
     """What `text` gives, as HTML."""
-    table = ""
-    if kernels:
-        head, body = _row_html("th", _HEADINGS[0], _HEADINGS[1:]), "".join(map(_kernel_html, kernels[:_MAX_ROWS]))
-        style = "border-collapse:collapse;table-layout:auto;margin:0;color:inherit"
-        table = f'<table style="{style}"><thead>{head}</thead><tbody>{body}</tbody></table>'
+    table = table_html(_HEADINGS, map(_kernel_cells, kernels[:_MAX_ROWS])) if kernels else ""
     notes = "<br>".join(map(escape, [*_remarks(result.binary, kernels), _summary(result, seconds)]))
     why = f' title="Compiled because {escape(result.miss_reason)}"' if result.miss_reason else ""
     # The classes keep MathJax away from the `$` of generated names.

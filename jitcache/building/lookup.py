@@ -33,6 +33,8 @@ class Lookup:
         self.query, self.tiers, self.settings, self.deadline = query, tiers, settings, deadline
         self._memory_key, self._source_bytes = memory_key, source_bytes
         self._variants: list[Variant] = []
+        #: The variant that led to the result, if one has.
+        self.variant: Variant | None = None
         #: Why the variants do not hold, once they have been checked.
         self._variants_reason: str | None = None
 
@@ -69,6 +71,7 @@ class Lookup:
                 self._variants_reason = self._variants_reason or reason
             elif result := self.tiers.fetch(variant.key, self.deadline):
                 conditions.accept(environ)
+                self.variant = variant
                 log.info("%s: hit (%s)", query.name, result.origin)
                 return self.finish(result, variant.log, conditions)
             else:

@@ -52,6 +52,14 @@ def cached_or_reason(job: Job, settings: Settings) -> BuildResult | str:
     return lookup.by_manifest() or lookup.miss_reason()
 
 
+def user_headers(job: Job, settings: Settings) -> dict[tuple[str, str], str]:
+    """The digest of each of the user's files that a cached job read, by root and path. Empty if it has no manifest."""
+    request, tiers, memory_key = _start(job, settings)
+    lookup = _lookup(request, tiers, memory_key, settings, Deadline())
+    files = lookup.variant.user_files.files if lookup.by_manifest() and lookup.variant else ()
+    return {(file.root or "", file.path): file.digest for file in files}
+
+
 def tiers_of(job: Job, settings: Settings) -> Tiers:
     """The caches that a job uses. While debugging is on, it uses none."""
     return NO_CACHE if config.debugging else tiers_for(job.cache_dir, settings)

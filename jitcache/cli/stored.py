@@ -12,7 +12,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from jitcache.cache.manifest import reasons
-from jitcache.cache.storage import bundle, entry, eviction, format
+from jitcache.cache.storage import bundle, entry, eviction, format, timings
 from jitcache.cache.storage.disk import DiskStore
 from jitcache.cache.storage.eviction import StoredRecord
 from jitcache.cache.storage.tiers import tiers_for
@@ -57,6 +57,14 @@ def _summary(item: StoredRecord, binary: Binary, description: dict[str, Any]) ->
     }
 
 
+def _tunings(store: DiskStore) -> Iterator[dict[str, Any]]:
+    for item in sorted(eviction.scan(store.base), reverse=True):
+        if item.kind == "timings" and (result := timings.decode(_content(store, item), timings.StoredResult)):
+            seconds = min((trial.seconds for trial in result.trials if trial.seconds is not None), default=0.0)
+            about = {"key": item.key, "kernel": result.kernel, "gpu": result.gpu, "arguments": result.arguments}
+            yield about | {"trials": len(result.trials), "best": result.witnesses[0].config, "seconds": seconds}
+
+
 def listing(args: Namespace) -> Report:
     store = _store(args)
     found = [_summary(*parts) for parts in _entries(store)]
@@ -65,7 +73,22 @@ def listing(args: Namespace) -> Report:
         for e in found
     ]
     table = Table(("key", "arch", "target", "size", "last used", "kernels"), rows)
-    return Report({"entries": found}, [table] if found else [f"{store.folder} holds no binaries"])
+    parts: list[Table | str] = [table if found else f"{store.folder} holds no binaries"]
+    if tunings := list(_tunings(store)):
+        lines = [
+            (
+                t["key"][:12],
+                t["kernel"],
+                t["gpu"],
+                t["arguments"],
+                t["trials"],
+                " ".join(map("=".join, t["best"].items())),
+                f"{t['seconds'] * 1e6:.1f} µs",
+            )
+            for t in tunings
+        ]
+        parts += ["", Table(("key", "tuned kernel", "GPU", "arguments", "trials", "best", "time"), lines)]
+    return Report({"entries": found, **({"timings": tunings} if tunings else {})}, parts)
 
 
 def details(args: Namespace) -> Report:

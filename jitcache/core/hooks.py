@@ -22,8 +22,8 @@ def while_compiling(name: str) -> contextlib.AbstractContextManager[object]:
     return contextlib.nullcontext()
 
 
-def progress_bar(total: int) -> ProgressBar | None:
-    """A progress bar for `total` builds, or None to use the terminal's. Set by `jitcache.notebook`."""
+def progress_bar(total: int, what: str) -> ProgressBar | None:
+    """A progress bar for `total` items, labelled `what`, or None to use the terminal's. Set by `jitcache.notebook`."""
     return None
 
 

@@ -16,7 +16,6 @@ from jitcache.building.options import BuildOptions
 from jitcache.core import config
 from jitcache.core.attributes import as_attribute_error
 from jitcache.errors import ArgumentError, LinkError, LogicError, ToolchainError
-from jitcache.modules import identity
 from jitcache.modules.module import Module, load_or_rebuild
 from jitcache.toolchain import discovery
 from jitcache.toolchain.binary import binaries
@@ -173,7 +172,7 @@ class DynamicModule(Module):
         self._check_not_linked()  # Another thread, or the message handler, may have linked it meanwhile.
         self._linked = True
         self._artifact, self._module_loader, self._found = loaded.artifact, loaded._module_loader, {}
-        self._identity = identity.register(self, loaded.artifact)
+        self._register()
         return self
 
     def __repr__(self) -> str:

@@ -7,27 +7,24 @@ import itertools
 import weakref
 from typing import Any
 
-from jitcache.building.artifact import Artifact
-
-# The living modules by `id()`, since a subclass need not be hashable.
-_modules: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
+# What holds kernels, by its `id()` and its identity. The `id()` is there since a subclass need not be hashable.
+_owners: weakref.WeakValueDictionary[tuple[int, object], Any] = weakref.WeakValueDictionary()
 _copies: dict[str, itertools.count[int]] = collections.defaultdict(itertools.count)
 
 
-def register(module: object, artifact: Artifact) -> str:
-    """Record that a module holds this artifact, and return its identity.
+def register(owner: object, key: str, is_unique: bool) -> str:
+    """Record that `owner` holds the kernels with this key, in place of any that it held, and return its identity.
 
-    Modules with equal identities can stand for each other. So the identity is the artifact's key, with a serial number
-    if the module has device variables of its own. One that was linked or loaded from bytes may have some.
+    Owners with equal identities can stand for each other. One that `is_unique` has a serial number after its key.
     """
-    _modules[id(module)] = module
-    key = artifact.key
-    return f"{key}#{next(_copies[key])}" if artifact.state or artifact.recipe is None else key
+    identity = f"{key}#{next(_copies[key])}" if is_unique else key
+    _owners.pop((id(owner), vars(owner).get("_identity")), None)
+    _owners[id(owner), identity] = owner
+    return identity
 
 
-def find_module(identity: str) -> Any:
-    """The living module with this identity, or else the only one with its key. None if there is neither."""
+def find_owner(identity: str) -> Any:
+    """The living owner with this identity, or else the only one with its key. None if there is neither."""
     key = identity.partition("#")[0]
-    living = (reference() for reference in _modules.valuerefs())
-    found = {module._identity: module for module in living if module is not None and module.artifact.key == key}
+    found = {its: owner for (_, its), owner in _owners.copy().items() if str(its).partition("#")[0] == key}
     return found.get(identity, next(iter(found.values())) if len(found) == 1 else None)

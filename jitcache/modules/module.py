@@ -62,8 +62,13 @@ class Module:
         self._artifact, self._module_loader = artifact, ModuleLoader(result_of(artifact).binary)
         #: What each name that `get_function` was given has meant. The module is None if it is this one.
         self._found: dict[str, tuple[Module | None, Kernel]] = {}
-        self._identity = identity.register(self, artifact)
+        self._register()
         hooks.module_created()
+
+    def _register(self) -> None:
+        """Take an identity. No other module can stand for one with device variables, as a loaded binary may have."""
+        artifact = self._artifact
+        self._identity = identity.register(self, artifact.key, bool(artifact.state) or artifact.recipe is None)
 
     def load(self) -> None:
         """Load into the current context now, and not on first use. Raises `Error` if the driver refuses the binary."""

@@ -160,6 +160,11 @@ class SourceModule(Module):
         return _restore, (type(self), self.artifact, (request, folder, timeout))
 
 
+def module_of(artifact: Artifact, job: Job) -> SourceModule:
+    """A new module for what `job` has built. It is loaded on first use."""
+    return _restore(SourceModule, artifact, (job.request, job.cache_dir, job.timeout))
+
+
 def _restore(kind: type[SourceModule], artifact: Artifact, job: tuple[Request, CacheDir, float | None]) -> SourceModule:
     """Unpickle a module. It holds the same binary, and loads it on first use."""
     module = kind.__new__(kind)

@@ -44,10 +44,10 @@ def _while_compiling(name: str) -> contextlib.AbstractContextManager[object]:
     return activity.elapsed_time(name)
 
 
-def _progress_bar(total: int) -> hooks.ProgressBar | None:
+def _progress_bar(total: int, what: str) -> hooks.ProgressBar | None:
     from jitcache.notebook import activity
 
-    return activity.progress_bar(total) if kernel_shell() else None
+    return activity.progress_bar(total, what) if kernel_shell() else None
 
 
 def _render_traceback(error: Error) -> list[str]:

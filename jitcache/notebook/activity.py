@@ -50,12 +50,12 @@ def _count(shell: Any, name: str, done: threading.Event) -> None:
 
 
 @contextlib.contextmanager
-def progress_bar(total: int) -> Iterator[Callable[[int], None]]:
-    """Show a bar for `total` builds, and give a function that takes the number that are done."""
+def progress_bar(total: int, what: str) -> Iterator[Callable[[int], None]]:
+    """Show a bar for `total` items, and give a function that takes the number that are done."""
     from IPython.display import display
 
     def output(done: int) -> dict[str, str]:
-        label = f"{done} of {total} built"
+        label = f"{done} of {total} {what}"
         return {"text/plain": label, "text/html": f'<progress value="{done}" max="{total}"></progress> {label}'}
 
     handle = display(output(0), raw=True, display_id=True)  # type: ignore[no-untyped-call, unused-ignore]

@@ -382,7 +382,7 @@ def test_an_exported_program(strict, tmp_path):
     torch.testing.assert_close(program.run_decompositions().module()(x), 2 * x + 1)
     torch.export.save(program, tmp_path / "model.pt2")
     error, total = child(LOAD, tmp_path / "model.pt2", DEVICE).stdout.splitlines()
-    assert "Build twice(const float* x, float* out, int n) for sm_" in error
+    assert "Build twice(const float* x, float* out, int n) (artifact key" in error
     assert module().artifact.key in error
     assert float(total) == 3 * 77
 

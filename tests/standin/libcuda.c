@@ -137,7 +137,8 @@ int cuDeviceTotalMem(size_t *out, int device)
 int cuDeviceGetAttribute(int *out, int attribute, int device)
 {
     static const int values[] = {[1] = 1024, 1024,  1024, 64,           2147483647, 65535,        65535,
-                                 49152,      65536, 32,   [12] = 65536, [16] = 4,   [97] = 232448};
+                                 49152,      65536, 32,   [12] = 65536, [16] = 4,   [38] = 4096,
+                                 [97] = 232448};
     int capability = setting("STANDIN_CAPABILITY", 90);
     if (attribute > 120) return INVALID_VALUE;
     *out = attribute == 75    ? capability / 10
@@ -416,6 +417,26 @@ COPY(cuMemcpyHtoD, holds(to, size))
 COPY(cuMemcpyDtoH, holds(from, size))
 COPY(cuMemcpyDtoD, holds(to, size) && holds(from, size))
 COPY(cuMemcpy, holds(to, size) && holds(from, size))
+typedef struct {
+    size_t x, y;
+    int type;
+    void *host;
+    char *device;
+    void *array;
+    size_t pitch;
+} Side;
+typedef struct {
+    Side from, to;
+    size_t width, height;
+} Copy2D;
+int cuMemcpy2DAsync(const Copy2D *rows, void *stream)
+{
+    IN_CONTEXT;
+    if (rows->width > rows->from.pitch || rows->width > rows->to.pitch) return INVALID_VALUE;
+    for (size_t row = 0; row < rows->height; row++)
+        memmove(rows->to.device + row * rows->to.pitch, rows->from.device + row * rows->from.pitch, rows->width);
+    return OK;
+}
 #define FILL(bits)                                                                                                     \
     int cuMemsetD2D##bits##Async(char *to, size_t pitch, uint##bits##_t value, size_t width, size_t height,            \
                                  void *stream)                                                                         \
@@ -499,6 +520,20 @@ int cuEventRecord(void **event, void *stream)
     if (event[1] != current()) return INVALID_HANDLE;
     *event = stream;
     event[2] = (void *)clock_microseconds;
+    return OK;
+}
+/* Captured work is done at once, so launching a graph has nothing left to do, and its events keep their times. */
+int cuEventRecordWithFlags(void **event, void *stream, unsigned flags) { return cuEventRecord(event, stream); }
+int cuStreamBeginCapture(void *stream, int mode) { return OK; }
+int cuStreamEndCapture(void *stream, void **graph) { return *graph = stream, OK; }
+int cuGraphInstantiateWithFlags(void **out, void *graph, unsigned long long flags) { return *out = graph, OK; }
+int cuGraphInstantiate(void **out, void *graph, unsigned long long flags) { return *out = graph, OK; }
+int cuGraphDestroy(void *graph) { return OK; }
+int cuGraphExecDestroy(void *graph) { return OK; }
+int cuGraphLaunch(void *graph, void *stream)
+{
+    IN_CONTEXT;
+    record("graph", "\"stream\": %lu", stream);
     return OK;
 }
 int cuEventQuery(void **event)
@@ -749,8 +784,8 @@ static int launch(Function *function, const unsigned *size, unsigned shared, voi
     if ((cluster[0] > 8 || function->attributes[11] > 8) && !function->attributes[14]) return INVALID_CLUSTER_SIZE;
     if (cooperative && size[0] * size[1] * size[2] > MULTIPROCESSORS * resident_blocks(function, threads, shared))
         return COOPERATIVE_LAUNCH_TOO_LARGE;
-    run_clock();
     if (standin_on_launch) standin_on_launch(function->name, size, params);
+    run_clock();
     sticky = setting("STANDIN_FAULT", 0);
     if (!getenv("STANDIN_LOG")) return OK;
     char *text;

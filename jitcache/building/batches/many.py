@@ -59,11 +59,7 @@ def build_many(
     """
     if jobs is not None and (isinstance(jobs, bool) or not isinstance(jobs, int) or jobs < 1):
         raise UsageError(f"jobs must be a whole number above zero, or None, not {jobs!r}")
-    if executor is not None and not isinstance(executor, Executor):
-        raise ArgumentError(
-            f"executor must be a concurrent.futures.Executor, not {type(executor).__name__}. "
-            "For a Dask client, pass client.get_executor()."
-        )
+    check_executor(executor)
     if isinstance(requests, Mapping | str | bytes) or not isinstance(requests, Iterable):
         raise ArgumentError(f"requests must be a list of dicts, not {type(requests).__name__}")
     items: list[Job | Error] = []
@@ -73,7 +69,7 @@ def build_many(
         except Error as problem:
             items.append(problem)
     distinct = list(dict.fromkeys(item for item in items if isinstance(item, Job)))
-    built = _run_all(distinct, jobs or _cores(), executor)
+    built = _run_all(distinct, jobs or cores(), executor)
     for outcome in built.values():
         if isinstance(outcome, Artifact):
             warn_about_log(outcome)
@@ -81,6 +77,15 @@ def build_many(
     if any(isinstance(outcome, Exception) for outcome in outcomes):
         raise _batch_error(outcomes)
     return [outcome for outcome in outcomes if isinstance(outcome, Artifact)]
+
+
+def check_executor(executor: object) -> None:
+    """Raise `ArgumentError` unless this is None or an executor."""
+    if executor is not None and not isinstance(executor, Executor):
+        raise ArgumentError(
+            f"executor must be a concurrent.futures.Executor, not {type(executor).__name__}. "
+            "For a Dask client, pass client.get_executor()."
+        )
 
 
 def _job(request: object) -> Job:
@@ -98,12 +103,28 @@ def _job(request: object) -> Job:
     return job
 
 
-def _cores() -> int:
+def cores() -> int:
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
 def _run_here(job: Job, cancel: threading.Event) -> Artifact:
     return turns.in_turn(lambda: run_job(job, config.settings(), Deadline(job.timeout, cancel)))
+
+
+def run_one(job: Job, executor: Executor | None, cancel: threading.Event) -> Artifact:
+    """Build one job of a batch and wait for it. That is for a caller that has its own threads."""
+    settings, started = config.settings(), time.perf_counter()
+    if executor is None or job.keep or settings.require_hit:
+        return _run_here(job, cancel)
+    if not isinstance(found := pipeline.cached_or_reason(job, settings), str):
+        return artifact_of(found, started, job)
+    future, deadline = executor.submit(offload.run_task, offload.make_task(job, found)), Deadline(None, cancel)
+    try:
+        while not wait([future], POLL).done:
+            deadline.check()
+    finally:
+        future.cancel()
+    return offload.receive(future.result(), job, deadline)
 
 
 def _run_all(jobs: list[Job], threads: int, executor: Executor | None) -> dict[Job, Artifact | Exception]:

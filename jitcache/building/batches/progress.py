@@ -14,22 +14,22 @@ _QUIET_FOR = 0.3
 
 
 @contextlib.contextmanager
-def _terminal_bar(total: int) -> Iterator[Callable[[int], None]]:
+def _terminal_bar(total: int, what: str) -> Iterator[Callable[[int], None]]:
     from rich.console import Console
     from rich.progress import BarColumn, MofNCompleteColumn, Progress, TimeElapsedColumn
 
-    columns = ("building", BarColumn(), MofNCompleteColumn(), TimeElapsedColumn())
+    columns = (BarColumn(), MofNCompleteColumn(), what, TimeElapsedColumn())
     with Progress(*columns, console=Console(stderr=True), transient=True, redirect_stdout=False) as bar:
         task = bar.add_task("", total=total)
         yield lambda done: bar.update(task, completed=done)
 
 
 @contextlib.contextmanager
-def progress(total: int) -> Iterator[Callable[[int], None]]:
-    """Give a function that should be called often, with the number of builds that are done."""
-    bar = hooks.progress_bar(total)
+def progress(total: int, what: str = "built") -> Iterator[Callable[[int], None]]:
+    """Give a function that should be called often, with the number of items that are `what`."""
+    bar = hooks.progress_bar(total, what)
     if bar is None and sys.stderr and sys.stderr.isatty():
-        bar = _terminal_bar(total)
+        bar = _terminal_bar(total, what)
     started, shown = time.monotonic(), -1
     update: Callable[[int], None] | None = None
     with contextlib.ExitStack() as stack:

@@ -32,7 +32,7 @@ _RATIO_FROM, _MAX_RATIO = 32 << 20, 200
 _MAX_INDEX = 64 << 20
 _INDEX, _SIGNATURE = "jitcache-bundle.json", "jitcache-bundle.hmac"
 #: They are imported in this order, so that no manifest arrives before the records that it points to.
-BUNDLED_KINDS: tuple[Kind, ...] = ("entries", "headers", "recent", "manifests")
+BUNDLED_KINDS: tuple[Kind, ...] = ("entries", "headers", "recent", "manifests", "timings")
 _ZIP_ERRORS = (zipfile.BadZipFile, zlib.error, EOFError, NotImplementedError, RuntimeError, ValueError, OSError)
 
 

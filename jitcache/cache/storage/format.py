@@ -14,6 +14,7 @@
 | `tools` | the md5 of a path and its stat | the digest of a large file, such as a compiler |
 | `preludes` | the md5 of a source's start and its flags | that start, preprocessed: see `manifest.guarded` |
 | `indexes` | the md5 of a preprocessed header | its declarations: see `toolchain.trimming.index` |
+| `timings` | the md5 of what was timed or tuned | a trial of one kernel, or the result of a tuning: see `timings` |
 """
 
 from __future__ import annotations
@@ -23,7 +24,7 @@ import json
 import os
 from collections.abc import Iterable
 from itertools import repeat
-from typing import Any, Literal, Protocol, TypeVar
+from typing import Any, Literal, Protocol, TypeVar, get_args
 
 T = TypeVar("T")
 R = TypeVar("R", bound=tuple[Any, ...])
@@ -31,8 +32,8 @@ R = TypeVar("R", bound=tuple[Any, ...])
 #: The version of keys, records and the folder's layout.
 VERSION = 1
 
-Kind = Literal["entries", "ptx", "manifests", "headers", "recent", "tools", "preludes", "indexes"]
-KINDS: tuple[Kind, ...] = ("entries", "ptx", "manifests", "headers", "recent", "tools", "preludes", "indexes")
+Kind = Literal["entries", "ptx", "manifests", "headers", "recent", "tools", "preludes", "indexes", "timings"]
+KINDS: tuple[Kind, ...] = get_args(Kind)
 
 _MAGIC = b"jitcache" + bytes([VERSION])
 _HEADER_BYTES = len(_MAGIC) + 32

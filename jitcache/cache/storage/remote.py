@@ -1,6 +1,6 @@
-"""A cache that machines share. It holds entries only, and its failures never fail a build.
+"""A cache that machines share. It holds entries and timings, and its failures never fail a build.
 
-The server holds each entry in its envelope, followed by an HMAC of that, or by zeros if there is no secret.
+The server holds each record in its envelope, followed by an HMAC of that, or by zeros if there is no secret.
 """
 
 from __future__ import annotations
@@ -115,13 +115,13 @@ class Remote:
     def _may_write(self) -> bool:
         return not self._readonly and time.monotonic() >= self._no_writes_until
 
-    def get(self, key: str, deadline: Deadline) -> bytes | None:
+    def get(self, key: str, deadline: Deadline, kind: format.Kind = "entries") -> bytes | None:
         size = self._try(lambda server: server.size(key), deadline)
         data = self._try(lambda server: server.get(key), deadline, size) if size else None
         if not data:
             return None
         sealed, signature = data[:-_SIGNATURE_BYTES], data[-_SIGNATURE_BYTES:]
-        content = format.unseal("entries", key, sealed)
+        content = format.unseal(kind, key, sealed)
         if content is None or (self._secret and not format.is_signed(self._secret, sealed, signature)):
             fault = "is damaged" if content is None else "is not signed with this JITCACHE_SECRET"
             where = redact(self._url)
@@ -129,9 +129,9 @@ class Remote:
             return None
         return content
 
-    def put(self, key: str, content: bytes, deadline: Deadline) -> None:
+    def put(self, key: str, content: bytes, deadline: Deadline, kind: format.Kind = "entries") -> None:
         if not self._readonly:
-            sealed = format.seal("entries", key, content)
+            sealed = format.seal(kind, key, content)
             data = sealed + (format.sign(self._secret, sealed) if self._secret else bytes(_SIGNATURE_BYTES))
             self._try(lambda server: server.put(key, data), deadline, len(data), writes=True)
 

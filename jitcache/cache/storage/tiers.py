@@ -73,6 +73,21 @@ class Tiers:
         if self.local and len(content) * _OPTIONAL_SHARE < self.local.max_size:
             self.local.put(kind, key, content)
 
+    def get_shared(self, kind: Kind, key: str) -> bytes | None:
+        """A record's content, from disk or else from the remote, in which case it is copied to the local folder."""
+        if (content := self.get(kind, key)) is None and (remote := self.remote):
+            content = remote.get(key, Deadline(), kind)
+            if content and self.local:
+                self.local.put(kind, key, content)
+        return content
+
+    def put_shared(self, kind: Kind, key: str, content: bytes) -> None:
+        """Write a record to the local folder and the remote."""
+        if self.local:
+            self.local.put(kind, key, content)
+        if remote := self.remote:
+            remote.put(key, content, Deadline(), kind)
+
     def _from_disk(self, key: str) -> BuildResult | None:
         binary = entry.decode(self.get("entries", key))
         return BuildResult(binary, key, "disk") if binary else None

@@ -34,8 +34,9 @@ from numpy.lib.format import descr_to_dtype
 
 from jitcache.errors import LogicError, UnsupportedError
 from jitcache.frameworks.patterns import BUILDERS, Pattern
-from jitcache.modules.identity import find_module
+from jitcache.modules.identity import find_owner
 from jitcache.modules.template import Template
+from jitcache.tuning.kernel import TunedKernel
 
 FORMAT = 1
 #: Raise this when a launch is decomposed or generated differently, so that torch does not use the code that it cached.
@@ -77,7 +78,12 @@ def constant_of(leaf: Pattern) -> Any:
 def write_call(name: str, pattern: Pattern) -> str:
     """The text of a launch of the kernel with this name."""
     kernel = _kernels[name]
-    artifact, what = kernel.module.artifact, repr(kernel)[1:-1].partition(" ")[2]
+    if isinstance(kernel, TunedKernel):  # Its identity does not follow its headers, so torch's caches need this key.
+        artifact = kernel._any_artifact()
+        what = f"{kernel._identity[1]} with autotune (first config {artifact.key})"
+    else:
+        artifact = kernel.module.artifact
+        what = f"{repr(kernel)[1:-1].partition(' ')[2]} (artifact key {artifact.key})"
     about = f"{what} for {artifact.arch or 'an unknown arch'} with {artifact.compiler or 'an unknown compiler'}"
     fields = {"format": FORMAT, "revision": REVISION, "kernel": kernel._identity, "about": about, "call": pattern}
     return json.dumps(fields, separators=(",", ":"))
@@ -108,13 +114,14 @@ def read_call(text: str) -> tuple[Any, Pattern, Sequence[int]]:
 
 
 def _find_kernel(about: str, module_identity: str, name: str, check: bool, given: Sequence[str] | None) -> Any:
-    module = find_module(module_identity)
+    module = find_owner(module_identity)
     if module is None:
         raise LogicError(
             f"this program launches a kernel that has not been built in this process. Build {about}, from the same "
-            "source and options as when it was exported, and keep the module while the program is first run. "
-            f"Its artifact's key must be {module_identity.partition('#')[0]}."
+            "source and options as when it was exported, and keep the module while the program is first run."
         )
+    if isinstance(module, TunedKernel):
+        return module
     if given is None:
         return module.get_function(name, check)
     return Template(module, module._find_template(name), check, tuple(given))

@@ -24,6 +24,7 @@ from jitcache.modules.template import Template
 from jitcache.runtime.interop.views import values_in
 from jitcache.runtime.launch.dispatch import bypass_call
 from jitcache.runtime.launch.tensor_map import TensorMap
+from jitcache.tuning.kernel import TunedKernel
 
 _MAX_NESTING = 8
 # Dynamo runs a function with this mark once, and takes its result for a constant.
@@ -117,8 +118,19 @@ def _launch_on_fakes(kernel: Any, args: Sequence[Any], options: dict[str, Any]) 
         torch.ops.jitcache.call.default(text, parts.tensors, parts.numbers)
 
 
+def _take_fakes(cls: Any) -> None:
+    """Make a class's `_call` take fake tensors, and keep Dynamo out of it."""
+    python_path = cls._call
+
+    @functools.wraps(python_path)
+    def _call(self: Any, /, *args: Any, **options: Any) -> Any:
+        return _launch_on_fakes(self, args, options) if _holds_fake(args) else python_path(self, *args, **options)
+
+    cls._call, cls._look_up = _untraced(_call), _look_up
+
+
 def _trace_calls_of(cls: Any) -> None:
-    eager_call, python_path = _untraced(cls.__call__), cls._call
+    eager_call = _untraced(cls.__call__)
 
     def __call__(self: Any, /, *args: Any, **options: Any) -> Any:
         if torch.compiler.is_dynamo_compiling():
@@ -127,11 +139,8 @@ def _trace_calls_of(cls: Any) -> None:
             bypass_call(type(self))
         return eager_call(self, *args, **options)
 
-    @functools.wraps(python_path)
-    def _call(self: Any, /, *args: Any, **options: Any) -> Any:
-        return _launch_on_fakes(self, args, options) if _holds_fake(args) else python_path(self, *args, **options)
-
-    cls.__call__, cls._call, cls._look_up = __call__, _untraced(_call), _look_up
+    cls.__call__ = __call__
+    _take_fakes(cls)
     bypass_call(cls)
 
 
@@ -147,9 +156,11 @@ def trace_family(cls: Any) -> None:
 
 
 def install() -> None:
-    """Make kernels, templates, `get_function` and `TensorMap` traceable."""
+    """Make kernels of every kind, `get_function` and `TensorMap` traceable."""
     _trace_calls_of(Function)
     _trace_calls_of(Template)
+    _take_fakes(TunedKernel)
+    _trace_as(TunedKernel.__call__, lambda self, /, *args, **options: _traced(self)(*args, **options))
     Template.instance_for = _untraced(Template.instance_for)  # type: ignore[method-assign]
     _trace_as(Template.__getitem__, lambda self, arguments: _traced(self)[arguments])
     Module._look_up = _look_up  # type: ignore[attr-defined]

@@ -13,12 +13,13 @@ import torch
 from numpy.lib.format import dtype_to_descr
 from torch.fx.experimental.symbolic_shapes import guard_scalar, has_static_value
 
-from jitcache.frameworks.abstract import AbstractArray, check_arguments
+from jitcache.frameworks.abstract import AbstractArray
 from jitcache.frameworks.patterns import Pattern, pattern_of, rebuild
 from jitcache.frameworks.pytorch.calls import KEYWORDS, constant_of
 from jitcache.modules.module import Function
 from jitcache.runtime.interop.errors import ArgumentMismatch
 from jitcache.runtime.launch.config import LaunchConfig
+from jitcache.tuning.kernel import TunedKernel
 
 _SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
 
@@ -131,10 +132,13 @@ def check(kernel: Any, pattern: Pattern, tensors: Sequence[Any], numbers: Sequen
         return tensor if kind == "tensor" else np.ones(tensor.shape, tensor.view.element)[()]
 
     args, options = rebuild(pattern, value_of)
-    function = kernel if isinstance(kernel, Function) else kernel.instance_for(*args)
-    LaunchConfig(function.kernel, args, **options)
+    if isinstance(kernel, TunedKernel):  # It is tuned when the graph first runs, on real data.
+        function = kernel._any_instance(args)
+    else:
+        function = kernel if isinstance(kernel, Function) else kernel.instance_for(*args)
+        LaunchConfig(function.kernel, args, **options)
     only = ArgumentMismatch("a torch.Tensor", "Under torch.compile, every array must be one") if in_graph else None
-    arguments = check_arguments(function, args, only)
+    arguments = function._recorded_arguments(args, only_abstract=only)
     uses = [use for use in arguments.uses if isinstance(use.array, _AbstractTensor)]
     return Effects(
         {use.array.position for use in uses if use.may_write},

@@ -8,14 +8,16 @@ from typing import Any
 import jax
 import numpy as np
 
+from jitcache.arrays.creation import to_gpu
 from jitcache.errors import ArgumentError
-from jitcache.frameworks.abstract import AbstractArray, check_arguments
+from jitcache.frameworks.abstract import AbstractArray
 from jitcache.frameworks.patterns import pattern_of, rebuild
 from jitcache.frameworks.xla import handler
 from jitcache.modules.module import Function
 from jitcache.runtime.interop.errors import ArgumentMismatch
 from jitcache.runtime.launch.config import LaunchConfig
 from jitcache.runtime.launch.rules import ParamRule
+from jitcache.tuning.kernel import TunedKernel
 
 _TENSOR_MAP_ALIGNMENT = 16
 
@@ -27,6 +29,7 @@ class _Buffer(AbstractArray):
         self.value, self.is_new = value, isinstance(value, jax.ShapeDtypeStruct)
         kind = "ShapeDtypeStruct" if self.is_new else "traced array" if _is_traced(value) else "jax.Array"
         super().__init__(f"a {kind} of {value.dtype}", str(value.dtype), value.dtype.itemsize, value.shape)
+        self.dtype, self.ndim, self.size = value.dtype, len(self.shape), math.prod(self.shape)
         #: Its axes, from the one with the largest stride to the one with the smallest.
         self.layout = list(range(len(self.shape)))
 
@@ -45,6 +48,19 @@ class _Buffer(AbstractArray):
             inner = [self.layout[self.layout.index(axis) + 1 :] for axis in range(len(self.shape))]
             self.view.strides = [dtype.itemsize * math.prod(self.shape[axis] for axis in axes) for axes in inner]
 
+    def __len__(self) -> int:
+        return self.shape[0]
+
+    def stand_in(self) -> Any:
+        """A `GPUArray` to tune on. For traced data it has floats from 0 to 1, or zeros, which are safe indexes."""
+        if not self.is_new and not _is_traced(self.value):
+            data = np.asarray(self.value)
+        elif not self.is_new and jax.numpy.issubdtype(self.dtype, jax.numpy.inexact):
+            data = np.asarray(np.random.default_rng(0).random(self.shape, np.float32)).astype(self.dtype)
+        else:
+            data = np.zeros(self.shape, self.dtype)
+        return to_gpu(data if self.layout == sorted(self.layout) else np.asfortranarray(data))
+
     def item(self) -> Any:
         """The value of a scalar, for a parameter that is passed by value."""
         if self.is_new or _is_traced(self.value):
@@ -59,6 +75,20 @@ def _is_traced(value: Any) -> bool:
 
 def _abstract(leaf: Any) -> Any:
     return _Buffer(leaf[1]) if isinstance(leaf[1], (jax.Array, jax.ShapeDtypeStruct)) else leaf[1]
+
+
+def _stand_ins(kernel: TunedKernel, values: Any) -> Any:
+    """A call's arguments with arrays that have memory, each in the layout that its parameter needs."""
+    arrays = [use.array for use in kernel._any_instance(values)._recorded_arguments(values, 0, _not_jax()).uses]
+
+    def real(leaf: Any) -> Any:
+        return leaf[1].stand_in() if any(leaf[1] is array for array in arrays) else leaf[1]
+
+    return rebuild(pattern_of(values, lambda value: ("leaf", value)), real)
+
+
+def _not_jax() -> ArgumentMismatch:
+    return ArgumentMismatch("a JAX array", "Convert it with jax.numpy.asarray")
 
 
 def _check_keywords(name: str, launch: dict[str, Any]) -> None:
@@ -76,7 +106,7 @@ def call(kernel: Any, /, *args: Any, **launch: Any) -> Any:
     """Launch a kernel as a function of JAX arrays, eagerly or under `jax.jit`, and return what it writes.
 
     Args:
-        kernel: A `Function` or a `Template`.
+        kernel: A `Function`, a `Template` or a `TunedKernel`. The last is tuned when it is traced, and needs no sizes.
         *args: The kernel's arguments, in order. At a parameter or a field that is not `const`, a
             `jax.ShapeDtypeStruct` is a new output, whose memory is not cleared. An array there is updated and returned
             as a new array, and the caller's stays as it was. A `TensorMap` is an output if it is of a
@@ -91,14 +121,17 @@ def call(kernel: Any, /, *args: Any, **launch: Any) -> Any:
         LaunchError: The sizes are beyond the device's limits.
         UnsupportedError: jitcache's C extension was not built.
     """
-    if not isinstance(kernel, Function) and not hasattr(kernel, "instance_for"):
+    if not isinstance(kernel, (Function, TunedKernel)) and not hasattr(kernel, "instance_for"):
         raise ArgumentError(f"the first argument of jitcache.jax.call must be a kernel, but it is {kernel!r}")
     target, values = handler.target(), rebuild(pattern_of(args, lambda value: ("leaf", value)), _abstract)
+    if isinstance(kernel, TunedKernel):
+        choice, _ = kernel._choose(values, {}, lambda: _stand_ins(kernel, values))
+        kernel, launch = choice.kernel, {**kernel._launch(choice.config, *values), **launch}
     function = kernel if isinstance(kernel, Function) else kernel.instance_for(*values)
     name = function.kernel.name
     _check_keywords(name, launch)
     config = LaunchConfig(function.kernel, values, **launch)
-    arguments = check_arguments(function, values, ArgumentMismatch("a JAX array", "Convert it with jax.numpy.asarray"))
+    arguments = function._recorded_arguments(values, 0, _not_jax())
     key = handler.load(function, config)
 
     operands: list[_Buffer] = []

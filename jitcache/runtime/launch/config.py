@@ -77,6 +77,11 @@ class LaunchConfig:
             self.shared = 0 if shared is None else count_of(shared, "shared")
         self._threads, self.stream, self.cooperative, self.pdl = threads, stream, bool(cooperative), bool(pdl)
 
+    @property
+    def shape(self) -> tuple[object, ...]:
+        """All that decides how the kernel runs, once the sizes are final."""
+        return self.grid, self.block, self.shared, self.cluster, self.cooperative, self.pdl
+
     def fit(self, loaded: LoadedKernel) -> None:
         """Settle the sizes for a loaded kernel, and raise `LaunchError` if they are beyond its limits."""
         block = self._given_block

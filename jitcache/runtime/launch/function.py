@@ -17,7 +17,7 @@ from jitcache.runtime.cuda.api import count_of
 from jitcache.runtime.cuda.device import current_context
 from jitcache.runtime.cuda.kernel import LoadedKernel, dims
 from jitcache.runtime.cuda.module import ModuleLoader
-from jitcache.runtime.interop.errors import LayoutNeeded
+from jitcache.runtime.interop.errors import ArgumentMismatch, LayoutNeeded
 from jitcache.runtime.launch.dispatch import Launcher
 
 if TYPE_CHECKING:
@@ -25,6 +25,7 @@ if TYPE_CHECKING:
 
     from jitcache.runtime.launch.python_path import Launch
     from jitcache.runtime.launch.timing import Timing
+    from jitcache.runtime.launch.uses import RecordedArguments
 
 
 class Occupancy(NamedTuple):
@@ -100,6 +101,18 @@ class KernelFunction(Launcher):
         if self.arg_format is not None:
             self.prepare(self.arg_format)
 
+    def _recorded_arguments(
+        self, args: Sequence[Any], device: int = 0, only_abstract: ArgumentMismatch | None = None
+    ) -> RecordedArguments:
+        """Check a call's arguments without launching, and tell where each array goes."""
+        from jitcache.runtime.launch.uses import RecordedArguments
+
+        try:
+            return RecordedArguments(self.kernel, args, device, self._check, only_abstract)
+        except LayoutNeeded:
+            self._learn_layouts()
+            return RecordedArguments(self.kernel, args, device, self._check, only_abstract)
+
     def _new_launch(self, args: Sequence[Any], options: dict[str, Any], prepared: bool = False) -> Launch:
         """Check a call. If it needs layouts that the signature lacks, get them first."""
         kernel = self._prepared if prepared and self._prepared else self.kernel
@@ -119,7 +132,17 @@ class KernelFunction(Launcher):
         launch.run()
         return None
 
-    def benchmark(self, /, *args: Any, warmup: int = 3, repeat: int | None = None, **options: Any) -> Timing:
+    def benchmark(
+        self,
+        /,
+        *args: Any,
+        warmup: int = 3,
+        repeat: int | None = None,
+        graph: bool = False,
+        flush_cache: bool = False,
+        restore: bool = False,
+        **options: Any,
+    ) -> Timing:
         """Run the kernel many times on the same data, and time each run with events.
 
         `In` and `InOut` arrays are copied to the device once, outside the timing, and nothing is copied back.
@@ -128,6 +151,9 @@ class KernelFunction(Launcher):
             *args: The kernel's arguments.
             warmup: The number of untimed runs that come first.
             repeat: The number of timed runs. By default, as many as fit in a tenth of a second, from 5 to 1,000.
+            graph: Time inside a CUDA graph, which leaves out most of the cost of launching.
+            flush_cache: Flush the L2 cache before each run, outside the timed part.
+            restore: Put back what the kernel may write before each run, outside the timed part, and at the end.
             **options: The keywords of a call, such as `block` and `grid`, but not `time_kernel`.
 
         Returns:
@@ -135,14 +161,16 @@ class KernelFunction(Launcher):
 
         Raises:
             UsageError: `repeat` is less than 1, or the stream is capturing a graph.
-            ArgumentError: `time_kernel` was given.
+            ArgumentError: `time_kernel` was given, or `restore` with a raw address that the kernel may write through.
             Error: Whatever the same call would raise.
         """
         from jitcache.runtime.launch.timing import measure
 
         if options.pop("time_kernel", False):
             raise ArgumentError("benchmark() does its own timing, so leave out time_kernel=")
-        return measure(self._new_launch(args, options), warmup, repeat)
+        launch = self._new_launch(args, options)
+        arguments = self._recorded_arguments(args, launch.loaded_kernel.device) if restore else None
+        return measure(launch, warmup, repeat, graph, flush_cache, arguments)
 
     def prepare(self, arg_types: Iterable[Any], texrefs: Sequence[Any] | None = None) -> Self:
         """Set the argument types for `prepared_call`, `prepared_async_call` and `prepared_timed_call`.

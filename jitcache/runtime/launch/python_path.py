@@ -39,7 +39,7 @@ class Launch:
     def __init__(
         self, loader: ModuleLoader, kernel: Kernel, check: bool, args: Sequence[Any], options: Mapping[str, Any]
     ) -> None:
-        config = self._config = LaunchConfig(kernel, args, **options)
+        config = self.config = LaunchConfig(kernel, args, **options)
         self._loader, self.context = loader, context_for(args)
         loaded = self.loaded_kernel = loader.kernel_in(self.context, kernel.name, kernel.symbol)
         self._arguments = Arguments(kernel, args, loaded.device, check, config.stream)
@@ -106,7 +106,7 @@ class Launch:
         arguments = self._arguments
         for position, offset, handler in arguments.handlers:
             arguments.set_address(position, offset, int(handler.get_device_alloc()))
-            handler.pre_call(self._config.stream)
+            handler.pre_call(self.config.stream)
         if arguments.handlers and self.stream:
             order_streams(0, self.stream)  # A copy from pageable memory can return before its data has arrived.
         self._ordering.before()
@@ -128,10 +128,10 @@ class Launch:
         outputs = [handler for *_, handler in arguments.handlers if hasattr(handler, "post_call")]
         if self.capturing:
             keep_forever([self._loader, *keep_alive])
-        elif outputs and copy_back and 0 not in self._config.grid:
+        elif outputs and copy_back and 0 not in self.config.grid:
             api.call("cuStreamSynchronize", self.stream)
             for handler in outputs:
-                handler.post_call(self._config.stream)
+                handler.post_call(self.config.stream)
         else:
             # Freeing a handler's device memory would wait for the kernel, so that memory is kept alive too.
             keep_alive += [handler.get_device_alloc() for *_, handler in arguments.handlers]
@@ -140,41 +140,47 @@ class Launch:
                 # If a handler is used again, its array is copied into the same memory on the default stream.
                 order_streams(self.stream, 0)
 
-    def enqueue(self) -> None:
-        """Hand the kernel to the driver. An empty grid has nothing to run."""
-        config = self._config
+    def enqueue(self, stream: int | None = None) -> None:
+        """Hand the kernel to the driver, for the launch's own stream by default. An empty grid has nothing to run."""
+        config, stream = self.config, self.stream if stream is None else stream
         if 0 in config.grid:
             return
         pointers = array.array("Q", [id(data) + _BYTES_OFFSET for data in self._arguments.data])
         params = pointers.buffer_info()[0]
         if config.cluster or config.cooperative or config.pdl:
-            status, _ = api.attempt("cuLaunchKernelEx", self._driver_config(), self.loaded_kernel.handle, params, 0)
+            status, _ = api.attempt(
+                "cuLaunchKernelEx", self._driver_config(stream), self.loaded_kernel.handle, params, 0
+            )
         else:
             (x, y, z), (width, height, depth), handle = config.grid, config.block, self.loaded_kernel.handle
             status, _ = api.attempt(
-                "cuLaunchKernel", handle, x, y, z, width, height, depth, config.shared, self.stream, params, 0
+                "cuLaunchKernel", handle, x, y, z, width, height, depth, config.shared, stream, params, 0
             )
         if status:
             advice = self.loaded_kernel.advice(status, config.grid, config.block, config.shared, config.cluster)
             raise api.error(status, f"launching {self.loaded_kernel.name}", advice)
 
-    def enqueue_timed(self) -> Callable[[], float]:
-        """Enqueue the kernel between two events. Return a function that waits for it and gives its seconds."""
+    def refuse_timing_in_capture(self) -> None:
+        """Raise `UsageError` if the launch goes into a graph."""
         if self.capturing:
             raise UsageError(f"{self.loaded_kernel.name} cannot be timed while its stream is capturing a graph")
+
+    def enqueue_timed(self) -> Callable[[], float]:
+        """Enqueue the kernel between two events. Return a function that waits for it and gives its seconds."""
+        self.refuse_timing_in_capture()
         start, end = Event(), Event()
         api.call("cuEventRecord", start.handle, self.stream)
         self.enqueue()
         api.call("cuEventRecord", end.handle, self.stream)
         return lambda: end.synchronize().time_since(start) / 1000
 
-    def _driver_config(self) -> Any:
+    def _driver_config(self, stream: int) -> Any:
         """The `CUlaunchConfig` of a launch that needs attributes."""
         driver = api.bindings()
         config = driver.CUlaunchConfig()
-        config.gridDimX, config.gridDimY, config.gridDimZ = self._config.grid
-        config.blockDimX, config.blockDimY, config.blockDimZ = self._config.block
-        config.sharedMemBytes, config.hStream = self._config.shared, driver.CUstream(self.stream)
+        config.gridDimX, config.gridDimY, config.gridDimZ = self.config.grid
+        config.blockDimX, config.blockDimY, config.blockDimZ = self.config.block
+        config.sharedMemBytes, config.hStream = self.config.shared, driver.CUstream(stream)
         attributes = []
 
         def add(name: str) -> Any:
@@ -182,12 +188,12 @@ class Launch:
             attributes[-1].id = getattr(driver.CUlaunchAttributeID, f"CU_LAUNCH_ATTRIBUTE_{name}")
             return attributes[-1].value
 
-        if self._config.cluster:
+        if self.config.cluster:
             sizes = add("CLUSTER_DIMENSION").clusterDim
-            sizes.x, sizes.y, sizes.z = self._config.cluster
-        if self._config.cooperative:
+            sizes.x, sizes.y, sizes.z = self.config.cluster
+        if self.config.cooperative:
             add("COOPERATIVE").cooperative = 1
-        if self._config.pdl:
+        if self.config.pdl:
             add("PROGRAMMATIC_STREAM_SERIALIZATION").programmaticStreamSerializationAllowed = 1
         config.attrs, config.numAttrs = attributes, len(attributes)
         return config

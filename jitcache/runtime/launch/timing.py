@@ -2,16 +2,28 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import TYPE_CHECKING, NamedTuple
 
 from jitcache.errors import UsageError
+from jitcache.runtime.cuda import api
 from jitcache.runtime.cuda.api import count_of
+from jitcache.runtime.cuda.attributes import fixed_attribute
+from jitcache.runtime.cuda.device import Resource
+from jitcache.runtime.cuda.stream import Event, Stream
+from jitcache.runtime.launch.outputs import Snapshot, outputs_of
+from jitcache.runtime.launch.uses import RecordedArguments
+from jitcache.runtime.memory.allocation import mem_alloc
 
 if TYPE_CHECKING:
     from jitcache.runtime.launch.python_path import Launch
 
 _BUDGET_SECONDS = 0.1
 _FEWEST_RUNS, _MOST_RUNS = 5, 1000
+#: With nothing to do between them, a graph has this many runs of a short kernel, which share the cost of its events.
+_RUNS_IN_A_GRAPH = 20
+# `CU_STREAM_NON_BLOCKING` and `CU_EVENT_RECORD_EXTERNAL`.
+_NON_BLOCKING, _RECORD_IN_GRAPH = 1, 1
 
 
 class Timing(NamedTuple):
@@ -35,20 +47,84 @@ class Timing(NamedTuple):
         return f"median {median}, spread {spread}, fastest {minimum} ({self.runs} runs)"
 
 
-def measure(launch: Launch, warmup: int, repeat: int | None) -> Timing:
-    """Time `repeat` runs of a launch. With None, time as many as fit in a tenth of a second, from 5 to 1,000."""
+class Reset:
+    """What comes before each timed run: restoring a snapshot, and then flushing the L2 cache. Either is optional."""
+
+    def __init__(self, snapshot: Snapshot | None, flush_cache: bool, device: int) -> None:
+        self._snapshot = snapshot
+        self._filler = mem_alloc(fixed_attribute(device, "L2_CACHE_SIZE")) if flush_cache else None
+
+    def enqueue(self, stream: int) -> None:
+        if self._snapshot:
+            self._snapshot.restore(stream)
+        if self._filler is not None:
+            api.call("cuMemsetD8Async", int(self._filler), 0, self._filler.nbytes, stream)
+
+
+class TimedGraph(Resource):
+    """A CUDA graph that resets, and then launches a kernel `runs` times between two events."""
+
+    def __init__(self, launch: Launch, reset: Reset, runs: int = 1) -> None:
+        driver, stream = api.bindings(), Stream(_NON_BLOCKING)
+        self._launch, self._reset, self._runs, self._events = launch, reset, runs, (Event(), Event())
+        api.call("cuStreamBeginCapture", stream.handle, driver.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED)
+        try:
+            reset.enqueue(stream.handle)
+            api.call("cuEventRecordWithFlags", self._events[0].handle, stream.handle, _RECORD_IN_GRAPH)
+            for _ in range(runs):
+                launch.enqueue(stream.handle)
+            api.call("cuEventRecordWithFlags", self._events[1].handle, stream.handle, _RECORD_IN_GRAPH)
+        finally:
+            status, graph = api.attempt("cuStreamEndCapture", stream.handle)
+        if status:
+            raise api.error(status, "capturing a graph to time")
+        try:
+            self._handle = int(api.call("cuGraphInstantiate", graph, 0))
+        finally:
+            api.attempt("cuGraphDestroy", graph)
+        self._own(self._handle, "cuGraphExecDestroy")
+
+    def sample(self) -> float:
+        """Run the graph on the launch's stream, wait for it, and return the seconds of one run of the kernel."""
+        api.call("cuGraphLaunch", self._handle, self._launch.stream)
+        api.call("cuStreamSynchronize", self._launch.stream)
+        return self._events[1].time_since(self._events[0]) / 1000 / self._runs
+
+
+def measure(
+    launch: Launch, warmup: int, repeat: int | None, graph: bool, flush_cache: bool, restored: RecordedArguments | None
+) -> Timing:
+    """Time a launch as `Function.benchmark` describes. `restored` has its arguments, to put its outputs back."""
     import statistics
 
     if repeat is not None and count_of(repeat, "repeat") < 1:
         raise UsageError("repeat must be at least 1")
+    warmup = count_of(warmup, "warmup")
+    launch.refuse_timing_in_capture()
     launch.before()
-    for _ in range(count_of(warmup, "warmup")):
-        launch.enqueue()
-    if repeat is None:
-        trial_seconds = max(launch.enqueue_timed()(), _BUDGET_SECONDS / _MOST_RUNS)
-        repeat = max(_FEWEST_RUNS, round(_BUDGET_SECONDS / trial_seconds))
-    runs = [launch.enqueue_timed() for _ in range(repeat)]
+    snapshot = Snapshot(outputs_of(restored), launch.stream) if restored else None
+    reset = Reset(snapshot, flush_cache, launch.loaded_kernel.device)
+
+    def by_events() -> Callable[[], float]:
+        reset.enqueue(launch.stream)
+        return launch.enqueue_timed()
+
+    try:
+        for _ in range(warmup):
+            reset.enqueue(launch.stream)
+            launch.enqueue()
+        trial_seconds = max(by_events()(), _BUDGET_SECONDS / _MOST_RUNS) if repeat is None or graph else 0
+        runs = _RUNS_IN_A_GRAPH if graph and not (snapshot or flush_cache) and trial_seconds < 1e-3 else 1
+        repeat = repeat or max(_FEWEST_RUNS, round(_BUDGET_SECONDS / trial_seconds / runs))
+        if graph:
+            timed = TimedGraph(launch, reset, runs)
+            times = [timed.sample() for _ in range(repeat)]
+        else:
+            times = [seconds() for seconds in [by_events() for _ in range(repeat)]]
+    finally:
+        if snapshot and api.is_usable():
+            snapshot.restore(launch.stream)
+            api.call("cuStreamSynchronize", launch.stream)
     launch.after(copy_back=False)
-    times = [seconds() for seconds in runs]
     low, median, high = statistics.quantiles(times, method="inclusive") if repeat > 1 else times * 3
     return Timing(median, high - low, min(times), repeat)

@@ -19,6 +19,8 @@ _STO_ENTRY = 0x10
 _ATTRIBUTE_PARAM, _ATTRIBUTE_LARGE_PARAM, _ATTRIBUTE_REGISTERS, _ATTRIBUTE_FRAME = 0x17, 0x45, 0x2F, 0x11
 #: From CUDA 13, this attribute of `.nv.compat` marks code for an arch with the suffix `a`. Before, an ELF flag did.
 _ATTRIBUTE_SPECIFIC = 9
+#: A section with code or with the first values of data, and the function that it belongs to, if any.
+_CODE_SECTION = re.compile(r"(\.text|\.nv\.constant[1-35-9]|\.nv\.global\.init)(?:\.(.+))?")
 _PTX_COMMENT = re.compile(r'"[^"\n]*"|//[^\n]*|/\*.*?\*/', re.DOTALL)
 _PTX_KERNEL = re.compile(r"\.entry\s+([\w$%]+)\s*(?:\(([^)]*)\))?[^{;]*\{")
 _PTX_PARAM = re.compile(r"\.(?:[busf]|bf)(\d+)(x2)?\b.*?(?:\[\s*(\d+)\s*\])?\s*$", re.DOTALL)
@@ -117,27 +119,51 @@ def _parameter_sizes(info: bytes) -> tuple[int, ...]:
     return tuple(sizes[ordinal] for ordinal in sorted(sizes))
 
 
+def _string(strings: bytes, at: int) -> str:
+    return strings[at : strings.index(b"\0", at)].decode("latin-1")
+
+
+class _Elf:
+    """The sections of a cubin. Raises `ValueError` or `struct.error` if it is damaged."""
+
+    def __init__(self, image: bytes) -> None:
+        segments_at, table, self.flags, _, segment_size, segments, _, count, names_index = struct.unpack_from(
+            "<QQIHHHHHH", image, 32
+        )
+        self._image = image
+        self.headers = [struct.unpack_from("<IIQQQQI", image, table + 64 * index) for index in range(count)]
+        if segments_at + segment_size * segments > len(image) or table + 64 * count > len(image):
+            raise ValueError
+        names = self.content(names_index)
+        self.names = [_string(names, header[0]) for header in self.headers]
+
+    def content(self, index: int) -> bytes:
+        if index >= len(self.headers):
+            raise ValueError
+        _, _, _, _, offset, size, _ = self.headers[index]
+        if offset + size > len(self._image):
+            raise ValueError
+        return self._image[offset : offset + size]
+
+
+def code_of(image: bytes, symbol: str) -> list[bytes]:
+    """The parts of an intact image that decide what one of its kernels does.
+
+    In a cubin, that leaves out the other kernels, names and line numbers. Any other image counts whole.
+    """
+    if kind_of(image) != "cubin":
+        return [image, symbol.encode()]
+    elf, kernels = _Elf(image), _read_cubin(image).kernels
+    parts = {}
+    for index, name in enumerate(elf.names):
+        if (found := _CODE_SECTION.fullmatch(name)) and (found[2] == symbol or found[2] not in kernels):
+            parts[found[1], found[2] != symbol, name] = elf.content(index)
+    return [repr(kernels.get(symbol)).encode(), *(parts[key] for key in sorted(parts))]
+
+
 def _read_cubin(image: bytes) -> Contents:
-    segments_at, table, flags, _, segment_size, segments, _, count, names_index = struct.unpack_from(
-        "<QQIHHHHHH", image, 32
-    )
-    headers = [struct.unpack_from("<IIQQQQI", image, table + 64 * index) for index in range(count)]
-    if segments_at + segment_size * segments > len(image) or table + 64 * count > len(image):
-        raise ValueError
-
-    def content(index: int) -> bytes:
-        if index >= count:
-            raise ValueError
-        _, _, _, _, offset, size, _ = headers[index]
-        if offset + size > len(image):
-            raise ValueError
-        return image[offset : offset + size]
-
-    def string(strings: bytes, at: int) -> str:
-        return strings[at : strings.index(b"\0", at)].decode("latin-1")
-
-    section_names = content(names_index)
-    names = [string(section_names, header[0]) for header in headers]
+    elf = _Elf(image)
+    headers, names, content, flags, count = elf.headers, elf.names, elf.content, elf.flags, len(elf.headers)
     sections = {name: index for index, name in enumerate(names)}
     info = content(sections[".nv.info"]) if ".nv.info" in sections else b""
     registers, frames = (
@@ -154,7 +180,7 @@ def _read_cubin(image: bytes) -> Contents:
         for number, (at, type_and_binding, other, section, _, _) in enumerate(
             struct.iter_unpack("<IBBHQQ", content(index))
         ):
-            symbol = string(strings, at)
+            symbol = _string(strings, at)
             if not 0 < section < count:
                 continue
             if type_and_binding & 15 == _STT_FUNC and other & _STO_ENTRY:

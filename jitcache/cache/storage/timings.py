@@ -1,0 +1,110 @@
+"""The records of tuning. Each is a JSON object with "version": 1, a "type", and the fields of that type's class.
+
+A record of another version, or one that does not follow this grammar, counts as missing.
+
+    type    = "timing" | "result" | "failures"
+    config  = {name: C++ text}
+    trial   = [config, seconds or null, error or null]
+    witness = [config, [name expression], digest of its result key and of the user's headers that it read]
+"""
+
+from types import NoneType
+from typing import Any, NamedTuple, TypeVar
+
+from jitcache.cache.storage import format
+from jitcache.cache.storage.format import MalformedRecord, expect, expect_each, expect_mapping, expect_records
+
+VERSION = 1
+
+
+class StoredTrial(NamedTuple):
+    config: dict[str, str]
+    seconds: float | None
+    error: str | None
+
+
+class Witness(NamedTuple):
+    """A build that shows whether the headers and the compiler are still those of a tuning."""
+
+    config: dict[str, str]
+    expressions: list[str]
+    digest: str
+
+
+class StoredTiming(NamedTuple):
+    """One kernel's trial, stored by its code, its launch shape, the GPU's model and the arguments' key."""
+
+    #: Its first timing, and the longer one that it got if it was a finalist.
+    seconds: float | None = None
+    final_seconds: float | None = None
+    #: Why it did not run, or how it faulted.
+    error: str | None = None
+    #: A digest of what its outputs were compared with, and how they differed if they did.
+    judged_by: str | None = None
+    mismatch: str | None = None
+
+
+class StoredResult(NamedTuple):
+    """A whole tuning, stored by the source, the options, the space, the GPU's model and the arguments' key."""
+
+    kernel: str
+    gpu: str
+    arguments: str
+    trials: list[StoredTrial]
+    #: The first is the winner. Any others read other headers than it did.
+    witnesses: list[Witness]
+    #: A digest of the reference and the tolerances, and under a budget, of the test of a config.
+    rules: str
+    #: Digests of the exact shapes and integers that it was tuned with, and of the configs' launch keywords for those.
+    sizes: str
+    launches: str
+    warning: str | None
+
+
+class StoredFailures(NamedTuple):
+    """The configs of a source that did not compile, whatever space they were in."""
+
+    trials: list[StoredTrial]
+    witnesses: list[Witness]
+
+
+Record = TypeVar("Record", StoredTiming, StoredResult, StoredFailures)
+
+_TYPES = {StoredTiming: "timing", StoredResult: "result", StoredFailures: "failures"}
+_NUMBER, _TEXT = (float, NoneType), (str, NoneType)
+# The types of the fields that are not plain text.
+_FIELDS = {"seconds": _NUMBER, "final_seconds": _NUMBER} | dict.fromkeys(
+    ("error", "judged_by", "mismatch", "warning"), _TEXT
+)
+
+
+def encode(record: Record) -> bytes:
+    return format.dump({"version": VERSION, "type": _TYPES[type(record)], **record._asdict()})
+
+
+def _field(name: str, value: Any) -> Any:
+    if name not in ("trials", "witnesses"):
+        expect_each([value], *_FIELDS.get(name, (str,)))
+        return value
+    rows: list[Any]
+    if name == "trials":
+        rows = expect_records(value, StoredTrial, (dict,), _NUMBER, _TEXT)
+    else:
+        rows = expect_records(value, Witness, (dict,), (list,), (str,))
+        expect_each((text for row in rows for text in row.expressions), str)
+    if not rows:
+        raise MalformedRecord(f"there are no {name}")
+    for row in rows:
+        expect_mapping(row.config, str)
+    return rows
+
+
+def decode(content: bytes | None, kind: type[Record]) -> Record | None:
+    """The record of this class that `content` holds, or None."""
+    try:
+        fields = expect(format.parse(content or b""), dict)
+        if (fields.get("version"), fields.get("type")) != (VERSION, _TYPES[kind]):
+            return None
+        return kind(*(_field(name, fields.get(name)) for name in kind._fields))
+    except MalformedRecord:
+        return None

@@ -1,0 +1,83 @@
+"""Where each array of a launch goes, and what the kernel may do with it."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from jitcache.runtime.interop.errors import ArgumentMismatch
+from jitcache.runtime.interop.views import ArrayView
+from jitcache.runtime.launch import fields
+from jitcache.runtime.launch.arguments import Arguments
+from jitcache.runtime.launch.rules import ParamRule, rules_for
+from jitcache.runtime.launch.tensor_map import ARRAY_RULE
+
+if TYPE_CHECKING:
+    from jitcache.core.signature import Kernel
+
+
+class ArrayUse(NamedTuple):
+    """An array in a launch. It goes `offset` bytes into the parameter at `position`, under `rule`."""
+
+    array: Any
+    view: ArrayView
+    rule: ParamRule
+    position: int
+    offset: int
+
+    @property
+    def is_tensor_map(self) -> bool:
+        """Whether a tensor map of the array goes there, and not its address."""
+        return self.rule is ARRAY_RULE
+
+    @property
+    def may_write(self) -> bool:
+        """Whether the signature leaves it open that the kernel writes the array. A tensor map's type does not tell."""
+        return self.rule.writes or self.is_tensor_map or self.rule.conversion == "unknown"
+
+
+def _has_writable_pointer(rule: ParamRule, if_unknown: bool) -> bool:
+    if rule.members is None and rule.conversion in ("struct", "unknown"):
+        return if_unknown and rule.may_hold_address
+    return rule.writes or any(_has_writable_pointer(member.rule, if_unknown) for member in rule.members or ())
+
+
+class RecordedArguments(Arguments):
+    """The checked arguments of a launch, with a record of where each array goes.
+
+    `only_abstract` is the mismatch of an array that has memory, or None if such an array is allowed.
+    """
+
+    def __init__(
+        self, kernel: Kernel, values: Sequence[Any], device: int, check: bool, only_abstract: ArgumentMismatch | None
+    ) -> None:
+        self.uses: list[ArrayUse] = []
+        #: The positions of the arguments that hold an address with no array, through which the kernel may write.
+        self.raw_outputs: list[int] = []
+        self.kernel, self._only_abstract = kernel, only_abstract
+        super().__init__(kernel, values, device, check)
+
+    def _convert(self, rule: ParamRule, value: Any) -> bytes:
+        had_raw_memory, self.has_raw_memory = self.has_raw_memory, False
+        data = super()._convert(rule, value)
+        if self.has_raw_memory and not fields.has_members(rule, value) and _has_writable_pointer(rule, if_unknown=True):
+            self.raw_outputs.append(len(self.data))
+        self.has_raw_memory |= had_raw_memory
+        return data
+
+    def _take(self, rule: ParamRule, array: Any, view: ArrayView, any_strides: bool) -> int:
+        if view.is_abstract:
+            array.lay_out_for(rule)
+        elif self._only_abstract:
+            raise self._only_abstract
+        self.uses.append(ArrayUse(array, view, rule, len(self.data), self._field_offset()))
+        if (item := rule.param.pointee) and _holds_output_addresses(item):
+            self.raw_outputs.append(len(self.data))
+        return super()._take(rule, array, view, any_strides)
+
+
+def _holds_output_addresses(item: Any) -> bool:
+    """Whether an array of such items holds pointers through which a kernel may write."""
+    if item.kind == "pointer":
+        return not item.type.startswith("const ")
+    return _has_writable_pointer(rules_for((item,))[0], if_unknown=False)

@@ -1,0 +1,185 @@
+"""Building a tuned kernel's configs: on all cores, and a template's instances many to a run."""
+
+from __future__ import annotations
+
+import collections
+import re
+import threading
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from concurrent.futures import Executor, Future, ThreadPoolExecutor, wait
+from typing import Any, NamedTuple
+
+from jitcache.building.arguments import Source, read_source
+from jitcache.building.artifact import Artifact
+from jitcache.building.batches.many import cores, run_one
+from jitcache.building.builds import run_job
+from jitcache.building.options import BuildOptions, Job
+from jitcache.core import config
+from jitcache.core.cxx.type_names import split_commas
+from jitcache.core.cxx.types import TYPES_BY_DTYPE
+from jitcache.errors import CompileError, UsageError
+from jitcache.modules.module import Function
+from jitcache.modules.source import SourceModule, module_of
+from jitcache.modules.template import Template
+from jitcache.runtime.launch.deduction import deduce
+
+_FIELD = re.compile(r"\{(\w+)\}")
+_NUMBERS = {"false": "0", "true": "1"}
+_MOST_INSTANCES = 16
+#: How many builds are handed to an executor at a time.
+_EXECUTOR_WIDTH = 64
+
+Spelled = Mapping[str, str]
+
+
+class Build(NamedTuple):
+    """What was built for a config. Other configs' instances may be in it too."""
+
+    job: Job
+    artifact: Artifact
+
+    def module(self) -> SourceModule:
+        """A new module, whose device variables no run has changed."""
+        return module_of(self.artifact, self.job)
+
+
+class Recipe:
+    """How a config becomes a build and a kernel. A parameter is a field of the kernel's name, or else a define."""
+
+    def __init__(self, source: Source, name: str, parameters: Iterable[str], options: BuildOptions) -> None:
+        self.name, self._source, self._options = name, source, options
+        self.source_text = read_source(source)[0]
+        self._base, _, arguments = name.partition("<")
+        self._arguments = arguments.rstrip().removesuffix(">")
+        names, fields = list(parameters), set(_FIELD.findall(name))
+        if unknown := sorted(fields.difference(names)):
+            raise UsageError(f"the kernel's name {name} has the field {{{unknown[0]}}}, which is not in space")
+        if _FIELD.search(self._base):
+            self._base, self._arguments = name, ""
+        self._defines = [each for each in names if each not in fields]
+        if both := sorted(dict(options.defines or {}).keys() & self._defines):
+            raise UsageError(f"{both[0]} is in both space and defines. Leave it out of one.")
+
+    def job(self, spelled: Spelled | None = None, expressions: Sequence[str] = ()) -> Job:
+        """The job of a config with these instances, or with None, what the jobs of all configs have in common."""
+        values = {name: _NUMBERS.get(spelled[name], spelled[name]) for name in self._defines} if spelled else {}
+        options = self._options._replace(defines={**(self._options.defines or {}), **values})
+        job = options.job(self._source, config.settings())
+        # An instance may name a type such as `__half`, whose header the source need not include.
+        headers = {header for cxx_type, header in TYPES_BY_DTYPE.values() if header and cxx_type in str(expressions)}
+        flags = (*job.request.options, *(word for header in sorted(headers) for word in ("-include", header)))
+        names = (*job.request.name_expressions, *expressions)
+        return job._replace(request=job.request._replace(options=flags, name_expressions=names))
+
+    def build(self, spelled: Spelled, expressions: Sequence[str] = ()) -> Build:
+        job = self.job(spelled, expressions)
+        return Build(job, run_job(job, config.settings()))
+
+    def _filled(self, text: str, spelled: Spelled) -> str:
+        return _FIELD.sub(lambda field: spelled[field[1]], text)
+
+    def _given(self, spelled: Spelled) -> list[str]:
+        return [self._filled(part, spelled) for part in split_commas(self._arguments)] if self._arguments else []
+
+    def expression(self, build: Build, spelled: Spelled, args: Sequence[Any]) -> str | None:
+        """The name of a config's instance for a call, by the template in any `build`. None for a plain kernel."""
+        name, kernels = self._filled(self._base, spelled), build.artifact.kernels
+        template = kernels.find_template(name) if self._arguments or not kernels.matches(name) else None
+        if template is None:
+            return self._filled(self.name, spelled) if "<" in self.name else None
+        return f"{template.name}<{', '.join(deduce(template, self._given(spelled), args))}>"
+
+    def kernel(self, build: Build, spelled: Spelled) -> Any:
+        """A config's `Function`, or its `Template` if calls must deduce some of its arguments."""
+        module, name = build.module(), self._filled(self._base, spelled)
+        template = build.artifact.kernels.find_template(name) if self._arguments else None
+        if template is None:
+            return module.get_function(self._filled(self.name, spelled))
+        return Template(module, template)[tuple(self._given(spelled))]
+
+    def function(self, build: Build, spelled: Spelled, args: Sequence[Any]) -> Function:
+        """The `Function` that a config launches for a call."""
+        kernel = self.kernel(build, spelled)
+        function: Function = kernel.instance_for(*args) if isinstance(kernel, Template) else kernel
+        return function
+
+
+class _Queued(NamedTuple):
+    spelled: Spelled
+    job: Job
+    #: Whether the job has other configs' instances too.
+    is_shared: bool
+
+
+class BuildQueue:
+    """Builds configs in the background for a call's `args`, and gives them back in order. Call `close` at the end."""
+
+    def __init__(self, recipe: Recipe, args: Sequence[Any], executor: Executor | None) -> None:
+        self._recipe, self._args, self._executor = recipe, args, executor
+        #: How many builds run at a time.
+        self.width = _EXECUTOR_WIDTH if executor else cores()
+        self._threads, self._cancel = ThreadPoolExecutor(self.width, "jitcache-build"), threading.Event()
+        self._futures: dict[Job, Future[Artifact]] = {}
+        self._queue: collections.deque[_Queued] = collections.deque()
+        #: The first build that compiled. It shows whether the kernel is a template, and what a call deduces.
+        self.first: Build | None = None
+
+    def __len__(self) -> int:
+        return len(self._queue)
+
+    def start(self, job: Job) -> Future[Artifact]:
+        """Start a build, unless it has been started."""
+        if job not in self._futures:
+            self._futures[job] = self._threads.submit(run_one, job, self._executor, self._cancel)
+        return self._futures[job]
+
+    def add(self, configs: Sequence[Spelled]) -> None:
+        self._queue.extend(self._plan(configs, _MOST_INSTANCES))
+
+    def _plan(self, configs: Sequence[Spelled], most: int) -> list[_Queued]:
+        """Start the builds of some configs. Those with the same defines share runs, of up to `most` instances."""
+        first, recipe = self.first, self._recipe
+        names = [first and recipe.expression(first, spelled, self._args) for spelled in configs]
+        groups: dict[Job, list[int]] = {}
+        for at, spelled in enumerate(configs):
+            groups.setdefault(recipe.job(spelled), []).append(at)
+        size = min(most, -(-len(configs) // self.width))
+        planned: dict[int, _Queued] = {}
+        for group in groups.values():
+            for batch in (group[start : start + size] for start in range(0, len(group), size)):
+                expressions = list(dict.fromkeys(filter(None, (names[at] for at in batch))))
+                job = recipe.job(configs[batch[0]], expressions)
+                planned |= {at: _Queued(configs[at], job, len(expressions) > 1) for at in batch}
+        queued = [planned[at] for at in range(len(configs))]
+        for each in queued:
+            self.start(each.job)
+        return queued
+
+    def _plan_again(self, chosen: Callable[[_Queued], bool], most: int) -> None:
+        planned = iter(self._plan([each.spelled for each in self._queue if chosen(each)], most))
+        self._queue = collections.deque(next(planned) if chosen(each) else each for each in self._queue)
+
+    def take(self, timeout: float) -> tuple[Spelled, Build | CompileError] | None:
+        """The next config, with its build or its error. None if that is not ready within `timeout` seconds."""
+        head = self._queue[0]
+        if not wait([future := self._futures[head.job]], timeout).done:
+            return None
+        outcome: Build | CompileError
+        try:
+            outcome = Build(head.job, future.result())
+        except CompileError as error:
+            if head.is_shared:  # Find out which of the instances is at fault.
+                self._plan_again(lambda each: each.job == head.job, 1)
+                return None
+            outcome = error
+        if self.first is None and isinstance(outcome, Build):
+            self.first = outcome
+            if self._recipe.expression(outcome, head.spelled, self._args):
+                self._plan_again(lambda _: True, _MOST_INSTANCES)
+                return None
+        return self._queue.popleft().spelled, outcome
+
+    def close(self) -> None:
+        """Stop the builds that are left."""
+        self._cancel.set()
+        self._threads.shutdown(cancel_futures=True)

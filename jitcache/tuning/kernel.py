@@ -1,0 +1,258 @@
+"""`autotune`, and the `TunedKernel` that it returns."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import itertools
+import math
+import numbers
+import threading
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from concurrent.futures import Executor
+from typing import Any, TypeVar
+
+from jitcache.building.arguments import Source
+from jitcache.building.artifact import Artifact
+from jitcache.building.batches.many import check_executor
+from jitcache.building.options import BuildOptions
+from jitcache.cache.storage.format import make_key
+from jitcache.cache.storage.timings import StoredTrial
+from jitcache.core import log
+from jitcache.errors import ArgumentError, CompileError, TuningWarning, UsageError
+from jitcache.modules import identity
+from jitcache.modules.module import Function
+from jitcache.runtime.cuda.context import is_capturing_here, relaxed_capture
+from jitcache.runtime.cuda.device import Device
+from jitcache.runtime.cuda.stream import handle_of, is_capturing
+from jitcache.runtime.interop.views import context_for
+from jitcache.tuning import keys, verdicts
+from jitcache.tuning.candidates import Build, Recipe, Spelled
+from jitcache.tuning.problem import Choice, Problem, Trial
+from jitcache.tuning.search import LISTED_UP_TO, Evolution
+from jitcache.tuning.space import Config, Space
+from jitcache.tuning.stored import Store
+
+T = TypeVar("T")
+
+_MOST_SUMMARIES = 4096
+#: How many configs are built in the hope of one that shows the kernel's signature.
+_MOST_PROBES = 100
+
+# Held during a tuning, since two at once would spoil each other's timings.
+_tuning = threading.RLock()
+
+
+@functools.cache
+def _gpu_models() -> list[str]:
+    return [Device(ordinal).name() for ordinal in range(Device.count())]
+
+
+class TunedKernel:
+    """A kernel that is called with its arguments alone, and launches the best config for them. See `autotune`.
+
+    A call may also have the keywords `stream` and `time_kernel`.
+
+    Args:
+        problem: The arguments of `autotune`, which is how to make one.
+
+    A call raises what a `Function` raises, and:
+        TuningError: No config works.
+        LaunchError: A config faulted. The next process skips it.
+        ArgumentError: The kernel may write through a raw address, which cannot be restored.
+        CacheMissError: A timing is missing while `JITCACHE_REQUIRE_HIT` is on.
+    """
+
+    def __init__(self, problem: Problem) -> None:
+        self._problem, self._launch, self._key = problem, problem.launch, problem.key
+        self._summaries = keys.Summaries(sizes=problem.key is None)
+        #: The choices by the GPU's model and the stored key, and again by the quick summary of a call.
+        self._choices: dict[tuple[str, str], Choice] = {}
+        self._by_summary: dict[object, Choice] = {}
+        #: What has stood in for a choice during a capture.
+        self._untuned: dict[tuple[str, str], Choice] = {}
+        self._last: Choice | None = None
+        recipe = problem.recipe
+        key = make_key([recipe.source_text, recipe.name, keys.as_text(problem.space.texts)])
+        self._identity = (identity.register(self, key, is_unique=True), recipe.name, True, None)
+
+    @property
+    def best(self) -> Config | None:
+        """The config that the last call launched, or None before the first call."""
+        return dict(self._last.config) if self._last else None
+
+    @property
+    def trials(self) -> list[Trial]:
+        """The configs that were tried for the last call's key, in this process or an earlier one."""
+        return list(self._last.trials) if self._last else []
+
+    def _summary(self, args: Sequence[Any]) -> object:
+        summaries = self._summaries
+        summary = tuple([summaries[type(value)](value) for value in args])
+        return summary if self._key is None else (summary, self._key(*args))
+
+    def __call__(self, /, *args: Any, **options: Any) -> Any:
+        try:
+            choice = self._last = self._by_summary[self._summary(args)]
+        except (KeyError, TypeError, keys.TracedValue):  # The user's key need not be hashable.
+            choice = None
+        if choice is None:
+            return self._call(*args, **options)
+        keywords = self._launch(choice.config, *args)
+        return choice.kernel(*args, **({**keywords, **options} if options else keywords))
+
+    def _call(self, /, *args: Any, **options: Any) -> Any:
+        """Make a call whose summary is new."""
+        name = self._problem.recipe.name
+        if unknown := sorted(options.keys() - {"stream", "time_kernel"}):
+            raise ArgumentError(f"{name} got {unknown[0]}=, but a tuned kernel takes its sizes from launch=")
+        try:
+            self._summary(args)
+        except keys.TracedValue as traced:
+            raise ArgumentError(f"{name} got a value that has no data. {traced}.") from None
+        choice, is_tuned = self._choose(args, options)
+        if is_tuned and len(set(_gpu_models())) == 1:  # A summary does not tell one GPU from another.
+            if len(self._by_summary) >= _MOST_SUMMARIES:
+                self._by_summary.clear()
+            with contextlib.suppress(TypeError):
+                self._by_summary[self._summary(args)] = choice
+        return choice.kernel(*args, **{**self._launch(choice.config, *args), **options})
+
+    def _choose(
+        self, args: Sequence[Any], options: Mapping[str, Any], make_real: Callable[[], Sequence[Any]] | None = None
+    ) -> tuple[Choice, bool]:
+        """The choice for a call, and whether it is tuned. `make_real` gives arrays to tune on for abstract ones."""
+        device = context_for(args).device.ordinal
+        key = (_gpu_models()[device], keys.stored_key(args, self._key))
+        if key not in self._choices:
+            in_capture = is_capturing(handle_of(options.get("stream"))) or is_capturing_here(device)
+            with _tuning, relaxed_capture():
+                if key not in self._choices:
+                    self._find(key, args, options, in_capture, make_real)
+        choice = self._last = self._choices.get(key) or self._untuned[key]
+        return choice, key in self._choices
+
+    def _find(
+        self,
+        key: tuple[str, str],
+        args: Sequence[Any],
+        options: Mapping[str, Any],
+        in_capture: bool,
+        make_real: Callable[[], Sequence[Any]] | None,
+    ) -> None:
+        if in_capture and key in self._untuned:
+            return
+        store = Store(self._problem, *key)
+        if choice := store.choice(args):
+            self._choices[key] = choice
+            return
+        from jitcache.tuning.session import Session
+
+        session = Session(self._problem, store, make_real() if make_real else args, options)
+        if not in_capture:
+            self._choices[key] = session.tune()
+            return
+        choice = self._untuned[key] = session.first_that_fits()
+        log.warn(
+            f"{self._problem.recipe.name} cannot be tuned during a capture, so the graph gets the first config that "
+            f"fits, {choice.config}. Call it once with such arguments before the capture.",
+            TuningWarning,
+        )
+
+    def _first(self, look_up: Callable[[Build, Spelled], T]) -> T:
+        """What `look_up` makes of the first config that compiles, from its build with no instance of a template."""
+        space, failed = self._problem.space, []
+        points = space.points() if self._problem.budget is None else Evolution(space).propose(_MOST_PROBES)
+        for spelled in map(space.spell, itertools.islice(points, _MOST_PROBES)):
+            try:
+                return look_up(self._problem.recipe.build(spelled), spelled)
+            except CompileError as error:
+                failed.append(StoredTrial(spelled, None, verdicts.of_compile(error)))
+        raise verdicts.nothing_works(self._problem.recipe.name, failed)
+
+    def _any_artifact(self) -> Artifact:
+        """A build whose key changes with the source and its headers."""
+        return self._first(lambda build, _: build.artifact)
+
+    def _any_instance(self, args: Sequence[Any]) -> Function:
+        """Some config's kernel for a call. A framework reads from it what the call writes."""
+        return self._first(lambda build, spelled: self._problem.recipe.function(build, spelled, args))
+
+    def __repr__(self) -> str:
+        state = f"best {self.best} of {len(self.trials)} trials" if self._last else "not called yet"
+        return f"<TunedKernel {self._problem.recipe.name}: {state}>"
+
+    def _repr_html_(self) -> str | None:
+        from jitcache.tuning import display
+
+        return display.html(self._problem.recipe.name, self._last) if self._last else None
+
+
+def _check_number(name: str, value: Any, least: str) -> None:
+    if value is not None and not (
+        isinstance(value, numbers.Real) and 0 <= float(value) < math.inf and (value or least == "zero or more")
+    ):
+        raise UsageError(f"{name} must be a number that is {least}, or None, but it is {value!r}")
+
+
+def autotune(
+    source: Source,
+    name: str,
+    space: Mapping[str, Iterable[Any]],
+    launch: Callable[..., Mapping[str, Any]],
+    *,
+    where: Callable[[Config], object] | None = None,
+    key: Callable[..., Any] | None = None,
+    reference: Callable[..., object] | None = None,
+    rtol: float | None = None,
+    atol: float | None = None,
+    budget: float | None = None,
+    flush_cache: bool = True,
+    executor: Executor | None = None,
+    **build_options: Any,
+) -> TunedKernel:
+    """Make a kernel that finds its fastest right config the first time that it sees such arguments on such a GPU.
+
+    Each candidate runs on the call's own arrays, from the same data, and a call has the kernel's effect exactly once.
+    The timings are kept in the cache. Nothing is built before the first call.
+
+    Args:
+        source: As for `build`.
+        name: The kernel's name. A field such as `{TILE}` in `"matmul<{TILE}>"` takes its value from the config.
+        space: The values to try for each parameter. One that is not a field of `name` is a define.
+        launch: Takes a config and a call's arguments, and returns the launch's keywords, such as `block` and `threads`.
+        where: Takes a config, and returns whether to try it.
+        key: Takes a call's arguments, and returns what tells one tuning from another, beside the arrays' dtypes. The
+            default is their shapes and the integers, each rounded up to a power of two.
+        reference: Takes a call's arguments, and writes the right outputs into them. The default is the first config
+            that runs.
+        rtol: The relative error that a float may have. The default follows its dtype.
+        atol: The absolute error that it may have too. The default follows the dtype and the size of the values.
+        budget: The seconds to search for. The default is to try every config.
+        flush_cache: Flush the L2 cache before each timed run.
+        executor: A `concurrent.futures.Executor` to compile on, in place of this machine's cores.
+        **build_options: The other keywords of `build`.
+
+    Returns:
+        The kernel, to be called with its arguments.
+
+    Raises:
+        ArgumentError, UsageError: An argument has a wrong type or value, or the space is too large to have no budget.
+    """
+    if not isinstance(name, str):
+        raise ArgumentError(f"a kernel's name must be a str, but it is {name!r}")
+    for keyword, function in {"launch": launch, "where": where, "key": key, "reference": reference}.items():
+        if not callable(function) and (function is not None or keyword == "launch"):
+            raise ArgumentError(f"{keyword}= must be a function, but it is {function!r}")
+    if unknown := sorted(build_options.keys() - set(BuildOptions._fields)):
+        raise ArgumentError(f"autotune() got the unknown keyword {unknown[0]!r}")
+    _check_number("rtol", rtol, "zero or more")
+    _check_number("atol", atol, "zero or more")
+    _check_number("budget", budget, "above zero")
+    check_executor(executor)
+    configs, options = Space(space, where), BuildOptions(**build_options)
+    if budget is None and configs.size > LISTED_UP_TO:
+        raise UsageError(f"the space has {configs.size:,} configs, too many to try. Give budget=, in seconds.")
+    recipe = Recipe(source, name, configs.values, options)
+    judging = (reference, rtol, atol)
+    return TunedKernel(Problem(recipe, configs, launch, key, *judging, budget, bool(flush_cache), executor, options))

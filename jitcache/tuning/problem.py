@@ -1,0 +1,59 @@
+"""What `autotune` was asked, and what a tuning answers."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from concurrent.futures import Executor
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from jitcache.building.options import BuildOptions
+from jitcache.errors import ArgumentError
+from jitcache.tuning.candidates import Recipe
+from jitcache.tuning.space import Config, Space
+
+
+@dataclass(frozen=True)
+class Problem:
+    """The arguments of `autotune`, which documents them."""
+
+    recipe: Recipe
+    space: Space
+    launch: Callable[..., Mapping[str, Any]]
+    key: Callable[..., Any] | None
+    reference: Callable[..., object] | None
+    rtol: float | None
+    atol: float | None
+    budget: float | None
+    flush_cache: bool
+    executor: Executor | None
+    options: BuildOptions
+
+    def launch_keywords(self, spelled: Mapping[str, str], args: Sequence[Any]) -> dict[str, Any]:
+        """The keywords that launch a config on these arguments."""
+        keywords = self.launch(self.space.config(spelled), *args)
+        if not isinstance(keywords, Mapping):
+            raise ArgumentError(f"launch= must return a dict such as dict(block=256, threads=n), not {keywords!r}")
+        return dict(keywords)
+
+
+class Trial(NamedTuple):
+    """One config of a tuning.
+
+    Attributes:
+        config: Its value for each name of the space.
+        seconds: The time of one run, or None if it has an error.
+        error: Why it cannot be used, or None.
+    """
+
+    config: Config
+    seconds: float | None
+    error: str | None
+
+
+class Choice(NamedTuple):
+    """The config that serves some calls, its `Function` or `Template`, and the trials that it won."""
+
+    config: Config
+    kernel: Any
+    trials: Sequence[Trial]

@@ -1,0 +1,138 @@
+"""Keeping the work of a tuning in the cache, and telling whether it still holds."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from jitcache.building import pipeline
+from jitcache.building.builds import warn_about_log
+from jitcache.cache.storage import timings
+from jitcache.cache.storage.format import make_key
+from jitcache.cache.storage.timings import Record, StoredFailures, StoredResult, StoredTiming, StoredTrial, Witness
+from jitcache.core import config, log
+from jitcache.errors import CompileError, TuningWarning
+from jitcache.runtime.launch.config import LaunchConfig
+from jitcache.tuning import keys
+from jitcache.tuning.candidates import Build, Spelled
+from jitcache.tuning.problem import Choice, Problem, Trial
+from jitcache.tuning.space import label
+
+
+class Store:
+    """The records of one problem, for one model of GPU and one key of the arguments."""
+
+    def __init__(self, problem: Problem, gpu: str, arguments: str) -> None:
+        self._problem, self.gpu, self.arguments = problem, gpu, arguments
+        job = problem.recipe.job()
+        self._tiers, self._own_names = pipeline.tiers_of(job, config.settings()), len(job.request.name_expressions)
+        # Paths differ between machines. The witnesses show whether they lead to the same code.
+        request = job.request._replace(path=None, include_dirs=(), nvcc=None, native=False)
+        self._failures_key = self._key("failures", problem.recipe.name, request)
+        self._result_key = self._key("result", problem.recipe.name, request, problem.space.texts, problem.budget)
+        #: A digest of how outputs are judged.
+        self.standard = keys.as_text([keys.code_digest(problem.reference), problem.rtol, problem.atol])
+        self._rules = make_key([self.standard, keys.code_digest(problem.budget and problem.space.where)])
+
+    def _key(self, *fields: object) -> str:
+        return make_key([keys.as_text([timings.VERSION, self.gpu, self.arguments, self._problem.flush_cache, *fields])])
+
+    def _get(self, key: str, kind: type[Record]) -> Record | None:
+        return timings.decode(self._tiers.get_shared("timings", key), kind)
+
+    def _put(self, key: str, record: Record) -> None:
+        self._tiers.put_shared("timings", key, timings.encode(record))
+
+    def timing_key(self, code: str, launch: LaunchConfig) -> str:
+        """The key of a kernel's timing, from a digest of its code."""
+        return self._key("timing", code, launch.shape)
+
+    def timing(self, key: str) -> StoredTiming | None:
+        return self._get(key, StoredTiming)
+
+    def put_timing(self, key: str, timing: StoredTiming) -> None:
+        self._put(key, timing)
+
+    def _witness(self, spelled: Spelled, build: Build, headers: Mapping[Any, str]) -> Witness:
+        digest = make_key([build.artifact.key, *sorted(headers.values())])
+        return Witness(dict(spelled), list(build.job.request.name_expressions[self._own_names :]), digest)
+
+    def _witnesses(self, builds: Sequence[tuple[Spelled, Build]]) -> list[Witness]:
+        """The first build, and each later one that read a header which none before it did."""
+        witnesses: list[Witness] = []
+        seen: set[Any] = set()
+        headers_of = {job: pipeline.user_headers(job, config.settings()) for job in {build.job for _, build in builds}}
+        for spelled, build in builds:
+            headers = headers_of[build.job]
+            if not witnesses or not seen.issuperset(headers):
+                witnesses.append(self._witness(spelled, build, headers))
+                seen.update(headers)
+        return witnesses
+
+    def _rebuild(self, witnesses: Sequence[Witness]) -> Build | None:
+        """The build of the first witness, if all of them are what they were."""
+        builds = []
+        for witness in witnesses:
+            try:
+                builds.append(build := self._problem.recipe.build(witness.config, witness.expressions))
+            except (CompileError, KeyError):  # The second is for a config of a space with other names.
+                return None
+            if self._witness(witness.config, build, pipeline.user_headers(build.job, config.settings())) != witness:
+                return None
+        return builds[0]
+
+    def _launches(self, trials: Sequence[StoredTrial], args: Sequence[Any]) -> str:
+        launches = (self._problem.launch_keywords(trial.config, args) for trial in trials if trial.seconds is not None)
+        return make_key(keys.as_text({**keywords, "stream": None}) for keywords in launches)
+
+    def _holds(self, result: StoredResult, args: Sequence[Any]) -> bool:
+        """Whether a result is that of these configs, judged and launched in this way."""
+        space = self._problem.space
+        if self._problem.budget is None:
+            if sorted(map(label, map(space.spell, space.points()))) != sorted(label(t.config) for t in result.trials):
+                return False
+        elif space.where and not space.where(space.config(result.witnesses[0].config)):
+            return False
+        if config.settings().require_hit:  # The digest of a function's code differs between versions of Python.
+            return True
+        # Launch keywords can be compared only for the very sizes that they were stored for.
+        same_launches = result.sizes != keys.exact_sizes(args) or result.launches == self._launches(result.trials, args)
+        return result.rules == self._rules and same_launches
+
+    def choice(self, args: Sequence[Any]) -> Choice | None:
+        """The stored result, if it holds. That builds the winner, and another config only if it read other headers."""
+        result = self._get(self._result_key, StoredResult)
+        build = self._rebuild(result.witnesses) if result and self._holds(result, args) else None
+        return self._choice_of(result, build) if result and build else None
+
+    def _choice_of(self, result: StoredResult, build: Build) -> Choice:
+        space, winner = self._problem.space, result.witnesses[0].config
+        warn_about_log(build.artifact)
+        if result.warning:
+            log.warn(result.warning, TuningWarning)
+        trials = [Trial(space.config(spelled), seconds, error) for spelled, seconds, error in result.trials]
+        return Choice(space.config(winner), self._problem.recipe.kernel(build, winner), trials)
+
+    def failures(self) -> dict[str, str]:
+        """The errors of the configs that are known not to compile, by their labels."""
+        stored = self._get(self._failures_key, StoredFailures)
+        holds = stored and self._rebuild(stored.witnesses)
+        return {label(trial.config): trial.error or "" for trial in stored.trials} if stored and holds else {}
+
+    def put_result(
+        self,
+        args: Sequence[Any],
+        trials: list[StoredTrial],
+        builds: Sequence[tuple[Spelled, Build]],
+        failures: list[StoredTrial],
+        warning: str | None,
+    ) -> Choice:
+        """Store a tuning, and return its choice. `builds` has each config that compiled, with the winner first."""
+        witnesses = self._witnesses(builds)
+        about = (self._problem.recipe.name, self.gpu, self.arguments)
+        digests = (self._rules, keys.exact_sizes(args), self._launches(trials, args))
+        result = StoredResult(*about, trials, witnesses, *digests, warning)
+        self._put(self._result_key, result)
+        if failures:
+            self._put(self._failures_key, StoredFailures(failures, witnesses))
+        return self._choice_of(result, builds[0][1])

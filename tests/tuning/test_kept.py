@@ -1,0 +1,214 @@
+"""What a tuning stores and reuses, on the stand-in. There a kernel does nothing, and takes a time that a test sets."""
+
+import json
+import os
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from unittest import mock
+
+import numpy as np
+import pytest
+import standin
+from support import ROOT, cli, write
+
+import jitcache
+from jitcache import autotune, gpuarray
+from jitcache.cache.storage import timings
+
+SOURCE = """
+#include "step.h"
+static_assert(N != 13, "unlucky");
+__global__ void add(float* y, int n) { y[threadIdx.x] += STEP * (N % 100); }
+"""
+
+
+def tune(folder, values=(3, 1, 2), source=SOURCE, n=100, **options):
+    """Tune as a new process would. Returns the kernel, and how many times something was timed or loaded."""
+    if not Path(folder, "step.h").exists():
+        write(Path(folder, "step.h"), "#define STEP 5\n")
+    options.setdefault("cache_dir", os.path.join(folder, "cache"))
+    kernel = autotune(source, "add", {"N": values}, launch, include_dirs=[folder], **options)
+    standin.calls()
+    kernel(gpuarray.zeros(n, np.float32), n)
+    calls = [call["call"] for call in standin.calls()]
+    return kernel, calls.count("graph"), calls.count("load")
+
+
+def launch(config, y, n):
+    """The stand-in's next launches take 100 µs for each unit of N. A config is timed right after this is called."""
+    standin.configure(microseconds=100 * (config["N"] % 100))
+    return {"block": 32}
+
+
+def tried(kernel):
+    return [trial.config["N"] for trial in kernel.trials]
+
+
+@standin.isolated
+def test_a_later_tuning_builds_and_loads_only_the_winner(tmp_path):
+    first, timed, _ = tune(tmp_path, (3, 13, 1, 2))
+    assert (first.best, tried(first), timed > 0) == ({"N": 1}, [3, 13, 1, 2], True)
+    assert "unlucky" in first.trials[1].error
+    with mock.patch("subprocess.Popen", side_effect=AssertionError("a process was started")):
+        later, timed, loaded = tune(tmp_path, (3, 13, 1, 2), n=120)
+    assert (later.best, later.trials, timed, loaded) == (first.best, first.trials, 0, 1)
+    assert tune(tmp_path, (3, 13, 1, 2), n=200)[1] > 0
+
+
+@standin.isolated
+def test_what_tunes_again(tmp_path):
+    _, everything, _ = tune(tmp_path)
+    assert tune(tmp_path, source="// A comment.\n" + SOURCE)[1] == 0
+    write(tmp_path / "step.h", "// Another.\n#define STEP 5\n")
+    assert tune(tmp_path)[1] == 0
+    assert tune(tmp_path, (3, 1, 2, 101, 203))[1] == 0  # These give binaries that have been timed.
+    assert tune(tmp_path, (9, 3, 1, 2))[1] in range(1, 6)
+    assert tried(tune(tmp_path, where=lambda config: config["N"] > 1)[0]) == [3, 2]
+    write(tmp_path / "step.h", "#define STEP (N == 1 ? 5 : 7)\n")  # The winner's own code stays as it was.
+    assert 0 < tune(tmp_path)[1] < everything
+
+
+@standin.isolated
+def test_an_edit_that_the_winner_does_not_see(tmp_path):
+    write(tmp_path / "step.h", '#if N == 1\n#define STEP 5\n#else\n#include "other.h"\n#endif\n')
+    write(tmp_path / "other.h", "#define STEP 6\n")
+    tune(tmp_path)
+    assert tune(tmp_path)[1] == 0
+    write(tmp_path / "other.h", "#define STEP 77\n")
+    assert tune(tmp_path)[1] > 0
+
+
+@standin.isolated
+def test_a_config_that_does_not_compile_is_not_compiled_again(tmp_path):
+    from jitcache.tuning import candidates
+
+    tune(tmp_path, (1, 13))
+    with mock.patch.object(candidates, "run_one", wraps=candidates.run_one) as run:
+        assert tried(tune(tmp_path, (1, 13, 2))[0]) == [1, 13, 2]
+    assert {call.args[0].request.defines for call in run.call_args_list} == {(), (("N", "1"),), (("N", "2"),)}
+
+
+@standin.isolated
+def test_timings_travel_and_can_be_required(tmp_path):
+    first, *_ = tune(tmp_path, (3, 13, 1))
+    listed = json.loads(cli("list", "--json", "--cache-dir", tmp_path / "cache").stdout)["timings"]
+    assert [(each["kernel"], each["arguments"], each["best"]) for each in listed] == [
+        ("add", "float32[128], 128", {"N": "1"})
+    ]
+    assert "N=1" in cli("list", "--cache-dir", tmp_path / "cache", COLUMNS=200).stdout
+    assert cli("export", tmp_path / "bundle.zip", "--cache-dir", tmp_path / "cache").returncode == 0
+    os.environ.update(JITCACHE_READONLY_DIRS=str(tmp_path / "bundle.zip"), JITCACHE_REQUIRE_HIT="1")
+    later, timed, _ = tune(tmp_path, (3, 13, 1), cache_dir=tmp_path / "empty")
+    assert (later.trials, timed) == (first.trials, 0)
+    with pytest.raises(jitcache.CacheMissError, match=r"no timing of N=3 on .* for \(float32\[1024\], 1024\)"):
+        tune(tmp_path, (3, 1), n=1000, cache_dir=tmp_path / "empty")
+    assert cli("clear", "--cache-dir", tmp_path / "cache").returncode == 0
+    assert not list((tmp_path / "cache").glob("*/timings/*/*"))
+
+
+@standin.isolated
+def test_a_remote_shares_timings(tmp_path):
+    os.environ["JITCACHE_REMOTE"] = f"file://{tmp_path}/remote"
+    first, *_ = tune(tmp_path)
+    later, timed, loaded = tune(tmp_path, cache_dir=tmp_path / "other")
+    assert (later.trials, timed, loaded) == (first.trials, 0, 1)
+
+
+@standin.isolated
+def test_an_executor_compiles(tmp_path):
+    with ThreadPoolExecutor(2) as pool, mock.patch.object(pool, "submit", wraps=pool.submit) as submit:
+        assert tune(tmp_path, (13, 2, 1), executor=pool)[0].best == {"N": 1}
+    assert submit.call_count >= 3
+
+
+@standin.isolated
+def test_instances_share_runs_of_the_compiler(tmp_path):
+    from jitcache.tuning import candidates
+
+    source = "template <int N, class T> __global__ void add(T* y, int n) { static_assert(N != 13); *y += N; }"
+    with mock.patch.object(candidates, "cores", lambda: 2):
+        kernel = autotune(source, "add<{N}>", {"N": range(12, 0, -1)}, launch, cache_dir=tmp_path)
+        kernel(gpuarray.zeros(8, np.float64), 8)
+        assert (kernel.best, tried(kernel)) == ({"N": 1}, list(range(12, 0, -1)))
+        assert standin.calls("launch")[-1]["kernel"] == "_Z3addILi1EdEvPT0_i"
+        assert len(list(tmp_path.glob("*/entries/*/*"))) <= 4  # The comparison, the bare template, and two runs.
+        kernel = autotune(source, "add<{N}>", {"N": [12, 13, 14, 2]}, launch, cache_dir=tmp_path)
+        kernel(gpuarray.zeros(8, np.float64), 8)
+    assert [trial.error is None for trial in kernel.trials] == [True, False, True, True]
+
+
+@standin.isolated
+def test_a_capture_gets_the_first_config_and_one_warning(tmp_path):
+    write(tmp_path / "step.h", "#define STEP 5\n")
+    kernel = autotune(SOURCE, "add", {"N": [13, 2, 1]}, launch, include_dirs=[tmp_path], cache_dir=tmp_path / "cache")
+    y = gpuarray.zeros(8, np.float32)
+    with pytest.warns(jitcache.TuningWarning, match="during a capture") as caught:
+        kernel(y, 8, stream=standin.CAPTURING)
+        kernel(y, 8, stream=standin.CAPTURING)
+    assert (len(caught), kernel.best, len(standin.calls("launch", "graph"))) == (1, {"N": 2}, 2)
+    kernel(y, 8)
+    assert kernel.best == {"N": 1}
+    html = kernel._repr_html_()
+    assert (html.count("<circle"), html.count("<tr"), "unlucky" in html) == (2, 4, True)
+
+
+@standin.isolated
+def test_what_cannot_be_tuned(tmp_path):
+    def call(parameter, *args, **keywords):
+        source = f"struct Job {{ const float* x; float* y; }}; __global__ void k({parameter}) {{}}"
+        autotune(source, "k", {"N": [1]}, lambda *_: {"block": 1}, cache_dir=tmp_path)(*args, **keywords)
+
+    y = gpuarray.zeros(8, np.float32)
+    addresses, address = gpuarray.zeros(2, np.uint64), int(y.gpudata)
+    for parameter, value in [
+        ("float* y", address),
+        ("Job j", (y, address)),
+        ("Job j", bytes(16)),
+        ("float** y", addresses),
+    ]:
+        with pytest.raises(jitcache.ArgumentError, match="argument 1 .* is or holds a raw address"):
+            call(parameter, value)
+    for parameter, value in [("const float* x", address), ("Job j", (address, y)), ("float* y", None)]:
+        call(parameter, value)
+    with pytest.raises(jitcache.ArgumentError, match="needs int32 elements"):
+        call("int* y", y)
+    with pytest.raises(jitcache.ArgumentError, match="takes its sizes from launch="):
+        call("float* y", y, block=1)
+    with pytest.raises(jitcache.TuningError, match=r"(?s)none of the 1 configs.*1 like this: does not compile.*N=1"):
+        call("flot* y", y)
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"space": [1]}, "space must be a dict"),
+        ({"space": {"N": 3}}, r"space\['N'\] must be a list"),
+        ({"space": {"N": []}}, "has no values"),
+        ({"space": dict.fromkeys("ABCDEF", range(10))}, "1,000,000 configs, too many to try. Give budget="),
+        ({"name": "add<{M}>"}, "the field {M}, which is not in space"),
+        ({"defines": {"N": 1}}, "N is in both space and defines"),
+        ({"launch": {"block": 1}}, "launch= must be a function"),
+        ({"budget": 0}, "budget must be a number that is above zero"),
+        ({"rtol": -1}, "rtol must be a number that is zero or more"),
+        ({"executor": 4}, "executor must be"),
+        ({"blocks": 4}, "unknown keyword 'blocks'"),
+    ],
+)
+def test_bad_arguments(changes, message):
+    with pytest.raises((jitcache.ArgumentError, jitcache.UsageError), match=message):
+        autotune(**{"source": SOURCE, "name": "add", "space": {"N": [1]}, "launch": launch, **changes})
+
+
+def test_the_stored_sample_opens():
+    kinds = (timings.StoredTiming, timings.StoredResult, timings.StoredFailures)
+    lines = (ROOT / "tests/samples/timings-v1.jsonl").read_bytes().splitlines()
+    timing, result, failures = records = list(map(timings.decode, lines, kinds))
+    assert (timing.final_seconds, result.witnesses[0].config, failures.trials[0].config) == (
+        1e-4,
+        {"N": "1"},
+        {"N": "13"},
+    )
+    assert list(map(timings.encode, records)) == lines
+    for line, kind in zip(lines, kinds, strict=True):
+        fields = json.loads(line)
+        assert [name for name in fields if timings.decode(json.dumps(fields | {name: [7]}).encode(), kind)] == []
