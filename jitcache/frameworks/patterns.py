@@ -55,3 +55,10 @@ def rebuild(pattern: Pattern, leaf: Callable[[Pattern], Any]) -> Any:
         return leaf(pattern)
     kind, names, parts = pattern
     return BUILDERS[kind](names, [rebuild(part, leaf) for part in parts])
+
+
+def with_leaves(pattern: Pattern, leaf: Callable[[Pattern], Pattern]) -> Pattern:
+    """The same pattern with other leaves. `leaf` gives the one that replaces each."""
+    if pattern[0] not in BUILDERS:
+        return leaf(pattern)
+    return pattern[0], pattern[1], [with_leaves(part, leaf) for part in pattern[2]]

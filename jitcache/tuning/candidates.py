@@ -5,7 +5,7 @@ from __future__ import annotations
 import collections
 import re
 import threading
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from concurrent.futures import Executor, Future, ThreadPoolExecutor, wait
 from typing import Any, NamedTuple
 
@@ -122,10 +122,12 @@ class BuildQueue:
         self._futures: dict[Job, Future[Artifact]] = {}
         self._queue: collections.deque[_Queued] = collections.deque()
         #: The first build that compiled. It shows whether the kernel is a template, and what a call deduces.
-        self.first: Build | None = None
+        self._first: Build | None = None
+        #: The configs that are held back until then, since they may need an instance.
+        self._waiting: list[Spelled] = []
 
     def __len__(self) -> int:
-        return len(self._queue)
+        return len(self._queue) + len(self._waiting)
 
     def start(self, job: Job) -> Future[Artifact]:
         """Start a build, unless it has been started."""
@@ -134,11 +136,15 @@ class BuildQueue:
         return self._futures[job]
 
     def add(self, configs: Sequence[Spelled]) -> None:
-        self._queue.extend(self._plan(configs, _MOST_INSTANCES))
+        """Start the builds of some configs, or hold them back until one build has compiled."""
+        self._waiting += configs
+        count = len(self._waiting) if self._first else self.width - len(self._queue)
+        self._queue.extend(self._plan(self._waiting[:count], _MOST_INSTANCES))
+        del self._waiting[:count]
 
     def _plan(self, configs: Sequence[Spelled], most: int) -> list[_Queued]:
         """Start the builds of some configs. Those with the same defines share runs, of up to `most` instances."""
-        first, recipe = self.first, self._recipe
+        first, recipe = self._first, self._recipe
         names = [first and recipe.expression(first, spelled, self._args) for spelled in configs]
         groups: dict[Job, list[int]] = {}
         for at, spelled in enumerate(configs):
@@ -155,9 +161,10 @@ class BuildQueue:
             self.start(each.job)
         return queued
 
-    def _plan_again(self, chosen: Callable[[_Queued], bool], most: int) -> None:
-        planned = iter(self._plan([each.spelled for each in self._queue if chosen(each)], most))
-        self._queue = collections.deque(next(planned) if chosen(each) else each for each in self._queue)
+    def _split(self, job: Job) -> None:
+        """Build the instances of a run that failed one by one, to find out which is at fault."""
+        planned = iter(self._plan([each.spelled for each in self._queue if each.job == job], 1))
+        self._queue = collections.deque(next(planned) if each.job == job else each for each in self._queue)
 
     def take(self, timeout: float) -> tuple[Spelled, Build | CompileError] | None:
         """The next config, with its build or its error. None if that is not ready within `timeout` seconds."""
@@ -168,16 +175,20 @@ class BuildQueue:
         try:
             outcome = Build(head.job, future.result())
         except CompileError as error:
-            if head.is_shared:  # Find out which of the instances is at fault.
-                self._plan_again(lambda each: each.job == head.job, 1)
+            if head.is_shared:
+                self._split(head.job)
                 return None
             outcome = error
-        if self.first is None and isinstance(outcome, Build):
-            self.first = outcome
+        if self._first is None and isinstance(outcome, Build):
+            self._first = outcome
             if self._recipe.expression(outcome, head.spelled, self._args):
-                self._plan_again(lambda _: True, _MOST_INSTANCES)
+                self._waiting[:0] = [each.spelled for each in self._queue]
+                self._queue.clear()
+                self.add(())
                 return None
-        return self._queue.popleft().spelled, outcome
+        self._queue.popleft()
+        self.add(())
+        return head.spelled, outcome
 
     def close(self) -> None:
         """Stop the builds that are left."""

@@ -98,18 +98,23 @@ class TunedKernel:
             choice = None
         if choice is None:
             return self._call(*args, **options)
-        keywords = self._launch(choice.config, *args)
-        return choice.kernel(*args, **({**keywords, **options} if options else keywords))
+        if not options:
+            return choice.kernel(*args, **self._launch(choice.config, *args))
+        self._check_keywords(options)
+        return choice.kernel(*args, **{**self._launch(choice.config, *args), **options})
+
+    def _check_keywords(self, options: Mapping[str, Any]) -> None:
+        if unknown := sorted(options.keys() - {"stream", "time_kernel"}):
+            name = self._problem.recipe.name
+            raise ArgumentError(f"{name} got {unknown[0]}=, but a tuned kernel takes its sizes from launch=")
 
     def _call(self, /, *args: Any, **options: Any) -> Any:
         """Make a call whose summary is new."""
-        name = self._problem.recipe.name
-        if unknown := sorted(options.keys() - {"stream", "time_kernel"}):
-            raise ArgumentError(f"{name} got {unknown[0]}=, but a tuned kernel takes its sizes from launch=")
+        self._check_keywords(options)
         try:
             self._summary(args)
         except keys.TracedValue as traced:
-            raise ArgumentError(f"{name} got a value that has no data. {traced}.") from None
+            raise ArgumentError(f"{self._problem.recipe.name} got a value that has no data. {traced}.") from None
         choice, is_tuned = self._choose(args, options)
         if is_tuned and len(set(_gpu_models())) == 1:  # A summary does not tell one GPU from another.
             if len(self._by_summary) >= _MOST_SUMMARIES:

@@ -144,8 +144,8 @@ class Session:
                 report(len(self._attempts) if problem.budget is None else min(int(spent), total))
                 if spent > (problem.budget or math.inf) and (self._best() or len(self._attempts) >= _MOST_FAILURES):
                     return
-                # A guided search must not run far ahead of its results, nor any search ahead of its first build.
-                room = builds.width - len(builds) if problem.budget is not None or not builds.first else total
+                # A guided search must not run far ahead of its results.
+                room = (total or 1) if problem.budget is None else builds.width - len(builds)
                 if room > 0 and not is_exhausted:
                     proposed = search.propose(room)
                     is_exhausted, configs = not proposed, list(map(problem.space.spell, proposed))

@@ -165,6 +165,76 @@ def test_writes_to_views():
     same_as_eager(function, rand(20), rand(3, 10))
 
 
+@pytest.mark.parametrize("mode", ["no_grad", "inference_mode"])
+@pytest.mark.parametrize("backend", ["aot_eager", "inductor"])
+def test_a_view_whose_place_changes_between_runs(backend, mode):
+    def function(x, cache, row, flat):
+        twice(x, cache[row], 10, block=32)
+        twice(x, flat[1:], 10, block=32)
+        axpy(1.0, x, flat.view(-1), 10, block=32)
+
+    compiled, x = torch.compile(function, fullgraph=True, backend=backend), rand(10)
+    with getattr(torch, mode)():
+        ours, theirs = (torch.zeros(2, 6, 12, device=DEVICE).unbind() for _ in range(2))
+        for row in (0, 2, 3, 1, 4):
+            for run, (cache, other) in ((compiled, ours), (function, theirs)):
+                run(x, cache[1:], row, other[row])
+            torch.testing.assert_close(ours, theirs)
+
+
+def test_a_view_with_another_dtype():
+    def function(x):
+        raw = torch.arange(48, dtype=torch.uint8, device=x.device)
+        twice(x, raw[8:].view(torch.float32), 10, block=32)
+        return raw + 0
+
+    same_as_eager(function, rand(10))
+
+
+def test_detached_tensors_still_share_memory():
+    chain = kernel("chain")
+
+    def function(x):
+        y, z = x + 0.0, x * 1.0
+        chain(y.detach(), y, 10, block=1)
+        chain(z[1:].detach(), z[1:], 9, block=1)
+        twice(z[:5].detach(), z[5:].detach(), 5, block=32)
+        return y, z
+
+    same_as_eager(function, rand(10))
+    overlapping = torch.compile(lambda x: chain(x[:6].detach(), x[4:].detach(), 6, block=1), fullgraph=True)
+    with pytest.raises(Exception, match="overlap but are not views of one tensor"):
+        overlapping(rand(10))
+
+
+@pytest.mark.parametrize("dynamic", [None, True])
+def test_a_float_that_changes_is_never_stale(dynamic):
+    def function(x, a):
+        y = x * a
+        axpy(a, x, y, 10, block=32)
+        axpy(1 - a / 2, x, y, 10, block=32)
+        axpy(1 / x.numel(), x, y, 10, block=32)
+        return y
+
+    compiled, x = torch.compile(function, fullgraph=True, dynamic=dynamic), rand(10)
+    for step in range(12):  # That is more than torch compiles for.
+        torch.testing.assert_close(compiled(x, step + 0.25), function(x, step + 0.25))
+
+
+def test_a_readonly_tensor_map_leaves_its_array_alone():
+    tile = kernel("tile")
+
+    def function(x, readonly):
+        out = x.new_empty(8, 32)
+        tile(jitcache.TensorMap(x, (8, 32), readonly=readonly), out, block=1)
+        return out
+
+    for readonly in (True, False):
+        x = rand(8, 32)
+        torch.testing.assert_close(torch.compile(function, fullgraph=True, backend="aot_eager")(x, readonly), x)
+        assert (x._version == 0) == readonly
+
+
 @pytest.mark.parametrize("backend", ["aot_eager", "inductor"])
 def test_arguments_that_share_memory_still_do(backend):
     chain = kernel("chain")
@@ -317,6 +387,8 @@ def test_a_wrong_argument_is_found_when_tracing():
         torch.compile(doubled, fullgraph=True, backend="aot_eager")(x)
     with pytest.raises(Exception, match="needs a C-contiguous array"):
         torch.compile(lambda x: twice(x[::2], x.clone(), 4, block=4), fullgraph=True, backend="aot_eager")(rand(8))
+    with pytest.raises(Exception, match="unknown keyword 'blok'"):
+        torch.compile(lambda x: twice(x, x, 4, blok=4), backend="aot_eager")(rand(8))
 
 
 def test_what_no_graph_can_hold_is_launched_eagerly():

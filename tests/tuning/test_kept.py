@@ -166,7 +166,7 @@ def test_what_cannot_be_tuned(tmp_path):
         ("Job j", bytes(16)),
         ("float** y", addresses),
     ]:
-        with pytest.raises(jitcache.ArgumentError, match="argument 1 .* is or holds a raw address"):
+        with pytest.raises(jitcache.ArgumentError, match=r"argument 1 .* is or holds a raw address"):
             call(parameter, value)
     for parameter, value in [("const float* x", address), ("Job j", (address, y)), ("float* y", None)]:
         call(parameter, value)

@@ -8,17 +8,23 @@ The text is a JSON object, and this is version 1 of it:
               leading arguments of a template or else null.
     about     What to build, in words.
     call      The pattern of the pair (arguments, keywords).
-    written   Once the call has been checked, the positions of the tensors that the kernel may write.
 
 The leaves of the pattern:
 
-    ["tensor", i]                   The operator's tensor i.
+    ["tensor", i]                   The operator's tensor i. For `launch`, that counts those that are read.
     ["numpy", i]                    The same, standing for a NumPy value, which Dynamo traces as a tensor.
     ["number", i]                   The operator's symbolic number i.
     ["constant", value]             None, a bool, a number or a str.
     ["complex", real, imaginary]
     ["bytes", hex]
     ["record", dtype, shape, hex]   A NumPy value. The dtype is described as in a .npy file.
+
+Those that only the text of a `launch` has:
+
+    ["item", i]                     The Python number in tensor i.
+    ["written", i]                  Tensor i of those that the kernel may write.
+    ["view", i, dtype, offset, shape, strides]
+                                    A view of that, `offset` bytes after its start. Each number is a leaf.
 """
 
 from __future__ import annotations
@@ -30,6 +36,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
+import torch
 from numpy.lib.format import descr_to_dtype
 
 from jitcache.errors import LogicError, UnsupportedError
@@ -42,9 +49,14 @@ FORMAT = 1
 #: Raise this when a launch is decomposed or generated differently, so that torch does not use the code that it cached.
 REVISION = 1
 
-#: The keywords of a launch that a graph can hold.
-KEYWORDS = {name: name for name in ("block", "grid", "threads", "shared", "cluster", "cooperative", "pdl")}
-
+#: The source of each leaf that names an operand by its position.
+_OPERANDS = {
+    "tensor": "read[{}]",
+    "numpy": "read[{}].numpy(force=True)[()]",
+    "item": "read[{}].item()",
+    "written": "written[{}]",
+    "number": "numbers[{}]",
+}
 _CONSTANTS: dict[str, Callable[..., Any]] = {
     "constant": lambda value: value,
     "complex": complex,
@@ -89,13 +101,13 @@ def write_call(name: str, pattern: Pattern) -> str:
     return json.dumps(fields, separators=(",", ":"))
 
 
-def with_written(text: str, written: Sequence[int]) -> str:
-    """The text of the same launch, once it is known which of its tensors the kernel may write."""
-    return json.dumps({**json.loads(text), "written": list(written)}, separators=(",", ":"))
+def with_pattern(text: str, pattern: Pattern) -> str:
+    """The text of the same launch from other operands."""
+    return json.dumps({**json.loads(text), "call": pattern}, separators=(",", ":"))
 
 
-def read_call(text: str) -> tuple[Any, Pattern, Sequence[int]]:
-    """The kernel of a launch, its pattern, and the positions of the tensors that it is known to write.
+def read_call(text: str) -> tuple[Any, Pattern]:
+    """The kernel of a launch, and its pattern.
 
     Raises:
         UnsupportedError: A later release wrote it, in another format.
@@ -110,7 +122,7 @@ def read_call(text: str) -> tuple[Any, Pattern, Sequence[int]]:
     name = json.dumps(fields["kernel"])
     if name not in _kernels:
         _kernels.setdefault(name, _find_kernel(fields["about"], *fields["kernel"]))
-    return _kernels[name], fields["call"], fields.get("written", ())
+    return _kernels[name], fields["call"]
 
 
 def _find_kernel(about: str, module_identity: str, name: str, check: bool, given: Sequence[str] | None) -> Any:
@@ -127,6 +139,13 @@ def _find_kernel(about: str, module_identity: str, name: str, check: bool, given
     return Template(module, module._find_template(name), check, tuple(given))
 
 
+def _view(base: Any, dtype: Any, offset: int, shape: Sequence[int], strides: Sequence[int]) -> Any:
+    start = (base.storage_offset() * base.itemsize + offset) // dtype.itemsize
+    if dtype == base.dtype:
+        return base.as_strided(shape, strides, start)
+    return base.new_empty(0, dtype=dtype).set_(base.untyped_storage(), start, shape, strides)
+
+
 @functools.cache
 def launcher(text: str) -> Callable[[Sequence[Any], Sequence[Any], Sequence[Any]], None]:
     """A function that makes this launch from the tensors that are read, those that are written, and the numbers.
@@ -134,8 +153,8 @@ def launcher(text: str) -> Callable[[Sequence[Any], Sequence[Any], Sequence[Any]
     It runs for every launch of a compiled graph, so it is generated as one expression. Only positions are written
     into its source. All else in the text is passed as data.
     """
-    kernel, pattern, written = read_call(text)
-    names: dict[str, Any] = {"kernel": kernel}
+    kernel, pattern = read_call(text)
+    names: dict[str, Any] = {"kernel": kernel, "view": _view}
 
     def named(value: Any) -> str:
         names[name := f"value{len(names)}"] = value
@@ -147,12 +166,13 @@ def launcher(text: str) -> Callable[[Sequence[Any], Sequence[Any], Sequence[Any]
             return named(constant_of(pattern))
         if kind in BUILDERS:
             return f"{named(BUILDERS[kind])}({named(pattern[1])}, [{', '.join(map(source, pattern[2]))}])"
-        at = int(pattern[1])
-        if kind == "number":
-            return f"numbers[{at}]"
-        tensor = f"written[{written.index(at)}]" if at in written else f"read[{at - sum(w < at for w in written)}]"
-        return f"{tensor}.numpy(force=True)[()]" if kind == "numpy" else tensor
+        if kind != "view":
+            return _OPERANDS[kind].format(int(pattern[1]))
+        _, at, dtype, offset, *sizes = pattern
+        shape, strides = (f"[{', '.join(map(source, each))}]" for each in sizes)
+        return f"view(written[{int(at)}], {named(getattr(torch, dtype))}, {source(offset)}, {shape}, {strides})"
 
     (_, _, args), (_, keywords, options) = pattern[2]
-    parts = [*map(source, args), *(f"{KEYWORDS[k]}={source(v)}" for k, v in zip(keywords, options, strict=True))]
+    by_name = ", ".join(f"{named(name)}: {source(value)}" for name, value in zip(keywords, options, strict=True))
+    parts = [*map(source, args), f"**{{{by_name}}}"]
     return eval(f"lambda read, written, numbers: kernel({', '.join(parts)})", names)  # type: ignore[no-any-return]

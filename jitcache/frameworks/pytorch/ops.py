@@ -12,9 +12,9 @@ from typing import Any
 
 import torch
 from torch._library.effects import EffectType
-from torch.multiprocessing.reductions import StorageWeakRef
 
 from jitcache.frameworks.pytorch import calls, tracing
+from jitcache.frameworks.pytorch.lowering import Operands
 from jitcache.runtime.interop.views import array_kind
 
 _LAUNCH = "(str call, Tensor[] read, Tensor(a!)[] written, Scalar[] numbers) -> ()"
@@ -32,23 +32,19 @@ def _launch(text: str, read: Sequence[Any], written: Sequence[Any], numbers: Seq
 def _call(text: str, tensors: Sequence[Any], numbers: Sequence[Any]) -> None:
     if not torch._C._len_torch_dispatch_stack() and not any(map(is_fake, tensors)):
         return _launch(text, tensors, (), numbers)
-    kernel, pattern, _ = calls.read_call(text)
+    kernel, pattern = calls.read_call(text)
     effects = tracing.check(kernel, pattern, tensors, numbers, in_graph=True)
-    # torch may hand the kernel a copy of what it writes. A tensor that shares that memory must move with it.
-    storages = [StorageWeakRef(tensor.untyped_storage()) for tensor in tensors]
-    changing = {storages[position] for position in effects.written}
-    positions = [position for position, storage in enumerate(storages) if storage in changing]
-    read = [tensor for position, tensor in enumerate(tensors) if position not in positions]
-    written = [tensors[position] for position in positions]
-    # With no tensor, the launch does not go to torch's stream, and so not into its capture either.
-    operators = torch.ops.jitcache
-    launch = operators.launch.uncaptured if effects.reads_values or not tensors else operators.launch.default
-    is_fenced = effects.is_opaque or not written
     with torch.no_grad():  # As for an eager launch, autograd does not see the write.
+        operands, operators = Operands(pattern, tensors, numbers, effects.written), torch.ops.jitcache
+        # With no tensor, the launch does not go to torch's stream, and so not into its capture either.
+        is_uncaptured = effects.reads_values or operands.reads_values or not tensors
+        launch = operators.launch.uncaptured if is_uncaptured else operators.launch.default
+        written = operands.written
+        is_fenced = effects.is_opaque or not written
         if is_fenced:
             devices = [tensor.device for tensor in tensors if tensor.is_cuda] or [torch.device("cpu")]
             written.append(operators.fence(torch.empty(1, device=devices[0])))
-        launch(calls.with_written(text, positions), read, written, numbers)
+        launch(calls.with_pattern(text, operands.pattern), operands.read, written, operands.numbers)
         if is_fenced:
             operators.fence(written[-1])
     return None

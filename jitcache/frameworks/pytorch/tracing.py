@@ -1,6 +1,6 @@
 """Taking a launch apart for torch's operators, and checking one whose tensors are fake.
 
-Dynamo traces `Parts`, so that class keeps to plain Python.
+Dynamo traces `Parts` and `position_in`, so they keep to plain Python.
 """
 
 from __future__ import annotations
@@ -15,7 +15,7 @@ from torch.fx.experimental.symbolic_shapes import guard_scalar, has_static_value
 
 from jitcache.frameworks.abstract import AbstractArray
 from jitcache.frameworks.patterns import Pattern, pattern_of, rebuild
-from jitcache.frameworks.pytorch.calls import KEYWORDS, constant_of
+from jitcache.frameworks.pytorch.calls import constant_of
 from jitcache.modules.module import Function
 from jitcache.runtime.interop.errors import ArgumentMismatch
 from jitcache.runtime.launch.config import LaunchConfig
@@ -38,8 +38,6 @@ class Parts:
         for name, value in options.items():
             if name not in ("stream", "time_kernel", "texrefs"):
                 kept[name] = value
-                if name not in KEYWORDS:
-                    self.obstacles.append(f"the unknown keyword {name!r}")
             elif name == "stream" and isinstance(value, (torch.Stream, torch.cuda.Stream)):
                 if value != torch.cuda.current_stream():
                     self.obstacles.append("a stream= that is not torch's current stream")
@@ -49,9 +47,9 @@ class Parts:
 
     def _leaf(self, value: Any) -> Pattern:
         if isinstance(value, torch.Tensor):
-            return "tensor", self._position_of(value)
+            return "tensor", position_in(self.tensors, value)
         if torch.compiler.is_dynamo_compiling() and isinstance(value, (np.ndarray, np.generic)):
-            return "numpy", self._position_of(torch.as_tensor(value))
+            return "numpy", position_in(self.tensors, torch.as_tensor(value))
         if isinstance(value, (np.ndarray, np.generic)):
             if not value.dtype.hasobject:
                 return "record", repr(dtype_to_descr(value.dtype)), value.shape, value.tobytes().hex()
@@ -69,12 +67,14 @@ class Parts:
         self.obstacles.append(f"an argument of the type {type(value).__name__}")
         return "object", value
 
-    def _position_of(self, tensor: Any) -> int:
-        for position, other in enumerate(self.tensors):
-            if other is tensor:
-                return position
-        self.tensors.append(tensor)
-        return len(self.tensors) - 1
+
+def position_in(tensors: list[Any], tensor: Any) -> int:
+    """Where this very tensor is in a list, to which it is added if need be."""
+    for position, other in enumerate(tensors):
+        if other is tensor:
+            return position
+    tensors.append(tensor)
+    return len(tensors) - 1
 
 
 def _hint(number: Any) -> Any:
@@ -133,6 +133,7 @@ def check(kernel: Any, pattern: Pattern, tensors: Sequence[Any], numbers: Sequen
 
     args, options = rebuild(pattern, value_of)
     if isinstance(kernel, TunedKernel):  # It is tuned when the graph first runs, on real data.
+        kernel._check_keywords(options)
         function = kernel._any_instance(args)
     else:
         function = kernel if isinstance(kernel, Function) else kernel.instance_for(*args)

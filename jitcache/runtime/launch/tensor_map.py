@@ -89,6 +89,8 @@ class TensorMap(ArrayWrapper):
         element_strides: The step along each axis, from 1 to 8, in the array's own order.
         l2_promotion: The bytes by which the L2 cache is filled: 64, 128, 256 or None.
         oob_fill: What a load from outside the array gives: "zero", or for floats "nan".
+        readonly: A promise that the kernel only loads through it, which its type cannot say. Otherwise `torch.compile`
+            and `autotune` take the array for an output.
 
     Raises:
         ArgumentError: The array or an option breaks one of the driver's rules, which the message names.
@@ -110,6 +112,7 @@ class TensorMap(ArrayWrapper):
         element_strides: Sequence[int] | None = None,
         l2_promotion: int | None = None,
         oob_fill: str = "zero",
+        readonly: bool = False,
     ) -> None:
         self.array, self.box, self._address = array, box, None
         self._options: dict[str, Any] = {
@@ -118,6 +121,7 @@ class TensorMap(ArrayWrapper):
             "element_strides": element_strides,
             "l2_promotion": l2_promotion,
             "oob_fill": oob_fill,
+            "readonly": readonly,
         }
         self._encode_unless_traced()
 

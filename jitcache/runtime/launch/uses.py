@@ -10,7 +10,7 @@ from jitcache.runtime.interop.views import ArrayView
 from jitcache.runtime.launch import fields
 from jitcache.runtime.launch.arguments import Arguments
 from jitcache.runtime.launch.rules import ParamRule, rules_for
-from jitcache.runtime.launch.tensor_map import ARRAY_RULE
+from jitcache.runtime.launch.tensor_map import ARRAY_RULE, TensorMap
 
 if TYPE_CHECKING:
     from jitcache.core.signature import Kernel
@@ -24,16 +24,13 @@ class ArrayUse(NamedTuple):
     rule: ParamRule
     position: int
     offset: int
+    #: Whether it is left open that the kernel writes the array.
+    may_write: bool
 
     @property
     def is_tensor_map(self) -> bool:
         """Whether a tensor map of the array goes there, and not its address."""
         return self.rule is ARRAY_RULE
-
-    @property
-    def may_write(self) -> bool:
-        """Whether the signature leaves it open that the kernel writes the array. A tensor map's type does not tell."""
-        return self.rule.writes or self.is_tensor_map or self.rule.conversion == "unknown"
 
 
 def _has_writable_pointer(rule: ParamRule, if_unknown: bool) -> bool:
@@ -65,12 +62,18 @@ class RecordedArguments(Arguments):
         self.has_raw_memory |= had_raw_memory
         return data
 
+    def _tensor_map(self, tensor_map: TensorMap) -> bytes:
+        data = super()._tensor_map(tensor_map)
+        self.uses[-1] = self.uses[-1]._replace(may_write=not tensor_map._options["readonly"])
+        return data
+
     def _take(self, rule: ParamRule, array: Any, view: ArrayView, any_strides: bool) -> int:
         if view.is_abstract:
             array.lay_out_for(rule)
         elif self._only_abstract:
             raise self._only_abstract
-        self.uses.append(ArrayUse(array, view, rule, len(self.data), self._field_offset()))
+        may_write = rule.writes or rule.conversion == "unknown"
+        self.uses.append(ArrayUse(array, view, rule, len(self.data), self._field_offset(), may_write))
         if (item := rule.param.pointee) and _holds_output_addresses(item):
             self.raw_outputs.append(len(self.data))
         return super()._take(rule, array, view, any_strides)
