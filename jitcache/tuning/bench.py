@@ -48,6 +48,7 @@ class Bench:
     def run(self, launch: Launch) -> None:
         """Run a candidate on the original data, and wait for it."""
         self._original.restore(self._stream)
+        launch.place_handlers()
         launch.enqueue(self._stream)
         api.call("cuStreamSynchronize", self._stream)
 
@@ -64,6 +65,8 @@ class Bench:
         self.expected = Expected(self._kernel, self._outputs, self._stream, self._comparing(), *tolerances)
 
     def graph(self, launch: Launch) -> TimedGraph:
+        """A graph that times one run of a candidate on the original data."""
+        launch.place_handlers()
         return TimedGraph(launch, self._reset)
 
     def close(self) -> None:

@@ -101,14 +101,20 @@ class Launch:
         self.after()
         return seconds
 
+    def place_handlers(self) -> None:
+        """Give the kernel the addresses of the device memory of `In` and `Out` arrays."""
+        for position, offset, handler in self._arguments.handlers:
+            self._arguments.set_address(position, offset, int(handler.get_device_alloc()))
+
     def before(self) -> None:
         """Copy `In` arrays to the device, and make the launch's stream wait for the arrays' own streams."""
         arguments = self._arguments
-        for position, offset, handler in arguments.handlers:
-            arguments.set_address(position, offset, int(handler.get_device_alloc()))
-            handler.pre_call(self.config.stream)
-        if arguments.handlers and self.stream:
-            order_streams(0, self.stream)  # A copy from pageable memory can return before its data has arrived.
+        if arguments.handlers:
+            self.place_handlers()
+            for *_, handler in arguments.handlers:
+                handler.pre_call(self.config.stream)
+            if self.stream:
+                order_streams(0, self.stream)  # A copy from pageable memory can return before its data has arrived.
         self._ordering.before()
         if not self.capturing:  # Freeing device memory after the launch instead would wait for this kernel.
             release_finished(self.context)
