@@ -111,6 +111,16 @@ def test_every_kind_of_argument():
         assert_close(function(x), [2 * x, 3 * x, 4 * x, with_rows, with_rows, x[:8] + 1])
 
 
+def test_under_shard_map_an_output_varies_as_the_inputs_do():
+    def function(shard, whole):
+        outputs = call(axpy, 2.0, shard, whole, 8, block=8), doubled(shard), doubled(shard[:0]), doubled(whole)
+        assert [bool(jax.typeof(each).manual_axis_type.varying) for each in outputs] == [True, True, True, False]
+        return outputs[0]
+
+    mesh, split, x = jax.sharding.Mesh(jax.devices()[:1], "i"), jax.P("i"), rand(8)
+    assert_close(jax.jit(jax.shard_map(function, mesh=mesh, in_specs=(split, jax.P()), out_specs=split))(x, x), 3 * x)
+
+
 def test_an_empty_grid_launches_nothing():
     assert jax.jit(doubled)(jnp.zeros((0, 3))).shape == (0, 3)
 

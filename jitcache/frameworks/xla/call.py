@@ -91,6 +91,17 @@ def _not_jax() -> ArgumentMismatch:
     return ArgumentMismatch("a JAX array", "Convert it with jax.numpy.asarray")
 
 
+def _varying_axes(value: Any) -> set[Any]:
+    """The axes of a `shard_map`'s mesh along which an array differs between devices."""
+    return set(jax.typeof(value).manual_axis_type.varying) if _is_traced(value) else set()
+
+
+def _varying(value: Any, axes: set[Any]) -> Any:
+    """An array that is marked as differing along these axes. Without the mark, its gradient would be summed."""
+    missing = tuple(sorted(axes - _varying_axes(value), key=str))
+    return jax.lax.pcast(value, missing, to="varying") if missing else value
+
+
 def _check_keywords(name: str, launch: dict[str, Any]) -> None:
     if launch.get("stream") is not None or launch.pop("time_kernel", False):
         raise ArgumentError(f"{name}: XLA chooses where and when a kernel runs, so leave out stream= and time_kernel=")
@@ -153,9 +164,11 @@ def call(kernel: Any, /, *args: Any, **launch: Any) -> Any:
         results += [buffer] * is_result
         operands += [buffer] * (not buffer.is_new)
 
+    axes = set().union(*(_varying_axes(each.value) for each in operands))
     if 0 in config.grid:
         outputs = [jax.numpy.zeros(each.shape, each.value.dtype) if each.is_new else each.value for each in results]
     else:
+        inputs = [_varying(each.value, axes) for each in operands]
         outputs = jax.ffi.ffi_call(
             target,
             [jax.ShapeDtypeStruct(each.shape, each.value.dtype) for each in results],
@@ -164,5 +177,6 @@ def call(kernel: Any, /, *args: Any, **launch: Any) -> Any:
             input_layouts=[each.layout for each in operands],
             output_layouts=[each.layout for each in results],
             input_output_aliases=aliases,
-        )(*(each.value for each in operands), kernel=name, launch=handler.pack(key, config, arguments.data, patches))
+        )(*inputs, kernel=name, launch=handler.pack(key, config, arguments.data, patches))
+    outputs = [_varying(each, axes) for each in outputs]
     return outputs[0] if len(outputs) == 1 else tuple(outputs)
