@@ -107,14 +107,6 @@ def test_timings_travel_and_can_be_required(tmp_path):
 
 
 @standin.isolated
-def test_a_remote_shares_timings(tmp_path):
-    os.environ["JITCACHE_REMOTE"] = f"file://{tmp_path}/remote"
-    first, *_ = tune(tmp_path)
-    later, timed, loaded = tune(tmp_path, cache_dir=tmp_path / "other")
-    assert (later.trials, timed, loaded) == (first.trials, 0, 1)
-
-
-@standin.isolated
 def test_an_executor_compiles(tmp_path):
     with ThreadPoolExecutor(2) as pool, mock.patch.object(pool, "submit", wraps=pool.submit) as submit:
         assert tune(tmp_path, (13, 2, 1), executor=pool)[0].best == {"N": 1}
@@ -150,6 +142,14 @@ def test_a_capture_gets_the_first_config_and_one_warning(tmp_path):
     assert kernel.best == {"N": 1}
     html = kernel._repr_html_()
     assert (html.count("<circle"), html.count("<tr"), "unlucky" in html) == (2, 4, True)
+
+
+@standin.isolated
+def test_every_candidate_gets_the_memory_of_a_host_array(tmp_path):
+    source, y = "__global__ void add(float* y, int n) { *y += N; }", jitcache.InOut(np.zeros(8, np.float32))
+    autotune(source, "add", {"N": [1, 2]}, launch, cache_dir=tmp_path)(y, 8)
+    addresses = {call["params"][0] for call in standin.calls("launch") if call["kernel"] == "add"}
+    assert addresses == {int(y.get_device_alloc()).to_bytes(8, "little")}
 
 
 @standin.isolated

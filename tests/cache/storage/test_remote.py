@@ -10,6 +10,7 @@ import sys
 import threading
 
 import pytest
+import standin
 from support import build_elsewhere, cli, finish_build, python, start_build, store, wait_until, wrapper
 
 from jitcache.cache.storage import remote
@@ -145,6 +146,22 @@ def test_of_many_ranks_one_compiles(redis_server, tmp_path):
     ranks = [start_build(store(1), nvcc=nvcc, cache_dir=tmp_path / str(rank), env=variables) for rank in range(6)]
     assert sorted(result.origin for result in map(finish_build, ranks)) == ["compiled", *["remote"] * 5]
     assert (tmp_path / "compiles").read_text() == "\n" and len(client.keys()) == 1
+
+
+TUNE = """
+import os, sys, jitcache
+os.environ.update(JITCACHE_REMOTE=sys.argv[1], JITCACHE_CACHE_DIR=sys.argv[2])
+kernel = jitcache.autotune("__global__ void k(float* y) { *y = N; }", "k", {"N": [1, 2]}, lambda *_: {"block": 1})
+kernel(jitcache.gpuarray.zeros(1, "f"))
+print(kernel.best, kernel.trials)
+"""
+
+
+def test_what_one_machine_tunes_another_does_not(redis_server, tmp_path):
+    first, second = (standin.run(TUNE, redis_server[0]["JITCACHE_REMOTE"], tmp_path / name) for name in "ab")
+    assert "seconds=0.0002" in first.stdout, first.stderr
+    assert second.stdout == first.stdout
+    assert [call["call"] for call in second.calls if call["call"] in ("graph", "load", "launch")] == ["load", "launch"]
 
 
 def test_the_lease_of_a_killed_rank_runs_out(redis_server, tmp_path):
