@@ -11,7 +11,7 @@ from unittest import mock
 import numpy as np
 import pytest
 import standin
-from standin.kernels import EMULATED, STATEFUL, child, edited, kernel
+from standin.emulated import EMULATED, STATEFUL, child, edited, kernel
 from support import ROOT
 
 import jitcache
@@ -191,7 +191,7 @@ def test_the_program_differs_for_an_edited_kernel():
 
 CACHED = """
 import sys, jax, jitcache
-from standin.kernels import edited
+from standin.emulated import edited
 jax.config.update("jax_compilation_cache_dir", sys.argv[2])
 jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
 hits, launch, x = [], edited(sys.argv[1]), jax.numpy.ones(8)

@@ -9,7 +9,7 @@ from unittest import mock
 import numpy as np
 import pytest
 import standin
-from standin.kernels import EMULATED, STATEFUL, child, edited, kernel, module
+from standin.emulated import EMULATED, STATEFUL, child, edited, kernel, module
 from support import ROOT
 
 import jitcache
@@ -294,7 +294,7 @@ def test_structs():
 
 def test_templates_and_lookups():
     times, source = kernel("times"), module()
-    family = bindings(source, standin.kernels.SOURCE)["times"]
+    family = bindings(source, standin.emulated.SOURCE)["times"]
 
     def function(x):
         outs, n = [torch.empty_like(x) for _ in range(6)], x.numel()
@@ -361,7 +361,7 @@ def test_another_kernel_gets_another_graph_and_an_equal_one_does_not():
 
 EDITED = """
 import sys, torch, jitcache.torch
-from standin.kernels import edited, module
+from standin.emulated import edited, module
 from torch._dynamo.utils import counters
 module()
 launch, x = edited(sys.argv[1]), torch.ones(8, device=sys.argv[2])
@@ -431,7 +431,7 @@ def test_one_function_is_the_body_and_the_fake_of_a_custom_op():
 
 LOAD = """
 import sys, torch, jitcache.torch
-from standin.kernels import module
+from standin.emulated import module
 program, x = torch.export.load(sys.argv[1]).module(), torch.ones(77, device=sys.argv[2])
 try:
     program(x)

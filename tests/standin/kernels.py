@@ -1,139 +1,104 @@
-"""Kernels for the tests of torch and JAX, each with a twin that does its work when the stand-in is the driver."""
+"""One real module for the runtime's tests, and a way to send a call down each launch path."""
 
 import functools
-import os
-import struct
-
-import numpy as np
-import support
 
 import jitcache
 import standin
-from standin import floats
+from jitcache.runtime.launcher import COMPILED
 
-#: Whether this process has the stand-in for a driver, so that the frameworks' arrays are on the CPU.
-EMULATED = "STANDIN_LOG" in os.environ
-
-SOURCE = r"""
-#include <cuda.h>
-#include <cuda/std/mdspan>
-namespace cs = cuda::std;
-#define EACH(i, n) for (int i = blockIdx.x * blockDim.x + threadIdx.x; i < (n); i += gridDim.x * blockDim.x)
-#define ONCE(i, n) if (int i = blockIdx.x * blockDim.x + threadIdx.x; i < (n))
-
-__global__ void twice(const float* x, float* out, int n) { ONCE(i, n) out[i] = 2 * x[i]; }
-__global__ void loose(float* x, float* out, int n) { ONCE(i, n) out[i] = 2 * x[i]; }
-__global__ void axpy(float a, const float* x, float* y, int n) { ONCE(i, n) y[i] += a * x[i]; }
-__global__ void chain(const float* x, float* out, int n) { for (int i = 1; i < n; i++) out[i] = x[i - 1] + 1; }
-__global__ void gather(const float* x, int step, float* out, int n) { ONCE(i, n) out[i] = x[i * step]; }
-template <class T, int K = 2> __global__ void times(const T* x, T* out, int n) { ONCE(i, n) out[i] = K * x[i]; }
-
-struct Job { const float* x; float* out; int n; float scale; };
-__global__ void run(Job job) { ONCE(i, job.n) job.out[i] = job.scale * job.x[i]; }
-
-using Sizes = cs::dextents<int, 2>;
-__global__ void rows(cs::mdspan<const float, Sizes, cs::layout_stride> x, cs::mdspan<float, Sizes, cs::layout_stride> y) {
-    EACH(i, x.extent(0)) for (int j = 0; j < x.extent(1); j++) y(i, j) = x(i, j) + i;
+#: Each of these is the one parameter of the kernel `take_<key>`.
+TYPES = {
+    "i8": "signed char",
+    "u8": "unsigned char",
+    "i16": "short",
+    "i32": "int",
+    "u32": "unsigned",
+    "i64": "long long",
+    "u64": "size_t",
+    "bool": "bool",
+    "half": "__half",
+    "bf16": "__nv_bfloat16",
+    "f32": "float",
+    "f64": "double",
+    "float2": "float2",
+    "mixed": "Mixed",
+    "floats": "float *",
+    "const_floats": "const float *",
+    "doubles": "double *",
+    "ints": "int *",
+    "halves": "__half *",
+    "bf16s": "__nv_bfloat16 *",
+    "float4s": "float4 *",
+    "bytes": "unsigned char *",
+    "void": "void *",
+    "structs": "Mixed *",
+    "pointers": "float **",
+    "longs": "long long *",
+    "uchar4s": "uchar4 *",
+    "uchar4": "uchar4",
+    "half2": "__half2",
+    "float4": "float4",
+    "double2": "double2",
+    "complex": "cuda::std::complex<float>",
+    "pair": "Pair",
 }
-__global__ void columns(cs::mdspan<const float, Sizes, cs::layout_left> x, cs::mdspan<float, Sizes, cs::layout_left> y) {
-    EACH(i, x.extent(0)) for (int j = 0; j < x.extent(1); j++) y(i, j) = x(i, j) + i;
-}
-
-// Copies the first 8 by 32 tile of an array.
-__global__ void tile(const __grid_constant__ CUtensorMap map, float* out) {
-    __shared__ alignas(128) float data[256];
-    __shared__ alignas(8) unsigned long long barrier;
-    unsigned to = __cvta_generic_to_shared(data), bar = __cvta_generic_to_shared(&barrier);
-    asm volatile("mbarrier.init.shared.b64 [%0], 1; fence.proxy.async;" ::"r"(bar) : "memory");
-    asm volatile("mbarrier.arrive.expect_tx.shared.b64 _, [%0], 1024;" ::"r"(bar) : "memory");
-    asm volatile("cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1, {0, 0}], [%2];"
-                 ::"r"(to), "l"(&map), "r"(bar) : "memory");
-    asm volatile("{ .reg .pred p; again: mbarrier.try_wait.parity.shared.b64 p, [%0], 0; @!p bra again; }"
-                 ::"r"(bar) : "memory");
-    for (int i = 0; i < 256; i++) out[i] = data[i];
-}
-"""
-STATEFUL = """
-__device__ float total;
-__global__ void deposit(const float* x) { total += *x; }
-__global__ void withdraw(float* out) { *out = total; total = 0; }
-"""
-
-
-def edited(factor):
-    """A kernel that has one name and one signature, whatever it multiplies by."""
-    source = f"""
-    __global__ void edited(const float* x, float* out, int n) {{ for (int i = 0; i < n; i++) out[i] = {factor} * x[i]; }}
-    """
-    return jitcache.SourceModule(source).get_function("edited")
-
-
-def child(program, *arguments, **variables):
-    """Run a program that can import this file."""
-    paths = f"{support.ROOT / 'tests'}{os.pathsep}{support.environment()['PYTHONPATH']}"
-    return support.python(program, *arguments, PYTHONPATH=paths, **variables)
-
-
-def _scale(factor, x, out, n):
-    floats(out, n)[:] = factor * floats(x, n)
-
-
-def _axpy(a, x, y, n):
-    floats(y, n)[:] += a * floats(x, n)
-
-
-def _chain(x, out, n):
-    for i in range(1, n):
-        floats(out, n)[i] = floats(x, n)[i - 1] + 1
-
-
-def _gather(x, step, out, n):
-    floats(out, n)[:] = floats(x, n * step)[::step]
-
-
-def _run(job):
-    x, out, n, scale = struct.unpack("QQif", job)
-    _scale(scale, x, out, n)
-
-
-def _matrix(data):
-    address, height, width, *steps = struct.unpack(f"Q{len(data) // 4 - 2}i", data)
-    strides = [4 * step for step in steps or (1, height)]
-    return np.lib.stride_tricks.as_strided(floats(address, 1), (height, width), strides)
-
-
-def _add_row(x, y):
-    _matrix(y)[:] = _matrix(x) + np.arange(len(_matrix(x)))[:, None]
-
-
-_total = []
-
-
-def _withdraw(out):
-    floats(out, 1)[0] = sum(_total)
-    _total.clear()
+SOURCE = """
+#include <cuda_bf16.h>
+#include <cuda_fp16.h>
+#include <cuda/std/complex>
+struct Pair { int a, b; };
+struct Mixed { char tag; double weight; };
+struct Large { char data[5000]; };
+__device__ int counter[3];
+__global__ void nothing() { counter[0]++; }
+__global__ void saxpy(float a, const float *x, float *y, size_t n) {}
+__global__ void awkward(int block, int, int lambda) {}
+__global__ void large(char c, Large value) {}
+""" + "".join(f"__global__ void take_{key}({kind} value) {{}}\n" for key, kind in TYPES.items())
 
 
 @functools.cache
 def module():
-    if EMULATED:
-        standin.emulate(
-            twice=("QQi", functools.partial(_scale, 2)),
-            loose=("QQi", functools.partial(_scale, 2)),
-            axpy=("fQQi", _axpy),
-            chain=("QQi", _chain),
-            gather=("QiQi", _gather),
-            timesIfLi2=("QQi", functools.partial(_scale, 2)),
-            timesIfLi3=("QQi", functools.partial(_scale, 3)),
-            run=(["24s"], _run),
-            rows=(["24s"] * 2, _add_row),
-            columns=(["16s"] * 2, _add_row),
-            tile=("QQ", lambda array, out: _scale(1, array, out, 256)),
-            deposit=("Q", lambda x: _total.append(floats(x, 1)[0])),
-            withdraw=("Q", _withdraw),
-        )
-    return jitcache.SourceModule(SOURCE)
+    return jitcache.Module(jitcache.build(SOURCE, arch="sm_90"))
 
 
-def kernel(name):
-    return module().get_function(name)
+class BothPaths:
+    """Calls a function through Python and through the compiled path, and insists that the driver sees no difference.
+
+    It returns the launch, with the waits between streams under "waits", or raises the error that both gave.
+    `compiled` then says whether the compiled path did the work itself; where it is not built, that is always None.
+    """
+
+    def __init__(self, function, check=True):
+        self.function = module().get_function(function, check) if isinstance(function, str) else function
+        self._python = self.function._call
+        self.function._call = self._handed_back
+        self.compiled = None
+
+    def _handed_back(self, *args, **options):
+        self.compiled = False if COMPILED else None
+        return self._python(*args, **options)
+
+    def __call__(self, *args, block=1, **options):
+        outcomes = []
+        for call in (self._python, self.function):
+            standin.calls()
+            self.compiled = True
+            try:
+                call(*args, block=block, **options)
+            except jitcache.Error as error:
+                assert not standin.calls("launch")
+                outcomes.append((type(error), str(error)))
+                continue
+            calls = standin.calls("launch", "wait")
+            (launch,) = (call for call in calls if call["call"] == "launch")
+            waits = [(call["stream"], call["after"]) if call is not launch else "launch" for call in calls]
+            outcomes.append({**launch, "waits": waits})
+        assert outcomes[0] == outcomes[1], (args, outcomes)
+        if isinstance(outcomes[0], tuple):
+            raise outcomes[0][0](outcomes[0][1])
+        return outcomes[0]
+
+
+def address(value):
+    return int(value).to_bytes(8, "little")
