@@ -7,6 +7,7 @@ import re
 import threading
 from collections.abc import Iterable, Mapping, Sequence
 from concurrent.futures import Executor, Future, ThreadPoolExecutor, wait
+from pathlib import Path
 from typing import Any, NamedTuple
 
 from jitcache.building.arguments import Source, read_source
@@ -47,8 +48,8 @@ class Recipe:
     """How a config becomes a build and a kernel. A parameter is a field of the kernel's name, or else a define."""
 
     def __init__(self, source: Source, name: str, parameters: Iterable[str], options: BuildOptions) -> None:
-        self.name, self._source, self._options = name, source, options
-        self.source_text = read_source(source)[0]
+        self.source_text, path = read_source(source)
+        self.name, self._source, self._options = name, Path(path) if path else source, options
         self._base, _, arguments = name.partition("<")
         self._arguments = arguments.rstrip().removesuffix(">")
         names, fields = list(parameters), set(_FIELD.findall(name))

@@ -5,17 +5,21 @@ enum Kind { UNSIGNED, SIGNED, IEEE, BFLOAT };
 
 // Some numbers in memory. The strides are in bytes.
 struct Numbers {
-    const char* data;
+    char* data;
     long long shape[MAX_RANK], strides[MAX_RANK];
     int rank, kind, size;
 
-    __device__ unsigned long long bits(long long index) const {
-        const char* at = data;
+    __device__ char* address(long long index) const {
+        char* at = data;
         for (int axis = rank - 1; axis > 0; axis--) {
             at += index % shape[axis] * strides[axis];
             index /= shape[axis];
         }
-        at += index * strides[0];
+        return at + index * strides[0];
+    }
+
+    __device__ unsigned long long bits(long long index) const {
+        const char* at = address(index);
         if (size == 4 && (size_t)at % 4 == 0) return *(const unsigned*)at;
         unsigned long long found = 0;  // A field of a packed struct need not be aligned.
         for (int i = 0; i < size; i++) found |= (unsigned long long)(unsigned char)at[i] << 8 * i;
@@ -55,4 +59,9 @@ __global__ void compare(Numbers got, Numbers wanted, long long count, double rto
 __global__ void gather(Numbers numbers, const long long* indexes, double* values, int count) {
     int i = blockIdx.x * blockDim.x + threadIdx.x;
     if (i < count) values[i] = numbers.value(numbers.bits(indexes[i]));
+}
+
+__global__ void clear(Numbers numbers, long long count) {
+    for (long long i = blockIdx.x * blockDim.x + threadIdx.x; i < count; i += gridDim.x * blockDim.x)
+        for (int byte = 0; byte < numbers.size; byte++) numbers.address(i)[byte] = 0;
 }

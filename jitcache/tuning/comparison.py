@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -18,10 +18,11 @@ from jitcache.runtime.cuda import api
 from jitcache.runtime.launch.outputs import Output, Snapshot
 from jitcache.runtime.memory.allocation import mem_alloc
 from jitcache.runtime.memory.regions import Region
+from jitcache.tuning.problem import Problem
 
 #: The relative error that is allowed by default. It leaves room for sums that are taken in another order.
 _TOLERANCES = {"float64": 1e-9, "float32": 1e-4, "float16": 1e-2, "bfloat16": 4e-2}
-_SAMPLE, _MAX_RANK = 4096, 16
+_SAMPLE, _MAX_RANK, _MOST_THREADS = 4096, 16, 1 << 18
 # The values of `Kind` in compare.cu.
 _UNSIGNED, _SIGNED, _IEEE, _BFLOAT = range(4)
 
@@ -100,34 +101,40 @@ class _Check(NamedTuple):
 
 
 class Expected:
-    """The right outputs: a copy of `outputs` as they are after the work that is now on `stream`.
+    """The right outputs: those in `copy`, but for the parameters that the problem ignores.
 
     `module` has the kernels of `comparison_job`. A tolerance that is None follows the dtype, and for `atol`, the size
-    of the smaller values too, so that a sum that cancels to nearly zero can still agree.
+    of the smaller values too, so that a sum that cancels to nearly zero can still agree. `slack` multiplies both.
     """
 
     def __init__(
-        self,
-        kernel: Kernel,
-        outputs: Sequence[Output],
-        stream: int,
-        module: Module,
-        rtol: float | None,
-        atol: float | None,
+        self, problem: Problem, kernel: Kernel, copy: Snapshot, stream: int, module: Module, slack: float = 1
     ) -> None:
-        self._copy, self._stream, self._scratch = Snapshot(outputs, stream), stream, mem_alloc(16 * _SAMPLE)
-        self._compare, self._gather = module.get_function("compare"), module.get_function("gather")
+        self._copy, self._stream, self._scratch = copy, stream, mem_alloc(16 * _SAMPLE)
+        self._compare, self._gather, self._clear = map(module.get_function, ("compare", "gather", "clear"))
+        rtol, atol, names = problem.rtol, problem.atol, [param.name for param in kernel.params]
+        for name in sorted(set(problem.ignore).difference(names)):
+            raise UsageError(f"ignore= has {name!r}, which is not a parameter of {kernel.signature}")
         self._checks = []
-        for output, (_, packed) in zip(outputs, self._copy.pairs, strict=True):
-            region, copy, columns = _typed(output, packed)
-            param = kernel.params[output.use.position].name or f"argument {output.use.position + 1}"
+        for output, (_, packed) in zip(copy.outputs, copy.pairs, strict=True):
+            param = names[output.use.position] or f"argument {output.use.position + 1}"
+            if param in problem.ignore:
+                continue
+            region, packed, columns = _typed(output, packed)
             name = f"{param}.{output.use.rule.param.name}" if output.use.rule.param.name not in (param, None) else param
             for column in columns:
-                shape, wanted = region.shape + column.shape, column.within(copy)
+                shape, wanted = region.shape + column.shape, column.within(packed)
                 default = _TOLERANCES.get(column.element, 0.0)
                 floor = default and default * self._typical(wanted, math.prod(shape)) if atol is None else atol
-                tolerances = (default if rtol is None else rtol, floor)
+                tolerances = (slack * (default if rtol is None else rtol), slack * floor)
                 self._checks.append(_Check(name + column.path, shape, column.within(region), wanted, *tolerances))
+        self.checks_anything = bool(self._checks)
+
+    def clear_outputs(self) -> None:
+        """Set the numbers that are checked to zero."""
+        for check in self._checks:
+            count = math.prod(check.shape)
+            self._clear(check.got, count, threads=min(count, _MOST_THREADS), stream=self._stream)
 
     def _download(self, count: int, dtype: Any, offset: int = 0) -> Any:
         values = np.empty(count, dtype)
@@ -153,7 +160,7 @@ class Expected:
         for name, shape, got, wanted, rtol, atol in self._checks:
             count, found = math.prod(shape), int(self._scratch)
             api.call("cuMemsetD8Async", found, 0, 16, self._stream)
-            self._compare(got, wanted, count, rtol, atol, found, threads=min(count, 1 << 18), stream=self._stream)
+            self._compare(got, wanted, count, rtol, atol, found, threads=min(count, _MOST_THREADS), stream=self._stream)
             mismatches, from_end = map(int, self._download(2, np.uint64))
             if mismatches:
                 index = ", ".join(map(str, np.unravel_index(count - from_end, shape)))

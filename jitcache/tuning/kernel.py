@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import collections
 import contextlib
 import functools
 import itertools
@@ -34,6 +35,8 @@ from jitcache.tuning.space import Config, Space
 from jitcache.tuning.stored import Store
 
 T = TypeVar("T")
+#: The model of the GPU, and the key of the arguments.
+_Key = tuple[str, str]
 
 _MOST_SUMMARIES = 4096
 #: How many configs are built in the hope of one that shows the kernel's signature.
@@ -41,6 +44,20 @@ _MOST_PROBES = 100
 
 # Held during a tuning, since two at once would spoil each other's timings.
 _tuning = threading.RLock()
+
+
+def _outside_lock(reference: Callable[..., object]) -> Callable[..., object]:
+    """A reference that lets other tunings run meanwhile, since it may wait for a thread that needs one."""
+
+    @functools.wraps(reference)
+    def call(*args: Any) -> object:
+        _tuning.release()
+        try:
+            return reference(*args)
+        finally:
+            _tuning.acquire()
+
+    return call
 
 
 @functools.cache
@@ -66,11 +83,13 @@ class TunedKernel:
     def __init__(self, problem: Problem) -> None:
         self._problem, self._launch, self._key = problem, problem.launch, problem.key
         self._summaries = keys.Summaries(sizes=problem.key is None)
-        #: The choices by the GPU's model and the stored key, and again by the quick summary of a call.
-        self._choices: dict[tuple[str, str], Choice] = {}
+        #: The choices by their keys, and again by the quick summary of a call.
+        self._choices: dict[_Key, Choice] = {}
         self._by_summary: dict[object, Choice] = {}
-        #: What has stood in for a choice during a capture.
-        self._untuned: dict[tuple[str, str], Choice] = {}
+        #: What stands in for a choice while a tuning is postponed, and the calls that could have made it.
+        self._untuned: dict[_Key, Choice] = {}
+        self._calls: collections.Counter[_Key] = collections.Counter()
+        self._ignores_stored = False
         self._last: Choice | None = None
         recipe = problem.recipe
         key = make_key([recipe.source_text, recipe.name, keys.as_text(problem.space.texts)])
@@ -86,6 +105,12 @@ class TunedKernel:
         """The configs that were tried for the last call's key, in this process or an earlier one."""
         return list(self._last.trials) if self._last else []
 
+    def retune(self) -> None:
+        """Discard what is known of this kernel's configs. Later calls tune again, and replace what is stored."""
+        with _tuning:
+            self._ignores_stored = True
+            self._choices, self._by_summary, self._untuned = {}, {}, {}
+
     def _summary(self, args: Sequence[Any]) -> object:
         summaries = self._summaries
         summary = tuple([summaries[type(value)](value) for value in args])
@@ -99,14 +124,16 @@ class TunedKernel:
         if choice is None:
             return self._call(*args, **options)
         if not options:
-            return choice.kernel(*args, **self._launch(choice.config, *args))
+            return choice.kernel(*args, **self._launch(choice.config.copy(), *args))
         self._check_keywords(options)
-        return choice.kernel(*args, **{**self._launch(choice.config, *args), **options})
+        return choice.kernel(*args, **{**self._launch(choice.config.copy(), *args), **options})
 
     def _check_keywords(self, options: Mapping[str, Any]) -> None:
         if unknown := sorted(options.keys() - {"stream", "time_kernel"}):
             name = self._problem.recipe.name
-            raise ArgumentError(f"{name} got {unknown[0]}=, but a tuned kernel takes its sizes from launch=")
+            raise ArgumentError(
+                f"{name} got {unknown[0]}=, but a tuned kernel takes its sizes from launch=, and arguments by position"
+            )
 
     def _call(self, /, *args: Any, **options: Any) -> Any:
         """Make a call whose summary is new."""
@@ -121,48 +148,62 @@ class TunedKernel:
                 self._by_summary.clear()
             with contextlib.suppress(TypeError):
                 self._by_summary[self._summary(args)] = choice
-        return choice.kernel(*args, **{**self._launch(choice.config, *args), **options})
+        return choice.kernel(*args, **{**self._launch(choice.config.copy(), *args), **options})
 
     def _choose(
-        self, args: Sequence[Any], options: Mapping[str, Any], make_real: Callable[[], Sequence[Any]] | None = None
+        self,
+        args: Sequence[Any],
+        options: Mapping[str, Any],
+        make_real: Callable[[], Sequence[Any]] | None = None,
+        is_made_up: bool = False,
     ) -> tuple[Choice, bool]:
-        """The choice for a call, and whether it is tuned. `make_real` gives arrays to tune on for abstract ones."""
+        """The choice for a call, and whether it is tuned.
+
+        `make_real` gives arrays to tune on for abstract ones. If their data `is_made_up`, the tuning gets a key of its
+        own, so that it never stands for one on real data.
+        """
         device = context_for(args).device.ordinal
         key = (_gpu_models()[device], keys.stored_key(args, self._key))
         if key not in self._choices:
             in_capture = is_capturing(handle_of(options.get("stream"))) or is_capturing_here(device)
             with _tuning, relaxed_capture():
-                if key not in self._choices:
-                    self._find(key, args, options, in_capture, make_real)
+                if is_made_up and not self._recall(key, args):
+                    key = (key[0], f"{key[1]}, on made-up data")
+                if self._is_due(key, in_capture) and not self._recall(key, args):
+                    self._tune(key, make_real() if make_real else args, options, in_capture)
         choice = self._last = self._choices.get(key) or self._untuned[key]
         return choice, key in self._choices
 
-    def _find(
-        self,
-        key: tuple[str, str],
-        args: Sequence[Any],
-        options: Mapping[str, Any],
-        in_capture: bool,
-        make_real: Callable[[], Sequence[Any]] | None,
-    ) -> None:
-        if in_capture and key in self._untuned:
-            return
-        store = Store(self._problem, *key)
-        if choice := store.choice(args):
+    def _store(self, key: _Key) -> Store:
+        return Store(self._problem, *key, is_fresh=self._ignores_stored)
+
+    def _recall(self, key: _Key, args: Sequence[Any]) -> bool:
+        """Whether there is a choice for a key, in memory or stored."""
+        if key not in self._choices and (choice := self._store(key).choice(args)):
             self._choices[key] = choice
-            return
+        return key in self._choices
+
+    def _is_due(self, key: _Key, in_capture: bool) -> bool:
+        """Whether to try to tune. A tuning that was postponed is tried again after twice as many calls each time."""
+        if in_capture:
+            return key not in self._untuned
+        self._calls[key] += 1
+        return key not in self._untuned or self._calls[key].bit_count() == 1
+
+    def _tune(self, key: _Key, args: Sequence[Any], options: Mapping[str, Any], in_capture: bool) -> None:
         from jitcache.tuning.session import Session
 
-        session = Session(self._problem, store, make_real() if make_real else args, options)
+        when, advice = verdicts.IN_CAPTURE
         if not in_capture:
-            self._choices[key] = session.tune()
-            return
-        choice = self._untuned[key] = session.first_that_fits()
-        log.warn(
-            f"{self._problem.recipe.name} cannot be tuned during a capture, so the graph gets the first config that "
-            f"fits, {choice.config}. Call it once with such arguments before the capture.",
-            TuningWarning,
-        )
+            try:
+                self._choices[key] = Session(self._problem, self._store(key), args, options).tune()
+                return
+            except verdicts.Postponed as postponed:
+                when, advice = postponed.args[0]
+        if key not in self._untuned:
+            choice = self._untuned[key] = Session(self._problem, self._store(key), args, options).first_that_fits()
+            what = f"{self._problem.recipe.name} cannot be tuned {when}. It launches the first config that fits"
+            log.warn(f"{what}, {choice.config}. {advice}", TuningWarning)
 
     def _first(self, look_up: Callable[[Build, Spelled], T]) -> T:
         """What `look_up` makes of the first config that compiles, from its build with no instance of a template."""
@@ -211,6 +252,7 @@ def autotune(
     reference: Callable[..., object] | None = None,
     rtol: float | None = None,
     atol: float | None = None,
+    ignore: str | Iterable[str] = (),
     budget: float | None = None,
     flush_cache: bool = True,
     executor: Executor | None = None,
@@ -233,6 +275,7 @@ def autotune(
             that runs.
         rtol: The relative error that a float may have. The default follows its dtype.
         atol: The absolute error that it may have too. The default follows the dtype and the size of the values.
+        ignore: The names of parameters that are scratch space. They are restored, but not compared.
         budget: The seconds to search for. The default is to try every config.
         flush_cache: Flush the L2 cache before each timed run.
         executor: A `concurrent.futures.Executor` to compile on, in place of this machine's cores.
@@ -259,5 +302,8 @@ def autotune(
     if budget is None and configs.size > LISTED_UP_TO:
         raise UsageError(f"the space has {configs.size:,} configs, too many to try. Give budget=, in seconds.")
     recipe = Recipe(source, name, configs.values, options)
-    judging = (reference, rtol, atol)
-    return TunedKernel(Problem(recipe, configs, launch, key, *judging, budget, bool(flush_cache), executor, options))
+    ignored = (ignore,) if isinstance(ignore, str) or not isinstance(ignore, Iterable) else tuple(ignore)
+    if not all(isinstance(each, str) for each in ignored):
+        raise ArgumentError(f"ignore= must have the names of parameters, but it is {ignore!r}")
+    checks = (reference and _outside_lock(reference), rtol, atol, ignored)
+    return TunedKernel(Problem(recipe, configs, launch, key, *checks, budget, bool(flush_cache), executor, options))

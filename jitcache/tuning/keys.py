@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import json
 import operator
 from collections.abc import Callable, Mapping, Sequence
@@ -71,9 +72,14 @@ def stored_key(args: Sequence[Any], key: Callable[..., Any] | None) -> str:
 
 def code_digest(function: Any) -> str:
     """A digest that changes when a function's own code is edited."""
-    code = getattr(getattr(function, "func", function), "__code__", function)
+    if hasattr(function, "__wrapped__"):
+        return code_digest(function.__wrapped__)
+    if isinstance(function, functools.partial):
+        bound = (*function.args, *function.keywords.values())
+        return make_key([code_digest(function.func), *(repr(v) for v in bound if isinstance(v, (int, float, str)))])
+    code = getattr(function, "__code__", function)
     if not hasattr(code, "co_code"):
-        return type(function).__qualname__
+        return str(getattr(function, "__name__", type(function).__qualname__))
     constants = (
         code_digest(c) if hasattr(c, "co_code") else repr(c) for c in code.co_consts if not isinstance(c, frozenset)
     )

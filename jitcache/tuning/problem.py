@@ -24,6 +24,7 @@ class Problem:
     reference: Callable[..., object] | None
     rtol: float | None
     atol: float | None
+    ignore: tuple[str, ...]
     budget: float | None
     flush_cache: bool
     executor: Executor | None

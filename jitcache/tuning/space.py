@@ -50,9 +50,12 @@ class Space:
 def _by_text(name: str, values: Any) -> dict[str, Any]:
     if isinstance(values, (str, bytes, set, frozenset, Mapping)) or not isinstance(values, Iterable):
         raise ArgumentError(f"space[{name!r}] must be a list of values, but it is {values!r}")
-    found = {
-        repr(float(value)) if isinstance(value, (float, np.floating)) else cxx_text(value): value for value in values
-    }
+    try:
+        found = {
+            repr(float(each)) if isinstance(each, (float, np.floating)) else cxx_text(each): each for each in values
+        }
+    except ArgumentError as error:
+        raise ArgumentError(f"in space[{name!r}], {error}") from None
     if not found:
         raise UsageError(f"space[{name!r}] has no values")
     return found

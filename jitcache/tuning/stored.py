@@ -20,25 +20,29 @@ from jitcache.tuning.space import label
 
 
 class Store:
-    """The records of one problem, for one model of GPU and one key of the arguments."""
+    """The records of one problem, for one model of GPU and one key of the arguments.
 
-    def __init__(self, problem: Problem, gpu: str, arguments: str) -> None:
-        self._problem, self.gpu, self.arguments = problem, gpu, arguments
+    With `is_fresh`, it finds none, so that they are all replaced.
+    """
+
+    def __init__(self, problem: Problem, gpu: str, arguments: str, is_fresh: bool) -> None:
+        self._problem, self.gpu, self.arguments, self._is_fresh = problem, gpu, arguments, is_fresh
         job = problem.recipe.job()
         self._tiers, self._own_names = pipeline.tiers_of(job, config.settings()), len(job.request.name_expressions)
         # Paths differ between machines. The witnesses show whether they lead to the same code.
         request = job.request._replace(path=None, include_dirs=(), nvcc=None, native=False)
         self._failures_key = self._key("failures", problem.recipe.name, request)
         self._result_key = self._key("result", problem.recipe.name, request, problem.space.texts, problem.budget)
-        #: A digest of how outputs are judged.
-        self.standard = keys.as_text([keys.code_digest(problem.reference), problem.rtol, problem.atol])
-        self._rules = make_key([self.standard, keys.code_digest(problem.budget and problem.space.where)])
+        #: A digest of how outputs are checked.
+        self.checks = keys.as_text([keys.code_digest(problem.reference), problem.rtol, problem.atol, problem.ignore])
+        where = keys.code_digest(problem.budget and problem.space.where)
+        self._rules = make_key([self.checks, str(problem.options.timeout), where])
 
     def _key(self, *fields: object) -> str:
         return make_key([keys.as_text([timings.VERSION, self.gpu, self.arguments, self._problem.flush_cache, *fields])])
 
     def _get(self, key: str, kind: type[Record]) -> Record | None:
-        return timings.decode(self._tiers.get_shared("timings", key), kind)
+        return None if self._is_fresh else timings.decode(self._tiers.get_shared("timings", key), kind)
 
     def _put(self, key: str, record: Record) -> None:
         self._tiers.put_shared("timings", key, timings.encode(record))
@@ -86,7 +90,7 @@ class Store:
         return make_key(keys.as_text({**keywords, "stream": None}) for keywords in launches)
 
     def _holds(self, result: StoredResult, args: Sequence[Any]) -> bool:
-        """Whether a result is that of these configs, judged and launched in this way."""
+        """Whether a result is that of these configs, checked and launched in this way."""
         space = self._problem.space
         if self._problem.budget is None:
             if sorted(map(label, map(space.spell, space.points()))) != sorted(label(t.config) for t in result.trials):
@@ -95,9 +99,9 @@ class Store:
             return False
         if config.settings().require_hit:  # The digest of a function's code differs between versions of Python.
             return True
-        # Launch keywords can be compared only for the very sizes that they were stored for.
-        same_launches = result.sizes != keys.exact_sizes(args) or result.launches == self._launches(result.trials, args)
-        return result.rules == self._rules and same_launches
+        if result.sizes != keys.exact_sizes(args):  # Launch keywords can be compared only at the same sizes.
+            return (result.rules, result.launch_code) == (self._rules, keys.code_digest(self._problem.launch))
+        return (result.rules, result.launches) == (self._rules, self._launches(result.trials, args))
 
     def choice(self, args: Sequence[Any]) -> Choice | None:
         """The stored result, if it holds. That builds the winner, and another config only if it read other headers."""
@@ -130,9 +134,9 @@ class Store:
         """Store a tuning, and return its choice. `builds` has each config that compiled, with the winner first."""
         witnesses = self._witnesses(builds)
         about = (self._problem.recipe.name, self.gpu, self.arguments)
-        digests = (self._rules, keys.exact_sizes(args), self._launches(trials, args))
-        result = StoredResult(*about, trials, witnesses, *digests, warning)
+        launches = (keys.exact_sizes(args), self._launches(trials, args), keys.code_digest(self._problem.launch))
+        result = StoredResult(*about, trials, witnesses, self._rules, *launches, warning)
         self._put(self._result_key, result)
-        if failures:
+        if failures or self._is_fresh:  # An empty record counts as missing.
             self._put(self._failures_key, StoredFailures(failures, witnesses))
         return self._choice_of(result, builds[0][1])

@@ -12,7 +12,19 @@ from jitcache.tuning.space import label
 # A trial's error starts with one of these.
 UNCOMPILED, UNFIT, WRONG, FAULTED = "does not compile", "does not fit", "wrong result", "faulted"
 
+# Why a tuning is postponed, and what to do about it.
+IN_CAPTURE = "during a capture", "Call it once with such arguments before the capture."
+NO_EFFECT = (
+    "on this data, since the right outputs are no different from the data and a wrong config would pass",
+    "A later call will try again. Warm up on real data, and check that any reference= writes into its arguments.",
+)
+_RETUNE = "If the cause lay elsewhere, as in the call's arguments, .retune() discards what was stored."
+
 _SHOWN_GROUPS, _SHOWN_CONFIGS = 10, 3
+
+
+class Postponed(Exception):
+    """A call cannot be tuned. The one argument is `IN_CAPTURE` or `NO_EFFECT`."""
 
 
 def of_compile(error: CompileError) -> str:
@@ -23,16 +35,17 @@ def of_compile(error: CompileError) -> str:
 
 def fault(name: str, config: str, cause: Error) -> LaunchError:
     """The error for a candidate that has ended the context."""
-    error = LaunchError(f"{name} faulted with {config} while it was tuned. The next process skips that config. {cause}")
+    what = f"{name} faulted with {config} while it was tuned. The next process skips that config."
+    error = LaunchError(f"{what} {_RETUNE} {cause}")
     error.code = cause.code
     return error
 
 
 def doubt(name: str, baseline: str | None, trials: Sequence[StoredTrial]) -> str | None:
-    """A warning if most of the configs that ran disagree with the first of them, whose label is `baseline`."""
+    """A warning if half or more of the configs that ran disagree with the first of them, whose label is `baseline`."""
     wrong = sum((trial.error or "").startswith(WRONG) for trial in trials)
     ran = wrong + sum(trial.error is None for trial in trials)
-    if baseline is None or 2 * wrong <= ran:
+    if baseline is None or 2 * wrong < ran:
         return None
     return (
         f"{name}: {wrong} of {ran} configs disagree with the first, {baseline}, so the first may be the wrong one. "
@@ -53,6 +66,10 @@ def nothing_works(name: str, trials: Sequence[StoredTrial]) -> TuningError:
         lines += [f"  {len(group)} like this: {group[0].error}", f"    as with {examples}"]
     if len(groups) > _SHOWN_GROUPS:
         lines.append(f"  and {len(groups) - _SHOWN_GROUPS} more reasons")
-    if any((trial.error or "").startswith(WRONG) for trial in trials):
-        lines.append("Check that reference= writes into the outputs that it is given, and does not return new ones.")
+    advice = {
+        UNCOMPILED: 'Each name of space is a define, unless the kernel\'s name has it as a field, as in "add<{N}>".',
+        WRONG: "Check that reference= writes into the outputs that it is given, and does not return new ones.",
+        FAULTED: _RETUNE,
+    }
+    lines += [text for kind, text in advice.items() if any((trial.error or "").startswith(kind) for trial in trials)]
     return TuningError("\n".join(lines))

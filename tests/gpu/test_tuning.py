@@ -81,6 +81,23 @@ def test_a_reference_overrules_the_first(torch):
     assert (y == 1).all()
 
 
+def test_a_change_below_the_tolerance_is_still_checked(torch):
+    add, y = tuned({"BUG": [0, 1], "SLOW": [0]}, reference=lambda y, n: y.add_(1)), torch.full((1000,), 1e6).cuda()
+    add(y, 1000)
+    assert (y == 1e6 + 1).all()
+    assert add.trials[1].error.endswith("At [999] it has 0 for 1, when the outputs start as zeros")
+
+
+def test_data_that_proves_nothing_postpones_the_tuning(torch):
+    add, y = tuned(key=lambda y, n: 0), torch.zeros(1000, device="cuda")
+    with pytest.warns(jitcache.TuningWarning, match="cannot be tuned on this data"):
+        add(y, 0)
+    assert (add.best, add.trials) == ({"SLOW": 40}, [])
+    add(y, 1000)
+    assert add.best == {"SLOW": 0}
+    assert (y == 1).all()
+
+
 def test_a_reference_that_raises_loses_nothing(torch):
     def reference(y, n):
         y.fill_(5)
@@ -246,6 +263,20 @@ def test_with_jax():
         assert (run(lambda y: jitcache.jax.call(add, y, y.size))(y) == 1).all()
         assert add.best == {"WAIT": 0}
         assert not y.any()
+
+
+def test_jaxs_made_up_data_does_not_stand_for_real_data():
+    jax = pytest.importorskip("jax")
+    source = "__global__ void copy(const int* x, int* y) { *y = (TYPE)*x + 1; }"
+    copy, x = (
+        autotune(source, "copy", {"TYPE": ["int", "unsigned", "long", "short"]}, lambda *_: {"block": 1}),
+        jax.numpy.full(1, 1 << 20),
+    )
+    for run, passed in ((jax.jit, True), (lambda function: function, False), (jax.jit, False)):
+        run(lambda x: jitcache.jax.call(copy, x, x))(x)
+        assert (copy.trials[3].error is None) == passed
+    with pytest.raises(jitcache.ArgumentError, match="takes its sizes from launch="):
+        jitcache.jax.call(copy, x, x, block=7)
 
 
 def test_a_budget_searches_a_huge_space(torch):

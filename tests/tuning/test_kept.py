@@ -1,4 +1,4 @@
-"""What a tuning stores and reuses, on the stand-in. There a kernel does nothing, and takes a time that a test sets."""
+"""What a tuning stores and reuses, on the stand-in. There every config does the same, in a time that a test sets."""
 
 import json
 import os
@@ -9,6 +9,7 @@ from unittest import mock
 import numpy as np
 import pytest
 import standin
+from standin.tuning import emulate
 from support import ROOT, cli, write
 
 import jitcache
@@ -26,6 +27,7 @@ def tune(folder, values=(3, 1, 2), source=SOURCE, n=100, **options):
     """Tune as a new process would. Returns the kernel, and how many times something was timed or loaded."""
     if not Path(folder, "step.h").exists():
         write(Path(folder, "step.h"), "#define STEP 5\n")
+    emulate()
     options.setdefault("cache_dir", os.path.join(folder, "cache"))
     kernel = autotune(source, "add", {"N": values}, launch, include_dirs=[folder], **options)
     standin.calls()
@@ -118,6 +120,7 @@ def test_instances_share_runs_of_the_compiler(tmp_path):
     from jitcache.tuning import candidates
 
     source = "template <int N, class T> __global__ void add(T* y, int n) { static_assert(N != 13); *y += N; }"
+    emulate()
     with mock.patch.object(candidates, "cores", lambda: 2):
         kernel = autotune(source, "add<{N}>", {"N": range(12, 0, -1)}, launch, cache_dir=tmp_path)
         kernel(gpuarray.zeros(8, np.float64), 8)
@@ -134,6 +137,7 @@ def test_a_capture_gets_the_first_config_and_one_warning(tmp_path):
     write(tmp_path / "step.h", "#define STEP 5\n")
     kernel = autotune(SOURCE, "add", {"N": [13, 2, 1]}, launch, include_dirs=[tmp_path], cache_dir=tmp_path / "cache")
     y = gpuarray.zeros(8, np.float32)
+    emulate()
     with pytest.warns(jitcache.TuningWarning, match="during a capture") as caught:
         kernel(y, 8, stream=standin.CAPTURING)
         kernel(y, 8, stream=standin.CAPTURING)
@@ -147,6 +151,7 @@ def test_a_capture_gets_the_first_config_and_one_warning(tmp_path):
 @standin.isolated
 def test_every_candidate_gets_the_memory_of_a_host_array(tmp_path):
     source, y = "__global__ void add(float* y, int n) { *y += N; }", jitcache.InOut(np.zeros(8, np.float32))
+    emulate()
     autotune(source, "add", {"N": [1, 2]}, launch, cache_dir=tmp_path)(y, 8)
     addresses = {call["params"][0] for call in standin.calls("launch") if call["kernel"] == "add"}
     assert addresses == {int(y.get_device_alloc()).to_bytes(8, "little")}
@@ -165,6 +170,7 @@ def test_what_cannot_be_tuned(tmp_path):
         ("Job j", (y, address)),
         ("Job j", bytes(16)),
         ("float** y", addresses),
+        ("cudaSurfaceObject_t s", type("SurfaceObject", (), {"__module__": "cupy", "ptr": 1})()),
     ]:
         with pytest.raises(jitcache.ArgumentError, match=r"argument 1 .* is or holds a raw address"):
             call(parameter, value)
@@ -174,6 +180,8 @@ def test_what_cannot_be_tuned(tmp_path):
         call("int* y", y)
     with pytest.raises(jitcache.ArgumentError, match="takes its sizes from launch="):
         call("float* y", y, block=1)
+    with pytest.raises(jitcache.LogicError, match="no kernel is named 'j'"):
+        autotune("__global__ void k() {}", "j", {"N": [1]}, lambda *_: {"block": 1}, cache_dir=tmp_path)()
     with pytest.raises(jitcache.TuningError, match=r"(?s)none of the 1 configs.*1 like this: does not compile.*N=1"):
         call("flot* y", y)
 
@@ -190,6 +198,8 @@ def test_what_cannot_be_tuned(tmp_path):
         ({"launch": {"block": 1}}, "launch= must be a function"),
         ({"budget": 0}, "budget must be a number that is above zero"),
         ({"rtol": -1}, "rtol must be a number that is zero or more"),
+        ({"ignore": 3}, "ignore= must have the names of parameters"),
+        ({"space": {"N": [(1, 2)]}}, r"in space\['N'\], \(1, 2\) is not"),
         ({"executor": 4}, "executor must be"),
         ({"blocks": 4}, "unknown keyword 'blocks'"),
     ],

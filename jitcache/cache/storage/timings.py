@@ -37,10 +37,12 @@ class StoredTiming(NamedTuple):
     #: Its first timing, and the longer one that it got if it was a finalist.
     seconds: float | None = None
     final_seconds: float | None = None
+    #: A digest of the exact shapes and integers that it was timed with.
+    sizes: str = ""
     #: Why it did not run, or how it faulted.
     error: str | None = None
     #: A digest of what its outputs were compared with, and how they differed if they did.
-    judged_by: str | None = None
+    checked_by: str | None = None
     mismatch: str | None = None
 
 
@@ -53,11 +55,13 @@ class StoredResult(NamedTuple):
     trials: list[StoredTrial]
     #: The first is the winner. Any others read other headers than it did.
     witnesses: list[Witness]
-    #: A digest of the reference and the tolerances, and under a budget, of the test of a config.
+    #: A digest of how outputs were checked, of the builds' timeout, and under a budget, of the test of a config.
     rules: str
     #: Digests of the exact shapes and integers that it was tuned with, and of the configs' launch keywords for those.
     sizes: str
     launches: str
+    #: A digest of the code that gave those keywords.
+    launch_code: str
     warning: str | None
 
 
@@ -74,7 +78,7 @@ _TYPES = {StoredTiming: "timing", StoredResult: "result", StoredFailures: "failu
 _NUMBER, _TEXT = (float, NoneType), (str, NoneType)
 # The types of the fields that are not plain text.
 _FIELDS = {"seconds": _NUMBER, "final_seconds": _NUMBER} | dict.fromkeys(
-    ("error", "judged_by", "mismatch", "warning"), _TEXT
+    ("error", "checked_by", "mismatch", "warning"), _TEXT
 )
 
 

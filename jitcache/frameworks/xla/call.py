@@ -11,7 +11,7 @@ import numpy as np
 from jitcache.arrays.creation import to_gpu
 from jitcache.errors import ArgumentError
 from jitcache.frameworks.abstract import AbstractArray
-from jitcache.frameworks.patterns import pattern_of, rebuild
+from jitcache.frameworks.patterns import Pattern, pattern_of, rebuild
 from jitcache.frameworks.xla import handler
 from jitcache.modules.module import Function
 from jitcache.runtime.interop.errors import ArgumentMismatch
@@ -134,10 +134,19 @@ def call(kernel: Any, /, *args: Any, **launch: Any) -> Any:
     """
     if not isinstance(kernel, (Function, TunedKernel)) and not hasattr(kernel, "instance_for"):
         raise ArgumentError(f"the first argument of jitcache.jax.call must be a kernel, but it is {kernel!r}")
-    target, values = handler.target(), rebuild(pattern_of(args, lambda value: ("leaf", value)), _abstract)
+    leaves: list[Any] = []
+
+    def leaf(value: Any) -> Pattern:
+        leaves.append(value)
+        return "leaf", value
+
+    target, values = handler.target(), rebuild(pattern_of(args, leaf), _abstract)
     if isinstance(kernel, TunedKernel):
-        choice, _ = kernel._choose(values, {}, lambda: _stand_ins(kernel, values))
-        kernel, launch = choice.kernel, {**kernel._launch(choice.config, *values), **launch}
+        kernel._check_keywords(launch)
+        choice, _ = kernel._choose(
+            values, {}, lambda: _stand_ins(kernel, values), is_made_up=any(map(_is_traced, leaves))
+        )
+        kernel, launch = choice.kernel, {**kernel._launch(choice.config.copy(), *values), **launch}
     function = kernel if isinstance(kernel, Function) else kernel.instance_for(*values)
     name = function.kernel.name
     _check_keywords(name, launch)

@@ -45,6 +45,7 @@ class Snapshot:
     """A copy of some outputs, as they are after the work that is now on `stream`."""
 
     def __init__(self, outputs: Sequence[Output], stream: int) -> None:
+        self.outputs = outputs
         self._memory = [mem_alloc(output.region.packed_size) for output in outputs]
         #: Each output's region, and that of its copy.
         self.pairs = [(o.region, o.region.packed_at(int(at))) for o, at in zip(outputs, self._memory, strict=True)]

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from jitcache.runtime.interop.errors import ArgumentMismatch
+from jitcache.runtime.interop.handles import handle_reader
 from jitcache.runtime.interop.views import ArrayView
 from jitcache.runtime.launch import fields
 from jitcache.runtime.launch.arguments import Arguments
@@ -57,7 +58,12 @@ class RecordedArguments(Arguments):
     def _convert(self, rule: ParamRule, value: Any) -> bytes:
         had_raw_memory, self.has_raw_memory = self.has_raw_memory, False
         data = super()._convert(rule, value)
-        if self.has_raw_memory and not fields.has_members(rule, value) and _has_writable_pointer(rule, if_unknown=True):
+        cls: type = type(value)
+        if handle_reader(cls):
+            may_write = cls.__name__ != "TextureObject"
+        else:
+            may_write = not fields.has_members(rule, value) and _has_writable_pointer(rule, if_unknown=True)
+        if self.has_raw_memory and may_write:
             self.raw_outputs.append(len(self.data))
         self.has_raw_memory |= had_raw_memory
         return data

@@ -17,6 +17,8 @@ _SHT_SYMTAB = 2
 _STT_OBJECT, _STT_FUNC, _STT_CUDA_OBJECT = 1, 2, 13
 _STO_ENTRY = 0x10
 _ATTRIBUTE_PARAM, _ATTRIBUTE_LARGE_PARAM, _ATTRIBUTE_REGISTERS, _ATTRIBUTE_FRAME = 0x17, 0x45, 0x2F, 0x11
+#: The attributes of a kernel that hold indexes of symbols, which depend on what else is in the binary.
+_ATTRIBUTES_WITH_SYMBOLS = (0x0A, 0x0F)
 #: From CUDA 13, this attribute of `.nv.compat` marks code for an arch with the suffix `a`. Before, an ELF flag did.
 _ATTRIBUTE_SPECIFIC = 9
 #: A section with code or with the first values of data, and the function that it belongs to, if any.
@@ -154,11 +156,13 @@ def code_of(image: bytes, symbol: str) -> list[bytes]:
     if kind_of(image) != "cubin":
         return [image, symbol.encode()]
     elf, kernels = _Elf(image), _read_cubin(image).kernels
-    parts = {}
+    parts, attributes = {}, []
     for index, name in enumerate(elf.names):
+        if name == ".nv.info." + symbol:  # Such as the size of a cluster, which the code does not show.
+            attributes = [each for each in _attributes(elf.content(index)) if each[0] not in _ATTRIBUTES_WITH_SYMBOLS]
         if (found := _CODE_SECTION.fullmatch(name)) and (found[2] == symbol or found[2] not in kernels):
             parts[found[1], found[2] != symbol, name] = elf.content(index)
-    return [repr(kernels.get(symbol)).encode(), *(parts[key] for key in sorted(parts))]
+    return [repr((kernels.get(symbol), attributes)).encode(), *(parts[key] for key in sorted(parts))]
 
 
 def _read_cubin(image: bytes) -> Contents:

@@ -149,10 +149,11 @@ def test_of_many_ranks_one_compiles(redis_server, tmp_path):
 
 
 TUNE = """
-import os, sys, jitcache
+import os, sys, jitcache, standin.tuning
+standin.tuning.emulate()
 os.environ.update(JITCACHE_REMOTE=sys.argv[1], JITCACHE_CACHE_DIR=sys.argv[2])
-kernel = jitcache.autotune("__global__ void k(float* y) { *y = N; }", "k", {"N": [1, 2]}, lambda *_: {"block": 1})
-kernel(jitcache.gpuarray.zeros(1, "f"))
+kernel = jitcache.autotune("__global__ void add(float* y) { *y = N; }", "add", {"N": [1, 2]}, lambda *_: {"block": 1})
+kernel(jitcache.gpuarray.zeros(2, "f"))
 print(kernel.best, kernel.trials)
 """
 
