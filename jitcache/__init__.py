@@ -40,7 +40,8 @@ if TYPE_CHECKING:
     from jitcache.runtime.interop.strided import Strided
     from jitcache.runtime.launch.tensor_map import TensorMap
     from jitcache.runtime.memory.transfer import In, InOut, Out
-    from jitcache.tuning.kernel import TunedKernel, autotune
+    from jitcache.tuning.autotune import autotune
+    from jitcache.tuning.kernel import TunedKernel
 
 __version__ = "0.3.0"
 #: The version, under PyCUDA's names.
@@ -102,7 +103,8 @@ _HOMES = {
     "runtime.interop.strided": ("Strided",),
     "runtime.launch.tensor_map": ("TensorMap",),
     "runtime.memory.transfer": ("In", "InOut", "Out"),
-    "tuning.kernel": ("TunedKernel", "autotune"),
+    "tuning.autotune": ("autotune",),
+    "tuning.kernel": ("TunedKernel",),
 }
 # These need no import statement of their own. `autoinit` and `torch` do, since importing them has an effect.
 _SUBMODULES = ("compiler", "driver", "errors", "gpuarray", "jax", "notebook", "runtime", "tools")

@@ -6,7 +6,7 @@ import collections
 import re
 import threading
 from collections.abc import Iterable, Mapping, Sequence
-from concurrent.futures import Executor, Future, ThreadPoolExecutor, wait
+from concurrent.futures import FIRST_COMPLETED, Executor, Future, ThreadPoolExecutor, wait
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -113,7 +113,7 @@ class _Queued(NamedTuple):
 
 
 class BuildQueue:
-    """Builds configs in the background for a call's `args`, and gives them back in order. Call `close` at the end."""
+    """Builds configs in the background for a call's `args`, and gives them back. Call `close` at the end."""
 
     def __init__(self, recipe: Recipe, args: Sequence[Any], executor: Executor | None) -> None:
         self._recipe, self._args, self._executor = recipe, args, executor
@@ -167,11 +167,14 @@ class BuildQueue:
         planned = iter(self._plan([each.spelled for each in self._queue if each.job == job], 1))
         self._queue = collections.deque(next(planned) if each.job == job else each for each in self._queue)
 
-    def take(self, timeout: float) -> tuple[Spelled, Build | CompileError] | None:
-        """The next config, with its build or its error. None if that is not ready within `timeout` seconds."""
-        head = self._queue[0]
-        if not wait([future := self._futures[head.job]], timeout).done:
+    def take(self, timeout: float, in_order: bool) -> tuple[Spelled, Build | CompileError] | None:
+        """The next config or else any, with its build or its error. None if none is ready within `timeout` seconds."""
+        wanted = {self._futures[each.job]: each for each in reversed([self._queue[0]] if in_order else self._queue)}
+        done = wait(wanted, timeout, FIRST_COMPLETED).done
+        if not done:
             return None
+        future = next(each for each in reversed(wanted) if each in done)
+        head = wanted[future]
         outcome: Build | CompileError
         try:
             outcome = Build(head.job, future.result())
@@ -187,7 +190,7 @@ class BuildQueue:
                 self._queue.clear()
                 self.add(())
                 return None
-        self._queue.popleft()
+        self._queue.remove(head)
         self.add(())
         return head.spelled, outcome
 

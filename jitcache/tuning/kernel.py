@@ -1,4 +1,4 @@
-"""`autotune`, and the `TunedKernel` that it returns."""
+"""`TunedKernel`, which finds the choice for each call, and tunes when there is none."""
 
 from __future__ import annotations
 
@@ -6,21 +6,15 @@ import collections
 import contextlib
 import functools
 import itertools
-import math
-import numbers
 import threading
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from concurrent.futures import Executor
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeVar
 
-from jitcache.building.arguments import Source
 from jitcache.building.artifact import Artifact
-from jitcache.building.batches.many import check_executor
-from jitcache.building.options import BuildOptions
 from jitcache.cache.storage.format import make_key
 from jitcache.cache.storage.timings import StoredTrial
 from jitcache.core import log
-from jitcache.errors import ArgumentError, CompileError, TuningWarning, UsageError
+from jitcache.errors import ArgumentError, CompileError, TuningWarning
 from jitcache.modules import identity
 from jitcache.modules.module import Function
 from jitcache.runtime.cuda.context import is_capturing_here, relaxed_capture
@@ -28,10 +22,10 @@ from jitcache.runtime.cuda.device import Device
 from jitcache.runtime.cuda.stream import handle_of, is_capturing
 from jitcache.runtime.interop.views import context_for
 from jitcache.tuning import keys, verdicts
-from jitcache.tuning.candidates import Build, Recipe, Spelled
+from jitcache.tuning.candidates import Build, Spelled
 from jitcache.tuning.problem import Choice, Problem, Trial
-from jitcache.tuning.search import LISTED_UP_TO, Evolution
-from jitcache.tuning.space import Config, Space
+from jitcache.tuning.search import Evolution
+from jitcache.tuning.space import Config
 from jitcache.tuning.stored import Store
 
 T = TypeVar("T")
@@ -46,7 +40,7 @@ _MOST_PROBES = 100
 _tuning = threading.RLock()
 
 
-def _outside_lock(reference: Callable[..., object]) -> Callable[..., object]:
+def outside_lock(reference: Callable[..., object]) -> Callable[..., object]:
     """A reference that lets other tunings run meanwhile, since it may wait for a thread that needs one."""
 
     @functools.wraps(reference)
@@ -232,78 +226,3 @@ class TunedKernel:
         from jitcache.tuning import display
 
         return display.html(self._problem.recipe.name, self._last) if self._last else None
-
-
-def _check_number(name: str, value: Any, least: str) -> None:
-    if value is not None and not (
-        isinstance(value, numbers.Real) and 0 <= float(value) < math.inf and (value or least == "zero or more")
-    ):
-        raise UsageError(f"{name} must be a number that is {least}, or None, but it is {value!r}")
-
-
-def autotune(
-    source: Source,
-    name: str,
-    space: Mapping[str, Iterable[Any]],
-    launch: Callable[..., Mapping[str, Any]],
-    *,
-    where: Callable[[Config], object] | None = None,
-    key: Callable[..., Any] | None = None,
-    reference: Callable[..., object] | None = None,
-    rtol: float | None = None,
-    atol: float | None = None,
-    ignore: str | Iterable[str] = (),
-    budget: float | None = None,
-    flush_cache: bool = True,
-    executor: Executor | None = None,
-    **build_options: Any,
-) -> TunedKernel:
-    """Make a kernel that finds its fastest right config the first time that it sees such arguments on such a GPU.
-
-    Each candidate runs on the call's own arrays, from the same data, and a call has the kernel's effect exactly once.
-    The timings are kept in the cache. Nothing is built before the first call.
-
-    Args:
-        source: As for `build`.
-        name: The kernel's name. A field such as `{TILE}` in `"matmul<{TILE}>"` takes its value from the config.
-        space: The values to try for each parameter. One that is not a field of `name` is a define.
-        launch: Takes a config and a call's arguments, and returns the launch's keywords, such as `block` and `threads`.
-        where: Takes a config, and returns whether to try it.
-        key: Takes a call's arguments, and returns what tells one tuning from another, beside the arrays' dtypes. The
-            default is their shapes and the integers, each rounded up to a power of two.
-        reference: Takes a call's arguments, and writes the right outputs into them. The default is the first config
-            that runs.
-        rtol: The relative error that a float may have. The default follows its dtype.
-        atol: The absolute error that it may have too. The default follows the dtype and the size of the values.
-        ignore: The names of parameters that are scratch space. They are restored, but not compared.
-        budget: The seconds to search for. The default is to try every config.
-        flush_cache: Flush the L2 cache before each timed run.
-        executor: A `concurrent.futures.Executor` to compile on, in place of this machine's cores.
-        **build_options: The other keywords of `build`.
-
-    Returns:
-        The kernel, to be called with its arguments.
-
-    Raises:
-        ArgumentError, UsageError: An argument has a wrong type or value, or the space is too large to have no budget.
-    """
-    if not isinstance(name, str):
-        raise ArgumentError(f"a kernel's name must be a str, but it is {name!r}")
-    for keyword, function in {"launch": launch, "where": where, "key": key, "reference": reference}.items():
-        if not callable(function) and (function is not None or keyword == "launch"):
-            raise ArgumentError(f"{keyword}= must be a function, but it is {function!r}")
-    if unknown := sorted(build_options.keys() - set(BuildOptions._fields)):
-        raise ArgumentError(f"autotune() got the unknown keyword {unknown[0]!r}")
-    _check_number("rtol", rtol, "zero or more")
-    _check_number("atol", atol, "zero or more")
-    _check_number("budget", budget, "above zero")
-    check_executor(executor)
-    configs, options = Space(space, where), BuildOptions(**build_options)
-    if budget is None and configs.size > LISTED_UP_TO:
-        raise UsageError(f"the space has {configs.size:,} configs, too many to try. Give budget=, in seconds.")
-    recipe = Recipe(source, name, configs.values, options)
-    ignored = (ignore,) if isinstance(ignore, str) or not isinstance(ignore, Iterable) else tuple(ignore)
-    if not all(isinstance(each, str) for each in ignored):
-        raise ArgumentError(f"ignore= must have the names of parameters, but it is {ignore!r}")
-    checks = (reference and _outside_lock(reference), rtol, atol, ignored)
-    return TunedKernel(Problem(recipe, configs, launch, key, *checks, budget, bool(flush_cache), executor, options))

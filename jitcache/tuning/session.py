@@ -113,7 +113,9 @@ class Session:
                     known = [each for each in configs if label(each) in failures]
                     self._attempts += [_Attempt(each, None, failures[label(each)], True) for each in known]
                     builds.add([each for each in configs if each not in known])
-                if builds and (built := builds.take(POLL)):
+                # Once there is a baseline, a guided search does not wait for a slow build.
+                in_order = problem.budget is None or not self._measurements.best()
+                if builds and (built := builds.take(POLL, in_order)):
                     self._attempts.append(attempt := self._prepare(*built))
                     yield attempt
                     if attempt.candidate and attempt.candidate.seconds < math.inf:

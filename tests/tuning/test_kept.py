@@ -2,6 +2,7 @@
 
 import json
 import os
+import threading
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from unittest import mock
@@ -130,6 +131,26 @@ def test_instances_share_runs_of_the_compiler(tmp_path):
         kernel = autotune(source, "add<{N}>", {"N": [12, 13, 14, 2]}, launch, cache_dir=tmp_path)
         kernel(gpuarray.zeros(8, np.float64), 8)
     assert [trial.error is None for trial in kernel.trials] == [True, False, True, True]
+
+
+@standin.isolated
+def test_a_search_goes_on_past_a_slow_build(tmp_path):
+    from jitcache.tuning import candidates
+
+    started, all_started, run_one = [], threading.Event(), candidates.run_one
+
+    def slow_second(job, *args):
+        if job.request.defines not in ((), (("N", "5"),)):
+            started.append(job)
+            if len(started) == 4:
+                all_started.set()
+            assert job is not started[0] or all_started.wait(100)
+        return run_one(job, *args)
+
+    with mock.patch.object(candidates, "cores", lambda: 2), mock.patch.object(candidates, "run_one", slow_second):
+        kernel, *_ = tune(tmp_path, (5, 4, 3, 2, 1), budget=1000)
+    assert (tried(kernel)[0], sorted(tried(kernel))) == (5, [1, 2, 3, 4, 5])
+    assert tune(tmp_path, (5, 4, 3, 2, 1), budget=1000)[1:] == (0, 1)
 
 
 @standin.isolated
