@@ -33,7 +33,7 @@ class Exhaustive:
 class Evolution:
     """Proposes a random sample, and then crosses and mutates the fastest configs so far. Its methods are those above.
 
-    It is seeded, so that a search that is repeated finds most of its timings stored.
+    It is seeded, so that a search that is repeated finds the timings of its sample stored.
     """
 
     def __init__(self, space: Space, seed: int = 0) -> None:
