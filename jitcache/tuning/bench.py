@@ -113,7 +113,8 @@ class Bench:
         return TimedGraph(launch, self._reset)
 
     def close(self) -> None:
-        """Put the outputs back as they were, unless a fault has ended the context."""
+        """Put the outputs back as they were, unless a fault has ended the context, and free the copies."""
         if api.is_usable():
             self._original.restore(self._stream)
             api.call("cuStreamSynchronize", self._stream)
+        del self._original, self._reset, self._expected, self._unchanged  # A traceback may keep this object.

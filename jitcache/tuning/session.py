@@ -55,11 +55,11 @@ class Session:
         self._problem, self._store, self._args, self._options = problem, store, args, options
         self._attempts: list[_Attempt] = []
         self._call_errors: list[Error] = []
-        self._builds = BuildQueue(problem.recipe, args, problem.executor)
-        self._measurements = Measurements(problem, store, args, self._comparing)
-
-    def _comparing(self) -> Module:
-        return Module(self._builds.start(comparison_job(self._problem.options)).result())
+        builds = self._builds = BuildQueue(problem.recipe, args, problem.executor)
+        # A method here would make a cycle, which would keep the arguments' memory until a collection.
+        self._measurements = Measurements(
+            problem, store, args, lambda: Module(builds.start(comparison_job(problem.options)).result())
+        )
 
     def tune(self) -> Choice:
         """Find, store and return the best config. The arguments are left as they were. It may raise `Postponed`."""

@@ -1,6 +1,7 @@
 """Which candidates pass, on the stand-in. There `axpy<1>` is the faster, and leaves out the second half."""
 
 import functools
+import gc
 import threading
 from unittest import mock
 
@@ -12,6 +13,7 @@ from standin.tuning import emulate
 
 import jitcache
 from jitcache import autotune, gpuarray
+from jitcache.runtime.launch.outputs import Snapshot
 from jitcache.toolchain.binary.binaries import code_of
 from jitcache.tuning import keys
 
@@ -143,6 +145,16 @@ def test_an_interrupt_while_builds_are_stopped_loses_nothing(tmp_path):
     ):
         tuned(tmp_path)(1.0, x, y, None, 100)
     assert not y.get().any()
+
+
+@standin.isolated
+def test_nothing_waits_for_a_collection(tmp_path):
+    gc.disable()
+    call(tuned(tmp_path, reference=reference))
+    assert not [each for each in gc.get_objects() if type(each) in (Snapshot, gpuarray.GPUArray)]
+    with pytest.raises(jitcache.TuningError) as kept:
+        call(tuned(tmp_path, reference=lambda *_: None))
+    assert kept.tb and not [each for each in gc.get_objects() if type(each) is Snapshot]
 
 
 @standin.isolated
