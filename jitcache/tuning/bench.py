@@ -114,7 +114,5 @@ class Bench:
 
     def close(self) -> None:
         """Put the outputs back as they were, unless a fault has ended the context, and free the copies."""
-        if api.is_usable():
-            self._original.restore(self._stream)
-            api.call("cuStreamSynchronize", self._stream)
+        self._original.restore_and_wait(self._stream)
         del self._original, self._reset, self._expected, self._unchanged  # A traceback may keep this object.

@@ -20,7 +20,7 @@ from jitcache.core.cxx.type_names import split_commas
 from jitcache.core.cxx.types import TYPES_BY_DTYPE
 from jitcache.errors import CompileError, UsageError
 from jitcache.modules.module import Function
-from jitcache.modules.source import SourceModule, module_of
+from jitcache.modules.source import module_of
 from jitcache.modules.template import Template
 from jitcache.runtime.launch.deduction import deduce
 
@@ -30,6 +30,7 @@ _MOST_INSTANCES = 16
 #: How many builds are handed to an executor at a time.
 _EXECUTOR_WIDTH = 64
 
+#: A config with each of its values as C++ text.
 Spelled = Mapping[str, str]
 
 
@@ -38,10 +39,6 @@ class Build(NamedTuple):
 
     job: Job
     artifact: Artifact
-
-    def module(self) -> SourceModule:
-        """A new module, whose device variables no run has changed."""
-        return module_of(self.artifact, self.job)
 
 
 class Recipe:
@@ -92,7 +89,8 @@ class Recipe:
 
     def kernel(self, build: Build, spelled: Spelled) -> Any:
         """A config's `Function`, or its `Template` if calls must deduce some of its arguments."""
-        module, name = build.module(), self._filled(self._base, spelled)
+        module = module_of(build.artifact, build.job)  # It is new, so that no run has changed its device variables.
+        name = self._filled(self._base, spelled)
         template = build.artifact.kernels.find_template(name) if self._arguments else None
         if template is None:
             return module.get_function(self._filled(self.name, spelled))
@@ -169,15 +167,14 @@ class BuildQueue:
 
     def take(self, timeout: float, in_order: bool) -> tuple[Spelled, Build | CompileError] | None:
         """The next config or else any, with its build or its error. None if none is ready within `timeout` seconds."""
-        wanted = {self._futures[each.job]: each for each in reversed([self._queue[0]] if in_order else self._queue)}
-        done = wait(wanted, timeout, FIRST_COMPLETED).done
+        wanted = [self._queue[0]] if in_order else self._queue
+        done = wait({self._futures[each.job] for each in wanted}, timeout, FIRST_COMPLETED).done
         if not done:
             return None
-        future = next(each for each in reversed(wanted) if each in done)
-        head = wanted[future]
+        head = next(each for each in wanted if self._futures[each.job] in done)
         outcome: Build | CompileError
         try:
-            outcome = Build(head.job, future.result())
+            outcome = Build(head.job, self._futures[head.job].result())
         except CompileError as error:
             if head.is_shared:
                 self._split(head.job)

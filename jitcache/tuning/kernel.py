@@ -133,7 +133,7 @@ class TunedKernel:
         """Make a call whose summary is new."""
         self._check_keywords(options)
         try:
-            self._summary(args)
+            summary = self._summary(args)
         except keys.TracedValue as traced:
             raise ArgumentError(f"{self._problem.recipe.name} got a value that has no data. {traced}.") from None
         choice, is_tuned = self._choose(args, options)
@@ -141,7 +141,7 @@ class TunedKernel:
             if len(self._by_summary) >= _MOST_SUMMARIES:
                 self._by_summary.clear()
             with contextlib.suppress(TypeError):
-                self._by_summary[self._summary(args)] = choice
+                self._by_summary[summary] = choice
         return choice.kernel(*args, **{**self._launch(choice.config.copy(), *args), **options})
 
     def _choose(

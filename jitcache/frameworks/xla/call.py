@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -11,7 +12,7 @@ import numpy as np
 from jitcache.arrays.creation import to_gpu
 from jitcache.errors import ArgumentError
 from jitcache.frameworks.abstract import AbstractArray
-from jitcache.frameworks.patterns import Pattern, pattern_of, rebuild
+from jitcache.frameworks.patterns import pattern_of, rebuild
 from jitcache.frameworks.xla import handler
 from jitcache.modules.module import Function
 from jitcache.runtime.interop.errors import ArgumentMismatch
@@ -35,7 +36,7 @@ class _Buffer(AbstractArray):
 
     def lay_out_for(self, rule: ParamRule) -> None:
         """Refuse what XLA would not store as the kernel expects, and choose Fortran order for a `layout_left`."""
-        dtype = self.value.dtype
+        dtype = self.dtype
         if not isinstance(dtype, np.dtype):
             raise ArgumentMismatch("an array of numbers", "For a random key, pass jax.random.key_data(key)")
         if jax.dtypes.itemsize_bits(dtype) < 8:
@@ -73,18 +74,15 @@ def _is_traced(value: Any) -> bool:
     return isinstance(value, jax.core.Tracer)
 
 
-def _abstract(leaf: Any) -> Any:
-    return _Buffer(leaf[1]) if isinstance(leaf[1], (jax.Array, jax.ShapeDtypeStruct)) else leaf[1]
+def _map_leaves(function: Callable[[Any], Any], values: Any) -> Any:
+    """A call's arguments, with `function` applied to each thing in them that is not a container."""
+    return rebuild(pattern_of(values, lambda value: ("leaf", value)), lambda leaf: function(leaf[1]))
 
 
 def _stand_ins(kernel: TunedKernel, values: Any) -> Any:
     """A call's arguments with arrays that have memory, each in the layout that its parameter needs."""
     arrays = [use.array for use in kernel._any_instance(values)._recorded_arguments(values, 0, _not_jax()).uses]
-
-    def real(leaf: Any) -> Any:
-        return leaf[1].stand_in() if any(leaf[1] is array for array in arrays) else leaf[1]
-
-    return rebuild(pattern_of(values, lambda value: ("leaf", value)), real)
+    return _map_leaves(lambda value: value.stand_in() if any(value is each for each in arrays) else value, values)
 
 
 def _not_jax() -> ArgumentMismatch:
@@ -136,11 +134,11 @@ def call(kernel: Any, /, *args: Any, **launch: Any) -> Any:
         raise ArgumentError(f"the first argument of jitcache.jax.call must be a kernel, but it is {kernel!r}")
     leaves: list[Any] = []
 
-    def leaf(value: Any) -> Pattern:
+    def abstract(value: Any) -> Any:
         leaves.append(value)
-        return "leaf", value
+        return _Buffer(value) if isinstance(value, (jax.Array, jax.ShapeDtypeStruct)) else value
 
-    target, values = handler.target(), rebuild(pattern_of(args, leaf), _abstract)
+    target, values = handler.target(), _map_leaves(abstract, args)
     if isinstance(kernel, TunedKernel):
         kernel._check_keywords(launch)
         choice, _ = kernel._choose(
@@ -175,12 +173,12 @@ def call(kernel: Any, /, *args: Any, **launch: Any) -> Any:
 
     axes = set().union(*(_varying_axes(each.value) for each in operands))
     if 0 in config.grid:
-        outputs = [jax.numpy.zeros(each.shape, each.value.dtype) if each.is_new else each.value for each in results]
+        outputs = [jax.numpy.zeros(each.shape, each.dtype) if each.is_new else each.value for each in results]
     else:
         inputs = [_varying(each.value, axes) for each in operands]
         outputs = jax.ffi.ffi_call(
             target,
-            [jax.ShapeDtypeStruct(each.shape, each.value.dtype) for each in results],
+            [jax.ShapeDtypeStruct(each.shape, each.dtype) for each in results],
             has_side_effect=not results,  # Or XLA would drop a kernel that only prints, say.
             vmap_method="sequential",
             input_layouts=[each.layout for each in operands],

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from jitcache.errors import ArgumentError
+from jitcache.runtime.cuda import api
 from jitcache.runtime.launch.arrays import is_handler
 from jitcache.runtime.launch.uses import ArrayUse, RecordedArguments
 from jitcache.runtime.memory.allocation import mem_alloc
@@ -56,3 +57,9 @@ class Snapshot:
         """Enqueue the copies that put the outputs back."""
         for region, copy in self.pairs:
             copy_region(region, copy, stream)
+
+    def restore_and_wait(self, stream: int) -> None:
+        """Put the outputs back for good, unless a fault has ended the context."""
+        if api.is_usable():
+            self.restore(stream)
+            api.call("cuStreamSynchronize", stream)

@@ -122,9 +122,8 @@ def measure(
         else:
             times = [seconds() for seconds in [by_events() for _ in range(repeat)]]
     finally:
-        if snapshot and api.is_usable():
-            snapshot.restore(launch.stream)
-            api.call("cuStreamSynchronize", launch.stream)
+        if snapshot:
+            snapshot.restore_and_wait(launch.stream)
     launch.after(copy_back=False)
     low, median, high = statistics.quantiles(times, method="inclusive") if repeat > 1 else times * 3
     return Timing(median, high - low, min(times), repeat)
