@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
 from jitcache.building import arguments
@@ -12,6 +12,7 @@ from jitcache.building.artifact import Artifact
 from jitcache.building.builds import run_job, warn_about_log
 from jitcache.building.options import BuildOptions, Job
 from jitcache.core import config
+from jitcache.core.cxx.templates import KernelTemplate
 from jitcache.core.cxx.types import TYPES_BY_DTYPE
 from jitcache.core.request import Request
 from jitcache.core.signature import Kernel, normalise_name
@@ -110,7 +111,7 @@ class SourceModule(Module):
 
     def _instantiate(self, name: str) -> SourceModule:
         request = self._source_job.request._replace(name_expressions=arguments.words(name, "the name"))
-        request = request._replace(options=(*request.options, *self._includes_for(name)))
+        request = request._replace(options=(*request.options, *include_flags(name, self._find_template)))
         instance = type(self).__new__(type(self))  # A subclass's constructor may take other arguments.
         try:
             instance._build_job(self._source_job._replace(request=request))
@@ -125,13 +126,6 @@ class SourceModule(Module):
                 "Build the module again first."
             )
         return instance
-
-    def _includes_for(self, name: str) -> Iterator[str]:
-        """The flags that include the toolkit's header for a type in an instance's name, if the source does not."""
-        needed = {header for cxx_type, header in TYPES_BY_DTYPE.values() if header and cxx_type in name}
-        template = self._find_template(name.partition("<")[0]) if needed else None
-        for header in template.absent_headers if template else ():
-            yield from ("-include", header) * (header in needed)
 
     def _change_since_built(self) -> str | None:
         """Why this module's request would now give other code, or None if that cannot be shown."""
@@ -158,6 +152,14 @@ class SourceModule(Module):
         request, cache_dir, timeout, _ = self._source_job
         folder = os.fspath(cache_dir) if isinstance(cache_dir, os.PathLike) else cache_dir
         return _restore, (type(self), self.artifact, (request, folder, timeout))
+
+
+def include_flags(name: str, find_template: Callable[[str], KernelTemplate | None]) -> Iterator[str]:
+    """The flags that include the toolkit's header for a type in an instance's name, if the source does not."""
+    needed = {header for cxx_type, header in TYPES_BY_DTYPE.values() if header and cxx_type in name}
+    template = find_template(name.partition("<")[0]) if needed else None
+    for header in template.absent_headers if template else ():
+        yield from ("-include", header) * (header in needed)
 
 
 def module_of(artifact: Artifact, job: Job) -> SourceModule:

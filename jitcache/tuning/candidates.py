@@ -17,10 +17,9 @@ from jitcache.building.builds import run_job
 from jitcache.building.options import BuildOptions, Job
 from jitcache.core import config
 from jitcache.core.cxx.type_names import split_commas
-from jitcache.core.cxx.types import TYPES_BY_DTYPE
 from jitcache.errors import CompileError, UsageError
 from jitcache.modules.module import Function
-from jitcache.modules.source import module_of
+from jitcache.modules.source import include_flags, module_of
 from jitcache.modules.template import Template
 from jitcache.runtime.launch.deduction import deduce
 
@@ -58,19 +57,18 @@ class Recipe:
         if both := sorted(dict(options.defines or {}).keys() & self._defines):
             raise UsageError(f"{both[0]} is in both space and defines. Leave it out of one.")
 
-    def job(self, spelled: Spelled | None = None, expressions: Sequence[str] = ()) -> Job:
-        """The job of a config with these instances, or with None, what the jobs of all configs have in common."""
+    def job(self, spelled: Spelled | None = None, expressions: Sequence[str] = (), flags: Sequence[str] = ()) -> Job:
+        """The job of a config, with some instances and the flags that they need. With None, what all jobs share."""
         values = {name: _NUMBERS.get(spelled[name], spelled[name]) for name in self._defines} if spelled else {}
         options = self._options._replace(defines={**(self._options.defines or {}), **values})
         job = options.job(self._source, config.settings())
-        # An instance may name a type such as `__half`, whose header the source need not include.
-        headers = {header for cxx_type, header in TYPES_BY_DTYPE.values() if header and cxx_type in str(expressions)}
-        flags = (*job.request.options, *(word for header in sorted(headers) for word in ("-include", header)))
         names = (*job.request.name_expressions, *expressions)
-        return job._replace(request=job.request._replace(options=flags, name_expressions=names))
+        return job._replace(
+            request=job.request._replace(options=(*job.request.options, *flags), name_expressions=names)
+        )
 
-    def build(self, spelled: Spelled, expressions: Sequence[str] = ()) -> Build:
-        job = self.job(spelled, expressions)
+    def build(self, spelled: Spelled, expressions: Sequence[str] = (), flags: Sequence[str] = ()) -> Build:
+        job = self.job(spelled, expressions, flags)
         return Build(job, run_job(job, config.settings()))
 
     def _filled(self, text: str, spelled: Spelled) -> str:
@@ -153,7 +151,8 @@ class BuildQueue:
         for group in groups.values():
             for batch in (group[start : start + size] for start in range(0, len(group), size)):
                 expressions = list(dict.fromkeys(filter(None, (names[at] for at in batch))))
-                job = recipe.job(configs[batch[0]], expressions)
+                flags = include_flags(" ".join(expressions), first.artifact.kernels.find_template) if first else ()
+                job = recipe.job(configs[batch[0]], expressions, list(flags))
                 planned |= {at: _Queued(configs[at], job, len(expressions) > 1) for at in batch}
         queued = [planned[at] for at in range(len(configs))]
         for each in queued:

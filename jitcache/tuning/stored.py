@@ -28,7 +28,7 @@ class Store:
     def __init__(self, problem: Problem, gpu: str, arguments: str, is_fresh: bool) -> None:
         self._problem, self.gpu, self.arguments, self._is_fresh = problem, gpu, arguments, is_fresh
         job = problem.recipe.job()
-        self._tiers, self._own_names = pipeline.tiers_of(job, config.settings()), len(job.request.name_expressions)
+        self._tiers, self._request = pipeline.tiers_of(job, config.settings()), job.request
         # Paths differ between machines. The witnesses show whether they lead to the same code.
         request = job.request._replace(path=None, include_dirs=(), nvcc=None, native=False)
         self._failures_key = self._key("failures", problem.recipe.name, request)
@@ -59,7 +59,9 @@ class Store:
 
     def _witness(self, spelled: Spelled, build: Build, headers: Mapping[Any, str]) -> Witness:
         digest = make_key([build.artifact.key, *sorted(headers.values())])
-        return Witness(dict(spelled), list(build.job.request.name_expressions[self._own_names :]), digest)
+        request, shared = build.job.request, self._request
+        expressions = request.name_expressions[len(shared.name_expressions) :]
+        return Witness(dict(spelled), list(expressions), list(request.options[len(shared.options) :]), digest)
 
     def _witnesses(self, builds: Sequence[tuple[Spelled, Build]]) -> list[Witness]:
         """The first build, and each later one that read a header which none before it did."""
@@ -78,7 +80,7 @@ class Store:
         builds = []
         for witness in witnesses:
             try:
-                builds.append(build := self._problem.recipe.build(witness.config, witness.expressions))
+                builds.append(build := self._problem.recipe.build(witness.config, witness.expressions, witness.flags))
             except (CompileError, KeyError):  # The second is for a config of a space with other names.
                 return None
             if self._witness(witness.config, build, pipeline.user_headers(build.job, config.settings())) != witness:

@@ -134,6 +134,18 @@ def test_instances_share_runs_of_the_compiler(tmp_path):
 
 
 @standin.isolated
+def test_a_types_header_is_added_only_if_the_source_lacks_it(tmp_path):
+    lacking = "template <int N, class T> __global__ void add(float* y, int n) { *y += N + sizeof(T); }"
+    own = '#ifdef __CUDA_FP16_H__\n#error "it came before my macros"\n#endif\n#include <cuda_fp16.h>\n' + lacking
+    emulate()
+    for source, folder in ((lacking, tmp_path / "a"), (own, tmp_path / "b")):
+        for is_stored in (False, True):
+            kernel = autotune(source, "add<{N}, {T}>", {"N": [1], "T": [np.float16]}, launch, cache_dir=folder)
+            kernel(gpuarray.zeros(8, np.float32), 8)
+            assert (kernel.trials[0].error, not standin.calls("graph")) == (None, is_stored)
+
+
+@standin.isolated
 def test_a_search_goes_on_past_a_slow_build(tmp_path):
     from jitcache.tuning import candidates
 

@@ -5,7 +5,7 @@ A record of another version, or one that does not follow this grammar, counts as
     type    = "timing" | "result" | "failures"
     config  = {name: C++ text}
     trial   = [config, seconds or null, error or null]
-    witness = [config, [name expression], digest of its result key and of the user's headers that it read]
+    witness = [config, [name expression], [flag that those need], digest of its result key and of the user's headers]
 """
 
 from types import NoneType
@@ -28,6 +28,7 @@ class Witness(NamedTuple):
 
     config: dict[str, str]
     expressions: list[str]
+    flags: list[str]
     digest: str
 
 
@@ -94,8 +95,8 @@ def _field(name: str, value: Any) -> Any:
     if name == "trials":
         rows = expect_records(value, StoredTrial, (dict,), _NUMBER, _TEXT)
     else:
-        rows = expect_records(value, Witness, (dict,), (list,), (str,))
-        expect_each((text for row in rows for text in row.expressions), str)
+        rows = expect_records(value, Witness, (dict,), (list,), (list,), (str,))
+        expect_each((text for row in rows for text in (*row.expressions, *row.flags)), str)
     if not rows:
         raise MalformedRecord(f"there are no {name}")
     for row in rows:
