@@ -184,6 +184,17 @@ def test_code_counts_a_kernels_attributes_and_not_its_neighbours():
     assert code(2) == code(2, "__global__ void a(int* y) { *y = 2; } __global__ void z() {}") != code(4)
 
 
+@pytest.mark.parametrize("arch", ["sm_80", "sm_90"])
+def test_code_counts_where_addresses_lead(arch):
+    def code(table, comment=""):
+        source = f"""{comment}
+        __device__ float a[2] = {{1, 2}}, b[2] = {{3, 4}}, *table = {table};
+        __global__ void k(float* y, int i) {{ *y = table[i]; }}"""
+        return code_of(jitcache.compile(source, arch=arch), "k")
+
+    assert code("a") == code("a", "// A comment.\n") != code("b")
+
+
 def test_references_that_differ_have_different_digests():
     def wrapped(function):
         return functools.wraps(function)(lambda *args: function(*args))

@@ -13,9 +13,10 @@ _ELF = b"\x7fELF"
 _FATBIN = b"\x50\xed\x55\xba"
 _LTOIR = (b"\xed\x43\x4e\x7f", b"BC\xc0\xde")
 _EM_CUDA = 190
-_SHT_SYMTAB = 2
+_SHT_SYMTAB, _SHT_RELA = 2, 4
 _STT_OBJECT, _STT_FUNC, _STT_CUDA_OBJECT = 1, 2, 13
 _STO_ENTRY = 0x10
+_SYMBOL = "<IBBHQQ"
 _ATTRIBUTE_PARAM, _ATTRIBUTE_LARGE_PARAM, _ATTRIBUTE_REGISTERS, _ATTRIBUTE_FRAME = 0x17, 0x45, 0x2F, 0x11
 #: The attributes of a kernel that hold indexes of symbols, which depend on what else is in the binary.
 _ATTRIBUTES_WITH_SYMBOLS = (0x0A, 0x0F)
@@ -147,6 +148,19 @@ class _Elf:
             raise ValueError
         return self._image[offset : offset + size]
 
+    def relocations(self, name: str) -> Iterator[tuple[object, ...]]:
+        """Each address that the driver writes into a section: where, how, and to which place or external symbol."""
+        for index, header in enumerate(self.headers):
+            if self.names[index] in (".rel" + name, ".rela" + name):
+                symbols, strings = self.content(header[6]), self.content(self.headers[header[6]][6])
+                layout = "<QIIq" if header[1] == _SHT_RELA else "<QII"
+                for offset, kind, number, *addend in struct.iter_unpack(layout, self.content(index)):
+                    at, _, _, section, value, _ = struct.unpack_from(
+                        _SYMBOL, symbols, number * struct.calcsize(_SYMBOL)
+                    )
+                    place = self.names[section] if 0 < section < len(self.names) else _string(strings, at)
+                    yield offset, kind, addend, value, "" if place == name else place
+
 
 def code_of(image: bytes, symbol: str) -> list[bytes]:
     """The parts of an intact image that decide what one of its kernels does.
@@ -161,7 +175,7 @@ def code_of(image: bytes, symbol: str) -> list[bytes]:
         if name == ".nv.info." + symbol:  # Such as the size of a cluster, which the code does not show.
             attributes = [each for each in _attributes(elf.content(index)) if each[0] not in _ATTRIBUTES_WITH_SYMBOLS]
         if (found := _CODE_SECTION.fullmatch(name)) and (found[2] == symbol or found[2] not in kernels):
-            parts[found[1], found[2] != symbol, name] = elf.content(index)
+            parts[found[1], found[2] != symbol, name] = elf.content(index) + repr(list(elf.relocations(name))).encode()
     return [repr((kernels.get(symbol), attributes)).encode(), *(parts[key] for key in sorted(parts))]
 
 
@@ -182,7 +196,7 @@ def _read_cubin(image: bytes) -> Contents:
             continue
         strings = content(header[6])
         for number, (at, type_and_binding, other, section, _, _) in enumerate(
-            struct.iter_unpack("<IBBHQQ", content(index))
+            struct.iter_unpack(_SYMBOL, content(index))
         ):
             symbol = _string(strings, at)
             if not 0 < section < count:
