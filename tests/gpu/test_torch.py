@@ -459,6 +459,47 @@ def test_an_exported_program(strict, tmp_path):
     assert float(total) == 3 * 77
 
 
+@pytest.mark.parametrize("strict", [False, True])
+@pytest.mark.parametrize("sizes", [None, "dynamic"])
+def test_an_exported_program_is_saved_whatever_its_numbers(strict, sizes, tmp_path):
+    class Model(torch.nn.Module):
+        def forward(self, x):
+            y = x + 1
+            axpy(1 / x.numel(), x, y[1:], x.numel() - 1, threads=x.numel())
+            return y
+
+    x = rand(40)
+    sizes = sizes and {"x": {0: torch.export.Dim.DYNAMIC}}
+    program = torch.export.export(Model(), (x,), dynamic_shapes=sizes, strict=strict)
+    for each in (program, program.run_decompositions()):
+        torch.export.save(each, tmp_path / "model.pt2")
+        torch.testing.assert_close(torch.export.load(tmp_path / "model.pt2").module()(x), Model()(x))
+
+
+TUNED = """
+import sys, torch, jitcache.torch
+source, x = "__global__ void add(float* y) { *y += STEP; }", torch.zeros(1, device=sys.argv[2])
+add = jitcache.autotune(source, "add", {"N": [1]}, lambda *_: {"block": 1}, defines={"STEP": sys.argv[3]})
+class Model(torch.nn.Module):
+    def forward(self, x):
+        add(y := x + 1)
+        return y
+if sys.argv[4:]:
+    torch.export.save(torch.export.export(Model(), (x,)), sys.argv[1])
+try:
+    torch.export.load(sys.argv[1]).run_decompositions()
+    print("found")
+except Exception as error:
+    print(error)
+"""
+
+
+def test_an_exported_tuned_kernel_is_not_taken_for_one_with_other_options(tmp_path):
+    path = tmp_path / "model.pt2"
+    assert [child(TUNED, path, DEVICE, 1, *save).stdout for save in (["save"], [])] == ["found\n"] * 2
+    assert "Build add with autotune (first config" in child(TUNED, path, DEVICE, 2).stdout
+
+
 def test_a_stored_launch_still_runs():
     call = json.loads((ROOT / "tests/samples/torch-call-v1.json").read_text())
     call["kernel"][0] = module()._identity  # That follows from the compiler's version.

@@ -87,16 +87,21 @@ def constant_of(leaf: Pattern) -> Any:
     return _CONSTANTS[leaf[0]](*leaf[1:])
 
 
-def write_call(name: str, pattern: Pattern) -> str:
-    """The text of a launch of the kernel with this name."""
-    kernel = _kernels[name]
-    if isinstance(kernel, TunedKernel):  # Its identity does not follow its headers, so torch's caches need this key.
+def _about(kernel: Any) -> str:
+    """What to build. A tuned kernel's identity leaves out its headers and options, so only this shows them."""
+    if isinstance(kernel, TunedKernel):
         artifact = kernel._any_artifact()
         what = f"{kernel._identity[1]} with autotune (first config {artifact.key})"
     else:
         artifact = kernel.module.artifact
         what = f"{repr(kernel)[1:-1].partition(' ')[2]} (artifact key {artifact.key})"
-    about = f"{what} for {artifact.arch or 'an unknown arch'} with {artifact.compiler or 'an unknown compiler'}"
+    return f"{what} for {artifact.arch or 'an unknown arch'} with {artifact.compiler or 'an unknown compiler'}"
+
+
+def write_call(name: str, pattern: Pattern) -> str:
+    """The text of a launch of the kernel with this name."""
+    kernel = _kernels[name]
+    about = _about(kernel)
     fields = {"format": FORMAT, "revision": REVISION, "kernel": kernel._identity, "about": about, "call": pattern}
     return json.dumps(fields, separators=(",", ":"))
 
@@ -120,19 +125,18 @@ def read_call(text: str) -> tuple[Any, Pattern]:
             "Update jitcache, or export the program again."
         )
     name = json.dumps(fields["kernel"])
-    if name not in _kernels:
-        _kernels.setdefault(name, _find_kernel(fields["about"], *fields["kernel"]))
-    return _kernels[name], fields["call"]
-
-
-def _find_kernel(about: str, module_identity: str, name: str, check: bool, given: Sequence[str] | None) -> Any:
-    module = find_owner(module_identity)
-    if module is None:
+    kernel = _kernels[name] if name in _kernels else _find_kernel(*fields["kernel"])
+    if kernel is None or (isinstance(kernel, TunedKernel) and _about(kernel) != fields["about"]):
         raise LogicError(
-            f"this program launches a kernel that has not been built in this process. Build {about}, from the same "
-            "source and options as when it was exported, and keep the module while the program is first run."
+            f"this program launches a kernel that has not been built in this process. Build {fields['about']}, from "
+            "the same source and options as when it was exported, and keep the module while the program is first run."
         )
-    if isinstance(module, TunedKernel):
+    return _kernels.setdefault(name, kernel), fields["call"]
+
+
+def _find_kernel(module_identity: str, name: str, check: bool, given: Sequence[str] | None) -> Any:
+    module = find_owner(module_identity)
+    if module is None or isinstance(module, TunedKernel):
         return module
     if given is None:
         return module.get_function(name, check)

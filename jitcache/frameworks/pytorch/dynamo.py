@@ -77,9 +77,7 @@ class _TracedKernel:
         if torch.compiler.is_dynamo_compiling():
             parts = tracing.Parts(args, options)
             if not parts.obstacles:
-                return torch.ops.jitcache.call.default(
-                    _write_call(self._name, parts.pattern), parts.tensors, parts.numbers
-                )
+                return ops.record(_write_call(self._name, parts.pattern), parts.tensors, parts.numbers)
             torch._dynamo.graph_break(msg=_cannot_trace(parts))
         return _launch_eagerly(self._name, args, options)
 
@@ -115,7 +113,7 @@ def _launch_on_fakes(kernel: Any, args: Sequence[Any], options: dict[str, Any]) 
         raise UnsupportedError(_cannot_trace(parts))
     else:
         text = calls.write_call(calls.name_of(kernel), parts.pattern)
-        torch.ops.jitcache.call.default(text, parts.tensors, parts.numbers)
+        ops.record(text, parts.tensors, parts.numbers)
 
 
 def _take_fakes(cls: Any) -> None:

@@ -18,11 +18,18 @@ from jitcache.frameworks.pytorch.lowering import Operands
 from jitcache.runtime.interop.views import array_kind
 
 _LAUNCH = "(str call, Tensor[] read, Tensor(a!)[] written, Scalar[] numbers) -> ()"
+#: torch cannot save an exported program that has an empty list of numbers.
+_NO_NUMBERS = [0]
 
 
 def is_fake(value: Any) -> bool:
     """Whether this is a tensor that has no data."""
     return isinstance(value, torch.Tensor) and (array_kind(value.__class__) == "traced" or value.is_meta)
+
+
+def record(text: str, tensors: Sequence[Any], numbers: Sequence[Any]) -> None:
+    """Put a launch into the graph that is being traced."""
+    torch.ops.jitcache.call.default(text, tensors, numbers or _NO_NUMBERS)
 
 
 def _launch(text: str, read: Sequence[Any], written: Sequence[Any], numbers: Sequence[Any]) -> None:
@@ -44,7 +51,7 @@ def _call(text: str, tensors: Sequence[Any], numbers: Sequence[Any]) -> None:
         if is_fenced:
             devices = [tensor.device for tensor in tensors if tensor.is_cuda] or [torch.device("cpu")]
             written.append(operators.fence(torch.empty(1, device=devices[0])))
-        launch(calls.with_pattern(text, operands.pattern), operands.read, written, operands.numbers)
+        launch(calls.with_pattern(text, operands.pattern), operands.read, written, operands.numbers or _NO_NUMBERS)
         if is_fenced:
             operators.fence(written[-1])
     return None
