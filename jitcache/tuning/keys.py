@@ -19,6 +19,7 @@ from jitcache.runtime.interop.views import ArrayWrapper, array_kind, values_in
 from jitcache.runtime.launch.arrays import read_array
 
 
+@functools.lru_cache(maxsize=1024)  # Every call of a tuned kernel asks, and a hit runs no Python.
 def _rounded(value: Any) -> int:
     """An integer, rounded away from zero to a power of two."""
     number = int(value)
