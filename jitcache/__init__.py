@@ -43,9 +43,10 @@ if TYPE_CHECKING:
     from jitcache.tuning.autotune import autotune
     from jitcache.tuning.kernel import TunedKernel
 
-__version__ = "0.3.0"
+__version__ = "0.4.0"
 #: The version, under PyCUDA's names.
 VERSION = tuple(int(part) for part in __version__.split(".")[:3])
+VERSION_STATUS = ""
 VERSION_TEXT = __version__
 
 # `MemoryError` and `RuntimeError` are public too. They are left out so that `import *` does not hide the builtins.
@@ -107,7 +108,10 @@ _HOMES = {
     "tuning.kernel": ("TunedKernel",),
 }
 # These need no import statement of their own. `autoinit` and `torch` do, since importing them has an effect.
-_SUBMODULES = ("compiler", "driver", "errors", "gpuarray", "jax", "notebook", "runtime", "tools")
+_SUBMODULES = (
+    "characterize", "compiler", "cumath", "curandom", "driver", "elementwise", "errors", "gpuarray", "jax", "notebook",
+    "reduction", "runtime", "scan", "tools",
+)  # fmt: skip
 
 
 def __getattr__(name: str) -> Any:

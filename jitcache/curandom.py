@@ -1,14 +1,37 @@
-"""PyCUDA's `curandom` is not provided. Its names can be imported, and say what to use when they are called."""
+"""PyCUDA's `curandom`: arrays of random numbers, from cuRAND."""
 
-from jitcache.core.unsupported import USE_CUPY, left_out
-
-__all__: list[str] = []
-
-__getattr__ = left_out(
-    __name__,
-    {
-        "MRG32k3aRandomNumberGenerator ScrambledSobol32RandomNumberGenerator ScrambledSobol64RandomNumberGenerator "
-        "Sobol32RandomNumberGenerator Sobol64RandomNumberGenerator XORWOWRandomNumberGenerator rand "
-        "seed_getter_uniform seed_getter_unique": (f"For cupy.random, {USE_CUPY}")
-    },
+from jitcache.arrays.curand import (
+    direction_vector_set,
+    generate_direction_vectors,
+    generate_scramble_constants32,
+    generate_scramble_constants64,
+    get_curand_version,
 )
+from jitcache.arrays.random import (
+    MRG32k3aRandomNumberGenerator,
+    ScrambledSobol32RandomNumberGenerator,
+    ScrambledSobol64RandomNumberGenerator,
+    Sobol32RandomNumberGenerator,
+    Sobol64RandomNumberGenerator,
+    XORWOWRandomNumberGenerator,
+    rand,
+    seed_getter_uniform,
+    seed_getter_unique,
+)
+
+__all__ = [
+    "MRG32k3aRandomNumberGenerator",
+    "ScrambledSobol32RandomNumberGenerator",
+    "ScrambledSobol64RandomNumberGenerator",
+    "Sobol32RandomNumberGenerator",
+    "Sobol64RandomNumberGenerator",
+    "XORWOWRandomNumberGenerator",
+    "direction_vector_set",
+    "generate_direction_vectors",
+    "generate_scramble_constants32",
+    "generate_scramble_constants64",
+    "get_curand_version",
+    "rand",
+    "seed_getter_uniform",
+    "seed_getter_unique",
+]

@@ -20,7 +20,7 @@ from jitcache.runtime.cuda.profiler import initialize_profiler as initialize_pro
 from jitcache.runtime.cuda.profiler import start_profiler, stop_profiler
 from jitcache.runtime.cuda.stream import Event, Stream
 from jitcache.runtime.interop.pointers import PointerHolderBase
-from jitcache.runtime.memory import copies, host
+from jitcache.runtime.memory import array_copies, copies, host
 from jitcache.runtime.memory.allocation import (
     DeviceAllocation,
     mem_alloc,
@@ -29,8 +29,13 @@ from jitcache.runtime.memory.allocation import (
     mem_get_address_range,
     mem_get_info,
 )
+from jitcache.runtime.memory.array_copies import *  # noqa: F403
 from jitcache.runtime.memory.copies import *  # noqa: F403
+from jitcache.runtime.memory.cuda_array import Array, ArrayDescriptor, ArrayDescriptor3D, dtype_to_array_format
 from jitcache.runtime.memory.host import *  # noqa: F403
+from jitcache.runtime.memory.ipc import IPCMemoryHandle, mem_get_ipc_handle
+from jitcache.runtime.memory.pitched import Memcpy2D, Memcpy3D, Memcpy3DPeer
+from jitcache.runtime.memory.pools import PooledDeviceAllocation, PooledHostAllocation
 from jitcache.runtime.memory.transfer import ArgumentHandler, In, InOut, Out
 
 if TYPE_CHECKING:
@@ -39,6 +44,9 @@ if TYPE_CHECKING:
 # `MemoryError` and `RuntimeError` are public too. They are left out so that `import *` does not hide the builtins.
 __all__ = [
     "ArgumentHandler",
+    "Array",
+    "ArrayDescriptor",
+    "ArrayDescriptor3D",
     "CompileError",
     "Context",
     "Device",
@@ -46,14 +54,21 @@ __all__ = [
     "Error",
     "Event",
     "Function",
+    "IPCMemoryHandle",
     "In",
     "InOut",
     "LaunchError",
     "LogicError",
+    "Memcpy2D",
+    "Memcpy3D",
+    "Memcpy3DPeer",
     "Module",
     "Out",
     "PointerHolderBase",
+    "PooledDeviceAllocation",
+    "PooledHostAllocation",
     "Stream",
+    "dtype_to_array_format",
     "get_driver_version",
     "get_version",
     "init",
@@ -62,12 +77,14 @@ __all__ = [
     "mem_alloc_pitch",
     "mem_get_address_range",
     "mem_get_info",
+    "mem_get_ipc_handle",
     "module_from_buffer",
     "module_from_file",
     "set_debugging",
     "start_profiler",
     "stop_profiler",
 ]
+__all__ += array_copies.__all__
 __all__ += copies.__all__
 __all__ += enums.__all__
 __all__ += host.__all__
@@ -92,12 +109,10 @@ sys.modules[__name__].__class__ = _Driver
 _left_out = left_out(
     __name__,
     {
-        "Array ArrayDescriptor ArrayDescriptor3D SurfaceReference TRSF_NORMALIZED_COORDINATES TRSF_READ_AS_INTEGER "
-        "TextureReference address_mode array3d_flags array_format bind_array_to_texref dtype_to_array_format "
-        "filter_mode gpuarray_to_array make_multichannel_2d_array matrix_to_array matrix_to_texref memcpy_atoa "
-        "memcpy_atod memcpy_atoh memcpy_dtoa memcpy_htoa np_to_array": NO_TEXTURE_REFERENCES,
-        "Memcpy2D Memcpy3D Memcpy3DPeer": "Use cuMemcpy2D or cuMemcpy3D of cuda.bindings.driver, with int(allocation).",
-        "IPCMemoryHandle mem_get_ipc_handle": "Use the cuIpc* calls of cuda.bindings.driver, with int(allocation).",
+        "SurfaceReference TRSA_OVERRIDE_FORMAT TRSF_NORMALIZED_COORDINATES TRSF_READ_AS_INTEGER TR_DEFAULT "
+        "TextureReference address_mode bind_array_to_texref filter_mode matrix_to_texref": NO_TEXTURE_REFERENCES,
+        "array_cubemap_face graphics_register_flags": "For OpenGL, use the cuGraphics* calls of cuda.bindings.driver.",
+        "profiler_output_mode": "The profiler that it configured is gone. Use start_profiler() under Nsight Systems.",
         "shared_config": "Shared memory's bank size has been fixed since Maxwell, so there is nothing to choose.",
         "Linker": "Use jitcache.link() or jitcache.DynamicModule.",
     },

@@ -1,10 +1,9 @@
-"""PyCUDA's `elementwise` is not provided. Its names can be imported, and say what to use when they are called."""
+"""PyCUDA's `elementwise`: kernels that run a snippet for each element of their arrays."""
 
-from jitcache.core.unsupported import USE_CUPY, left_out
+from jitcache.arrays.arguments import ScalarArg, VectorArg
+from jitcache.arrays.kernels.elementwise import ElementwiseKernel, get_elwise_kernel, get_elwise_module
+from jitcache.core.unsupported import left_out
 
-__all__: list[str] = []
+__all__ = ["ElementwiseKernel", "ScalarArg", "VectorArg", "get_elwise_kernel", "get_elwise_module"]
 
-__getattr__ = left_out(
-    __name__,
-    {"ElementwiseKernel": (f"For cupy.ElementwiseKernel, {USE_CUPY}")},
-)
+__getattr__ = left_out(__name__, {"get_linear_combination_kernel": "Use GPUArray.mul_add or an ElementwiseKernel."})

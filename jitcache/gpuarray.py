@@ -1,21 +1,61 @@
-"""PyCUDA's `gpuarray`, as storage. For arithmetic, `cupy.asarray(a)` shares an array's memory."""
+"""PyCUDA's `gpuarray`: an array on the device, with arithmetic and reductions."""
 
-from jitcache.arrays.creation import empty_like, ones, ones_like, to_gpu, to_gpu_async, zeros, zeros_like
+from jitcache.arrays.creation import (
+    arange,
+    concatenate,
+    empty_like,
+    ones,
+    ones_like,
+    stack,
+    to_gpu,
+    to_gpu_async,
+    zeros,
+    zeros_like,
+)
 from jitcache.arrays.dtypes import vec
+from jitcache.arrays.functions import if_positive, logical_and, logical_not, logical_or, maximum, minimum, where
 from jitcache.arrays.gpuarray import GPUArray
-from jitcache.core.unsupported import USE_CUPY, left_out
+from jitcache.arrays.indexing import multi_put, multi_take, multi_take_put, take
+from jitcache.arrays.reductions import all as all
+from jitcache.arrays.reductions import any as any
+from jitcache.arrays.reductions import dot, subset_dot, subset_max, subset_min, subset_sum
+from jitcache.arrays.reductions import max as max
+from jitcache.arrays.reductions import min as min
+from jitcache.arrays.reductions import sum as sum
+from jitcache.runtime.device_data import splay
 
+# `all`, `any`, `max`, `min` and `sum` are public too. They are left out so that `import *` does not hide the builtins.
 __all__ = [
     "GPUArray",
+    "arange",
+    "concatenate",
+    "dot",
     "empty",
     "empty_like",
+    "if_positive",
+    "logical_and",
+    "logical_not",
+    "logical_or",
+    "maximum",
+    "minimum",
+    "multi_put",
+    "multi_take",
+    "multi_take_put",
     "ones",
     "ones_like",
     "reshape",
+    "splay",
+    "stack",
+    "subset_dot",
+    "subset_max",
+    "subset_min",
+    "subset_sum",
+    "take",
     "to_gpu",
     "to_gpu_async",
     "transpose",
     "vec",
+    "where",
     "zeros",
     "zeros_like",
 ]
@@ -23,14 +63,3 @@ __all__ = [
 empty = GPUArray
 reshape = GPUArray.reshape
 transpose = GPUArray.transpose
-
-
-__getattr__ = left_out(
-    __name__,
-    {
-        "all any arange concatenate dot if_positive logical_and logical_not logical_or max maximum min minimum "
-        "multi_put multi_take multi_take_put stack subset_dot subset_max subset_min subset_sum sum take where": (
-            f"A GPUArray only stores data. To compute, {USE_CUPY}"
-        )
-    },
-)

@@ -1,10 +1,5 @@
-"""PyCUDA's `reduction` is not provided. Its names can be imported, and say what to use when they are called."""
+"""PyCUDA's `reduction`: kernels that combine the elements of their arrays into one value."""
 
-from jitcache.core.unsupported import USE_CUPY, left_out
+from jitcache.arrays.kernels.tiles import ReductionKernel
 
-__all__: list[str] = []
-
-__getattr__ = left_out(
-    __name__,
-    {"ReductionKernel": (f"For cupy.ReductionKernel, {USE_CUPY}")},
-)
+__all__ = ["ReductionKernel"]

@@ -1,10 +1,5 @@
-"""PyCUDA's `scan` is not provided. Its names can be imported, and say what to use when they are called."""
+"""PyCUDA's `scan`: prefix sums with any associative operator."""
 
-from jitcache.core.unsupported import USE_CUPY, left_out
+from jitcache.arrays.kernels.tiles import ExclusiveScanKernel, InclusiveScanKernel
 
-__all__: list[str] = []
-
-__getattr__ = left_out(
-    __name__,
-    {"ExclusiveScanKernel InclusiveScanKernel": (f"For cupy.cumsum and the like, {USE_CUPY}")},
-)
+__all__ = ["ExclusiveScanKernel", "InclusiveScanKernel"]

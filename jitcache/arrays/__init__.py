@@ -1,1 +1,1 @@
-"""`GPUArray`, which is PyCUDA's array type, with the functions that create one and the dtypes of C++ types."""
+"""`GPUArray`, which is PyCUDA's array type, with its functions, its generated kernels and its random numbers."""

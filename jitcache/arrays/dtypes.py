@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Callable, Iterable
 from types import SimpleNamespace
 from typing import Any
@@ -52,9 +53,22 @@ def _builtin_ctypes() -> dict[np.dtype[Any], str]:
     return ctypes
 
 
+def _integer_spellings() -> dict[str, np.dtype[Any]]:
+    """The other ways to write the integer types, such as `long unsigned int` and `uint8_t`."""
+    dtypes = {"size_t": np.dtype(np.uintp), "ptrdiff_t": np.dtype(np.intp)}
+    for scalar in SCALAR_TYPES:
+        *_, last = words = scalar.name.split()
+        if scalar.dtype and last in ("char", "short", "int", "long"):
+            signs = [[]] if scalar.kind == "unsigned" or last == "char" else [[], ["signed"]]
+            for added in itertools.product(signs, [[], ["int"]] if last in ("short", "long") else [[]]):
+                orders = itertools.permutations(itertools.chain(words, *added))
+                dtypes |= dict.fromkeys([*map(" ".join, orders), f"{scalar.dtype}_t"], np.dtype(scalar.dtype))
+    return dtypes
+
+
 # The registry, in both directions. A dtype can have several names, of which `_CTYPES` holds the first.
 _CTYPES = _builtin_ctypes()
-_DTYPES = {ctype: dtype for dtype, ctype in _CTYPES.items()} | _VECTOR_DTYPES
+_DTYPES = {ctype: dtype for dtype, ctype in _CTYPES.items()} | _VECTOR_DTYPES | _integer_spellings()
 
 
 def dtype_to_ctype(dtype: Any, with_fp_tex_hack: bool = False) -> str:

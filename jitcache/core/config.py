@@ -146,6 +146,11 @@ class Settings:
         if overrides:
             raise TypeError(f"there is no setting called {next(iter(overrides))}")
 
+    @property
+    def has_per_thread_stream(self) -> bool:
+        """Whether cuda.bindings gives each thread a default stream of its own."""
+        return self.environ.get("CUDA_PYTHON_CUDA_PER_THREAD_DEFAULT_STREAM", "0") not in ("", "0")
+
 
 DECLARED: dict[str, Setting[Any]] = {name: item for name, item in vars(Settings).items() if isinstance(item, Setting)}
 #: Every variable that a setting reads.

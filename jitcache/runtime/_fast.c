@@ -241,6 +241,12 @@ static PyObject *disable(PyObject *Py_UNUSED(module), PyObject *Py_UNUSED(args))
     Py_RETURN_NONE;
 }
 
+static PyObject *quick_context_id(PyObject *Py_UNUSED(module), PyObject *Py_UNUSED(args))
+{
+    unsigned long long id;
+    return enabled && current_context_id(&id) ? PyLong_FromUnsignedLongLong(id) : Py_NewRef(Py_None);
+}
+
 static PyObject *bypass_call(PyObject *Py_UNUSED(module), PyObject *cls)
 {
     PyTypeObject *type = (PyTypeObject *)cls;
@@ -253,6 +259,7 @@ static PyObject *bypass_call(PyObject *Py_UNUSED(module), PyObject *cls)
 
 static PyMethodDef module_methods[] = {
     {"bypass_call", bypass_call, METH_O, NULL},
+    {"quick_context_id", quick_context_id, METH_NOARGS, NULL},
     {"xla_handler", get_xla_handler, METH_NOARGS, NULL},
     {"add_xla_kernel", add_xla_kernel, METH_VARARGS, NULL},
     {"enable", enable, METH_VARARGS, NULL},

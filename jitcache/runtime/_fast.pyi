@@ -93,6 +93,9 @@ def enable(
 def bypass_call(cls: type, /) -> None:
     """Make calls of a subclass's instances skip its Python `__call__`, until that attribute is next assigned."""
 
+def quick_context_id() -> int | None:
+    """The id of the current context. None if there is none, or if the compiled path is off."""
+
 def xla_handler() -> object:
     """A capsule of the function through which XLA launches kernels."""
 

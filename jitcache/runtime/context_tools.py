@@ -2,16 +2,18 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import gc
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, ParamSpec, TypeVar
 
 from jitcache.core.config import settings
 from jitcache.errors import Error
 from jitcache.runtime.cuda.attributes import default_ordinal
 from jitcache.runtime.cuda.device import Context, Device, current_context
+from jitcache.runtime.memory.allocation import empty_default_pools
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -44,6 +46,11 @@ def make_default_context(ctx_maker: Callable[[Device], Context] | None = None) -
     return make(Device(last))
 
 
+def get_default_device(default: int = 0) -> Device:
+    """Return the device that `CUDA_DEVICE` names, or else the one with the number `default`."""
+    return Device(default if settings().cuda_device is None else default_ordinal())
+
+
 def context_dependent_memoize(func: Callable[P, T]) -> Callable[P, T]:
     """Return a wrapper of `func` that caches its results by arguments and by the current context.
 
@@ -63,9 +70,22 @@ def context_dependent_memoize(func: Callable[P, T]) -> Callable[P, T]:
 
 
 def clear_context_caches() -> None:
-    """Forget all results that `context_dependent_memoize` has cached, in every context."""
+    """Forget all that `context_dependent_memoize` has cached, and free the memory that array operations keep unused."""
     for memo in list(_memos.values()):
         memo.clear()
+    empty_default_pools()
+
+
+def init_cuda_context_fixture() -> Iterator[None]:
+    """Yield once, inside a new context, and then clear the context caches. A pytest fixture can `yield from` this."""
+    context = make_default_context()
+    try:
+        yield
+    finally:
+        context.pop()
+        clear_context_caches()
+        del context
+        gc.collect()
 
 
 def mark_cuda_test(inner_f: Callable[P, object]) -> Callable[P, None]:
@@ -76,13 +96,8 @@ def mark_cuda_test(inner_f: Callable[P, object]) -> Callable[P, None]:
 
     @functools.wraps(inner_f)
     def in_own_context(*args: P.args, **kwargs: P.kwargs) -> None:
-        context = make_default_context()
-        try:
+        with contextlib.contextmanager(init_cuda_context_fixture)():
             inner_f(*args, **kwargs)
-        finally:
-            context.pop()
-            clear_context_caches()
-            gc.collect()
 
     try:
         import pytest

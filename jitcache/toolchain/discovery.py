@@ -18,6 +18,8 @@ _WHEEL_LIBRARIES = {
     "libnvrtc": ("cu13/lib/libnvrtc.so.13", "cuda_nvrtc/lib/libnvrtc.so.12"),
     "libnvJitLink": ("cu13/lib/libnvJitLink.so.13", "nvjitlink/lib/libnvJitLink.so.12"),
 }
+#: The folder of the headers that stand in for PyCUDA's.
+OWN_HEADERS = os.path.join(os.path.dirname(__file__), "include")
 INSTALL_HINT = "install jitcache with its cuda13 extra (pip install '.[cuda13]' in a clone), or NVIDIA's CUDA toolkit"
 
 
@@ -185,16 +187,16 @@ def find_toolkit_file(
     return None
 
 
-def pycuda_headers() -> str | None:
-    """The folder that holds `pycuda-complex.hpp`, if PyCUDA is installed."""
+def pycuda_headers() -> str:
+    """The folder that holds `pycuda-complex.hpp`: PyCUDA's if that is installed, and otherwise ours."""
     from importlib.machinery import PathFinder
 
     package = sys.modules["pycuda"].__spec__ if sys.modules.get("pycuda") else PathFinder.find_spec("pycuda")
     folders = (os.path.join(folder, "cuda") for folder in (package and package.submodule_search_locations) or ())
-    return next((folder for folder in folders if os.path.isfile(os.path.join(folder, "pycuda-complex.hpp"))), None)
+    return next((each for each in folders if os.path.isfile(os.path.join(each, "pycuda-complex.hpp"))), OWN_HEADERS)
 
 
-def pycuda_searches(dependencies: Dependencies, answer: str | None) -> list[tuple[str, str | None]]:
+def pycuda_searches(dependencies: Dependencies, answer: str) -> list[tuple[str, str | None]]:
     """The lookup of PyCUDA's folder, if the build searched for a PyCUDA header. Other builds need not check it."""
     paths = (*dependencies.files, *dependencies.absent, *dependencies.system_files, *dependencies.system_absent)
     names = (os.path.basename(path) for _, path in paths if "pycuda-" in path)

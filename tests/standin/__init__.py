@@ -63,7 +63,7 @@ def configure(**settings):
 
     `capability` (9, 0); `driver` 13000; `init`, a CUresult for cuInit; `refuse`, a CUresult for loading an image,
     always or only the first `refuse_times` times; `fault`, a CUresult that every call gives after a launch;
-    `pageable`, 1 for a device that reaches all the host's memory;
+    `memory`, the bytes that can be allocated in all, where the default is a GiB at a time; `pageable`, 1 for a device that reaches all the host's memory;
     `busy`, 1 for events that never complete; `microseconds` 250, how long a kernel takes, or such times for the next
     launches with commas between, of which the last repeats; and for kernels not yet looked up, `registers` 32,
     `static_shared` 0, `required_cluster` 0 and `launch_bounds`.

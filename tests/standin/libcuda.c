@@ -42,6 +42,7 @@ typedef struct Function {
     char name[1024];
     int count, sizes[MAX_PARAMS], attributes[32];
     Context *context;
+    const char *image;
     struct Function *next;
 } Function;
 typedef struct {
@@ -138,13 +139,14 @@ int cuDeviceGetAttribute(int *out, int attribute, int device)
 {
     static const int values[] = {[1] = 1024, 1024,  1024, 64,           2147483647, 65535,        65535,
                                  49152,      65536, 32,   [12] = 65536, [16] = 4,   [38] = 4096,
-                                 [97] = 232448};
+                                 [39] = 2048,  [81] = 233472, 65536, [97] = 232448,
+                                 [106] = 32, [111] = 1024};
     int capability = setting("STANDIN_CAPABILITY", 90);
     if (attribute > 120) return INVALID_VALUE;
     *out = attribute == 75    ? capability / 10
            : attribute == 76  ? capability % 10
            : attribute == 120 ? capability >= 90
-           : attribute <= 97  ? values[attribute]
+           : attribute <= 111 ? values[attribute]
                               : 0;
     return OK;
 }
@@ -311,9 +313,15 @@ static int holds(const void *pointer, size_t size)
     Range *range = range_of(pointer);
     return range && (char *)pointer + size <= range->start + range->size;
 }
+static size_t free_bytes(void)
+{
+    size_t total = setting("STANDIN_MEMORY", 0), used = 0;
+    for (Range *range = ranges; total && range < ranges + MAX_RANGES; range++) used += range->start ? range->size : 0;
+    return !total ? 1 << 30 : used < total ? total - used : 0;
+}
 static int allocate(void **out, size_t size, int device)
 {
-    if (size > 1 << 30) return OUT_OF_MEMORY;
+    if (size > free_bytes()) return OUT_OF_MEMORY;
     if (!size || posix_memalign(out, 256, size)) return INVALID_VALUE;
     track(memset(*out, 0xAB, size), size, device);
     return OK;
@@ -358,11 +366,18 @@ int cuMemFree(void *pointer)
     if (!status) free(pointer);
     return status;
 }
+int cuMemAllocAsync(void **out, size_t size, void *stream)
+{
+    record("allocate_on_stream", "\"stream\": %lu", stream);
+    return cuMemAlloc(out, size);
+}
+int cuMemFreeAsync(void *pointer, void *stream) { return cuMemFree(pointer); }
 int cuMemFreeHost(void *pointer) { return cuMemFree(pointer); }
 int cuMemGetInfo(size_t *free, size_t *total)
 {
     IN_CONTEXT;
-    *free = *total = 1 << 30;
+    *free = free_bytes();
+    *total = setting("STANDIN_MEMORY", 1 << 30);
     return OK;
 }
 static int reaches(const Range *range)
@@ -429,14 +444,18 @@ typedef struct {
     Side from, to;
     size_t width, height;
 } Copy2D;
+static char *row_of(const Side *side, size_t row)
+{
+    return (side->type == 1 ? (char *)side->host : side->device) + (side->y + row) * side->pitch + side->x;
+}
 int cuMemcpy2DAsync(const Copy2D *rows, void *stream)
 {
     IN_CONTEXT;
     if (rows->width > rows->from.pitch || rows->width > rows->to.pitch) return INVALID_VALUE;
-    for (size_t row = 0; row < rows->height; row++)
-        memmove(rows->to.device + row * rows->to.pitch, rows->from.device + row * rows->from.pitch, rows->width);
+    for (size_t row = 0; row < rows->height; row++) memmove(row_of(&rows->to, row), row_of(&rows->from, row), rows->width);
     return OK;
 }
+int cuMemcpy2DUnaligned(const Copy2D *rows) { return cuMemcpy2DAsync(rows, NULL); }
 #define FILL(bits)                                                                                                     \
     int cuMemsetD2D##bits##Async(char *to, size_t pitch, uint##bits##_t value, size_t width, size_t height,            \
                                  void *stream)                                                                         \
@@ -470,7 +489,12 @@ FILL(32)
 int cuStreamCreate(void **out, unsigned flags)
 {
     IN_CONTEXT;
-    *out = (void *)(fresh() << 32);
+    *out = (void *)(fresh() << 32 | flags << 4);
+    return OK;
+}
+int cuStreamGetFlags(void *stream, unsigned *out)
+{
+    *out = (uintptr_t)stream >> 4 & 1;
     return OK;
 }
 int cuStreamDestroy(void *stream)
@@ -670,6 +694,7 @@ int cuModuleGetFunction(Function **out, Module *module, const char *name)
     function->attributes[11] = setting("STANDIN_REQUIRED_CLUSTER", 0);
     function->attributes[12] = function->attributes[13] = function->attributes[11] > 0;
     function->context = module->context;
+    function->image = module->image;
     pthread_mutex_lock(&lock);
     function->next = module->functions;
     *out = module->functions = function;
@@ -768,6 +793,9 @@ static void run_clock(void)
 
 /* A test may set this to a function that does a kernel's work on the host. */
 void (*standin_on_launch)(const char *name, const unsigned *size, void **params);
+/* The image that holds the kernel which this thread launches. */
+static __thread const char *launched_image;
+const char *standin_image(void) { return launched_image; }
 
 static int launch(Function *function, const unsigned *size, unsigned shared, void *stream, void **params,
                   const unsigned *cluster, int cooperative, int pdl)
@@ -784,6 +812,7 @@ static int launch(Function *function, const unsigned *size, unsigned shared, voi
     if ((cluster[0] > 8 || function->attributes[11] > 8) && !function->attributes[14]) return INVALID_CLUSTER_SIZE;
     if (cooperative && size[0] * size[1] * size[2] > MULTIPROCESSORS * resident_blocks(function, threads, shared))
         return COOPERATIVE_LAUNCH_TOO_LARGE;
+    launched_image = function->image;
     if (standin_on_launch) standin_on_launch(function->name, size, params);
     run_clock();
     sticky = setting("STANDIN_FAULT", 0);

@@ -128,6 +128,18 @@ static int use_default_stream(Call *call)
     return call->stream_given || use_stream(call, 0);
 }
 
+/* A pool must know of work on another stream, so that it does not reuse the memory too early. */
+static int read_allocation(Call *call, const Reader *reader, PyObject *value, uint64_t *address)
+{
+    int ok = read_memory(call, value, address) && use_default_stream(call);
+    if (!ok || !call->stream || reader->detail != Py_True)
+        return ok;
+    PyObject *state = PyObject_GetAttr(value, name_stream_state);
+    ok = state && !PyObject_SetAttr(state, name_untracked, Py_True);
+    Py_XDECREF(state);
+    return ok;
+}
+
 static int read_gpuarray(Call *call, const ParamRule *rule, const Reader *reader, PyObject *value, int any_strides,
                          uint64_t *address)
 {
@@ -175,7 +187,7 @@ static inline int read_array(Call *call, const ParamRule *rule, const Reader *re
         ok = read_gpuarray(call, rule, reader, value, any_strides, &address) &&
              (!layout || layout_of_array(value, layout));
     else if (reader->kind == READ_ALLOCATION && !layout)
-        ok = read_memory(call, value, &address) && use_default_stream(call);
+        ok = read_allocation(call, reader, value, &address);
     memcpy(out, &address, 8);
     return ok && is_usable(call, rule, address) && (!layout || put_layout(rule, layout, out));
 }

@@ -129,17 +129,20 @@ static int checks_are_off(void)
     return mode && !strcasecmp(mode, "off");
 }
 
+/* Finds the current context's id. With none, asking for it would fail, which compute-sanitizer counts as an error. */
+static inline int current_context_id(unsigned long long *id)
+{
+    void *handle;
+    return driver.current_context(&handle) == CUDA_SUCCESS && handle && driver.context_id(NULL, id) == CUDA_SUCCESS;
+}
+
 /* Converts the arguments and launches the kernel. `call` already holds the sizes, and any stream that was passed. */
 static int launch(Launcher *self, int prepared, Call *call, PyObject *const *args, Py_ssize_t count)
 {
     unsigned long long context;
-    void *handle;
     const Binding *binding = NULL;
     Plan plan = self->plans[prepared];
-    if (!plan.owner || plan.count != count)
-        return 0;
-    /* With no context, asking for the id would fail, and compute-sanitizer counts that as an error. */
-    if (driver.current_context(&handle) != CUDA_SUCCESS || !handle || driver.context_id(NULL, &context) != CUDA_SUCCESS)
+    if (!plan.owner || plan.count != count || !current_context_id(&context))
         return 0;
     for (unsigned i = 0; i < MAX_CONTEXTS && !binding; i++)
         if (self->bindings[i].context == context && self->bindings[i].function)

@@ -53,7 +53,7 @@ enum {
     X(READ_TENSOR)       /* A torch tensor. Its DLPack exchange capsule, and where its negation flag is. */ \
     X(READ_CUPY)         /* A CuPy array. None. */ \
     X(READ_GPUARRAY)     /* A GPUArray. Whether it is jitcache's, and not PyCUDA's. */ \
-    X(READ_ALLOCATION)   /* Untyped device memory. None. */ \
+    X(READ_ALLOCATION)   /* Untyped device memory. Whether it is from a pool of jitcache's. */ \
     X(READ_STRIDED)      /* A Strided. None. */ \
     X(READ_TENSOR_MAP)   /* A TensorMap. None. */ \
     X(READ_HANDLE)       /* Another library's tensor map, texture or surface. The function that gives its bytes. */ \

@@ -17,6 +17,7 @@ EVENT_DISABLE_TIMING = 2
 STREAM_LEGACY = 1
 #: The oldest CUDA version that the driver may have.
 OLDEST_DRIVER = 12000
+_IPC_HANDLE_SIZE = 64
 
 _FORKED = (
     "CUDA cannot be used in a process that was forked after its parent had started CUDA. "
@@ -188,6 +189,26 @@ def _disable_in_child() -> None:
 def is_no_device(error: errors.Error) -> bool:
     """Whether the driver raised this error because there is no GPU."""
     return error.code == Status.NO_DEVICE
+
+
+def ipc_bytes(handle: Any) -> bytes:
+    """The bytes of one of the driver's IPC handles."""
+    import ctypes
+
+    return ctypes.string_at(handle.getPtr(), _IPC_HANDLE_SIZE)
+
+
+def ipc_handle_from(data: Any, type_name: str) -> Any:
+    """The driver's IPC handle of that type, from the bytes that `ipc_bytes` gave."""
+    import ctypes
+
+    if not isinstance(data, (bytes, bytearray, memoryview)):
+        raise errors.ArgumentError(f"an IPC handle must be bytes, but it is {type(data).__name__}")
+    if len(data := bytes(data)) != _IPC_HANDLE_SIZE:
+        raise errors.UsageError(f"an IPC handle has {_IPC_HANDLE_SIZE} bytes, but this has {len(data)}")
+    handle = getattr(bindings(), type_name)()
+    ctypes.memmove(handle.getPtr(), data, len(data))
+    return handle
 
 
 def count_of(value: Any, what: str) -> int:

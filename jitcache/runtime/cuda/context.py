@@ -47,7 +47,7 @@ class TrackedContext:
 
         Returns the finalizer, which keeps neither the owner nor the context alive. Calling it releases the handle now.
         """
-        finalizer = weakref.finalize(owner, _release, self.id, function, handle)
+        finalizer = weakref.finalize(owner, release_in, self.id, function, handle)
         finalizer.atexit = False
         return finalizer
 
@@ -105,13 +105,14 @@ def is_alive(identity: int) -> bool:
 def _destroy_context(handle: int) -> None:
     if not api.is_usable():
         return
-    if not api.attempt("cuCtxPushCurrent", handle)[0]:  # Wait first, or a kernel's fault would go unnoticed.
-        api.attempt("cuCtxSynchronize")
-        api.attempt("cuCtxPopCurrent")
-    api.attempt("cuCtxDestroy", handle)
+    with relaxed_capture():  # The garbage collector can run during a capture in another context.
+        if not api.attempt("cuCtxPushCurrent", handle)[0]:  # Wait first, or a kernel's fault would go unnoticed.
+            api.attempt("cuCtxSynchronize")
+            api.attempt("cuCtxPopCurrent")
+        api.attempt("cuCtxDestroy", handle)
 
 
-def _release(identity: int, function: str, handle: int) -> None:
+def release_in(identity: int, function: str, handle: int) -> None:
     """Release a handle in the context `identity`, or postpone that if the context cannot be made current safely."""
     context = known_contexts.get(identity)
     if api.is_usable() and context and context.alive:

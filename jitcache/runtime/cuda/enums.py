@@ -8,6 +8,8 @@ from typing import Any
 from jitcache.runtime.cuda import api
 
 __all__ = [
+    "array3d_flags",
+    "array_format",
     "compute_mode",
     "ctx_flags",
     "device_attribute",
@@ -15,6 +17,7 @@ __all__ = [
     "func_cache",
     "function_attribute",
     "host_alloc_flags",
+    "ipc_mem_flags",
     "jit_fallback",
     "jit_input_type",
     "jit_option",
@@ -22,6 +25,8 @@ __all__ = [
     "limit",
     "mem_attach_flags",
     "mem_host_register_flags",
+    "memory_type",
+    "pointer_attribute",
     "stream_flags",
 ]
 
@@ -47,6 +52,7 @@ def _from_driver(name: str, source: str, prefix: str, meaning: str) -> Any:
     return _make(name, short, f"{meaning} (`{source}`)")
 
 
+array_format = _from_driver("array_format", "CUarray_format", "CU_AD_FORMAT_", "The type of an `Array`'s channels")
 compute_mode = _from_driver("compute_mode", "CUcomputemode", "CU_COMPUTEMODE_", "Who may create contexts on a device")
 ctx_flags = _from_driver("ctx_flags", "CUctx_flags", "CU_CTX_", "The flags of `Device.make_context`")
 device_attribute = _from_driver(
@@ -57,6 +63,7 @@ func_cache = _from_driver("func_cache", "CUfunc_cache", "CU_FUNC_CACHE_", "How t
 function_attribute = _from_driver(
     "function_attribute", "CUfunction_attribute", "CU_FUNC_ATTRIBUTE_", "What `Function.get_attribute` can read"
 )
+ipc_mem_flags = _from_driver("ipc_mem_flags", "CUipcMem_flags", "CU_IPC_MEM_", "The flags of an `IPCMemoryHandle`")
 jit_fallback = _from_driver("jit_fallback", "CUjit_fallback", "CU_", "What to load if no cubin matches the GPU exactly")
 jit_input_type = _from_driver("jit_input_type", "CUjitInputType", "CU_JIT_INPUT_", "The kinds of input to a link")
 jit_option = _from_driver("jit_option", "CUjit_option", "CU_JIT_", "The options of the driver's assembler and linker")
@@ -65,8 +72,17 @@ limit = _from_driver("limit", "CUlimit", "CU_LIMIT_", "What `Context.set_limit` 
 mem_attach_flags = _from_driver(
     "mem_attach_flags", "CUmemAttach_flags", "CU_MEM_ATTACH_", "Which streams may use managed memory"
 )
+memory_type = _from_driver("memory_type", "CUmemorytype", "CU_MEMORYTYPE_", "The kinds of memory")
+pointer_attribute = _from_driver(
+    "pointer_attribute", "CUpointer_attribute", "CU_POINTER_ATTRIBUTE_", "What the driver knows of an address"
+)
 stream_flags = _from_driver("stream_flags", "CUstream_flags", "CU_STREAM_", "The flags of a `Stream`")
-# cuda.bindings has no enums for these two, since they are macros in cuda.h.
+# cuda.bindings has no enums for these, since they are macros in cuda.h.
+array3d_flags = _make(
+    "array3d_flags",
+    {"LAYERED": 1, "ARRAY3D_LAYERED": 1, "2DARRAY": 1, "SURFACE_LDST": 2, "CUBEMAP": 4, "TEXTURE_GATHER": 8},
+    "The flags of an `ArrayDescriptor3D`",
+)
 host_alloc_flags = _make(
     "host_alloc_flags", {"PORTABLE": 1, "DEVICEMAP": 2, "WRITECOMBINED": 4}, "The flags of `pagelocked_empty`"
 )

@@ -128,6 +128,26 @@ class Event(Resource):
         _event_handle(event)
         return event.time_since(self)
 
+    def ipc_handle(self) -> bytes:
+        """Return the bytes from which another process opens this event. Raises `LogicError` if its flags forbid it."""
+        status, handle = api.attempt("cuIpcGetEventHandle", self.handle)
+        if status:
+            advice = "Create the event with event_flags.INTERPROCESS | event_flags.DISABLE_TIMING."
+            raise api.error(status, "sharing an event", advice)
+        return api.ipc_bytes(handle)
+
+    @staticmethod
+    def from_ipc_handle(handle: bytes) -> Event:
+        """Open the event of another process, whose `ipc_handle()` gave `handle`, or raise `LogicError`."""
+        current_context()
+        status, opened = api.attempt("cuIpcOpenEventHandle", api.ipc_handle_from(handle, "CUipcEventHandle"))
+        if status:
+            raise api.error(status, "opening a shared event", "It must come from another process that is running.")
+        event = Event.__new__(Event)
+        event.handle = int(opened)
+        event._own(event.handle, "cuEventDestroy")
+        return event
+
 
 def _event_handle(event: object) -> int:
     if not isinstance(event, Event):

@@ -35,13 +35,16 @@ _DLPACK_NAMES = {code: name for name, code in dlpack.TYPES.items()}
 class StreamState:
     """Which streams have work pending on a `GPUArray`'s memory. The array shares this object with all its views."""
 
+    #: The stream of the last asynchronous copy, fill or operation that wrote it, as the user gave it, or None.
+    stream: Any = None
+    #: Whether a launch or a copy has used the memory on another stream, with no event to order that work.
+    untracked = False
+    #: Whether its address has been handed out, so that work that jitcache does not see may use it on any stream.
+    exported = False
+
     def __init__(self, device: int) -> None:
         #: The ordinal of the GPU that holds the memory.
         self.device = device
-        #: The stream of the last asynchronous copy or fill, as the user gave it, or None.
-        self.stream: Any = None
-        #: Whether a launch or a copy has used the memory on another stream, with no event to order that work.
-        self.untracked = False
 
 
 class ArrayWrapper:
@@ -182,11 +185,22 @@ def _cupy(array: Any) -> ArrayView:
     )
 
 
+def address_of(memory: Any) -> int:
+    """The address of a `GPUArray`'s `gpudata`, for jitcache's own use. Unlike `int()`, it never counts as an export."""
+    is_pooled = isinstance(memory, PointerHolderBase) and hasattr(memory, "stream_state")
+    return 0 if memory is None else memory.__index__() if is_pooled else int(memory)
+
+
+def _allocation(memory: Any) -> ArrayView:
+    nbytes, state = getattr(memory, "nbytes", None), getattr(memory, "stream_state", None)
+    return ArrayView(address_of(memory), None, nbytes, stream_state=state)
+
+
 def _gpuarray(array: Any) -> ArrayView:
     """Read jitcache's `GPUArray`, or PyCUDA's, which has no `stream_state`."""
     dtype, stream, state = array.dtype, getattr(array, "stream", None), getattr(array, "stream_state", None)
     return ArrayView(
-        0 if array.gpudata is None else int(array.gpudata),
+        address_of(array.gpudata),
         element_name(dtype),
         array.nbytes,
         array.shape,
@@ -307,7 +321,7 @@ READERS: dict[ArrayKind, Callable[[Any], ArrayView | None]] = {
     "cupy memory": _cupy_memory,
     "gpuarray": _gpuarray,
     "jax": _jax,
-    "allocation": lambda memory: ArrayView(int(memory), None, getattr(memory, "nbytes", None)),
+    "allocation": _allocation,
     "buffer": _buffer,
     "traced": refuse_traced,
     "abstract": lambda array: array.view,

@@ -54,8 +54,7 @@ _TENSOR_WORDS = 26
 def enable() -> None:
     """Set up the extension, once. If the driver lacks a function that it needs, it stays disabled."""
     # Take the same variants of the functions as cuda.bindings does, so that both paths use the same default stream.
-    per_thread = settings().environ.get("CUDA_PYTHON_CUDA_PER_THREAD_DEFAULT_STREAM", "0") not in ("", "0")
-    flags = _PROC_ADDRESS_PER_THREAD_DEFAULT_STREAM if per_thread else _PROC_ADDRESS_DEFAULT
+    flags = _PROC_ADDRESS_PER_THREAD_DEFAULT_STREAM if settings().has_per_thread_stream else _PROC_ADDRESS_DEFAULT
     functions = tuple(
         int(api.call("cuGetProcAddress", name, api.OLDEST_DRIVER, flags)[0]) for name in _DRIVER_FUNCTIONS
     )
@@ -134,8 +133,8 @@ def _reader_for(cls: Any) -> tuple[int, object] | None:
         return _fast.READ_CUPY, None
     if library in ("jitcache", "pycuda") and group == "gpuarray":
         return _fast.READ_GPUARRAY, library == "jitcache"
-    if library in ("jitcache", "pycuda") and name in ("DeviceAllocation", "PooledDeviceAllocation"):
-        return _fast.READ_ALLOCATION, None
+    if library in ("jitcache", "pycuda") and name in ("DeviceAllocation", "PooledDeviceAllocation", "ResultAllocation"):
+        return _fast.READ_ALLOCATION, library == "jitcache" and name != "DeviceAllocation"
     if library in _STREAM_FIELDS and name in ("Stream", "ExternalStream"):
         return _fast.READ_STREAM, sys.intern(_STREAM_FIELDS[library])
     return None

@@ -39,12 +39,17 @@ try:
     from jitcache.runtime._fast import Dispatcher as Dispatcher
     from jitcache.runtime._fast import Launcher as _Base
     from jitcache.runtime._fast import bypass_call as bypass_call
+    from jitcache.runtime._fast import quick_context_id as quick_context_id
 except ImportError:
     Dispatcher = _PythonDispatcher  # type: ignore[assignment,misc]
     _Base = _PythonLauncher  # type: ignore[assignment,misc]
 
     def bypass_call(cls: type, /) -> None:
         """With no extension, there is no quicker way in than `__call__`."""
+
+    def quick_context_id() -> int | None:
+        """With no extension, the current context must be found in the usual way."""
+        return None
 
 
 #: Whether the compiled path was built.

@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import math
 from collections.abc import Callable, Iterable, Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple, NoReturn
 
 from jitcache.core.attributes import raises_attribute_errors
 from jitcache.core.cxx.params import Struct
@@ -269,6 +269,16 @@ class KernelFunction(Launcher):
     def set_attribute(self, attr: int, value: int) -> None:
         """Set `attr`, a `function_attribute`, to `value` in the current context, or raise `LogicError`."""
         api.call("cuFuncSetAttribute", self.handle, _function_attribute(attr), value)
+
+    def _removed_from_cuda(self, *args: Any, **keywords: Any) -> NoReturn:
+        """Raise `UnsupportedError` for any `args` and `keywords`. A call takes the sizes and the arguments."""
+        raise UnsupportedError(
+            "Setting up a launch step by step is not provided, and the bank size of shared memory is fixed. Call the "
+            "function with its arguments, block=, grid= and shared=, or use prepare() and prepared_call()."
+        )
+
+    launch = launch_grid = launch_grid_async = set_block_shape = set_shared_size = _removed_from_cuda
+    param_set = param_set_size = param_set_texref = param_setf = param_seti = set_shared_config = _removed_from_cuda
 
     def set_cache_config(self, fc: int) -> None:
         """Set the split of L1 cache and shared memory to `fc`, a `func_cache`, for the current context."""

@@ -18,6 +18,12 @@ from jitcache.runtime.interop.pointers import PointerHolderBase
 allocations: set[weakref.ref[Any]] = set()
 
 
+#: Every memory pool. They give their unused blocks back before an allocation fails.
+pools: weakref.WeakSet[Any] = weakref.WeakSet()
+#: By the id of its context, each pool that array operations take their results from.
+default_pools: dict[int, Any] = {}
+
+
 def track(allocation: object) -> None:
     """Count an allocation in `owns_memory` for as long as it lives."""
     allocations.add(weakref.ref(allocation, allocations.discard))
@@ -64,6 +70,32 @@ class DeviceAllocation(Resource, PointerHolderBase):
         return f"<DeviceAllocation of {self.nbytes} bytes, {where}>"
 
 
+def allocate(function: str, nbytes: int, *args: Any) -> Any:
+    """Call the driver's `function` for about `nbytes`. If memory is short, free all that is unused and call again."""
+    context = current_context()
+    status, result = api.attempt(function, *args)
+    if status == Status.OUT_OF_MEMORY:
+        import gc
+
+        api.attempt("cuCtxSynchronize")  # Allocations may be waiting for their kernels, or in reference cycles.
+        release_finished(context)
+        gc.collect()
+        for pool in list(pools):
+            pool.free_held()
+        status, result = api.attempt(function, *args)
+    if status:
+        device_is_full = status == Status.OUT_OF_MEMORY and "Host" not in function
+        advice = "The device has {:,} of {:,} bytes free.".format(*mem_get_info()) if device_is_full else ""
+        raise api.error(status, f"allocating {nbytes:,} bytes", advice)
+    return result
+
+
+def empty_default_pools() -> None:
+    """Give back the memory that array operations keep for their results."""
+    for pool in list(default_pools.values()):
+        pool.free_held()
+
+
 def mem_alloc(bytes: int) -> DeviceAllocation:
     """Allocate device memory in the current context.
 
@@ -74,26 +106,13 @@ def mem_alloc(bytes: int) -> DeviceAllocation:
         The allocation, whose contents are uninitialised.
 
     Raises:
-        MemoryError: The device has too little free memory, even after waiting for its kernels and collecting garbage.
+        MemoryError: The device has too little free memory, even after waiting for its kernels, collecting garbage and
+            emptying the memory pools.
         ArgumentError: The size is not an integer.
         UsageError: The size is negative or too large.
     """
     nbytes = count_of(bytes, "the size")
-    context = current_context()
-    status, pointer = api.attempt("cuMemAlloc", nbytes) if nbytes else (Status.SUCCESS, 0)
-    if status == Status.OUT_OF_MEMORY:
-        import gc
-
-        api.attempt("cuCtxSynchronize")  # Allocations may be waiting for their kernels, or in reference cycles.
-        release_finished(context)
-        gc.collect()
-        status, pointer = api.attempt("cuMemAlloc", nbytes)
-    if status:
-        advice = (
-            "The device has {:,} of {:,} bytes free.".format(*mem_get_info()) if status == Status.OUT_OF_MEMORY else ""
-        )
-        raise api.error(status, f"allocating {nbytes:,} bytes", advice)
-    return DeviceAllocation(int(pointer), nbytes)
+    return DeviceAllocation(int(allocate("cuMemAlloc", nbytes, nbytes)) if nbytes else 0, nbytes)
 
 
 def mem_alloc_like(ary: Any) -> DeviceAllocation:
@@ -115,15 +134,18 @@ def mem_alloc_pitch(width: int, height: int, access_size: int) -> tuple[DeviceAl
     Raises:
         MemoryError: The device has too little free memory.
     """
-    current_context()
-    height = count_of(height, "height")
-    pointer, pitch = api.call("cuMemAllocPitch", count_of(width, "width"), height, access_size)
+    width, height = count_of(width, "width"), count_of(height, "height")
+    pointer, pitch = allocate("cuMemAllocPitch", width * height, width, height, access_size)
     return DeviceAllocation(int(pointer), pitch * height), pitch
 
 
 def mem_get_info() -> tuple[int, int]:
-    """Return the free bytes and the total bytes of the current context's device."""
-    current_context()
+    """Return the free bytes and the total bytes of the current context's device.
+
+    The unused memory that array operations keep for their results is given back first.
+    """
+    if pool := default_pools.get(current_context().id):
+        pool.free_held()
     free, total = api.call("cuMemGetInfo")
     return free, total
 

@@ -7,6 +7,7 @@ for the synchronous form of a call, and holds the stream's handle for the asynch
 from __future__ import annotations
 
 import operator
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -67,7 +68,7 @@ def host_array(buffer: Any, *, writable: bool = False) -> np.ndarray[Any, Any]:
     return array
 
 
-def _device_view(memory: Any, nbytes: int, role: str) -> ArrayView:
+def device_view(memory: Any, nbytes: int, role: str) -> ArrayView:
     """Describe the device memory `role` ("dest" or "src") and check that it holds `nbytes`.
 
     For a raw address, the size is left to the driver to check.
@@ -93,24 +94,24 @@ def _device_view(memory: Any, nbytes: int, role: str) -> ArrayView:
     return view
 
 
-def _host_view(array: np.ndarray[Any, Any]) -> ArrayView:
-    return ArrayView(array.ctypes.data, keep_alive=array)
+def host_view(array: np.ndarray[Any, Any]) -> ArrayView:
+    """Describe a contiguous host array as untyped memory."""
+    return ArrayView(array.ctypes.data, None, array.nbytes, keep_alive=array)
 
 
-def _run(function: str, nbytes: int, *args: int | ArrayView) -> None:
-    """Call the driver's `function`, ordered with each array's own stream. An `Async` function's stream comes last."""
-    if not nbytes:
-        return
-    numbers = [arg.pointer if isinstance(arg, ArrayView) else arg for arg in args]
+def run_ordered(function: str, args: Sequence[Any], views: Sequence[ArrayView], advice: str) -> None:
+    """Call the driver's `function`, ordered with the stream of each view. An `Async` function's stream comes last.
+
+    `advice` goes into the error for an invalid value.
+    """
     is_async = function.endswith("Async")
-    stream = numbers[-1] if is_async else 0
-    context, views = current_context(), [arg for arg in args if isinstance(arg, ArrayView)]
+    stream = args[-1] if is_async else 0
+    context = current_context()
     array_streams = [(view.stream, view.stream_device) for view in views if view.stream is not None]
     ordering = StreamOrdering(stream, context.device.ordinal, array_streams)
     ordering.before()
-    status, _ = api.attempt(function, *numbers)
+    status, _ = api.attempt(function, *args)
     if status:
-        advice = f"Check that the device memory is allocated and aligned, and holds {nbytes:,} bytes."
         raise api.error(status, function, advice if status == Status.INVALID_VALUE else "")
     ordering.after()
     for view in views:
@@ -126,19 +127,26 @@ def _run(function: str, nbytes: int, *args: int | ArrayView) -> None:
             keep_until_done(context, stream, owners)
 
 
+def _run(function: str, nbytes: int, *args: int | ArrayView) -> None:
+    if nbytes:
+        numbers = [arg.pointer if isinstance(arg, ArrayView) else arg for arg in args]
+        advice = f"Check that the device memory is allocated and aligned, and holds {nbytes:,} bytes."
+        run_ordered(function, numbers, [arg for arg in args if isinstance(arg, ArrayView)], advice)
+
+
 def _htod(function: str, dest: Any, src: Any, *stream: int) -> None:
     host = host_array(src)
-    _run(function, host.nbytes, _device_view(dest, host.nbytes, "dest"), _host_view(host), host.nbytes, *stream)
+    _run(function, host.nbytes, device_view(dest, host.nbytes, "dest"), host_view(host), host.nbytes, *stream)
 
 
 def _dtoh(function: str, dest: Any, src: Any, *stream: int) -> None:
     host = host_array(dest, writable=True)
-    _run(function, host.nbytes, _host_view(host), _device_view(src, host.nbytes, "src"), host.nbytes, *stream)
+    _run(function, host.nbytes, host_view(host), device_view(src, host.nbytes, "src"), host.nbytes, *stream)
 
 
 def _dtod(function: str, dest: Any, src: Any, size: int, *stream: int) -> None:
     size = count_of(size, "size")
-    _run(function, size, _device_view(dest, size, "dest"), _device_view(src, size, "src"), size, *stream)
+    _run(function, size, device_view(dest, size, "dest"), device_view(src, size, "src"), size, *stream)
 
 
 def memcpy_htod(dest: Any, src: Any) -> None:
@@ -215,14 +223,14 @@ def _fill(bits: int, dest: Any, data: int, size: int, *stream: int) -> None:
     size = count_of(size, "size")
     nbytes = size * bits // 8
     function = f"cuMemsetD{bits}Async" if stream else f"cuMemsetD{bits}"
-    _run(function, nbytes, _device_view(dest, nbytes, "dest"), _pattern(data, bits), size, *stream)
+    _run(function, nbytes, device_view(dest, nbytes, "dest"), _pattern(data, bits), size, *stream)
 
 
 def _fill_rows(bits: int, dest: Any, pitch: int, data: int, width: int, height: int, *stream: int) -> None:
     pitch, width, height = count_of(pitch, "pitch"), count_of(width, "width"), count_of(height, "height")
     nbytes = pitch * (height - 1) + width * bits // 8 if width and height else 0
     function = f"cuMemsetD2D{bits}Async" if stream else f"cuMemsetD2D{bits}"
-    _run(function, nbytes, _device_view(dest, nbytes, "dest"), pitch, _pattern(data, bits), width, height, *stream)
+    _run(function, nbytes, device_view(dest, nbytes, "dest"), pitch, _pattern(data, bits), width, height, *stream)
 
 
 def memset_d8(dest: Any, data: int, size: int) -> None:

@@ -13,11 +13,12 @@ from jitcache.runtime.cuda.api import count_of
 from jitcache.runtime.cuda.device import Resource, current_context
 from jitcache.runtime.cuda.stream import handle_of
 from jitcache.runtime.interop.layout import new_layout, order_of
-from jitcache.runtime.memory.allocation import track
+from jitcache.runtime.memory.allocation import allocate, track
 from jitcache.runtime.memory.copies import host_array
 
 __all__ = [
     "AlignedHostAllocation",
+    "HostAllocation",
     "HostPointer",
     "ManagedAllocation",
     "PagelockedHostAllocation",
@@ -104,6 +105,9 @@ class PagelockedHostAllocation(_DriverHostMemory):
         return int(api.call("cuMemHostGetFlags", self.address))
 
 
+HostAllocation = PagelockedHostAllocation
+
+
 class RegisteredHostMemory(_DriverHostMemory):
     """Ordinary memory that has been pinned, which is the `base` of an array from `register_host_memory`.
 
@@ -154,8 +158,8 @@ def _zeroed(array: Array) -> Array:
 
 
 def _allocate(function: str, shape: tuple[int, ...], dtype: np.dtype[Any], flags: int) -> int:
-    current_context()
-    return int(api.call(function, max(1, math.prod(shape) * dtype.itemsize), int(flags)))
+    nbytes = max(1, math.prod(shape) * dtype.itemsize)
+    return int(allocate(function, nbytes, nbytes, int(flags)))
 
 
 def pagelocked_empty(shape: Any, dtype: Any, order: str = "C", mem_flags: int = 0) -> Array:

@@ -68,8 +68,8 @@ class Command(NamedTuple):
     options_files: Sequence[str]
     #: The folders in which an include would find a header of the user's.
     user_folders: Sequence[str]
-    #: The folder of PyCUDA's headers, if it is installed.
-    pycuda_folder: str | None
+    #: The folder of PyCUDA's headers, or of ours in their place.
+    pycuda_folder: str
     #: See `toolchain.defines`.
     early_defines: defines.Defines
     late_defines: defines.Defines
@@ -119,7 +119,7 @@ def make_command(request: Request, context: BuildContext) -> Command:
     host = [word for folder in header_folders for word in ("-I", folder)]
     host += ["-iquote", context.roots["source"]] if request.path and not includes_source else []
     host += flags.host
-    host += ["-idirafter", pycuda_folder] if pycuda_folder else []
+    host += ["-idirafter", pycuda_folder]
     macros += [f"-D{name}={value}" for name, value in early]
     if _is_too_long(macros):  # gcc passes this file on to its preprocessor without expanding it.
         macros = [f"-Wp,@{write_response_file(context.folder, 'defines.rsp', macros)}"]

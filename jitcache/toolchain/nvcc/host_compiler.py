@@ -53,7 +53,7 @@ class HostReport:
     """
 
     def __init__(
-        self, stderr: str, arguments: list[str], roots: Roots, environ: Mapping[str, str], pycuda_folder: str | None
+        self, stderr: str, arguments: list[str], roots: Roots, environ: Mapping[str, str], pycuda_folder: str
     ) -> None:
         self._roots, self._pycuda_folder = roots, pycuda_folder
         self._text = text = stderr.rpartition(_END)[0]
@@ -122,7 +122,7 @@ class HostReport:
 
     def is_compilers_own(self, path: str) -> bool:
         """Whether a system header is the toolkit's, gcc's or the C library's, and not PyCUDA's or a third party's."""
-        if self._pycuda_folder and path.startswith(self._pycuda_folder + "/"):
+        if path.startswith(self._pycuda_folder + "/"):
             return False
         folder = next((prefix for prefix, _ in self._prefixes if path.startswith(prefix)), "")
         return self.in_toolkit(path) or bool(_GCC_FOLDER.search(folder) or _LIBC_NAMES.fullmatch(path, len(folder)))

@@ -56,7 +56,7 @@ def find_toolkit_folders(library: str, request: Request, context: BuildContext) 
         if cub := discovery.find_toolkit_file(patterns, toolkit, request.nvcc, context.environ):
             folders.append(os.path.dirname(cub))
     folders += [path for folder in folders if os.path.isdir(path := os.path.join(folder, "cccl"))]
-    return [*dict.fromkeys(folders), *filter(None, [discovery.pycuda_headers()])]
+    return [*dict.fromkeys(folders), discovery.pycuda_headers()]
 
 
 def _canonical(path: str) -> str:

@@ -1,0 +1,158 @@
+"""The operators of `GPUArray`, and its other methods that compute."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any, NoReturn
+
+import numpy as np
+
+from jitcache.arrays import formulas, reductions
+from jitcache.arrays.base import DeviceArray, new_result, pool_here, result_layout
+from jitcache.arrays.kernels.operation import NUMBERS, Operation, as_operand, assign, copy_into, copy_of
+from jitcache.core.attributes import raises_attribute_errors
+from jitcache.core.unsupported import USE_CUPY
+from jitcache.errors import ArgumentError, UnsupportedError
+from jitcache.runtime.cuda.stream import Event
+
+if TYPE_CHECKING:
+    from typing_extensions import Self
+
+Method = Callable[[Any, Any], Any]
+
+_OPERANDS = (DeviceArray, *NUMBERS, np.ndarray)
+
+
+def _is_operand(value: Any) -> bool:
+    """Whether an operator answers for this value. Python then asks the value's own class about any other."""
+    return isinstance(value, _OPERANDS) or hasattr(type(value), "__dlpack__")
+
+
+def _operators(operation: Operation) -> tuple[Method, Method, Method]:
+    """The plain, the reflected and the in-place method of an operator."""
+
+    def plain(self: Any, other: Any) -> Any:
+        return operation(self, other) if isinstance(other, _OPERANDS) or _is_operand(other) else NotImplemented
+
+    def reflected(self: Any, other: Any) -> Any:
+        return operation(other, self) if _is_operand(other) else NotImplemented
+
+    def in_place(self: Any, other: Any) -> Any:
+        if not _is_operand(other):
+            return NotImplemented
+        check_fits(self, other := as_operand(other))
+        return operation(self, other, out=self)
+
+    return plain, reflected, in_place
+
+
+def check_fits(array: Any, number: Any) -> None:
+    """Refuse a number with a fraction, where the result keeps the dtype of an array of integers."""
+    if isinstance(number, (float, np.floating)) and isinstance(array, DeviceArray) and array.dtype.kind in "biu":
+        raise ArgumentError(
+            f"the result is of {array.dtype}, so {number!r} would be cut. Pass an int, or convert with astype()"
+        )
+
+
+def _comparison(symbol: str) -> Method:
+    def compare(self: Any, other: Any) -> Any:
+        if not _is_operand(other):
+            return NotImplemented
+        other = as_operand(other)
+        if isinstance(other, int) and self.dtype.kind in "biu":
+            other = np.uint64(other) if other >= 1 << 63 else np.int64(other)
+        return formulas.comparisons[symbol, not isinstance(other, DeviceArray)](self, other)
+
+    return compare
+
+
+class ArithmeticMethods(DeviceArray):
+    """The methods of `GPUArray` that compute. Their other operand is a number, or an array of the same shape."""
+
+    # NumPy's numbers and arrays leave their operators to ours.
+    __array_ufunc__ = None
+
+    __add__, __radd__, __iadd__ = _operators(formulas.add)
+    __sub__, __rsub__, __isub__ = _operators(formulas.subtract)
+    __mul__, __rmul__, __imul__ = _operators(formulas.multiply)
+    __truediv__, __rtruediv__, __itruediv__ = _operators(formulas.divide)
+    __pow__, __rpow__, __ipow__ = _operators(formulas.power)
+    __eq__, __ne__, __lt__, __le__, __gt__, __ge__ = map(_comparison, ("==", "!=", "<", "<=", ">", ">="))
+
+    def __pos__(self) -> Self:
+        return self
+
+    def __neg__(self) -> Any:
+        return formulas.negative(self)
+
+    def __abs__(self) -> Any:
+        return formulas.absolute(self)
+
+    def _not_provided(self, *args: Any) -> NoReturn:
+        raise UnsupportedError(
+            f"A GPUArray has only + - * / ** and comparisons. See gpuarray.logical_and and cumath.fmod, or {USE_CUPY}"
+        )
+
+    __floordiv__ = __rfloordiv__ = __mod__ = __rmod__ = __divmod__ = __rdivmod__ = _not_provided
+    __and__ = __rand__ = __or__ = __ror__ = __xor__ = __rxor__ = __invert__ = _not_provided
+    __lshift__ = __rlshift__ = __rshift__ = __rrshift__ = __matmul__ = __rmatmul__ = _not_provided
+
+    def _new_like_me(self, dtype: Any = None, order: str = "K") -> Any:
+        """A new array for a result. Programs for PyCUDA call this too."""
+        layout = result_layout(self, self.dtype if dtype is None else np.dtype(dtype), order)
+        return new_result(layout, self.allocator, pool_here([self]))
+
+    def mul_add(
+        self, selffac: Any, other: Any, otherfac: Any, add_timer: Any = None, stream: Any = None, out: Any = None
+    ) -> Any:
+        """Return `selffac * self + otherfac * other`, in one pass, in the common dtype of the two arrays.
+
+        The work goes to `stream`, and the result to `out` if that is given. `add_timer` is called with the number of
+        arithmetic operations, and a function that waits for the kernel and gives its seconds.
+        """
+        if add_timer is None:
+            return formulas.mul_add(selffac, self, otherfac, other, out=out, stream=stream)
+        start = Event().record(stream)
+        result = self.mul_add(selffac, other, otherfac, None, stream, out)
+        end = Event().record(stream)
+        add_timer(3 * self.size, lambda: end.synchronize().time_since(start) / 1000)
+        return result
+
+    def astype(self, dtype: Any, stream: Any = None) -> Any:
+        """Return a copy that is converted to `dtype` as NumPy converts, on `stream`."""
+        if np.dtype(dtype) == self.dtype:
+            return copy_of(self, stream)
+        formulas.common_dtype(self.dtype, np.dtype(dtype))
+        return assign(self, out=self._new_like_me(dtype), stream=stream)
+
+    def reverse(self, stream: Any = None) -> Any:
+        """Return a copy with every axis reversed, on `stream`."""
+        result = self._new_like_me()
+        copy_into(result, self[(slice(None, None, -1),) * self.ndim], stream)
+        return result
+
+    @property
+    @raises_attribute_errors
+    def real(self) -> Any:
+        """A new array of the real parts, or this array if it is real."""
+        return formulas.real(self) if self.dtype.kind == "c" else self
+
+    @property
+    @raises_attribute_errors
+    def imag(self) -> Any:
+        """A new array of the imaginary parts, which are zeros if this array is real."""
+        return formulas.imag(self) if self.dtype.kind == "c" else self._new_like_me().fill(0)
+
+    def conj(self, out: Any = None) -> Any:
+        """Return the complex conjugates, in `out` if that is given. Without it, a real array returns itself."""
+        return self if out is None and self.dtype.kind != "c" else formulas.conjugate(self, out=out)
+
+    conjugate = conj
+
+    def any(self, stream: Any = None, allocator: Any = None) -> Any:
+        """Return `gpuarray.any(self, stream, allocator)`."""
+        return reductions.any(self, stream, allocator)
+
+    def all(self, stream: Any = None, allocator: Any = None) -> Any:
+        """Return `gpuarray.all(self, stream, allocator)`."""
+        return reductions.all(self, stream, allocator)

@@ -1,0 +1,165 @@
+"""The one generator of elementwise kernels, and `ElementwiseKernel`."""
+
+from __future__ import annotations
+
+import builtins
+from collections.abc import Iterable, Sequence
+from typing import TYPE_CHECKING, Any, NoReturn
+
+from jitcache.arrays.arguments import Argument
+from jitcache.arrays.base import device_here
+from jitcache.arrays.kernels.sizes import SizeCheck
+from jitcache.arrays.kernels.source import BuildSettings, build_module, check_name, names_in, parameter_list, snippet
+from jitcache.core.unsupported import NO_TEXTURE_REFERENCES
+from jitcache.errors import ArgumentError, UnsupportedError, UsageError
+from jitcache.runtime.device_data import splay
+
+if TYPE_CHECKING:
+    from jitcache.modules.module import Function
+    from jitcache.modules.source import SourceModule
+
+
+def elementwise_source(
+    name: str, parameters: str, operation: str, loop: str = "n", preamble: str = "", before: str = "", after: str = ""
+) -> str:
+    """The source of a kernel that runs `operation` for each `i`, in strides of its whole grid.
+
+    Args:
+        name: The kernel's name.
+        parameters: Its parameters.
+        operation: The body of the loop.
+        loop: "n" adds that parameter, and `i` goes from 0 to `n`. "range" adds `start`, `stop` and `step`.
+            "given" adds nothing, since `parameters` has an `n`.
+        preamble: What comes before the kernel.
+        before, after: What each thread does before and after its loop.
+    """
+    taken = names_in(parameters) if loop != "given" else set()
+    n, start, stop, step = (f"jitcache_{each}" if each in taken else each for each in ("n", "start", "stop", "step"))
+    if loop == "range":
+        added = f", long {start}, long {stop}, long {step}"
+        declaration = f"long i = {start} + (cta_start + tid) * {step}"
+        steps = f"{step} < 0 ? i > {stop} : i < {stop}; i += total_threads * {step}"
+    else:
+        added = f", size_t {n}" if loop == "n" else ""
+        declaration, steps = "size_t i = cta_start + tid", f"i < {n}; i += total_threads"
+    return f"""{snippet("preamble", preamble)}
+extern "C" __global__ void {check_name(name)}({snippet("arguments", parameters, after=f"{added})")}
+{{
+    const size_t tid = threadIdx.x, cta_start = size_t(blockIdx.x) * blockDim.x;
+    const size_t total_threads = size_t(gridDim.x) * blockDim.x;
+    {declaration};
+    {snippet("loop_prep", before, after=";")}
+    for (; {steps}) {{
+        {snippet("operation", operation, after=";")}
+    }}
+    {snippet("after_loop", after, after=";")}
+}}
+"""
+
+
+class ElementwiseKernel:
+    """A kernel that runs a statement for each element of its arrays. It is built on its first call.
+
+    Args:
+        arguments: The parameters, as C++ text such as `"float a, float *x"`, or as `ScalarArg` and `VectorArg` objects.
+        operation: Statements that index the arrays with `i`, which has 64 bits. `n` is the number of elements.
+        name: The kernel's name.
+        keep, options: As for `SourceModule`.
+        preamble: Code that comes before the kernel, such as includes and device functions.
+        loop_prep, after_loop: Statements that each thread runs once, before and after its elements.
+    """
+
+    def __init__(
+        self,
+        arguments: str | Iterable[Argument],
+        operation: str,
+        name: str = "kernel",
+        keep: bool = False,
+        options: Sequence[str] | None = None,
+        preamble: str = "",
+        loop_prep: str = "",
+        after_loop: str = "",
+    ) -> None:
+        parameters = parameter_list(arguments)
+        if not parameters.strip():
+            raise UsageError(f"{name} needs an array among its arguments, such as 'float *x'")
+        self._name, self._operation, self._settings = name, operation, BuildSettings(keep, options)
+        self._sources = {
+            loop: elementwise_source(name, parameters, operation, loop, preamble, loop_prep, after_loop)
+            for loop in ("n", "range")
+        }
+        #: By the device's ordinal and the kind of loop.
+        self._built: dict[tuple[int, str], tuple[Function, SizeCheck]] = {}
+
+    def __call__(
+        self, *args: Any, range: slice | range | None = None, slice: slice | None = None, stream: Any = None
+    ) -> None:
+        """Launch the kernel, by default for every element of the first array.
+
+        Args:
+            *args: A number for each scalar, and a contiguous device array of any library for each pointer.
+            range: The values of `i`, as they are.
+            slice: The values of `i`, as a slice of the first array: it may count from the end, and is cut to fit.
+            stream: As in a launch.
+
+        Raises:
+            ArgumentError: An argument does not fit its parameter, or the arrays' sizes do not match.
+            CompileError: A snippet does not compile.
+        """
+        if range is None and slice is None:
+            function, sizes = self._build("n")
+            indices = builtins.range(sizes.size_of(args))
+            bounds: tuple[int, ...] = (indices.stop,)
+        else:
+            function, sizes = self._build("range")
+            indices = _indices(range, slice, sizes, args)
+            bounds = (indices.start, indices.stop, indices.step)
+        sizes.check(args, indices, is_whole=len(bounds) == 1)
+        grid, block = splay(len(indices))
+        function(*args, *bounds, block=block, grid=grid if indices else 0, stream=stream)
+
+    def _build(self, loop: str) -> tuple[Function, SizeCheck]:
+        key = (device_here(), loop)
+        if key not in self._built:
+            function = build_module(self._sources[loop], self._settings).get_function(self._name)
+            count = len(function.kernel.params) - (1 if loop == "n" else 3)
+            self._built[key] = function, SizeCheck(self._name, function.kernel, count, self._operation)
+        return self._built[key]
+
+    def get_texref(self, name: str, use_range: bool = False) -> NoReturn:
+        """Raise `UnsupportedError` for any `name` and `use_range`, since CUDA 12 removed texture references."""
+        raise UnsupportedError(NO_TEXTURE_REFERENCES)
+
+
+def _indices(as_given: Any, of_first: Any, sizes: SizeCheck, args: Sequence[Any]) -> range:
+    if as_given is not None and of_first is not None:
+        raise ArgumentError("pass range= or slice=, but not both")
+    chosen = of_first if as_given is None else as_given
+    if not isinstance(chosen, (slice, range)):
+        raise ArgumentError(f"range= and slice= take a slice, such as slice(0, 100), but this is {chosen!r}")
+    if chosen.step == 0:
+        raise UsageError("the step of a range cannot be 0")
+    if as_given is None:
+        return range(sizes.size_of(args))[chosen.start : chosen.stop : chosen.step]
+    return range(chosen.start or 0, sizes.size_of(args) if chosen.stop is None else chosen.stop, chosen.step or 1)
+
+
+def get_elwise_module(
+    arguments: str | Iterable[Argument],
+    operation: str,
+    name: str = "kernel",
+    keep: bool = False,
+    options: Sequence[str] | None = None,
+    preamble: str = "",
+    loop_prep: str = "",
+    after_loop: str = "",
+) -> SourceModule:
+    """Build an elementwise kernel's module. The parameters are those of `ElementwiseKernel`, with `n` among them."""
+    source = elementwise_source(name, parameter_list(arguments), operation, "given", preamble, loop_prep, after_loop)
+    return build_module(source, BuildSettings(keep, options))
+
+
+def get_elwise_kernel(*args: Any, **keywords: Any) -> Function:
+    """Return the prepared `Function` of `ElementwiseKernel(*args, **keywords)`. Its last parameter is `n`."""
+    function, _ = ElementwiseKernel(*args, **keywords)._build("n")
+    return function.prepare([None if param.kind == "pointer" else param.dtype for param in function.kernel.params])

@@ -1,0 +1,286 @@
+"""`Operation`: a built-in elementwise function of arrays and numbers, for any dtypes and strides."""
+
+from __future__ import annotations
+
+import functools
+import struct
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
+
+import numpy as np
+
+from jitcache.arrays.base import DeviceArray, DType, as_array, new_result, pool_here, result_layout, shapes_error
+from jitcache.arrays.dtypes import dtype_to_ctype
+from jitcache.arrays.kernels.elementwise import elementwise_source
+from jitcache.arrays.kernels.source import BuildSettings, build_module
+from jitcache.errors import ArgumentError
+from jitcache.runtime.interop.strided import Strided
+
+if TYPE_CHECKING:
+    from jitcache.modules.module import Function
+
+_Array = TypeVar("_Array", bound=DeviceArray)
+
+#: What counts as a number.
+NUMBERS = (int, float, complex, np.number, np.bool_)
+
+_BLOCK, _PACK_BYTES, _MOST_BLOCKS, _MOST_PLANS = 256, 16, (1 << 31) - 1, 1024
+
+
+class Formula(NamedTuple):
+    """How an operation computes one element."""
+
+    #: C++, in which the operands are `x`, `y`, `z` and `w`.
+    expression: str
+    #: What each operand is converted to first.
+    dtypes: Sequence[DType]
+    #: The dtype of a new result.
+    result: DType
+
+    def written_as(self, dtype: DType) -> str:
+        """The expression, converted to its result's dtype, and from there to that of the array that it is stored in."""
+        computed = computed_as(self.result)
+        value = f"({self.expression})" if computed.kind == "V" else f"({dtype_to_ctype(computed)})({self.expression})"
+        return converted(value, computed, dtype)
+
+
+class _Plan(NamedTuple):
+    """How to launch an operation for operands of certain shapes, dtypes and strides."""
+
+    function: Function
+    #: For each operand, what makes the kernel's argument of it. None if they all go as they are.
+    converters: Sequence[Callable[[Any], Any]] | None
+    #: The arguments that follow the operands.
+    sizes: tuple[Any, ...]
+    grid: int
+    is_strided: bool
+    #: The position of the operand whose allocator a new result takes, and that result's attributes.
+    like: int
+    layout: dict[str, Any]
+
+
+class Operation:
+    """An elementwise function. Its arrays must have one shape, or no axes, and a new result takes the first's order.
+
+    Args:
+        name: What errors and profilers call it.
+        formula: Takes the dtype of each array and NumPy number, and the class of each Python number. It raises
+            `ArgumentError` for those that the operation does not take.
+    """
+
+    def __init__(self, name: str, formula: Callable[..., Formula]) -> None:
+        self._name, self._formula = name, formula
+        self._plans: dict[tuple[Any, ...], _Plan] = {}
+
+    def __call__(self, *operands: Any, out: Any = None, stream: Any = None, allocator: Any = None) -> Any:
+        """Queue the operation on `stream`, or on the default stream, and return `out` or a new array."""
+        if out is not None:
+            self._write(as_array(out, is_written=True), operands, stream)
+            return out
+        pool = pool_here(operands)
+        key: tuple[Any, ...] = (pool.device,)
+        for each in operands:
+            key += (each.shape, each.dtype, each.strides) if isinstance(each, DeviceArray) else (type(each),)
+        plan = self._plans.get(key)
+        if plan is None:
+            if not all(isinstance(each, (DeviceArray, *NUMBERS)) for each in operands):
+                return self(*map(as_operand, operands), stream=stream, allocator=allocator)
+            plan = self._plan(key, operands, None)
+        result = new_result(plan.layout, operands[plan.like].allocator if allocator is None else allocator, pool)
+        if stream is None and plan.converters is None:
+            plan.function(result, *operands, *plan.sizes, block=_BLOCK, grid=plan.grid)
+        else:
+            _launch(plan, result, operands, stream)
+        return result
+
+    def _write(self, out: DeviceArray, values: Sequence[Any], stream: Any) -> None:
+        operands = [as_operand(each) for each in values]
+        # A thread may read only what no other writes, so an operand that overlaps `out` in another way is copied.
+        operands = [
+            copy_of(each, stream) if isinstance(each, DeviceArray) and each._overlaps_elsewhere(out) else each
+            for each in operands
+        ]
+        layouts = ((x.shape, x.dtype, x.strides) if isinstance(x, DeviceArray) else type(x) for x in (out, *operands))
+        key = ("out", pool_here([out]).device, *layouts)
+        _launch(self._plans.get(key) or self._plan(key, operands, out), out, operands, stream)
+
+    def _plan(self, key: tuple[Any, ...], operands: Sequence[Any], out: DeviceArray | None) -> _Plan:
+        arrays = [each for each in (out, *operands) if isinstance(each, DeviceArray)]
+        if not arrays:
+            raise ArgumentError(f"{self._name} needs a GPUArray, but it got only numbers")
+        model = out if out is not None else next((array for array in arrays if array.shape), arrays[0])
+        if any(array.shape not in (model.shape, ()) for array in arrays):
+            raise shapes_error(self._name, arrays)
+        formula = self._formula(*(getattr(each, "dtype", type(each)) for each in operands))
+        if out is None:
+            layout = result_layout(model, formula.result)
+            dtype, strides = formula.result, layout["strides"]
+        else:
+            layout, dtype, strides = {}, out.dtype, out.strides
+        if formula.result.kind == "c" != dtype.kind and self is not assign:
+            raise ArgumentError(f"{self._name} gives {formula.result}, which an array of {dtype} cannot hold")
+        has_axes = [isinstance(each, DeviceArray) and bool(each.shape) for each in operands]
+        walked = [each for each, flag in zip(operands, has_axes, strict=True) if flag]
+        axes = _merged_axes(model.shape, [strides, *(array.strides for array in walked)])
+        itemsizes = [dtype.itemsize, *(array.itemsize for array in walked)]
+        is_strided = [steps for _, *steps in axes] not in ([], [itemsizes]) or not all(a.flags.forc for a in arrays)
+        axes = axes or [[1, *itemsizes]]
+        pack = 1 if is_strided or any(_PACK_BYTES % size for size in itemsizes) else _PACK_BYTES // max(itemsizes)
+        kinds = tuple(
+            _Operand(each.dtype, used, flag, True) if isinstance(each, DeviceArray) else _Operand(used, used)
+            for each, used, flag in zip(operands, formula.dtypes, has_axes, strict=True)
+        )
+        shape = _Shape(len(axes) if is_strided else 0, pack)
+        function = _kernel(self._name, formula.written_as(dtype), kinds, dtype, shape, pool_here(arrays).device)
+        count = -(-model.size // pack)
+        sizes = (
+            [struct.pack(f"{len(axes)}q", *each) for each in zip(*axes, strict=True)] if is_strided else [model.size]
+        )
+        converters = [
+            (Strided if is_strided else _as_it_is) if kind.is_array else _number_as(kind.stored) for kind in kinds
+        ]
+        plan = _Plan(
+            function,
+            converters if is_strided or not all(kind.is_array for kind in kinds) else None,
+            (*sizes, count),
+            min(-(-count // _BLOCK), _MOST_BLOCKS),
+            is_strided,
+            next((at for at, each in enumerate(operands) if each is model), 0),
+            layout,
+        )
+        if len(self._plans) >= _MOST_PLANS:
+            self._plans.clear()
+        self._plans[key] = plan
+        return plan
+
+
+def _launch(plan: _Plan, out: DeviceArray, operands: Sequence[Any], stream: Any) -> None:
+    if plan.converters:
+        operands = [convert(each) for convert, each in zip(plan.converters, operands, strict=True)]
+    if stream is not None:
+        out._write_on(stream)
+    target = Strided(out) if plan.is_strided else out
+    plan.function(target, *operands, *plan.sizes, block=_BLOCK, grid=plan.grid, stream=0 if stream is None else stream)
+
+
+def as_operand(value: Any) -> Any:
+    """A number, or a device array as a `GPUArray`. A NumPy array with no axes counts as a number."""
+    if isinstance(value, np.ndarray) and not value.shape:
+        value = value[()]
+    return value if isinstance(value, NUMBERS) else as_array(value)
+
+
+def _as_it_is(value: Any) -> Any:
+    return value
+
+
+def _number_as(dtype: DType) -> Callable[[Any], Any]:
+    # NumPy before version 2 lets an int wrap round, so the launch checks the range.
+    return int if dtype.kind in "iu" else bool if dtype.kind == "b" else dtype.type
+
+
+def _merged_axes(shape: tuple[int, ...], strides: list[tuple[int, ...]]) -> list[list[int]]:
+    """The fewest axes that walk these arrays together, each as its length and every array's stride.
+
+    They are in the order of the first array's memory, from its innermost axis on.
+    """
+    merged: list[list[int]] = []
+    for length, *steps in sorted(zip(shape, *strides, strict=True), key=lambda axis: abs(axis[1])):
+        if merged and steps == [merged[-1][0] * step for step in merged[-1][1:]]:
+            merged[-1][0] *= length
+        elif length != 1:
+            merged.append([length, *steps])
+    return merged
+
+
+class _Operand(NamedTuple):
+    """What a kernel's code depends on in one operand."""
+
+    stored: DType
+    used: DType
+    has_axes: bool = False
+    is_array: bool = False
+
+
+class _Shape(NamedTuple):
+    """How a kernel walks its arrays: along `rank` strided axes, or if that is 0, by packs of `pack` elements."""
+
+    rank: int
+    pack: int
+
+
+def converted(code: str, source: DType, target: DType) -> str:
+    """C++ that converts a value as NumPy's `astype` does."""
+    if source == target:
+        return code
+    if source == np.float16:
+        return converted(f"float({code})", np.dtype(np.float32), target)
+    if target.kind == "b":
+        return f"(({code}) != {dtype_to_ctype(source)}(0))"
+    if target == np.float16:
+        return f"__double2half({converted(code, source, np.dtype(np.float64))})"
+    return f"static_cast<{dtype_to_ctype(target)}>({f'({code}).real()' if source.kind == 'c' != target.kind else code})"
+
+
+def computed_as(dtype: DType) -> DType:
+    """The dtype in which values of `dtype` are computed."""
+    return np.dtype(np.float32) if dtype == np.float16 else dtype
+
+
+@functools.lru_cache(maxsize=_MOST_PLANS)
+def _kernel(
+    name: str, expression: str, operands: tuple[_Operand, ...], dtype: DType, shape: _Shape, device: int
+) -> Function:
+    """Build the kernel that writes `expression` to an array of `dtype`. Each `device` may have another arch."""
+    parameters, strides = [f"{dtype_to_ctype(dtype)} *out"], ["out"]
+    formals, values, arguments = [], [], []
+    for variable, (stored, used, has_axes, is_array) in zip("xyzw", operands, strict=False):
+        parameters.append(f"const {dtype_to_ctype(stored)} {'*' * is_array}{variable}")
+        formals.append(f"{dtype_to_ctype(stored)} stored_{variable}")
+        values.append(f"auto {variable} = {converted(f'stored_{variable}', stored, computed_as(used))};")
+        if has_axes and shape.rank:
+            strides.append(variable)
+            arguments.append(f"jitcache::element({variable}, {variable}_strides, position)")
+        else:
+            arguments.append(f"*{variable}" if is_array and not has_axes else variable)
+    function = f"auto f = []({', '.join(formals)}) {{ {' '.join(values)} return {expression}; }}"
+    if shape.rank:
+        parameters += [f"jitcache::Axes<{shape.rank}> {each}" for each in ("shape", *(f"{x}_strides" for x in strides))]
+        operation = "auto position = jitcache::position_of(i, shape);\n"
+        operation += f"jitcache::element(out, out_strides, position) = f({', '.join(arguments)})"
+    else:
+        parameters.append("size_t size")
+        operation = f"jitcache::map_contiguous<{shape.pack}>(i, size, f, out, {', '.join(arguments)})"
+    source = elementwise_source(f"gpuarray_{name}", ", ".join(parameters), operation, before=function)
+    kernel: Function = build_module(source, BuildSettings(), "map.cuh").get_function(f"gpuarray_{name}")
+    return kernel
+
+
+def _conversion(dtype: DType) -> Formula:
+    return Formula("x", [dtype], dtype)
+
+
+#: Copies an array into `out`, and converts it to the dtype of that.
+assign = Operation("assign", _conversion)
+
+
+def copy_into(target: DeviceArray, source: DeviceArray, stream: Any = None) -> None:
+    """Copy between arrays of one dtype, which may be any, and of any strides. `source` may have no axes."""
+    if target.size:
+        numbers = [target.itemsize, *(n for array in (target, source) for n in (array._address, *array.strides))]
+        width = next(width for width in (8, 4, 2, 1) if not any(number % width for number in numbers))
+        assign(source._words(width, target.shape), out=target._words(width, target.shape), stream=stream)
+
+
+def copy_of(array: _Array, stream: Any = None, order: str = "K") -> _Array:
+    """A copy with no gaps, in the `order` "C" or "F", or with "K", in that of the array's own strides."""
+    copy: _Array = new_result(result_layout(array, array.dtype, order), array.allocator, pool_here([array]))
+    copy_into(copy, array, stream)
+    return copy
+
+
+def contiguous(array: _Array, stream: Any = None, order: str | None = None) -> _Array:
+    """The array itself if it is contiguous in `order`, or in either if that is None, and otherwise a copy that is."""
+    flags = array.flags
+    fits = flags.forc if order is None else flags.f_contiguous if order == "F" else flags.c_contiguous
+    return array if fits else copy_of(array, stream, order or "C")

@@ -1,0 +1,93 @@
+"""Putting snippets together into a source, and building it."""
+
+from __future__ import annotations
+
+import functools
+import re
+from collections.abc import Iterable
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from jitcache.arrays.arguments import Argument
+from jitcache.core.cxx.types import SCALAR_TYPES
+from jitcache.errors import ArgumentError, UsageError
+from jitcache.toolchain.cxx import lexer
+
+if TYPE_CHECKING:
+    from jitcache.modules.source import SourceModule
+
+_COMPLEX_HEADER = "pycuda-complex.hpp"
+# Ends a snippet. `build_module` replaces it, once it knows which line of the whole source that is.
+_RESUME = "#line __RESUME__"
+
+
+class BuildSettings(NamedTuple):
+    """The arguments of `SourceModule` that a generated kernel passes on."""
+
+    keep: bool = False
+    options: Any = None
+    include_dirs: Any = None
+
+
+def snippet(label: str, code: object, before: str = "", after: str = "") -> str:
+    """A user's `code`, marked so that the compiler's messages give `label` as its file, and its own line numbers.
+
+    `before` and `after` go round it. `after` shares its last line where it can, since that is where a compiler
+    reports a missing bracket.
+    """
+    if not isinstance(code, str):
+        raise ArgumentError(f"{label} must be C++ text, but it is {code!r}")
+    gap = "\n" if re.search(r"//|#|\\", code.rpartition("\n")[2]) else ""
+    return f'{before}\n#line 1 "<{label}>"\n{code}{gap}{after}\n{_RESUME}\n' if code.strip() else before + after
+
+
+def parameter_list(arguments: str | Iterable[Argument]) -> str:
+    """The text of a kernel's parameters, which are given as text or as `VectorArg` and `ScalarArg` objects."""
+    if isinstance(arguments, str):
+        return re.sub(r"\brestrict\b", "__restrict__", arguments)
+    listed = list(arguments) if isinstance(arguments, Iterable) else [None]
+    if not all(hasattr(argument, "declarator") for argument in listed):
+        raise ArgumentError(f"arguments must be text, or a list of VectorArg and ScalarArg, but it is {arguments!r}")
+    return ", ".join(argument.declarator() for argument in listed)
+
+
+def names_in(code: str) -> set[str]:
+    """The identifiers of a snippet, outside its comments and literals."""
+    return lexer.identifiers(lexer.Source(code).masked)
+
+
+def check_name(name: str) -> str:
+    """Return a kernel's name, or raise `UsageError` if C++ does not allow it."""
+    if not (isinstance(name, str) and name.isidentifier() and name not in lexer.KEYWORDS):
+        raise UsageError(f"a kernel's name must be a C++ identifier, but it is {name!r}")
+    return name
+
+
+@functools.cache
+def _header(name: str) -> dict[str, str]:
+    """The text of one of our headers, and of those that it includes, by the names under which they are included."""
+    from jitcache.toolchain.discovery import OWN_HEADERS
+
+    folder = Path(OWN_HEADERS) if name == _COMPLEX_HEADER else Path(__file__).parent
+    texts = {name: (folder / Path(name).name).read_text()}
+    for included in re.findall(r'#include "(jitcache/.+)"', texts[name]):
+        texts |= _header(included)
+    return texts
+
+
+def build_module(source: str, settings: BuildSettings, header: str | None = None) -> SourceModule:
+    """Build a generated source after one of the `.cuh` files in this folder, and the headers of the types it names.
+
+    Our headers go to the compiler from memory. So no path of this installation is part of the request, and a bundle
+    that holds the kernel serves any other.
+    """
+    from jitcache.modules.source import SourceModule
+
+    names = names_in(source)
+    ours = [_COMPLEX_HEADER] * bool(names & {"pycuda", "complex"}) + [f"jitcache/{header}"] * bool(header)
+    toolkits = {scalar.header for scalar in SCALAR_TYPES if scalar.header and scalar.name in names}
+    lines = [f"#include <{name}>" for name in sorted(toolkits)] + [f'#include "{name}"' for name in ours]
+    for line in source.split("\n"):
+        lines.append(f'#line {len(lines) + 2} "<generated>"' if line == _RESUME else line)
+    headers = {name: text for each in ours for name, text in _header(each).items()}
+    return SourceModule("\n".join(lines), no_extern_c=True, headers=headers, **settings._asdict())

@@ -1,0 +1,281 @@
+"""`ReductionKernel` and the scan kernels. `tiles.cuh` has the work of one block."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import TYPE_CHECKING, Any, ClassVar
+
+import numpy as np
+
+from jitcache.arrays.arguments import Argument
+from jitcache.arrays.base import DeviceArray, DType, as_array, device_here, new_array, wait_for_default_stream
+from jitcache.arrays.dtypes import dtype_to_ctype
+from jitcache.arrays.kernels.sizes import SizeCheck
+from jitcache.arrays.kernels.source import BuildSettings, build_module, check_name, names_in, parameter_list, snippet
+from jitcache.errors import ArgumentError, UsageError
+from jitcache.runtime.cuda.ordering import order_streams
+from jitcache.runtime.cuda.stream import handle_of
+from jitcache.runtime.interop.errors import ArgumentMismatch
+from jitcache.runtime.launch.arrays import read_array
+from jitcache.runtime.memory.pools import Scratch
+
+if TYPE_CHECKING:
+    from jitcache.modules.module import Function
+
+# A block has WARPS * 32 threads, and each thread has ROWS packs of elements. tiles.cuh has the same numbers.
+_BLOCK, _ROWS = 8 * 32, 4
+_PACK_BYTES, _REDUCED_PACK = 16, 4
+
+
+def _type_definition(alias: str, dtype: DType) -> str:
+    message = f"the C++ type and its NumPy dtype, which has {dtype.itemsize} bytes, differ in size"
+    return f'typedef {dtype_to_ctype(dtype)} {alias};\nstatic_assert(sizeof({alias}) == {dtype.itemsize}, "{message}");'
+
+
+def _function(label: str, code: str, formals: str, result: str) -> str:
+    """A lambda that returns the value of a snippet."""
+    return snippet(label, code, f"[&]({formals}) {{ return static_cast<{result}>((", ")); }")
+
+
+def _tile_counts(count: int, tile: int, left_over: int) -> list[int]:
+    """How many totals each level leaves to the next. It has one for each of its tiles, but for `left_over`."""
+    counts = []
+    while count > tile:
+        count = -(-count // tile) - left_over
+        counts.append(count)
+    return counts
+
+
+@contextlib.contextmanager
+def _levels(counts: list[int], itemsize: int, stream: int) -> Iterator[list[int]]:
+    """Scratch memory for each level's totals, as addresses."""
+    sizes = [-(-count * itemsize // 256) * 256 for count in counts]
+    with Scratch(sum(sizes), stream) as start:
+        yield [start + sum(sizes[:level]) for level in range(len(sizes))]
+
+
+@contextlib.contextmanager
+def _one_stream(stream: Any, arrays: Sequence[Any], out: Any) -> Iterator[int]:
+    """Choose the stream for several launches as one launch would, and order it with the default stream's arrays."""
+    if stream is not None:
+        if isinstance(out, DeviceArray):
+            out._write_on(stream)
+        yield handle_of(stream)
+        return
+    foreign = [array for array in (*arrays, out) if not isinstance(array, DeviceArray)]
+    try:
+        handle = next((view.stream or 0 for view in map(read_array, foreign) if view and view.chooses_stream), 0)
+    except ArgumentMismatch:  # The launch explains it.
+        handle = 0
+    has_waited = len(foreign) <= len(arrays) and wait_for_default_stream(handle)
+    yield handle
+    if has_waited:
+        order_streams(handle, 0)
+
+
+class ReductionKernel:
+    """A kernel that maps each element of its arrays to a value, and combines those values into one.
+
+    Args:
+        dtype_out: The dtype in which values are combined. A struct needs `tools.register_dtype`.
+        neutral: C++ text or a number, for the value that leaves any other as it is.
+        reduce_expr: Combines `a` and `b`. It must be associative, and need not commute.
+        map_expr: The value for the index `i`. The default is `in[i]`.
+        arguments: The parameters, as for `ElementwiseKernel`. The default is one array of `dtype_out`, called `in`.
+        name: The kernel's name.
+        keep, options: As for `SourceModule`.
+        preamble: Code that comes before the kernel, such as includes, types and device functions.
+        allocator: Allocates the results. The default is that of the first array.
+
+    Raises:
+        CompileError: A snippet does not compile.
+    """
+
+    def __init__(
+        self,
+        dtype_out: Any,
+        neutral: Any,
+        reduce_expr: str,
+        map_expr: str | None = None,
+        arguments: str | Iterable[Argument] | None = None,
+        name: str = "reduce_kernel",
+        keep: bool = False,
+        options: Sequence[str] | None = None,
+        preamble: str = "",
+        allocator: Callable[[int], Any] | None = None,
+    ) -> None:
+        self.dtype_out: DType = np.dtype(dtype_out)
+        self._name, self._allocator, self._settings = check_name(name), allocator, BuildSettings(keep, options)
+        self._map = "in[i]" if map_expr is None else map_expr
+        parameters = "const out_type *in" if arguments is None else parameter_list(arguments)
+        n = "jitcache_n" if "n" in names_in(parameters) else "n"
+        added = f", out_type *jitcache_out, const void *jitcache_partials, size_t {n})"
+        self._source = f"""{snippet("preamble", preamble)}
+{_type_definition("out_type", self.dtype_out)}
+extern "C" __global__ void __launch_bounds__({_BLOCK}) {name}({snippet("arguments", parameters, after=added)}
+{{
+    out_type jitcache_neutral = {snippet("neutral", str(neutral), after=";")}
+    auto jitcache_map = {_function("map_expr", self._map, "size_t i", "out_type")};
+    auto jitcache_op = {_function("reduce_expr", reduce_expr, "out_type a, out_type b", "out_type")};
+    jitcache::reduce_tile<{_REDUCED_PACK}>(
+        jitcache_out, (const out_type *)jitcache_partials, {n}, jitcache_neutral, jitcache_map, jitcache_op);
+}}
+"""
+        self._built: dict[int, tuple[Function, SizeCheck]] = {}
+        self._build()
+
+    def _build(self, args: Sequence[Any] = ()) -> tuple[Function, SizeCheck]:
+        device = device_here(args)
+        if device not in self._built:
+            function = build_module(self._source, self._settings, "tiles.cuh").get_function(self._name)
+            count = len(function.kernel.params) - 3
+            self._built[device] = function, SizeCheck(self._name, function.kernel, count, self._map)
+        return self._built[device]
+
+    def __call__(self, *args: Any, stream: Any = None, out: Any = None, allocator: Any = None) -> Any:
+        """Reduce over the elements of the first array. With none, the result is the neutral value.
+
+        Args:
+            *args: A number for each scalar, and a contiguous device array of any library for each pointer.
+            stream: As in a launch.
+            out: A device array of one element, of `dtype_out`, for the result. The default is a new `GPUArray`.
+            allocator: Allocates that new array.
+
+        Returns:
+            `out`, or the new array, which has no axes.
+
+        Raises:
+            ArgumentError: An argument does not fit its parameter, or the arrays' sizes do not match.
+            UsageError: `out` has another dtype or size.
+        """
+        function, sizes = self._build(args)
+        arrays, count = sizes.arrays_in(args), sizes.size_of(args)
+        sizes.check(args, range(count), is_whole=True)
+        if out is None:
+            out = new_array((), self.dtype_out, allocator or self._allocator or getattr(arrays[0], "allocator", None))
+        elif (given := as_array(out, is_written=True)).dtype != self.dtype_out or given.size != 1:
+            raise UsageError(f"out must hold one {self.dtype_out}, but it holds {given.size} of {given.dtype}")
+        counts = _tile_counts(count, _BLOCK * _ROWS * _REDUCED_PACK, 0)
+        with _one_stream(stream, arrays, out) as handle, _levels(counts, self.dtype_out.itemsize, handle) as totals:
+            for target, source, n, tiles in zip(
+                [*totals, out], [0, *totals], [count, *counts], [*counts, 1], strict=True
+            ):
+                function(*args, target, source, n, block=_BLOCK, grid=tiles, stream=handle)
+        return out
+
+
+class _ScanKernel:
+    _IS_EXCLUSIVE: ClassVar[bool]
+
+    def __init__(
+        self,
+        dtype: Any,
+        scan_expr: str,
+        neutral: Any = None,
+        name_prefix: str = "scan",
+        options: Sequence[str] | None = None,
+        preamble: str = "",
+        devices: object = None,
+    ) -> None:
+        if self._IS_EXCLUSIVE and neutral is None:
+            raise UsageError("an exclusive scan starts with the neutral value, so pass one, such as neutral='0'")
+        self.dtype: DType = np.dtype(dtype)
+        self.neutral = neutral
+        self._name, self._settings = check_name(name_prefix), BuildSettings(options=options)
+        self._pack = 1 if _PACK_BYTES % self.dtype.itemsize else _PACK_BYTES // self.dtype.itemsize
+        first = snippet("neutral", str(neutral), after=";") if self._IS_EXCLUSIVE else "*in;"
+        self._source = f"""{snippet("preamble", preamble)}
+{_type_definition("scan_type", self.dtype)}
+struct jitcache_op {{
+    __device__ scan_type operator()(scan_type a, scan_type b) const
+    {{
+        {snippet("scan_expr", scan_expr, "return static_cast<scan_type>((", "));")}
+    }}
+}};
+extern "C" __global__ void __launch_bounds__({_BLOCK}) {name_prefix}_totals(const scan_type *in, void *totals, size_t n)
+{{
+    jitcache::total_tile<{self._pack}>(in, (scan_type *)totals, n, jitcache_op());
+}}
+extern "C" __global__ void __launch_bounds__({_BLOCK})
+{name_prefix}_tiles(const scan_type *in, scan_type *out, const void *totals, size_t n, bool is_exclusive)
+{{
+    scan_type first = {first}
+    jitcache::scan_tile<{self._pack}>(in, out, (const scan_type *)totals, n, is_exclusive, first, jitcache_op());
+}}
+"""
+        self._built: dict[int, tuple[Function, Function]] = {}
+        self._build()
+
+    def _build(self, args: Sequence[Any] = ()) -> tuple[Function, Function]:
+        device = device_here(args)
+        if device not in self._built:
+            find = build_module(self._source, self._settings, "tiles.cuh").get_function
+            self._built[device] = find(f"{self._name}_totals"), find(f"{self._name}_tiles")
+        return self._built[device]
+
+    def __call__(self, input_ary: Any, output_ary: Any = None, allocator: Any = None, stream: Any = None) -> Any:
+        """Scan an array of one axis, and return the result.
+
+        Args:
+            input_ary: A contiguous device array of any library, of the kernel's dtype.
+            output_ary: An array like it for the result, or "new" for a new `GPUArray`. The default is `input_ary`.
+            allocator: Allocates that new array.
+            stream: As in a launch.
+
+        Raises:
+            ArgumentError: An array has another dtype, or is not contiguous.
+            UsageError: The shapes do not fit, or the two arrays overlap in part.
+        """
+        total_tiles, scan_tiles = self._build([input_ary])
+        source = as_array(input_ary, only_layout=True)
+        if isinstance(output_ary, str) and output_ary == "new":
+            output_ary = new_array(source.shape, self.dtype, allocator or source.allocator)
+        output_ary = input_ary if output_ary is None else output_ary
+        target = as_array(output_ary, only_layout=True)
+        if source.ndim != 1 or source.shape != target.shape:
+            raise UsageError(f"a scan needs one axis of one length, but it got {source.shape} and {target.shape}")
+        if not source.dtype == target.dtype == self.dtype:
+            raise ArgumentError(f"this scan is for {self.dtype}, but it got {source.dtype} and {target.dtype}")
+        if source._overlaps_elsewhere(target):
+            raise UsageError("the input and the output of a scan overlap in part. Scan a copy of the input")
+        tile = _BLOCK * _ROWS * self._pack
+        counts = _tile_counts(source.size, tile, 1)
+        with _one_stream(stream, [input_ary], output_ary) as handle, _levels(counts, source.itemsize, handle) as totals:
+            levels = list(
+                zip([input_ary, *totals], [output_ary, *totals], [*totals, 0], [source.size, *counts], strict=True)
+            )
+            for (array, _, above, n), tiles in zip(levels, counts, strict=False):
+                total_tiles(array, above, n, block=_BLOCK, grid=tiles, stream=handle)
+            for array, result, above, n in reversed(levels):
+                is_exclusive = self._IS_EXCLUSIVE and result is output_ary
+                scan_tiles(array, result, above, n, is_exclusive, block=_BLOCK, grid=-(-n // tile), stream=handle)
+        return output_ary
+
+
+class InclusiveScanKernel(_ScanKernel):
+    """A prefix sum with any associative operator. Each result includes the element at its own index.
+
+    Args:
+        dtype: The elements' dtype. A struct needs `tools.register_dtype` and a default constructor.
+        scan_expr: Combines `a` with `b`, which comes after it.
+        neutral: C++ text or a number, for the value that leaves any other as it is. Only an exclusive scan uses it.
+        name_prefix: How the kernels' names begin.
+        options: As for `SourceModule`.
+        preamble: Code that comes before the kernels, such as includes, types and device functions.
+        devices: It is ignored.
+
+    Raises:
+        CompileError: A snippet does not compile.
+    """
+
+    _IS_EXCLUSIVE = False
+
+
+class ExclusiveScanKernel(_ScanKernel):
+    """A prefix sum whose results cover only the elements before their index, so that the first is `neutral`.
+
+    The parameters are those of `InclusiveScanKernel`, and `neutral` is required.
+    """
+
+    _IS_EXCLUSIVE = True

@@ -1,0 +1,171 @@
+"""Copying into and out of a `GPUArray`, and filling it. A contiguous array needs no kernel, and so no compiler."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from jitcache.arrays.base import DeviceArray, new_array, packed_strides
+from jitcache.arrays.kernels.operation import contiguous, copy_into, copy_of
+from jitcache.core import log
+from jitcache.errors import ArgumentError, UsageError
+from jitcache.runtime.cuda.device import current_context
+from jitcache.runtime.interop.layout import check_order, order_of
+from jitcache.runtime.memory import copies
+from jitcache.runtime.memory.host import Array, pagelocked_empty
+
+if TYPE_CHECKING:
+    from typing_extensions import Self
+
+
+class TransferMethods(DeviceArray):
+    """The methods of `GPUArray` that move data."""
+
+    def _match_shape(self, other: Any) -> Any:
+        """Check that `other` has this array's size and dtype, and return it in this array's shape."""
+        if not isinstance(other, (np.ndarray, np.generic, DeviceArray)):
+            raise ArgumentError(f"this needs a NumPy array or a GPUArray, but it got {type(other).__name__}")
+        if other.size != self.size or other.dtype != self.dtype:
+            raise UsageError(
+                f"the GPUArray holds {self.size} of {self.dtype}, and the other array {other.size} of {other.dtype}"
+            )
+        if other.shape != self.shape:
+            log.warn(f"copying between the shapes {self.shape} and {other.shape}")
+            return (contiguous(other) if isinstance(other, DeviceArray) else other).reshape(self.shape)
+        return other
+
+    def set(self, ary: Any, async_: bool = False, stream: Any = None) -> None:
+        """Copy another array into this one.
+
+        Args:
+            ary: A NumPy array or a `GPUArray`, of the same size and dtype. A different shape gives a warning.
+            async_: Queue the copy on `stream`, and do not wait for it.
+            stream: A stream of any library, or None for the default stream. It is used only with `async_`.
+
+        Raises:
+            ArgumentError: `ary` is not an array.
+            UsageError: Its size or its dtype differs.
+        """
+        ary, stream = self._match_shape(ary), stream if async_ else None
+        if not self.flags.forc and not isinstance(ary, DeviceArray):
+            current_context(self._device)
+            staged = new_array(self.shape, self.dtype, self.allocator, order_of(ary))
+            staged._write_on(stream)
+            staged.set(ary, async_, stream)
+            ary = staged
+        self._switch_stream(stream)
+        if isinstance(ary, DeviceArray):
+            ary._switch_stream(stream)
+            has_same_order = self.flags.forc and ary.flags.forc and order_of(ary) == order_of(self)
+            if has_same_order and not self._overlaps_elsewhere(ary):
+                copies.memcpy_dtod_async(self, ary, self.nbytes, stream)
+            else:
+                copy_into(self, ary, stream)
+        elif async_:
+            copies.memcpy_htod_async(self, np.asarray(ary, order=order_of(self)), stream)
+        else:
+            copies.memcpy_htod(self, np.asarray(ary, order=order_of(self)))
+
+    def set_async(self, ary: Any, stream: Any = None) -> None:
+        """Queue a copy of `ary` into this array on `stream`. This is `set` with `async_=True`."""
+        self.set(ary, True, stream)
+
+    def get(self, ary: Any = None, pagelocked: bool = False, async_: bool = False, stream: Any = None) -> Array:
+        """Copy this array to the host.
+
+        Args:
+            ary: A NumPy array of the same size and dtype to copy into. The default is a new one.
+            pagelocked: Allocate the new array in pinned memory.
+            async_: Queue the copy on `stream`, and do not wait for it.
+            stream: A stream of any library, or None for the default stream. It is used only with `async_`.
+
+        Returns:
+            The NumPy array, in this array's shape.
+
+        Raises:
+            ArgumentError: `ary` is not a NumPy array.
+            UsageError: Its size or its dtype differs, or the copy is asynchronous and its memory order differs.
+        """
+        current_context(self._device)
+        if not self.flags.forc:
+            return self._get_strided(ary, pagelocked, async_, stream if async_ else None)
+        if ary is None:
+            ary = (pagelocked_empty if pagelocked else np.empty)(self.shape, self.dtype, order_of(self))
+        target: Array = self._match_shape(ary)
+        if isinstance(target, DeviceArray):
+            raise ArgumentError("get() copies to a NumPy array. Between GPUArrays, use set()")
+        direct = target.flags[order_of(self)] and (target is ary or np.may_share_memory(target, ary))
+        if not direct and self.size:
+            if async_:
+                raise UsageError(f"an asynchronous get() needs an array that is contiguous in {order_of(self)} order")
+            ary[...] = self.get().reshape(ary.shape)
+            return target
+        self._switch_stream(stream if async_ else None)
+        if async_:
+            copies.memcpy_dtoh_async(target, self, stream)
+        else:
+            copies.memcpy_dtoh(target, self)
+        return target
+
+    def _get_strided(self, ary: Any, pagelocked: bool, async_: bool, stream: Any) -> Array:
+        if ary is not None:
+            return copy_of(self, stream, order_of(self._match_shape(ary))).get(ary, pagelocked, async_, stream)
+        outer_first = sorted(range(self.ndim), key=lambda axis: -abs(self.strides[axis]))
+        host: Array = contiguous(self.transpose(outer_first), stream, "C").get(None, pagelocked, async_, stream)
+        return host.transpose(np.argsort(outer_first))
+
+    def get_async(self, stream: Any = None, ary: Any = None) -> Array:
+        """Queue a copy to `ary`, or to a new array, on `stream`, and return it. This is `get` with `async_=True`."""
+        return self.get(ary, async_=True, stream=stream)
+
+    def item(self) -> Any:
+        """Return the only element as a Python value. Raises `ValueError` unless there is exactly one."""
+        return self.get().item()
+
+    def copy(self, order: str = "K") -> Self:
+        """Return a copy with no gaps, in new memory from the same allocator.
+
+        `order` is "C" or "F", or "K" for that of this array's strides. Raises `MemoryError` if the device is full.
+        """
+        current_context(self._device)
+        if order != "K":
+            check_order(order)
+        strides = packed_strides(self, self.itemsize, order)
+        new: Self = self._result_class(self.shape, self.dtype, self.allocator, strides=strides)
+        new.set(self)
+        return new
+
+    def fill(self, value: Any, stream: Any = None) -> Self:
+        """Set every element to `value`, and return this array. The work is queued on `stream`, or the default stream.
+
+        `value` is converted to the dtype as in an assignment to a NumPy array, and raises the same errors.
+        """
+        element = np.zeros((), self.dtype)
+        element[()] = value
+        if not self.flags.forc:
+            current_context(self._device)
+            one = new_array((), self.dtype, self.allocator)
+            one._write_on(stream)
+            copy_into(self, one.fill(element, stream), stream)
+            return self
+        pattern, start = element.tobytes(), self.ptr
+        self._switch_stream(stream)
+        width = next(width for width in (4, 2, 1) if self.itemsize % width == start % width == 0)
+        words = [int.from_bytes(pattern[at : at + width], "little") for at in range(0, self.itemsize, width)]
+        if len(set(words)) == 1:
+            getattr(copies, f"memset_d{8 * width}_async")(start, words[0], self.nbytes // width, stream)
+        else:  # Treat each element as a row of a 2D region, and set each of its words as one column.
+            for column, word in enumerate(words):
+                fill = getattr(copies, f"memset_d2d{8 * width}_async")
+                fill(start + column * width, self.itemsize, word, 1, self.size, stream)
+        return self
+
+    def __setitem__(self, index: Any, value: Any) -> None:
+        target = self[index]
+        if isinstance(value, DeviceArray) and not value.shape and value.dtype == self.dtype:
+            copy_into(target, value)
+        elif isinstance(value, DeviceArray) or np.ndim(value):
+            target.set(value)
+        else:
+            target.fill(value)

@@ -1,0 +1,359 @@
+"""Memory pools, which keep freed blocks to serve later allocations of a like size.
+
+Each block is a whole allocation of the driver's, so it can be shared by IPC and given back alone. A block that is
+reused on the default stream needs no wait, which makes taking one far quicker than any call of the driver.
+"""
+
+from __future__ import annotations
+
+import collections
+import contextlib
+import math
+import weakref
+from collections.abc import Callable, Iterator
+from typing import Any, ClassVar
+
+from jitcache.core.config import settings
+from jitcache.errors import LogicError, UsageError
+from jitcache.runtime.cuda import api
+from jitcache.runtime.cuda.api import count_of
+from jitcache.runtime.cuda.context import release_in
+from jitcache.runtime.cuda.device import Context, Resource, current_context
+from jitcache.runtime.interop.layout import new_layout
+from jitcache.runtime.interop.views import StreamState
+from jitcache.runtime.memory import allocation
+from jitcache.runtime.memory.allocation import DeviceAllocation
+from jitcache.runtime.memory.host import Array, HostPointer
+
+# A pool waits for the device, so as to reuse the blocks that other streams had, once it has this many or this much.
+_BUSY_BLOCKS, _BUSY_BYTES = 16, 256 << 20
+# The default pool holds at most this share of the device's memory, since other libraries cannot ask it for any back.
+_DEFAULT_SHARE = 1 / 16
+_REMEMBERED_SIZES = 1024
+
+
+def bitlog2(number: int) -> int:
+    """Return the position of the highest set bit of `number`, and 0 for 0."""
+    return max(count_of(number, "the number").bit_length() - 1, 0)
+
+
+class _Pool:
+    """The bookkeeping that all pools share. Blocks come back from finalizers on any thread, so it takes no lock."""
+
+    #: The driver's function that frees a block.
+    _FREE: ClassVar[str]
+
+    def __init__(self, context: Context, leading_bits_in_bin_id: int) -> None:
+        self._context_id = context.id
+        self._bits = count_of(leading_bits_in_bin_id, "leading_bits_in_bin_id")
+        self._limit = math.inf
+        #: By block size, the addresses of the unused blocks.
+        self._held: collections.defaultdict[int, list[int]] = collections.defaultdict(list)
+        #: The address and the size of each unused block on which another stream may still have work.
+        self._busy: list[tuple[int, int]] = []
+        self._held_bytes = 0
+        #: By address, the bytes that were asked for and the block's size.
+        self._active: dict[int, tuple[int, int]] = {}
+        allocation.track(self)
+        allocation.pools.add(self)
+
+    @property
+    def held_blocks(self) -> int:
+        """The number of unused blocks that the pool keeps."""
+        return sum(map(len, list(self._held.values()))) + len(self._busy)
+
+    @property
+    def active_blocks(self) -> int:
+        """The number of blocks in use."""
+        return len(self._active)
+
+    @property
+    def active_bytes(self) -> int:
+        """The bytes that were asked for, over the blocks in use."""
+        return sum(nbytes for nbytes, _ in list(self._active.values()))
+
+    @property
+    def managed_bytes(self) -> int:
+        """The bytes of all its blocks, used or not."""
+        return self._held_bytes + sum(size for _, size in list(self._active.values()))
+
+    def bin_number(self, size: int) -> int:
+        """Return the number of the bin that serves `size` bytes. Sizes with the same leading bits share one."""
+        last = max(count_of(size, "the size") - 1, 0)
+        shift = max(last.bit_length() - 1 - self._bits, 0)
+        return (shift << self._bits) + (last >> shift)
+
+    def alloc_size(self, bin_nr: int) -> int:
+        """Return the bytes of a block in the bin `bin_nr`, which is the largest size that the bin serves."""
+        shift = max((count_of(bin_nr, "the bin") >> self._bits) - 1, 0)
+        return (bin_nr - (shift << self._bits) + 1) << shift
+
+    def free_held(self) -> None:
+        """Give all unused blocks back to the driver."""
+        blocks = [(address, size) for size, held in list(self._held.items()) for address in _drain(held)]
+        for address, size in blocks + _drain(self._busy):
+            self._held_bytes -= size
+            release_in(self._context_id, self._FREE, address)
+
+    def stop_holding(self) -> None:
+        """Give all unused blocks back to the driver, and from now on each block as soon as it is freed."""
+        self._limit = 0
+        self.free_held()
+
+    def _block_size(self, size: int) -> int:
+        return self.alloc_size(self.bin_number(size))
+
+    def _new_block(self, size: int) -> int:
+        raise NotImplementedError
+
+    def _take(self, nbytes: int, size: int) -> int:
+        try:
+            address = self._held[size].pop()
+            self._held_bytes -= size
+        except IndexError:
+            if len(self._busy) < _BUSY_BLOCKS and sum(each for _, each in self._busy) < _BUSY_BYTES:
+                address = self._new_block(size)
+            else:
+                self._wait_for_busy_blocks()
+                return self._take(nbytes, size)
+        self._active[address] = nbytes, size
+        return address
+
+    def _wait_for_busy_blocks(self) -> None:
+        blocks = _drain(self._busy)
+        try:
+            Context.synchronize()
+        except BaseException:
+            self._busy += blocks
+            raise
+        for address, size in blocks:
+            self._held[size].append(address)
+
+    def _give_back(self, address: int, is_busy: bool = False) -> None:
+        _, size = self._active.pop(address)
+        if self._held_bytes + size > self._limit:
+            if size > self._limit:
+                return release_in(self._context_id, self._FREE, address)
+            self.free_held()
+        self._held_bytes += size
+        if is_busy:
+            self._busy.append((address, size))
+        else:
+            self._held[size].append(address)
+
+    def __del__(self) -> None:
+        if hasattr(self, "_active"):  # The constructor may have raised.
+            self.stop_holding()
+
+    __reduce__ = Resource.__reduce__
+
+
+def _drain(items: list[Any]) -> list[Any]:
+    """Empty a list that other threads may be taking from or adding to, and return what it held."""
+    taken = []
+    try:
+        while True:
+            taken.append(items.pop())
+    except IndexError:
+        return taken
+
+
+@contextlib.contextmanager
+def _inside(context: Context) -> Iterator[None]:
+    with context._made_current() as is_current:
+        if not is_current:
+            raise LogicError("this pool's context has been detached, or is another library's and is not current")
+        yield
+
+
+class PooledDeviceAllocation(DeviceAllocation):
+    """Device memory from `DeviceMemoryPool.allocate`. It goes back to the pool when it is freed or garbage collected.
+
+    Args:
+        pool: The pool to take a block from.
+        context: The pool's context.
+        nbytes: The bytes that are needed. `len()` gives them too.
+        size: The bytes of the block.
+    """
+
+    _pointer: int | None = None
+
+    def __init__(self, pool: _DevicePool, context: Context, nbytes: int, size: int) -> None:
+        self._pool, self.context, self.nbytes = pool, context, nbytes
+        #: For the runtime's own use: which streams may have work on this memory.
+        self.stream_state = StreamState(pool.device)
+        self._pointer = pool._take(nbytes, size)
+
+    def free(self) -> None:
+        """Return the memory to its pool now. Raises `LogicError` if it has been freed already."""
+        if self._pointer is None:
+            raise LogicError("this device allocation has been freed already")
+        self.__del__()
+
+    def __del__(self) -> None:
+        address, self._pointer = self._pointer, None
+        if address is not None:
+            state = self.stream_state
+            self._pool._give_back(address, state.untracked or state.exported or state.stream is not None)
+
+    def __len__(self) -> int:
+        return self.nbytes
+
+
+class _DevicePool(_Pool):
+    _FREE = "cuMemFree"
+
+    def __init__(self, context: Context, leading_bits_in_bin_id: int = 4) -> None:
+        super().__init__(context, leading_bits_in_bin_id)
+        #: The ordinal of its GPU.
+        self.device = context.device.ordinal
+
+    def _new_block(self, size: int) -> int:
+        return int(allocation.allocate("cuMemAlloc", size, size))
+
+
+class DeviceMemoryPool(_DevicePool):
+    """A pool of device memory in the current context. Pass its `allocate` as the `allocator` of a `GPUArray`.
+
+    A block that a launch or a copy has used on a stream other than the default one is reused only after a wait for
+    the device. The pool cannot see work that was given a bare address.
+
+    Args:
+        leading_bits_in_bin_id: How many bits of a size, after its first, choose its bin. With more, blocks waste less
+            memory and are reused less often.
+    """
+
+    def __init__(self, leading_bits_in_bin_id: int = 4) -> None:
+        self._context = current_context()
+        super().__init__(self._context, leading_bits_in_bin_id)
+
+    def allocate(self, size: int) -> PooledDeviceAllocation:
+        """Return an allocation of `size` bytes. It raises what `mem_alloc` raises."""
+        nbytes = count_of(size, "the size")
+        with _inside(self._context):
+            return PooledDeviceAllocation(self, self._context, nbytes, self._block_size(nbytes))
+
+
+class ResultAllocation(PooledDeviceAllocation):
+    """Memory from the default pool. Nobody chose that pool, so it must be as safe as `mem_alloc` for a bare address."""
+
+    def __int__(self) -> int:
+        self.stream_state.exported = True
+        return self.get_pointer()
+
+
+class DefaultPool(_DevicePool):
+    """The pool from which array operations take their results, in one context. It does not keep that context alive."""
+
+    def __init__(self, context: Context) -> None:
+        super().__init__(context)
+        self.context: Callable[[], Any] = weakref.ref(context)
+        #: The latest answers of `block_size`.
+        self.block_sizes: dict[int, int] = {}
+        # With a default stream for each thread, the default stream no longer orders a block's users.
+        self._limit = 0 if settings().has_per_thread_stream else context.device.total_memory() * _DEFAULT_SHARE
+
+    def block_size(self, size: int) -> int:
+        """Return the bytes of the block that serves `size` bytes. One that is too large to be kept has no slack."""
+        if len(self.block_sizes) > _REMEMBERED_SIZES:
+            self.block_sizes.clear()
+        return self.block_sizes.setdefault(size, size if size > self._limit else self._block_size(size))
+
+
+def default_pool() -> DefaultPool:
+    """The current context's `DefaultPool`."""
+    context, pools = current_context(), allocation.default_pools
+    if context.id not in pools:
+        pools.setdefault(context.id, DefaultPool(context))
+        weakref.finalize(context, pools.pop, context.id, None).atexit = False
+    pool: DefaultPool = pools[context.id]
+    return pool
+
+
+class PageLockedAllocator:
+    """The settings of a `PageLockedMemoryPool`. `flags` is a combination of `host_alloc_flags`."""
+
+    def __init__(self, flags: int = 0) -> None:
+        self.flags = count_of(flags, "flags")
+
+
+class PooledHostAllocation(HostPointer):
+    """Pinned memory from a `PageLockedMemoryPool`, which is the `base` of its arrays.
+
+    Args:
+        pool: The pool to take a block from.
+        nbytes: The bytes that are needed. `len()` gives them too.
+    """
+
+    _is_active = False
+
+    def __init__(self, pool: PageLockedMemoryPool, nbytes: int) -> None:
+        super().__init__(pool._take(nbytes, pool._block_size(nbytes)), pool)
+        self._pool, self._nbytes, self._is_active = pool, nbytes, True
+
+    def free(self) -> None:
+        """Return the memory to its pool now. Its arrays must not be used again. A second call raises `LogicError`."""
+        if not self._is_active:
+            raise LogicError("this memory has been released already")
+        self.__del__()
+
+    def __del__(self) -> None:
+        if self._is_active:
+            self._is_active = False
+            self._pool._give_back(self.address)
+
+    def __len__(self) -> int:
+        return self._nbytes
+
+
+class PageLockedMemoryPool(_Pool):
+    """A pool of pinned host memory, in the current context.
+
+    Args:
+        allocator: A `PageLockedAllocator` with the flags of the memory, or None for no flags.
+        leading_bits_in_bin_id: As for `DeviceMemoryPool`.
+    """
+
+    _FREE = "cuMemFreeHost"
+
+    def __init__(self, allocator: PageLockedAllocator | None = None, leading_bits_in_bin_id: int = 4) -> None:
+        if not isinstance(allocator, PageLockedAllocator | None):
+            raise UsageError(f"allocator must be a PageLockedAllocator, but it is {allocator!r}")
+        self._context, self._flags = current_context(), allocator.flags if allocator else 0
+        super().__init__(self._context, leading_bits_in_bin_id)
+
+    def allocate(self, shape: Any, dtype: Any, order: str = "C") -> Array:
+        """Return an uninitialised NumPy array, as `pagelocked_empty(shape, dtype, order)` does."""
+        shape, dtype, strides = new_layout(shape, dtype, order)
+        with _inside(self._context):
+            memory = PooledHostAllocation(self, math.prod(shape) * dtype.itemsize)
+        return memory.as_array(shape, dtype, strides, False)
+
+    def _new_block(self, size: int) -> int:
+        return int(allocation.allocate("cuMemHostAlloc", size, size, self._flags))
+
+
+class Scratch:
+    """Device memory for the work that is queued on one stream inside a `with` block, which gives its address.
+
+    On any stream but the default one, it comes from the driver's stream-ordered pool, which a graph can capture.
+    """
+
+    def __init__(self, nbytes: int, stream: int) -> None:
+        self._nbytes, self._stream = nbytes, stream
+        self._memory: Any = None
+
+    def __enter__(self) -> int:
+        if not self._nbytes:
+            return 0
+        if self._stream:
+            self._memory = allocation.allocate("cuMemAllocAsync", self._nbytes, self._nbytes, self._stream)
+            return int(self._memory)
+        pool = default_pool()
+        self._memory = PooledDeviceAllocation(pool, current_context(), self._nbytes, pool.block_size(self._nbytes))
+        return int(self._memory)
+
+    def __exit__(self, *problem: object) -> None:
+        if self._stream and self._nbytes:
+            api.attempt("cuMemFreeAsync", self._memory, self._stream)
+        self._memory = None
