@@ -14,7 +14,7 @@
 #include <vector_functions.h>
 
 static uint3 threadIdx, blockIdx, blockDim, gridDim;
-#define   // That header declares two of these as constants.
+#define CURAND_MTGP32_KERNEL_H  // That header declares two of these as constants.
 
 template <class T, class U> auto min(T x, U y) { return y < x ? y : x; }
 template <class T, class U> auto max(T x, U y) { return x < y ? y : x; }
