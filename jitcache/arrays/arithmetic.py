@@ -32,7 +32,9 @@ def _operators(operation: Operation) -> tuple[Method, Method, Method]:
     """The plain, the reflected and the in-place method of an operator."""
 
     def plain(self: Any, other: Any) -> Any:
-        return operation(self, other) if isinstance(other, _OPERANDS) or _is_operand(other) else NotImplemented
+        if isinstance(other, DeviceArray):
+            return operation.of_two_arrays(self, other)
+        return operation(self, other) if _is_operand(other) else NotImplemented
 
     def reflected(self: Any, other: Any) -> Any:
         return operation(other, self) if _is_operand(other) else NotImplemented

@@ -154,7 +154,7 @@ for first, second, order in (("i4", "i4", "F"), ("i2", "f4", "C"), ("f4", "f8", 
     a, b = array(first, order), array(second, order)
     for result in (a + b, a / b, a == b, 2 * a, gpuarray.sum(a), gpuarray.dot(a, b), a[1:, ::2]):
         show(result)
-show(array("i4", "C") > 2.5), show(array("i1", "C") * 0.5), show(gpuarray.maximum(array("f4", "C"), array("f8", "C")))
+show(array("i4", "C") > 2.5), show(array("i1", "C") * 0.5), show(gpuarray.maximum(array("f4", "C"), 3))
 for name in ("XORWOW", "MRG32k3a"):
     generator = getattr(curandom, name + "RandomNumberGenerator")(lambda n: gpuarray.to_gpu(np.arange(n, dtype="i")))
     show(generator.gen_uniform(4, "f")), show(generator.gen_normal(4, "d")), show(generator.gen_poisson(4, "u4", 5.0))

@@ -111,6 +111,15 @@ def test_results_keep_the_order_and_the_allocator_of_the_first_array():
     assert_array_equal(fortran.view("u2").get(), np.asfortranarray(x).T.view("u2").T, strict=True)
 
 
+@pytest.mark.parametrize("dtype", ["u1", "f4", "f8"])
+def test_whole_and_partial_blocks(dtype):
+    for size in (1023, 2048, 8192, 3 * 8192 + 5):
+        x = numbers(size + 1, dtype)
+        a = to_gpu(x)
+        for part in (slice(1, None), slice(-1), slice(-1)):  # A repeated call takes the quick way.
+            check(a[part] * a[:size], x[part] * x[:size])
+
+
 def test_in_place_reads_what_it_overwrites_first():
     x = numbers(5000, "f")
     a = to_gpu(x)

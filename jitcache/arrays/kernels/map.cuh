@@ -31,15 +31,24 @@ __device__ Pack<Out, N> map_pack(F f, Packs... packs)
     return results;
 }
 
-// Does the pack with this index, of arrays that have `size` elements, no gaps and one order.
-template <int N, class F, class Out, class... Operands>
-__device__ void map_contiguous(size_t pack, size_t size, F f, Out *out, Operands... operands)
+// Does one thread's share of arrays that have `size` elements, no gaps and one order: Packs packs of N elements. The
+// share of a block has no gaps either, and neighbouring threads have neighbouring packs.
+template <int Block, int Packs, int N, class F, class Out, class... Operands>
+__device__ void map_contiguous(size_t thread, size_t size, F f, Out *out, Operands... operands)
 {
-    size_t first = pack * N;
-    if (first + N <= size && (Pack<Out, N>::fits(out) && ... && has_packs<N>(operands)))
-        return map_pack<Out, N>(f, pack_at<N>(operands, first)...).store(out + first);
+    size_t start = thread / Block * (Block * Packs * N), end = start + Block * Packs * N, lane = thread % Block;
+    if (end <= size && (Pack<Out, N>::fits(out) && ... && has_packs<N>(operands))) {
+        Pack<Out, N> results[Packs];  // All loads start before the first store, which might alias them.
+#pragma unroll
+        for (int k = 0; k < Packs; k++)
+            results[k] = map_pack<Out, N>(f, pack_at<N>(operands, start + (k * Block + lane) * N)...);
+#pragma unroll
+        for (int k = 0; k < Packs; k++)
+            results[k].store(out + start + (k * Block + lane) * N);
+        return;
+    }
 #pragma unroll 1
-    for (size_t i = first; i < first + N && i < size; i++)
+    for (size_t i = start + lane; i < end && i < size; i += Block)
         out[i] = f(element(operands, i)...);
 }
 

@@ -12,9 +12,11 @@ import numpy as np
 from jitcache.arrays.base import DeviceArray, DType, as_array, new_result, pool_here, result_layout, shapes_error
 from jitcache.arrays.dtypes import dtype_to_ctype
 from jitcache.arrays.kernels.elementwise import elementwise_source
-from jitcache.arrays.kernels.source import BuildSettings, build_module
+from jitcache.arrays.kernels.source import build_built_in
 from jitcache.errors import ArgumentError
 from jitcache.runtime.interop.strided import Strided
+from jitcache.runtime.launch.dispatch import quick_context_id
+from jitcache.runtime.memory.allocation import default_pools, mem_alloc
 
 if TYPE_CHECKING:
     from jitcache.modules.module import Function
@@ -24,7 +26,9 @@ _Array = TypeVar("_Array", bound=DeviceArray)
 #: What counts as a number.
 NUMBERS = (int, float, complex, np.number, np.bool_)
 
-_BLOCK, _PACK_BYTES, _MOST_BLOCKS, _MOST_PLANS = 256, 16, (1 << 31) - 1, 1024
+# Over contiguous arrays, each thread of a block does this many packs of this many bytes.
+_BLOCK, _PACKS, _PACK_BYTES = 256, 2, 16
+_MOST_BLOCKS, _MOST_PLANS = (1 << 31) - 1, 1024
 
 
 class Formula(NamedTuple):
@@ -87,10 +91,18 @@ class Operation:
                 return self(*map(as_operand, operands), stream=stream, allocator=allocator)
             plan = self._plan(key, operands, None)
         result = new_result(plan.layout, operands[plan.like].allocator if allocator is None else allocator, pool)
-        if stream is None and plan.converters is None:
-            plan.function(result, *operands, *plan.sizes, block=_BLOCK, grid=plan.grid)
-        else:
-            _launch(plan, result, operands, stream)
+        _launch(plan, result, operands, stream)
+        return result
+
+    def of_two_arrays(self, x: DeviceArray, y: DeviceArray) -> Any:
+        """The same as `self(x, y)`. For a small array, a call's time is all overhead, of which this spares half."""
+        pool = default_pools.get(quick_context_id() or 0)
+        plan = pool and self._plans.get((pool.device, x.shape, x.dtype, x.strides, y.shape, y.dtype, y.strides))
+        if not (pool and plan and plan.grid and x.allocator is y.allocator is mem_alloc) or plan.is_strided:
+            return self(x, y)
+        function, _, (size, count), grid, _, _, layout = plan
+        result = new_result(layout, None, pool)
+        function(result.gpudata._pointer, x, y, size, count, block=_BLOCK, grid=grid, stream=0)
         return result
 
     def _write(self, out: DeviceArray, values: Sequence[Any], stream: Any) -> None:
@@ -132,7 +144,7 @@ class Operation:
         )
         shape = _Shape(len(axes) if is_strided else 0, pack)
         function = _kernel(self._name, formula.written_as(dtype), kinds, dtype, shape, pool_here(arrays).device)
-        count = -(-model.size // pack)
+        count = model.size if is_strided else -(-model.size // (pack * _PACKS * _BLOCK)) * _BLOCK
         sizes = (
             [struct.pack(f"{len(axes)}q", *each) for each in zip(*axes, strict=True)] if is_strided else [model.size]
         )
@@ -216,7 +228,7 @@ def converted(code: str, source: DType, target: DType) -> str:
     if source == np.float16:
         return converted(f"float({code})", np.dtype(np.float32), target)
     if target.kind == "b":
-        return f"(({code}) != {dtype_to_ctype(source)}(0))"
+        return f"(({code}) != ({dtype_to_ctype(source)})0)"
     if target == np.float16:
         return f"__double2half({converted(code, source, np.dtype(np.float64))})"
     return f"static_cast<{dtype_to_ctype(target)}>({f'({code}).real()' if source.kind == 'c' != target.kind else code})"
@@ -250,9 +262,11 @@ def _kernel(
         operation += f"jitcache::element(out, out_strides, position) = f({', '.join(arguments)})"
     else:
         parameters.append("size_t size")
-        operation = f"jitcache::map_contiguous<{shape.pack}>(i, size, f, out, {', '.join(arguments)})"
+        operation = (
+            f"jitcache::map_contiguous<{_BLOCK}, {_PACKS}, {shape.pack}>(i, size, f, out, {', '.join(arguments)})"
+        )
     source = elementwise_source(f"gpuarray_{name}", ", ".join(parameters), operation, before=function)
-    kernel: Function = build_module(source, BuildSettings(), "map.cuh").get_function(f"gpuarray_{name}")
+    kernel: Function = build_built_in(source, "map.cuh").get_function(f"gpuarray_{name}")
     return kernel
 
 

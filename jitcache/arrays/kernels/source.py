@@ -9,8 +9,9 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from jitcache.arrays.arguments import Argument
+from jitcache.core import config, log
 from jitcache.core.cxx.types import SCALAR_TYPES
-from jitcache.errors import ArgumentError, UsageError
+from jitcache.errors import ArgumentError, CacheMissError, CompileError, ToolchainError, UsageError
 from jitcache.toolchain.cxx import lexer
 
 if TYPE_CHECKING:
@@ -27,6 +28,7 @@ class BuildSettings(NamedTuple):
     keep: bool = False
     options: Any = None
     include_dirs: Any = None
+    backend: str | None = None
 
 
 def snippet(label: str, code: object, before: str = "", after: str = "") -> str:
@@ -91,3 +93,20 @@ def build_module(source: str, settings: BuildSettings, header: str | None = None
         lines.append(f'#line {len(lines) + 2} "<generated>"' if line == _RESUME else line)
     headers = {name: text for each in ours for name, text in _header(each).items()}
     return SourceModule("\n".join(lines), no_extern_c=True, headers=headers, **settings._asdict())
+
+
+def build_built_in(source: str, header: str) -> SourceModule:
+    """`build_module` for a source with no code of the user's, which NVRTC compiles in a fraction of nvcc's time.
+
+    The usual backend is used if NVRTC cannot do it, or if a bundle holds only that one's binary. It is also used if
+    the user has chosen a backend or flags, or is recording builds for another machine to make.
+    """
+    from jitcache.building.arguments import default_options
+
+    settings = config.settings()
+    if not ("JITCACHE_BACKEND" in settings.environ or default_options(settings) or settings.record or config.debugging):
+        try:
+            return build_module(source, BuildSettings(backend="nvrtc"), header)
+        except (CacheMissError, CompileError, ToolchainError, UsageError) as problem:
+            log.info("a built-in kernel goes to the usual backend: %s", problem)
+    return build_module(source, BuildSettings(), header)
