@@ -17,6 +17,7 @@ NEED_A_GPU = {
     "README.md",
     "launching.md",
     "arguments.md",
+    "arrays.md",
     "from-pycuda.md",
     "linking.md",
     "torch.md",
