@@ -13,8 +13,13 @@
 #include <vector_types.h>
 #include <vector_functions.h>
 
-static uint3 threadIdx, blockIdx, blockDim, gridDim;
-#define CURAND_MTGP32_KERNEL_H  // That header declares two of these as constants.
+static uint3 threadIdx_, blockIdx, gridDim;
+static dim3 blockDim_;
+// cuRAND declares two of these as constants. With the macros, it declares these functions again instead.
+static const uint3 *thread_index() { return &threadIdx_; }
+static const dim3 *block_size() { return &blockDim_; }
+#define threadIdx (*thread_index())
+#define blockDim (*block_size())
 
 template <class T, class U> auto min(T x, U y) { return y < x ? y : x; }
 template <class T, class U> auto max(T x, U y) { return x < y ? y : x; }
@@ -69,11 +74,11 @@ template <class... Params> void call(void (*kernel)(Params...)) { call(kernel, s
 template <auto Kernel>
 void run(const unsigned *sizes, void **arguments)
 {
-    gridDim = {sizes[0], 1, 1}, blockDim = {sizes[3], 1, 1}, params = arguments, body = [] { call(Kernel); };
+    gridDim = {sizes[0], 1, 1}, blockDim_ = {sizes[3], 1, 1}, params = arguments, body = [] { call(Kernel); };
     for (blockIdx.x = 0; blockIdx.x < gridDim.x; blockIdx.x++) {
         memset(has_ended, 0, sizeof has_ended), memset(shuffles, 0, sizeof shuffles);
         for (bool is_new = true, goes_on = true; goes_on; is_new = false)
-            for (goes_on = false, threadIdx.x = 0; threadIdx.x < blockDim.x; threadIdx.x++)
+            for (goes_on = false, threadIdx_.x = 0; threadIdx.x < blockDim.x; threadIdx_.x++)
                 if (!has_ended[threadIdx.x])
                     resume(is_new), goes_on |= !has_ended[threadIdx.x];
     }

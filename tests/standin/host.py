@@ -37,6 +37,7 @@ def _library(image):
         flags = [
             "-std=c++17",
             "-w",
+            "-fmax-errors=3",
             "-shared",
             "-fPIC",
             "-fwrapv",
