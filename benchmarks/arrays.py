@@ -48,12 +48,11 @@ def rows_of(tool):
 def microseconds(work, calls):
     from jitcache.driver import Context
 
-    work()
-    Context.synchronize()
-    start = time.perf_counter()
-    for _ in range(calls):
-        work()
-    Context.synchronize()
+    for _ in range(2):  # The first pass warms up, and outlasts the driver's work on memory that the last tool freed.
+        start = time.perf_counter()
+        for _ in range(calls):
+            work()
+        Context.synchronize()
     return (time.perf_counter() - start) / calls * 1e6
 
 

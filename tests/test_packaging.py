@@ -17,6 +17,7 @@ assert pathlib.Path(jitcache.__file__).with_name("py.typed").exists()
 x = numpy.ones(8, "f4")
 for _ in range(2):
     jitcache.SourceModule({SAXPY!r}).get_function("saxpy")(2, jitcache.In(x), None, 8, block=8)
+jitcache.gpuarray.sum(jitcache.gpuarray.ones(8, "c8") * 2)  # This needs each of the package's headers.
 print(COMPILED)
 """
 
@@ -54,7 +55,12 @@ def test_an_installed_copy_builds_and_launches(kind, has_compiler, sources, tmp_
     # An editable install of the checkout must not lend its extension to the copy.
     alone = "import sys; sys.meta_path[:] = [f for f in sys.meta_path if 'editable' not in repr(f).lower()]"
     assert run(sys.executable, "-c", alone + MAIN_JOB, site, cwd=tmp_path, env=variables) == f"{has_compiler}\n"
-    assert [call["kernel"] for call in standin.calls("launch", log=log)] == ["saxpy"] * 2
+    assert [call["kernel"] for call in standin.calls("launch", log=log)] == [
+        "saxpy",
+        "saxpy",
+        "gpuarray_multiply",
+        "gpuarray_sum",
+    ]
     assert run(site / "bin/jitcache", "--version", env=variables).startswith("jitcache 0.")
 
 

@@ -1,6 +1,6 @@
 """The public names and signatures are those in `public_api.txt`, and each is documented.
 
-A released line may never change. After adding to the API, run this file as a script to write the list again.
+A released line may only gain optional parameters. After adding to the API, run this file as a script to write the list again.
 """
 
 import enum
@@ -13,9 +13,10 @@ import pytest
 import standin
 
 LIST = Path(__file__).with_name("public_api.txt")
-MODULES = ("", ".compiler", ".driver", ".gpuarray", ".tools", ".errors", ".notebook")
+MODULES = ("", ".compiler", ".driver", ".gpuarray", ".tools", ".errors", ".notebook", ".elementwise", ".reduction",
+           ".scan", ".cumath", ".curandom", ".characterize")  # fmt: skip
 #: Public names that `import *` leaves out, since they would hide builtins.
-UNSTARRED = ("MemoryError", "RuntimeError")
+UNSTARRED = ("MemoryError", "RuntimeError", "all", "any", "max", "min", "sum")
 
 
 def public_objects():
@@ -26,7 +27,7 @@ def public_objects():
         for name in sorted({*module.__all__, *(name for name in UNSTARRED if hasattr(module, name))}):
             path, item = f"{module.__name__}.{name}", getattr(module, name)
             yield path, item
-            if is_our_class(item) and item not in seen:
+            if is_our_class(item) and item.__name__ == name and item not in seen:
                 seen.add(item)
                 ours = {member for base in item.__mro__ if is_our_class(base) for member in vars(base)}
                 for member in sorted(name for name in ours if not name.startswith("_")):

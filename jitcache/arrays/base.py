@@ -47,12 +47,13 @@ class Flags(NamedTuple):
 
 
 def _attributes(shape: tuple[int, ...], dtype: DType, strides: tuple[int, ...]) -> dict[str, Any]:
-    """The attributes of an array that follow from its layout."""
+    """The attributes of an array that has this layout, and no memory yet."""
     size, itemsize = math.prod(shape), dtype.itemsize
     c_order, f_order = is_c_contiguous(shape, strides, itemsize), is_f_contiguous(shape, strides, itemsize)
     return {
         **{"shape": shape, "dtype": dtype, "strides": strides, "flags": Flags(c_order, f_order, c_order or f_order)},
         **{"ndim": len(shape), "itemsize": itemsize, "size": size, "mem_size": size, "nbytes": size * itemsize},
+        **{"allocator": mem_alloc, "base": None, "gpudata": None, "stream_state": None},
     }
 
 
@@ -288,7 +289,6 @@ def new_result(layout: dict[str, Any], allocator: Allocator | None, pool: Defaul
     array = object.__new__(DeviceArray._result_class)
     array.__dict__ = attributes = layout.copy()
     attributes["gpudata"], attributes["stream_state"] = memory, memory.stream_state
-    attributes["allocator"], attributes["base"] = mem_alloc, None
     return array
 
 

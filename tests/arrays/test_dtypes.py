@@ -34,3 +34,22 @@ def test_vector_types():
     assert (vec.uchar3, vec.longlong1) == (np.dtype([(field, "u1") for field in "xyz"]), np.dtype([("x", "i8")]))
     assert (tools.dtype_to_ctype(vec.ulonglong2), tools.get_or_register_dtype("ulonglong2")) == ("ulong2", vec.ulong2)
     assert len(vars(vec)) == 2 * 12 * 4
+
+
+@pytest.mark.parametrize(
+    ("text", "declarator", "item"),
+    [
+        ("const float *__restrict__ x", "float *x", "P"),
+        ("unsigned  int n /* how many */", "unsigned n", "I"),
+        ("double const table[4]", "double *table", "P"),
+        ("pycuda::complex<float> z", "pycuda::complex<float> z", "F"),
+    ],
+)
+def test_parse_c_arg(text, declarator, item):
+    assert (tools.parse_c_arg(text).declarator(), tools.get_arg_type(text)) == (declarator, item)
+
+
+@pytest.mark.parametrize("text", ["", "float", "unsigned int", "float **x", "nonsense x"])
+def test_parse_c_arg_refuses(text):
+    with pytest.raises(ValueError, match=r"type and a name|nonsense"):
+        tools.parse_c_arg(text)

@@ -45,8 +45,7 @@ def test_gpuarray_matches_numpy():
 @standin.isolated
 def test_gpuarray_refuses():
     array = gpuarray.zeros((4, 4), "f")
-    for action in (lambda: array + 1, lambda: np.float32(2) * array, lambda: array == array, lambda: array.astype("d"),
-                   lambda: array & 1, lambda: array[:, 1], lambda: array[[0]], lambda: gpuarray.sum(array)):  # fmt: skip
+    for action in (lambda: array @ array, lambda: array & 1, lambda: array[[0]], lambda: array + array[0]):
         with pytest.raises(NotImplementedError, match=r"cupy.asarray\(a\)"):
             action()
     for other in (np.zeros((4, 4)), np.zeros(3, "f")):
@@ -85,7 +84,7 @@ def test_gpuarray_exports():
 @standin.isolated
 def test_no_traceback_holds_a_numpy_array_over_device_memory():
     array = gpuarray.zeros((4, 4), "f")
-    for action in (lambda: array[:, 1], lambda: array[9], lambda: array.view("S3")):
+    for action in (lambda: array[:, ::0], lambda: array[9], lambda: array.view("S3")):
         with pytest.raises((jitcache.Error, IndexError, ValueError)) as caught:
             action()
         error = caught.value

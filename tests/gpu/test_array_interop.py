@@ -1,6 +1,7 @@
 """Arrays and generated kernels with other libraries, streams, processes and much memory."""
 
 import importlib.util
+import re
 
 import numpy as np
 import pytest
@@ -149,7 +150,7 @@ rng = np.random.default_rng(0)
 def array(dtype, order):
     return gpuarray.to_gpu(np.asarray(rng.integers(1, 9, (2, 3)), dtype, order))
 def show(a):
-    print(a.dtype, a.strides, np.round(a.get(), 4).tolist())
+    print("array", a.dtype, a.strides, np.round(a.get(), 4).tolist())
 for first, second, order in (("i4", "i4", "F"), ("i2", "f4", "C"), ("f4", "f8", "C"), ("c8", "f4", "F")):
     a, b = array(first, order), array(second, order)
     for result in (a + b, a / b, a == b, 2 * a, gpuarray.sum(a), gpuarray.dot(a, b), a[1:, ::2]):
@@ -164,5 +165,8 @@ show(curandom.ScrambledSobol32RandomNumberGenerator(offset=5).gen_uniform(4, "f"
 
 @pytest.mark.skipif(not importlib.util.find_spec("pycuda"), reason="PyCUDA is not installed")
 def test_dtypes_layouts_and_random_numbers_are_pycudas():
-    ours, theirs = (support.python(COMPARED.format(package)).stdout.splitlines() for package in ("jitcache", "pycuda"))
+    outputs = (support.python(COMPARED.format(package)).stdout for package in ("jitcache", "pycuda"))
+    ours, theirs = (
+        re.findall(r"(?m)^array .*", output) for output in outputs
+    )  # PyCUDA prints its compiler's warnings.
     assert len(ours) == 38 and ours == theirs

@@ -58,13 +58,9 @@ def test_the_debugging_switch(monkeypatch):
 @pytest.mark.parametrize(
     ("where", "name", "advice"),
     [
-        ("elementwise", "ElementwiseKernel", "cupy.ElementwiseKernel"),
-        ("reduction", "ReductionKernel", "cupy.ReductionKernel"),
-        ("scan", "InclusiveScanKernel", "cupy.cumsum"),
-        ("cumath", "sin", "cupy.asarray"),
-        ("curandom", "rand", "cupy.random"),
+        ("elementwise", "get_linear_combination_kernel", "mul_add"),
         ("driver", "matrix_to_texref", "texture object"),
-        ("tools", "DeviceData", "suggest_block_size"),
+        ("tools", "DebugMemoryPool", "DeviceMemoryPool"),
     ],
 )
 def test_what_is_left_out_says_what_to_use(where, name, advice):

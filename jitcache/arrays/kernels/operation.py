@@ -16,7 +16,7 @@ from jitcache.arrays.kernels.source import build_built_in
 from jitcache.errors import ArgumentError
 from jitcache.runtime.interop.strided import Strided
 from jitcache.runtime.launch.dispatch import quick_context_id
-from jitcache.runtime.memory.allocation import default_pools, mem_alloc
+from jitcache.runtime.memory.allocation import DeviceAllocation, default_pools, mem_alloc
 
 if TYPE_CHECKING:
     from jitcache.modules.module import Function
@@ -27,7 +27,7 @@ _Array = TypeVar("_Array", bound=DeviceArray)
 NUMBERS = (int, float, complex, np.number, np.bool_)
 
 # Over contiguous arrays, each thread of a block does this many packs of this many bytes.
-_BLOCK, _PACKS, _PACK_BYTES = 256, 2, 16
+_BLOCK, _PACKS, _PACK_BYTES = 128, 2, 16
 _MOST_BLOCKS, _MOST_PLANS = (1 << 31) - 1, 1024
 
 
@@ -102,7 +102,9 @@ class Operation:
             return self(x, y)
         function, _, (size, count), grid, _, _, layout = plan
         result = new_result(layout, None, pool)
-        function(result.gpudata._pointer, x, y, size, count, block=_BLOCK, grid=grid, stream=0)
+        memory = result.gpudata
+        first, second = _quick_argument(x, memory.context), _quick_argument(y, memory.context)
+        function(memory._pointer, first, second, size, count, block=_BLOCK, grid=grid, stream=0)
         return result
 
     def _write(self, out: DeviceArray, values: Sequence[Any], stream: Any) -> None:
@@ -164,6 +166,14 @@ class Operation:
             self._plans.clear()
         self._plans[key] = plan
         return plan
+
+
+def _quick_argument(array: DeviceArray, context: object) -> Any:
+    """The address of an array that fits a plan, if a launch has nothing else to check or order. If not, the array."""
+    memory = array.gpudata
+    if isinstance(memory, DeviceAllocation) and memory.context is context and array.stream_state.stream is None:
+        return memory._pointer or array
+    return array
 
 
 def _launch(plan: _Plan, out: DeviceArray, operands: Sequence[Any], stream: Any) -> None:

@@ -9,6 +9,7 @@ from __future__ import annotations
 import collections
 import contextlib
 import math
+import sys
 import weakref
 from collections.abc import Callable, Iterator
 from typing import Any, ClassVar
@@ -42,6 +43,8 @@ class _Pool:
 
     #: The driver's function that frees a block.
     _FREE: ClassVar[str]
+    #: Once Python exits, finalizers may find this module's names cleared. The memory goes with the process anyway.
+    _is_exiting = staticmethod(sys.is_finalizing)
 
     def __init__(self, context: Context, leading_bits_in_bin_id: int) -> None:
         self._context_id = context.id
@@ -131,7 +134,7 @@ class _Pool:
 
     def _give_back(self, address: int, is_busy: bool = False) -> None:
         _, size = self._active.pop(address)
-        if self._held_bytes + size > self._limit:
+        if self._held_bytes + size > self._limit and not self._is_exiting():
             if size > self._limit:
                 return release_in(self._context_id, self._FREE, address)
             self.free_held()
@@ -142,7 +145,7 @@ class _Pool:
             self._held[size].append(address)
 
     def __del__(self) -> None:
-        if hasattr(self, "_active"):  # The constructor may have raised.
+        if not self._is_exiting() and hasattr(self, "_active"):  # The constructor may have raised.
             self.stop_holding()
 
     __reduce__ = Resource.__reduce__

@@ -305,6 +305,12 @@ def test_pycudas_own_headers_are_found(backend, monkeypatch, tmp_path):
     assert b" 8;" in build("#include <pycuda-complex.hpp>" + STORE, arch=ARCH, target="ptx", backend=backend).image
 
 
+@backends
+def test_the_complex_header_needs_no_pycuda(backend):
+    source = "#include <pycuda-complex.hpp>\n__global__ void k(pycuda::complex<float> *z) { *z = exp(*z) * 2.f; }"
+    assert build(source, arch=ARCH, backend=backend).kernels["k"].params[0].dtype == "complex64"
+
+
 @pytest.mark.filterwarnings("error")
 def test_a_whole_program_with_x_cu():
     assert (

@@ -1,0 +1,116 @@
+"""Memory pools, on a stand-in whose memory can run out."""
+
+import gc
+
+import numpy as np
+import pytest
+import standin
+
+import jitcache
+from jitcache import LogicError, driver, gpuarray, tools
+
+MIB = 1 << 20
+
+
+@standin.isolated
+def test_a_freed_block_serves_a_like_size():
+    pool = tools.DeviceMemoryPool()
+    first = pool.allocate(1000)
+    address = int(first)
+    assert (len(first), pool.active_blocks, pool.active_bytes, pool.managed_bytes) == (1000, 1, 1000, 1024)
+    first.free()
+    for action in (first.free, first.get_pointer):
+        with pytest.raises(LogicError, match="freed"):
+            action()
+    larger, alike = pool.allocate(1025), pool.allocate(1024)
+    assert int(alike) == address != int(larger) and not standin.calls("free")
+    del larger
+    pool.stop_holding()
+    assert (pool.held_blocks, len(standin.calls("free"))) == (0, 1)
+    del alike
+    assert (pool.managed_bytes, len(standin.calls("free"))) == (0, 1)
+
+
+@standin.isolated
+def test_each_size_fits_its_bin_closely():
+    for bits in (0, 2, 4):
+        pool = tools.DeviceMemoryPool(bits)
+        for size in (*range(1, 600), *(2**n + extra for n in range(9, 45) for extra in (-1, 0, 1))):
+            block = pool.alloc_size(pool.bin_number(size))
+            assert size <= block <= size * (1 + 2**-bits) and pool.bin_number(block) == pool.bin_number(size)
+    assert [tools.bitlog2(n) for n in (0, 1, 2, 3, 1 << 40)] == [0, 0, 1, 1, 40]
+
+
+@standin.isolated
+def test_held_memory_is_given_back_before_an_allocation_fails():
+    standin.configure(memory=64 * MIB)
+    pool, a = tools.DeviceMemoryPool(), gpuarray.empty(MIB, "u1")
+    for allocate in (driver.mem_alloc, tools.DeviceMemoryPool().allocate, lambda n: gpuarray.empty(n, "u1")):
+        _ = pool.allocate(8 * MIB), a + a, a + a
+        del _
+        allocate(62 * MIB)
+        assert pool.held_blocks == 0
+    with pytest.raises(jitcache.MemoryError, match="bytes free"):
+        pool.allocate(64 * MIB)
+    assert pool.active_blocks == 0
+
+
+@standin.isolated
+def test_the_default_pool_keeps_little_and_mem_alloc_none():
+    standin.configure(memory=64 * MIB)
+    a = gpuarray.empty(MIB, "u1")
+    free, _ = driver.mem_get_info()
+    results = [a + a for _ in range(10)]
+    standin.calls()
+    results.clear()
+    assert 6 <= len(standin.calls("free")) < 10
+    assert driver.mem_get_info()[0] == free
+    standin.calls()
+    driver.mem_alloc(8), a.copy()
+    assert len(standin.calls("free")) == 2
+
+
+@standin.isolated
+@pytest.mark.parametrize("way", ["array", "allocation", "copy"])
+def test_a_block_that_another_stream_used_is_reused_only_after_a_wait(way):
+    pool, stream = tools.DeviceMemoryPool(), driver.Stream()
+    function = jitcache.SourceModule("__global__ void k(float *x) {}").get_function("k")
+    seen = set()
+    while not standin.calls("synchronize"):
+        assert len(seen) < 100
+        a = gpuarray.empty(8, "f", pool.allocate)
+        is_reused = a.ptr in seen
+        seen.add(a.ptr)
+        if way == "copy":
+            driver.memcpy_htod_async(a.gpudata, np.zeros(8, "f"), stream)
+        else:
+            function(a if way == "array" else a.gpudata, block=1, stream=stream)
+        del a
+        assert not is_reused or len(seen) == 16
+    assert is_reused and len(seen) == 16
+
+
+@standin.isolated
+def test_pinned_memory_goes_back_with_its_last_view():
+    pool = tools.PageLockedMemoryPool()
+    array = pool.allocate((4, 8), "f", order="F")
+    address, view = array.ctypes.data, array[1]
+    assert array.flags.f_contiguous and len(array.base) == 128
+    del array
+    assert pool.held_blocks == 0
+    del view
+    assert pool.held_blocks == 1 and pool.allocate(32, "i").ctypes.data == address
+    del pool
+    gc.collect()
+    assert len(standin.calls("free")) == 1
+
+
+def test_pools_that_outlive_their_module_end_quietly():
+    done = standin.run("""
+import os, sys
+from jitcache.runtime.memory import pools
+held, stopped = pools.DeviceMemoryPool(), pools.DeviceMemoryPool()
+held.allocate(8), stopped.stop_holding()
+sys.kept, os.kept = (os, pools), (held, stopped.allocate(8))  # Python clears `os` after `pools`.
+""")
+    assert (done.returncode, done.stderr) == (0, "")
