@@ -48,7 +48,8 @@ def rows_of(tool):
 def microseconds(work, calls):
     from jitcache.driver import Context
 
-    for _ in range(2):  # The first pass warms up, and outlasts the driver's work on memory that the last tool freed.
+    time.sleep(0.2)  # For a while after PyCUDA has freed much memory, any tool's kernels are a tenth slower.
+    for _ in range(2):  # The first pass warms up.
         start = time.perf_counter()
         for _ in range(calls):
             work()

@@ -56,13 +56,20 @@ def check_fits(array: Any, number: Any) -> None:
         )
 
 
+def _widest(number: int) -> Any:
+    """A NumPy number that compares with any element of an array of integers as `number` does."""
+    if -(1 << 63) <= number < 1 << 64:
+        return np.uint64(number) if number >= 1 << 63 else np.int64(number)
+    return np.float64(np.inf if number > 0 else -np.inf)
+
+
 def _comparison(symbol: str) -> Method:
     def compare(self: Any, other: Any) -> Any:
         if not _is_operand(other):
             return NotImplemented
         other = as_operand(other)
         if isinstance(other, int) and self.dtype.kind in "biu":
-            other = np.uint64(other) if other >= 1 << 63 else np.int64(other)
+            other = _widest(other)
         return formulas.comparisons[symbol, not isinstance(other, DeviceArray)](self, other)
 
     return compare
@@ -99,10 +106,10 @@ class ArithmeticMethods(DeviceArray):
     __and__ = __rand__ = __or__ = __ror__ = __xor__ = __rxor__ = __invert__ = _not_provided
     __lshift__ = __rlshift__ = __rshift__ = __rrshift__ = __matmul__ = __rmatmul__ = _not_provided
 
-    def _new_like_me(self, dtype: Any = None, order: str = "K") -> Any:
+    def _new_like_me(self, dtype: Any = None, order: str = "K", stream: Any = None) -> Any:
         """A new array for a result. Programs for PyCUDA call this too."""
         layout = result_layout(self, self.dtype if dtype is None else np.dtype(dtype), order)
-        return new_result(layout, self.allocator, pool_here([self]))
+        return new_result(layout, self.allocator, pool_here([self]), stream)
 
     def mul_add(
         self, selffac: Any, other: Any, otherfac: Any, add_timer: Any = None, stream: Any = None, out: Any = None
@@ -125,11 +132,11 @@ class ArithmeticMethods(DeviceArray):
         if np.dtype(dtype) == self.dtype:
             return copy_of(self, stream)
         formulas.common_dtype(self.dtype, np.dtype(dtype))
-        return assign(self, out=self._new_like_me(dtype), stream=stream)
+        return assign(self, out=self._new_like_me(dtype, stream=stream), stream=stream)
 
     def reverse(self, stream: Any = None) -> Any:
         """Return a copy with every axis reversed, on `stream`."""
-        result = self._new_like_me()
+        result = self._new_like_me(stream=stream)
         copy_into(result, self[(slice(None, None, -1),) * self.ndim], stream)
         return result
 

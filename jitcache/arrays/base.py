@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 import operator
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
+from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, cast
 
 import numpy as np
 
@@ -18,7 +18,7 @@ from jitcache.runtime.cuda.ordering import order_streams
 from jitcache.runtime.cuda.stream import handle_of, is_capturing
 from jitcache.runtime.device_data import splay
 from jitcache.runtime.interop.errors import ArgumentMismatch
-from jitcache.runtime.interop.layout import check_order, is_c_contiguous, is_f_contiguous, new_layout
+from jitcache.runtime.interop.layout import check_order, is_c_contiguous, is_f_contiguous, new_layout, order_of
 from jitcache.runtime.interop.views import StreamState, address_of, context_for
 from jitcache.runtime.launch.arrays import describe, device_address, read_array
 from jitcache.runtime.launch.dispatch import quick_context_id
@@ -57,13 +57,21 @@ def _attributes(shape: tuple[int, ...], dtype: DType, strides: tuple[int, ...]) 
     }
 
 
+class _ShapeSetter:
+    """Assigning to `shape` reshapes an array in place. With no `__get__`, reading it runs no Python."""
+
+    def __set__(self, array: DeviceArray, shape: Any) -> None:
+        view = array.reshape(shape, order=order_of(array))
+        vars(array).update(shape=view.shape, strides=view.strides, flags=view.flags, ndim=view.ndim)
+
+
 class DeviceArray:
     """The base of `GPUArray`, which documents it. The classes between the two each add one group of methods."""
 
     #: `GPUArray` itself, which is the class of every view and result. It is set where that class is defined.
     _result_class: ClassVar[Any]
 
-    shape: tuple[int, ...]
+    shape = cast("tuple[int, ...]", _ShapeSetter())
     dtype: DType
     strides: tuple[int, ...]
     flags: Flags
@@ -124,7 +132,7 @@ class DeviceArray:
 
     @property
     def _address(self) -> int:
-        """`ptr`, for work that jitcache itself orders."""
+        """`ptr`, but a pool is not told that the address was read. Use it only for work that jitcache orders."""
         return address_of(self.gpudata)
 
     def _reach(self) -> tuple[int, int]:
@@ -143,15 +151,22 @@ class DeviceArray:
         return start < other_end + distance and other_start + distance < end
 
     def _switch_stream(self, stream: Any) -> None:
-        """Make `stream` the array's stream, and order it after the work on the previous one."""
+        """Prepare for a copy or a fill on `stream`: make that the array's stream, ordered after the previous one.
+
+        A non-blocking stream is meant to overlap with the default one, so it waits for that only for a pool's block.
+        """
         current_context(self._device)
-        if self.stream is not None and handle_of(self.stream) != handle_of(stream):
+        if self.stream is None:
+            if self.stream_state.is_pooled:
+                wait_for_default_stream(handle_of(stream))
+        elif handle_of(self.stream) != handle_of(stream):
             order_streams(handle_of(self.stream), handle_of(stream))
         self.stream = stream
 
     def _write_on(self, stream: Any) -> None:
-        """Prepare for a kernel on `stream` that writes this array, and reads what the default stream has computed."""
-        wait_for_default_stream(handle_of(stream))
+        """Like `_switch_stream`, but for a kernel, whose other arrays the default stream may still be computing."""
+        if not (self.stream is None and self.stream_state.is_pooled):
+            wait_for_default_stream(handle_of(stream))
         self._switch_stream(stream)
 
     def _numpy_proxy(self) -> Array:
@@ -277,11 +292,16 @@ def result_layout(like: DeviceArray, dtype: DType, order: str = "K") -> dict[str
     return _attributes(like.shape, dtype, packed_strides(like, dtype.itemsize, order))
 
 
-def new_result(layout: dict[str, Any], allocator: Allocator | None, pool: DefaultPool) -> Any:
-    """A new array for the result of an operation. Where `mem_alloc` would allocate it, it comes from `pool`.
+def new_result(layout: dict[str, Any], allocator: Allocator | None, pool: DefaultPool, stream: Any = None) -> Any:
+    """A new array for work on `stream` to write. Where `mem_alloc` would allocate it, it comes from `pool`.
 
     This skips the constructor, which would take longer than the launch.
     """
+    if stream is not None and is_capturing(handle_of(stream)):  # The graph would outlive the memory.
+        raise UsageError(
+            "this operation needs a new array, which cannot be allocated while its stream is being captured. Allocate "
+            "before the capture, pass out=, and use contiguous arrays that do not overlap"
+        )
     nbytes = layout["nbytes"]
     if not nbytes or (allocator is not mem_alloc and allocator is not None):
         return DeviceArray._result_class(layout["shape"], layout["dtype"], allocator, strides=layout["strides"])
@@ -292,9 +312,9 @@ def new_result(layout: dict[str, Any], allocator: Allocator | None, pool: Defaul
     return array
 
 
-def new_array(shape: Any, dtype: Any, allocator: Allocator | None = None, order: str = "C") -> Any:
+def new_array(shape: Any, dtype: Any, allocator: Allocator | None = None, order: str = "C", stream: Any = None) -> Any:
     """`new_result`, for a shape and a dtype."""
-    return new_result(_attributes(*new_layout(shape, dtype, order)), allocator, pool_here())
+    return new_result(_attributes(*new_layout(shape, dtype, order)), allocator, pool_here(), stream)
 
 
 def as_array(value: Any, is_written: bool = False, only_layout: bool = False) -> Any:

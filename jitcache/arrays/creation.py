@@ -11,7 +11,7 @@ import numpy as np
 
 from jitcache.arrays.base import Allocator, DType, as_array, new_array, packed_strides, shapes_error
 from jitcache.arrays.dtypes import dtype_to_ctype
-from jitcache.arrays.formulas import common_dtype
+from jitcache.arrays.formulas import common_dtype, real_dtype
 from jitcache.arrays.gpuarray import GPUArray
 from jitcache.arrays.kernels.elementwise import ElementwiseKernel
 from jitcache.arrays.kernels.operation import assign, computed_as, converted
@@ -120,8 +120,12 @@ def arange(*args: Any, dtype: Any = None, stream: Any = None, **bounds: Any) -> 
         start, stop, step = int(start), int(stop), int(step)
     if not step or not math.isfinite(stop - start):
         raise UsageError(f"arange needs finite bounds, and a step that is not 0 as {dtype}")
-    size = max(0, len(range(start, stop, step)) if dtype.kind in "biu" else math.ceil((stop - start) / step))
-    result: GPUArray = new_array(size, dtype)
+    if all(isinstance(each, int) for each in (start, stop, step)):
+        size = len(range(start, stop, step))
+    else:  # As in PyCUDA, the size is computed in the dtype.
+        rounded = real_dtype(computed_as(dtype)).type
+        size = max(0, math.ceil((rounded(stop) - rounded(start)) / rounded(step)))
+    result: GPUArray = new_array(size, dtype, stream=stream)
     if stream is not None:
         result._write_on(stream)
     first, step = (n % (1 << 64) if dtype.kind in "biu" else computed_as(dtype).type(n) for n in (start, step))

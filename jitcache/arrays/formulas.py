@@ -84,7 +84,7 @@ def _comparison(symbol: str, has_number: bool, x: Kind, y: Kind) -> Formula:
 def _extreme(name: str, x: Kind, y: Kind) -> Formula:
     dtype = _real(name, x, y)
     integers = "x < y ? y : x" if name == "max" else "y < x ? y : x"
-    return Formula(f"f{name}(x, y)" if dtype.kind == "f" else integers, [dtype] * 2, _first_array(x, y))
+    return Formula(f"f{name}(x, y)" if dtype.kind == "f" else integers, [dtype] * 2, _first_array(x, y), dtype)
 
 
 def _choice(is_positive: bool, criterion: Kind, then: Kind, otherwise: Kind) -> Formula:
@@ -127,7 +127,7 @@ def _decomposition(name: str, expression: str, *kinds: Kind) -> Formula:
     _real(name, *kinds)
     dtype = _first_array(*kinds)
     used = computed_as(_inexact(common_dtype(*kinds) if name == "fmod" else dtype))
-    return Formula(expression, [used, FLOAT64 if name == "ldexp" else used][: len(kinds)], dtype)
+    return Formula(expression, [used, FLOAT64 if name == "ldexp" else used][: len(kinds)], dtype, used)
 
 
 def _operation(name: str, formula: Callable[..., Formula], *leading: Any) -> Operation:

@@ -29,7 +29,7 @@ def _extreme(operation: Operation, a: Any, b: Any, out: Any, stream: Any) -> Any
     a, b = as_operand(a), as_operand(b)
     if not isinstance(a, DeviceArray):
         a, b = b, a
-    check_fits(a, b)
+    check_fits(a if out is None else out, b)
     return operation(a, b, out=out, stream=stream)
 
 

@@ -1,4 +1,4 @@
-"""Gathering and scattering by arrays of indices. An index counts elements in the order in which they lie in memory."""
+"""Gathering and scattering by arrays of indices. An index counts in C order, or in Fortran order in such an array."""
 
 from __future__ import annotations
 
@@ -33,9 +33,15 @@ def _kernel(width: int, to_dtype: DType | None, from_dtype: DType | None) -> Ele
 
 
 def _move(
-    arrays: Sequence[Any], outs: Sequence[Any] | None, shape: Any, to: Any, of: Any, offsets: Any, stream: Any
+    arrays: Sequence[Any],
+    outs: Sequence[Any] | None,
+    stream: Any,
+    dest_indices: Any = None,
+    src_indices: Any = None,
+    dest_shape: Any = None,
+    offsets: Sequence[int] | None = None,
 ) -> list[Any]:
-    """For each array, do `out[to[i]] = array[of[i] + offset]`, where indices that are None stand for `i`."""
+    """For each array, do `out[dest_indices[i]] = array[src_indices[i] + offset]`. Indices of None stand for `i`."""
     sources = [contiguous(as_array(array), stream) for array in arrays]
     offsets = [0] * len(sources) if offsets is None else [int(offset) for offset in offsets]
     if len(offsets) != len(sources) or (outs is not None and len(outs) != len(sources)):
@@ -43,38 +49,47 @@ def _move(
     if not sources:
         return []
     device_here(sources)
-    lists = [as_array(each) for each in (to, of) if each is not None]
-    count, order = lists[0].size, order_of(lists[0])
     if outs is None:
-        if shape is None and to is not None:
-            raise UsageError("pass dest_shape, or the arrays to write to as out")
-        shape, new_order = (lists[0].shape, order) if to is None else (shape, "C")
-        outs = [new_array(shape, source.dtype, source.allocator, new_order) for source in sources]
+        outs = _new_outputs(sources, dest_indices, src_indices, dest_shape, stream)
     targets = [as_array(out, is_written=True) for out in outs]
-    for source, target in zip(sources, targets, strict=True):
-        if source.dtype != target.dtype or not target.flags.forc:
-            raise ArgumentError(f"out must be a contiguous array of {source.dtype}")
-        sizes = {count, lists[-1].size, *([target.size] if to is None else []), *([source.size] if of is None else [])}
-        if len(sizes) > 1:
-            raise UsageError(f"the sizes {' and '.join(f'{size:,}' for size in sorted(sizes))} do not match")
-    if to is None and targets[0].shape == lists[0].shape:
-        of = contiguous(lists[0], stream, order_of(targets[0]))
-    indices = [checked_indices(to, min(target.size for target in targets), stream)] if to is not None else []
-    if of is not None:
+    if any(source.dtype != out.dtype or not out.flags.forc for source, out in zip(sources, targets, strict=True)):
+        raise ArgumentError("out must be contiguous, and have the dtype of the array that it is filled from")
+    if dest_indices is not None:
+        dest_indices = checked_indices(dest_indices, min(target.size for target in targets), stream)
+    if src_indices is not None:
         reach = range(min(offsets), max(offsets) + 1)
-        indices.append(checked_indices(of, min(source.size for source in sources), stream, reach))
-    dtypes = (None if to is None else indices[0].dtype, None if of is None else indices[-1].dtype)
+        src_indices = checked_indices(src_indices, min(source.size for source in sources), stream, reach)
     for source, target, offset in zip(sources, targets, offsets, strict=True):
-        source, *reads = (_apart_from(target, array, stream) for array in (source, *indices))
-        width = next(w for w in (8, 4, 2, 1) if not (source.itemsize | source._address | target._address) % w)
-        if stream is not None:
-            target._write_on(stream)
-        out, words = (
-            array._view_at(array._address, (array.nbytes // width,), f"u{width}", None) for array in (target, source)
-        )
-        args = (out, target.size, words, source.size, offset, source.itemsize // width, *reads)
-        _kernel(width, *dtypes)(*args, range=range(count), stream=stream)
+        _move_one(target, dest_indices, source, src_indices, offset, stream)
     return list(outs)
+
+
+def _new_outputs(sources: list[Any], dest_indices: Any, src_indices: Any, shape: Any, stream: Any) -> list[Any]:
+    order = "C"
+    if dest_indices is None:
+        shape, order = as_array(src_indices).shape, order_of(as_array(src_indices))
+    elif shape is None:
+        raise UsageError("pass dest_shape, or the arrays to write to as out")
+    return [new_array(shape, source.dtype, source.allocator, order, stream) for source in sources]
+
+
+def _move_one(target: Any, dest_indices: Any, source: Any, src_indices: Any, offset: int, stream: Any) -> None:
+    # On each side, `i` walks the indices, or else the array itself. The two must pair up element for element.
+    written, read = target if dest_indices is None else dest_indices, source if src_indices is None else src_indices
+    if written.size != read.size:
+        raise UsageError(f"the sizes {written.size:,} and {read.size:,} do not match")
+    if written.shape == read.shape:
+        read = contiguous(read, stream, order_of(written))
+    source, src_indices = (read, None) if src_indices is None else (source, read)
+    source = _apart_from(target, source, stream)
+    indices = [_apart_from(target, each, stream) for each in (dest_indices, src_indices) if each is not None]
+    width = next(w for w in (8, 4, 2, 1) if not (source.itemsize | source._address | target._address) % w)
+    out, words = (a._view_at(a._address, (a.nbytes // width,), f"u{width}", None) for a in (target, source))
+    if stream is not None:
+        target._write_on(stream)
+    kernel = _kernel(width, *(None if each is None else each.dtype for each in (dest_indices, src_indices)))
+    args = (out, target.size, words, source.size, offset, source.itemsize // width, *indices)
+    kernel(*args, range=range(written.size), stream=stream)
 
 
 def _apart_from(target: DeviceArray, array: DeviceArray, stream: Any) -> Any:
@@ -89,12 +104,12 @@ def take(a: Any, indices: Any, out: Any = None, stream: Any = None) -> Any:
     The work goes to `stream`, and the result to `out` if that is given. This waits for a check of the indices, and
     raises `IndexError` if one is outside the array.
     """
-    return _move([a], None if out is None else [out], None, None, indices, None, stream)[0]
+    return _move([a], None if out is None else [out], stream, src_indices=indices)[0]
 
 
 def multi_take(arrays: Sequence[Any], indices: Any, out: Sequence[Any] | None = None, stream: Any = None) -> list[Any]:
     """Return `take(a, indices, stream=stream)` for each of `arrays`. `out` is a list of arrays for the results."""
-    return _move(arrays, out, None, None, indices, None, stream)
+    return _move(arrays, out, stream, src_indices=indices)
 
 
 def multi_put(
@@ -108,7 +123,7 @@ def multi_put(
 
     Without `out`, they are new arrays of `dest_shape`, whose other elements are uninitialised. See also `take`.
     """
-    return _move(arrays, out, dest_shape, dest_indices, None, None, stream)
+    return _move(arrays, out, stream, dest_indices, dest_shape=dest_shape)
 
 
 def multi_take_put(
@@ -124,4 +139,4 @@ def multi_take_put(
 
     `src_offsets` has a number for each array, which is added to those indices.
     """
-    return _move(arrays, out, dest_shape, dest_indices, src_indices, src_offsets, stream)
+    return _move(arrays, out, stream, dest_indices, src_indices, dest_shape, src_offsets)

@@ -53,7 +53,7 @@ def rand(shape: Any, dtype: Any = np.float32, stream: Any = None) -> GPUArray:
     start = "curandStatePhilox4_32_10_t state; curand_init(seed, i, 0, &state)"
     parameters = f"{dtype_to_ctype(dtype)} *data, size_t seed"
     function = _kernel("curandom_rand", parameters, f"data[i] = {value}", start, "", device_here())
-    result: GPUArray = new_array(shape, dtype)
+    result: GPUArray = new_array(shape, dtype, stream=stream)
     if stream is not None:
         result._write_on(stream)
     grid, block = splay(-(-result.size // 4))
@@ -214,7 +214,8 @@ class _Generator:
 
 
 def _filled(shape: Any, dtype: Any, fill: Callable[..., None], *args: Any) -> GPUArray:
-    result: GPUArray = new_array(shape, dtype)
+    """A new array after `fill(array, *args)`. The last of `args` is the stream."""
+    result: GPUArray = new_array(shape, dtype, stream=args[-1])
     fill(result, *args)
     return result
 

@@ -91,7 +91,7 @@ def checked_indices(indices: Any, size: int, stream: Any, offsets: range = range
         raise ArgumentError(f"indices must be integers, but they are {array.dtype}")
     if array.size and settings().check != "off" and not is_capturing(handle_of(stream)):
         low, high = -size - offsets[0], builtins.max(size - offsets[-1], 0)
-        if count := int(_outside_kernel(array.dtype)(array, low, high, stream=stream).get_async(stream)):
+        if count := _outside_kernel(array.dtype)(array, low, high, stream=stream).item():
             raise OutOfRangeError(f"{count:,} of the indices are outside the array, which has {size:,} elements")
     return array
 

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from jitcache.arrays.base import DeviceArray, new_array, packed_strides
-from jitcache.arrays.kernels.operation import contiguous, copy_into, copy_of
+from jitcache.arrays.kernels.operation import contiguous, copy_into, copy_of, is_one_block
 from jitcache.core import log
 from jitcache.errors import ArgumentError, UsageError
 from jitcache.runtime.cuda.device import current_context
@@ -50,15 +50,13 @@ class TransferMethods(DeviceArray):
         ary, stream = self._match_shape(ary), stream if async_ else None
         if not self.flags.forc and not isinstance(ary, DeviceArray):
             current_context(self._device)
-            staged = new_array(self.shape, self.dtype, self.allocator, order_of(ary))
-            staged._write_on(stream)
+            staged = new_array(self.shape, self.dtype, self.allocator, order_of(ary), stream)
             staged.set(ary, async_, stream)
             ary = staged
         self._switch_stream(stream)
         if isinstance(ary, DeviceArray):
             ary._switch_stream(stream)
-            has_same_order = self.flags.forc and ary.flags.forc and order_of(ary) == order_of(self)
-            if has_same_order and not self._overlaps_elsewhere(ary):
+            if is_one_block(self, ary) and not self._overlaps_elsewhere(ary):
                 copies.memcpy_dtod_async(self, ary, self.nbytes, stream)
             else:
                 copy_into(self, ary, stream)
@@ -145,8 +143,7 @@ class TransferMethods(DeviceArray):
         element[()] = value
         if not self.flags.forc:
             current_context(self._device)
-            one = new_array((), self.dtype, self.allocator)
-            one._write_on(stream)
+            one = new_array((), self.dtype, self.allocator, stream=stream)
             copy_into(self, one.fill(element, stream), stream)
             return self
         pattern, start = element.tobytes(), self.ptr

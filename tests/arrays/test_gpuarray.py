@@ -9,7 +9,7 @@ import pytest
 import standin
 
 import jitcache
-from jitcache import ArgumentError, UsageError, driver, gpuarray
+from jitcache import ArgumentError, UsageError, cumath, driver, gpuarray
 from jitcache.runtime.interop import dlpack
 
 
@@ -92,3 +92,33 @@ def test_no_traceback_holds_a_numpy_array_over_device_memory():
             for frame, _ in traceback.walk_tb(error.__traceback__):
                 assert not any(isinstance(value, np.ndarray) for value in frame.f_locals.values())
             error = error.__context__
+
+
+@standin.isolated
+def test_contiguous_copies_need_no_kernel():
+    host = np.arange(6, dtype="f")
+    array = gpuarray.to_gpu(host)
+    for each in (array, host):
+        each[1:] = each[:-1]
+        each[0] = each[4]
+        each.shape = 2, -1
+    assert array.astype("f").T.get().tolist() == host.T.tolist() and not standin.calls("launch")
+
+
+@standin.isolated
+def test_nothing_is_allocated_for_a_graph():
+    a, indices, stream = gpuarray.zeros(8, "f"), gpuarray.zeros(8, "i"), standin.CAPTURING
+    for action in (
+        lambda: cumath.fabs(a, stream=stream),
+        lambda: cumath.fabs(a[1:], out=a[:-1], stream=stream),
+        lambda: a[::2].fill(7, stream),
+        lambda: a.astype("d", stream),
+        lambda: gpuarray.take(a, indices, out=a, stream=stream),
+        lambda: gpuarray.sum(a, stream=stream),
+        lambda: gpuarray.arange(3, stream=stream),
+    ):
+        with pytest.raises(UsageError, match="being captured"):
+            action()
+    assert not standin.calls("launch")
+    cumath.fabs(a, out=a, stream=stream)
+    assert [call["stream"] for call in standin.calls("launch")] == [stream]

@@ -50,19 +50,16 @@ def test_a_reduction_and_a_scan_can_be_captured(torch):
     assert out.item() == x[-1].item() == 200_000
 
 
-@pytest.mark.parametrize("way", ["array", "allocation", "address"])
-def test_a_result_is_not_reused_while_another_stream_reads_it(way):
+@pytest.mark.parametrize(
+    "argument", [lambda a: a, lambda a: a.gpudata, lambda a: a.ptr], ids=["array", "memory", "ptr"]
+)
+def test_a_result_is_not_reused_while_another_stream_reads_it(argument):
     late_copy = jitcache.SourceModule(LATE_COPY).get_function("late_copy")
     a, out, stream = gpuarray.ones(1, "f"), gpuarray.zeros(1, "f"), driver.Stream(driver.stream_flags.NON_BLOCKING)
     for _ in range(2):  # The second launch takes the compiled path.
         result, _ = a + a, a * a
         driver.Context.synchronize()
-        late_copy(
-            {"array": lambda: result, "allocation": lambda: result.gpudata, "address": lambda: result.ptr}[way](),
-            out,
-            block=1,
-            stream=stream,
-        )  # noqa: B023
+        late_copy(argument(result), out, block=1, stream=stream)
         result = None
         later = [a * a for _ in range(40)]
         stream.synchronize()
@@ -155,6 +152,7 @@ for first, second, order in (("i4", "i4", "F"), ("i2", "f4", "C"), ("f4", "f8", 
     a, b = array(first, order), array(second, order)
     for result in (a + b, a / b, a == b, 2 * a, gpuarray.sum(a), gpuarray.dot(a, b), a[1:, ::2]):
         show(result)
+show(gpuarray.arange(1, 1.3, 0.1, dtype=np.float32))
 show(array("i4", "C") > 2.5), show(array("i1", "C") * 0.5), show(gpuarray.maximum(array("f4", "C"), 3))
 for name in ("XORWOW", "MRG32k3a"):
     generator = getattr(curandom, name + "RandomNumberGenerator")(lambda n: gpuarray.to_gpu(np.arange(n, dtype="i")))
@@ -169,4 +167,4 @@ def test_dtypes_layouts_and_random_numbers_are_pycudas():
     ours, theirs = (
         re.findall(r"(?m)^array .*", output) for output in outputs
     )  # PyCUDA prints its compiler's warnings.
-    assert len(ours) == 38 and ours == theirs
+    assert len(ours) == 39 and ours == theirs

@@ -139,6 +139,7 @@ def test_integers_are_exact():
     assert (small**39).get().tolist() == (np.array([3, -7, -1]) ** 39).tolist()
     assert (small**-3).get().tolist() == [0, 0, -1] and (small / 2).get().tolist() == [1, -3, 0]
     assert (gpuarray.min(small).item(), gpuarray.max(small[1:]).item()) == (-7, -1)
+    assert (big < 2**64).get().tolist() == (small > -(2**70)).get().tolist() == [1, 1, 1]
     assert (gpuarray.ones(2, "u1") < 300).get().tolist() == [1, 1]
 
 
@@ -160,6 +161,7 @@ def test_functions():
     check(gpuarray.if_positive(a, b, a), np.where(x > 0, y, x))
     check(gpuarray.maximum(a, b), np.fmax(x, y))
     check(gpuarray.minimum(0, a), np.fmin(0, x))
+    check(gpuarray.maximum(b.astype("i"), a / 4, out=gpuarray.empty_like(a)), np.fmax(y, x / 4))
     check(gpuarray.logical_and(a, 0.5), np.logical_and(x, 0.5))
     check(gpuarray.logical_or(0, 2), np.True_)
     check(gpuarray.logical_not(a), np.logical_not(x))
@@ -212,6 +214,10 @@ def test_indices():
     check(gpuarray.multi_take([a, -a], indices)[1], -x[at])
     check(gpuarray.multi_put([a[:3]], to_gpu(to), 3)[0], x[np.argsort(to)])
     check(gpuarray.multi_take_put([a, a], to_gpu(to), to_gpu(to), 3, src_offsets=[0, 6])[1], x[6:])
+    matrix, places = to_gpu(np.asfortranarray(x.reshape(3, 3))), gpuarray.arange(9, dtype="i").reshape(3, 3)
+    check(gpuarray.multi_put([matrix], places, 9)[0], x)
+    check(gpuarray.take(a, places, out=gpuarray.empty_like(matrix)), x.reshape(3, 3))
+    check(gpuarray.take(a[::-1], indices), x[::-1][at])
     check(gpuarray.subset_sum(indices, a), x[at].sum())
     check(gpuarray.subset_dot(indices, a, a), x[at] @ x[at])
     check(gpuarray.subset_min(indices, a), x[at].min())

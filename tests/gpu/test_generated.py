@@ -48,6 +48,8 @@ def test_ranges_and_slices():
         mark(a, 1, slice=part)
         mark(a, 1, range=slice(*part.indices(1000)))
         assert_array_equal(a.get(), x)
+    mark(a.fill(0), 1, range=slice(2, None, -1))
+    assert a[:4].get().tolist() == [1, 1, 1, 0]
     for part in (slice(0, 1001), slice(-1, 5)):
         with pytest.raises(ArgumentError, match=r"x has 1,000|negative"):
             mark(a, 1, range=part)
@@ -62,6 +64,8 @@ def test_arrays_that_are_not_indexed_by_i_may_have_other_sizes(monkeypatch):
     ):
         ElementwiseKernel(arguments, operation)(*args)
         assert out.get().tolist() == wanted
+    with pytest.raises(ArgumentError, match="do not match"):
+        ElementwiseKernel("int *x, int *out", "out[i] = x[i] & i")(x, out)
     monkeypatch.setenv("JITCACHE_CHECK", "warn")
     with pytest.warns(ArgumentWarning, match="do not match"):
         ElementwiseKernel("int *out, int *x", "out[i] = x[i]")(out, x)
@@ -130,6 +134,17 @@ def test_a_reduction_with_scalars_and_out():
         largest(0, a, out)
 
 
+def test_a_neutral_value_can_be_any_number():
+    for dtype, neutral in (("d", -np.inf), ("?", True), ("c8", 1 - 2j)):
+        assert ReductionKernel(dtype, neutral, "b")(gpuarray.empty(0, dtype)).item() == neutral
+
+
+def test_a_users_options_leave_our_headers_alone():
+    options = ["-DN=4", "-DWARPS=1", "-DROWS=1", "-std=c++11"]
+    a = InclusiveScanKernel("i", "a + b", options=options)(gpuarray.ones(3, "i"))
+    assert ReductionKernel("i", 0, "a + b", "N * in[i]", options=options)(a).item() == 24
+
+
 def test_pycudas_complex_type(backend):
     z = np.array([1 + 2j, -0.5 + 0.25j, 3 - 1j], "c8")
     a = to_gpu(z)
@@ -139,6 +154,10 @@ def test_pycudas_complex_type(backend):
     assert_allclose(
         a.get(), (z**3 / (2 + z.conj()) + np.exp(z) * abs(z) + 2 * z / abs(z) + 1j * z.real) * 1j, rtol=1e-5
     )
+    fill = ElementwiseKernel("pycuda::complex<float> *z, pycuda::complex<float> k", "z[i] = k")
+    for number in (2, 0.5, np.float32(3), np.float64(4)):
+        fill(a, number)
+        assert a[0].item() == number
     assert characterize.sizeof("S", "struct S { float x; pycuda::complex<float> z; };") == 12
 
 
@@ -177,4 +196,4 @@ def test_pseudorandom_generators(name):
 def test_each_dimension_of_a_sobol_sequence_is_evenly_spread(name):
     generator = getattr(curandom, f"{name}RandomNumberGenerator")()
     points = generator.gen_uniform((16, generator.block_count * generator.generators_per_block), "d").get()
-    assert (np.sort(np.floor(16 * points), axis=0).T == np.arange(16)).all()
+    assert (np.arange(16) == np.sort(np.floor(16 * points), axis=0).T).all()

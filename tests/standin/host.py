@@ -6,11 +6,13 @@ its kernels is first launched. That shows mistakes in indexing and in arithmetic
 
 import ctypes
 import functools
+import itertools
 import subprocess
 import tempfile
 import traceback
 from pathlib import Path
 
+import pytest
 import support
 
 from jitcache.modules.source import SourceModule
@@ -46,6 +48,7 @@ def _library(image):
             "-DQUALIFIERS=static inline",
         ]
         flags += ["-include", Path(__file__).with_name("host.h"), *(f"-I{each}" for each in folders)]
+        flags += [f"-D{value}" for flag, value in itertools.pairwise(request.options) if flag == "-D"]
         subprocess.run(["g++", *flags, "main.cpp", "-o", "kernels.so"], cwd=folder, check=True)
         return ctypes.CDLL(f"{folder}/kernels.so")
 
@@ -80,6 +83,7 @@ def pytest_configure():
     install()
 
 
+@pytest.hookimpl(trylast=True)
 def pytest_runtest_teardown():
     failures, _failures[:] = list(_failures), []
     assert not failures, failures[0]

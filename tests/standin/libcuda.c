@@ -132,7 +132,7 @@ int cuDeviceGetName(char *out, int size, int device)
 }
 int cuDeviceTotalMem(size_t *out, int device)
 {
-    *out = 1 << 30;
+    *out = setting("STANDIN_MEMORY", 1 << 30);
     return OK;
 }
 int cuDeviceGetAttribute(int *out, int attribute, int device)

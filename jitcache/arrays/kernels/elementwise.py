@@ -141,7 +141,11 @@ def _indices(as_given: Any, of_first: Any, sizes: SizeCheck, args: Sequence[Any]
         raise UsageError("the step of a range cannot be 0")
     if as_given is None:
         return range(sizes.size_of(args))[chosen.start : chosen.stop : chosen.step]
-    return range(chosen.start or 0, sizes.size_of(args) if chosen.stop is None else chosen.stop, chosen.step or 1)
+    if chosen.start is not None and chosen.stop is not None:
+        return range(chosen.start, chosen.stop, chosen.step or 1)
+    whole = range(sizes.size_of(args))[:: chosen.step]
+    start, stop = (getattr(whole if getattr(chosen, end) is None else chosen, end) for end in ("start", "stop"))
+    return range(start, stop, whole.step)
 
 
 def get_elwise_module(

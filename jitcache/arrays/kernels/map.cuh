@@ -5,46 +5,46 @@
 
 namespace jitcache {
 
-template <class T> __device__ T element(const T *array, size_t i) { return array[i]; }
-template <class T> __device__ T element(T value, size_t) { return value; }
-template <class T, int N> __device__ T element(Pack<T, N> pack, size_t i) { return pack.items[i]; }
+template <class Item> __device__ Item element(const Item *array, size_t i) { return array[i]; }
+template <class Item> __device__ Item element(Item value, size_t) { return value; }
+template <class Item, int Width> __device__ Item element(Pack<Item, Width> pack, size_t i) { return pack.items[i]; }
 
-template <int N, class T> __device__ bool has_packs(const T *array) { return Pack<T, N>::fits(array); }
-template <int N, class T> __device__ bool has_packs(T) { return true; }
+template <int Width, class Item> __device__ bool has_packs(const Item *array) { return Pack<Item, Width>::fits(array); }
+template <int Width, class Item> __device__ bool has_packs(Item) { return true; }
 
-template <int N, class T> __device__ T pack_at(T value, size_t) { return value; }
-template <int N, class T>
-__device__ Pack<T, N> pack_at(const T *array, size_t i)
+template <int Width, class Item> __device__ Item pack_at(Item value, size_t) { return value; }
+template <int Width, class Item>
+__device__ Pack<Item, Width> pack_at(const Item *array, size_t i)
 {
-    Pack<T, N> pack;
+    Pack<Item, Width> pack;
     pack.load(array + i);
     return pack;
 }
 
-template <class Out, int N, class F, class... Packs>
-__device__ Pack<Out, N> map_pack(F f, Packs... packs)
+template <class Out, int Width, class Function, class... Packs>
+__device__ Pack<Out, Width> map_pack(Function f, Packs... packs)
 {
-    Pack<Out, N> results;
+    Pack<Out, Width> results;
 #pragma unroll
-    for (int k = 0; k < N; k++)
+    for (int k = 0; k < Width; k++)
         results.items[k] = f(element(packs, k)...);
     return results;
 }
 
-// Does one thread's share of arrays that have `size` elements, no gaps and one order: Packs packs of N elements. The
-// share of a block has no gaps either, and neighbouring threads have neighbouring packs.
-template <int Block, int Packs, int N, class F, class Out, class... Operands>
-__device__ void map_contiguous(size_t thread, size_t size, F f, Out *out, Operands... operands)
+// Does one thread's share of arrays that have `size` elements, no gaps and one order: Packs packs of Width elements.
+// The share of a block has no gaps either, and neighbouring threads have neighbouring packs.
+template <int Block, int Packs, int Width, class Function, class Out, class... Operands>
+__device__ void map_contiguous(size_t thread, size_t size, Function f, Out *out, Operands... operands)
 {
-    size_t start = thread / Block * (Block * Packs * N), end = start + Block * Packs * N, lane = thread % Block;
-    if (end <= size && (Pack<Out, N>::fits(out) && ... && has_packs<N>(operands))) {
-        Pack<Out, N> results[Packs];  // All loads start before the first store, which might alias them.
+    size_t start = thread / Block * (Block * Packs * Width), end = start + Block * Packs * Width, lane = thread % Block;
+    if (end <= size && (Pack<Out, Width>::fits(out) && ... && has_packs<Width>(operands))) {
+        Pack<Out, Width> results[Packs];  // All loads start before the first store, which might alias them.
 #pragma unroll
         for (int k = 0; k < Packs; k++)
-            results[k] = map_pack<Out, N>(f, pack_at<N>(operands, start + (k * Block + lane) * N)...);
+            results[k] = map_pack<Out, Width>(f, pack_at<Width>(operands, start + (k * Block + lane) * Width)...);
 #pragma unroll
         for (int k = 0; k < Packs; k++)
-            results[k].store(out + start + (k * Block + lane) * N);
+            results[k].store(out + start + (k * Block + lane) * Width);
         return;
     }
 #pragma unroll 1
@@ -71,27 +71,27 @@ __device__ Axes<Rank> position_of(size_t i, Axes<Rank> shape)
     return position;
 }
 
-template <class T, int Rank>
-__device__ T &element(T *array, Axes<Rank> strides, Axes<Rank> position)
+template <class Item, int Rank>
+__device__ Item &element(Item *array, Axes<Rank> strides, Axes<Rank> position)
 {
     long long offset = 0;
 #pragma unroll
     for (int axis = 0; axis < Rank; axis++)
         offset += strides.of[axis] * position.of[axis];
-    return *(T *)((const char *)array + offset);
+    return *(Item *)((const char *)array + offset);
 }
 
 // An integer to an integer's power, exactly. It wraps round, and a fraction is cut to 0.
-template <class T>
-__device__ T integer_power(T base, T exponent)
+template <class Item>
+__device__ Item integer_power(Item base, Item exponent)
 {
     if (exponent != 0 && !(exponent > 0))
-        return base == 1 || T(base + 1) == 0 ? (exponent & 1 ? base : T(1)) : T(0);
+        return base == 1 || Item(base + 1) == 0 ? (exponent & 1 ? base : Item(1)) : Item(0);
     unsigned long long result = 1, square = base;
     for (unsigned long long bits = exponent; bits; bits >>= 1, square *= square)
         if (bits & 1)
             result *= square;
-    return T(result);
+    return Item(result);
 }
 
 // The sign of x - y, for the one pair of integer types that no third type holds both of.

@@ -14,9 +14,11 @@ from jitcache.arrays.dtypes import dtype_to_ctype
 from jitcache.arrays.kernels.elementwise import elementwise_source
 from jitcache.arrays.kernels.source import build_built_in
 from jitcache.errors import ArgumentError
+from jitcache.runtime.interop.layout import order_of
 from jitcache.runtime.interop.strided import Strided
 from jitcache.runtime.launch.dispatch import quick_context_id
 from jitcache.runtime.memory.allocation import DeviceAllocation, default_pools, mem_alloc
+from jitcache.runtime.memory.copies import memcpy_dtod_async
 
 if TYPE_CHECKING:
     from jitcache.modules.module import Function
@@ -40,10 +42,12 @@ class Formula(NamedTuple):
     dtypes: Sequence[DType]
     #: The dtype of a new result.
     result: DType
+    #: The dtype of the expression, if it is another. Only a new result is then cut to `result`.
+    exact: DType | None = None
 
     def written_as(self, dtype: DType) -> str:
         """The expression, converted to its result's dtype, and from there to that of the array that it is stored in."""
-        computed = computed_as(self.result)
+        computed = computed_as(self.result if self.exact is None else self.exact)
         value = f"({self.expression})" if computed.kind == "V" else f"({dtype_to_ctype(computed)})({self.expression})"
         return converted(value, computed, dtype)
 
@@ -90,7 +94,8 @@ class Operation:
             if not all(isinstance(each, (DeviceArray, *NUMBERS)) for each in operands):
                 return self(*map(as_operand, operands), stream=stream, allocator=allocator)
             plan = self._plan(key, operands, None)
-        result = new_result(plan.layout, operands[plan.like].allocator if allocator is None else allocator, pool)
+        allocator = operands[plan.like].allocator if allocator is None else allocator
+        result = new_result(plan.layout, allocator, pool, stream)
         _launch(plan, result, operands, stream)
         return result
 
@@ -288,9 +293,21 @@ def _conversion(dtype: DType) -> Formula:
 assign = Operation("assign", _conversion)
 
 
+def is_one_block(target: DeviceArray, source: DeviceArray) -> bool:
+    """Whether the two are laid out alike and with no gaps, so that the driver can copy them with no kernel."""
+    is_alike = target.size == source.size and order_of(target) == order_of(source)
+    return is_alike and target.flags.forc and source.flags.forc
+
+
 def copy_into(target: DeviceArray, source: DeviceArray, stream: Any = None) -> None:
     """Copy between arrays of one dtype, which may be any, and of any strides. `source` may have no axes."""
-    if target.size:
+    if not target.size:
+        return
+    if is_one_block(target, source):
+        source = copy_of(source, stream) if source._overlaps_elsewhere(target) else source
+        target._write_on(stream)
+        memcpy_dtod_async(target, source, target.nbytes, stream)
+    else:
         numbers = [target.itemsize, *(n for array in (target, source) for n in (array._address, *array.strides))]
         width = next(width for width in (8, 4, 2, 1) if not any(number % width for number in numbers))
         assign(source._words(width, target.shape), out=target._words(width, target.shape), stream=stream)
@@ -298,7 +315,7 @@ def copy_into(target: DeviceArray, source: DeviceArray, stream: Any = None) -> N
 
 def copy_of(array: _Array, stream: Any = None, order: str = "K") -> _Array:
     """A copy with no gaps, in the `order` "C" or "F", or with "K", in that of the array's own strides."""
-    copy: _Array = new_result(result_layout(array, array.dtype, order), array.allocator, pool_here([array]))
+    copy: _Array = new_result(result_layout(array, array.dtype, order), array.allocator, pool_here([array]), stream)
     copy_into(copy, array, stream)
     return copy
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import re
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -16,7 +17,7 @@ from jitcache.runtime.interop.strided import Strided
 from jitcache.runtime.launch.arrays import read_array
 from jitcache.toolchain.cxx import lexer
 
-_CONDITIONS = {"if", "for", "while", "switch", "?", "&", "|"}
+_CONDITION = re.compile(r"\b(?:if|for|while|switch|and|or)\b|\?|&&|\|\|")
 
 
 class _Array(NamedTuple):
@@ -68,9 +69,9 @@ class SizeCheck:
     """
 
     def __init__(self, name: str, kernel: Kernel, count: int, code: str) -> None:
-        tokens = lexer.tokens(lexer.Source(code).masked)
+        tokens = lexer.tokens(masked := lexer.Source(code).masked)
         subscripts = [at for at in range(len(tokens)) if tokens[at + 1 : at + 4] == ["[", "i", "]"]]
-        is_guarded = "#" in tokens or (tokens.count("i") > len(subscripts) and not _CONDITIONS.isdisjoint(tokens))
+        is_guarded = "#" in tokens or (tokens.count("i") > len(subscripts) and _CONDITION.search(masked))
         indexed = [tokens[at] for at in subscripts if not (is_guarded or tokens[at - 1] in (".", "->"))]
         self._name, self._params = name, kernel.params[:count]
         self._arrays = [

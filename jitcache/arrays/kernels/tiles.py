@@ -23,7 +23,7 @@ from jitcache.runtime.memory.pools import Scratch
 if TYPE_CHECKING:
     from jitcache.modules.module import Function
 
-# A block has WARPS * 32 threads, and each thread has ROWS packs of elements. tiles.cuh has the same numbers.
+# A block has 8 warps, and each thread has 4 packs of elements. tiles.cuh has the same numbers.
 _BLOCK, _ROWS = 8 * 32, 4
 _PACK_BYTES, _REDUCED_PACK = 16, 4
 
@@ -36,6 +36,21 @@ def _type_definition(alias: str, dtype: DType) -> str:
 def _function(label: str, code: str, formals: str, result: str) -> str:
     """A lambda that returns the value of a snippet."""
     return snippet(label, code, f"[&]({formals}) {{ return static_cast<{result}>((", ")); }")
+
+
+def _literal(value: Any) -> str:
+    """C++ for a number. Text stays as it is."""
+    if isinstance(value, (bool, np.bool_)):
+        return str(value).lower()
+    if isinstance(value, (complex, np.complexfloating)):
+        return f"{{{_literal(value.real)}, {_literal(value.imag)}}}"
+    if isinstance(value, (float, np.floating)) and not np.isfinite(value):
+        return f"__int_as_float({np.float32(value).view(np.int32)})"
+    return str(value)
+
+
+def _neutral_value(neutral: Any) -> str:
+    return snippet("neutral", _literal(neutral), after=";")
 
 
 def _tile_counts(count: int, tile: int, left_over: int) -> list[int]:
@@ -55,20 +70,27 @@ def _levels(counts: list[int], itemsize: int, stream: int) -> Iterator[list[int]
         yield [start + sum(sizes[:level]) for level in range(len(sizes))]
 
 
+def _stream_of(stream: Any, arrays: Sequence[Any]) -> int:
+    """The stream that one launch with these arrays would choose."""
+    if stream is not None:
+        return handle_of(stream)
+    foreign = [array for array in arrays if not (array is None or isinstance(array, DeviceArray))]
+    try:
+        return next((view.stream or 0 for view in map(read_array, foreign) if view and view.chooses_stream), 0)
+    except ArgumentMismatch:  # The launch explains it.
+        return 0
+
+
 @contextlib.contextmanager
 def _one_stream(stream: Any, arrays: Sequence[Any], out: Any) -> Iterator[int]:
-    """Choose the stream for several launches as one launch would, and order it with the default stream's arrays."""
+    """Give the stream for several launches, and order it with the default stream's arrays."""
+    handle = _stream_of(stream, [*arrays, out])
     if stream is not None:
         if isinstance(out, DeviceArray):
             out._write_on(stream)
-        yield handle_of(stream)
+        yield handle
         return
-    foreign = [array for array in (*arrays, out) if not isinstance(array, DeviceArray)]
-    try:
-        handle = next((view.stream or 0 for view in map(read_array, foreign) if view and view.chooses_stream), 0)
-    except ArgumentMismatch:  # The launch explains it.
-        handle = 0
-    has_waited = len(foreign) <= len(arrays) and wait_for_default_stream(handle)
+    has_waited = any(isinstance(array, DeviceArray) for array in (*arrays, out)) and wait_for_default_stream(handle)
     yield handle
     if has_waited:
         order_streams(handle, 0)
@@ -115,7 +137,7 @@ class ReductionKernel:
 {_type_definition("out_type", self.dtype_out)}
 extern "C" __global__ void __launch_bounds__({_BLOCK}) {name}({snippet("arguments", parameters, after=added)}
 {{
-    out_type jitcache_neutral = {snippet("neutral", str(neutral), after=";")}
+    out_type jitcache_neutral = {_neutral_value(neutral)}
     auto jitcache_map = {_function("map_expr", self._map, "size_t i", "out_type")};
     auto jitcache_op = {_function("reduce_expr", reduce_expr, "out_type a, out_type b", "out_type")};
     jitcache::reduce_tile<{_REDUCED_PACK}>(
@@ -153,7 +175,8 @@ extern "C" __global__ void __launch_bounds__({_BLOCK}) {name}({snippet("argument
         arrays, count = sizes.arrays_in(args), sizes.size_of(args)
         sizes.check(args, range(count), is_whole=True)
         if out is None:
-            out = new_array((), self.dtype_out, allocator or self._allocator or getattr(arrays[0], "allocator", None))
+            allocator = allocator or self._allocator or getattr(arrays[0], "allocator", None)
+            out = new_array((), self.dtype_out, allocator, stream=_stream_of(stream, arrays))
         elif (given := as_array(out, is_written=True)).dtype != self.dtype_out or given.size != 1:
             raise UsageError(f"out must hold one {self.dtype_out}, but it holds {given.size} of {given.dtype}")
         counts = _tile_counts(count, _BLOCK * _ROWS * _REDUCED_PACK, 0)
@@ -184,7 +207,7 @@ class _ScanKernel:
         self.neutral = neutral
         self._name, self._settings = check_name(name_prefix), BuildSettings(options=options)
         self._pack = 1 if _PACK_BYTES % self.dtype.itemsize else _PACK_BYTES // self.dtype.itemsize
-        first = snippet("neutral", str(neutral), after=";") if self._IS_EXCLUSIVE else "*in;"
+        first = _neutral_value(neutral) if self._IS_EXCLUSIVE else "*in;"
         self._source = f"""{snippet("preamble", preamble)}
 {_type_definition("scan_type", self.dtype)}
 struct jitcache_op {{
@@ -230,7 +253,8 @@ extern "C" __global__ void __launch_bounds__({_BLOCK})
         total_tiles, scan_tiles = self._build([input_ary])
         source = as_array(input_ary, only_layout=True)
         if isinstance(output_ary, str) and output_ary == "new":
-            output_ary = new_array(source.shape, self.dtype, allocator or source.allocator)
+            allocator = allocator or source.allocator
+            output_ary = new_array(source.shape, self.dtype, allocator, stream=_stream_of(stream, [input_ary]))
         output_ary = input_ary if output_ary is None else output_ary
         target = as_array(output_ary, only_layout=True)
         if source.ndim != 1 or source.shape != target.shape:

@@ -41,6 +41,8 @@ class StreamState:
     untracked = False
     #: Whether its address has been handed out, so that work that jitcache does not see may use it on any stream.
     exported = False
+    #: Whether it is a pool's block, on which its last user may still have work in the default stream.
+    is_pooled = False
 
     def __init__(self, device: int) -> None:
         #: The ordinal of the GPU that holds the memory.
@@ -188,7 +190,7 @@ def _cupy(array: Any) -> ArrayView:
 def address_of(memory: Any) -> int:
     """The address of a `GPUArray`'s `gpudata`, for jitcache's own use. Unlike `int()`, it never counts as an export."""
     is_pooled = isinstance(memory, PointerHolderBase) and hasattr(memory, "stream_state")
-    return 0 if memory is None else memory.__index__() if is_pooled else int(memory)
+    return 0 if memory is None else memory._address if is_pooled else int(memory)
 
 
 def _allocation(memory: Any) -> ArrayView:

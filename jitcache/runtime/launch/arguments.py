@@ -26,7 +26,7 @@ from jitcache.runtime.launch.rules import Member, ParamRule, rules_for
 from jitcache.runtime.launch.tensor_map import ARRAY_RULE, TensorMap
 from jitcache.runtime.launch.values import encode, raw_bytes
 
-_HOW_TO_SKIP = "To skip the array checks, use get_function(name, check=False)."
+_HOW_TO_SKIP = "To skip the array checks, use get_function(name, check=False) or JITCACHE_CHECK=off."
 
 # Under JITCACHE_CHECK=warn, the kernels that have had their one warning.
 _warned: set[tuple[str, tuple[Param, ...]]] = set()

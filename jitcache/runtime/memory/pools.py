@@ -169,6 +169,10 @@ def _inside(context: Context) -> Iterator[None]:
         yield
 
 
+class _PooledState(StreamState):
+    is_pooled = True
+
+
 class PooledDeviceAllocation(DeviceAllocation):
     """Device memory from `DeviceMemoryPool.allocate`. It goes back to the pool when it is freed or garbage collected.
 
@@ -180,11 +184,13 @@ class PooledDeviceAllocation(DeviceAllocation):
     """
 
     _pointer: int | None = None
+    # The address, for work that jitcache itself orders.
+    _address = property(DeviceAllocation.get_pointer)
 
     def __init__(self, pool: _DevicePool, context: Context, nbytes: int, size: int) -> None:
         self._pool, self.context, self.nbytes = pool, context, nbytes
         #: For the runtime's own use: which streams may have work on this memory.
-        self.stream_state = StreamState(pool.device)
+        self.stream_state = _PooledState(pool.device)
         self._pointer = pool._take(nbytes, size)
 
     def free(self) -> None:
@@ -240,9 +246,12 @@ class DeviceMemoryPool(_DevicePool):
 class ResultAllocation(PooledDeviceAllocation):
     """Memory from the default pool. Nobody chose that pool, so it must be as safe as `mem_alloc` for a bare address."""
 
-    def __int__(self) -> int:
+    def get_pointer(self) -> int:
+        """Return the address. From now on, the block is reused only after a wait for the device."""
         self.stream_state.exported = True
-        return self.get_pointer()
+        return int(self._address)
+
+    __index__ = get_pointer
 
 
 class DefaultPool(_DevicePool):

@@ -1,6 +1,7 @@
 """Memory pools, on a stand-in whose memory can run out."""
 
 import gc
+import operator
 
 import numpy as np
 import pytest
@@ -88,6 +89,31 @@ def test_a_block_that_another_stream_used_is_reused_only_after_a_wait(way):
         del a
         assert not is_reused or len(seen) == 16
     assert is_reused and len(seen) == 16
+
+
+@standin.isolated
+def test_a_result_is_reused_at_once_unless_its_address_was_read():
+    a = gpuarray.zeros(8, "f")
+    function = jitcache.SourceModule("__global__ void k(float *x) {}").get_function("k")
+    for use, is_reused in (
+        (lambda result: [function(each, block=1) for each in (result, result, result.gpudata)], True),
+        (lambda result: (result * result).get(), True),
+        (lambda result: result.ptr, False),
+        (lambda result: result.gpudata.get_pointer(), False),
+        (lambda result: operator.index(result.gpudata), False),
+    ):
+        result = a + a
+        use(result)
+        address, result = result._address, None
+        assert ((a + a)._address == address) == is_reused
+
+
+@standin.isolated
+def test_a_copy_into_a_pools_block_waits_for_its_last_user():
+    stream = driver.Stream(driver.stream_flags.NON_BLOCKING)
+    for allocator, waits in ((tools.DeviceMemoryPool().allocate, [(stream.handle, 0)]), (driver.mem_alloc, [])):
+        gpuarray.to_gpu_async(np.zeros(8), allocator, stream)
+        assert [(call["stream"], call["after"]) for call in standin.calls("wait")] == waits
 
 
 @standin.isolated
