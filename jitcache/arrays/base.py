@@ -131,6 +131,7 @@ class DeviceArray:
         return 0 if self.gpudata is None else int(self.gpudata)
 
     @property
+    @raises_attribute_errors
     def _address(self) -> int:
         """`ptr`, but a pool is not told that the address was read. Use it only for work that jitcache orders."""
         return address_of(self.gpudata)

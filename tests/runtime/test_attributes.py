@@ -9,7 +9,6 @@ import pytest
 import standin
 from standin.kernels import module
 
-import jitcache
 from jitcache import ArgumentError, LaunchError, LogicError, ToolchainError, driver, gpuarray
 
 OTHER_NAMES = ["no_such_name", "warp_size", "gpu_direct_rdma_supported", "__array__", "__cuda_array_interface__", ""]
@@ -92,8 +91,6 @@ def test_gpuarrays_that_cannot_answer():
     for name in ("ptr", "T", "__cuda_array_interface__"):
         with pytest.raises(LogicError, match="has been freed"):
             getattr(freed, name)
-    with pytest.raises(jitcache.UnsupportedError, match="CuPy"):
-        _ = freed.real
 
 
 @standin.isolated

@@ -34,7 +34,7 @@ def _library(image):
     with tempfile.TemporaryDirectory() as folder:
         for name, text in {**dict(request.headers), "main.cpp": f"{request.source}\n{entries}"}.items():
             Path(folder, name).parent.mkdir(exist_ok=True)
-            Path(folder, name).write_text(text)
+            Path(folder, name).write_text(text, "utf-8")
         folders = [folder, toolkit.parent, toolkit.parent / "cccl", *request.include_dirs, discovery.OWN_HEADERS]
         flags = [
             "-std=c++17",

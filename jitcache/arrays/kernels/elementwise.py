@@ -6,6 +6,8 @@ import builtins
 from collections.abc import Iterable, Sequence
 from typing import TYPE_CHECKING, Any, NoReturn
 
+import numpy as np
+
 from jitcache.arrays.arguments import Argument
 from jitcache.arrays.base import device_here
 from jitcache.arrays.kernels.sizes import SizeCheck
@@ -55,6 +57,16 @@ extern "C" __global__ void {check_name(name)}({snippet("arguments", parameters, 
     {snippet("after_loop", after, after=";")}
 }}
 """
+
+
+def with_complex_scalars(function: Function, args: Sequence[Any]) -> list[Any]:
+    """The arguments, with each real number for a complex parameter made complex. A plain launch would refuse it."""
+    return [
+        complex(value)
+        if "complex<" in param.type and param.kind != "pointer" and isinstance(value, (int, float, np.number))
+        else value
+        for param, value in zip(function.kernel.params, args, strict=False)
+    ]
 
 
 class ElementwiseKernel:
@@ -116,7 +128,9 @@ class ElementwiseKernel:
             bounds = (indices.start, indices.stop, indices.step)
         sizes.check(args, indices, is_whole=len(bounds) == 1)
         grid, block = splay(len(indices))
-        function(*args, *bounds, block=block, grid=grid if indices else 0, stream=stream)
+        function(
+            *with_complex_scalars(function, args), *bounds, block=block, grid=grid if indices else 0, stream=stream
+        )
 
     def _build(self, loop: str) -> tuple[Function, SizeCheck]:
         key = (device_here(), loop)

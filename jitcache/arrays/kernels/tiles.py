@@ -11,6 +11,7 @@ import numpy as np
 from jitcache.arrays.arguments import Argument
 from jitcache.arrays.base import DeviceArray, DType, as_array, device_here, new_array, wait_for_default_stream
 from jitcache.arrays.dtypes import dtype_to_ctype
+from jitcache.arrays.kernels.elementwise import with_complex_scalars
 from jitcache.arrays.kernels.sizes import SizeCheck
 from jitcache.arrays.kernels.source import BuildSettings, build_module, check_name, names_in, parameter_list, snippet
 from jitcache.errors import ArgumentError, UsageError
@@ -179,12 +180,13 @@ extern "C" __global__ void __launch_bounds__({_BLOCK}) {name}({snippet("argument
             out = new_array((), self.dtype_out, allocator, stream=_stream_of(stream, arrays))
         elif (given := as_array(out, is_written=True)).dtype != self.dtype_out or given.size != 1:
             raise UsageError(f"out must hold one {self.dtype_out}, but it holds {given.size} of {given.dtype}")
+        values = with_complex_scalars(function, args)
         counts = _tile_counts(count, _BLOCK * _ROWS * _REDUCED_PACK, 0)
         with _one_stream(stream, arrays, out) as handle, _levels(counts, self.dtype_out.itemsize, handle) as totals:
             for target, source, n, tiles in zip(
                 [*totals, out], [0, *totals], [count, *counts], [*counts, 1], strict=True
             ):
-                function(*args, target, source, n, block=_BLOCK, grid=tiles, stream=handle)
+                function(*values, target, source, n, block=_BLOCK, grid=tiles, stream=handle)
         return out
 
 

@@ -121,9 +121,7 @@ def _struct(rule: ParamRule, value: Any) -> bytes:
     elements = rule.elements
     if isinstance(value, np.ndarray) and value.shape == () and value.dtype.kind == "c":
         value = value[()]
-    # A `float2` also takes a complex number, but only a complex type takes a real one.
-    numbers = (int, float, complex, np.number) if "complex<" in rule.param.type else (complex, np.complexfloating)
-    if elements and isinstance(value, numbers) and f"complex{8 * rule.size}" in elements.accepted:
+    if elements and isinstance(value, (complex, np.complexfloating)) and f"complex{8 * rule.size}" in elements.accepted:
         layout = _FLOAT_FORMATS[rule.size // 2]
         return _pack_float(layout, float(value.real)) + _pack_float(layout, float(value.imag))
     is_plain_number = isinstance(value, ctypes._SimpleCData)

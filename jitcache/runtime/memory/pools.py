@@ -14,6 +14,7 @@ import weakref
 from collections.abc import Callable, Iterator
 from typing import Any, ClassVar
 
+from jitcache.core.attributes import raises_attribute_errors
 from jitcache.core.config import settings
 from jitcache.errors import LogicError, UsageError
 from jitcache.runtime.cuda import api
@@ -185,7 +186,7 @@ class PooledDeviceAllocation(DeviceAllocation):
 
     _pointer: int | None = None
     # The address, for work that jitcache itself orders.
-    _address = property(DeviceAllocation.get_pointer)
+    _address = property(raises_attribute_errors(DeviceAllocation.get_pointer))
 
     def __init__(self, pool: _DevicePool, context: Context, nbytes: int, size: int) -> None:
         self._pool, self.context, self.nbytes = pool, context, nbytes

@@ -140,3 +140,10 @@ held.allocate(8), stopped.stop_holding()
 sys.kept, os.kept = (os, pools), (held, stopped.allocate(8))  # Python clears `os` after `pools`.
 """)
     assert (done.returncode, done.stderr) == (0, "")
+
+
+@standin.isolated
+def test_hasattr_answers_for_a_freed_block():
+    block = tools.DeviceMemoryPool().allocate(8)
+    block.free()
+    assert [name for name in dir(block) if not hasattr(block, name)] == ["_address"]
