@@ -151,24 +151,23 @@ class DeviceArray:
         (start, end), (other_start, other_end) = self._reach(), other._reach()
         return start < other_end + distance and other_start + distance < end
 
-    def _switch_stream(self, stream: Any) -> None:
-        """Prepare for a copy or a fill on `stream`: make that the array's stream, ordered after the previous one.
+    def _switch_stream(self, stream: Any, after_default_stream: bool = False) -> None:
+        """Make `stream` the array's stream, and order it after the work on the previous one.
 
-        A non-blocking stream is meant to overlap with the default one, so it waits for that only for a pool's block.
+        A non-blocking stream is meant to overlap with the default one. So it waits for that only if it is asked to, or
+        for a pool's block, whose last user may still have work there.
         """
         current_context(self._device)
-        if self.stream is None:
-            if self.stream_state.is_pooled:
-                wait_for_default_stream(handle_of(stream))
-        elif handle_of(self.stream) != handle_of(stream):
+        if after_default_stream or (self.stream is None and self.stream_state.is_pooled):
+            wait_for_default_stream(handle_of(stream))
+        if self.stream is not None and handle_of(self.stream) != handle_of(stream):
             order_streams(handle_of(self.stream), handle_of(stream))
         self.stream = stream
 
     def _write_on(self, stream: Any) -> None:
-        """Like `_switch_stream`, but for a kernel, whose other arrays the default stream may still be computing."""
-        if not (self.stream is None and self.stream_state.is_pooled):
-            wait_for_default_stream(handle_of(stream))
-        self._switch_stream(stream)
+        """Prepare for a kernel on `stream` that writes this array. With None, the launch orders itself."""
+        if stream is not None:
+            self._switch_stream(stream, after_default_stream=True)
 
     def _numpy_proxy(self) -> Array:
         """A NumPy array with this one's device address and layout, so that NumPy can compute the layouts of views.

@@ -126,8 +126,7 @@ def arange(*args: Any, dtype: Any = None, stream: Any = None, **bounds: Any) -> 
         rounded = real_dtype(computed_as(dtype)).type
         size = max(0, math.ceil((rounded(stop) - rounded(start)) / rounded(step)))
     result: GPUArray = new_array(size, dtype, stream=stream)
-    if stream is not None:
-        result._write_on(stream)
+    result._write_on(stream)
     first, step = (n % (1 << 64) if dtype.kind in "biu" else computed_as(dtype).type(n) for n in (start, step))
     _arange_kernel(dtype)(result, first, step, stream=stream)
     return result

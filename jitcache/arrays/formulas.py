@@ -41,7 +41,8 @@ def real_dtype(dtype: DType) -> DType:
     return np.zeros((), dtype).real.dtype
 
 
-def _real(name: str, *kinds: Kind) -> DType:
+def require_real(name: str, *kinds: Kind) -> DType:
+    """The common dtype of the operands of `name`. Raises `ArgumentError` if it is complex."""
     dtype = common_dtype(*kinds)
     if dtype.kind == "c":
         raise ArgumentError(f"{name} needs real numbers, but it got {dtype}. Use abs(a), a.real or a.imag")
@@ -72,7 +73,7 @@ def _power(x: Kind, y: Kind) -> Formula:
 
 
 def _comparison(symbol: str, has_number: bool, x: Kind, y: Kind) -> Formula:
-    dtype = common_dtype(x, y) if symbol in ("==", "!=") else _real(symbol, x, y)
+    dtype = common_dtype(x, y) if symbol in ("==", "!=") else require_real(symbol, x, y)
     result = x if has_number else dtype
     own = [common_dtype(kind) for kind in (x, y)]
     if all(each.kind in "biu" for each in own) and dtype.kind == "f":
@@ -82,7 +83,7 @@ def _comparison(symbol: str, has_number: bool, x: Kind, y: Kind) -> Formula:
 
 
 def _extreme(name: str, x: Kind, y: Kind) -> Formula:
-    dtype = _real(name, x, y)
+    dtype = require_real(name, x, y)
     integers = "x < y ? y : x" if name == "max" else "y < x ? y : x"
     return Formula(f"f{name}(x, y)" if dtype.kind == "f" else integers, [dtype] * 2, _first_array(x, y), dtype)
 
@@ -90,7 +91,7 @@ def _extreme(name: str, x: Kind, y: Kind) -> Formula:
 def _choice(is_positive: bool, criterion: Kind, then: Kind, otherwise: Kind) -> Formula:
     is_record = isinstance(then, np.dtype) and then.kind == "V" and then == otherwise
     dtype = then if is_record else common_dtype(then, otherwise)
-    tested = _real("if_positive", criterion) if is_positive else BOOL
+    tested = require_real("if_positive", criterion) if is_positive else BOOL
     return Formula("x > 0 ? y : z" if tested != BOOL else "x ? y : z", [tested, dtype, dtype], dtype)
 
 
@@ -116,7 +117,7 @@ def _linear_combination(a: Kind, x: Kind, b: Kind, y: Kind) -> Formula:
 
 
 def _library_function(name: str, x: Kind) -> Formula:
-    if name in ("fabs", "ceil", "floor") and (dtype := _real(name, x)).kind != "f":
+    if name in ("fabs", "ceil", "floor") and (dtype := require_real(name, x)).kind != "f":
         return _absolute(x) if name == "fabs" else Formula("x", [dtype], dtype)
     dtype = common_dtype(x)
     # The parts of a complex result come from several rounded terms, so float would lose a few more bits.
@@ -124,7 +125,7 @@ def _library_function(name: str, x: Kind) -> Formula:
 
 
 def _decomposition(name: str, expression: str, *kinds: Kind) -> Formula:
-    _real(name, *kinds)
+    require_real(name, *kinds)
     dtype = _first_array(*kinds)
     used = computed_as(_inexact(common_dtype(*kinds) if name == "fmod" else dtype))
     return Formula(expression, [used, FLOAT64 if name == "ldexp" else used][: len(kinds)], dtype, used)

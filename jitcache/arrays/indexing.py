@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -83,10 +84,9 @@ def _move_one(target: Any, dest_indices: Any, source: Any, src_indices: Any, off
     source, src_indices = (read, None) if src_indices is None else (source, read)
     source = _apart_from(target, source, stream)
     indices = [_apart_from(target, each, stream) for each in (dest_indices, src_indices) if each is not None]
-    width = next(w for w in (8, 4, 2, 1) if not (source.itemsize | source._address | target._address) % w)
+    width = math.gcd(8, source.itemsize, source._address, target._address)
     out, words = (a._view_at(a._address, (a.nbytes // width,), f"u{width}", None) for a in (target, source))
-    if stream is not None:
-        target._write_on(stream)
+    target._write_on(stream)
     kernel = _kernel(width, *(None if each is None else each.dtype for each in (dest_indices, src_indices)))
     args = (out, target.size, words, source.size, offset, source.itemsize // width, *indices)
     kernel(*args, range=range(written.size), stream=stream)

@@ -7,6 +7,7 @@ from typing import Any
 
 from jitcache.arrays import formulas
 from jitcache.arrays.base import as_array
+from jitcache.arrays.kernels.operation import copy_of
 from jitcache.errors import ArgumentError
 
 
@@ -55,7 +56,7 @@ def _pair(first: Callable[..., Any], second: Callable[..., Any], arg: Any, out: 
         return first(arg, stream=stream), second(arg, stream=stream)
     if not isinstance(out, (tuple, list)) or len(out) != 2:
         raise ArgumentError("this gives two arrays, so out must be a pair of them")
-    source = as_array(arg).astype(as_array(arg).dtype, stream)  # The first result may be written over `arg`.
+    source = copy_of(as_array(arg), stream)  # The first result may be written over `arg`.
     return first(source, out=out[0], stream=stream), second(source, out=out[1], stream=stream)
 
 

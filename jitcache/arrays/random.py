@@ -54,8 +54,7 @@ def rand(shape: Any, dtype: Any = np.float32, stream: Any = None) -> GPUArray:
     parameters = f"{dtype_to_ctype(dtype)} *data, size_t seed"
     function = _kernel("curandom_rand", parameters, f"data[i] = {value}", start, "", device_here())
     result: GPUArray = new_array(shape, dtype, stream=stream)
-    if stream is not None:
-        result._write_on(stream)
+    result._write_on(stream)
     grid, block = splay(-(-result.size // 4))
     seed = int(np.random.randint(1 << 63, dtype=np.int64))
     function(result, seed, result.size, block=block, grid=grid if result.size else 0, stream=stream)
@@ -111,8 +110,7 @@ class _Generator:
         """Run `operation` for `count` values of `i`, each with its thread's `state`."""
         before = f"auto &kept = (({self.state_type} *)states)[i]; auto state = kept"
         function = _kernel("curandom", f"void *states, {parameters}", operation, before, "kept = state", self._device)
-        if stream is not None:
-            self._states._write_on(stream)
+        self._states._write_on(stream)
         function(self._states, *args, count, block=_BLOCK, threads=self._count, stream=stream)
 
     def _fill(self, data: Any, value: str, numbers: dict[str, float], stream: Any, in_pairs: bool = False) -> None:
@@ -123,8 +121,7 @@ class _Generator:
         operation = (
             f"auto pair = {value}; data[2 * i] = pair.x; data[2 * i + 1] = pair.y" if in_pairs else f"data[i] = {value}"
         )
-        if stream is not None:
-            array._write_on(stream)
+        array._write_on(stream)
         self._run(parameters, operation, [array, *numbers.values()], array.size // (1 + in_pairs), stream)
         if array is not target:
             copy_into(target, array, stream)

@@ -10,7 +10,7 @@ import numpy as np
 
 from jitcache.arrays.base import DeviceArray, DType, as_array, device_here
 from jitcache.arrays.dtypes import dtype_to_ctype
-from jitcache.arrays.formulas import BOOL, INT64, common_dtype
+from jitcache.arrays.formulas import BOOL, INT64, common_dtype, require_real
 from jitcache.arrays.kernels.operation import computed_as, contiguous, converted
 from jitcache.arrays.kernels.tiles import ReductionKernel
 from jitcache.core.config import settings
@@ -29,9 +29,7 @@ def _combination(name: str, dtype: DType) -> tuple[str, str]:
         return ("true", "a && b") if name in ("all", "min") else ("false", "a || b")
     if name in ("sum", "dot"):
         return "0", "a + b"
-    if dtype.kind == "c":
-        raise ArgumentError(f"{name} needs real numbers, but it got {dtype}. Use abs(a), a.real or a.imag")
-    if dtype.kind == "f":  # These functions take NaN for a missing value.
+    if require_real(name, dtype).kind == "f":  # These functions take NaN for a missing value.
         return "__int_as_float(0x7fc00000)", f"f{name}(a, b)"
     limit = np.iinfo(dtype).max if name == "min" else np.iinfo(dtype).min
     return f"out_type({limit % (1 << 64)}ull)", "b < a ? b : a" if name == "min" else "a < b ? b : a"

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -148,7 +149,7 @@ class TransferMethods(DeviceArray):
             return self
         pattern, start = element.tobytes(), self.ptr
         self._switch_stream(stream)
-        width = next(width for width in (4, 2, 1) if self.itemsize % width == start % width == 0)
+        width = math.gcd(4, self.itemsize, start)
         words = [int.from_bytes(pattern[at : at + width], "little") for at in range(0, self.itemsize, width)]
         if len(set(words)) == 1:
             getattr(copies, f"memset_d{8 * width}_async")(start, words[0], self.nbytes // width, stream)

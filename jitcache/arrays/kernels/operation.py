@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import math
 import struct
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
@@ -184,8 +185,7 @@ def _quick_argument(array: DeviceArray, context: object) -> Any:
 def _launch(plan: _Plan, out: DeviceArray, operands: Sequence[Any], stream: Any) -> None:
     if plan.converters:
         operands = [convert(each) for convert, each in zip(plan.converters, operands, strict=True)]
-    if stream is not None:
-        out._write_on(stream)
+    out._write_on(stream)
     target = Strided(out) if plan.is_strided else out
     plan.function(target, *operands, *plan.sizes, block=_BLOCK, grid=plan.grid, stream=0 if stream is None else stream)
 
@@ -305,11 +305,10 @@ def copy_into(target: DeviceArray, source: DeviceArray, stream: Any = None) -> N
         return
     if is_one_block(target, source):
         source = copy_of(source, stream) if source._overlaps_elsewhere(target) else source
-        target._write_on(stream)
+        target._switch_stream(stream, after_default_stream=True)
         memcpy_dtod_async(target, source, target.nbytes, stream)
     else:
-        numbers = [target.itemsize, *(n for array in (target, source) for n in (array._address, *array.strides))]
-        width = next(width for width in (8, 4, 2, 1) if not any(number % width for number in numbers))
+        width = math.gcd(8, target.itemsize, target._address, source._address, *target.strides, *source.strides)
         assign(source._words(width, target.shape), out=target._words(width, target.shape), stream=stream)
 
 

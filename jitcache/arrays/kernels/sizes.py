@@ -13,6 +13,7 @@ from jitcache.core.config import settings
 from jitcache.core.signature import Kernel
 from jitcache.errors import ArgumentError, ArgumentWarning, UsageError
 from jitcache.runtime.interop.errors import ArgumentMismatch
+from jitcache.runtime.interop.layout import order_of
 from jitcache.runtime.interop.strided import Strided
 from jitcache.runtime.launch.arrays import read_array
 from jitcache.toolchain.cxx import lexer
@@ -44,7 +45,7 @@ class _Extent(NamedTuple):
 def _extent_of(value: Any) -> _Extent | None:
     """None for untyped memory, and for what is no array, which the launch then explains."""
     if isinstance(value, DeviceArray):
-        return _Extent(value.shape, value.nbytes, value.flags.f_contiguous and not value.flags.c_contiguous)
+        return _Extent(value.shape, value.nbytes, order_of(value) == "F")
     try:
         view = None if isinstance(value, Strided) else read_array(value)
     except ArgumentMismatch:
