@@ -22,7 +22,7 @@ if TYPE_CHECKING:
     from jitcache.modules.source import SourceModule
 
 _HEADER = "curand_kernel.h"
-_PLACES = (f"include/{_HEADER}", f"targets/*/include/{_HEADER}")
+_PLACES = (f"include/{_HEADER}", f"targets/*/include/{_HEADER}", f"../curand/include/{_HEADER}")
 _HINT = "Install jitcache with its cuda13 or cuda12 extra, or cuRAND from NVIDIA's CUDA toolkit"
 # The tables have an entry for each of this many dimensions.
 _DIMENSIONS = 20_000
@@ -37,18 +37,11 @@ class direction_vector_set(enum.IntEnum):
     SCRAMBLED_VECTOR_64 = 104
 
 
-def find_header(settings: config.Settings) -> str | None:
-    """The path of cuRAND's header in a toolkit, or else in CUDA 12's wheel, which has a folder of its own."""
-    in_wheels = (os.path.join(folder, "curand", "include", _HEADER) for folder in discovery.wheel_folders())
-    in_toolkit = discovery.find_toolkit_file(_PLACES, None, settings.nvcc, settings.environ)
-    return in_toolkit or next(filter(os.path.isfile, in_wheels), None)
-
-
 def build_with_curand(source: str) -> SourceModule:
     """Build a generated source after cuRAND's header, which a wheel may have put outside nvcc's toolkit."""
     settings = config.settings()
     nvcc = discovery.find_nvcc(settings.nvcc, settings.environ)
-    header = find_header(settings)
+    header = discovery.find_toolkit_file(_PLACES, None, settings.nvcc, settings.environ)
     is_apart = header and not (nvcc and header.startswith(discovery.toolkit_of(nvcc) + os.sep))
     choices = [[os.path.dirname(header)], None] if header and is_apart else [None, [os.path.dirname(header or ".")]]
     source = f"#include <{_HEADER}>\n{source}"

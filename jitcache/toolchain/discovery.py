@@ -182,8 +182,9 @@ def find_toolkit_file(
     toolkits = [first, compiler and toolkit_of(compiler), *(folder for folder, _ in installations(environ))]
     for toolkit in filter(None, toolkits):
         for pattern in patterns:
-            if found := sorted(glob.glob(os.path.join(glob.escape(toolkit), pattern))):
-                return os.path.normpath(found[0])
+            # A pattern reaches CUDA 12's wheels by `..`, from a `cu13` folder that need not exist.
+            if found := sorted(glob.glob(os.path.normpath(os.path.join(glob.escape(toolkit), pattern)))):
+                return found[0]
     return None
 
 
