@@ -3,6 +3,7 @@
 import gc
 import pickle
 import traceback
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -122,3 +123,14 @@ def test_nothing_is_allocated_for_a_graph():
     assert not standin.calls("launch")
     cumath.fabs(a, out=a, stream=stream)
     assert [call["stream"] for call in standin.calls("launch")] == [stream]
+
+
+@standin.isolated
+def test_a_thread_with_no_context_runs_a_generated_kernel_on_its_arrays_gpu():
+    driver.Device(1).retain_primary_context().push()
+    a = gpuarray.zeros(8, "f")
+    kernel = jitcache.elementwise.ElementwiseKernel("float *x", "x[i] = 1")
+    for keywords in ({}, {"slice": slice(4)}):
+        with ThreadPoolExecutor(1) as thread:
+            thread.submit(kernel, a, **keywords).result()
+            assert thread.submit(driver.Context.get_device).result().ordinal == 1

@@ -119,11 +119,11 @@ class ElementwiseKernel:
             CompileError: A snippet does not compile.
         """
         if range is None and slice is None:
-            function, sizes = self._build("n")
+            function, sizes = self._build("n", args)
             indices = builtins.range(sizes.size_of(args))
             bounds: tuple[int, ...] = (indices.stop,)
         else:
-            function, sizes = self._build("range")
+            function, sizes = self._build("range", args)
             indices = _indices(range, slice, sizes, args)
             bounds = (indices.start, indices.stop, indices.step)
         sizes.check(args, indices, is_whole=len(bounds) == 1)
@@ -132,8 +132,8 @@ class ElementwiseKernel:
             *with_complex_scalars(function, args), *bounds, block=block, grid=grid if indices else 0, stream=stream
         )
 
-    def _build(self, loop: str) -> tuple[Function, SizeCheck]:
-        key = (device_here(), loop)
+    def _build(self, loop: str, args: Sequence[Any] = ()) -> tuple[Function, SizeCheck]:
+        key = (device_here(args), loop)
         if key not in self._built:
             function = build_module(self._sources[loop], self._settings).get_function(self._name)
             count = len(function.kernel.params) - (1 if loop == "n" else 3)
