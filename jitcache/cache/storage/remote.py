@@ -27,6 +27,8 @@ _SECONDS_PER_MEGABYTE = 0.2
 #: The seconds for which a server that failed is not asked again.
 RETRY_AFTER = 60.0
 _SIGNATURE_BYTES = 32
+#: An option of a URL that is no secret.
+_PUBLIC_OPTION = re.compile(rf"(?<=[?&])({'|'.join(servers.TLS_PATHS)}|ssl_cert_reqs|ssl_check_hostname)=[^&]*")
 
 
 def _within(seconds: float, action: Callable[[], T]) -> T:
@@ -48,8 +50,10 @@ def redact(url: str) -> str:
 
 
 def _scrub(message: str, url: str) -> str:
-    """A client's error message without any piece of the URL that `redact` hides."""
-    visible = set(re.split(r"[:/]+", redact(url)))
+    """A client's error message without any piece of the URL that `redact` hides, except for TLS's paths and modes."""
+    visible = set(re.split(r"[:/@]+", redact(url)))
+    login, at, rest = url.rpartition("@")
+    url = login + at + _PUBLIC_OPTION.sub("", rest)  # A piece such as "ssl" or "cert" would garble the message.
     pieces = {piece for text in (url, unquote(url)) for piece in re.split(r"[:/@?#&=]", text)} - visible
     for piece in sorted(filter(None, pieces), key=len, reverse=True):
         message = re.sub(re.escape(piece), "***", message, flags=re.IGNORECASE)

@@ -7,6 +7,7 @@ import os
 import threading
 from collections.abc import Callable
 from typing import Any, Protocol, TypeVar
+from urllib.parse import parse_qsl, urlsplit
 
 from jitcache.cache.storage import format
 
@@ -16,6 +17,8 @@ T = TypeVar("T")
 TIMEOUT = 2.0
 #: A lease ends this many seconds after its holder last renewed it.
 LEASE = 10.0
+#: The options of a `rediss://` URL that name a file or folder.
+TLS_PATHS = ("ssl_ca_certs", "ssl_ca_path", "ssl_certfile", "ssl_keyfile")
 
 
 class Server(Protocol):
@@ -79,6 +82,18 @@ def unless_forbidden(step: Callable[[], T]) -> T | None:
         return None
 
 
+def _tls_defaults(url: str) -> dict[str, bool]:
+    """The client's TLS options, which the URL's own override. Raises OSError if the URL names an unreadable file."""
+    if not url.startswith("rediss://"):
+        return {}
+    options = dict(parse_qsl(urlsplit(url).query))
+    for name in TLS_PATHS:
+        if name in options and not os.access(options[name], os.R_OK):  # The client's error would not name the file.
+            raise OSError(f"{name} names {options[name]}, which cannot be read")
+    # By default, redis-py 5 accepts a trusted certificate that was issued to any other host.
+    return {"ssl_check_hostname": options.get("ssl_cert_reqs") != "none"}
+
+
 class _Redis:
     def __init__(self, url: str) -> None:
         import redis
@@ -88,7 +103,7 @@ class _Redis:
         # One retry, at once: the server may have closed a connection that sat idle.
         retry = Retry(NoBackoff(), 1, (redis.ConnectionError,))
         self._client: Any = redis.Redis.from_url(
-            url, socket_timeout=TIMEOUT, socket_connect_timeout=TIMEOUT, retry=retry
+            url, socket_timeout=TIMEOUT, socket_connect_timeout=TIMEOUT, retry=retry, **_tls_defaults(url)
         )
         self._prefix = f"jitcache:v{format.VERSION}:"
 
