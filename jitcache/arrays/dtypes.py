@@ -34,8 +34,11 @@ def _vector_maker(name: str, dtype: np.dtype[Any]) -> Callable[..., np.ndarray[A
     return make
 
 
-#: CUDA's vector types: `vec.float4` is a dtype, and `vec.make_float4(x, y, z, w)` makes a value.
-vec = SimpleNamespace(
+class _VectorTypes(SimpleNamespace):
+    """CUDA's vector types: `vec.float4` is a dtype, and `vec.make_float4(x, y, z, w)` makes a value."""
+
+
+vec = _VectorTypes(
     **_VECTOR_DTYPES, **{f"make_{name}": _vector_maker(name, dtype) for name, dtype in _VECTOR_DTYPES.items()}
 )
 
