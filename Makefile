@@ -6,7 +6,7 @@ comma := ,
 install = $(BIN)/python -m pip install --quiet --editable '.$(if $(strip $(1)),[$(subst $() ,$(comma),$(strip $(1)))])'
 INPUTS := pyproject.toml jitcache/runtime/_fast.c $(wildcard jitcache/runtime/csrc/*.h)
 
-.PHONY: demo test lint sanitize bench
+.PHONY: demo test lint docs sanitize bench
 
 demo: .venv/.base
 	$(BIN)/python examples/saxpy.py
@@ -19,6 +19,11 @@ lint: .venv/.lint
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+# Sphinx reports a page's warnings only when it reads that page, so each build starts afresh.
+docs: .venv/.docs
+	rm -rf build/docs build/doctrees
+	$(BIN)/python -m sphinx --quiet --fail-on-warning --conf-dir docs --doctree-dir build/doctrees . build/docs
 
 # This works on a copy, so that the checkout keeps its own extension. nvcc crashes under the preloaded sanitizer.
 sanitize: .venv/.test
@@ -49,6 +54,15 @@ $(BIN)/python:
 
 .venv/.lint: .venv/.test
 	$(call install,test lint $(TOOLKIT))
+	touch $@
+
+.venv/.docs: $(INPUTS) | $(BIN)/python
+	$(call install,docs)
+	touch $@
+
+# The tests of TLS also run with the oldest redis-py that the redis extra allows.
+.venv/.redis5: | $(BIN)/python
+	$(BIN)/python -m pip install --quiet --upgrade --target .venv/redis5 redis==5.0.0
 	touch $@
 
 # The tests of tracing use these if they are there. They need no GPU, so the CPU builds will do.
