@@ -8,10 +8,23 @@ import socket
 import subprocess
 import sys
 import threading
+from urllib.parse import urlencode
 
 import pytest
 import standin
-from support import build_elsewhere, cli, finish_build, python, start_build, store, wait_until, wrapper
+import trustme
+from support import (
+    ROOT,
+    build_elsewhere,
+    cli,
+    environment,
+    finish_build,
+    python,
+    start_build,
+    store,
+    wait_until,
+    wrapper,
+)
 
 from jitcache.cache.storage import remote
 
@@ -235,6 +248,8 @@ def test_any_fsspec_url_and_a_missing_client(machine, tmp_path):
         "redis://:a/{}#x@host",
         "redis://host?password={}",
         "redis://host?password=a@{}",
+        "rediss://host?ssl_keyfile=/a/key.pem&ssl_password={}&ssl_certfile=/a/cert.pem",
+        "rediss://:a?ssl_keyfile={}&b@host",
         "s3://key:{}@bucket/x",
     ],
 )
@@ -259,6 +274,89 @@ def assert_shared(machine, variables, **arguments):
 
 def test_redis_on_a_unix_socket(redis_server, machine, tmp_path):
     assert_shared(machine, {"JITCACHE_REMOTE": f"unix://:{PASSWORD}@/proc/self/cwd/socket"}, cwd=tmp_path)
+
+
+@pytest.fixture(scope="module", params=[5, 8], ids="redis-py {}".format)
+def redis_py(request):
+    """The variables with which a child imports this major version of redis-py, or for the newest, a later one."""
+    variables = {}
+    if request.param == 5:
+        folder = ROOT / ".venv/redis5"
+        if not folder.is_dir():
+            stop = pytest.fail if request.config.getoption("--require-services") else pytest.skip
+            stop("redis-py 5 is not installed: run `make .venv/.redis5`")
+        variables = {"PYTHONPATH": f"{folder}{os.pathsep}{environment()['PYTHONPATH']}"}
+    major = int(python("import redis; print(redis.VERSION[0])", **variables).stdout)
+    assert major == 5 if variables else major >= request.param
+    return variables
+
+
+@pytest.fixture
+def tls_redis(redis_py, program, tmp_path, monkeypatch):
+    """Starts a Redis that speaks only TLS, and gives the variables that name it with the options of the URL.
+
+    The working folder has the authority's `ca.pem`, another's `other.pem`, and a client's `client.pem` and `client.key`.
+    """
+    monkeypatch.chdir(tmp_path)
+    authority = trustme.CA()
+    authority.cert_pem.write_to_path("ca.pem")
+    trustme.CA().cert_pem.write_to_path("other.pem")
+
+    def issue(owner, name):
+        certificate = authority.issue_cert(name)
+        certificate.cert_chain_pems[0].write_to_path(f"{owner}.pem")
+        certificate.private_key_pem.write_to_path(f"{owner}.key")
+
+    def start(name="127.0.0.1", mutual=False, **options):
+        issue("server", name)
+        (port,) = free_ports(1)
+        command = [program("redis-server"), "--bind", "127.0.0.1", "--port", 0, "--tls-port", port, "--save", ""]
+        command += ["--tls-cert-file", "server.pem", "--tls-key-file", "server.key", "--tls-ca-cert-file", "ca.pem"]
+        command += ["--tls-auth-clients", "yes" if mutual else "no", "--requirepass", PASSWORD]
+        servers.enter_context(server(command, port, tmp_path))
+        return redis_py | {"JITCACHE_REMOTE": f"rediss://:{PASSWORD}@127.0.0.1:{port}/0?{urlencode(options, safe='/')}"}
+
+    issue("client", "builder.test")
+    with contextlib.ExitStack() as servers:
+        yield start
+
+
+@pytest.mark.parametrize(
+    "setup",
+    [
+        {"ssl_ca_certs": "ca.pem"},
+        {"ssl_ca_certs": "ca.pem", "mutual": True, "ssl_certfile": "client.pem", "ssl_keyfile": "client.key"},
+        {"ssl_ca_certs": "ca.pem", "name": "other.test", "ssl_check_hostname": "false"},
+        {"ssl_cert_reqs": "none"},
+    ],
+    ids=["authority", "client certificate", "any name", "any certificate"],
+)
+def test_tls_shares_a_build(setup, tls_redis, machine):
+    assert_shared(machine, tls_redis(**setup))
+
+
+def test_tls_trusts_the_authorities_of_the_system(tls_redis, machine):
+    assert_shared(machine, tls_redis() | {"SSL_CERT_FILE": "ca.pem"})
+
+
+@pytest.mark.parametrize(
+    ("setup", "reason"),
+    [
+        ({}, "certificate verify failed"),
+        ({"ssl_ca_certs": "other.pem"}, "certificate verify failed"),
+        ({"ssl_ca_certs": "ca.pem", "name": "other.test"}, "certificate is not valid for '127.0.0.1'"),
+        ({"ssl_ca_certs": "/no/ssl/ca.pem"}, "ssl_ca_certs names /no/ssl/ca.pem, which cannot be read"),
+        # With TLS 1.3 the server refuses after the handshake, so the client may see its alert or only a reset.
+        ({"ssl_ca_certs": "ca.pem", "mutual": True}, "ConnectionError"),
+    ],
+    ids=["no authority", "another authority", "another name", "missing file", "no client certificate"],
+)
+def test_a_refused_tls_connection_costs_one_warning(setup, reason, tls_redis, cache):
+    done = python(THREE_BUILDS, **tls_redis(**setup), JITCACHE_LOG="debug")
+    *origins, _, warning = done.stdout.splitlines()
+    assert origins == ["compiled"] * 3
+    assert "rediss://***@127.0.0.1" in warning and "is not working" in warning and reason in warning
+    assert PASSWORD not in done.stdout + done.stderr
 
 
 @pytest.mark.parametrize("rights", ["+@all -@scripting", "+@connection +get +set +strlen"])
