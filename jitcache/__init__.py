@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     from jitcache.building.batches.many import BuildManyError, build_many
     from jitcache.building.builds import build, compile
     from jitcache.building.linking.links import link
+    from jitcache.building.shipped import add_bundle
     from jitcache.errors import (
         ArgumentError,
         ArgumentWarning,
@@ -22,6 +23,7 @@ if TYPE_CHECKING:
         CompilerWarning,
         CompileTimeoutError,
         Error,
+        KernelError,
         LaunchError,
         LinkError,
         LogicError,
@@ -43,7 +45,7 @@ if TYPE_CHECKING:
     from jitcache.tuning.autotune import autotune
     from jitcache.tuning.kernel import TunedKernel
 
-__version__ = "0.4.0"
+__version__ = "0.5.0"
 #: The version, under PyCUDA's names.
 VERSION = tuple(int(part) for part in __version__.split(".")[:3])
 VERSION_STATUS = ""
@@ -66,6 +68,7 @@ __all__ = [
     "Function",
     "In",
     "InOut",
+    "KernelError",
     "LaunchError",
     "LinkError",
     "LogicError",
@@ -81,6 +84,7 @@ __all__ = [
     "TuningWarning",
     "UnsupportedError",
     "UsageError",
+    "add_bundle",
     "autotune",
     "build",
     "build_many",
@@ -97,6 +101,7 @@ _HOMES = {
     "building.batches.many": ("BuildManyError", "build_many"),
     "building.builds": ("build", "compile"),
     "building.linking.links": ("link",),
+    "building.shipped": ("add_bundle",),
     "modules.dynamic": ("DynamicModule", "DynamicSourceModule"),
     "modules.module": ("Function", "Module", "load"),
     "modules.source": ("SourceModule",),

@@ -15,6 +15,7 @@ __all__ = [
     "CompileTimeoutError",
     "CompilerWarning",
     "Error",
+    "KernelError",
     "LaunchError",
     "LinkError",
     "LogicError",
@@ -112,7 +113,25 @@ class LogicError(Error):
 
 
 class LaunchError(Error):
-    """A kernel could not be launched, or failed while it ran."""
+    """A kernel could not be launched. One that failed while it ran raises the subclass `KernelError`."""
+
+
+class KernelError(LaunchError):
+    """A kernel went wrong while it ran. If `code` is not None it faulted, and the process must restart.
+
+    Only debug mode can tell the attributes. Each is None where it is not known.
+
+    Attributes:
+        kernel: The kernel's name.
+        parameter: The name of the parameter, or of the field, through which it wrote where it must not.
+        index: Where it wrote, in elements from the array's first.
+    """
+
+    def __init__(
+        self, msg: str, kernel: str | None = None, parameter: str | None = None, index: int | None = None
+    ) -> None:
+        super().__init__(msg)
+        self.kernel, self.parameter, self.index = kernel, parameter, index
 
 
 class MemoryError(Error, builtins.MemoryError):

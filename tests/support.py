@@ -121,6 +121,9 @@ def cli(*arguments, cwd=None, **variables):
 #: Hides every nvcc from a child, including those in the usual folders.
 HIDE_NVCC = {"PATH": "/nonexistent", "JITCACHE_NVCC": "/nonexistent/nvcc"}
 
+#: Starts a program that is to find no NVRTC.
+HIDE_NVRTC = "import sys; sys.modules['cuda.bindings.nvrtc'] = None\n"
+
 BUILD = """
 import json, pathlib, sys, warnings
 import jitcache

@@ -2,16 +2,19 @@
 
 from __future__ import annotations
 
+import os
 import time
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
-from jitcache.building.arguments import CacheDir
+from jitcache.building.arguments import CacheDir, StrPath, read_binary, word
 from jitcache.building.options import Job
+from jitcache.core import scratch
 from jitcache.core.attributes import raises_attribute_errors
 from jitcache.core.binary import Binary, BuildResult, Origin
 from jitcache.core.request import Request
 from jitcache.core.signature import Kernels
+from jitcache.errors import UsageError
 
 if TYPE_CHECKING:
     from jitcache.building.listings import Listing
@@ -139,6 +142,48 @@ class Artifact(Sequence[Any]):
 
         return listings.sass(self._result.binary, self._recipe and Job(*self._recipe))
 
+    def save(self, path: StrPath) -> None:
+        """Write the binary and its signatures to one file, which `jitcache.load` and `Artifact.load` read.
+
+        Args:
+            path: The file, of any name. One that exists is replaced only once the new one is complete.
+
+        Raises:
+            UsageError: The file cannot be written.
+            ArgumentError: `path` is not a path.
+        """
+        from jitcache.cache.storage import saved
+
+        target = os.path.realpath(word(path, "the path"))
+        temporary = os.path.join(os.path.dirname(target), scratch.unique_name())
+        try:
+            with open(temporary, "xb") as file:
+                file.write(saved.encode(self._result))
+            os.replace(temporary, target)
+        except OSError as problem:
+            raise UsageError(f"{os.fsdecode(path)} cannot be written: {problem.strerror}") from None
+        finally:
+            scratch.remove(temporary)
+
+    @staticmethod
+    def load(path: StrPath) -> Artifact:
+        """Read a file that `save` wrote. Unlike `jitcache.load`, this needs no GPU.
+
+        Args:
+            path: The file.
+
+        Returns:
+            An artifact that is equal to the one that was saved. It has no source, so it cannot build instances.
+
+        Raises:
+            UsageError: The file cannot be read, is damaged, or has the format of a later release.
+            ArgumentError: `path` is not a path.
+        """
+        from jitcache.cache.storage import saved
+
+        name = word(path, "the path")
+        return artifact_of(saved.decode(read_binary(name), name))
+
     @classmethod
     def _make(cls, fields: Iterable[Any]) -> Artifact:
         return cls(*fields)
@@ -199,6 +244,17 @@ def artifact_of(result: BuildResult, started: float | None = None, job: Job | No
     artifact._seconds = 0.0 if started is None else time.perf_counter() - started
     artifact._recipe = job and (job.request, job.cache_dir)
     return artifact
+
+
+def read_artifact_or_image(binary: object) -> Artifact | bytes:
+    """An artifact as it is or from the file that it was saved to, and otherwise what `read_binary` gives."""
+    from jitcache.cache.storage import saved
+
+    if isinstance(binary, Artifact):
+        return binary
+    data = read_binary(binary)
+    name = os.fsdecode(binary) if isinstance(binary, str | os.PathLike) else "the saved artifact"
+    return artifact_of(saved.decode(data, name)) if data.startswith(saved.MAGIC) else data
 
 
 def result_of(artifact: Artifact) -> BuildResult:

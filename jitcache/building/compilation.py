@@ -12,6 +12,7 @@ from typing import Any, TypeVar
 
 from jitcache.building.header_records import HeaderRecords
 from jitcache.building.lookup import Lookup
+from jitcache.building.options import Job
 from jitcache.cache.manifest import digests, reasons
 from jitcache.cache.manifest.conditions import Conditions, make_variant
 from jitcache.cache.manifest.snapshot import ChangedDuringBuild
@@ -30,9 +31,13 @@ RequestT = TypeVar("RequestT")
 
 
 class Compilation:
-    """Runs a backend's stages for a `Lookup` that has missed, and stores what they make."""
+    """Runs a backend's stages for a `Lookup` that has missed, and stores what they make.
 
-    def __init__(self, lookup: Lookup) -> None:
+    `job` is the lookup's own. With it, a substitute is looked for if there is no compiler.
+    """
+
+    def __init__(self, lookup: Lookup, job: Job | None = None) -> None:
+        self._job = job
         self._lookup, self._settings = lookup, lookup.settings
         self._query, self._tiers, self._deadline = lookup.query, lookup.tiers, lookup.deadline
 
@@ -60,10 +65,10 @@ class Compilation:
                 raise
             raise ToolchainError(f"the build failed: {problem}. Is the temporary folder (TMPDIR) full?") from problem
 
-    def _raise_if_hit_required(self, reason: str) -> None:
+    def _raise_if_hit_required(self, reason: str, lead: str = "") -> None:
         if self._settings.require_hit:
             message = f"JITCACHE_REQUIRE_HIT is on, and {self._query.name} is not in the cache: {reason}"
-            raise CacheMissError(message, reason)
+            raise CacheMissError(f"{lead} {message}".lstrip(), reason)
 
     def _without_compiler(self, missing: NoCompilerError, recompile: str | None) -> BuildResult:
         """With no compiler to compare, use any variant whose user files and flags are unchanged."""
@@ -72,9 +77,19 @@ class Compilation:
                 message = f"there is no compiler at {path}, so a cached binary of {result.binary.compiler} is used."
                 log.warn_about_cache(path, message)
             return result
-        reason = recompile or self._lookup.miss_reason()
-        self._raise_if_hit_required(reason)
-        raise ToolchainError(f"{missing}\n{self._query.name} must be compiled because {reason}.") from None
+        name, reason, lead = self._query.name, recompile or self._lookup.miss_reason(), ""
+        if self._job:
+            from jitcache.building.substitutes import Substitutes
+
+            substitutes = Substitutes(self._job, self._lookup)
+            if found := substitutes.nearest(compiler=missing.present):
+                log.info("%s: with no exact match and no compiler, %s is used", name, found.text)
+                return found.result
+            lead = substitutes.explain()
+        self._raise_if_hit_required(reason, lead)
+        if lead:
+            raise ToolchainError(f"{lead} It cannot be compiled here, because {missing}") from None
+        raise ToolchainError(f"{missing}\n{name} must be compiled because {reason}.") from None
 
     @contextlib.contextmanager
     def _context(self, keep: bool, started: int) -> Iterator[BuildContext]:

@@ -20,6 +20,14 @@ def device_arch() -> str:
     return _ask_for_arch()()
 
 
+def device_name() -> str:
+    """The current device's model. Like `device_arch`, it creates no context."""
+    from jitcache.runtime.cuda.context import current_ordinal
+    from jitcache.runtime.cuda.device import Device
+
+    return Device(current_ordinal()).name()
+
+
 def driver_version() -> str:
     """The newest CUDA version that the driver supports, as in `13.0`."""
     from jitcache.runtime.cuda import api, context

@@ -60,7 +60,8 @@ def ptx(result: BuildResult, job: Job | None) -> Listing:
                 record(request, settings.record)
         return Listing(readable(kept))
     _check_unchanged(result, job)
-    rebuilt = [pipeline.run(job._replace(request=each), settings) for each in _ptx_requests(job.request, binary)]
+    requests = _ptx_requests(job.request, binary)
+    rebuilt = [pipeline.run(job._replace(request=each), settings, exact=True) for each in requests]
     if any(each.origin == "compiled" for each in rebuilt):  # That took long enough for an editor to save a file.
         _check_unchanged(result, job)
     return Listing("\n".join(ptx(each, None) for each in rebuilt))

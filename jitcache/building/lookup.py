@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Hashable
 
+from jitcache.building import shipped
 from jitcache.cache import memory
 from jitcache.cache.manifest.conditions import Conditions, has_roots
 from jitcache.cache.manifest.query import CacheQuery
@@ -18,7 +19,8 @@ from jitcache.core.deadline import Deadline
 class Lookup:
     """The search for one query's result through its manifests. A `Compilation` takes over if that fails.
 
-    What it finds goes into the in-memory cache under `memory_key`. `source_bytes` counts towards that cache's limit.
+    What it finds goes into the in-memory cache under `memory_key`, unless that is None. `source_bytes` counts towards
+    that cache's limit.
     """
 
     def __init__(
@@ -38,11 +40,24 @@ class Lookup:
         #: Why the variants do not hold, once they have been checked.
         self._variants_reason: str | None = None
 
-    def by_manifest(self) -> BuildResult | None:
+    def beside(self, query: CacheQuery, tiers: Tiers, *, remembers: bool = True) -> Lookup:
+        """A lookup of another query or in other caches, whose result is to stand for this one's."""
+        key = self._memory_key if remembers else None
+        return Lookup(query, tiers, self.settings, self.deadline, key, self._source_bytes)
+
+    def by_manifest(self, *, portable: bool = False, compiler: str | None = None) -> BuildResult | None:
         """The result, if a manifest leads to it. This starts no process and takes no lock."""
         manifests = (store.get("manifests", self.query.key) for store in self.tiers.on_disk)
         self._variants = [variant for content in manifests for variant in decode_manifest(content)]
-        return self.first_valid_variant()
+        return self.first_valid_variant(portable=portable, compiler=compiler)
+
+    def in_added_bundles(self) -> BuildResult | None:
+        """The result, if a bundle that the program added has it. Whatever compiler is installed plays no part."""
+        if shipped.added is None:
+            return None
+        lookup = self.beside(self.query, shipped.added)
+        result, self.variant = lookup.by_manifest(portable=True), lookup.variant
+        return result
 
     def miss_reason(self, compiler: str | None = None) -> str:
         """Why `by_manifest` found nothing. `compiler` is the one that is installed now, where that is known."""
@@ -82,7 +97,7 @@ class Lookup:
         """Add the preprocessor's messages to a result, and keep it in memory if there are conditions to check it by."""
         if preprocessor_log:
             result = result._replace(binary=result.binary._replace(log=preprocessor_log + result.binary.log))
-        if conditions:
+        if conditions and self._memory_key is not None:
             memory.put(self._memory_key, self._source_bytes, result, conditions, self.query.key)
         return result
 

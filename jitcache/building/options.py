@@ -14,6 +14,18 @@ from jitcache.toolchain import arch as archs
 from jitcache.toolchain import options as flags
 
 TARGETS = ("cubin", "ptx", "fatbin", "ltoir", "optixir")
+#: The macro that turns on the bounds checks of `span` and `mdspan`.
+_BOUNDS_CHECKS = "-DCCCL_ENABLE_DEVICE_ASSERTIONS"
+
+
+class Defaults(NamedTuple):
+    """The parts of a request that the user's settings decided. A package's bundle need not match those."""
+
+    #: The positions of such flags among the request's options.
+    flags: range = range(0)
+    backend: bool = False
+    #: If they decided the arch, the target that the program asked for.
+    target: str | None = None
 
 
 class Job(NamedTuple):
@@ -23,6 +35,7 @@ class Job(NamedTuple):
     cache_dir: CacheDir = None
     timeout: float | None = None
     keep: bool = False
+    defaults: Defaults = Defaults()
 
 
 class BuildOptions(NamedTuple):
@@ -54,6 +67,9 @@ class BuildOptions(NamedTuple):
         if config.debugging:
             options = (*options, "-g", "-G")
         options, arch_option, arch_flags = _split_off_arch(options) if options else ((), None, [])
+        own_flags = 0 if self.options is None else len(options)
+        if settings.debug:
+            options = (*options, *_debug_flags(options))
         names, native = self._archs(arch_option, arch_flags, settings, device_arch)
         code = None if self.code is None else self._code(names, device_arch)
         request = Request(
@@ -73,7 +89,10 @@ class BuildOptions(NamedTuple):
             native,
         )
         arguments.check_timeout(self.timeout)
-        return Job(request, self.cache_dir, self.timeout, bool(self.keep))
+        arch_is_set = self.options is None if arch_option or arch_flags else settings.arch is not None
+        target = self.target.strip().lower() if arch_is_set and self.arch is None else None
+        defaults = Defaults(range(own_flags, len(options)), self.backend is None, target)
+        return Job(request, self.cache_dir, self.timeout, bool(self.keep), defaults)
 
     def compiler(self, settings: Settings) -> str | None:
         """The nvcc that the argument or the setting names, or None to search for one."""
@@ -110,6 +129,12 @@ class BuildOptions(NamedTuple):
         if target != "fatbin" and len(names) > 1:
             raise UsageError(f'target="{target}" holds one arch, and {len(names)} were given. Use target="fatbin".')
         return target
+
+
+def _debug_flags(options: tuple[str, ...]) -> list[str]:
+    """The flags that debug mode adds to these. `-G` gives line information too, and nvcc warns if it gets both."""
+    has_lines = any(option.has(flags.DEBUG) for option in flags.parse(options))
+    return ["-lineinfo"] * (not has_lines) + [_BOUNDS_CHECKS] * (_BOUNDS_CHECKS not in options)
 
 
 def _native_arch(device_arch: Callable[[], str], why: str = 'arch "native" needs a GPU') -> str:

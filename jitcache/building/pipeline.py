@@ -7,26 +7,31 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING, Any
 
-from jitcache.building import query
+from jitcache.building import query, shipped
 from jitcache.building.lookup import Lookup
 from jitcache.building.options import Job
 from jitcache.cache import memory
 from jitcache.cache.storage.tiers import NO_CACHE, Tiers, tiers_for
-from jitcache.core import config, fork
+from jitcache.core import config, fork, log
 from jitcache.core.binary import BuildResult
 from jitcache.core.config import Settings
 from jitcache.core.deadline import Deadline
 from jitcache.core.request import Request
+from jitcache.errors import CompileError, CompileTimeoutError, ToolchainError
 from jitcache.toolchain import discovery
 
 if TYPE_CHECKING:
+    from jitcache.building.substitutes import Substitutes
     from jitcache.toolchain.backend import Backend
 
 
-def run(job: Job, settings: Settings, deadline: Deadline | None = None, *, recompile: str | None = None) -> BuildResult:
+def run(
+    job: Job, settings: Settings, deadline: Deadline | None = None, *, recompile: str | None = None, exact: bool = False
+) -> BuildResult:
     """Fetch a job's result from the cache, or compile it.
 
-    `deadline` defaults to the job's timeout. `recompile` is a reason to compile even on a cache hit.
+    `deadline` defaults to the job's timeout. `recompile` is a reason to compile even on a cache hit. With `exact`,
+    no binary for another arch or with other flags may stand in.
     """
     request, tiers, memory_key = _start(job, settings)
     keep = job.keep or config.debugging
@@ -35,12 +40,38 @@ def run(job: Job, settings: Settings, deadline: Deadline | None = None, *, recom
     if not recompile and (result := memory.get(memory_key, settings.environ, tiers.local)):
         return result
     lookup = _lookup(request, tiers, memory_key, settings, deadline or Deadline(job.timeout))
-    if not recompile and (result := lookup.by_manifest()):
+    if not recompile and (result := _stored(job, lookup)):
         return result
     with fork.no_fork():
         from jitcache.building.compilation import Compilation
 
-    return Compilation(lookup).run(lambda: _backend(request, settings), request, keep=keep, recompile=recompile)
+    compilation = Compilation(lookup, None if exact else job)
+    try:
+        return compilation.run(lambda: _backend(request, settings), request, keep=keep, recompile=recompile)
+    except (CompileError, ToolchainError) as problem:
+        if exact or recompile or shipped.added is None or isinstance(problem, CompileTimeoutError):
+            raise
+        if (found := _substitutes(job, lookup).nearest(only_added=True)) is None:
+            raise
+        name, cause = lookup.query.name, str(problem).partition("\n")[0]
+        log.warn_about_cache(lookup.query.key, f"{name} cannot be compiled here ({cause}), so {found.text} is used.")
+        return found.result
+
+
+def _substitutes(job: Job, lookup: Lookup) -> Substitutes:
+    with fork.no_fork():
+        from jitcache.building.substitutes import Substitutes
+
+    return Substitutes(job, lookup)
+
+
+def _stored(job: Job, lookup: Lookup) -> BuildResult | None:
+    """The result that a manifest leads to, in the caches or in a bundle that the program added."""
+    if (result := lookup.by_manifest() or lookup.in_added_bundles()) or shipped.added is None:
+        return result
+    if found := _substitutes(job, lookup).with_more_instances():
+        lookup.variant = found.variant
+    return found.result if found else None
 
 
 def cached_or_reason(job: Job, settings: Settings) -> BuildResult | str:
@@ -49,14 +80,20 @@ def cached_or_reason(job: Job, settings: Settings) -> BuildResult | str:
     if result := memory.get(memory_key, settings.environ, tiers.local):
         return result
     lookup = _lookup(request, tiers, memory_key, settings, Deadline())
-    return lookup.by_manifest() or lookup.miss_reason()
+    return _stored(job, lookup) or lookup.miss_reason()
 
 
-def user_headers(job: Job, settings: Settings) -> dict[tuple[str, str], str]:
-    """The digest of each of the user's files that a cached job read, by root and path. Empty if it has no manifest."""
-    request, tiers, memory_key = _start(job, settings)
-    lookup = _lookup(request, tiers, memory_key, settings, Deadline())
-    files = lookup.variant.user_files.files if lookup.by_manifest() and lookup.variant else ()
+def user_headers(job: Job, key: str, settings: Settings) -> dict[tuple[str, str], str]:
+    """The digest of each of the user's files that were read for a job's result with this key, by root and path.
+
+    It is empty if the result has no manifest.
+    """
+    request, tiers, _ = _start(job, settings)
+    lookup = _lookup(request, tiers, None, settings, Deadline())
+    variant = lookup.variant if _stored(job, lookup) or lookup.first_valid_variant(portable=True) else None
+    if (variant is None or variant.key != key) and (found := _substitutes(job, lookup).nearest()):
+        variant = found.variant
+    files = variant.user_files.files if variant and variant.key == key else ()
     return {(file.root or "", file.path): file.digest for file in files}
 
 
@@ -76,7 +113,7 @@ def _start(job: Job, settings: Settings) -> tuple[Request, Tiers, tuple[object, 
 
 
 def _lookup(
-    request: Request, tiers: Tiers, memory_key: tuple[object, ...], settings: Settings, deadline: Deadline
+    request: Request, tiers: Tiers, memory_key: tuple[object, ...] | None, settings: Settings, deadline: Deadline
 ) -> Lookup:
     return Lookup(query.for_request(request, settings), tiers, settings, deadline, memory_key, len(request.source))
 

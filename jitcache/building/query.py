@@ -6,6 +6,7 @@ import functools
 import os
 import re
 from collections.abc import Callable, Mapping
+from typing import Any
 
 from jitcache.cache.manifest.query import CacheQuery
 from jitcache.cache.storage import format
@@ -57,7 +58,7 @@ def for_request(request: Request, settings: Settings) -> CacheQuery:
         if flags:
             flags["the -D options"] = " ".join(macros)
     return CacheQuery(
-        key=format.make_key([source_key, format.dump(description)]),
+        key=_key(source_key, description),
         source_key=source_key,
         description=description,
         roots=options.roots(request, settings.environ),
@@ -66,6 +67,16 @@ def for_request(request: Request, settings: Settings) -> CacheQuery:
         locate=locator(request.nvcc),
         native=request.native,
     )
+
+
+def _key(source_key: str, description: Mapping[str, Any]) -> str:
+    return format.make_key([source_key, format.dump(description)])
+
+
+def varied(query: CacheQuery, changes: Mapping[str, Any]) -> CacheQuery:
+    """The query of a request that differs in these members of its description."""
+    description = {**query.description, **changes}
+    return query._replace(key=_key(query.source_key, description), description=description)
 
 
 def locator(nvcc: str | None) -> Callable[[str, Mapping[str, str]], str | None]:

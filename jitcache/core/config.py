@@ -134,6 +134,7 @@ class Settings:
     require_hit = Setting("JITCACHE_REQUIRE_HIT", _switch, False)
     record = Setting[str | None]("JITCACHE_RECORD", os.path.expanduser, None)
     check = Setting("JITCACHE_CHECK", _one_of("error", "warn", "off"), "error")
+    debug = Setting("JITCACHE_DEBUG", _switch, False)
     log_level = Setting("JITCACHE_LOG", _log_level, None)
     cuda_device = Setting[str | None]("CUDA_DEVICE", str.strip, None)
 

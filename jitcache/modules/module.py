@@ -6,11 +6,11 @@ import os
 from collections.abc import Callable, Iterable
 from typing import TYPE_CHECKING, Any, NoReturn
 
-from jitcache.building import arguments, gpu
+from jitcache.building import gpu
 from jitcache.building.arguments import StrPath
-from jitcache.building.artifact import Artifact, artifact_of, result_of
+from jitcache.building.artifact import Artifact, artifact_of, read_artifact_or_image, result_of
 from jitcache.building.described import described_kernels
-from jitcache.core import hooks, log
+from jitcache.core import config, hooks, log
 from jitcache.core.binary import BuildResult
 from jitcache.core.cxx.templates import KernelTemplate
 from jitcache.core.signature import Kernel
@@ -26,6 +26,7 @@ if TYPE_CHECKING:
     import inspect
 
     from jitcache.building.listings import Listing
+    from jitcache.runtime.launch.python_path import Launch
 
 _LAUNCH_KEYWORDS = {
     "block": None,
@@ -62,6 +63,7 @@ class Module:
         self._artifact, self._module_loader = artifact, ModuleLoader(result_of(artifact).binary)
         #: What each name that `get_function` was given has meant. The module is None if it is this one.
         self._found: dict[str, tuple[Module | None, Kernel]] = {}
+        self._is_debugged = config.settings().debug
         self._register()
         hooks.module_created()
 
@@ -186,6 +188,12 @@ def _docstring(function: Function) -> str:
     )
 
 
+def _debug_launch() -> type[Launch]:
+    from jitcache.modules.debug.launch import DebugLaunch
+
+    return DebugLaunch
+
+
 class Function(KernelFunction):
     """A kernel, as `Module.get_function` returns it. Calling it checks the arguments and launches it.
 
@@ -211,6 +219,7 @@ class Function(KernelFunction):
     A call raises:
         ArgumentError: An argument does not fit the kernel's signature. Nothing was launched.
         LaunchError: The sizes are beyond the device's limits, or the driver refused the launch.
+        KernelError: An earlier kernel has faulted, or in debug mode, this one went wrong.
     """
 
     __doc__ = _PerInstance(_docstring, __doc__)
@@ -220,6 +229,8 @@ class Function(KernelFunction):
         super().__init__(module._module_loader, kernel, check)
         self.module = module
         self._artifact = module.artifact
+        if module._is_debugged:
+            self._launch_class = _debug_launch
         #: What names this kernel in a framework's graph. Functions with equal identities can stand for each other.
         self._identity = (module._identity, kernel.symbol, self._check, None)
 
@@ -245,27 +256,25 @@ class Function(KernelFunction):
 
 
 def load(binary: Artifact | bytes | bytearray | memoryview | StrPath) -> Module:
-    """Load a cubin, PTX or fatbin into the current context.
+    """Load an artifact, a cubin, PTX or a fatbin into the current context.
 
     Args:
-        binary: An artifact, the bytes or the path of a binary, or PTX text. Without an artifact, only mangled kernels
-            have known parameter types.
+        binary: An artifact, the bytes or the path of a binary or of a file that `Artifact.save` wrote, or PTX text.
+            In a bare binary, only mangled kernels have known parameter types.
 
     Returns:
         The loaded module.
 
     Raises:
-        UsageError: It cannot be read, or is not a binary that the driver loads.
+        UsageError: It cannot be read, is damaged or from a later release, or is not a binary that the driver loads.
         Error: The driver refuses it, as when it is for another GPU.
     """
-    if isinstance(binary, Artifact):
-        artifact = binary
-    else:
+    artifact = read_artifact_or_image(binary)
+    if isinstance(artifact, bytes):
         from jitcache.cache.storage.format import make_key
         from jitcache.toolchain.binary import describe
 
-        image = arguments.read_binary(binary)
-        artifact = artifact_of(BuildResult(describe.from_image(image), make_key([image]), "memory"))
+        artifact = artifact_of(BuildResult(describe.from_image(artifact), make_key([artifact]), "memory"))
     check_loadable(artifact.target)
     _warn_if_newer(artifact)
     module = Module(artifact)

@@ -14,7 +14,6 @@ from jitcache.building.options import BuildOptions, Job
 from jitcache.core import config
 from jitcache.core.cxx.templates import KernelTemplate
 from jitcache.core.cxx.types import TYPES_BY_DTYPE
-from jitcache.core.request import Request
 from jitcache.core.signature import Kernel, normalise_name
 from jitcache.errors import (
     CacheMissError,
@@ -149,7 +148,7 @@ class SourceModule(Module):
         return again.miss_reason or "a header or a setting differs"
 
     def __reduce__(self) -> tuple[Any, ...]:
-        request, cache_dir, timeout, _ = self._source_job
+        request, cache_dir, timeout, *_ = self._source_job
         folder = os.fspath(cache_dir) if isinstance(cache_dir, os.PathLike) else cache_dir
         return _restore, (type(self), self.artifact, (request, folder, timeout))
 
@@ -164,11 +163,11 @@ def include_flags(name: str, find_template: Callable[[str], KernelTemplate | Non
 
 def module_of(artifact: Artifact, job: Job) -> SourceModule:
     """A new module for what `job` has built. It is loaded on first use."""
-    return _restore(SourceModule, artifact, (job.request, job.cache_dir, job.timeout))
+    return _restore(SourceModule, artifact, job._replace(keep=False))
 
 
-def _restore(kind: type[SourceModule], artifact: Artifact, job: tuple[Request, CacheDir, float | None]) -> SourceModule:
-    """Unpickle a module. It holds the same binary, and loads it on first use."""
+def _restore(kind: type[SourceModule], artifact: Artifact, job: tuple[Any, ...]) -> SourceModule:
+    """Unpickle a module from the leading fields of its `Job`. It holds the same binary, and loads it on first use."""
     module = kind.__new__(kind)
     module._set_job(Job(*job))
     module.artifact = artifact

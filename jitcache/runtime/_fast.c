@@ -125,12 +125,14 @@ static PyObject *bind(PyObject *object, PyObject *args)
     Launcher *self = (Launcher *)object;
     Binding new;
     unsigned long long function;
+    PyObject *name;
     unsigned(*blocks)[3] = new.default_blocks, *cluster = new.required_cluster;
-    if (!PyArg_ParseTuple(args, "KKipp((III)(III)(III))(III)", &new.context, &function, &new.device, &new.is_primary,
+    if (!PyArg_ParseTuple(args, "KKipp((III)(III)(III))(III)U", &new.context, &function, &new.device, &new.is_primary,
                           &new.has_pdl, &blocks[0][0], &blocks[0][1], &blocks[0][2], &blocks[1][0], &blocks[1][1],
                           &blocks[1][2], &blocks[2][0], &blocks[2][1], &blocks[2][2], &cluster[0], &cluster[1],
-                          &cluster[2]))
+                          &cluster[2], &name))
         return NULL;
+    Py_XSETREF(self->name, Py_NewRef(name));
     new.function = (void *)(uintptr_t)function;
     for (unsigned i = 0; i < MAX_CONTEXTS; i++)
         if (self->bindings[i].function && self->bindings[i].context == new.context)
@@ -159,6 +161,7 @@ static PyObject *dispatcher_new(PyTypeObject *type, PyObject *Py_UNUSED(args), P
 
 static void launcher_dealloc(PyObject *self)
 {
+    Py_XDECREF(((Launcher *)self)->name);
     Py_XDECREF(((Launcher *)self)->plans[0].owner);
     Py_XDECREF(((Launcher *)self)->plans[1].owner);
     Py_TYPE(self)->tp_free(self);
@@ -204,10 +207,11 @@ static PyObject *enable(PyObject *Py_UNUSED(module), PyObject *args)
 {
     unsigned long long functions[8];
     PyObject *new_classify, *new_element_bit_of, *table, *new_source, *new_allocations, *new_error, *new_variable;
-    PyObject *key, *value;
-    if (!PyArg_ParseTuple(args, "(KKKKKKKK)OOO!OO!OS", &functions[0], &functions[1], &functions[2], &functions[3],
+    PyObject *new_recent, *key, *value;
+    if (!PyArg_ParseTuple(args, "(KKKKKKKK)OOO!OO!O!OS", &functions[0], &functions[1], &functions[2], &functions[3],
                           &functions[4], &functions[5], &functions[6], &functions[7], &new_classify, &new_element_bit_of,
-                          &PyDict_Type, &table, &new_source, &PySet_Type, &new_allocations, &new_error, &new_variable))
+                          &PyDict_Type, &table, &new_source, &PySet_Type, &new_allocations, &PyList_Type, &new_recent,
+                          &new_error, &new_variable))
         return NULL;
     memset(dlpack_bits, NO_ELEMENT, sizeof dlpack_bits);
     for (Py_ssize_t position = 0; PyDict_Next(table, &position, &key, &value);) {
@@ -227,6 +231,7 @@ static PyObject *enable(PyObject *Py_UNUSED(module), PyObject *args)
     Py_XSETREF(modules, Py_NewRef(PyImport_GetModuleDict()));
     Py_XSETREF(stream_source, Py_NewRef(new_source));
     Py_XSETREF(allocations, Py_NewRef(new_allocations));
+    Py_XSETREF(recent, Py_NewRef(new_recent));
     Py_XSETREF(jitcache_error, Py_NewRef(new_error));
     Py_XSETREF(check_variable, Py_NewRef(new_variable));
     Py_XSETREF(classify, Py_NewRef(new_classify));

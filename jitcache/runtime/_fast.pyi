@@ -62,6 +62,7 @@ class Launcher:
         has_pdl: bool,
         default_blocks: object,
         required_cluster: object,
+        name: str,
         /,
     ) -> None:
         """Give the kernel's `CUfunction` for the context with that id. Calls in other contexts go to Python."""
@@ -73,6 +74,7 @@ def enable(
     dlpack_bits: dict[tuple[int, int], int],
     stream_source: Callable[[str], tuple[object, object, object] | None],
     allocations: set[Any],
+    recent: list[str | None],
     jitcache_error: type[Exception],
     check_variable: bytes,
     /,
@@ -86,6 +88,7 @@ def enable(
         dlpack_bits: The same bits for torch's tensors, by DLPack's (type code, bits).
         stream_source: Gives the `StreamSource` of "torch" or "cupy".
         allocations: A set that is empty exactly while jitcache holds no memory.
+        recent: The names of the kernels that were launched last, as `faults.note_launch` keeps them.
         jitcache_error: The base class of jitcache's errors.
         check_variable: The name of the environment variable that can turn the checks off.
     """

@@ -11,6 +11,8 @@ from jitcache.errors import UsageError
 _SPELLING_HINT = (
     'Write it as "sm_90", "sm_90a", "compute_80", 90, "9.0", "9.0+PTX", (9, 0) or "native", or list several.'
 )
+#: Machine code is compatible within a major version, except to and from these.
+_TEGRA = frozenset((53, 62, 72, 87, 101))
 
 
 @functools.lru_cache(maxsize=256)
@@ -73,6 +75,11 @@ def number(name: str) -> int:
     return int(name.rpartition("_")[2].rstrip("af"))
 
 
+def suffix(name: str) -> str:
+    """The "a" or "f" that limits an arch's code to one GPU or one family, or "" for none."""
+    return name[len(name.rstrip("af")) :]
+
+
 def is_virtual(name: str) -> bool:
     return name.startswith("compute_")
 
@@ -85,6 +92,16 @@ def virtual(name: str) -> str:
 def real(name: str) -> str:
     """The real arch with the same number and suffix: `sm_90a` for `compute_90a`."""
     return "sm_" + name.partition("_")[2]
+
+
+def runs_on(name: str, gpu: int) -> bool:
+    """Whether code for an arch runs on the GPU with that number. The code of a virtual arch is PTX."""
+    own = number(name)
+    if suffix(name) == "a" or own >= gpu:
+        return own == gpu
+    if is_virtual(name) and not suffix(name):
+        return True
+    return own // 10 == gpu // 10 and _TEGRA.isdisjoint((own, gpu))
 
 
 def ptx_for(name: str, supported: Iterable[int]) -> str | None:

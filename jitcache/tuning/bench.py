@@ -60,8 +60,7 @@ class Bench:
     def run(self, launch: Launch) -> None:
         """Run a candidate, and wait for it."""
         launch.place_handlers()
-        launch.enqueue(self._stream)
-        api.call("cuStreamSynchronize", self._stream)
+        launch.enqueue_and_wait(self._stream)
 
     def run_reference(self, reference: Callable[..., object]) -> None:
         """Have the user's function write the outputs, and wait for whichever stream its library uses."""

@@ -17,7 +17,7 @@ from jitcache.building.builds import run_job
 from jitcache.building.options import BuildOptions, Job
 from jitcache.core import config
 from jitcache.core.cxx.type_names import split_commas
-from jitcache.errors import CompileError, UsageError
+from jitcache.errors import CompileError, ToolchainError, UsageError
 from jitcache.modules.module import Function
 from jitcache.modules.source import include_flags, module_of
 from jitcache.modules.template import Template
@@ -31,6 +31,8 @@ _EXECUTOR_WIDTH = 64
 
 #: A config with each of its values as C++ text.
 Spelled = Mapping[str, str]
+#: Why a config has no build. With no compiler, one that was not shipped has the second.
+BuildError = CompileError | ToolchainError
 
 
 class Build(NamedTuple):
@@ -164,17 +166,17 @@ class BuildQueue:
         planned = iter(self._plan([each.spelled for each in self._queue if each.job == job], 1))
         self._queue = collections.deque(next(planned) if each.job == job else each for each in self._queue)
 
-    def take(self, timeout: float, in_order: bool) -> tuple[Spelled, Build | CompileError] | None:
+    def take(self, timeout: float, in_order: bool) -> tuple[Spelled, Build | BuildError] | None:
         """The next config or else any, with its build or its error. None if none is ready within `timeout` seconds."""
         wanted = [self._queue[0]] if in_order else self._queue
         done = wait({self._futures[each.job] for each in wanted}, timeout, FIRST_COMPLETED).done
         if not done:
             return None
         head = next(each for each in wanted if self._futures[each.job] in done)
-        outcome: Build | CompileError
+        outcome: Build | BuildError
         try:
             outcome = Build(head.job, self._futures[head.job].result())
-        except CompileError as error:
+        except (CompileError, ToolchainError) as error:
             if head.is_shared:
                 self._split(head.job)
                 return None

@@ -14,7 +14,7 @@ from jitcache.building.artifact import Artifact
 from jitcache.cache.storage.format import make_key
 from jitcache.cache.storage.timings import StoredTrial
 from jitcache.core import log
-from jitcache.errors import ArgumentError, CompileError, TuningWarning
+from jitcache.errors import ArgumentError, CompileError, ToolchainError, TuningWarning
 from jitcache.modules import identity
 from jitcache.modules.module import Function
 from jitcache.runtime.cuda.context import is_capturing_here, relaxed_capture
@@ -69,7 +69,7 @@ class TunedKernel:
 
     A call raises what a `Function` raises, and:
         TuningError: No config works.
-        LaunchError: A config faulted. The next process skips it.
+        KernelError: A config faulted. The next process skips it.
         ArgumentError: The kernel may write through a raw address, which cannot be restored.
         CacheMissError: A timing is missing while `JITCACHE_REQUIRE_HIT` is on.
     """
@@ -201,14 +201,16 @@ class TunedKernel:
 
     def _first(self, look_up: Callable[[Build, Spelled], T]) -> T:
         """What `look_up` makes of the first config that compiles, from its build with no instance of a template."""
-        space, failed = self._problem.space, []
+        space, failed, missing = self._problem.space, [], None
         points = space.points() if self._problem.budget is None else Evolution(space).propose(_MOST_PROBES)
         for spelled in map(space.spell, itertools.islice(points, _MOST_PROBES)):
             try:
                 return look_up(self._problem.recipe.build(spelled), spelled)
             except CompileError as error:
                 failed.append(StoredTrial(spelled, None, verdicts.of_compile(error)))
-        raise verdicts.nothing_works(self._problem.recipe.name, failed)
+            except ToolchainError as error:  # A later config may have been shipped.
+                missing = missing or error
+        raise missing or verdicts.nothing_works(self._problem.recipe.name, failed)
 
     def _any_artifact(self) -> Artifact:
         """A build whose key changes with the source and its headers."""

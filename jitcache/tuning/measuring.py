@@ -13,7 +13,7 @@ from typing import Any
 from jitcache.cache.storage.format import make_key
 from jitcache.cache.storage.timings import StoredTiming
 from jitcache.core import config
-from jitcache.errors import CacheMissError, LaunchError, LogicError
+from jitcache.errors import CacheMissError, KernelError, LaunchError, LogicError
 from jitcache.modules.module import Function, Module
 from jitcache.runtime.cuda.status import STICKY
 from jitcache.runtime.launch.python_path import Launch
@@ -87,10 +87,13 @@ class Measurements:
         try:
             yield
         except (LaunchError, LogicError) as error:
+            if isinstance(error, KernelError) and error.code is None:  # Debug mode has caught a stray write.
+                self._record(candidate, error=f"{verdicts.STRAYED}: {str(error).splitlines()[0]}")
+                return
             if error.code not in STICKY:
                 self._record(candidate, error=f"{verdicts.UNFIT}: {error}")
                 return
-            self._record(candidate, error=f"{verdicts.FAULTED}: {str(error).partition('. ')[0]}")
+            self._record(candidate, error=f"{verdicts.FAULTED}: {str(error).splitlines()[0].partition('. ')[0]}")
             raise verdicts.fault(self._problem.recipe.name, candidate.label, error) from None
 
     def _bench_for(self, candidate: Candidate) -> Bench:

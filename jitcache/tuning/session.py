@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import math
 import time
 from collections.abc import Generator, Mapping, Sequence
@@ -13,11 +14,19 @@ from jitcache.building.batches.progress import progress
 from jitcache.cache.storage.timings import StoredTrial
 from jitcache.core import config
 from jitcache.core.deadline import POLL
-from jitcache.errors import ArgumentError, CompileError, CompileTimeoutError, Error, LaunchError, LogicError
+from jitcache.errors import (
+    ArgumentError,
+    CompileError,
+    CompileTimeoutError,
+    Error,
+    LaunchError,
+    LogicError,
+    ToolchainError,
+)
 from jitcache.modules.module import Module
 from jitcache.runtime.cuda.status import STICKY
 from jitcache.tuning import verdicts
-from jitcache.tuning.candidates import Build, BuildQueue, Spelled
+from jitcache.tuning.candidates import Build, BuildError, BuildQueue, Spelled
 from jitcache.tuning.comparison import comparison_job
 from jitcache.tuning.measuring import Candidate, Measurements
 from jitcache.tuning.problem import Choice, Problem
@@ -48,6 +57,13 @@ class _Attempt:
         return StoredTrial(dict(self.spelled), None if error else self.candidate.seconds, error)
 
 
+def _comparing(builds: BuildQueue, problem: Problem) -> Module:
+    try:
+        return Module(builds.start(comparison_job(problem.options)).result())
+    except ToolchainError:
+        raise verdicts.Postponed(verdicts.NO_COMPILER) from None
+
+
 class Session:
     """The tuning of a problem for one call, whose own keywords, such as `stream`, are `options`."""
 
@@ -55,11 +71,10 @@ class Session:
         self._problem, self._store, self._args, self._options = problem, store, args, options
         self._attempts: list[_Attempt] = []
         self._call_errors: list[Error] = []
+        self._toolchain_errors: list[Error] = []
         builds = self._builds = BuildQueue(problem.recipe, args, problem.executor)
         # A method here would make a cycle, which would keep the arguments' memory until a collection.
-        self._measurements = Measurements(
-            problem, store, args, lambda: Module(builds.start(comparison_job(problem.options)).result())
-        )
+        self._measurements = Measurements(problem, store, args, functools.partial(_comparing, builds, problem))
 
     def tune(self) -> Choice:
         """Find, store and return the best config. The arguments are left as they were. It may raise `Postponed`."""
@@ -122,7 +137,10 @@ class Session:
                         search.observe(points[label(attempt.spelled)], attempt.candidate.seconds)
         self._attempts.sort(key=lambda attempt: points[label(attempt.spelled)] if problem.budget is None else ())
 
-    def _prepare(self, spelled: Spelled, build: Build | CompileError) -> _Attempt:
+    def _prepare(self, spelled: Spelled, build: Build | BuildError) -> _Attempt:
+        if isinstance(build, ToolchainError):
+            self._toolchain_errors.append(build)
+            return _Attempt(spelled, None, verdicts.of_compile(build))
         if isinstance(build, CompileError):
             return _Attempt(spelled, None, verdicts.of_compile(build), not isinstance(build, CompileTimeoutError))
         keywords = {**self._problem.launch_keywords(spelled, self._args), **self._options}
@@ -140,6 +158,8 @@ class Session:
 
     def _nothing_works(self) -> Error:
         """The error to raise. If every build refuses the arguments or lacks the kernel, it is the call's mistake."""
+        if self._toolchain_errors and not any(each.build for each in self._attempts):
+            return self._toolchain_errors[0]
         if self._call_errors and len(self._call_errors) == sum(bool(each.build) for each in self._attempts):
             return self._call_errors[0]
         return verdicts.nothing_works(self._problem.recipe.name, [attempt.trial() for attempt in self._attempts])

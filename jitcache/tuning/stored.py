@@ -2,21 +2,31 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
-from jitcache.building import pipeline
+from jitcache.building import pipeline, shipped
 from jitcache.building.builds import warn_about_log
 from jitcache.cache.storage import timings
 from jitcache.cache.storage.format import make_key
 from jitcache.cache.storage.timings import Record, StoredFailures, StoredResult, StoredTiming, StoredTrial, Witness
 from jitcache.core import config, log
-from jitcache.errors import CompileError, TuningWarning
+from jitcache.core.request import Request
+from jitcache.errors import CompileError, ToolchainError, TuningWarning
 from jitcache.runtime.launch.config import LaunchConfig
 from jitcache.tuning import keys
 from jitcache.tuning.candidates import Build, Spelled
 from jitcache.tuning.problem import Choice, Problem, Trial
 from jitcache.tuning.space import label
+
+
+def _portable(request: Request) -> Request:
+    """A request without its paths, which differ between machines. Witnesses show whether they lead to the same code."""
+    return request._replace(path=None, include_dirs=(), nvcc=None, native=False)
+
+
+def _headers_of(build: Build) -> Mapping[Any, str]:
+    return pipeline.user_headers(build.job, build.artifact.key, config.settings())
 
 
 class Store:
@@ -29,10 +39,8 @@ class Store:
         self._problem, self.gpu, self.arguments, self._is_fresh = problem, gpu, arguments, is_fresh
         job = problem.recipe.job()
         self._tiers, self._request = pipeline.tiers_of(job, config.settings()), job.request
-        # Paths differ between machines. The witnesses show whether they lead to the same code.
-        request = job.request._replace(path=None, include_dirs=(), nvcc=None, native=False)
-        self._failures_key = self._key("failures", problem.recipe.name, request)
-        self._result_key = self._key("result", problem.recipe.name, request, problem.space.texts, problem.budget)
+        self._failures_key = self._key("failures", problem.recipe.name, _portable(job.request))
+        self._result_key = self._result_key_of(job.request)
         #: A digest of how outputs are checked.
         self.checks = keys.as_text([keys.code_digest(problem.reference), problem.rtol, problem.atol, problem.ignore])
         where = keys.code_digest(problem.budget and problem.space.where)
@@ -41,6 +49,10 @@ class Store:
     def _key(self, *fields: object) -> str:
         return make_key([keys.as_text([timings.VERSION, self.gpu, self.arguments, self._problem.flush_cache, *fields])])
 
+    def _result_key_of(self, request: Request) -> str:
+        problem = self._problem
+        return self._key("result", problem.recipe.name, _portable(request), problem.space.texts, problem.budget)
+
     def _get(self, key: str, kind: type[Record]) -> Record | None:
         return None if self._is_fresh else timings.decode(self._tiers.get_shared("timings", key), kind)
 
@@ -48,8 +60,8 @@ class Store:
         self._tiers.put_shared("timings", key, timings.encode(record))
 
     def timing_key(self, code: str, launch: LaunchConfig) -> str:
-        """The key of a kernel's timing, from a digest of its code."""
-        return self._key("timing", code, launch.shape)
+        """The key of a kernel's timing, from a digest of its code. Debug mode checks more, so it has its own."""
+        return self._key("debug timing" if config.settings().debug else "timing", code, launch.shape)
 
     def timing(self, key: str) -> StoredTiming | None:
         return self._get(key, StoredTiming)
@@ -67,9 +79,9 @@ class Store:
         """The first build, and each later one that read a header which none before it did."""
         witnesses: list[Witness] = []
         seen: set[Any] = set()
-        headers_of = {job: pipeline.user_headers(job, config.settings()) for job in {build.job for _, build in builds}}
+        headers_of = {build: _headers_of(build) for build in {build for _, build in builds}}
         for spelled, build in builds:
-            headers = headers_of[build.job]
+            headers = headers_of[build]
             if not witnesses or not seen.issuperset(headers):
                 witnesses.append(self._witness(spelled, build, headers))
                 seen.update(headers)
@@ -81,9 +93,9 @@ class Store:
         for witness in witnesses:
             try:
                 builds.append(build := self._problem.recipe.build(witness.config, witness.expressions, witness.flags))
-            except (CompileError, KeyError):  # The second is for a config of a space with other names.
+            except (CompileError, ToolchainError, KeyError):  # The last is for a config of a space with other names.
                 return None
-            if self._witness(witness.config, build, pipeline.user_headers(build.job, config.settings())) != witness:
+            if self._witness(witness.config, build, _headers_of(build)) != witness:
                 return None
         return builds[0]
 
@@ -91,7 +103,7 @@ class Store:
         launches = (self._problem.launch_keywords(trial.config, args) for trial in trials if trial.seconds is not None)
         return make_key(keys.as_text({**keywords, "stream": None}) for keywords in launches)
 
-    def _holds(self, result: StoredResult, args: Sequence[Any]) -> bool:
+    def _holds(self, result: StoredResult, args: Sequence[Any], is_shipped: bool) -> bool:
         """Whether a result is that of these configs, checked and launched in this way."""
         space = self._problem.space
         if self._problem.budget is None:
@@ -99,17 +111,33 @@ class Store:
                 return False
         elif space.where and not space.where(space.config(result.witnesses[0].config)):
             return False
-        if config.settings().require_hit:  # The digest of a function's code differs between versions of Python.
+        # The digest of a function's code differs between versions of Python.
+        if config.settings().require_hit:
             return True
+        if not (is_shipped or result.rules == self._rules):
+            return False
         if result.sizes != keys.exact_sizes(args):  # Launch keywords can be compared only at the same sizes.
-            return (result.rules, result.launch_code) == (self._rules, keys.code_digest(self._problem.launch))
-        return (result.rules, result.launches) == (self._rules, self._launches(result.trials, args))
+            return is_shipped or result.launch_code == keys.code_digest(self._problem.launch)
+        return result.launches == self._launches(result.trials, args)
+
+    def _results(self) -> Iterator[tuple[StoredResult | None, bool]]:
+        """The result in the caches, and then those in the bundles that the program added. Each says which it is."""
+        yield self._get(self._result_key, StoredResult), False
+        if shipped.added and not self._is_fresh:
+            from jitcache.building.substitutes import own_request
+
+            job = self._problem.recipe.job()
+            backends = config.BACKENDS if job.defaults.backend else (job.request.backend,)
+            own = own_request(job)
+            for request in dict.fromkeys([job.request, *(own._replace(backend=each) for each in backends)]):
+                yield timings.decode(shipped.added.get("timings", self._result_key_of(request)), StoredResult), True
 
     def choice(self, args: Sequence[Any]) -> Choice | None:
         """The stored result, if it holds. That builds the winner, and another config only if it read other headers."""
-        result = self._get(self._result_key, StoredResult)
-        build = self._rebuild(result.witnesses) if result and self._holds(result, args) else None
-        return self._choice_of(result, build) if result and build else None
+        for result, is_shipped in self._results():
+            if result and self._holds(result, args, is_shipped) and (build := self._rebuild(result.witnesses)):
+                return self._choice_of(result, build)
+        return None
 
     def _choice_of(self, result: StoredResult, build: Build) -> Choice:
         space, winner = self._problem.space, result.witnesses[0].config

@@ -6,11 +6,12 @@ import re
 from collections.abc import Sequence
 
 from jitcache.cache.storage.timings import StoredTrial
-from jitcache.errors import CompileError, Error, LaunchError, TuningError
+from jitcache.errors import CompileError, Error, KernelError, ToolchainError, TuningError
 from jitcache.tuning.space import label
 
 # A trial's error starts with one of these.
 UNCOMPILED, UNFIT, WRONG, FAULTED = "does not compile", "does not fit", "wrong result", "faulted"
+STRAYED, UNAVAILABLE = "stray write", "cannot be built here"
 
 # Why a tuning is postponed, and what to do about it.
 IN_CAPTURE = "during a capture", "Call it once with such arguments before the capture."
@@ -18,31 +19,40 @@ NO_EFFECT = (
     "on this data, since the right outputs are no different from the data and a wrong config would pass",
     "A later call will try again. Warm up on real data, and check that any reference= writes into its arguments.",
 )
+NO_COMPILER = (
+    "with no compiler, since the kernel that compares results was not shipped",
+    "Install a compiler, or ship a bundle from a cache in which some kernel has been tuned.",
+)
 _RETUNE = "If the cause lay elsewhere, as in the call's arguments, .retune() discards what was stored."
 
 _SHOWN_GROUPS, _SHOWN_CONFIGS = 10, 3
 
 
 class Postponed(Exception):
-    """A call cannot be tuned. The one argument is `IN_CAPTURE` or `NO_EFFECT`."""
+    """A call cannot be tuned. The one argument is `IN_CAPTURE`, `NO_EFFECT` or `NO_COMPILER`."""
 
 
-def of_compile(error: CompileError) -> str:
+def of_compile(error: CompileError | ToolchainError) -> str:
     """A trial's error for a failed build, with the compiler's first complaint."""
+    if isinstance(error, ToolchainError):
+        return f"{UNAVAILABLE}: {str(error).partition('. ')[0]}"
     lines = [line.strip() for line in f"{error.stderr}\n{error.stdout}".splitlines()]
     return f"{UNCOMPILED}: {next((line for line in lines if re.search('error|fatal', line)), error.msg)}"
 
 
-def fault(name: str, config: str, cause: Error) -> LaunchError:
+def fault(name: str, config: str, cause: Error) -> KernelError:
     """The error for a candidate that has ended the context."""
     what = f"{name} faulted with {config} while it was tuned. The next process skips that config."
-    error = LaunchError(f"{what} {_RETUNE} {cause}")
+    error = KernelError(f"{what} {_RETUNE} {cause}", name)
     error.code = cause.code
     return error
 
 
 def doubt(name: str, baseline: str | None, trials: Sequence[StoredTrial]) -> str | None:
-    """A warning if half or more of the configs that ran disagree with the first of them, whose label is `baseline`."""
+    """A warning if configs write astray, or if half of those that ran disagree with the first, labelled `baseline`."""
+    if strayed := [trial for trial in trials if (trial.error or "").startswith(STRAYED)]:
+        example = f"With {label(strayed[0].config)}, it made a {strayed[0].error}"
+        return f"{name}: {len(strayed)} of {len(trials)} configs write where they must not, and cannot win. {example}"
     wrong = sum((trial.error or "").startswith(WRONG) for trial in trials)
     ran = wrong + sum(trial.error is None for trial in trials)
     if baseline is None or 2 * wrong < ran:

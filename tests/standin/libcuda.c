@@ -431,7 +431,7 @@ static int copy(void *to, const void *from, size_t size, int valid, void *stream
 COPY(cuMemcpyHtoD, holds(to, size))
 COPY(cuMemcpyDtoH, holds(from, size))
 COPY(cuMemcpyDtoD, holds(to, size) && holds(from, size))
-COPY(cuMemcpy, holds(to, size) && holds(from, size))
+COPY(cuMemcpy, setting("STANDIN_PAGEABLE", 0) || (holds(to, size) && holds(from, size)))
 typedef struct {
     size_t x, y;
     int type;
@@ -797,6 +797,18 @@ void (*standin_on_launch)(const char *name, const unsigned *size, void **params)
 static __thread const char *launched_image;
 const char *standin_image(void) { return launched_image; }
 
+/* The work of debug mode's own kernel, which is not recorded. */
+static int find_differences(void **params)
+{
+    char *before = *(char **)params[0], *after = *(char **)params[1], *target = *(char **)params[3];
+    for (size_t i = 0; i < *(size_t *)params[2]; i++) {
+        if (before[i] == after[i]) continue;
+        if (!target) return **(size_t **)params[4] = i, OK;
+        target[i] = after[i];
+    }
+    return OK;
+}
+
 static int launch(Function *function, const unsigned *size, unsigned shared, void *stream, void **params,
                   const unsigned *cluster, int cooperative, int pdl)
 {
@@ -812,6 +824,7 @@ static int launch(Function *function, const unsigned *size, unsigned shared, voi
     if ((cluster[0] > 8 || function->attributes[11] > 8) && !function->attributes[14]) return INVALID_CLUSTER_SIZE;
     if (cooperative && size[0] * size[1] * size[2] > MULTIPROCESSORS * resident_blocks(function, threads, shared))
         return COOPERATIVE_LAUNCH_TOO_LARGE;
+    if (!strcmp(function->name, "jitcache_difference")) return find_differences(params);
     launched_image = function->image;
     if (standin_on_launch) standin_on_launch(function->name, size, params);
     run_clock();

@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 import standin
 from standin.tuning import emulate
-from support import ROOT, cli, write
+from support import HIDE_NVCC, ROOT, cli, write
 
 import jitcache
 from jitcache import autotune, gpuarray
@@ -107,6 +107,36 @@ def test_timings_travel_and_can_be_required(tmp_path):
         tune(tmp_path, (3, 1), n=1000, cache_dir=tmp_path / "empty")
     assert cli("clear", "--cache-dir", tmp_path / "cache").returncode == 0
     assert not list((tmp_path / "cache").glob("*/timings/*/*"))
+
+
+@standin.isolated
+def test_a_tuning_ships_to_a_machine_with_no_compiler(tmp_path):
+    first, *_ = tune(tmp_path, (3, 13, 1))
+    assert cli("export", tmp_path / "bundle.zip", "--cache-dir", tmp_path / "cache").returncode == 0
+    jitcache.add_bundle(tmp_path / "bundle.zip")
+    os.environ.update(HIDE_NVCC)
+    for settings in ({}, {"PYCUDA_DISABLE_CACHE": "", "PYCUDA_DEFAULT_NVCC_FLAGS": "-O3"}):
+        with mock.patch.dict(os.environ, settings), mock.patch("jitcache.tuning.keys.code_digest", lambda _: "new"):
+            later, timed, loaded = tune(tmp_path, (3, 13, 1), n=120, cache_dir=tmp_path / "empty")
+        assert (later.trials, timed, loaded) == (first.trials, 0, 1)
+
+    # For other sizes, it is tuned among the configs that were shipped, and that result is kept.
+    for is_timed in (True, False):
+        other, timed, _ = tune(tmp_path, (13, 3, 2, 1), n=1000, cache_dir=tmp_path / "empty")
+        assert (other.best, timed > 0) == ({"N": 1}, is_timed)
+        assert [bool(trial.error) for trial in other.trials] == [True, False, True, False]
+    write(tmp_path / "step.h", "#define STEP 6\n")
+    with pytest.raises(jitcache.ToolchainError, match=r"step\.h changed"):
+        tune(tmp_path, (3, 13, 1), cache_dir=tmp_path / "empty")
+
+
+@standin.isolated
+def test_with_only_its_configs_shipped_the_first_is_launched(tmp_path):
+    write(tmp_path / "step.h", "#define STEP 5\n")
+    jitcache.build(SOURCE, defines={"N": 1}, include_dirs=[tmp_path], cache_dir=tmp_path / "cache")
+    os.environ.update(HIDE_NVCC)
+    with pytest.warns(jitcache.TuningWarning, match="cannot be tuned with no compiler"):
+        assert tune(tmp_path)[0].best == {"N": 1}
 
 
 @standin.isolated

@@ -10,7 +10,7 @@ from typing import TypeAlias
 
 from jitcache.building import arguments, gpu, query
 from jitcache.building.arguments import Arch, CacheDir, Options, StrPath
-from jitcache.building.artifact import Artifact, artifact_of, result_of
+from jitcache.building.artifact import Artifact, artifact_of, read_artifact_or_image, result_of
 from jitcache.building.compilation import Compilation
 from jitcache.building.linking.backend import LinkBackend, LinkInput, LinkRequest
 from jitcache.building.lookup import Lookup
@@ -69,22 +69,25 @@ def link(
     kinds = {part.kind for part in parts}
     if "-lto" not in flags and ("ltoir" in kinds or (lto and not kinds <= {"ptx", "cubin"})):
         flags.append("-lto")
-    cache_query = _query(parts, chosen_arch, flags)
     settings = config.settings()
+    if settings.debug and kinds & {"ptx", "ltoir"} and not {"-g", "-lineinfo"}.intersection(flags):
+        flags.append("-lineinfo")
+    cache_query = _query(parts, chosen_arch, flags)
     tiers = tiers_for(cache_dir, settings)
     result = memory.get((cache_query.key, tiers), settings.environ, tiers.local)
     if result is None:
         lookup = Lookup(cache_query, tiers, settings, Deadline(), (cache_query.key, tiers))
         request = LinkRequest(parts, chosen_arch, flags, cache_query.key)
-        result = lookup.by_manifest() or Compilation(lookup).run(LinkBackend, request)
+        result = lookup.by_manifest() or lookup.in_added_bundles() or Compilation(lookup).run(LinkBackend, request)
     if warnings := re.findall(r"(?mi)^.*\bwarning\s*:.*", result.binary.log):
         log.warn(f"{result.binary.compiler} said:\n" + "\n".join(warnings), CompilerWarning)
     return artifact_of(result, started)
 
 
 def _read_input(item: object, index: int) -> LinkInput:
-    built = result_of(item).binary if isinstance(item, Artifact) else None
-    data = built.image if built else arguments.read_binary(item)
+    read = read_artifact_or_image(item)
+    built = result_of(read).binary if isinstance(read, Artifact) else None
+    data = read.image if isinstance(read, Artifact) else read
     name = f"input {index + 1}"
     if isinstance(item, os.PathLike) or (isinstance(item, str) and "\n" not in item):
         name = os.path.basename(item)

@@ -15,7 +15,6 @@ import os
 import zipfile
 import zlib
 from collections.abc import Iterator
-from typing import Literal
 
 from jitcache.cache.storage import eviction, format
 from jitcache.cache.storage.disk import DiskStore
@@ -131,24 +130,33 @@ class Bundle:
 
 
 # A forked child must open its own, since it would share the file's position with its parent.
-_opened: LruCache[tuple[object, ...], Bundle | Literal["refused"]] = LruCache(16, clear_on_fork=True)
+_opened: LruCache[tuple[object, ...], Bundle | str] = LruCache(64, clear_on_fork=True)
 
 
-def open_shared(path: str, secret: bytes | None) -> Bundle | None:
-    """The process's open copy of a bundle in `JITCACHE_READONLY_DIRS`. Warns and returns None if it is refused."""
+def open_or_raise(path: str, secret: bytes | None = None) -> Bundle:
+    """The process's open copy of a bundle. Raises `UsageError` if it is refused."""
     try:
         stat = os.stat(path)
     except OSError as problem:
-        log.warn_about_cache(path, f"JITCACHE_READONLY_DIRS names {path}, which cannot be read ({problem.strerror}).")
-        return None
+        raise UsageError(f"the bundle {path} cannot be read ({problem.strerror})") from None
     identity = (path, secret, stat.st_ino, stat.st_size, stat.st_ctime_ns)
     if (opened := _opened.get(identity)) is None:
         try:
             opened = _opened.put(identity, Bundle(path, secret))
         except UsageError as refusal:
-            _opened.put(identity, "refused")
-            log.warn_about_cache(path, f"JITCACHE_READONLY_DIRS: {refusal}")
-    return opened if isinstance(opened, Bundle) else None
+            opened = _opened.put(identity, str(refusal))
+    if isinstance(opened, str):
+        raise UsageError(opened)
+    return opened
+
+
+def open_shared(path: str, secret: bytes | None, named_by: str) -> Bundle | None:
+    """Like `open_or_raise`, but warns and returns None. `named_by` is the variable or the function that gave `path`."""
+    try:
+        return open_or_raise(path, secret)
+    except UsageError as refusal:
+        log.warn_about_cache(path, f"{named_by}: {refusal}")
+        return None
 
 
 def export(store: DiskStore, path: str, secret: bytes | None) -> int:

@@ -29,7 +29,7 @@ class Tiers:
     """The caches of one build.
 
     `readonly` has the paths of folders and bundles. `remote` is a URL, and whether that server is only to be read.
-    `secret` signs remote entries and bundles.
+    `secret` signs remote entries and bundles. `named_by` is what warnings give as the origin of `readonly`.
     """
 
     def __init__(
@@ -38,8 +38,9 @@ class Tiers:
         readonly: tuple[str, ...] = (),
         remote: tuple[str, bool] | None = None,
         secret: bytes | None = None,
+        named_by: str = "JITCACHE_READONLY_DIRS",
     ) -> None:
-        self.local = local
+        self.local, self._named_by = local, named_by
         self._readonly, self._remote, self._secret = readonly, remote, secret
 
     @property
@@ -53,7 +54,7 @@ class Tiers:
             else:
                 from jitcache.cache.storage import bundle
 
-                if opened := bundle.open_shared(path, self._secret):
+                if opened := bundle.open_shared(path, self._secret, self._named_by):
                     yield opened
 
     @property

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import jax
@@ -13,7 +13,7 @@ from jitcache.arrays.creation import to_gpu
 from jitcache.errors import ArgumentError
 from jitcache.frameworks.abstract import AbstractArray
 from jitcache.frameworks.patterns import pattern_of, rebuild
-from jitcache.frameworks.xla import handler
+from jitcache.frameworks.xla import debug, handler
 from jitcache.modules.module import Function
 from jitcache.runtime.interop.errors import ArgumentMismatch
 from jitcache.runtime.launch.config import LaunchConfig
@@ -172,10 +172,17 @@ def call(kernel: Any, /, *args: Any, **launch: Any) -> Any:
         operands += [buffer] * (not buffer.is_new)
 
     axes = set().union(*(_varying_axes(each.value) for each in operands))
+    inputs = [_varying(each.value, axes) for each in operands]
     if 0 in config.grid:
         outputs = [jax.numpy.zeros(each.shape, each.dtype) if each.is_new else each.value for each in results]
+    elif function.module._is_debugged:
+
+        def run(placed: Mapping[int, Any], stream: int) -> None:
+            keywords: dict[str, Any] = launch | {"stream": stream}
+            function(*_map_leaves(lambda value: placed.get(id(value), value), values), **keywords)
+
+        outputs = debug.call_back(run, inputs, operands, results, aliases)
     else:
-        inputs = [_varying(each.value, axes) for each in operands]
         outputs = jax.ffi.ffi_call(
             target,
             [jax.ShapeDtypeStruct(each.shape, each.dtype) for each in results],

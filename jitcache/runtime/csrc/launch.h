@@ -136,6 +136,20 @@ static inline int current_context_id(unsigned long long *id)
     return driver.current_context(&handle) == CUDA_SUCCESS && handle && driver.context_id(NULL, id) == CUDA_SUCCESS;
 }
 
+/* Moves a kernel's name to the front of `recent`, as note_launch in cuda/faults.py does. */
+static inline void note_launch(PyObject *name)
+{
+    PyObject **names = PySequence_Fast_ITEMS(recent), *displaced = Py_NewRef(name);
+    for (Py_ssize_t i = 0; i < PyList_GET_SIZE(recent); i++) {
+        PyObject *moved = displaced;
+        displaced = names[i];
+        names[i] = moved;
+        if (displaced == name)
+            break;
+    }
+    Py_DECREF(displaced);
+}
+
 /* Converts the arguments and launches the kernel. `call` already holds the sizes, and any stream that was passed. */
 static int launch(Launcher *self, int prepared, Call *call, PyObject *const *args, Py_ssize_t count)
 {
@@ -183,6 +197,8 @@ static int launch(Launcher *self, int prepared, Call *call, PyObject *const *arg
     Py_BEGIN_ALLOW_THREADS /* When the driver's queue is full, a launch waits for the device. */
     status = enqueue(call, function, count ? params : NULL);
     Py_END_ALLOW_THREADS
+    if (status == CUDA_SUCCESS)
+        note_launch(self->name);
     return status == CUDA_SUCCESS;
 }
 

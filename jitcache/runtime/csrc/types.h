@@ -159,6 +159,7 @@ typedef struct {
 /* The Python object that is the base of jitcache.Function. */
 typedef struct {
     Dispatcher base;
+    PyObject *name; /* The kernel's, interned. It is set with the first binding. */
     Plan plans[2]; /* For plain calls, and for prepared ones. */
     Binding bindings[MAX_CONTEXTS];
     unsigned bound; /* How many bindings were ever made. When the array is full, the oldest is replaced. */
@@ -216,7 +217,7 @@ static struct {
 
 /* What enable() was given. _fast.pyi describes it. */
 static int enabled;
-static PyObject *check_variable, *classify, *element_bit_of, *stream_source, *allocations, *jitcache_error;
+static PyObject *check_variable, *classify, *element_bit_of, *stream_source, *allocations, *recent, *jitcache_error;
 static uint8_t dlpack_bits[DL_CODES][DL_SIZES]; /* The bit of an element type, by DLPack's code and size in bytes. */
 
 static PyObject *modules;    /* sys.modules */

@@ -9,6 +9,7 @@ from typing import Any
 from jitcache import errors
 from jitcache.core import log
 from jitcache.core.fork import after_fork
+from jitcache.runtime.cuda import faults
 from jitcache.runtime.cuda.status import STICKY, Status, error_class
 
 #: `CU_EVENT_DISABLE_TIMING`, the flag for an event that only orders work.
@@ -37,10 +38,6 @@ _ADVICE = {
         "The driver's library and its kernel module differ in version. Reboot after a driver update."
     ),
 }
-_RESTART = (
-    "A kernel failed while it ran, possibly one launched earlier. CUDA cannot recover from that: the process must "
-    "restart. To find the kernel, run with CUDA_LAUNCH_BLOCKING=1 or under compute-sanitizer."
-)
 
 _functions: dict[str, Callable[..., tuple[Any, ...]]] = {}
 _started = _forked = _fault_raised = False
@@ -148,21 +145,24 @@ def call(name: str, *args: Any) -> Any:
     return value
 
 
-def error(status: int, doing: str, advice: str = "") -> errors.Error:
-    """Make the error for a failing status. `doing` names the action, and `advice` replaces the default advice."""
-    global _fault_raised
+def status_text(status: int) -> str:
+    """The driver's words for a status, and its name."""
     driver = bindings()
     try:
         code = driver.CUresult(status)
-        text = (driver.cuGetErrorString(code)[1] or b"error").decode()
-        text = f"{text} ({code.name})"
+        return f"{(driver.cuGetErrorString(code)[1] or b'error').decode()} ({code.name})"
     except (RuntimeError, ValueError):
-        text = f"error {status}"
+        return f"error {status}"
+
+
+def error(status: int, doing: str, advice: str = "") -> errors.Error:
+    """Make the error for a failing status. `doing` names the action, and `advice` replaces the default advice."""
+    global _fault_raised
     if status in STICKY:
-        _fault_raised, advice = True, _RESTART
+        _fault_raised, advice = True, faults.advice()
     elif status in (Status.INSUFFICIENT_DRIVER, Status.CALL_REQUIRES_NEWER_DRIVER):
         advice = advice or bindings_advice()
-    made = error_class(status)(f"{doing} failed: {text}. {advice or _ADVICE.get(status, '')}".strip())
+    made = error_class(status)(f"{doing} failed: {status_text(status)}. {advice or _ADVICE.get(status, '')}".strip())
     made.code = status
     return made
 

@@ -140,13 +140,18 @@ def _release_now(function: str, handle: int) -> None:
         api.attempt(function, handle)
 
 
-def current_arch() -> tuple[int, int]:
-    """The compute capability of the current context's device, else of the default device. Creates no context."""
+def current_ordinal() -> int:
+    """The ordinal of the current context's device, else of the default device. Creates no context."""
     if int(api.call("cuCtxGetCurrent")):
         status, device = api.attempt("cuCtxGetDevice")
         if not status:
-            return compute_capability(int(device))
-    return compute_capability(default_ordinal())
+            return int(device)
+    return default_ordinal()
+
+
+def current_arch() -> tuple[int, int]:
+    """The compute capability of that device."""
+    return compute_capability(current_ordinal())
 
 
 def driver_version() -> int:

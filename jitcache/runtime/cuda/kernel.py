@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 import operator
+import sys
 from typing import Any
 
 from jitcache.errors import ArgumentError, LaunchError
@@ -35,7 +36,7 @@ class LoadedKernel:
     """A `CUfunction`, with the limits on its launches. It is valid while its module stays loaded."""
 
     def __init__(self, name: str, handle: int, device: int) -> None:
-        self.name = name
+        self.name = sys.intern(name)
         self.handle = handle
         self.device = device
         self.max_threads = self.attribute("MAX_THREADS_PER_BLOCK")

@@ -102,8 +102,8 @@ _STATUSES_BY_ERROR: dict[type[errors.Error], tuple[int, ...]] = {
         Status.LAUNCH_INCOMPATIBLE_TEXTURING,
         Status.COOPERATIVE_LAUNCH_TOO_LARGE,
         Status.INVALID_CLUSTER_SIZE,
-        *STICKY,
     ),
+    errors.KernelError: tuple(STICKY),
 }
 
 

@@ -13,7 +13,7 @@ from jitcache.core.config import DECLARED, settings
 from jitcache.core.fork import after_fork
 from jitcache.errors import Error
 from jitcache.runtime import _fast
-from jitcache.runtime.cuda import api
+from jitcache.runtime.cuda import api, faults
 from jitcache.runtime.cuda.library_streams import stream_source
 from jitcache.runtime.interop import dlpack
 from jitcache.runtime.interop.elements import element_name, record_of
@@ -62,7 +62,8 @@ def enable() -> None:
     tensor_bits = {dlpack.TYPES[name]: bit for name, bit in ELEMENT_BITS.items() if "complex" not in name}
     if all(functions):
         variable = DECLARED["check"].variables[0].encode()
-        _fast.enable(functions, _reader_for, _element_bit, tensor_bits, stream_source, allocations, Error, variable)
+        state = (allocations, faults.recent)
+        _fast.enable(functions, _reader_for, _element_bit, tensor_bits, stream_source, *state, Error, variable)
         after_fork(_fast.disable)
 
 

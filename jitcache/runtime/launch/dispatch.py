@@ -82,7 +82,7 @@ class Launcher(_Base):
             enable()
             plan = plan_for(kernel.params)
             limits = (loaded.has_clusters, default_blocks(loaded.max_threads), loaded.required_cluster)
-            binding = (context.id, loaded.handle, loaded.device, context.is_primary, *limits)
+            binding = (context.id, loaded.handle, loaded.device, context.is_primary, *limits, loaded.name)
             with _installing:
                 if kernel is not (self._prepared if prepared else self.kernel):  # It changed during this call.
                     return

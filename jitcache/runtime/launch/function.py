@@ -41,7 +41,7 @@ class Occupancy(NamedTuple):
 
 
 @functools.cache
-def _launch_class() -> type[Launch]:
+def _plain_launch() -> type[Launch]:
     """Import the Python path on the first launch. It needs NumPy, which a program that only builds can do without."""
     from jitcache.runtime.launch.python_path import Launch
 
@@ -62,6 +62,9 @@ def _driver_attribute(name: str, meaning: str) -> Any:
 
 class KernelFunction(Launcher):
     """A kernel of a loaded binary, with the methods that launch it. The public `Function` adds display and pickling."""
+
+    #: Gives the class of this function's launches. Debug mode has one of its own.
+    _launch_class: Callable[[], type[Launch]] = staticmethod(_plain_launch)
 
     binary_version = _driver_attribute("BINARY_VERSION", "The arch of the machine code, such as 90")
     cache_mode_ca = _driver_attribute("CACHE_MODE_CA", "Whether it was built with `-Xptxas --dlcm=ca`")
@@ -108,20 +111,21 @@ class KernelFunction(Launcher):
         from jitcache.runtime.launch.uses import RecordedArguments
 
         try:
-            return RecordedArguments(self.kernel, args, device, self._check, only_abstract)
+            return RecordedArguments(self.kernel, args, device, self._check, only_abstract=only_abstract)
         except LayoutNeeded:
             self._learn_layouts()
-            return RecordedArguments(self.kernel, args, device, self._check, only_abstract)
+            return RecordedArguments(self.kernel, args, device, self._check, only_abstract=only_abstract)
 
     def _new_launch(self, args: Sequence[Any], options: dict[str, Any], prepared: bool = False) -> Launch:
         """Check a call. If it needs layouts that the signature lacks, get them first."""
         kernel = self._prepared if prepared and self._prepared else self.kernel
         try:
-            launch = _launch_class()(self._loader, kernel, self._check, args, options)
+            launch = self._launch_class()(self._loader, kernel, self._check, args, options)
         except LayoutNeeded:
             self._learn_layouts()
             return self._new_launch(args, options, prepared)
-        self._install_plan(self._loader, launch.context, launch.loaded_kernel, kernel, self._check, prepared)
+        if launch.allows_compiled_path:
+            self._install_plan(self._loader, launch.context, launch.loaded_kernel, kernel, self._check, prepared)
         return launch
 
     def _call(self, /, *args: Any, time_kernel: bool = False, **options: Any) -> float | None:

@@ -9,6 +9,7 @@ from typing import Any
 from jitcache.core.signature import Kernel
 from jitcache.errors import UsageError
 from jitcache.runtime.cuda import api
+from jitcache.runtime.cuda.faults import note_launch
 from jitcache.runtime.cuda.library_streams import current_streams
 from jitcache.runtime.cuda.lifetimes import keep_forever, keep_until_done, release_finished
 from jitcache.runtime.cuda.module import ModuleLoader
@@ -36,13 +37,18 @@ class Launch:
         options: The keywords of a call of `Function`.
     """
 
+    #: Whether the compiled path may take later calls.
+    allows_compiled_path = True
+    #: The class that checks and converts the arguments.
+    _arguments_class = Arguments
+
     def __init__(
         self, loader: ModuleLoader, kernel: Kernel, check: bool, args: Sequence[Any], options: Mapping[str, Any]
     ) -> None:
         config = self.config = LaunchConfig(kernel, args, **options)
         self._loader, self.context = loader, context_for(args)
         loaded = self.loaded_kernel = loader.kernel_in(self.context, kernel.name, kernel.symbol)
-        self._arguments = Arguments(kernel, args, loaded.device, check, config.stream)
+        self._arguments = self._arguments_class(kernel, args, loaded.device, check, config.stream)
         config.fit(loaded)
 
         self._ordering = self._choose_stream(config.stream)
@@ -165,6 +171,12 @@ class Launch:
         if status:
             advice = self.loaded_kernel.advice(status, config.grid, config.block, config.shared, config.cluster)
             raise api.error(status, f"launching {self.loaded_kernel.name}", advice)
+        note_launch(self.loaded_kernel.name)
+
+    def enqueue_and_wait(self, stream: int) -> None:
+        """Run the kernel on `stream`, which must not be capturing, and wait for it."""
+        self.enqueue(stream)
+        api.call("cuStreamSynchronize", stream)
 
     def refuse_timing_in_capture(self) -> None:
         """Raise `UsageError` if the launch goes into a graph."""
@@ -176,7 +188,7 @@ class Launch:
         self.refuse_timing_in_capture()
         start, end = Event(), Event()
         api.call("cuEventRecord", start.handle, self.stream)
-        self.enqueue()
+        self.enqueue(self.stream)
         api.call("cuEventRecord", end.handle, self.stream)
         return lambda: end.synchronize().time_since(start) / 1000
 

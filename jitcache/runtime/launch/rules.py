@@ -84,8 +84,8 @@ class ParamRule:
 @functools.lru_cache(maxsize=1024)
 def rules_for(params: tuple[Param, ...]) -> tuple[ParamRule, ...]:
     """The rule of each parameter in a kernel's signature."""
-    has_pointer = _has_pointer(params)
-    return tuple(_with_shortcut(_rule_for(param, has_pointer)) for param in params)
+    kernel_has_pointer = has_pointer(params)
+    return tuple(_with_shortcut(_rule_for(param, kernel_has_pointer)) for param in params)
 
 
 def _with_shortcut(rule: ParamRule) -> ParamRule:
@@ -96,8 +96,9 @@ def _with_shortcut(rule: ParamRule) -> ParamRule:
     return rule
 
 
-def _has_pointer(params: Iterable[Param]) -> bool:
-    return any(param.kind == "pointer" or _has_pointer(field.param for field in param.fields or ()) for param in params)
+def has_pointer(params: Iterable[Param]) -> bool:
+    """Whether one of these parameters is a pointer, or has one among its fields."""
+    return any(param.kind == "pointer" or has_pointer(field.param for field in param.fields or ()) for param in params)
 
 
 def _rule_for(param: Param, kernel_has_pointer: bool) -> ParamRule:

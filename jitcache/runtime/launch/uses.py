@@ -27,6 +27,8 @@ class ArrayUse(NamedTuple):
     offset: int
     #: Whether it is left open that the kernel writes the array.
     may_write: bool
+    #: The parameter's name, followed by the way to a field, as in `job.rows[1]`.
+    name: str
 
     @property
     def is_tensor_map(self) -> bool:
@@ -47,13 +49,19 @@ class RecordedArguments(Arguments):
     """
 
     def __init__(
-        self, kernel: Kernel, values: Sequence[Any], device: int, check: bool, only_abstract: ArgumentMismatch | None
+        self,
+        kernel: Kernel,
+        values: Sequence[Any],
+        device: int,
+        check: bool,
+        stream: Any = None,
+        only_abstract: ArgumentMismatch | None = None,
     ) -> None:
         self.uses: list[ArrayUse] = []
         #: The positions of the arguments that hold an address with no array, through which the kernel may write.
         self.raw_outputs: list[int] = []
         self.kernel, self._only_abstract = kernel, only_abstract
-        super().__init__(kernel, values, device, check)
+        super().__init__(kernel, values, device, check, stream)
 
     def _convert(self, rule: ParamRule, value: Any) -> bytes:
         had_raw_memory, self.has_raw_memory = self.has_raw_memory, False
@@ -79,9 +87,11 @@ class RecordedArguments(Arguments):
         elif self._only_abstract:
             raise self._only_abstract
         may_write = rule.writes or rule.conversion == "unknown"
-        self.uses.append(ArrayUse(array, view, rule, len(self.data), self._field_offset(), may_write))
+        position = len(self.data)
+        name = (self.kernel.params[position].name or f"arg{position}") + "".join(label for label, _, _ in self._path)
+        self.uses.append(ArrayUse(array, view, rule, position, self._field_offset(), may_write, name))
         if (item := rule.param.pointee) and _holds_output_addresses(item):
-            self.raw_outputs.append(len(self.data))
+            self.raw_outputs.append(position)
         return super()._take(rule, array, view, any_strides)
 
 

@@ -27,7 +27,14 @@ class Region(NamedTuple):
     @property
     def lowest(self) -> int:
         """Its lowest address."""
-        return self.address + sum(min(0, (n - 1) * stride) for n, stride in zip(self.shape, self.strides, strict=True))
+        reach = sum(min(0, (n - 1) * stride) for n, stride in zip(self.shape, self.strides, strict=True))
+        return self.address if 0 in self.shape else self.address + reach
+
+    @property
+    def end(self) -> int:
+        """The address after its highest byte."""
+        reach = sum(max(0, (n - 1) * stride) for n, stride in zip(self.shape, self.strides, strict=True))
+        return self.address if 0 in self.shape else self.address + reach + self.itemsize
 
     def packed_at(self, address: int) -> Region:
         """The same elements in the same order in memory, but with no gaps, in `packed_size` bytes from `address`."""
@@ -41,7 +48,7 @@ class Region(NamedTuple):
 
 
 def copy_region(target: Region, source: Region, stream: int) -> None:
-    """Enqueue a copy between a region that has elements and its packed form, either way. Gaps are left alone."""
+    """Enqueue a copy between regions with one shape that has elements, and one order of axes. Gaps are left alone."""
     axes = [[source.itemsize, 1, 1]]  # Each has its extent, and its strides in the target and in the source.
     steps = zip(source.shape, map(abs, target.strides), map(abs, source.strides), strict=True)
     for extent, to, of in sorted((axis for axis in steps if axis[0] > 1 and axis[1]), key=lambda axis: axis[1:]):

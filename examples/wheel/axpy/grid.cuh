@@ -1,0 +1,3 @@
+#pragma once
+
+__device__ inline size_t thread_index() { return size_t(blockIdx.x) * blockDim.x + threadIdx.x; }

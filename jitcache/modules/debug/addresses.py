@@ -1,0 +1,90 @@
+"""The addresses that a kernel gets or leaves outside its array arguments.
+
+A kernel that can reach an array by such an address must not be given a copy of that array, and an address of a copy
+that it has stored must become that of the original. As a conservative garbage collector does, this takes any aligned
+64-bit word with a fitting value for an address.
+"""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+
+from jitcache.core.cxx.types import POINTER_SIZE
+from jitcache.errors import LogicError
+from jitcache.modules.debug.blocks import Array, Block
+from jitcache.modules.debug.difference import read_words
+from jitcache.runtime.cuda import api
+from jitcache.runtime.cuda.module import ModuleLoader
+from jitcache.runtime.launch.rules import has_pointer
+
+
+def may_hold_addresses(array: Array) -> bool:
+    """Whether an array is of pointers, of structs with pointers, or of 64-bit integers."""
+    item = array.use.rule.param.pointee
+    if item and (has_pointer([item]) or (item.kind in ("signed", "unsigned") and item.size == POINTER_SIZE)):
+        return True
+    return array.use.view.element in ("int64", "uint64")
+
+
+def variables_of(loader: ModuleLoader) -> list[range]:
+    """The addresses of each of a module's device variables that can change."""
+    found = []
+    for name in loader.binary.state:
+        with contextlib.suppress(LogicError):  # The driver does not know one that the assembler has removed.
+            address, size = loader.get_global(name)
+            found.append(range(address, address + size))
+    return found
+
+
+def _words_in(memory: range, stream: int) -> tuple[int, Any]:
+    """The address of the first aligned word in some memory, and the words."""
+    start = memory.start + -memory.start % POINTER_SIZE
+    count = (memory.stop - start) // POINTER_SIZE
+    return start, np.array(read_words(start, count, stream) if count > 0 else [], np.uint64)
+
+
+def _points_into(words: Any, start: int, end: int) -> Any:
+    """Which words do. An address may also be the one just after the memory."""
+    return (words >= np.uint64(start)) & (words <= np.uint64(end))
+
+
+def _other_words(
+    blocks: Sequence[Block], data: Sequence[bytes], variables: Sequence[range], stream: int
+) -> Iterator[Any]:
+    arrays = [array for block in blocks for array in block.arrays]
+    parameters = [np.frombuffer(each, np.uint64, len(each) // POINTER_SIZE).copy() for each in data]
+    for use, region in arrays:
+        words, at = parameters[use.position], use.offset // POINTER_SIZE
+        words[at : at + 1] = region.address if use.is_tensor_map else 0
+    yield from parameters
+    tables = [range(array.region.lowest, array.region.end) for array in arrays if may_hold_addresses(array)]
+    for memory in {*tables, *variables}:
+        yield _words_in(memory, stream)[1]
+
+
+def reached_otherwise(
+    blocks: Sequence[Block], data: Sequence[bytes], variables: Sequence[range], stream: int
+) -> set[Block]:
+    """The blocks to which a raw address, a tensor map, an array of addresses or a device variable leads."""
+    reached = set()
+    for words in _other_words(blocks, data, variables, stream):
+        for block in blocks:
+            # The address after a block most often belongs to its neighbour, but it may mark the end of this one.
+            if _points_into(words, block.start, block.end).any():
+                reached.add(block)
+    return reached
+
+
+def redirect(memory: range, shifts: dict[Block, int], stream: int) -> None:
+    """Replace each address of a copy in `memory` by the original's. A block's copy lies its shift further on."""
+    start, words = _words_in(memory, stream)
+    found = {block: _points_into(words, block.start + shift, block.end + shift) for block, shift in shifts.items()}
+    if any(mask.any() for mask in found.values()):
+        for block, mask in found.items():
+            words[mask] -= np.uint64(shifts[block] % (1 << 64))
+        api.call("cuMemcpyHtoDAsync", start, words.ctypes.data, words.nbytes, stream)
+        api.call("cuStreamSynchronize", stream)

@@ -1,0 +1,57 @@
+"""Comparing device memory with a copy of what it held, by the kernel in difference.ptx."""
+
+from __future__ import annotations
+
+import array
+import functools
+from pathlib import Path
+
+from jitcache.core.binary import Binary
+from jitcache.core.signature import Kernels
+from jitcache.runtime.cuda import api
+from jitcache.runtime.cuda.device import current_context
+from jitcache.runtime.cuda.module import ModuleLoader
+
+_NAME = "jitcache_difference"
+_BLOCK, _MOST_BLOCKS = 256, 2048
+_NOWHERE = (1 << 64) - 1
+
+
+@functools.cache
+def _loader() -> ModuleLoader:
+    return ModuleLoader(Binary(Path(__file__).with_name("difference.ptx").read_bytes(), "ptx", "", Kernels(), {}))
+
+
+def read_words(address: int, count: int, stream: int) -> array.array[int]:
+    """The 64-bit words at a device address, once the work on `stream` has ended."""
+    words = array.array("Q", [0]) * count
+    api.call("cuMemcpyDtoHAsync", words.buffer_info()[0], address, 8 * count, stream)
+    api.call("cuStreamSynchronize", stream)
+    return words
+
+
+class Differences:
+    """Finds and copies differing bytes on `stream`. `answer` is the address of 8 bytes that it may use."""
+
+    def __init__(self, stream: int, answer: int) -> None:
+        self._stream, self._answer = stream, answer
+        self._kernel = _loader().kernel_in(current_context(), _NAME, _NAME).handle
+
+    def _enqueue(self, before: int, after: int, size: int, target: int) -> None:
+        values = array.array("Q", [before, after, size, target, self._answer])
+        params = array.array("Q", [values.buffer_info()[0] + 8 * at for at in range(len(values))])
+        sizes = (min(-(-size // _BLOCK), _MOST_BLOCKS), 1, 1, _BLOCK, 1, 1)
+        api.call("cuLaunchKernel", self._kernel, *sizes, 0, self._stream, params.buffer_info()[0], 0)
+
+    def first(self, before: int, after: int, size: int) -> int | None:
+        """The offset of the first of `size` bytes that differs, or None."""
+        if size <= 0:
+            return None
+        api.call("cuMemsetD8Async", self._answer, 0xFF, 8, self._stream)
+        self._enqueue(before, after, size, 0)
+        (offset,) = read_words(self._answer, 1, self._stream)
+        return None if offset == _NOWHERE else offset
+
+    def copy(self, before: int, after: int, size: int, target: int) -> None:
+        """Enqueue a copy of just the bytes that differ, from `after` to `target`."""
+        self._enqueue(before, after, size, target)

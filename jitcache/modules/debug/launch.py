@@ -1,0 +1,124 @@
+"""`DebugLaunch`, which runs a kernel on guarded copies of its arrays, waits for it, and checks what it did."""
+
+from __future__ import annotations
+
+import functools
+import sys
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, TypeVar
+
+from jitcache import errors
+from jitcache.core import log
+from jitcache.core.signature import Kernel
+from jitcache.modules.debug import addresses, asserts, reports
+from jitcache.modules.debug.blocks import Array, blocks_of
+from jitcache.modules.debug.guards import Copies
+from jitcache.runtime.cuda import api
+from jitcache.runtime.cuda.context import relaxed_capture
+from jitcache.runtime.cuda.module import ModuleLoader
+from jitcache.runtime.interop.views import array_kind
+from jitcache.runtime.launch.python_path import Launch
+from jitcache.runtime.launch.uses import RecordedArguments
+
+T = TypeVar("T")
+
+
+def _has_version(array: Array) -> bool:
+    """Whether this is a writable torch tensor whose changes autograd counts."""
+    value = array.use.array
+    return array.may_write and array_kind(value.__class__) == "torch" and not value.is_inference()
+
+
+class DebugLaunch(Launch):
+    """A launch in debug mode. It is a plain one during a capture, and where `enqueue` is given a stream."""
+
+    allows_compiled_path = False
+    _arguments_class = RecordedArguments
+    _arguments: RecordedArguments
+
+    def __init__(
+        self, loader: ModuleLoader, kernel: Kernel, check: bool, args: Sequence[Any], options: Mapping[str, Any]
+    ) -> None:
+        super().__init__(loader, kernel, check, args, options)
+        self._call = reports.Call(kernel, args, self._arguments.uses, self.config)
+
+    def enqueue(self, stream: int | None = None) -> None:
+        if stream is None and not self.capturing:
+            self.enqueue_and_wait(self.stream)
+        else:
+            super().enqueue(stream)
+
+    def enqueue_and_wait(self, stream: int) -> None:
+        self._debug(functools.partial(self.enqueue, stream), stream)
+
+    def enqueue_timed(self) -> Callable[[], float]:
+        self.refuse_timing_in_capture()
+        return self._debug(super().enqueue_timed, self.stream)
+
+    def _debug(self, enqueue: Callable[[], T], stream: int) -> T:
+        """Call `enqueue`, which hands the kernel to the driver for `stream`, with all of debug mode's checks."""
+        if 0 in self.config.grid:
+            return enqueue()
+        with relaxed_capture():  # Another thread may be capturing.
+            if status := api.attempt("cuStreamSynchronize", stream)[0]:
+                raise api.error(status, f"the work before {self.loaded_kernel.name}")
+            variables = addresses.variables_of(self._loader)
+            copies = self._make_copies(variables, stream)
+            if copies is None:
+                return self._run(enqueue, stream)
+            data = list(self._arguments.data)
+            try:
+                for block, shift in copies.shifts.items():
+                    for use, region in block.arrays:
+                        self._arguments.set_address(use.position, use.offset, region.address + shift)
+                result = self._run(enqueue, stream)
+                self._finish(copies, variables, stream)
+            finally:
+                self._arguments.data[:] = data
+                copies.free()
+        return result
+
+    def _make_copies(self, variables: Sequence[range], stream: int) -> Copies | None:
+        blocks = blocks_of(self._arguments.uses, self._arguments.data)
+        in_place = addresses.reached_otherwise(blocks, self._arguments.data, variables, stream) if blocks else set()
+        for block in in_place:
+            names = ", ".join(array.use.name for array in block.arrays)
+            log.info(
+                "%s: %s is not guarded, since the kernel has another address of it", self.loaded_kernel.name, names
+            )
+        guarded = [block for block in blocks if block not in in_place]
+        watched = [block for block in in_place if any(map(_has_version, block.arrays))]
+        try:
+            return Copies(guarded, watched, stream) if guarded or watched else None
+        except errors.MemoryError:
+            log.warn(
+                f"{self.loaded_kernel.name} runs with no guard bands, since the GPU has no room to copy its arrays"
+            )
+            return None
+
+    def _run(self, enqueue: Callable[[], T], stream: int) -> T:
+        with asserts.listening() as failed_asserts:
+            try:
+                result = enqueue()
+                api.call("cuStreamSynchronize", stream)
+            except errors.KernelError as fault:
+                raise reports.fault_error(self._call, fault.code or 0, failed_asserts()) from None
+        return result
+
+    def _finish(self, copies: Copies, variables: Sequence[range], stream: int) -> None:
+        """Check the copies, and give the arrays what the kernel wrote."""
+        for memory in variables:
+            addresses.redirect(memory, copies.shifts, stream)
+        if stray := copies.stray_write():
+            raise reports.stray_write_error(self._call, stray)
+        changed = copies.changed()
+        for block, array in changed:
+            if addresses.may_hold_addresses(array):
+                shift = copies.shifts.get(block, 0)
+                addresses.redirect(range(array.region.lowest + shift, array.region.end + shift), copies.shifts, stream)
+        for block in {block for block, _ in changed}.intersection(copies.shifts):
+            copies.write_back(block)
+        api.call("cuStreamSynchronize", stream)
+        for _, array in changed:
+            if _has_version(array):
+                sys.modules["torch"].autograd.graph.increment_version(array.use.array)
