@@ -119,7 +119,7 @@ class LaunchError(Error):
 class KernelError(LaunchError):
     """A kernel went wrong while it ran. If `code` is not None it faulted, and the process must restart.
 
-    Only debug mode can tell the attributes. Each is None where it is not known.
+    `msg` is the message. Only debug mode can tell the attributes, and each is None where it is not known.
 
     Attributes:
         kernel: The kernel's name.

@@ -15,6 +15,8 @@ PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 #: The code of these pages launches kernels. That of the others must run with no GPU.
 NEED_A_GPU = {
     "README.md",
+    "tutorial.md",
+    "debugging.md",
     "launching.md",
     "arguments.md",
     "arrays.md",
@@ -42,7 +44,9 @@ def test_the_code_of_a_page_runs(page, tmp_path, cache):
     program = tmp_path / "page.py"
     (tmp_path / "examples").symlink_to(ROOT / "examples")
     program.write_text("\n".join(blocks(page, "python")))
-    python("import runpy; runpy.run_path('page.py', run_name='__main__')", cwd=tmp_path)
+    done = python("import runpy; runpy.run_path('page.py', run_name='__main__')", cwd=tmp_path)
+    for printed in re.findall(r"(?ms)^```python\n(?:(?!^```).)*^```\n\n```text\n(.*?)^```$", page.read_text()):
+        assert printed in done.stdout
 
 
 def test_the_workflow_passes_actionlint(program):

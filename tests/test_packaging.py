@@ -131,7 +131,7 @@ def test_the_example_wheel_needs_no_compiler(capability, used, variables, users_
 def test_the_example_wheel_on_too_old_a_gpu(users_python):
     done = users_python(standin.environment(capability=(7, 5)))
     assert re.search(
-        r"ToolchainError: This GPU is sm_75 \(.+\), and axpy.cu was shipped only for sm_80, compute_90, sm_90\. ",
+        r"ToolchainError: This GPU is sm_75 \(.+\), and axpy.cu was shipped only for sm_80, compute_90, sm_90\.\n",
         done.stderr,
     )
 

@@ -87,9 +87,7 @@ class Compilation:
                 return found.result
             lead = substitutes.explain()
         self._raise_if_hit_required(reason, lead)
-        if lead:
-            raise ToolchainError(f"{lead} It cannot be compiled here, because {missing}") from None
-        raise ToolchainError(f"{missing}\n{name} must be compiled because {reason}.") from None
+        raise ToolchainError(f"{lead}\n{missing}\n{name} must be compiled because {reason}.".lstrip()) from None
 
     @contextlib.contextmanager
     def _context(self, keep: bool, started: int) -> Iterator[BuildContext]:

@@ -9,7 +9,7 @@ from typing import Any
 from jitcache.building import arguments
 from jitcache.building.arguments import Arch, CacheDir, Folders, Options, Source, StrPath
 from jitcache.building.artifact import Artifact
-from jitcache.building.builds import build_with
+from jitcache.building.builds import run_job, warn_about_log
 from jitcache.building.linking import jit_options, links
 from jitcache.building.linking.links import Linkable
 from jitcache.building.options import BuildOptions
@@ -97,15 +97,19 @@ class DynamicModule(Module):
             name: Ignored. PyCUDA uses it in messages.
         """
         self._check_not_linked()
-        given = arguments.default_options(config.settings()) if nvcc_options is None else nvcc_options
+        settings = config.settings()
+        given = arguments.default_options(settings) if nvcc_options is None else nvcc_options
         flags = [flag for flag in arguments.option_words(given) if flag != "-lcudadevrt"]
-        if not mentions(flags, RELOCATABLE):
-            flags.append("-rdc=true")
         for keyword in self._more_build_options:
             if keyword == "options" or keyword not in BuildOptions._fields:
                 raise ArgumentError(f"{type(self).__name__} has no keyword {keyword!r}. add_source() takes the flags.")
         chosen: dict[str, Any] = {"target": "ltoir" if mentions(flags, LTO) else "cubin", **self._more_build_options}
-        self._inputs.append(build_with(source, self._build_options._replace(options=flags, **chosen)))
+        job = self._build_options._replace(options=None if nvcc_options is None else flags, **chosen).job(
+            source, settings
+        )
+        if not mentions(flags, RELOCATABLE):
+            job = job._replace(request=job.request._replace(options=(*job.request.options, "-rdc=true")))
+        self._inputs.append(warn_about_log(run_job(job, settings)))
         return self
 
     def add_data(self, data: Artifact | bytes | str, input_type: int, name: str = "unknown") -> DynamicModule:
@@ -172,6 +176,7 @@ class DynamicModule(Module):
         self._check_not_linked()  # Another thread, or the message handler, may have linked it meanwhile.
         self._linked = True
         self._artifact, self._module_loader, self._found = loaded.artifact, loaded._module_loader, {}
+        self._is_debugged = loaded._is_debugged
         self._register()
         return self
 

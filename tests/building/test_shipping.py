@@ -242,3 +242,14 @@ def test_a_bundle_that_cannot_be_used(plain, tmp_path):
     os.remove(tmp_path / "gone.zip")
     with pytest.warns(CacheWarning, match="add_bundle: the bundle .* cannot be read"):
         assert build(store(1), arch="sm_80").origin == "compiled"
+
+
+@standin.isolated
+def test_a_linked_module_under_the_users_flags(tmp_path):
+    def linked(**options):
+        return jitcache.DynamicModule(**options).add_source(store(1)).link().get_function("k").module.artifact
+
+    authors = linked(cache_dir=tmp_path / "authors")
+    add_bundle(ship(tmp_path, ""))
+    os.environ.update(HIDE_NVCC, PYCUDA_DEFAULT_NVCC_FLAGS="-O3")
+    assert linked() == authors

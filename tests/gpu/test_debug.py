@@ -3,8 +3,8 @@
 import functools
 import os
 import pickle
-import threading
 import types
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -204,21 +204,12 @@ def test_a_prepared_pointer_of_unknown_type_may_be_written():
         untyped.prepared_call(1, 1, x.gpudata, 2)
 
 
-@on_a_real_gpu
-def test_threads_that_write_parts_of_one_array_lose_nothing():
-    x, context = gpuarray.zeros(400, "f4"), driver.Context.get_current()
-
-    def work(first):
-        context.push()
-        stream = driver.Stream(1)
-        for at in range(first, 400, 4):
-            call("poke", x.gpudata, at, stream=stream)
-        context.pop()
-
-    module(), context.synchronize()
-    threads = [threading.Thread(target=work, args=(first,)) for first in range(4)]
-    [thread.start() for thread in threads], [thread.join() for thread in threads]
-    assert (x.get() == 7).all()
+def test_threads_that_update_one_array_lose_nothing():
+    x = gpuarray.zeros(1, "f4")
+    call("loose", x, x)
+    with ThreadPoolExecutor(4) as pool:
+        list(pool.map(lambda _: call("chain", x, x, 1), range(200)))
+    assert x.get()[0] == 200
 
 
 @pytest.fixture

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import sys
+import threading
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeVar
 
@@ -21,6 +22,9 @@ from jitcache.runtime.launch.python_path import Launch
 from jitcache.runtime.launch.uses import RecordedArguments
 
 T = TypeVar("T")
+
+# By the device's ordinal. Two threads that each had a copy of one array would lose each other's updates to it.
+_turns: dict[int, threading.RLock] = {}
 
 
 def _has_version(array: Array) -> bool:
@@ -59,7 +63,8 @@ class DebugLaunch(Launch):
         """Call `enqueue`, which hands the kernel to the driver for `stream`, with all of debug mode's checks."""
         if 0 in self.config.grid:
             return enqueue()
-        with relaxed_capture():  # Another thread may be capturing.
+        turn = _turns.setdefault(self.loaded_kernel.device, threading.RLock())
+        with turn, relaxed_capture():  # Another thread may be capturing.
             if status := api.attempt("cuStreamSynchronize", stream)[0]:
                 raise api.error(status, f"the work before {self.loaded_kernel.name}")
             variables = addresses.variables_of(self._loader)

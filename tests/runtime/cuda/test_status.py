@@ -27,7 +27,8 @@ def test_the_class_of_each_error():
         errors.MemoryError: {2},
         errors.ToolchainError: {34, 35, 36, 100, 209, 221, 222, 223, 803, 804},
         errors.RuntimeError: {46, 304, 802, 999},
-        errors.LaunchError: {701, 703, 720, 912, *STICKY},
+        errors.LaunchError: {701, 703, 720, 912},
+        errors.KernelError: STICKY,
     }
     assert {214, 220, 226, 700, 702, 710, 714, 715, 716, 717, 718, 719, 721, 810, 911} == STICKY
     for status in range(1, 1000):
