@@ -11,6 +11,7 @@ HERE = Path(__file__).parent
 folder = Path(sys.argv[1]) if sys.argv[1:] else None
 NEEDS = {
     "launch": "torch, cupy",
+    "debug": "torch",
     "memory": "torch, cupy",
     "arrays": "torch, cupy",
     "frameworks": "torch, triton, jax",
@@ -27,7 +28,7 @@ if folder:
     folder.mkdir(parents=True, exist_ok=True)
 
 failed = False
-for name in ("launch", "memory", "arrays", "frameworks", "tuning", "builds", "scale"):
+for name in ("launch", "debug", "memory", "arrays", "frameworks", "tuning", "builds", "scale"):
     print(f"\n== {name}", flush=True)
     if name in NEEDS and not can_run(name):
         print(f"left out: it needs a GPU, {NEEDS[name]}")
