@@ -94,9 +94,13 @@ def _api_page(module: str) -> Iterator[str]:
 
 
 def _examples_page(root: Path) -> Iterator[str]:
-    yield ".. _../examples:\n\nExamples\n========\n"  # Links to the folder find this label.
-    for path in sorted(root.glob("examples/*.*")):
-        yield f"- :download:`{path.name} </examples/{path.name}>`"
+    for folder, title, patterns in (
+        ("examples", "Examples\n========", ["*.*"]),
+        ("examples/wheel", "A package\n---------", ["*.toml", "*.py", "axpy/*.*"]),
+    ):
+        yield f"\n.. _../{folder}:\n\n{title}\n"  # Links to the folder find this label.
+        for path in sorted(path for pattern in patterns for path in (root / folder).glob(pattern)):
+            yield f"- :download:`{path.relative_to(root / folder)} </{path.relative_to(root)}>`"
 
 
 def write_generated_pages(app: Sphinx) -> None:
