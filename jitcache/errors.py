@@ -87,6 +87,9 @@ class TuningError(Error):
 class ToolchainError(Error):
     """A compiler, library or driver is missing, or does not fit the others."""
 
+    #: Whether a build missed on a machine that has no compiler.
+    _lacks_compiler = False
+
 
 class CacheMissError(Error):
     """A build missed while `JITCACHE_REQUIRE_HIT` was on. `msg` is the message, and `reason` says what changed."""

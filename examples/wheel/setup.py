@@ -20,7 +20,7 @@ class BuildWithKernels(build_py):
         if self.editable_mode:  # A checkout has no bundle, and compiles its kernels when they are first used.
             return
         package = Path(self.build_lib, "axpy")
-        # The author's own flags and caches must not decide what is shipped.
+        # The author's own settings of jitcache, such as default flags, must not decide what is shipped.
         ours = [name for name in os.environ if name.startswith(("JITCACHE_", "PYCUDA_")) and name != "JITCACHE_NVCC"]
         environ = {name: value for name, value in os.environ.items() if name not in ours}
         with tempfile.TemporaryDirectory() as cache:

@@ -8,11 +8,10 @@ import sys
 import time
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from jitcache.building.header_records import HeaderRecords
 from jitcache.building.lookup import Lookup
-from jitcache.building.options import Job
 from jitcache.cache.manifest import digests, reasons
 from jitcache.cache.manifest.conditions import Conditions, make_variant
 from jitcache.cache.manifest.snapshot import ChangedDuringBuild
@@ -27,17 +26,20 @@ from jitcache.errors import CacheMissError, Error, ToolchainError
 from jitcache.toolchain.backend import Backend, BuildContext, KeyMaterial
 from jitcache.toolchain.discovery import NoCompilerError
 
+if TYPE_CHECKING:
+    from jitcache.building.substitutes import Substitutes
+
 RequestT = TypeVar("RequestT")
 
 
 class Compilation:
     """Runs a backend's stages for a `Lookup` that has missed, and stores what they make.
 
-    `job` is the lookup's own. With it, a substitute is looked for if there is no compiler.
+    `substitutes` gives the search for another binary to use if there is no compiler.
     """
 
-    def __init__(self, lookup: Lookup, job: Job | None = None) -> None:
-        self._job = job
+    def __init__(self, lookup: Lookup, substitutes: Callable[[], Substitutes] | None = None) -> None:
+        self._substitutes = substitutes
         self._lookup, self._settings = lookup, lookup.settings
         self._query, self._tiers, self._deadline = lookup.query, lookup.tiers, lookup.deadline
 
@@ -65,10 +67,10 @@ class Compilation:
                 raise
             raise ToolchainError(f"the build failed: {problem}. Is the temporary folder (TMPDIR) full?") from problem
 
-    def _raise_if_hit_required(self, reason: str, lead: str = "") -> None:
+    def _raise_if_hit_required(self, reason: str) -> None:
         if self._settings.require_hit:
             message = f"JITCACHE_REQUIRE_HIT is on, and {self._query.name} is not in the cache: {reason}"
-            raise CacheMissError(f"{lead} {message}".lstrip(), reason)
+            raise CacheMissError(message, reason)
 
     def _without_compiler(self, missing: NoCompilerError, recompile: str | None) -> BuildResult:
         """With no compiler to compare, use any variant whose user files and flags are unchanged."""
@@ -78,16 +80,17 @@ class Compilation:
                 log.warn_about_cache(path, message)
             return result
         name, reason, lead = self._query.name, recompile or self._lookup.miss_reason(), ""
-        if self._job:
-            from jitcache.building.substitutes import Substitutes
-
-            substitutes = Substitutes(self._job, self._lookup)
-            if found := substitutes.nearest(compiler=missing.present):
+        if self._substitutes:
+            substitutes = self._substitutes()
+            # A check that the cache is complete must not pass on another arch's binary.
+            if found := substitutes.nearest(only_added=self._settings.require_hit, compiler=missing.present):
                 log.info("%s: with no exact match and no compiler, %s is used", name, found.text)
                 return found.result
-            lead = substitutes.explain()
-        self._raise_if_hit_required(reason, lead)
-        raise ToolchainError(f"{lead}\n{missing}\n{name} must be compiled because {reason}.".lstrip()) from None
+            lead = "" if self._settings.require_hit else substitutes.explain()
+        self._raise_if_hit_required(reason)
+        error = ToolchainError(f"{lead}\n{missing}\n{name} must be compiled because {reason}.".lstrip())
+        error._lacks_compiler = True
+        raise error from None
 
     @contextlib.contextmanager
     def _context(self, keep: bool, started: int) -> Iterator[BuildContext]:

@@ -8,7 +8,7 @@ from jitcache.building import shipped
 from jitcache.cache import memory
 from jitcache.cache.manifest.conditions import Conditions, has_roots
 from jitcache.cache.manifest.query import CacheQuery
-from jitcache.cache.manifest.variant import Variant, decode_manifest
+from jitcache.cache.manifest.variant import REVISION, Variant, decode_manifest
 from jitcache.cache.storage.tiers import NO_CACHE, Tiers
 from jitcache.core import log
 from jitcache.core.binary import BuildResult
@@ -37,32 +37,43 @@ class Lookup:
         self._variants: list[Variant] = []
         #: The variant that led to the result, if one has.
         self.variant: Variant | None = None
+        self._conditions: Conditions | None = None
+        self._in_bundles: Lookup | None = None
         #: Why the variants do not hold, once they have been checked.
         self._variants_reason: str | None = None
 
-    def beside(self, query: CacheQuery, tiers: Tiers, *, remembers: bool = True) -> Lookup:
-        """A lookup of another query or in other caches, whose result is to stand for this one's."""
-        key = self._memory_key if remembers else None
-        return Lookup(query, tiers, self.settings, self.deadline, key, self._source_bytes)
+    def for_query(self, query: CacheQuery, tiers: Tiers) -> Lookup:
+        """A lookup of another query or in other caches, which keeps nothing in memory."""
+        return Lookup(query, tiers, self.settings, self.deadline, None)
 
-    def by_manifest(self, *, portable: bool = False, compiler: str | None = None) -> BuildResult | None:
+    def adopt(self, result: BuildResult, other: Lookup) -> BuildResult:
+        """Take the result that another lookup has found for this one's own, and return it."""
+        self.variant = other.variant
+        return self.finish(result, "", other._conditions)
+
+    def by_manifest(
+        self, *, portable: bool = False, compiler: str | None = None, least_revision: int = 0
+    ) -> BuildResult | None:
         """The result, if a manifest leads to it. This starts no process and takes no lock."""
         manifests = (store.get("manifests", self.query.key) for store in self.tiers.on_disk)
-        self._variants = [variant for content in manifests for variant in decode_manifest(content)]
+        variants = (variant for content in manifests for variant in decode_manifest(content))
+        self._variants = [variant for variant in variants if variant.revision >= least_revision]
         return self.first_valid_variant(portable=portable, compiler=compiler)
 
     def in_added_bundles(self) -> BuildResult | None:
         """The result, if a bundle that the program added has it. Whatever compiler is installed plays no part."""
         if shipped.added is None:
             return None
-        lookup = self.beside(self.query, shipped.added)
-        result, self.variant = lookup.by_manifest(portable=True), lookup.variant
-        return result
+        lookup = self._in_bundles = self.for_query(self.query, shipped.added)
+        result = lookup.by_manifest(portable=True, least_revision=REVISION)
+        return self.adopt(result, lookup) if result else None
 
     def miss_reason(self, compiler: str | None = None) -> str:
         """Why `by_manifest` found nothing. `compiler` is the one that is installed now, where that is known."""
         from jitcache.cache.manifest import reasons
 
+        if self._in_bundles and not self._variants and self._in_bundles.tiers.get("recent", self.query.source_key):
+            return f"it is not what was shipped: {self._in_bundles.miss_reason()}"
         if self.tiers is NO_CACHE:
             return "the cache is disabled"
         compilers = [variant.compiler for variant in self._variants]
@@ -86,7 +97,7 @@ class Lookup:
                 self._variants_reason = self._variants_reason or reason
             elif result := self.tiers.fetch(variant.key, self.deadline):
                 conditions.accept(environ)
-                self.variant = variant
+                self.variant, self._conditions = variant, conditions
                 log.info("%s: hit (%s)", query.name, result.origin)
                 return self.finish(result, variant.log, conditions)
             else:

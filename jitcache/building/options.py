@@ -18,14 +18,15 @@ TARGETS = ("cubin", "ptx", "fatbin", "ltoir", "optixir")
 _BOUNDS_CHECKS = "-DCCCL_ENABLE_DEVICE_ASSERTIONS"
 
 
-class Defaults(NamedTuple):
+class FromSettings(NamedTuple):
     """The parts of a request that the user's settings decided. A package's bundle need not match those."""
 
-    #: The positions of such flags among the request's options.
+    #: The positions of such flags among the request's options. So later flags may only be appended.
     flags: range = range(0)
     backend: bool = False
-    #: If they decided the arch, the target that the program asked for.
-    target: str | None = None
+    arch: bool = False
+    #: The target as the program gave it. The settings' archs may have changed the request's.
+    given_target: str = "cubin"
 
 
 class Job(NamedTuple):
@@ -35,7 +36,7 @@ class Job(NamedTuple):
     cache_dir: CacheDir = None
     timeout: float | None = None
     keep: bool = False
-    defaults: Defaults = Defaults()
+    from_settings: FromSettings = FromSettings()
 
 
 class BuildOptions(NamedTuple):
@@ -90,9 +91,13 @@ class BuildOptions(NamedTuple):
         )
         arguments.check_timeout(self.timeout)
         arch_is_set = self.options is None if arch_option or arch_flags else settings.arch is not None
-        target = self.target.strip().lower() if arch_is_set and self.arch is None else None
-        defaults = Defaults(range(own_flags, len(options)), self.backend is None, target)
-        return Job(request, self.cache_dir, self.timeout, bool(self.keep), defaults)
+        from_settings = FromSettings(
+            range(own_flags, len(options)),
+            self.backend is None,
+            arch_is_set and self.arch is None,
+            self.target.strip().lower(),
+        )
+        return Job(request, self.cache_dir, self.timeout, bool(self.keep), from_settings)
 
     def compiler(self, settings: Settings) -> str | None:
         """The nvcc that the argument or the setting names, or None to search for one."""

@@ -45,7 +45,7 @@ def run(
     with fork.no_fork():
         from jitcache.building.compilation import Compilation
 
-    compilation = Compilation(lookup, None if exact else job)
+    compilation = Compilation(lookup, None if exact else lambda: _substitutes(job, lookup))
     try:
         return compilation.run(lambda: _backend(request, settings), request, keep=keep, recompile=recompile)
     except (CompileError, ToolchainError) as problem:
@@ -69,8 +69,7 @@ def _stored(job: Job, lookup: Lookup) -> BuildResult | None:
     """The result that a manifest leads to, in the caches or in a bundle that the program added."""
     if (result := lookup.by_manifest() or lookup.in_added_bundles()) or shipped.added is None:
         return result
-    if found := _substitutes(job, lookup).with_more_instances():
-        lookup.variant = found.variant
+    found = _substitutes(job, lookup).with_more_instances()
     return found.result if found else None
 
 
@@ -90,10 +89,10 @@ def user_headers(job: Job, key: str, settings: Settings) -> dict[tuple[str, str]
     """
     request, tiers, _ = _start(job, settings)
     lookup = _lookup(request, tiers, None, settings, Deadline())
-    variant = lookup.variant if _stored(job, lookup) or lookup.first_valid_variant(portable=True) else None
-    if (variant is None or variant.key != key) and (found := _substitutes(job, lookup).nearest()):
-        variant = found.variant
-    files = variant.user_files.files if variant and variant.key == key else ()
+    result = _stored(job, lookup) or lookup.first_valid_variant(portable=True)
+    if result is None or result.key != key:
+        _substitutes(job, lookup).nearest()
+    files = lookup.variant.user_files.files if lookup.variant and lookup.variant.key == key else ()
     return {(file.root or "", file.path): file.digest for file in files}
 
 
@@ -109,7 +108,9 @@ def _start(job: Job, settings: Settings) -> tuple[Request, Tiers, tuple[object, 
         from jitcache.building.recording import record
 
         record(request, settings.record)
-    return request, tiers, (request, tiers, query.variables(settings, request.backend))
+    # What an added bundle may serve depends on which parts of the request came from the settings.
+    from_settings = shipped.added and job.from_settings
+    return request, tiers, (request, tiers, query.variables(settings, request.backend), from_settings)
 
 
 def _lookup(

@@ -14,7 +14,7 @@ from jitcache.building import gpu, query, shipped
 from jitcache.building.lookup import Lookup
 from jitcache.building.options import Job
 from jitcache.cache.manifest.query import CacheQuery
-from jitcache.cache.manifest.variant import Variant
+from jitcache.cache.manifest.variant import REVISION
 from jitcache.cache.storage.catalog import Form, forms_in
 from jitcache.cache.storage.tiers import Tiers
 from jitcache.core.binary import BuildResult
@@ -31,9 +31,9 @@ _AS_ASKED, _CUBIN, _FATBIN_MEMBER, _PTX = range(4)
 
 def own_request(job: Job) -> Request:
     """A job's request without the flags and the arch that came from the user's settings."""
-    request, (flags, _, target) = job.request, job.defaults
+    request, (flags, _, arch, target) = job.request, job.from_settings
     request = request._replace(options=request.options[: flags.start] + request.options[flags.stop :])
-    if target and not request.code:
+    if arch and not request.code:
         with contextlib.suppress(Error):  # With no GPU, the settings' arch is all there is to go by.
             request = request._replace(arch=(gpu.device_arch(),), native=True, target=target)
     return request
@@ -79,63 +79,67 @@ class _Candidate(NamedTuple):
 
 class Substitute(NamedTuple):
     result: BuildResult
-    variant: Variant
     #: What it is, in words.
     text: str
 
 
 class Substitutes:
-    """The search for a job's substitutes. `lookup` is its own, which has missed."""
+    """The search for a job's substitutes. `lookup` is the job's own, which has missed, and adopts what is found."""
 
     def __init__(self, job: Job, lookup: Lookup) -> None:
         self._job, self._lookup = job, lookup
         #: Why the last candidate that had the right form did not hold.
         self._reason: str | None = None
 
-    def _candidates(self, tiers: Tiers | None, ignores_settings: bool = False) -> Iterator[_Candidate]:
+    def _candidates(self, tiers: Tiers | None, *, ignores_settings: bool = False) -> Iterator[_Candidate]:
         if tiers is None:
             return
         request, base = self._job.request, self._lookup.query
         if ignores_settings:
             request = own_request(self._job)
-            base = query.for_request(request, Settings({}))
+            base = query.for_request(request, Settings({}))._replace(ignores_flag_variables=True)
         for form in forms_in(tiers):
-            if form.backend == request.backend or (ignores_settings and self._job.defaults.backend):
+            if form.backend == request.backend or (ignores_settings and self._job.from_settings.backend):
                 described = {name: getattr(form, name) for name in ("arch", "code", "target", "backend")}
                 varied = query.varied(base, described | {"name_expressions": list(form.name_expressions)})
                 if tiers.get("manifests", varied.key):
                     yield _Candidate(form, request, varied, tiers, ignores_settings)
 
     def _all_candidates(self, caches: Tiers | None) -> list[_Candidate]:
-        return [*self._candidates(shipped.added), *self._candidates(caches), *self._candidates(shipped.added, True)]
+        return [
+            *self._candidates(shipped.added),
+            *self._candidates(caches),
+            *self._candidates(shipped.added, ignores_settings=True),
+        ]
 
-    def _best(self, candidates: list[_Candidate], compiler: str | None = None) -> Substitute | None:
+    def _best(
+        self, candidates: list[_Candidate], compiler: str | None = None, least_revision: int = 0
+    ) -> Substitute | None:
         ranked = [
             ((each.ignores_settings, rank, len(each.form.name_expressions), repr(each.form)), each)
             for each in candidates
             if (rank := _rank(each.form, each.request)) and _has_instances(each.form, each.request)
         ]
-        for _, each in sorted(ranked, key=lambda pair: pair[0]):
-            # The in-memory cache goes by the request, which does not tell what came from the settings. It also keeps
-            # a result as it was stored, and not respelled.
-            is_spelled_alike = set(each.request.name_expressions) <= set(each.form.name_expressions)
-            lookup = self._lookup.beside(
-                each.query, each.tiers, remembers=is_spelled_alike and not each.ignores_settings
-            )
-            result = lookup.by_manifest(portable=True, compiler=None if each.tiers is shipped.added else compiler)
-            if result and lookup.variant:
+        for (_, rank, *_), each in sorted(ranked, key=lambda pair: pair[0]):
+            lookup = self._lookup.for_query(each.query, each.tiers)
+            made_by = None if each.tiers is shipped.added else compiler
+            result = lookup.by_manifest(portable=True, compiler=made_by, least_revision=least_revision)
+            if result is None:
+                self._reason = lookup.miss_reason()
+            elif _rank(each.form.of_binary(result.binary), each.request) == rank:  # Or the form was another source's.
                 text = f"the {result.binary.target} for {result.binary.arch}"
                 text += ", built without the user's settings" * each.ignores_settings
-                return Substitute(_respelled(result, each.request), lookup.variant, text)
-            self._reason = lookup.miss_reason()
+                return Substitute(self._lookup.adopt(_respelled(result, each.request), lookup), text)
         return None
 
     def with_more_instances(self) -> Substitute | None:
         """A binary of an added bundle that differs from the request only in its name expressions."""
         if not (shipped.added and shipped.added.get("recent", self._lookup.query.source_key)):
             return None  # This spares the builds of other sources the reading of every entry.
-        candidates = self._candidates(shipped.added)
-        return self._best([each for each in candidates if _rank(each.form, each.request) == (_AS_ASKED, 0, 0)])
+        alike = [
+            each for each in self._candidates(shipped.added) if _rank(each.form, each.request) == (_AS_ASKED, 0, 0)
+        ]
+        return self._best(alike, least_revision=REVISION)
 
     def nearest(self, *, only_added: bool = False, compiler: str | None = None) -> Substitute | None:
         """The best substitute. Unless its bundle was added, it must have been made by `compiler`, if that is given."""

@@ -99,14 +99,15 @@ class DynamicModule(Module):
         self._check_not_linked()
         settings = config.settings()
         given = arguments.default_options(settings) if nvcc_options is None else nvcc_options
-        flags = [flag for flag in arguments.option_words(given) if flag != "-lcudadevrt"]
+        implied = ("-lcudadevrt", "-rdc=true") if nvcc_options is None else ("-lcudadevrt",)
+        flags = [flag for flag in arguments.option_words(given) if flag not in implied]
         for keyword in self._more_build_options:
             if keyword == "options" or keyword not in BuildOptions._fields:
                 raise ArgumentError(f"{type(self).__name__} has no keyword {keyword!r}. add_source() takes the flags.")
         chosen: dict[str, Any] = {"target": "ltoir" if mentions(flags, LTO) else "cubin", **self._more_build_options}
-        job = self._build_options._replace(options=None if nvcc_options is None else flags, **chosen).job(
-            source, settings
-        )
+        job = self._build_options._replace(options=flags, **chosen).job(source, settings)
+        if nvcc_options is None:
+            job = job._replace(from_settings=job.from_settings._replace(flags=range(len(job.request.options))))
         if not mentions(flags, RELOCATABLE):
             job = job._replace(request=job.request._replace(options=(*job.request.options, "-rdc=true")))
         self._inputs.append(warn_about_log(run_job(job, settings)))

@@ -10,7 +10,7 @@ from jitcache.building import arguments
 from jitcache.building.arguments import Arch, CacheDir, Folders, Options, Source, StrPath
 from jitcache.building.artifact import Artifact
 from jitcache.building.builds import run_job, warn_about_log
-from jitcache.building.options import BuildOptions, Job
+from jitcache.building.options import BuildOptions, FromSettings, Job
 from jitcache.core import config
 from jitcache.core.cxx.templates import KernelTemplate
 from jitcache.core.cxx.types import TYPES_BY_DTYPE
@@ -148,9 +148,17 @@ class SourceModule(Module):
         return again.miss_reason or "a header or a setting differs"
 
     def __reduce__(self) -> tuple[Any, ...]:
-        request, cache_dir, timeout, *_ = self._source_job
+        request, cache_dir, timeout, _, from_settings = self._source_job
         folder = os.fspath(cache_dir) if isinstance(cache_dir, os.PathLike) else cache_dir
-        return _restore, (type(self), self.artifact, (request, folder, timeout))
+        stored = (type(self), self.artifact, (request, folder, timeout))
+        if from_settings.flags or from_settings.arch or (from_settings.backend and request.backend != "nvcc"):
+            return _restore, stored, {"_from_settings": tuple(from_settings)}  # Earlier releases ignore this.
+        return _restore, stored
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        if fields := vars(self).pop("_from_settings", None):
+            self._source_job = self._source_job._replace(from_settings=FromSettings(*fields))
 
 
 def include_flags(name: str, find_template: Callable[[str], KernelTemplate | None]) -> Iterator[str]:

@@ -114,7 +114,7 @@ def require_nvcc(named: str | None, environ: Mapping[str, str]) -> str:
             f"Set JITCACHE_NVCC to its path, or {INSTALL_HINT}"
         )
     raise NoCompilerError(
-        f'nvcc was not found. {where}. Or use backend="nvrtc", which needs no nvcc.',
+        f'nvcc was not found. {where}. Or use backend="nvrtc" or JITCACHE_BACKEND=nvrtc, which needs no nvcc.',
         mistyped=named if which("nvcc", environ.get("PATH", os.defpath)) else None,
     )
 

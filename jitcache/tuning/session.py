@@ -60,7 +60,9 @@ class _Attempt:
 def _comparing(builds: BuildQueue, problem: Problem) -> Module:
     try:
         return Module(builds.start(comparison_job(problem.options)).result())
-    except ToolchainError:
+    except ToolchainError as error:
+        if not error._lacks_compiler:
+            raise
         raise verdicts.Postponed(verdicts.NO_COMPILER) from None
 
 
@@ -94,7 +96,9 @@ class Session:
         failures = [attempt.trial() for attempt in self._attempts if attempt.will_not_compile]
         baseline = measurements.baseline.label if measurements.baseline else None
         warning = verdicts.doubt(self._problem.recipe.name, baseline, trials)
-        return self._store.put_result(self._args, trials, builds, failures, warning)
+        return self._store.put_result(
+            self._args, trials, builds, failures, warning, is_complete=not self._toolchain_errors
+        )
 
     def first_that_fits(self) -> Choice:
         """The first config that compiles, takes these arguments and is not known to be faulty. Nothing is run."""
@@ -139,6 +143,8 @@ class Session:
 
     def _prepare(self, spelled: Spelled, build: Build | BuildError) -> _Attempt:
         if isinstance(build, ToolchainError):
+            if not build._lacks_compiler:
+                raise build
             self._toolchain_errors.append(build)
             return _Attempt(spelled, None, verdicts.of_compile(build))
         if isinstance(build, CompileError):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
@@ -18,6 +19,8 @@ from jitcache.tuning import keys
 from jitcache.tuning.candidates import Build, Spelled
 from jitcache.tuning.problem import Choice, Problem, Trial
 from jitcache.tuning.space import label
+
+_PYTHON = sys.implementation.cache_tag
 
 
 def _portable(request: Request) -> Request:
@@ -111,13 +114,13 @@ class Store:
                 return False
         elif space.where and not space.where(space.config(result.witnesses[0].config)):
             return False
-        # The digest of a function's code differs between versions of Python.
-        if config.settings().require_hit:
+        if config.settings().require_hit:  # The digest of a function's code differs between versions of Python.
             return True
-        if not (is_shipped or result.rules == self._rules):
+        trusts_code = is_shipped and result.python != _PYTHON
+        if not (trusts_code or result.rules == self._rules):
             return False
         if result.sizes != keys.exact_sizes(args):  # Launch keywords can be compared only at the same sizes.
-            return is_shipped or result.launch_code == keys.code_digest(self._problem.launch)
+            return trusts_code or result.launch_code == keys.code_digest(self._problem.launch)
         return result.launches == self._launches(result.trials, args)
 
     def _results(self) -> Iterator[tuple[StoredResult | None, bool]]:
@@ -127,7 +130,7 @@ class Store:
             from jitcache.building.substitutes import own_request
 
             job = self._problem.recipe.job()
-            backends = config.BACKENDS if job.defaults.backend else (job.request.backend,)
+            backends = config.BACKENDS if job.from_settings.backend else (job.request.backend,)
             own = own_request(job)
             for request in dict.fromkeys([job.request, *(own._replace(backend=each) for each in backends)]):
                 yield timings.decode(shipped.added.get("timings", self._result_key_of(request)), StoredResult), True
@@ -160,13 +163,18 @@ class Store:
         builds: Sequence[tuple[Spelled, Build]],
         failures: list[StoredTrial],
         warning: str | None,
+        is_complete: bool,
     ) -> Choice:
-        """Store a tuning, and return its choice. `builds` has each config that compiled, with the winner first."""
+        """Store a tuning, and return its choice. `builds` has each config that compiled, with the winner first.
+
+        A tuning that could not get every config is not stored, since a later process may have a compiler.
+        """
         witnesses = self._witnesses(builds)
         about = (self._problem.recipe.name, self.gpu, self.arguments)
         launches = (keys.exact_sizes(args), self._launches(trials, args), keys.code_digest(self._problem.launch))
-        result = StoredResult(*about, trials, witnesses, self._rules, *launches, warning)
-        self._put(self._result_key, result)
+        result = StoredResult(*about, trials, witnesses, self._rules, *launches, warning, _PYTHON)
+        if is_complete:
+            self._put(self._result_key, result)
         if failures or self._is_fresh:  # An empty record counts as missing.
             self._put(self._failures_key, StoredFailures(failures, witnesses))
         return self._choice_of(result, builds[0][1])

@@ -36,7 +36,10 @@ def test_from_a_bundle(way, cache, tmp_path):
     assert done.returncode == cli("export", bundle).returncode == 0, done.stderr
     shutil.copytree(ROOT / "jitcache", site / "jitcache")
     elsewhere = {**HIDE_NVCC, "PYTHONPATH": site, "JITCACHE_CACHE_DIR": tmp_path / "empty"}
-    assert "ToolchainError" in run(HIDE_NVRTC + PROGRAM, site, **elsewhere).stderr
+    assert (
+        "ToolchainError: The generated kernel curandom_rand is not available"
+        in run(HIDE_NVRTC + PROGRAM, site, **elsewhere).stderr
+    )
     for prefix, required in ((HIDE_NVRTC, ""), (HIDE_NVRTC, "1"), ("", "1")):
         done = run(prefix + PROGRAM, site, **elsewhere, JITCACHE_READONLY_DIRS=bundle, JITCACHE_REQUIRE_HIT=required)
         assert done.returncode == 0, done.stderr

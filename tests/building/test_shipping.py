@@ -1,6 +1,7 @@
 """Bundles that a program adds, and the binaries that stand in for a build where there is no compiler."""
 
 import os
+import pickle
 import shutil
 
 import numpy as np
@@ -86,6 +87,16 @@ def test_no_setting_turns_a_bundle_off(setting, plain, no_compiler, monkeypatch)
     assert [code(build(store(1), arch="sm_80").image) for _ in range(2)] == [expected] * 2
 
 
+def test_nor_do_the_authors_flag_variables(tmp_path, no_compiler, monkeypatch):
+    monkeypatch.setenv("NVCC_APPEND_FLAGS", "-allow-unsupported-compiler")
+    add_bundle(ship(tmp_path, store(1), {"arch": "sm_80"}))
+    monkeypatch.delenv("NVCC_APPEND_FLAGS")
+    no_compiler()
+    assert build(store(1), arch="sm_80").origin == "disk"
+    with pytest.raises(ToolchainError, match=r"because it is not what was shipped: defines differ: \+A=1\.$"):
+        build(store(1), arch="sm_80", defines={"A": 1})
+
+
 def test_nor_does_the_users_backend(plain):
     prefix = f"{HIDE_NVRTC}import jitcache; jitcache.add_bundle({str(plain)!r})\n"
     for backend, error in ((None, None), ("nvrtc", "ToolchainError")):
@@ -108,6 +119,9 @@ def test_a_compiler_that_fails_gives_way_to_the_bundle(plain, tmp_path, monkeypa
     monkeypatch.setenv("JITCACHE_NVCC", wrapper(tmp_path / "nvcc", on_compile="exit 1"))
     with pytest.warns(CacheWarning, match="cannot be compiled here .* so the cubin for sm_80 is used"):
         assert build(store(1), arch="sm_86").arch == "sm_80"
+    monkeypatch.setenv("JITCACHE_DEFAULT_NVCC_FLAGS", "-O3")
+    with pytest.warns(CacheWarning, match="built without the user's settings"):
+        assert [build(store(1), arch="sm_86").origin for _ in range(2)] == ["disk", "memory"]
     with pytest.raises(jitcache.CompileError):
         build(store(2), arch="sm_86")
 
@@ -160,6 +174,25 @@ def test_a_cubin_then_a_fatbins_member_then_ptx(way, many_archs, no_compiler, mo
         build(store(1), arch="sm_103").ptx  # noqa: B018
 
 
+def test_one_sources_archs_are_not_taken_for_anothers(no_compiler):
+    build(store(1), arch="sm_80", target="fatbin", options="-gencode arch=compute_75,code=sm_75")
+    build(store(2), arch="sm_80", target="fatbin")
+    no_compiler()
+    for _ in range(2):
+        with pytest.raises(ToolchainError):
+            build(store(2), arch="sm_75")
+
+
+def test_a_required_hit_takes_no_substitute_from_a_cache(plain, no_compiler, monkeypatch):
+    no_compiler()
+    monkeypatch.setenv("JITCACHE_READONLY_DIRS", str(plain))
+    monkeypatch.setenv("JITCACHE_REQUIRE_HIT", "1")
+    with pytest.raises(CacheMissError, match="arch differs"):
+        build(store(1), arch="sm_86")
+    add_bundle(plain)
+    assert build(store(1), arch="sm_86").arch == "sm_80"
+
+
 @standin.isolated
 def test_the_users_arch_gives_way_to_the_gpus(plain):
     add_bundle(plain)
@@ -188,7 +221,7 @@ def test_any_order_subset_or_spelling_of_instances(has_compiler, tmp_path, no_co
 @standin.isolated
 def test_instances_that_were_built_on_demand(tmp_path):
     def use(*dtypes, **options):
-        add = jitcache.SourceModule(ADD, **options).get_function("add")
+        add = pickle.loads(pickle.dumps(jitcache.SourceModule(ADD, **options))).get_function("add")
         return [add.instance_for(gpuarray.zeros(1, dtype)).kernel.name for dtype in dtypes]
 
     standin.configure(capability=(8, 0))
@@ -251,5 +284,5 @@ def test_a_linked_module_under_the_users_flags(tmp_path):
 
     authors = linked(cache_dir=tmp_path / "authors")
     add_bundle(ship(tmp_path, ""))
-    os.environ.update(HIDE_NVCC, PYCUDA_DEFAULT_NVCC_FLAGS="-O3")
+    os.environ.update(HIDE_NVCC, PYCUDA_DEFAULT_NVCC_FLAGS="-rdc=true -O3")
     assert linked() == authors

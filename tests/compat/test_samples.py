@@ -33,6 +33,14 @@ def test_a_stored_binary_is_found_without_a_compiler(way, samples):
     assert entry.read_bytes().endswith(result.image) and list(code(result.image)) == [".text.k"]
 
 
+@pytest.mark.parametrize("has_compiler", [False, True])
+def test_an_added_bundle_of_an_old_revision_is_only_a_last_resort(has_compiler, samples):
+    prefix = "import jitcache; jitcache.add_bundle('../bundle.zip')\n"
+    arguments = {"include_dirs": ["inc"], "defines": {"N": 1}, "env": {} if has_compiler else HIDE_NVCC}
+    result = build_elsewhere(samples / "project/k.cu", prefix=prefix, **arguments)
+    assert result.origin == ("compiled" if has_compiler else "disk")
+
+
 def test_every_stored_record_is_sound_and_keeps_its_signature(samples):
     folder = {"JITCACHE_CACHE_DIR": samples / "cache"}
     assert "0 damaged" in cli("verify", **folder).stdout

@@ -30,6 +30,7 @@ struct Job { const float *x; float *ys[2]; int n; };
 __global__ void run(Job job) { job.ys[1][job.n] = job.x[0]; }
 __global__ void publish(float *x, float **table, unsigned long long *number) { *table = x + 1; *number = size_t(x + 2); }
 __global__ void through(float **table, float *x, float *out) { **table = 5; *out = x[1]; }
+__global__ void deep(float ***table, float *x, float *out) { ***table = 5; *out = x[1]; }
 __global__ void fill(float *begin, float *end) { for (volatile float *x = begin; x < end; x++) *x = 3; }
 #define OF(T, name) \
     __global__ void copy_##name(const T *x, T *y) { y[I] = x[I]; } \
@@ -173,10 +174,21 @@ def test_an_address_that_a_kernel_stores_is_the_originals():
     assert (table.get()[0], number.get()[0]) == (x.ptr + 4, x.ptr + 8)
 
 
+def test_a_table_of_other_arrays_leaves_the_guards_on(messages):
+    x = ramp(4)
+    table = In(np.array([x.ptr + 8], np.uintp))  # It points to the neighbour.
+    call("through", table, x[:2], ramp(1))
+    assert x.get().tolist() == [0, 1, 5, 3] and not messages("not guarded")
+
+
 def test_an_array_that_is_reached_another_way_is_not_copied(messages):
     x, out = ramp(4), ramp(1)
     call("through", In(np.array([x.ptr + 4], np.uintp)), x, out)
     assert (x.get().tolist(), out.get()[0], messages("x is not guarded")) == ([0, 5, 2, 3], 5, 1)
+    table = gpuarray.to_gpu(np.array([x.ptr + 4], np.uintp))
+    for name, route in (("through", table.ptr), ("deep", In(np.array([table.ptr], np.uintp)))):
+        call(name, route, x.fill(0), out.fill(0))
+        assert out.get()[0] == 5
     empty = {"data": (x.ptr + 16, False), "shape": (0,), "typestr": "<f4", "version": 3}
     for end in (x.ptr + 16, types.SimpleNamespace(__cuda_array_interface__=empty)):
         call("fill", x.fill(0), end)

@@ -128,3 +128,28 @@ def test_in_a_capture_or_with_no_room_it_runs_in_place():
         saxpy(1, x, x, 1, block=1)
     (plain,) = standin.calls("launch")
     assert captured["params"][1] == plain["params"][1] == int(x).to_bytes(8, "little")
+
+
+@standin.isolated
+def test_all_the_room_is_taken_before_the_kernel_runs():
+    os.environ["JITCACHE_DEBUG"] = "1"
+    saxpy, y = jitcache.SourceModule(SAXPY).get_function("saxpy"), jitcache.gpuarray.empty(1 << 18, "f4")
+    for megabytes in (7.1, 7.4, 8):  # It needs 7.5.
+        standin.configure(memory=int(megabytes * (1 << 20)))
+        with warnings.catch_warnings(record=True) as caught:
+            warnings.simplefilter("always")
+            saxpy(1, None, jitcache.Strided(y[::2]), 0, block=1)
+        assert bool(caught) == (megabytes < 8)
+
+
+@standin.isolated
+def test_a_child_that_is_forked_during_a_launch_keeps_its_stderr():
+    from jitcache.modules.debug import asserts
+
+    stderr = ctypes.c_void_p.in_dll(ctypes.CDLL(None), "stderr")
+    real = stderr.value
+    with asserts.listening():
+        assert stderr.value != real
+        if not (child := os.fork()):
+            os._exit(stderr.value != real)
+    assert os.waitpid(child, 0)[1] == 0 and stderr.value == real

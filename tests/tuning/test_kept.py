@@ -114,20 +114,47 @@ def test_a_tuning_ships_to_a_machine_with_no_compiler(tmp_path):
     first, *_ = tune(tmp_path, (3, 13, 1))
     assert cli("export", tmp_path / "bundle.zip", "--cache-dir", tmp_path / "cache").returncode == 0
     jitcache.add_bundle(tmp_path / "bundle.zip")
+    with_compiler = dict(os.environ)
     os.environ.update(HIDE_NVCC)
     for settings in ({}, {"PYCUDA_DISABLE_CACHE": "", "PYCUDA_DEFAULT_NVCC_FLAGS": "-O3"}):
-        with mock.patch.dict(os.environ, settings), mock.patch("jitcache.tuning.keys.code_digest", lambda _: "new"):
+        with (
+            mock.patch.dict(os.environ, settings),
+            mock.patch("jitcache.tuning.stored._PYTHON", "another"),
+            mock.patch("jitcache.tuning.keys.code_digest", lambda _: "another"),
+        ):
             later, timed, loaded = tune(tmp_path, (3, 13, 1), n=120, cache_dir=tmp_path / "empty")
         assert (later.trials, timed, loaded) == (first.trials, 0, 1)
 
-    # For other sizes, it is tuned among the configs that were shipped, and that result is kept.
+    # For other sizes, it is tuned among the configs that were shipped, and their timings are kept.
     for is_timed in (True, False):
         other, timed, _ = tune(tmp_path, (13, 3, 2, 1), n=1000, cache_dir=tmp_path / "empty")
         assert (other.best, timed > 0) == ({"N": 1}, is_timed)
         assert [bool(trial.error) for trial in other.trials] == [True, False, True, False]
+    with mock.patch.dict(os.environ, with_compiler, clear=True):
+        other, *_ = tune(tmp_path, (13, 3, 2, 1), n=1000, cache_dir=tmp_path / "empty")
+    assert [bool(trial.error) for trial in other.trials] == [True, False, False, False]
+    with pytest.raises(ZeroDivisionError):  # The shipped result was checked in another way.
+        tune(tmp_path, (3, 13, 1), reference=lambda *_: 1 / 0, cache_dir=tmp_path / "empty")
     write(tmp_path / "step.h", "#define STEP 6\n")
     with pytest.raises(jitcache.ToolchainError, match=r"step\.h changed"):
         tune(tmp_path, (3, 13, 1), cache_dir=tmp_path / "empty")
+
+
+@standin.isolated
+def test_a_broken_toolchain_ends_the_tuning(tmp_path):
+    from jitcache.toolchain.nvcc.backend import NvccBackend
+
+    def full_for_one(request, context, preprocess=NvccBackend.preprocess):
+        if ("N", "1") in request.defines:
+            raise OSError(28, "No space left on device")
+        return preprocess(request, context)
+
+    with (
+        mock.patch.object(NvccBackend, "preprocess", staticmethod(full_for_one)),
+        pytest.raises(jitcache.ToolchainError, match="No space"),
+    ):
+        tune(tmp_path)
+    assert tune(tmp_path)[0].best == {"N": 1}
 
 
 @standin.isolated
@@ -281,7 +308,7 @@ def test_the_stored_sample_opens():
         {"N": "1"},
         {"N": "13"},
     )
-    assert list(map(timings.encode, records)) == lines
+    assert [timings.encode(record).replace(b',"python":null', b"") for record in records] == lines
     for line, kind in zip(lines, kinds, strict=True):
         fields = json.loads(line)
         assert [name for name in fields if timings.decode(json.dumps(fields | {name: [7]}).encode(), kind)] == []

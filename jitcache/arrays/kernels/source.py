@@ -20,6 +20,7 @@ if TYPE_CHECKING:
 _COMPLEX_HEADER = "pycuda-complex.hpp"
 # Ends a snippet. `build_module` replaces it, once it knows which line of the whole source that is.
 _RESUME = "#line __RESUME__"
+_KERNEL_NAME = re.compile(r'extern "C" __global__ void (?:__launch_bounds__\S*\s+)?(\w+)')
 
 
 class BuildSettings(NamedTuple):
@@ -92,7 +93,12 @@ def build_module(source: str, settings: BuildSettings, header: str | None = None
     for line in source.split("\n"):
         lines.append(f'#line {len(lines) + 2} "<generated>"' if line == _RESUME else line)
     headers = {name: text for each in ours for name, text in _header(each).items()}
-    return SourceModule("\n".join(lines), no_extern_c=True, headers=headers, **settings._asdict())
+    try:
+        return SourceModule("\n".join(lines), no_extern_c=True, headers=headers, **settings._asdict())
+    except ToolchainError as error:
+        if error._lacks_compiler and (name := _KERNEL_NAME.search(source)):
+            error.args = (f"The generated kernel {name[1]} is not available for these operands.\n{error}",)
+        raise
 
 
 def build_built_in(source: str, header: str) -> SourceModule:

@@ -90,7 +90,8 @@ class Conditions:
     def check_all(self, environ: Mapping[str, str]) -> str | None:
         """The check that comes before a variant's first use in a process."""
         variant, query = self._variant, self._query
-        if reason := _variable_change(query.flag_variables, variant.flag_variables):
+        reason = _variable_change(query.flag_variables, variant.flag_variables)
+        if reason and not query.ignores_flag_variables:
             return reason
         if not self._portable and (reason := _variable_change(query.path_variables, variant.path_variables)):
             return reason

@@ -25,6 +25,8 @@ class CacheQuery(NamedTuple):
     locate: Callable[[str, Mapping[str, str]], str | None]
     #: As `Request.native`.
     native: bool = False
+    #: Whether a variant holds whatever flag variables it was built with.
+    ignores_flag_variables: bool = False
 
     @property
     def name(self) -> str:

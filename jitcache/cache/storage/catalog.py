@@ -10,6 +10,7 @@ from jitcache.cache.storage.bundle import Bundle
 from jitcache.cache.storage.disk import DiskStore
 from jitcache.cache.storage.format import Store
 from jitcache.cache.storage.tiers import Tiers
+from jitcache.core.binary import Binary
 from jitcache.core.lru import LruCache
 
 
@@ -26,6 +27,10 @@ class Form(NamedTuple):
     kind: str
     members: tuple[str, ...]
 
+    def of_binary(self, binary: Binary) -> Form:
+        """This form, with the target and the archs of `binary`."""
+        return self._replace(kind=binary.target, members=tuple(filter(None, binary.arch.split(","))))
+
 
 #: By a store and an entry's key. The tuple is empty for an entry that is not a build's, such as a link's.
 _forms: LruCache[tuple[object, str], tuple[Form, ...]] = LruCache(100_000)
@@ -41,8 +46,7 @@ def _form_of(content: bytes | None) -> tuple[Form, ...]:
         format.expect_each([*expressions, about.get("code") or ""], str)
     except format.MalformedRecord:
         return ()
-    members = tuple(filter(None, binary.arch.split(",")))
-    return (Form(arch, about.get("code"), target, backend, tuple(expressions), binary.target, members),)
+    return (Form(arch, about.get("code"), target, backend, tuple(expressions), "", ()).of_binary(binary),)
 
 
 def _content(store: Store, key: str) -> bytes | None:

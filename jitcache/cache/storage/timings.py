@@ -64,6 +64,8 @@ class StoredResult(NamedTuple):
     #: A digest of the code that gave those keywords.
     launch_code: str
     warning: str | None
+    #: The version of Python, on which the digests of code depend. A record from before version 0.5 has none.
+    python: str | None = None
 
 
 class StoredFailures(NamedTuple):
@@ -79,7 +81,7 @@ _TYPES = {StoredTiming: "timing", StoredResult: "result", StoredFailures: "failu
 _NUMBER, _TEXT = (float, NoneType), (str, NoneType)
 # The types of the fields that are not plain text.
 _FIELDS = {"seconds": _NUMBER, "final_seconds": _NUMBER} | dict.fromkeys(
-    ("error", "checked_by", "mismatch", "warning"), _TEXT
+    ("error", "checked_by", "mismatch", "warning", "python"), _TEXT
 )
 
 

@@ -13,7 +13,7 @@ from jitcache.frameworks.abstract import AbstractArray
 from jitcache.runtime.interop import dlpack
 
 
-class _Placed(AbstractArray):
+class _BufferArray(AbstractArray):
     """An abstract array, now that XLA has given it a buffer."""
 
     def __init__(self, abstract: AbstractArray, buffer: Any) -> None:
@@ -40,7 +40,7 @@ def call_back(
     def callback(context: Any, outputs: Sequence[Any], *buffers: Any) -> None:
         pairs = list(zip([*operands, *results], [*buffers, *outputs], strict=True))
         on_gpu = all(buffer.__dlpack_device__()[0] == dlpack.CUDA for _, buffer in pairs)
-        launch({id(each): _Placed(each, buffer) for each, buffer in pairs}, context.stream if on_gpu else 0)
+        launch({id(each): _BufferArray(each, buffer) for each, buffer in pairs}, context.stream if on_gpu else 0)
 
     shapes = [jax.ShapeDtypeStruct([each.shape[axis] for axis in each.layout], each.dtype) for each in results]
     call = buffer_callback(

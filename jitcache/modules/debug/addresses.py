@@ -8,11 +8,14 @@ that it has stored must become that of the original. As a conservative garbage c
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterator, Sequence
+import re
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
+from jitcache.core.cxx.params import Param
+from jitcache.core.cxx.type_names import numbers_in
 from jitcache.core.cxx.types import POINTER_SIZE
 from jitcache.errors import LogicError
 from jitcache.modules.debug.blocks import Array, Block
@@ -20,6 +23,7 @@ from jitcache.modules.debug.difference import read_words
 from jitcache.runtime.cuda import api
 from jitcache.runtime.cuda.module import ModuleLoader
 from jitcache.runtime.launch.rules import has_pointer
+from jitcache.runtime.launch.uses import RecordedArguments
 
 
 def may_hold_addresses(array: Array) -> bool:
@@ -47,36 +51,41 @@ def _words_in(memory: range, stream: int) -> tuple[int, Any]:
     return start, np.array(read_words(start, count, stream) if count > 0 else [], np.uint64)
 
 
-def _points_into(words: Any, start: int, end: int) -> Any:
-    """Which words do. An address may also be the one just after the memory."""
-    return (words >= np.uint64(start)) & (words <= np.uint64(end))
+def _points_into(words: Any, first: int, last: int) -> Any:
+    return (words >= np.uint64(first)) & (words <= np.uint64(last))
 
 
-def _other_words(
-    blocks: Sequence[Block], data: Sequence[bytes], variables: Sequence[range], stream: int
-) -> Iterator[Any]:
-    arrays = [array for block in blocks for array in block.arrays]
-    parameters = [np.frombuffer(each, np.uint64, len(each) // POINTER_SIZE).copy() for each in data]
-    for use, region in arrays:
-        words, at = parameters[use.position], use.offset // POINTER_SIZE
-        words[at : at + 1] = region.address if use.is_tensor_map else 0
-    yield from parameters
-    tables = [range(array.region.lowest, array.region.end) for array in arrays if may_hold_addresses(array)]
-    for memory in {*tables, *variables}:
-        yield _words_in(memory, stream)[1]
+def _may_nest(item: Param) -> bool:
+    """Whether a pointer in this item of an array may lead to yet more pointers."""
+    if item.kind != "pointer":
+        return any(_may_nest(field.param) for field in item.fields or ())
+    if pointee := item.pointee:
+        return has_pointer([pointee])
+    target = re.sub(r"\b(?:const|volatile)\b", "", item.type.rpartition("*")[0]).strip()
+    return target != "void" and not numbers_in(target)
 
 
 def reached_otherwise(
-    blocks: Sequence[Block], data: Sequence[bytes], variables: Sequence[range], stream: int
+    blocks: Sequence[Block], arguments: RecordedArguments, variables: Sequence[range], stream: int
 ) -> set[Block]:
-    """The blocks to which a raw address, a tensor map, an array of addresses or a device variable leads."""
-    reached = set()
-    for words in _other_words(blocks, data, variables, stream):
-        for block in blocks:
-            # The address after a block most often belongs to its neighbour, but it may mark the end of this one.
-            if _points_into(words, block.start, block.end).any():
-                reached.add(block)
-    return reached
+    """The blocks to which a raw address, a tensor map, an array of addresses or a device variable may lead."""
+    arrays = [array for block in blocks for array in block.arrays]
+    items = (array.use.rule.param.pointee for array in arrays)
+    if arguments.has_raw_table or any(item and _may_nest(item) for item in items):
+        return set(blocks)
+    parameters = [np.frombuffer(each, np.uint64, len(each) // POINTER_SIZE).copy() for each in arguments.data]
+    for use, _ in arrays:
+        parameters[use.position][use.offset // POINTER_SIZE :][:1] = 0
+    tables = {range(array.region.lowest, array.region.end) for array in arrays if may_hold_addresses(array)}
+    stored = [_words_in(memory, stream)[1] for memory in {*tables, *variables}]
+    return {
+        block
+        for block in blocks
+        if any(array.use.is_tensor_map for array in block.arrays)
+        # A parameter with the address just after a block may mark its end. A stored one is more likely its neighbour's.
+        or any(_points_into(words, block.start, block.end).any() for words in parameters)
+        or any(_points_into(words, block.start, block.end - 1).any() for words in stored)
+    }
 
 
 def redirect(memory: range, shifts: dict[Block, int], stream: int) -> None:

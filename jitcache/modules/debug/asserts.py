@@ -11,6 +11,8 @@ import threading
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
+from jitcache.core.fork import after_fork
+
 _LINE = re.compile(r"(.+?):(\d+): .*?: block: \[([\d,]+)\], thread: \[([\d,]+)\] Assertion `(.*)` failed\.")
 
 
@@ -37,6 +39,7 @@ class _Diversion:
         self._file = ctypes.c_void_p(self._libc.fdopen(self._descriptor, b"a"))
         self._stderr, self._previous = ctypes.c_void_p.in_dll(self._libc, "stderr"), ctypes.c_void_p()
         self._listeners = 0
+        after_fork(self.abandon)
 
     def text(self) -> bytes:
         self._libc.fflush(self._file)
@@ -46,6 +49,11 @@ class _Diversion:
         if not self._listeners:
             self._previous.value, self._stderr.value = self._stderr.value, self._file.value
         self._listeners += 1
+
+    def abandon(self) -> None:
+        """End the diversion in a forked child, which has none of the listening threads."""
+        if self._stderr.value == self._file.value:
+            self._stderr.value = self._previous.value
 
     def leave(self) -> None:
         self._listeners -= 1

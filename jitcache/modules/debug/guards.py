@@ -76,6 +76,12 @@ class Copies:
                 self._copy(block.start + self._before[block], block.start, block.end - block.start)
         for serial, block in enumerate(guarded):
             self._fill(block, _poison(block, serial))
+        self._strided = {block: Snapshot(self._strided_outputs(block), stream) for block in guarded}
+
+    def _strided_outputs(self, block: Block) -> list[Output]:
+        """A block's writable arrays that have gaps, in the copy that keeps what they held."""
+        arrays = (array for array in block.arrays if array.may_write and array.has_gaps and array.use.view.nbytes)
+        return [Output(use, _shifted(region, self._before[block])) for use, region in arrays]
 
     def _copy(self, target: int, source: int, size: int) -> None:
         api.call("cuMemcpyAsync", target, source, size, self._stream)
@@ -102,9 +108,8 @@ class Copies:
     def _stray_write_in(self, block: Block) -> int | None:
         writable = [array for array in block.arrays if array.may_write and array.use.view.nbytes]
         # The elements of an array with gaps are made equal in both copies for a while, so that only its gaps differ.
-        strided = [Output(a.use, _shifted(a.region, self._before[block])) for a in writable if a.has_gaps]
-        saved = Snapshot(strided, self._stream)
-        for _, region in strided:
+        saved = self._strided[block]
+        for _, region in saved.outputs:
             copy_region(region, _shifted(region, self.shifts[block] - self._before[block]), self._stream)
         span = self._spans[block]
         allowed = [(array.region.lowest, array.region.end) for array in writable if not array.has_gaps]
@@ -113,8 +118,7 @@ class Copies:
             if (address := self._first_change(block, position, start)) is not None:
                 return address
             position = max(position, end)
-        if strided:
-            saved.restore_and_wait(self._stream)
+        saved.restore(self._stream)
         return None
 
     def changed(self) -> list[tuple[Block, Array]]:
@@ -128,4 +132,5 @@ class Copies:
         self._differences.copy(before, after, block.end - block.start, block.start)
 
     def free(self) -> None:
+        self._strided.clear()
         self._memory.free()

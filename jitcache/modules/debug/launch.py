@@ -85,11 +85,11 @@ class DebugLaunch(Launch):
 
     def _make_copies(self, variables: Sequence[range], stream: int) -> Copies | None:
         blocks = blocks_of(self._arguments.uses, self._arguments.data)
-        in_place = addresses.reached_otherwise(blocks, self._arguments.data, variables, stream) if blocks else set()
+        in_place = addresses.reached_otherwise(blocks, self._arguments, variables, stream) if blocks else set()
         for block in in_place:
             names = ", ".join(array.use.name for array in block.arrays)
             log.info(
-                "%s: %s is not guarded, since the kernel has another address of it", self.loaded_kernel.name, names
+                "%s: %s is not guarded, since the kernel may have another address of it", self.loaded_kernel.name, names
             )
         guarded = [block for block in blocks if block not in in_place]
         watched = [block for block in in_place if any(map(_has_version, block.arrays))]

@@ -10,7 +10,7 @@ from jitcache.runtime.interop.handles import handle_reader
 from jitcache.runtime.interop.views import ArrayView
 from jitcache.runtime.launch import fields
 from jitcache.runtime.launch.arguments import Arguments
-from jitcache.runtime.launch.rules import ParamRule, rules_for
+from jitcache.runtime.launch.rules import ParamRule, has_pointer, rules_for
 from jitcache.runtime.launch.tensor_map import ARRAY_RULE, TensorMap
 
 if TYPE_CHECKING:
@@ -60,6 +60,8 @@ class RecordedArguments(Arguments):
         self.uses: list[ArrayUse] = []
         #: The positions of the arguments that hold an address with no array, through which the kernel may write.
         self.raw_outputs: list[int] = []
+        #: Whether a raw address leads to memory that holds further addresses.
+        self.has_raw_table = False
         self.kernel, self._only_abstract = kernel, only_abstract
         super().__init__(kernel, values, device, check, stream)
 
@@ -73,6 +75,8 @@ class RecordedArguments(Arguments):
             may_write = not fields.has_members(rule, value) and _has_writable_pointer(rule, if_unknown=True)
         if self.has_raw_memory and may_write:
             self.raw_outputs.append(len(self.data))
+        if self.has_raw_memory and (item := rule.param.pointee) and has_pointer([item]):
+            self.has_raw_table = True
         self.has_raw_memory |= had_raw_memory
         return data
 
