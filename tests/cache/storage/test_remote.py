@@ -12,7 +12,6 @@ from urllib.parse import urlencode
 
 import pytest
 import standin
-import trustme
 from support import (
     ROOT,
     build_elsewhere,
@@ -298,6 +297,8 @@ def tls_redis(redis_py, program, tmp_path, monkeypatch):
     The working folder has the authority's `ca.pem`, another's `other.pem`, and a client's `client.pem` and `client.key`.
     """
     monkeypatch.chdir(tmp_path)
+    import trustme
+
     authority = trustme.CA()
     authority.cert_pem.write_to_path("ca.pem")
     trustme.CA().cert_pem.write_to_path("other.pem")
