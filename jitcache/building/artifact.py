@@ -155,15 +155,11 @@ class Artifact(Sequence[Any]):
         from jitcache.cache.storage import saved
 
         target = os.path.realpath(word(path, "the path"))
-        temporary = os.path.join(os.path.dirname(target), scratch.unique_name())
         try:
-            with open(temporary, "xb") as file:
+            with scratch.replacing(target) as temporary, open(temporary, "xb") as file:
                 file.write(saved.encode(self._result))
-            os.replace(temporary, target)
         except OSError as problem:
             raise UsageError(f"{os.fsdecode(path)} cannot be written: {problem.strerror}") from None
-        finally:
-            scratch.remove(temporary)
 
     @staticmethod
     def load(path: StrPath) -> Artifact:

@@ -12,7 +12,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from jitcache.cache.manifest import reasons
-from jitcache.cache.storage import bundle, entry, eviction, format, timings
+from jitcache.cache.storage import bundle, entry, eviction, timings
 from jitcache.cache.storage.disk import DiskStore
 from jitcache.cache.storage.eviction import StoredRecord
 from jitcache.cache.storage.tiers import tiers_for
@@ -32,15 +32,10 @@ def _store(args: Namespace) -> DiskStore:
     return store
 
 
-def _content(store: DiskStore, item: StoredRecord) -> bytes | None:
-    """A record's content, or None if it is damaged. Unlike `get`, this changes nothing in the folder."""
-    return format.unseal(item.kind, item.key, store.read(item.kind, item.key) or b"")
-
-
 def _entries(store: DiskStore, start: str = "") -> Iterator[tuple[StoredRecord, Binary, dict[str, Any]]]:
     for item in sorted(eviction.scan(store.base), reverse=True):
         wanted = item.kind == "entries" and item.key.startswith(start)
-        if wanted and (content := _content(store, item)) and (binary := entry.decode(content)):
+        if wanted and (content := store.peek(item.kind, item.key)) and (binary := entry.decode(content)):
             yield item, binary, entry.description(content)
 
 
@@ -59,7 +54,7 @@ def _summary(item: StoredRecord, binary: Binary, description: dict[str, Any]) ->
 
 def _tunings(store: DiskStore) -> Iterator[dict[str, Any]]:
     for item in sorted(eviction.scan(store.base), reverse=True):
-        if item.kind == "timings" and (result := timings.decode(_content(store, item), timings.StoredResult)):
+        if item.kind == "timings" and (result := timings.decode(store.peek(item.kind, item.key), timings.StoredResult)):
             seconds = min((trial.seconds for trial in result.trials if trial.seconds is not None), default=0.0)
             about = {"key": item.key, "kernel": result.kernel, "gpu": result.gpu, "arguments": result.arguments}
             yield about | {"trials": len(result.trials), "best": result.witnesses[0].config, "seconds": seconds}
@@ -129,7 +124,7 @@ def stats(args: Namespace) -> Report:
 def verify(args: Namespace) -> Report:
     store = _store(args)
     items = [item for item in eviction.scan(store.base) if item.kind != "sources"]
-    damaged = [item.path for item in items if _content(store, item) is None and os.path.lexists(item.path)]
+    damaged = [item.path for item in items if store.peek(item.kind, item.key) is None and os.path.lexists(item.path)]
     for path in damaged if args.repair else ():
         scratch.remove(path)
     left = [path for path in damaged if os.path.lexists(path)]
@@ -180,7 +175,7 @@ def export(args: Namespace) -> Report:
     secret = config.settings().secret
     store = _store(args)
     count = bundle.export(store, args.bundle, secret)
-    recent = (_content(store, item) for item in eviction.scan(store.base) if item.kind == "recent")
+    recent = (store.peek(item.kind, item.key) for item in eviction.scan(store.base) if item.kind == "recent")
     for name in filter(None, map(reasons.name_if_no_manifest, filter(None, recent))):
         log.warn(f"a machine with no compiler cannot get {name} from this bundle, because {reasons.NEEDS_COMPILER}")
     data = {"bundle": args.bundle, "entries": count, "bytes": os.path.getsize(args.bundle), "signed": bool(secret)}

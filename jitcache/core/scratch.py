@@ -81,6 +81,17 @@ def temporary_folder() -> Iterator[str]:
         remove(folder)
 
 
+@contextlib.contextmanager
+def replacing(path: str) -> Iterator[str]:
+    """Give a temporary path beside `path`. The file written there replaces `path` if the `with` block succeeds."""
+    temporary = os.path.join(os.path.dirname(path), unique_name())
+    try:
+        yield temporary
+        os.replace(temporary, path)
+    finally:
+        remove(temporary)
+
+
 def make_folder(name: str | None = None) -> str:
     """A new private folder, whose path is safe in the shell commands that nvcc writes."""
     parents = [*filter(None, map(os.environ.get, ("TMPDIR", "TEMP", "TMP"))), "/tmp", "/var/tmp", "/dev/shm"]

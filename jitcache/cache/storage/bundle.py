@@ -162,9 +162,8 @@ def open_shared(path: str, secret: bytes | None, named_by: str) -> Bundle | None
 def export(store: DiskStore, path: str, secret: bytes | None) -> int:
     """Write every sound record to `path`, which is replaced only on success. Returns the number of entries."""
     records = {}
-    temporary = os.path.join(os.path.dirname(path), scratch.unique_name())
     try:
-        with zipfile.ZipFile(temporary, "w", zipfile.ZIP_DEFLATED) as archive:
+        with scratch.replacing(path) as temporary, zipfile.ZipFile(temporary, "w", zipfile.ZIP_DEFLATED) as archive:
             for item in sorted(eviction.scan(store.base) if store.is_trusted() else (), key=lambda item: item.path):
                 data = store.read(item.kind, item.key) if item.kind in BUNDLED_KINDS else None
                 if data and format.unseal(item.kind, item.key, data) is not None:
@@ -177,12 +176,9 @@ def export(store: DiskStore, path: str, secret: bytes | None) -> int:
             archive.writestr(_INDEX, index)
             if secret:
                 archive.writestr(_SIGNATURE, format.sign(secret, index))
-        count = sum(name.startswith("entries/") for name in records)
-        if not count:
-            raise UsageError(f"the cache folder {store.folder} holds no binaries, so there is nothing to export")
-        os.replace(temporary, path)
+            count = sum(name.startswith("entries/") for name in records)
+            if not count:
+                raise UsageError(f"the cache folder {store.folder} holds no binaries, so there is nothing to export")
     except OSError as problem:
         raise UsageError(f"{path} cannot be written: {problem.strerror}") from None
-    finally:
-        scratch.remove(temporary)
     return count

@@ -50,9 +50,8 @@ def _form_of(content: bytes | None) -> tuple[Form, ...]:
 
 
 def _content(store: Store, key: str) -> bytes | None:
-    if isinstance(store, DiskStore):  # Its `get` would mark every entry as used.
-        return format.unseal("entries", key, store.read("entries", key) or b"")
-    return store.get("entries", key)
+    """An entry's content. A folder's `get` would mark every entry as used."""
+    return store.peek("entries", key) if isinstance(store, DiskStore) else store.get("entries", key)
 
 
 def _entries(store: Store) -> Iterator[tuple[object, str]]:

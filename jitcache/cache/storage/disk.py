@@ -76,6 +76,10 @@ class DiskStore:
             self._warn_of_error("read", problem)
             return None
 
+    def peek(self, kind: str, key: str) -> bytes | None:
+        """A record's content, or None if it is missing or damaged. Unlike `get`, this changes nothing in the folder."""
+        return format.unseal(kind, key, self.read(kind, key) or b"")
+
     def get(self, kind: Kind, key: str) -> bytes | None:
         """A record's content, or None if it is missing or damaged."""
         data = self.read(kind, key) if self.is_trusted() else None
