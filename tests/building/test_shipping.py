@@ -7,11 +7,25 @@ import shutil
 import numpy as np
 import pytest
 import standin
-from support import HIDE_NVCC, HIDE_NVRTC, STORE, build_elsewhere, cli, code, fresh, processes, store, wrapper, write
+from support import (
+    HIDE_NVCC,
+    HIDE_NVRTC,
+    ROOT,
+    STORE,
+    build_elsewhere,
+    cli,
+    code,
+    fresh,
+    processes,
+    store,
+    wrapper,
+    write,
+)
 
 import jitcache
 from jitcache import CacheMissError, CacheWarning, ToolchainError, UsageError, add_bundle, build, gpuarray
 from jitcache.building import shipped
+from jitcache.building.substitutes import own_request
 from jitcache.cache import memory
 from jitcache.toolchain import arch as archs
 
@@ -232,6 +246,11 @@ def test_instances_that_were_built_on_demand(tmp_path):
     assert use("f4", "i4") == names == ["add<float, 1>", "add<int, 1>"]
     with pytest.raises(ToolchainError, match="has add<double"):
         use(np.float64)
+
+
+def test_a_stored_pickle_knows_which_flags_were_the_users():
+    job = pickle.loads((ROOT / "tests/samples/module-with-settings-v3.pickle").read_bytes())._source_job
+    assert (job.request.options, own_request(job).options, job.from_settings.backend) == (("-O3",), (), True)
 
 
 @pytest.mark.parametrize("arch", ["sm_80", "sm_86"])

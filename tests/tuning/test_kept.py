@@ -312,3 +312,9 @@ def test_the_stored_sample_opens():
     for line, kind in zip(lines, kinds, strict=True):
         fields = json.loads(line)
         assert [name for name in fields if timings.decode(json.dumps(fields | {name: [7]}).encode(), kind)] == []
+
+
+def test_the_stored_sample_that_names_its_python_opens():
+    content = (ROOT / "tests/samples/timings-v1-with-python.json").read_bytes()
+    result = timings.decode(content, timings.StoredResult)
+    assert (result.python, result.witnesses[0].config, timings.encode(result)) == ("cpython-311", {"N": "1"}, content)
