@@ -37,7 +37,8 @@ def run(
     keep = job.keep or config.debugging
     if keep:
         recompile = recompile or "keep=True needs a compile"
-    if not recompile and (result := memory.get(memory_key, settings.environ, tiers.local)):
+    # What is in memory may be a substitute.
+    if not (recompile or exact) and (result := memory.get(memory_key, settings.environ, tiers.local)):
         return result
     lookup = _lookup(request, tiers, memory_key, settings, deadline or Deadline(job.timeout))
     if not recompile and (result := _stored(job, lookup)):

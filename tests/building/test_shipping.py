@@ -184,6 +184,7 @@ def test_a_cubin_then_a_fatbins_member_then_ptx(way, many_archs, no_compiler, mo
             ToolchainError, match=f"^The build asks for {asked}, and kernel.cu was shipped only for comp"
         ):
             build(store(1), arch=asked)
+    assert build(store(1), arch="sm_103", target="ptx").arch == "compute_86"  # That is now in memory.
     with pytest.raises(ToolchainError):  # Another binary's PTX would show other code.
         build(store(1), arch="sm_103").ptx  # noqa: B018
 
