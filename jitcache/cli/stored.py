@@ -29,6 +29,11 @@ def _store(args: Namespace) -> DiskStore:
     store = tiers_for(args.cache_dir, config.Settings(config.settings().environ, disable_cache=False)).local
     if store is None or not store.is_trusted():
         raise UsageError("there is no cache folder that can be used. Name one with --cache-dir or JITCACHE_CACHE_DIR.")
+    if os.path.isfile(store.folder):
+        raise UsageError(
+            f"{store.folder} is a file, not a cache folder. "
+            "To look inside a bundle, first run: jitcache import BUNDLE --cache-dir NEW_FOLDER"
+        )
     return store
 
 

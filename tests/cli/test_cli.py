@@ -62,6 +62,16 @@ def test_errors(arguments, message, run):
     assert sorted(os.listdir()) == ["inc", "k.cu"]
 
 
+@pytest.mark.parametrize(
+    "command", ["list", "show ab", "stats", "verify", "prune", "clear", "export x", "import k.zip"]
+)
+def test_a_bundle_is_not_taken_for_an_empty_cache_folder(command, run):
+    run("build", "k.cu", "-Iinc", "-DBASE", "--arch", ARCH), run("export", "k.zip")
+    bundle = Path("k.zip").read_bytes()
+    assert "k.zip is a file, not a cache folder" in run(*command.split(), "--cache-dir", "k.zip", status=1)["error"]
+    assert Path("k.zip").read_bytes() == bundle
+
+
 def test_the_source_is_never_overwritten(run):
     run("build", "k.cu", "-Iinc", "-DBASE", "--arch", ARCH, "-o", "k.cu", status=1)
     assert STORE in Path("k.cu").read_text()
