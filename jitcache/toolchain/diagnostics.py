@@ -25,6 +25,9 @@ _PREPROCESSOR = re.compile(
 )
 _MISSING = re.compile(r"fatal error: (.+?): No such file|cannot open source file \"(.+?)\"")
 _ARCH_SPECIFIC = re.compile(r"'(wgmma|setmaxnreg|tensormap|tcgen05)\b[^\n]*?\b(?:sm|compute)_(\d+)'")
+_DEVICE_LAUNCH = re.compile(r"error: (?:kernel launch from .* requires separate compilation|device-side kernel launch)")
+#: The warnings of gcc and of NVRTC. At a line of the pseudo-file `defines`, it is our define that replaces a header's.
+_REDEFINED = re.compile(r'(?m)^(?!defines[:(]\d).*: warning(?:: (?="\w+" redefined)| #47-D: .*? macro )"(\w+)"')
 _WIDTH = 160
 #: After a syntax error, the parser says where it resumed. That can be the wrapper's brace, where the source has ended.
 _RESTART_AT_WRAPPER = re.compile(rf"(?m)^.*: warning #12-D: .*\n  {re.escape(linkage.CLOSE)}\n *\^\n*")
@@ -84,6 +87,11 @@ def without_warnings(log: str, pattern: str) -> str:
     return log if "warning" in without_remark else without_remark
 
 
+def redefined_macros(log: str) -> set[str]:
+    """The macros that the user's code gave another value, as far as the compiler warned of that."""
+    return set(_REDEFINED.findall(log))
+
+
 def _excerpt(match: re.Match[str], line: str, column: int) -> str:
     start = max(0, column - _WIDTH // 2) if len(line) > _WIDTH else 0
     return f"{match['head']}{match['line']:>5} | {line[start : start + _WIDTH]}\n      | {' ' * (column - start)}^"
@@ -95,13 +103,18 @@ def _hint(log: str, request: Request) -> str:
         name = missing[1] or missing[2]
         if name.startswith("pycuda-"):
             return f". {name} comes with PyCUDA, which is not installed"
-        if "cannot open source file" in log and not os.path.isfile(name) and re.search(rf"<{re.escape(name)}>", log):
+        is_quoted = re.search(rf'include\s*"{re.escape(name)}"', log)
+        if "cannot open source file" in log and not os.path.isfile(name) and not is_quoted:
             return (
                 f'. If {name} is a host header, NVRTC lacks it: use <cuda/std/...> or backend="nvcc". '
                 "Otherwise pass its folder in include_dirs="
             )
         where = "include_dirs=['.']" if os.path.isfile(name) else "its folder in include_dirs=, or its text in headers="
         return f". To find {name}, pass {where}"
+    if "Unresolved extern function" in log:
+        return '. If the function is defined in another source, build both with options="-rdc=true" and link them'
+    if _DEVICE_LAUNCH.search(log):
+        return '. A kernel that launches kernels needs DynamicSourceModule, or options="-rdc=true" and a link'
     if refused := _ARCH_SPECIFIC.search(log):
         instruction, number = refused[1], int(refused[2])
         if f"sm_{number}a" in request.arch and request.target == "fatbin":

@@ -327,6 +327,20 @@ def test_wgmma_on_sm_90_suggests_sm_90a(backend):
         build('__global__ void k() { asm volatile("wgmma.fence.sync.aligned;"); }', arch="sm_90", backend=backend)
 
 
+@pytest.mark.parametrize("backend", ["nvcc", "nvrtc"])
+@pytest.mark.parametrize(
+    ("source", "advice"),
+    [
+        ("__device__ int f();\n__global__ void k(int* x) { *x = f(); }", 'options="-rdc=true" and link'),
+        ("__global__ void child() {}\n__global__ void k() { child<<<1, 1>>>(); }", "needs DynamicSourceModule"),
+    ],
+)
+def test_code_that_must_be_linked_is_told_so(source, advice, backend):
+    with pytest.raises(CompileError, match=advice):
+        build(source, arch=ARCH, backend=backend)
+    assert "k" in build(source, arch=ARCH, backend=backend, options="-rdc=true").kernels
+
+
 def test_lto_ir_from_an_nvcc_that_is_too_old(tmp_path):
     refuse = """case "$*" in *-ltoir*) echo "nvcc fatal   : Unknown option '-ltoir'" >&2; exit 1;; esac"""
     with pytest.raises(ToolchainError, match=r"needs nvcc 12\.8"):

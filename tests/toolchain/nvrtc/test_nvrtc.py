@@ -179,6 +179,15 @@ def test_a_host_header_that_it_lacks():
         nvrtc("#include <vector>\n")
 
 
+def test_a_host_header_that_a_macro_names():
+    source = "#include HEADER\n__global__ void k(uint32_t* x) { *x = 1; }"
+    with pytest.raises(CompileError, match=r'If stdint.h is a host header.*backend="nvcc"'):
+        nvrtc(source, defines={"HEADER": "<stdint.h>"})
+    assert "k" in nvrtc(source.replace("uint", "cuda::std::uint"), defines={"HEADER": "<cuda/std/cstdint>"}).kernels
+    with pytest.raises(CompileError, match=r"To find mine\.h, pass its folder"):
+        nvrtc('#include "mine.h"\n')
+
+
 def test_a_header_with_lone_carriage_returns(tmp_path):
     write(tmp_path / "v.h", "// old\r#define V 4\r")
     assert code(nvrtc('#include "v.h"' + STORE, include_dirs=[tmp_path]).image) == code(fresh(store(4)))
