@@ -55,13 +55,14 @@ class Recipe:
             raise UsageError(f"the kernel's name {name} has the field {{{unknown[0]}}}, which is not in space")
         if _FIELD.search(self._base):
             self._base, self._arguments = name, ""
-        self._defines = [each for each in names if each not in fields]
-        if both := sorted(dict(options.defines or {}).keys() & self._defines):
+        #: The parameters that become defines.
+        self.defines = [each for each in names if each not in fields]
+        if both := sorted(dict(options.defines or {}).keys() & self.defines):
             raise UsageError(f"{both[0]} is in both space and defines. Leave it out of one.")
 
     def job(self, spelled: Spelled | None = None, expressions: Sequence[str] = (), flags: Sequence[str] = ()) -> Job:
         """The job of a config, with some instances and the flags that they need. With None, what all jobs share."""
-        values = {name: _NUMBERS.get(spelled[name], spelled[name]) for name in self._defines} if spelled else {}
+        values = {name: _NUMBERS.get(spelled[name], spelled[name]) for name in self.defines} if spelled else {}
         options = self._options._replace(defines={**(self._options.defines or {}), **values})
         job = options.job(self._source, config.settings())
         names = (*job.request.name_expressions, *expressions)

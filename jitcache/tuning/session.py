@@ -12,7 +12,7 @@ from typing import Any
 
 from jitcache.building.batches.progress import progress
 from jitcache.cache.storage.timings import StoredTrial
-from jitcache.core import config
+from jitcache.core import config, log
 from jitcache.core.deadline import POLL
 from jitcache.errors import (
     ArgumentError,
@@ -22,9 +22,11 @@ from jitcache.errors import (
     LaunchError,
     LogicError,
     ToolchainError,
+    TuningWarning,
 )
 from jitcache.modules.module import Module
 from jitcache.runtime.cuda.status import STICKY
+from jitcache.toolchain.diagnostics import redefined_macros
 from jitcache.tuning import verdicts
 from jitcache.tuning.candidates import Build, BuildError, BuildQueue, Spelled
 from jitcache.tuning.comparison import comparison_job
@@ -88,14 +90,17 @@ class Session:
                     if attempt.candidate:
                         measurements.measure(attempt.candidate)
             winner = measurements.winner()
+        warning = verdicts.overriding(self._problem.recipe.name, self._overridden())
         if winner is None:
+            if warning:
+                log.warn(warning, TuningWarning)
             raise self._nothing_works()
         winner_first = sorted(self._attempts, key=lambda attempt: attempt.candidate is not winner)
         builds = [(attempt.spelled, attempt.build) for attempt in winner_first if attempt.build]
         trials = [attempt.trial() for attempt in self._attempts]
         failures = [attempt.trial() for attempt in self._attempts if attempt.will_not_compile]
         baseline = measurements.baseline.label if measurements.baseline else None
-        warning = verdicts.doubt(self._problem.recipe.name, baseline, trials)
+        warning = warning or verdicts.doubt(self._problem.recipe.name, baseline, trials)
         return self._store.put_result(
             self._args, trials, builds, failures, warning, is_complete=not self._toolchain_errors
         )
@@ -161,6 +166,12 @@ class Session:
                 self._call_errors.append(error)
             return _Attempt(spelled, build, f"{verdicts.UNFIT}: {error}")
         return _Attempt(spelled, build, candidate=self._measurements.candidate(label(spelled), function, launch))
+
+    def _overridden(self) -> list[str]:
+        """The parameters whose defines the source replaced with its own, in any config."""
+        logs = {attempt.build.artifact.log for attempt in self._attempts if attempt.build}
+        redefined = {name for each in logs for name in redefined_macros(each)}
+        return [name for name in self._problem.recipe.defines if name in redefined]
 
     def _nothing_works(self) -> Error:
         """The error to raise. If every build refuses the arguments or lacks the kernel, it is the call's mistake."""

@@ -48,6 +48,16 @@ def fault(name: str, config: str, cause: Error) -> KernelError:
     return error
 
 
+def overriding(name: str, macros: Sequence[str]) -> str | None:
+    """A warning if the source has its own definitions of these parameters."""
+    if not macros:
+        return None
+    return (
+        f"{name}: the source defines {', '.join(macros)} itself, so the values in space do not reach the code. "
+        f"Remove each such #define, or put it between #ifndef {macros[0]} and #endif."
+    )
+
+
 def doubt(name: str, baseline: str | None, trials: Sequence[StoredTrial]) -> str | None:
     """A warning if configs write astray, or if half of those that ran disagree with the first, labelled `baseline`."""
     if strayed := [trial for trial in trials if (trial.error or "").startswith(STRAYED)]:

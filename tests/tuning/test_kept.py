@@ -3,6 +3,7 @@
 import json
 import os
 import threading
+import warnings
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from unittest import mock
@@ -56,6 +57,27 @@ def test_a_later_tuning_builds_and_loads_only_the_winner(tmp_path):
         later, timed, loaded = tune(tmp_path, (3, 13, 1, 2), n=120)
     assert (later.best, later.trials, timed, loaded) == (first.best, first.trials, 0, 1)
     assert tune(tmp_path, (3, 13, 1, 2), n=200)[1] > 0
+
+
+@pytest.mark.parametrize("backend", ["nvcc", "nvrtc"])
+@standin.isolated
+def test_a_source_that_overrides_a_tuned_define(tmp_path, backend):
+    for _ in ("tuned", "stored"):  # The winner has the source's own value, so the compiler says nothing about it.
+        with pytest.warns(jitcache.TuningWarning, match="defines N itself.*#ifndef N"):
+            tune(tmp_path, source="#define N 3\n" + SOURCE, backend=backend)
+    with pytest.warns(jitcache.TuningWarning, match="defines N itself"), pytest.raises(jitcache.TuningError):
+        tune(tmp_path, source="#define N 3\n" + SOURCE, backend=backend, reference=lambda y, n: y.set(np.ones(n, "f")))
+    with warnings.catch_warnings():
+        warnings.simplefilter("error")
+        source = "#ifndef N\n#define N 3\n#endif\n" + SOURCE
+        assert tune(tmp_path / "mended", source=source, backend=backend)[0].best == {"N": 1}
+
+
+@standin.isolated
+def test_another_macro_is_not_taken_for_a_tuned_define(tmp_path):
+    with pytest.warns(jitcache.CompilerWarning, match='"STEP" redefined') as caught:
+        kernel = tune(tmp_path, source="#define STEP 4\n" + SOURCE)[0]
+    assert (kernel.best, len(caught)) == ({"N": 1}, 1)
 
 
 @standin.isolated
