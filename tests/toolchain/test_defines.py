@@ -126,7 +126,7 @@ def test_ordinary_defines_cost_one_preprocessing_run():
     assert sum("-E" in command for command in started) == 1
 
 
-@pytest.mark.parametrize("backend", ["nvcc", "nvrtc"])
+@backends
 def test_the_defines_that_a_source_overrides_are_read_from_the_log(backend):
     source = "#define N 1\n#define TILE 1\n#define SAME 2\n__global__ void k(int* x) { *x = N + TILE + SAME + KEPT; }"
     with pytest.warns(CompilerWarning):
