@@ -12,6 +12,7 @@ import time
 from pathlib import Path
 
 from jitcache.toolchain import discovery
+from jitcache.toolchain.nvcc.command import STOP_FLAG
 
 ROOT = Path(__file__).resolve().parents[1]
 NVCC = discovery.require_nvcc(os.environ.get("JITCACHE_NVCC"), os.environ)
@@ -186,6 +187,10 @@ def processes():
 
 def compiles(commands):
     return sum(any(str(word).endswith(".cup") for word in command) for command in commands)
+
+
+def preprocessor_runs(commands):
+    return sum(STOP_FLAG in command for command in commands)
 
 
 def files_in(folder):

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 from jitcache.building.arguments import CacheDir, StrPath, read_binary, word
 from jitcache.building.options import Job
+from jitcache.building.outdated import warn_if_wrong
 from jitcache.core import scratch
 from jitcache.core.attributes import raises_attribute_errors
 from jitcache.core.binary import Binary, BuildResult, Origin
@@ -178,7 +179,7 @@ class Artifact(Sequence[Any]):
         from jitcache.cache.storage import saved
 
         name = word(path, "the path")
-        return artifact_of(saved.decode(read_binary(name), name))
+        return artifact_of(warn_if_wrong(saved.decode(read_binary(name), name), name))
 
     @classmethod
     def _make(cls, fields: Iterable[Any]) -> Artifact:
@@ -250,7 +251,7 @@ def read_artifact_or_image(binary: object) -> Artifact | bytes:
         return binary
     data = read_binary(binary)
     name = os.fsdecode(binary) if isinstance(binary, str | os.PathLike) else "the saved artifact"
-    return artifact_of(saved.decode(data, name)) if data.startswith(saved.MAGIC) else data
+    return artifact_of(warn_if_wrong(saved.decode(data, name), name)) if data.startswith(saved.MAGIC) else data
 
 
 def result_of(artifact: Artifact) -> BuildResult:

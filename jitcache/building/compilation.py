@@ -1,4 +1,4 @@
-"""What follows when no manifest holds: preprocessing, a second look in the caches, and compiling."""
+"""Handles a cache miss: preprocessing, a second look in the caches, and compiling."""
 
 from __future__ import annotations
 
@@ -10,6 +10,7 @@ from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from typing import TYPE_CHECKING, Any, TypeVar
 
+from jitcache.building import outdated
 from jitcache.building.header_records import HeaderRecords
 from jitcache.building.lookup import Lookup
 from jitcache.cache.manifest import digests, reasons
@@ -30,6 +31,10 @@ if TYPE_CHECKING:
     from jitcache.building.substitutes import Substitutes
 
 RequestT = TypeVar("RequestT")
+
+
+def _unless_outdated(result: BuildResult | None) -> BuildResult | None:
+    return None if result and outdated.reason_to_recompile(result.binary) else result
 
 
 class Compilation:
@@ -61,7 +66,7 @@ class Compilation:
             with self._context(keep, started) as context, hooks.while_compiling(self._query.name):
                 return self._fetch_or_compile(backend, backend.preprocess(request, context), started, recompile)
         except NoCompilerError as missing:
-            return self._without_compiler(missing, recompile)
+            return outdated.warn_if_wrong(self._without_compiler(missing, recompile), self._query.name)
         except OSError as problem:
             if isinstance(problem, Error):  # A CompileTimeoutError is an OSError.
                 raise
@@ -129,9 +134,9 @@ class Compilation:
             )
             return self._lookup.finish(self._compile(backend, unit, key, reason)[0], material.log, None)
         with contextlib.ExitStack() as stack:
-            result = None if recompile else tiers.fetch(key, self._deadline)
+            result = None if recompile else _unless_outdated(tiers.fetch(key, self._deadline))
             if result is None and not recompile and not self._settings.require_hit:
-                result = stack.enter_context(tiers.compile_lock(key, self._deadline))
+                result = _unless_outdated(stack.enter_context(tiers.compile_lock(key, self._deadline)))
             reason = "" if result else recompile or self._lookup.miss_reason(material.compiler)
             # The dependencies are traced while the compiler runs.
             trace = partial(self._variant, key, material, partial(backend.dependencies, unit), started)

@@ -4,11 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Hashable
 
-from jitcache.building import shipped
+from jitcache.building import outdated, shipped
 from jitcache.cache import memory
-from jitcache.cache.manifest.conditions import Conditions, has_roots
+from jitcache.cache.manifest.conditions import OLD_REVISION, Conditions, has_roots
 from jitcache.cache.manifest.query import CacheQuery
-from jitcache.cache.manifest.variant import REVISION, Variant, decode_manifest
+from jitcache.cache.manifest.variant import LEAST_SHIPPED_REVISION, Variant, decode_manifest
 from jitcache.cache.storage.tiers import NO_CACHE, Tiers
 from jitcache.core import log
 from jitcache.core.binary import BuildResult
@@ -51,21 +51,29 @@ class Lookup:
         self.variant = other.variant
         return self.finish(result, "", other._conditions)
 
-    def by_manifest(
-        self, *, portable: bool = False, compiler: str | None = None, least_revision: int = 0
-    ) -> BuildResult | None:
+    def by_manifest(self, *, portable: bool = False, compiler: str | None = None) -> BuildResult | None:
         """The result, if a manifest leads to it. This starts no process and takes no lock."""
         manifests = (store.get("manifests", self.query.key) for store in self.tiers.on_disk)
-        variants = (variant for content in manifests for variant in decode_manifest(content))
-        self._variants = [variant for variant in variants if variant.revision >= least_revision]
+        self._variants = [variant for content in manifests for variant in decode_manifest(content)]
         return self.first_valid_variant(portable=portable, compiler=compiler)
+
+    def as_shipped(self) -> BuildResult | None:
+        """The result in added bundles, unless it is so old that an installed compiler should make it again."""
+        result = self.by_manifest(portable=True)
+        if result and self.variant and self.variant.revision < LEAST_SHIPPED_REVISION:
+            self._variants_reason = OLD_REVISION
+        elif result and outdated.may_be_wrong(result.binary):
+            self._variants_reason = outdated.reason_to_recompile(result.binary)
+        else:
+            return result
+        return None
 
     def in_added_bundles(self) -> BuildResult | None:
         """The result, if a bundle that the program added has it. Whatever compiler is installed plays no part."""
         if shipped.added is None:
             return None
         lookup = self._in_bundles = self.for_query(self.query, shipped.added)
-        result = lookup.by_manifest(portable=True, least_revision=REVISION)
+        result = lookup.as_shipped()
         return self.adopt(result, lookup) if result else None
 
     def miss_reason(self, compiler: str | None = None) -> str:
@@ -95,13 +103,15 @@ class Lookup:
                 reason = _compiler_change(variant.compiler, compiler)
             if reason:
                 self._variants_reason = self._variants_reason or reason
-            elif result := self.tiers.fetch(variant.key, self.deadline):
+            elif (result := self.tiers.fetch(variant.key, self.deadline)) is None:
+                self._variants_reason = "its entry is damaged or no longer in the cache"
+            elif not portable and (reason := outdated.reason_to_recompile(result.binary)):
+                self._variants_reason = reason
+            else:
                 conditions.accept(environ)
                 self.variant, self._conditions = variant, conditions
                 log.info("%s: hit (%s)", query.name, result.origin)
                 return self.finish(result, variant.log, conditions)
-            else:
-                self._variants_reason = "its entry is damaged or no longer in the cache"
         return None
 
     def finish(self, result: BuildResult, preprocessor_log: str, conditions: Conditions | None) -> BuildResult:

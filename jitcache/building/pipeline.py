@@ -7,7 +7,7 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING, Any
 
-from jitcache.building import query, shipped
+from jitcache.building import outdated, query, shipped
 from jitcache.building.lookup import Lookup
 from jitcache.building.options import Job
 from jitcache.cache import memory
@@ -56,7 +56,7 @@ def run(
             raise
         name, cause = lookup.query.name, str(problem).partition("\n")[0]
         log.warn_about_cache(lookup.query.key, f"{name} cannot be compiled here ({cause}), so {found.text} is used.")
-        return found.result
+        return outdated.warn_if_wrong(found.result, name)
 
 
 def _substitutes(job: Job, lookup: Lookup) -> Substitutes:

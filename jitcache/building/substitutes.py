@@ -14,7 +14,6 @@ from jitcache.building import gpu, query, shipped
 from jitcache.building.lookup import Lookup
 from jitcache.building.options import Job
 from jitcache.cache.manifest.query import CacheQuery
-from jitcache.cache.manifest.variant import REVISION
 from jitcache.cache.storage.catalog import Form, forms_in
 from jitcache.cache.storage.tiers import Tiers
 from jitcache.core.binary import BuildResult
@@ -113,7 +112,7 @@ class Substitutes:
         ]
 
     def _best(
-        self, candidates: list[_Candidate], compiler: str | None = None, least_revision: int = 0
+        self, candidates: list[_Candidate], compiler: str | None = None, *, as_shipped: bool = False
     ) -> Substitute | None:
         ranked = [
             ((each.ignores_settings, rank, len(each.form.name_expressions), repr(each.form)), each)
@@ -123,7 +122,7 @@ class Substitutes:
         for (_, rank, *_), each in sorted(ranked, key=lambda pair: pair[0]):
             lookup = self._lookup.for_query(each.query, each.tiers)
             made_by = None if each.tiers is shipped.added else compiler
-            result = lookup.by_manifest(portable=True, compiler=made_by, least_revision=least_revision)
+            result = lookup.as_shipped() if as_shipped else lookup.by_manifest(portable=True, compiler=made_by)
             if result is None:
                 self._reason = lookup.miss_reason()
             elif _rank(each.form.of_binary(result.binary), each.request) == rank:  # Or the form was another source's.
@@ -139,7 +138,7 @@ class Substitutes:
         alike = [
             each for each in self._candidates(shipped.added) if _rank(each.form, each.request) == (_AS_ASKED, 0, 0)
         ]
-        return self._best(alike, least_revision=REVISION)
+        return self._best(alike, as_shipped=True)
 
     def nearest(self, *, only_added: bool = False, compiler: str | None = None) -> Substitute | None:
         """The best substitute. Unless its bundle was added, it must have been made by `compiler`, if that is given."""

@@ -9,6 +9,10 @@ from jitcache.core.cxx.templates import KernelTemplate
 from jitcache.core.extras import Extras
 from jitcache.errors import LogicError
 
+#: Raise this when a fix changes a binary or its signatures, and list what it changes in `building.outdated`. It is
+#: stored as the version of an entry's details.
+REVISION = 2
+
 
 class _Kernel(NamedTuple):
     name: str
@@ -58,13 +62,17 @@ class Kernels(Mapping[str, Kernel]):
 
     #: The kernel templates of the source. None if no compile has looked for them, as with a binary's bare bytes.
     templates: tuple[KernelTemplate, ...] | None = None
+    #: The `REVISION` of the release that compiled them. Pickles from before there was one do not set it.
+    revision = 1
 
     def __init__(
         self,
         kernels: Iterable[Kernel] = (),
         aliases: Mapping[str, str] | None = None,
         templates: Iterable[KernelTemplate] | None = None,
+        revision: int = REVISION,
     ) -> None:
+        self.revision = revision
         self.templates = None if templates is None else tuple(templates)
         groups: dict[str, list[Kernel]] = {}
         for kernel in kernels:

@@ -10,6 +10,7 @@ from jitcache.building import gpu
 from jitcache.building.arguments import StrPath
 from jitcache.building.artifact import Artifact, artifact_of, read_artifact_or_image, result_of
 from jitcache.building.described import described_kernels
+from jitcache.building.outdated import warn_if_wrong
 from jitcache.core import config, hooks, log
 from jitcache.core.binary import BuildResult
 from jitcache.core.cxx.templates import KernelTemplate
@@ -60,7 +61,8 @@ class Module:
 
     @artifact.setter
     def artifact(self, artifact: Artifact) -> None:
-        self._artifact, self._module_loader = artifact, ModuleLoader(result_of(artifact).binary)
+        result = warn_if_wrong(result_of(artifact), "this module")
+        self._artifact, self._module_loader = artifact, ModuleLoader(result.binary)
         #: What each name that `get_function` was given has meant. The module is None if it is this one.
         self._found: dict[str, tuple[Module | None, Kernel]] = {}
         self._is_debugged = config.settings().debug

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
-from jitcache.building import arguments
+from jitcache.building import arguments, outdated
 from jitcache.building.arguments import Arch, CacheDir, Folders, Options, Source, StrPath
-from jitcache.building.artifact import Artifact
+from jitcache.building.artifact import Artifact, result_of
 from jitcache.building.builds import run_job, warn_about_log
 from jitcache.building.options import BuildOptions, FromSettings, Job
 from jitcache.core import config
@@ -19,6 +20,7 @@ from jitcache.errors import (
     CacheMissError,
     CompileError,
     CompileTimeoutError,
+    Error,
     LogicError,
     ToolchainError,
     UsageError,
@@ -178,5 +180,8 @@ def _restore(kind: type[SourceModule], artifact: Artifact, job: tuple[Any, ...])
     """Unpickle a module from the leading fields of its `Job`. It holds the same binary, and loads it on first use."""
     module = kind.__new__(kind)
     module._set_job(Job(*job))
+    if outdated.may_be_wrong(result_of(artifact).binary):
+        with contextlib.suppress(Error):  # The module then warns about the binary that it keeps.
+            artifact = run_job(module._source_job, config.settings())
     module.artifact = artifact
     return module

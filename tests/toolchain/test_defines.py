@@ -3,7 +3,7 @@
 import functools
 
 import pytest
-from support import ARCH, STORE, build_elsewhere, code, fresh, processes, store, wrapper, write
+from support import ARCH, STORE, build_elsewhere, code, fresh, preprocessor_runs, processes, store, wrapper, write
 
 from jitcache import CompilerWarning, ToolchainError, build
 from jitcache.toolchain.diagnostics import redefined_macros
@@ -123,7 +123,7 @@ def test_ordinary_defines_cost_one_preprocessing_run():
             defines={"N": 1, "BLOCK_SIZE": 2},
             cache_dir=False,
         )
-    assert sum("-E" in command for command in started) == 1
+    assert preprocessor_runs(started) == 1
 
 
 @backends

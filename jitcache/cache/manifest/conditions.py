@@ -15,6 +15,7 @@ from jitcache.core.scratch import working_directory
 
 #: A hit rewrites its manifest once this many files had to be compared by content because their stamps changed.
 _RENEW_AFTER = 4
+OLD_REVISION = "an earlier version of jitcache built it, in a way that could give a wrong binary"
 
 
 def _variable_digest(environ: Mapping[str, str], name: str) -> str | None:
@@ -100,7 +101,7 @@ class Conditions:
         if self._portable:
             return self._user_files.change()
         if variant.revision < REVISION:
-            return "an earlier version of jitcache built it, in a way that could give a wrong binary"
+            return OLD_REVISION
         if variant.pinned and variant.pinned[0] != query.roots:
             return "the binary holds the source's path, which changed"
         reason = self.check_again(environ)

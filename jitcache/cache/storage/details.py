@@ -1,6 +1,6 @@
 """The part of an entry's header that holds struct layouts, stack frames and templates.
 
-details   = {"version": 1, "structs": [struct], "kernels": [kernel], "templates": [template]}
+details   = {"version": 1 or 2, "structs": [struct], "kernels": [kernel], "templates": [template]}
 struct    = [size or null, [field] or null]
 field     = [name, type, size, kind, element, const, layout, offset, [bound]]
 layout    = the position of a struct, which in a field is before the field's own; or null
@@ -12,15 +12,15 @@ clue      = [parameter's position, aspect, argument's position, [[field's name, 
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from types import NoneType
 from typing import Any, get_args
 
 from jitcache.cache.storage.format import MalformedRecord, expect, expect_each, expect_records
 from jitcache.core.cxx.params import Field, Param, Struct
 from jitcache.core.cxx.templates import Aspect, Clue, KernelTemplate, TemplateParameter
-from jitcache.core.signature import Kernel, Kernels
+from jitcache.core.signature import REVISION, Kernel, Kernels
 
-VERSION = 1
 PARAM_COLUMNS = ((str, NoneType), (str,), (int,), (str,), (str, NoneType), (bool,))
 _OPTIONAL_INT = (int, NoneType)
 
@@ -46,13 +46,17 @@ def encode(kernels: Kernels) -> dict[str, Any]:
         return None if layout is None else positions[layout]
 
     rows = [[kernel.local_bytes, [position_of(param.layout) for param in kernel.params]] for kernel in kernels.values()]
-    return {"details": {"version": VERSION, "structs": structs, "kernels": rows, "templates": kernels.templates}}
+    return {
+        "details": {"version": kernels.revision, "structs": structs, "kernels": rows, "templates": kernels.templates}
+    }
 
 
-def decode(value: object, kernels: list[Kernel]) -> tuple[list[Kernel], list[KernelTemplate] | None]:
-    """The kernels with their details, and the templates. Details of another version are left out."""
-    if value is None or (details := expect(value, dict)).get("version") != VERSION:
-        return kernels, None
+def decode(value: object, kernels: list[Kernel], names: Mapping[str, str]) -> Kernels:
+    """The kernels with their details, and the templates. The details of a later version are left out."""
+    details = {} if value is None else expect(value, dict)
+    version = details.get("version")
+    if type(version) is not int or not 1 <= version <= REVISION:
+        return Kernels(kernels, names, revision=1 if value is None else REVISION)
     structs: list[Struct] = []
 
     def with_layout(param: Param, position: object) -> Param:
@@ -77,7 +81,8 @@ def decode(value: object, kernels: list[Kernel]) -> tuple[list[Kernel], list[Ker
         kernel._replace(params=tuple(map(with_layout, kernel.params, layouts)), local_bytes=local_bytes)
         for kernel, (local_bytes, layouts) in zip(kernels, rows, strict=True)
     ]
-    return described, list(map(_template, expect_records(details.get("templates"), tuple, (str,), *[(list,)] * 3)))
+    templates = map(_template, expect_records(details.get("templates"), tuple, (str,), *[(list,)] * 3))
+    return Kernels(described, names, templates, version)
 
 
 def _template(row: tuple[Any, ...]) -> KernelTemplate:

@@ -19,7 +19,7 @@ from typing import Any
 from jitcache.cache.storage import details, format
 from jitcache.cache.storage.format import MalformedRecord, expect, expect_each, expect_mapping, expect_records
 from jitcache.core.binary import Binary
-from jitcache.core.signature import Kernel, Kernels, Param
+from jitcache.core.signature import Kernel, Param
 
 _KERNEL_COLUMNS = ((str,), (str,), (list,), (int, NoneType), (int, NoneType), (int, NoneType))
 
@@ -61,10 +61,10 @@ def decode(content: bytes | None) -> Binary | None:
             Kernel(name, symbol, tuple(expect_records(params, Param, *details.PARAM_COLUMNS)), *resources)
             for name, symbol, params, *resources in expect_records(header.get("kernels"), tuple, *_KERNEL_COLUMNS)
         ]
-        kernels, templates = details.decode(header.get("details"), kernels)
+        described = details.decode(header.get("details"), kernels, names)
     except MalformedRecord:
         return None
-    return Binary(image, target, arch, Kernels(kernels, names, templates), names, log, compiler, tuple(state))
+    return Binary(image, target, arch, described, names, log, compiler, tuple(state))
 
 
 def description(content: bytes) -> dict[str, Any]:

@@ -31,6 +31,8 @@ PHASES = {
     "ltoir": ["-ltoir", "-dlto"],
     "optixir": ["-optix-ir"],
 }
+#: cicc, which runs after the preprocessor, does not know this flag, and so fails before it reads anything.
+STOP_FLAG = "--jitcache-stop-after-preprocessing"
 _OUTPUT_NAMES = {flag.lstrip("-") for flag in options.flags_with(options.CHOOSES_OUTPUT)}
 #: The variables whose flags are merged with the request's here, and which nvcc must therefore not see.
 _MERGED_VARIABLES = ("NVCC_PREPEND_FLAGS", "NVCC_APPEND_FLAGS")
@@ -294,10 +296,25 @@ def with_hidden_defines(command: Command, hidden: Mapping[str, Collection[str]])
 def preprocessor_arguments(
     command: Command, host_flags: Sequence[str] = (), index: int = 0, arch_flags: Sequence[str] | None = None
 ) -> list[str]:
-    """The arguments that preprocess one pass. `-v` and `-dI` make the host compiler report its search for headers."""
-    flags, output = command.flags, command.pass_file(index, "ii")
-    os.makedirs(os.path.dirname(output), exist_ok=True)
+    """The arguments that preprocess one pass. Pass the run's result to `runner.preprocessing_result`.
+
+    They are those of the real compile, because `nvcc -E` defines other macros. nvcc has no flag that stops it after
+    its first step, so the second step gets a flag that it refuses. The host compiler's `-v` and `-dI` make it report
+    its search for headers.
+    """
+    flags, folder = command.flags, os.path.dirname(command.pass_file(index, "ii"))
+    os.makedirs(folder, exist_ok=True)
     host = write_response_file(command.context.folder, f"host{index}.rsp", ["-v", "-dI", *host_flags, *flags.host])
-    phase = ["-E", "-dlto"] if command.request.target == "ltoir" else ["-E"]
-    arguments = [*phase, *(arch_flags or flags.arch), *flags.common, "-Xcompiler", f"@{host}", *flags.preprocessor]
-    return [*arguments, command.main_file, "-o", output]
+    arguments = [*PHASES[command.request.target], *(arch_flags or flags.arch), *flags.common]
+    arguments += [
+        "-Xcompiler",
+        f"@{host}",
+        *flags.preprocessor,
+        "-Xcicc",
+        STOP_FLAG,
+        "-v",
+        "--keep",
+        "--keep-dir",
+        folder,
+    ]
+    return [*arguments, command.main_file, "-o", os.path.join(folder, "unused")]

@@ -31,7 +31,7 @@ from jitcache.toolchain.nvcc.lowered import with_stored_probe_spelling
 from jitcache.toolchain.nvcc.prelude import resuming
 from jitcache.toolchain.nvcc.prelude.record import Prelude
 from jitcache.toolchain.nvcc.preprocessed import Preprocessed
-from jitcache.toolchain.nvcc.runner import Runner
+from jitcache.toolchain.nvcc.runner import Runner, preprocessing_result
 from jitcache.toolchain.process import ProcessResult
 
 
@@ -111,7 +111,7 @@ def _preprocess(command: Command) -> Unit:
         reading = _read(runner, dry_run, results, resumed)
     else:
         if resumption:
-            preamble_includes, results = write_main_file(command), [runner.run(preprocessor_arguments(command))]
+            preamble_includes, results = write_main_file(command), [runner.preprocess(preprocessor_arguments(command))]
         runner, reading = _place_defines(runner, dry_run, results, preamble_includes)
     arch_flags = _arch_flags_of_passes(command, dry_run)
     passes = [
@@ -150,7 +150,8 @@ def _first_run(command: Command, resumption: resuming.Resumption | None) -> tupl
             resumption.parse_ahead()
         tools = finish_query()
         children = children or list(map(start, _arguments_of_passes(command, tools.dry_run)))
-        return tools, [child.wait(context.deadline) for child in children]
+        results = (child.wait(context.deadline) for child in children)
+        return tools, [preprocessing_result(command, result, index) for index, result in enumerate(results)]
 
 
 def _query_nvcc(command: Command, start: Callable[[Sequence[str]], process.Child]) -> Callable[[], Tools]:
@@ -228,7 +229,7 @@ def _place_defines(
             else:
                 return runner, reading
         runner, preamble_includes = runner._replace(command=command), write_main_file(command)
-        results = list(map(runner.run, _arguments_of_passes(command, dry_run)))
+        results = [runner.preprocess(each, index) for index, each in enumerate(_arguments_of_passes(command, dry_run))]
 
 
 def _read(runner: Runner, dry_run: DryRun, results: list[ProcessResult], resumed: bytes | None = None) -> _Reading:

@@ -1,4 +1,4 @@
-"""The output of `nvcc -E`: which parts are the user's code, how it is hashed, and where `extern "C"` goes."""
+"""The preprocessor's output: which parts are the user's code, how it is hashed, and where `extern "C"` goes."""
 
 from __future__ import annotations
 

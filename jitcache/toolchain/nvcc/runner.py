@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import contextlib
+import glob
+import os
 import re
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -12,8 +14,22 @@ from jitcache.errors import CompileError
 from jitcache.toolchain import diagnostics, process
 from jitcache.toolchain.binary import describe
 from jitcache.toolchain.nvcc import host_compiler, installation
-from jitcache.toolchain.nvcc.command import Command
+from jitcache.toolchain.nvcc.command import STOP_FLAG, Command
 from jitcache.toolchain.process import ProcessResult
+
+#: What `nvcc -v` prints of its own steps.
+_COMMAND_LINES = re.compile(r"(?m)^#\$ .*\n?|^# --error.*\n?")
+
+
+def preprocessing_result(command: Command, result: ProcessResult, index: int) -> ProcessResult:
+    """The preprocessor's own result in a run with `preprocessor_arguments`. Its output goes to the `.ii` file."""
+    printed = result.stderr + result.stdout
+    stop = re.search(rf"(?m)^#\$ .*{STOP_FLAG}", printed)
+    if stop is None or result.status < 0:
+        return result
+    for path in glob.glob(glob.escape(command.pass_file(index, "")) + "*cpp1.ii"):
+        os.replace(path, command.pass_file(index, "ii"))
+    return result._replace(status=0, stdout="", stderr=_COMMAND_LINES.sub("", printed[: stop.start()]))
 
 
 class Runner(NamedTuple):
@@ -32,6 +48,10 @@ class Runner(NamedTuple):
         """Run nvcc, or another `program` in the same environment."""
         command, context = self.command, self.command.context
         return process.run([program or command.nvcc, *arguments], command.environ, context.folder, context.deadline)
+
+    def preprocess(self, arguments: Sequence[str], index: int = 0) -> ProcessResult:
+        """Run nvcc with the `preprocessor_arguments` of a pass."""
+        return preprocessing_result(self.command, self.run(arguments), index)
 
     def check_installation(self, result: ProcessResult) -> None:
         """Raise a `ToolchainError` if the run failed through a fault of the installation."""
@@ -58,7 +78,7 @@ class Runner(NamedTuple):
         """A run's diagnostics, without the output of our own `-v` and without mention of the main file."""
         command = self.command
         ours = f"(?:{re.escape(command.main_file)}|defines)"
-        text = re.sub(r"(?m)^#\$ .*\n?|^# --error.*\n?", "", host_compiler.without_verbose_output(result.stderr))
+        text = _COMMAND_LINES.sub("", host_compiler.without_verbose_output(result.stderr))
         if not text:  # The patterns below hold the build's folder, so each build would have to compile them.
             return ""
         text = re.sub(rf"(?m)^In file included from {ours}:\d+:\n|,\n +from {ours}:\d+(?=:)", "", text)

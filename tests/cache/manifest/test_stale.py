@@ -17,6 +17,7 @@ from jitcache.building.compilation import Compilation
 from jitcache.cache.manifest import digests
 from jitcache.toolchain import discovery
 from jitcache.toolchain.binary import binaries
+from jitcache.toolchain.nvcc.command import STOP_FLAG
 
 INCLUDE = '#include "v.h"' + STORE
 
@@ -249,6 +250,12 @@ def test_a_header_under_one_arch_of_a_fatbin():
         assert code(members["sm_80"]) == code(fresh(source, arch="sm_80"))
 
 
+def after_preprocessing(command):
+    """The body of an nvcc that runs a command once, after it has first preprocessed."""
+    once = f"[ -e done ] || {{ {command}; touch done; }}"
+    return f'{NVCC} "$@"\nstatus=$?\ncase "$*" in *{STOP_FLAG}*) {once} ;; esac\nexit $status'
+
+
 @pytest.mark.parametrize("moment", ["on_compile", "after_preprocess"])
 def test_a_header_changes_during_the_build(moment, tmp_path):
     define("inc/v.h", 1)
@@ -256,9 +263,7 @@ def test_a_header_changes_during_the_build(moment, tmp_path):
     if moment == "on_compile":
         nvcc = wrapper(tmp_path / "nvcc", on_compile=f"[ -e done ] || {{ {edit}; touch done; }}")
     else:
-        nvcc = script(
-            tmp_path / "nvcc", f'{NVCC} "$@" || exit\n[ "$1" != -E ] || [ -e done ] || {{ {edit}; touch done; }}'
-        )
+        nvcc = script(tmp_path / "nvcc", after_preprocessing(edit))
     watcher = Watcher(INCLUDE, include_dirs=["inc"], nvcc=nvcc)
     assert code(watcher.here().image) == storing(1)
     watcher.expect(2)
@@ -269,9 +274,7 @@ def test_a_header_changes_during_the_build(moment, tmp_path):
 def test_a_symlink_is_repointed_to_a_twin_folder_during_the_build(tmp_path):
     define("one/v.h", 1), define("two/v.h", 2)
     os.symlink("one", "inc")
-    nvcc = script(
-        tmp_path / "nvcc", f'{NVCC} "$@" || exit\n[ "$1" != -E ] || [ -e done ] || {{ ln -sfn two inc; touch done; }}'
-    )
+    nvcc = script(tmp_path / "nvcc", after_preprocessing("ln -sfn two inc"))
     watcher = Watcher(INCLUDE, include_dirs=["inc"], nvcc=nvcc)
     assert code(watcher.here().image) == storing(1)
     watcher.expect(2)

@@ -15,6 +15,7 @@ from support import (
     code,
     compiles,
     fresh,
+    preprocessor_runs,
     processes,
     script,
     store,
@@ -51,7 +52,7 @@ def test_the_machine_code_is_nvccs_and_comes_from_one_compile(source, name):
         artifact = build(source, arch=ARCH, cache_dir=False)
     assert sorted(code(artifact.image).values()) == sorted(code(fresh(source)).values())
     assert artifact.kernels[name].symbol == name
-    assert (compiles(started), sum("-E" in command for command in started)) == (1, 1)
+    assert (compiles(started), preprocessor_runs(started)) == (1, 1)
     assert re.fullmatch("[0-9a-f]{32}", artifact.key) and artifact.log == ""
 
 

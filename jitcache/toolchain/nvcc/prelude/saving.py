@@ -117,7 +117,7 @@ class Saving:
         runner = _in_subfolder(self._runner, request, "macros")
         command, original = runner.command, self._runner.command
         write_main_file(command)
-        if not is_silent(runner.run(preprocessor_arguments(command, ["-dD"]))):
+        if not is_silent(runner.preprocess(preprocessor_arguments(command, ["-dD"]))):
             return None
         output, headers = _output(command), dict.fromkeys(_entered(self._whole[: self._cut.position]))
         if list(dict.fromkeys(_entered(output))) != [path for path in headers if path != original.request.path]:
@@ -142,7 +142,7 @@ class Saving:
         prelude = Prelude(output, macros, *start, self._values, hidden, unsafe_names, folders, dependencies)
         runner = _in_subfolder(self._runner, request, "check")
         resumption = Resumption(runner.command, prelude)
-        resumed = resumption.output(runner.run(resumption.write_input())) if resumption.suits() else None
+        resumed = resumption.output(runner.preprocess(resumption.write_input())) if resumption.suits() else None
         if resumed is None or _output(runner.command, resumed) != self._whole:
             raise CannotSave("resuming from it does not give the output of a whole run")
         if not (context.records and context.records.store_prelude(fields, record.encode(prelude), dependencies)):

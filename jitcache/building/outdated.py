@@ -1,0 +1,32 @@
+"""Recognising the binaries of earlier releases that a later fix may change. Every cache hit imports this module."""
+
+from __future__ import annotations
+
+from jitcache.core import log
+from jitcache.core.binary import Binary, BuildResult
+from jitcache.core.signature import REVISION
+
+
+def may_be_wrong(binary: Binary) -> bool:
+    """Whether nvcc compiled it for an arch such as `sm_90a` without that arch's own macros, as happened before 0.6."""
+    if binary.kernels.revision >= REVISION or not binary.compiler.startswith("nvcc"):
+        return False
+    return any(arch.endswith(("a", "f")) for arch in binary.arch.split(","))
+
+
+def reason_to_recompile(binary: Binary) -> str | None:
+    """Why a cached binary is a miss where there is a compiler, or None if it is sound."""
+    if may_be_wrong(binary):
+        return f"an earlier version of jitcache built it without the macros of {binary.arch}"
+    return None
+
+
+def warn_if_wrong(result: BuildResult, name: str) -> BuildResult:
+    """Return a result that cannot be compiled again here, with a warning if it should be."""
+    if may_be_wrong(result.binary):
+        log.warn_about_cache(
+            ("outdated", result.key),
+            f"{name} was built for {result.binary.arch} by jitcache 0.5 or earlier, which left macros such as "
+            "__CUDA_ARCH_SPECIFIC__ undefined. If its code tests them, it is wrong. Rebuild it with this version.",
+        )
+    return result
