@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import re
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
@@ -10,7 +11,7 @@ from jitcache.core import scratch
 from jitcache.core.dependencies import Dependencies, RootedPath, Roots
 from jitcache.core.lru import LruCache
 from jitcache.errors import UsageError
-from jitcache.toolchain.cxx import directives
+from jitcache.toolchain.cxx import directives, lexer
 from jitcache.toolchain.cxx.lexer import Source
 from jitcache.toolchain.cxx.text import as_included, clean, encode
 
@@ -37,6 +38,9 @@ class Location(NamedTuple):
 SOURCE_FOLDER = Location(RootedPath("source", ""), False)
 WORKING_DIRECTORY = Location(RootedPath(None, ""), False)
 
+_PROBES = ("__has_include", "__has_include_next")
+#: This matches every directive, and more.
+_AFTER_HASH = re.compile(rb"(?:#|%:)[^\n/]*(?:(?:/\*.*?\*/|/)[^\n/]*)*", re.DOTALL)
 _probes_by_system_header: LruCache[tuple[str, int, int], list[str]] = LruCache(1 << 14)
 
 
@@ -70,6 +74,16 @@ def embeds(source: Source) -> bool:
 def may_embed(data: bytes) -> bool:
     """Like `embeds`, but lexes the text only if it holds the word."""
     return b"embed" in spliced(data) and embeds(lex_user_file(data))
+
+
+def _may_paste_has_include(contents: Sequence[bytes]) -> bool:
+    """Whether a condition in these files may paste `__has_include` together. Few files need to be lexed to tell."""
+    lines = (line for data in contents for line in _AFTER_HASH.findall(spliced(data)))
+    words = set(lexer.words(as_included(b" ".join(lines))))
+    if not any(directives.can_spell(name, words) for name in _PROBES):
+        return False
+    words = directives.words_in_conditions(map(lex_user_file, contents))
+    return any(directives.can_spell(name, words) for name in _PROBES)
 
 
 def under_roots(system_files: Iterable[RootedPath], roots: Roots) -> list[str]:
@@ -149,7 +163,10 @@ class Search:
         """Check the headers that `__has_include` names, in `texts` and in the user's files found so far."""
         user_files = [location for location, exists in self.checked.items() if exists and not location.system]
         folders = list(dict.fromkeys([*extra_folders, *(location.parent() for location in user_files)]))
-        for text in (*map(encode, texts), *(scratch.read(self.path(location)) for location in user_files)):
+        contents = [*map(encode, texts), *(scratch.read(self.path(location)) for location in user_files)]
+        if _may_paste_has_include(contents):
+            raise UnknownDependencies("a macro may make __has_include by pasting")
+        for text in contents:
             if b"has_include" in spliced(text).lower():
                 for name in directives.probed_headers(lex_user_file(text)):
                     if name is None:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 from jitcache.toolchain.cxx import lexer
@@ -69,6 +69,31 @@ def probed_headers(source: Source) -> Iterator[str | None]:
                     yield None
             elif rest.startswith("(") or (name and text[: probe.start()].endswith("__")):
                 yield None
+
+
+def can_spell(word: str, pieces: Iterable[str]) -> bool:
+    """Whether pasting two or more of the `pieces` can give `word`."""
+    usable, reached = {piece for piece in pieces if piece != word and piece in word}, {0}
+    for at in range(len(word)):
+        if at in reached:
+            reached.update(at + len(piece) for piece in usable if word.startswith(piece, at))
+    return len(word) in reached
+
+
+def words_in_conditions(sources: Iterable[Source]) -> set[str]:
+    """The words that can become part of an `#if` condition, directly or through the macros of these sources."""
+    macros: dict[str, set[str]] = {}
+    found: set[str] = set()
+    for source in sources:
+        for directive in source.directives:
+            words = lexer.words(source.masked[directive.text_start : directive.end])
+            if directive.name in ("if", "elif"):
+                found.update(words)
+            elif directive.name == "define" and words:
+                macros.setdefault(words[0], set()).update(words)
+    while reached := found & macros.keys():
+        found = found.union(*map(macros.pop, reached))
+    return found
 
 
 def tested_names(source: Source) -> set[str]:

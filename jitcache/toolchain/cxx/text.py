@@ -94,7 +94,21 @@ def readable(data: bytes) -> str:
         return data.decode("latin-1") if len(lines) == 1 else "\n".join(map(readable, lines))
 
 
+def escaped(name: str) -> str:
+    """A file's name as it is spelled between the quotes of a C string."""
+    return name.replace("\\", "\\\\").replace('"', '\\"').replace("\n", "\\n")
+
+
 def line_directive(name: str, line: int = 1) -> str:
     """The `#line` directive that gives the following text this file name and line number."""
-    escaped = name.replace("\\", "\\\\").replace('"', '\\"').replace("\n", "\\n")
-    return f'#line {line} "{escaped}"\n'
+    return f'#line {line} "{escaped(name)}"\n'
+
+
+def failing_macro(name: str) -> str:
+    """The directives that make any expansion of a macro an error that names it. It stays defined or undefined."""
+    return f"#ifdef {name}\n#undef {name}\n#define {name} {name}_expanded##-\n#endif\n"
+
+
+def system_header(*lines: str) -> bytes:
+    """A header with these lines, about which the preprocessor gives no warning."""
+    return encode("#pragma GCC system_header\n" + "".join(lines))

@@ -18,7 +18,7 @@ from jitcache.errors import UsageError
 from jitcache.toolchain import arch, defines, discovery, options, sources
 from jitcache.toolchain.backend import BuildContext
 from jitcache.toolchain.cxx.lexer import Source
-from jitcache.toolchain.cxx.text import clean, encode, line_directive, wide_encoding
+from jitcache.toolchain.cxx.text import clean, encode, failing_macro, line_directive, system_header, wide_encoding
 from jitcache.toolchain.nvcc.define_placement import hiding_header
 from jitcache.toolchain.nvcc.lowered import name_probe
 from jitcache.toolchain.options import Option
@@ -33,6 +33,9 @@ PHASES = {
 }
 #: cicc, which runs after the preprocessor, does not know this flag, and so fails before it reads anything.
 STOP_FLAG = "--jitcache-stop-after-preprocessing"
+INCLUDE_LEVEL = "__INCLUDE_LEVEL__"
+#: The header that the main file includes before it includes a source's file.
+LEVEL_GUARD = "level.h"
 _OUTPUT_NAMES = {flag.lstrip("-") for flag in options.flags_with(options.CHOOSES_OUTPUT)}
 #: The variables whose flags are merged with the request's here, and which nvcc must therefore not see.
 _MERGED_VARIABLES = ("NVCC_PREPEND_FLAGS", "NVCC_APPEND_FLAGS")
@@ -102,8 +105,11 @@ def main_file_in(folder: str) -> str:
     return os.path.join(folder, "source", SOURCE_NAME)
 
 
-def make_command(request: Request, context: BuildContext) -> Command:
-    """Find nvcc, check and sort the options, and write the headers that the command needs."""
+def make_command(request: Request, context: BuildContext, *, copies_source: bool = False) -> Command:
+    """Find nvcc, check and sort the options, and write the headers that the command needs.
+
+    With `copies_source`, the main file holds the source's text even if it could include the source's file.
+    """
     nvcc = discovery.require_nvcc(request.nvcc, context.environ)
     environ = {name: value for name, value in context.environ.items() if name not in _MERGED_VARIABLES}
     for name in options.FLAG_VARIABLES:
@@ -112,7 +118,7 @@ def make_command(request: Request, context: BuildContext) -> Command:
     merged, options_files = _merge_options(request, context.environ)
     names = sources.name_files(request, context, debug=any(option.has(options.DEBUG) for option in merged))
     header_folders = sources.write_headers(request, names, context.folder)
-    includes_source, pycuda_folder = _can_include_source(request), discovery.pycuda_headers()
+    includes_source, pycuda_folder = not copies_source and _can_include_source(request), discovery.pycuda_headers()
     # A header that comes through -include is read before the main file, and must see every define.
     has_forced = any(flag == "-include" or "-include" in (value or "") for flag, value in merged)
     early, late = (list(request.defines), []) if has_forced else defines.split(request.defines)
@@ -262,11 +268,15 @@ def write_main_file(command: Command, tail: str | None = None) -> int:
         text += line_directive("defines") + defines.definitions(late)
     if not command.includes_source:
         text += line_directive(command.names.source) + (request.source if tail is None else tail) + "\n\n"
-    elif tail is None:
-        text += f'#include "{request.path}"\n'
     else:
-        copy = scratch.write(os.path.join(command.context.folder, "tail.cu"), encode(tail))
-        text += f'#include "{copy}"\n'
+        path = request.path
+        if tail is not None:
+            path = scratch.write(os.path.join(command.context.folder, "tail.cu"), encode(tail))
+        # Including the source makes this macro one too high, so `preprocess` must learn of any use of it.
+        guard = scratch.write(
+            os.path.join(command.context.folder, LEVEL_GUARD), system_header(failing_macro(INCLUDE_LEVEL))
+        )
+        text += f'#include "{guard}"\n#include "{path}"\n'
     scratch.write(command.main_file, encode(text + _name_probes(request)))
     return preamble.includes
 

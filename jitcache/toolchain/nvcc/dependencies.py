@@ -12,8 +12,9 @@ from jitcache.core.dependencies import Dependencies, RootedPath
 from jitcache.core.fork import after_fork
 from jitcache.core.lru import LruCache
 from jitcache.toolchain import discovery
+from jitcache.toolchain.cxx import lexer
 from jitcache.toolchain.cxx.text import encode, readable
-from jitcache.toolchain.nvcc.command import Command
+from jitcache.toolchain.nvcc.command import LEVEL_GUARD, Command
 from jitcache.toolchain.nvcc.preprocess import Unit
 from jitcache.toolchain.nvcc.preprocessed import TEMPORARY, Enter, Include, Preprocessed
 from jitcache.toolchain.search import (
@@ -89,7 +90,7 @@ def _header_dependencies(unit: Unit, flags: str) -> Dependencies:
     if "has_include" in flags.lower():
         raise UnknownDependencies("a compiler flag uses __has_include")
     defines = "".join(f"#define {name} {value}\n" for name, value in request.defines)
-    found = _searched_headers(unit, defines)
+    found = _searched_headers(unit, defines + _macros_in(flags))
     in_memory = [request.source, defines, f"#define FLAGS {flags}", *(text for _, text in request.headers)]
     user_texts = [*map(encode, in_memory), *(scratch.read(file.locate(context.roots)) for file in found.files)]
     if any(map(may_embed, user_texts)):
@@ -102,6 +103,11 @@ def _header_dependencies(unit: Unit, flags: str) -> Dependencies:
         system_absent=(*found.system_absent, *(folder.rooted for folder in missing if folder.system)),
         pinned=host.has_toolkit_as_root() or any(each.text.uses_file_macro for each in unit.passes),
     )
+
+
+def _macros_in(flags: str) -> str:
+    """The words of each `-D` among the flags, as directives."""
+    return "".join(f"#define {' '.join(lexer.words(macro))}\n" for macro in flags.split(" -D")[1:])
 
 
 def _searched_headers(unit: Unit, defines: str) -> Dependencies:
@@ -133,7 +139,8 @@ def _repeat_searches(unit: Unit) -> Search:
     preincluded = [*(search.find(name, WORKING_DIRECTORY) for name in forced), search.find("stdc-predef.h", None)]
     for each in unit.passes:
         _replay(each.text, search, list(filter(None, preincluded)), command)
-    search.checked = {at: found for at, found in search.checked.items() if not at.rooted.path.startswith(TEMPORARY)}
+    own = (TEMPORARY, os.path.join(command.context.folder, LEVEL_GUARD))
+    search.checked = {at: found for at, found in search.checked.items() if not at.rooted.path.startswith(own)}
     _recent_searches.put(key, dict(search.checked))
     return search
 
@@ -144,15 +151,14 @@ def _replay(text: Preprocessed, search: Search, preincluded: list[Location], com
     candidates: list[Location] = []
     for event in text.events:
         if isinstance(event, Include):
-            candidates = _candidates(event, folders[-1], search, command.request.path)
+            include = event._replace(name=_on_disk(event.name, command))
+            candidates = _candidates(include, folders[-1], search, command.request.path)
         elif not isinstance(event, Enter):
             folders.pop()
         elif event.path.startswith("<"):  # Clang enters "<built-in>" as if it were a file.
             folders.append(folders[-1])
         else:
-            path = event.path
-            if path.startswith(TEMPORARY + "/"):
-                path = command.context.folder + path.removeprefix(TEMPORARY)
+            path = _on_disk(event.path, command)
             match = next((at for at in (*candidates, *preincluded) if _is_same_file(at, path, search)), None)
             if match is None:
                 raise UnknownDependencies(f"the search for {event.path} now ends elsewhere")
@@ -163,6 +169,11 @@ def _replay(text: Preprocessed, search: Search, preincluded: list[Location], com
                 folder = Location.of_system(compilers_folder)
             folders.append(folder)
             candidates = []
+
+
+def _on_disk(path: str, command: Command) -> str:
+    """A path from the preprocessed text, in which `TEMPORARY` stands for the build's folder."""
+    return command.context.folder + path.removeprefix(TEMPORARY) if path.startswith(TEMPORARY + "/") else path
 
 
 def _candidates(include: Include, includer_folder: Location, search: Search, source_path: str | None) -> list[Location]:

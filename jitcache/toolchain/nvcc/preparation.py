@@ -77,7 +77,7 @@ def _prelude_to_save(unit: Unit) -> list[bytes]:
     if unit.prelude or not unit.host.is_gcc or unit.tools.fingerprint is None or resuming.has_warnings(unit.log):
         return []
     start = resuming.start_of(command) if unit.dry_run.forced_includes() == ["cuda_runtime.h"] else None
-    if start is None or not resuming.can_run_alone(command.request, command.request.source[len(start) :]):
+    if start is None or not resuming.can_run_alone(command.request.source[len(start) :]):
         return []
     fields, folder = record.key_fields(command, start), command.context.folder
     headers, prelude = (text.events, *record.key_fields(command, "")), _prelude_identity(unit, fields)

@@ -10,13 +10,14 @@ from typing import NamedTuple
 
 from jitcache.core import log
 from jitcache.core.request import Request
-from jitcache.errors import ToolchainError
+from jitcache.errors import CompileError, ToolchainError, UsageError
 from jitcache.toolchain import arch, diagnostics, process
 from jitcache.toolchain.backend import BuildContext
 from jitcache.toolchain.cxx import linkage
 from jitcache.toolchain.cxx.declarations import Declaration, declarations
 from jitcache.toolchain.nvcc import installation
 from jitcache.toolchain.nvcc.command import (
+    INCLUDE_LEVEL,
     PHASES,
     Command,
     make_command,
@@ -30,7 +31,7 @@ from jitcache.toolchain.nvcc.host_compiler import HostReport
 from jitcache.toolchain.nvcc.lowered import with_stored_probe_spelling
 from jitcache.toolchain.nvcc.prelude import resuming
 from jitcache.toolchain.nvcc.prelude.record import Prelude
-from jitcache.toolchain.nvcc.preprocessed import Preprocessed
+from jitcache.toolchain.nvcc.preprocessed import Enter, Leave, Preprocessed
 from jitcache.toolchain.nvcc.runner import Runner, preprocessing_result
 from jitcache.toolchain.process import ProcessResult
 
@@ -90,13 +91,23 @@ class _Reading(NamedTuple):
 def preprocess(request: Request, context: BuildContext) -> Unit:
     """Preprocess a request. For a device that is newer than nvcc, the target becomes PTX that the device can run."""
     try:
-        return _preprocess(make_command(request, context))
+        return _with_right_include_level(request, context)
     except installation.UnknownArchError as error:
         if not (request.native and error.substitute):
             raise ToolchainError(str(error)) from None
         log.info("this GPU is newer than nvcc, so it gets PTX for %s", error.substitute)
         request = request._replace(arch=(error.substitute,), target="ptx")
-        return _preprocess(make_command(request, context))._replace(fallback=True)
+        return _with_right_include_level(request, context)._replace(fallback=True)
+
+
+def _with_right_include_level(request: Request, context: BuildContext) -> Unit:
+    """Preprocess a request. If it expands `__INCLUDE_LEVEL__`, its text must be in the main file itself."""
+    try:
+        return _preprocess(make_command(request, context))
+    except CompileError as error:
+        if f"{INCLUDE_LEVEL}_expanded" not in error.stderr:
+            raise
+    return _preprocess(make_command(request, context, copies_source=True))
 
 
 def _preprocess(command: Command) -> Unit:
@@ -244,8 +255,32 @@ def _read(runner: Runner, dry_run: DryRun, results: list[ProcessResult], resumed
     for index, result in enumerate(results):
         data = resumed or runner.read_output(command.pass_file(index, "ii"), result)
         data = with_stored_probe_spelling(data) if request.name_expressions else data
-        texts.append(Preprocessed(data, command.main_file, folders, context.folder))
+        texts.append(Preprocessed(data, command.main_file, folders, context.folder, command.names.source))
+        if request.path and not command.includes_source:
+            _check_quoted_includes(texts[-1], host, command)
     return _Reading(results, host, texts)
+
+
+def _check_quoted_includes(text: Preprocessed, host: HostReport, command: Command) -> None:
+    """A copy of the source finds its headers by `-iquote`. Refuse if that misled an include in a header."""
+    roots = command.context.roots
+    folders = [folder.rooted.locate(roots) for folder in (*host.quoted, *host.angled)]
+    others = folders[1:] if folders[:1] == [roots["source"]] and host.quoted else folders
+    open_files: list[str] = []
+    for event in text.events:
+        if isinstance(event, Enter):
+            open_files.append(event.path)
+        elif isinstance(event, Leave):
+            open_files.pop()
+        elif event.quoted and open_files:
+            own_folder = os.path.dirname(open_files[-1])
+            paths = ((os.path.join(each, event.name) for each in (own_folder, *rest)) for rest in (folders, others))
+            ours, nvccs = (next(filter(os.path.isfile, each), None) for each in paths)
+            if ours and nvccs and not os.path.samefile(ours, nvccs):
+                raise UsageError(
+                    f"{open_files[-1]} would include {ours} in place of {nvccs}, since {command.request.filename} is "
+                    f"compiled from a copy. Rename one of them, or save the source as UTF-8 without {INCLUDE_LEVEL}."
+                )
 
 
 def _needs_comparing(each: Pass, relocatable: bool) -> bool:

@@ -11,10 +11,11 @@ from itertools import chain
 from typing import NamedTuple
 
 from jitcache.core.lru import LruCache
+from jitcache.core.request import SOURCE_NAME
 from jitcache.toolchain.cxx import lexer, linkage
 from jitcache.toolchain.cxx.declarations import Declaration, declarations
 from jitcache.toolchain.cxx.linkage import Linkage
-from jitcache.toolchain.cxx.text import decode, edited, encode
+from jitcache.toolchain.cxx.text import decode, edited, encode, escaped
 
 # A line marker, or an #include that `-dI` echoed.
 _DIRECTIVE = re.compile(rb'\n(#(?: \d+ "|include|import)[^\n]*)')
@@ -229,16 +230,26 @@ def start_of_main_file(data: bytes, main_file: str) -> int:
     return data.find(b'\n# 1 "%s"' % main_file.encode(), 1) + 1
 
 
+def _with_base_file(data: bytes, main_file: str, name: str) -> bytes:
+    """The text with `name` wherever `__BASE_FILE__` gave the main file's path. The line markers are left alone."""
+    parts, spelled = data.split(encode(main_file)), encode(escaped(name))
+    for index in range(1, len(parts)):
+        is_marker = re.fullmatch(rb'# \d+ "', parts[index - 1].rpartition(b"\n")[2])
+        parts[index] = (encode(main_file) if is_marker else spelled) + parts[index]
+    return b"".join(parts)
+
+
 class Preprocessed:
     """One pass's preprocessed text of the main file `source`, which is in the temporary `folder`.
 
     The text has three sections: the headers that nvcc and `-include` put before the source, the source up to the end of
-    its last include, and the rest. The first two are cached.
+    its last include, and the rest. The first two are cached. `name` is what `__BASE_FILE__` should give.
     """
 
-    def __init__(self, data: bytes, source: str, folders: Folders, folder: str) -> None:
-        data = data.replace(folder.encode(), TEMPORARY.encode())
-        start = start_of_main_file(data, source.replace(folder, TEMPORARY))
+    def __init__(self, data: bytes, source: str, folders: Folders, folder: str, name: str = SOURCE_NAME) -> None:
+        main_file, written = source.replace(folder, TEMPORARY), data.replace(folder.encode(), TEMPORARY.encode())
+        data = _with_base_file(written, main_file, name)
+        start = start_of_main_file(data, main_file)
         self._forced = _cached_section(data[:start], folders)
         end = _end_of_includes(data, start)
         head = _cached_section(data[start:end], folders)
@@ -249,7 +260,7 @@ class Preprocessed:
         self.segments = [*self._forced.segments, *self._main]
         self.events = tuple(chain.from_iterable(section.events for section in self._sections))
         #: Whether the path of one of the user's files is in the code, as `__FILE__` puts it there.
-        self.uses_file_macro = any(section.uses_file_macro for section in self._sections)
+        self.uses_file_macro = data != written or any(section.uses_file_macro for section in self._sections)
         #: Whether the code uses a builtin that gives a file name, a line or a column.
         self.reads_positions = any(section.reads_positions for section in self._sections)
 

@@ -249,7 +249,7 @@ class Scan(_Walk):
     def _follow_probes(self, request: Request, includer_folder: Location | None) -> None:
         """Check the headers that `__has_include` names, and supply a stand-in for each missing C header."""
         flags = "".join(f"#define {name} {value}\n" for name, value in request.defines)
-        flags += "".join(f"#define FLAG {option}\n" for option in request.options)
+        flags += "".join(f"#define {option.removeprefix('-D').replace('=', ' ', 1)}\n" for option in request.options)
         try:
             self.search.follow_user_has_includes([request.source, flags], filter(None, [includer_folder]))
         except UnknownDependencies as reason:

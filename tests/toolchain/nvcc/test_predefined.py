@@ -4,9 +4,9 @@ import subprocess
 from pathlib import Path
 
 import pytest
-from support import NVCC, fresh, machine_code, write
+from support import NVCC, STORE, fresh, fresh_nvrtc, machine_code, store, write
 
-from jitcache import build
+from jitcache import UsageError, build
 from jitcache.toolchain import options
 from jitcache.toolchain.nvcc import installation
 
@@ -146,3 +146,54 @@ SPECIFIC = """extern "C" __global__ void k(int *x) {
 def test_the_code_for_a_specific_arch_is_nvccs(cold):
     for source in (SPECIFIC % 1, SPECIFIC % 2):  # The second build goes on from the first one's prelude.
         assert machine_code(build(source, arch="sm_90a").image) == machine_code(fresh(source, arch="sm_90a"))
+
+
+WHERE = """#include "level.h"
+extern "C" __global__ void k(int *x) { x[0] = __INCLUDE_LEVEL__; x[1] = LEVEL; x[2] = sizeof(__BASE_FILE__); x[3] = %d; }
+"""
+
+
+@pytest.mark.parametrize("backend", ["nvcc", "nvrtc"])
+@pytest.mark.parametrize("pasted", [False, True])
+def test_the_include_level_and_the_base_file_of_a_file(backend, pasted, cold, tmp_path):
+    write(tmp_path / "level.h", "constexpr int LEVEL = __INCLUDE_LEVEL__ + sizeof(__BASE_FILE__);")
+    text = (
+        "#define CAT(a, b) a##b\n" + WHERE.replace("__INCLUDE_LEVEL__", "CAT(__INCLUDE, _LEVEL__)") if pasted else WHERE
+    )
+    if backend == "nvrtc":
+        text = text.replace("__INCLUDE_LEVEL__", "0") if fresh_nvrtc("int x = __INCLUDE_LEVEL__;") is None else text
+    for edit in (1, 2):
+        path = write(tmp_path / "k.cu", text % edit)
+        bare = fresh(path) if backend == "nvcc" else fresh_nvrtc(path.read_text(), name=path)
+        assert machine_code(build(path, arch="sm_90", backend=backend).image) == machine_code(bare)
+
+
+def test_the_base_file_is_the_sources_own_path(cold, tmp_path):
+    text = '#include "name.h"\nextern "C" __global__ void k(int *x) { *x = SIZE; }'
+    for folder in ("short", "much longer"):
+        write(tmp_path / folder / "name.h", "constexpr int SIZE = sizeof(__BASE_FILE__);")
+        path = write(tmp_path / folder / "k.cu", text)
+        assert machine_code(build(path, arch="sm_90").image) == machine_code(fresh(path))
+    named = build('extern "C" __global__ void k(int *x) { *x = sizeof(__BASE_FILE__); }', arch="sm_90")
+    assert machine_code(named.image) == machine_code(fresh(store(len("kernel.cu") + 1)))
+
+
+def test_a_copied_source_never_gives_a_header_the_wrong_file(tmp_path):
+    write(tmp_path / "a/outer.h", '#include "v.h"'), write(tmp_path / "b/v.h", "#define V 1")
+    path = write(tmp_path / "src/k.cu", "#include <outer.h>\nint level = __INCLUDE_LEVEL__;" + STORE)
+    folders = [tmp_path / "a", tmp_path / "b"]
+    assert machine_code(build(path, arch="sm_90", include_dirs=folders).image) == machine_code(fresh(store(1)))
+    write(tmp_path / "src/v.h", "#define V 2")
+    with pytest.raises(UsageError, match=r"would include .*src/v\.h in place of .*b/v\.h"):
+        build(path, arch="sm_90", include_dirs=folders)
+
+
+@pytest.mark.parametrize("backend", ["nvcc", "nvrtc"])
+@pytest.mark.parametrize("options", [[], ["-DPIECE=__has_"]], ids=["in the source", "in a flag"])
+def test_a_header_that_a_pasted_has_include_asks_for_is_noticed(backend, options, tmp_path):
+    source = "#define PIECE __has_\n" * (not options) + "#define CAT2(a, b) a##b\n#define CAT(a, b) CAT2(a, b)\n"
+    source += "#if CAT(PIECE, include)(<new.h>)\n#define V 2\n#else\n#define V 1\n#endif" + STORE
+    for value in (1, 2):
+        built = build(source, arch="sm_90", include_dirs=[tmp_path], backend=backend, options=options)
+        assert machine_code(built.image) == machine_code(build(store(value), arch="sm_90", backend=backend).image)
+        write(tmp_path / "new.h", "")

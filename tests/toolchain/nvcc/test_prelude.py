@@ -10,6 +10,8 @@ from jitcache import CompileError, CompilerWarning, build
 
 #: With this builtin, the result key holds every byte of the preprocessor's output, its line markers too.
 EXACT = "__device__ int line() { return __builtin_LINE(); }\n"
+PASTE = "#define CAT(a, b) a##b\n#define QUOTED(x) _Pragma(#x)\n#define PRAGMA(x) QUOTED(x)\n"
+PUSHED = '#define V 1\n#pragma push_macro("V")\n#undef V\n'
 RESUMED, SAVED = "resumed from the saved prelude", "saved the prelude"
 
 
@@ -47,10 +49,10 @@ STARTS = {
     "open conditionals": "#ifndef GUARD\n#if 0\n#else\n#include <float.h>\n#endif\n#endif\n",
     "a skipped include": "#include <limits.h>\n#define AFTER 1\n#ifdef _WIN32\n#include <windows.h>\n#endif\n",
     "a counter": 'int first = __COUNTER__;\n#include "mine.h"\n',
-    "a raw string": 'const char *text = R"(\n#define NULL 5\n# 1 "x" 3\n)";\n#include "mine.h"\n',
+    "a raw string": 'const char *text = R"(\nNULL\n)";\n#include "mine.h"\n',
 }
 TAIL = """
-__global__ void other(float *x, char **p) { *x = M_PI+INT_MAX+__COUNTER__+__INCLUDE_LEVEL__; *p = NULL; }
+__global__ void other(float *x, char **p) { *x = M_PI+INT_MAX+__COUNTER__; *p = NULL; }
 #if defined(__CUDA_FP16_DECL__) || defined(EXCLUDE_FROM_RTC) || defined(GONE)
 #error These were undefined.
 #endif
@@ -92,8 +94,9 @@ def test_variants_share_a_prelude_from_which_their_define_is_hidden(edit):
         "#if SIZE > 1\n#define V 20\n#else\n#define V 10\n#endif",
         "#define PASTE(a, b) a##b\n#if PASTE(SI, ZE) > 1\n#define V 20\n#else\n#define V 10\n#endif",
         "constexpr int V = SIZE * 10;",
+        "#pragma GCC system_header\n#undef __has_attribute\n#define __has_attribute(x) 0\nconstexpr int V = SIZE * 10;",
     ],
-    ids=["tested", "pasted", "in code"],
+    ids=["tested", "pasted", "in code", "with builtin macros redefined"],
 )
 def test_a_prelude_that_expands_a_define_holds_only_for_that_value(header, edit):
     source, headers = '#include "v.h"\n' + STORE, {"v.h": header}
@@ -120,13 +123,26 @@ def test_a_define_that_reaches_a_skipped_include(edit):
         ),
         ('#include "empty.h"\n', '#if __has_include("empty.h")\n#define V 1\n#endif\n'),
         ('#line 50 "other.cu"\n#include "empty.h"\n', "#define V 1"),
+        ('#define A R"(a\\\nb R"()"\n#define V 1\n#include "empty.h"\n', ""),
+        ('#define A R"(a\\\nb)"\n#define V 1\n#include "empty.h"\n', ""),
+        ('#define A \\ /**/\n#define V 1\n#include "empty.h"\n', ""),
+        ('const char *text = R"(\n#define V 5\n# 1 "x" 3\n)";\n#define V 1\n#include "empty.h"\n', ""),
+        (PASTE + PUSHED + '#include "empty.h"\n', 'PRAGMA(CAT(pop_, macro)("V"))\n'),
+        (PASTE + PUSHED + 'PRAGMA(CAT(pop_, macro)("V"))\n#include "empty.h"\n', ""),
+        (PASTE + '#define V 1\nPRAGMA(push_macro("V"))\nPRAGMA(CAT(pop_, macro)("V"))\n#include "empty.h"\n', ""),
+        (PASTE + '#include "empty.h"\n', '#if CAT(__has_in, clude)("empty.h")\n#define V 1\n#endif\n'),
+        ('#assert fast(yes)\n#include "empty.h"\n', "#if #fast(yes)\n#define V 1\n#endif\n"),
     ],
-    ids=["pop in the tail", "pop in the prelude", "pop by macro", "has_include", "line"],
+    ids=[
+        *("pop in the tail", "pop in the prelude", "pop by macro", "has_include", "line", "a raw string in one"),
+        *("a raw string in a macro", "a backslash", "directives in a raw string", "a pasted pop in the tail"),
+        *("a pasted pop in the prelude", "a pop with no undef", "a pasted has_include", "assert"),
+    ],
 )
 def test_what_the_saved_macros_cannot_carry_gets_a_whole_run(start, tail, edit):
     write("src/empty.h", "")
-    edit(start, True)
-    assert not edit(start + tail + STORE, True)
+    edit(start, True, options=["-Xcompiler", "-w"])
+    assert not edit(start + tail + STORE, True, options=["-Xcompiler", "-w"])
 
 
 def test_a_source_that_includes_itself_gets_a_whole_run(edit):
@@ -173,9 +189,10 @@ def test_a_second_else_is_refused(edit):
         build(start + "#else\n#endif\n", arch=ARCH)
 
 
-def test_a_poisoned_name_is_refused(edit):
-    start = "#pragma GCC poison /* slow */ forbidden\n#include <stdint.h>\n"
-    assert [edit(start + store(value)) for value in (1, 2)] == [False, True]
+@pytest.mark.parametrize("pragma", ["#pragma GCC poison /* slow */ forbidden", "PRAGMA(GCC CAT(poi, son) forbidden)"])
+def test_a_poisoned_name_is_refused(pragma, edit):
+    start = f"{PASTE}{pragma}\n#include <stdint.h>\n"
+    assert [edit(start + store(value)) for value in (1, 2)] == [False, False]
     with pytest.raises(CompileError, match="poisoned"):
         build(start + "int forbidden;", arch=ARCH)
 
@@ -253,3 +270,14 @@ def test_nothing_is_saved_where_a_run_might_differ(arguments, edit, monkeypatch)
     arguments, later = arguments(), time.time() + 3
     monkeypatch.setattr("jitcache.toolchain.nvcc.dry_run.time.time", lambda: later)
     assert [edit(store(value), **arguments) for value in (1, 2)] == [False, False]
+
+
+@pytest.mark.parametrize("header", ["cub/cub.cuh", "cuda/std/mdspan", "cooperative_groups.h"])
+def test_the_toolkits_large_headers_get_a_prelude(header, edit):
+    assert [edit(f"#include <{header}>\n{store(value)}", True) for value in (1, 2)] == [False, True]
+
+
+def test_a_pedantic_host_compiler_has_nothing_to_say(edit):
+    options = ["-Xcompiler", "-pedantic-errors,-Wall,-Wextra,-Werror"]
+    for value in (1, 2):
+        edit(f"#include <stdint.h>\n{store(value)}", True, options=options)

@@ -1,27 +1,63 @@
-"""Turning gcc's log of macro definitions (`-dD`) into a header that restores the preprocessor's state."""
+"""Turning gcc's log of macro definitions (`-dD`) into a header that restores the preprocessor's state.
+
+The preprocessor has more state than its log shows. The compiler itself is made to report any use of that state:
+
+| state | how a use is noticed |
+| --- | --- |
+| a macro that `pop_macro` brought back | the logged text ends with a test of each macro that a file undefines |
+| `__COUNTER__` | the logged text ends with an expansion of it |
+| poisoned names | the word `poison` is itself poisoned in the logged text |
+| pushed macros and options | the pragmas that pop them are poisoned in the tail: see `resuming` |
+| the files that `__has_include` and `__TIMESTAMP__` look at | those macros expand to an error in the tail |
+"""
 
 from __future__ import annotations
 
 import re
 from collections.abc import Collection, Iterable
 
+from jitcache.toolchain.cxx import lexer
 from jitcache.toolchain.cxx.text import decode, encode
 from jitcache.toolchain.nvcc.preprocessed import marker_parts, pieces
+from jitcache.toolchain.search import spliced
 
-#: Ends the text whose macros are logged, so that the output shows how often `__COUNTER__` was expanded.
-COUNTER_PROBE = "\n__COUNTER__\n"
+#: A header that is read before the text whose macros are logged.
+FORBID_POISON = b"#pragma GCC poison poison\n"
 
 _LOGGED = re.compile(rb'\n(#(?: \d+ "|define |undef )[^\n]*)')
 _MACRO = re.compile(rb"#(define|undef) ([^ (]+)")
 _PREDEFINED = (b"<built-in>", b"<command-line>")
+#: A line splice or a trigraph, which would be read differently the second time.
+_UNSTABLE = re.compile(rb"\\\s*\Z|\?\?")
+#: The words that cannot be a macro's name.
+_RESERVED = b"and and_eq bitand bitor compl not not_eq or or_eq xor xor_eq defined poison __VA_ARGS__ __VA_OPT__"
+_GAP = rb"(?:[ \t]|/\*.*?\*/)*"
+_UNDEFINED = re.compile(rb"undef\b%s(\w+)" % _GAP, re.DOTALL)
+_ASSERTION = re.compile(rb"(?:#|%%:)%sassert\b" % _GAP, re.DOTALL)
 
 
 class CannotSave(Exception):
     """A prelude cannot be saved. The message says why."""
 
 
+def names_to_test(texts: Iterable[bytes]) -> set[bytes]:
+    """The macros that these files may undefine. Raises `CannotSave` for `#assert`, whose effect is not logged."""
+    names: set[bytes] = set()
+    for text in map(spliced, texts):
+        if b"assert" in text and _ASSERTION.search(text):
+            raise CannotSave("a header uses #assert")
+        names.update(name for name in _UNDEFINED.findall(text) if not name[:1].isdigit())
+    return names - set(_RESERVED.split())
+
+
+def closing_tests(names: Iterable[bytes]) -> str:
+    """The text that ends the logged text. It writes a string for each of these macros that is undefined."""
+    tests = b"".join(b'#ifndef %s\n"%s"\n#endif\n' % (name, name) for name in sorted(names))
+    return f"\n#pragma jitcache_tests\n{decode(tests)}__COUNTER__\n"
+
+
 class MacroLog:
-    """The macros at the end of the `output` of a run with `-dD`, whose input ended with `COUNTER_PROBE`.
+    """The macros at the end of the `output` of a run with `-dD`, whose input ended with `closing_tests`.
 
     Every run defines its command line's macros and its `late` defines itself, so those are left out. So is what the
     headers in `hiding_folder` do to the `hidden` defines, since they undo it.
@@ -31,39 +67,29 @@ class MacroLog:
         #: Each macro that a file changed: its `#define` or None, and the flags of that file's line markers.
         self._changes: dict[bytes, tuple[bytes | None, bytes]] = {}
         self._undefined: set[bytes] = set()
-        self._defined: set[bytes] = set()
-        self._counter = int(output[-64:].split()[-1])
+        log, _, tests = output.rpartition(b"\n#pragma jitcache_tests\n")
+        self._counter = int(tests.split()[-1])
         late_names, hidden_names, hiding = set(map(encode, late)), set(map(encode, hidden)), encode(hiding_folder)
         path = flags = b""
-        for directive, _ in pieces(output, _LOGGED):
+        for directive, text in pieces(log, _LOGGED):
+            if b'R"' in directive + text and (_LOGGED.search(text) or lexer.unclosed_raw_string(decode(directive))):
+                raise CannotSave("a raw string hides where a macro's definition ends")
             if (macro := _MACRO.match(directive)) is None:
                 path, flags = marker_parts(directive)
             elif not path.startswith(hiding):
                 name, is_definition = macro[2], macro[1] == b"define"
-                (self._defined if is_definition else self._undefined).add(name)
+                if not is_definition:
+                    self._undefined.add(name)
                 if path in _PREDEFINED or (path == b"defines" and name in late_names):
                     self._changes.pop(name, None)
                 else:
                     self._changes[name] = (directive if is_definition else None, flags.lstrip(b" 12"))
         if changed := self._changes.keys() & (late_names | hidden_names):
             raise CannotSave(f"a header changes the define {decode(min(changed))}")
-
-    def check_popped(self, names: Iterable[bytes]) -> None:
-        """Raise `CannotSave` if `#pragma pop_macro` may have defined one of these macros, which gcc does not log."""
-        if popped := self._defined.intersection(names):
-            raise CannotSave(f"a header pops the macro {decode(min(popped))}")
-
-    def users_of(self, words: Iterable[str]) -> set[str]:
-        """The macros whose expansion can hold one of these words, directly or through other macros."""
-        definitions = b"\n".join(definition for definition, _ in self._changes.values() if definition)
-        found: set[bytes] = set()
-        new = set(map(encode, words))
-        while new:
-            uses = re.finditer(rb"(?:%s)\b" % b"|".join(map(re.escape, new)), definitions)
-            macros = (_MACRO.match(definitions, definitions.rfind(b"\n", 0, use.start()) + 1) for use in uses)
-            new = {macro[2] for macro in macros if macro} - found
-            found |= new
-        return set(map(decode, found))
+        confirmed = set(re.findall(rb'(?m)^"(\w+)"$', tests))
+        for name, (definition, _) in self._changes.items():
+            if _UNSTABLE.search(definition) if definition else name not in confirmed:
+                raise CannotSave(f"the log of macros does not show what {decode(name)} is")
 
     def header(self, last_flags: bytes) -> bytes:
         """The header. `last_flags` are those of the line marker that the prelude's last token stood under.

@@ -2,7 +2,7 @@
 
     prelude = zlib(header "\\n" macros output)
     header  = JSON: {"macro_bytes": number, "line": number, "open_conditionals": [bool], "values": [text] or null,
-                     "hidden_defines": {header: [name]}, "unsafe_names": [name], "folders": [[path, bool]],
+                     "hidden_defines": {header: [name]}, "folders": [[path, bool]],
                      "headers": {field: [[root, path]]}}
 
 The key leaves out the values of the request's macros, so that the variants of a kernel share one prelude.
@@ -27,11 +27,9 @@ from jitcache.toolchain.nvcc.command import Command
 from jitcache.toolchain.nvcc.preprocessed import Folders
 
 #: The version of the format, and of the rules that make a prelude. It is part of each record's key.
-VERSION = 1
-#: What can mean something else in a copy of the tail, or needs state that a header of macros cannot restore.
-NEEDS_WHOLE_RUN = ("pop_macro", "pop_options", "__TIMESTAMP__", "__has_include", "__has_include_next")
-#: Stands for a macro's value. The preprocessor reports an error wherever it expands this.
-_ANY_VALUE = "__has_attribute+"
+VERSION = 2
+#: Stands for a macro's value. The two tokens cannot be pasted, so any expansion of it is an error.
+_ANY_VALUE = "+##-"
 _HEADER_FIELDS = ("files", "absent", "system_files", "system_absent", "has_include_paths")
 _PLAIN_MACRO = re.compile(r"(\w+=)[\w.+-]*", re.ASCII)
 _LAST_INCLUDE = re.compile(r"(?s:.*)(?:include|import)[^\n]*\n?")
@@ -50,8 +48,6 @@ class Prelude(NamedTuple):
     #: `macro_values` of the request if the prelude expands one of those macros, and otherwise None.
     values: Sequence[str] | None
     hidden_defines: Mapping[str, Sequence[str]]
-    #: A tail that mentions one of these needs a whole run: poisoned names, and macros that use `NEEDS_WHOLE_RUN`.
-    unsafe_names: Sequence[str]
     folders: Folders
     #: The headers that were read or looked for. The record holds only its `_HEADER_FIELDS`.
     headers: Dependencies
@@ -73,11 +69,10 @@ def decode(content: bytes) -> Prelude | None:
         size = header["macro_bytes"]
         hidden = {name: list(map(str, macros)) for name, macros in header["hidden_defines"].items()}
         start = int(header["line"]), list(map(bool, header["open_conditionals"]))
-        unsafe_names = list(map(str, header["unsafe_names"]))
         folders = tuple((str(path), bool(is_system)) for path, is_system in header["folders"])
         paths: dict[str, Any] = {name: tuple(starmap(RootedPath, header["headers"][name])) for name in _HEADER_FIELDS}
         headers = Dependencies(**paths)
-        return Prelude(rest[size:], rest[:size], *start, header["values"], hidden, unsafe_names, folders, headers)
+        return Prelude(rest[size:], rest[:size], *start, header["values"], hidden, folders, headers)
     except (zlib.error, ValueError, TypeError, LookupError, AttributeError, RecursionError):
         return None
 

@@ -5,13 +5,11 @@ from __future__ import annotations
 import functools
 import os
 import re
-from collections.abc import Sequence
 from typing import NamedTuple
 
 from jitcache.core import scratch
-from jitcache.core.request import Request
 from jitcache.toolchain.cxx import lexer
-from jitcache.toolchain.cxx.text import line_directive
+from jitcache.toolchain.cxx.text import failing_macro, line_directive, system_header
 from jitcache.toolchain.nvcc import host_compiler
 from jitcache.toolchain.nvcc.command import (
     Command,
@@ -28,6 +26,12 @@ from jitcache.toolchain.search import embeds
 
 #: Shows in the output where the tail starts.
 _BEACON = "#pragma jitcache_tail\n"
+#: These need state that a header of macros cannot restore.
+_POPPING_PRAGMAS = ("pop_macro", "pop_options", "reset_options")
+#: These depend on files, which a copy of the tail would see differently.
+_FILE_MACROS = ("__TIMESTAMP__", "__has_include", "__has_include_next", "__has_embed")
+#: The header that makes the tail's run fail if it uses one of those, however it comes by the word.
+_GUARDS = system_header(*map(failing_macro, _FILE_MACROS), f"#pragma GCC poison {' '.join(_POPPING_PRAGMAS)}\n")
 _ECHOED_INCLUDE = re.compile(rb"\n#(?:include|import)")
 
 
@@ -47,12 +51,12 @@ def tail_of(source: str, line: int) -> str:
     return source.split("\n", max(line - 1, 0))[-1]
 
 
-def can_run_alone(request: Request, tail: str, unsafe_names: Sequence[str] = ()) -> bool:
-    """Whether a tail, and the request's macros that it may expand, are free of all that needs a whole run."""
-    text = " ".join([tail, *record.macro_values(request), *request.name_expressions]).replace("\\\n", "")
+def can_run_alone(tail: str) -> bool:
+    """Whether a tail is worth trying alone. The run fails if a macro leads it to what needs a whole run."""
+    text = tail.replace("\\\n", "")
     if "embed" in text and embeds(lexer.Source(tail)):
         return False
-    return lexer.identifiers(text).isdisjoint((*record.NEEDS_WHOLE_RUN, *unsafe_names))
+    return not any(word in text for word in (*_POPPING_PRAGMAS, *_FILE_MACROS))
 
 
 def has_warnings(messages: str) -> bool:
@@ -80,10 +84,10 @@ class Resumption(NamedTuple):
     prelude: Prelude
 
     def suits(self) -> bool:
-        """Whether the prelude holds for the request's macros, and leaves out nothing that the tail could notice."""
+        """Whether the prelude holds for the request's macros, and the tail may be able to do without a whole run."""
         request, prelude = self.command.request, self.prelude
         has_values = prelude.values in (None, record.macro_values(request))
-        return has_values and can_run_alone(request, tail_of(request.source, prelude.line), prelude.unsafe_names)
+        return has_values and can_run_alone(tail_of(request.source, prelude.line))
 
     def write_input(self) -> list[str]:
         """Write the main file and the saved macros, and return the arguments that preprocess them."""
@@ -92,7 +96,8 @@ class Resumption(NamedTuple):
         tail += _BEACON + line_directive(command.names.source, prelude.line)
         write_main_file(command, tail + tail_of(command.request.source, prelude.line) if prelude.line else None)
         macros = scratch.write(os.path.join(command.context.folder, "macros.h"), prelude.macros)
-        return preprocessor_arguments(command, ["-include", macros])
+        guards = scratch.write(os.path.join(command.context.folder, "guards.h"), _GUARDS)
+        return [*preprocessor_arguments(command, ["-include", macros]), "-include", guards]
 
     def parse_ahead(self) -> None:
         """Parse the prelude while the preprocessor runs. `Preprocessed` then finds those sections in its cache."""
@@ -111,7 +116,7 @@ class Resumption(NamedTuple):
             beacon = re.search(rb'%s+# \d+ "[^\n]*\n' % _BEACON.encode(), data)
             start, includes = beacon.end() if beacon else 0, 0
         else:
-            start, includes = start_of_main_file(data, command.main_file), int(command.includes_source)
+            start, includes = start_of_main_file(data, command.main_file), 2 if command.includes_source else 0
         # A changed macro can reach an include that was skipped when the prelude was saved.
         if not start or len(_ECHOED_INCLUDE.findall(data, start - 1)) != includes:
             return None

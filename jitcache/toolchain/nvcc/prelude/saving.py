@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import os
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from itertools import chain
 from typing import NamedTuple
 
@@ -15,9 +15,10 @@ from jitcache.core import log, scratch
 from jitcache.core.dependencies import Dependencies, RootedPath
 from jitcache.core.request import Request
 from jitcache.toolchain import defines
-from jitcache.toolchain.cxx import directives, lexer
-from jitcache.toolchain.cxx.text import decode, encode
+from jitcache.toolchain.cxx import directives
+from jitcache.toolchain.cxx.text import encode
 from jitcache.toolchain.nvcc.command import (
+    LEVEL_GUARD,
     Command,
     make_command,
     preprocessor_arguments,
@@ -25,12 +26,11 @@ from jitcache.toolchain.nvcc.command import (
     write_main_file,
 )
 from jitcache.toolchain.nvcc.prelude import record
-from jitcache.toolchain.nvcc.prelude.macros import COUNTER_PROBE, CannotSave, MacroLog
+from jitcache.toolchain.nvcc.prelude.macros import FORBID_POISON, CannotSave, MacroLog, closing_tests, names_to_test
 from jitcache.toolchain.nvcc.prelude.record import Prelude
 from jitcache.toolchain.nvcc.prelude.resuming import Resumption, is_silent, tail_of
 from jitcache.toolchain.nvcc.preprocessed import TEMPORARY, Folders, marker_parts, pieces, start_of_main_file, unescape
 from jitcache.toolchain.nvcc.runner import Runner
-from jitcache.toolchain.search import spliced
 
 __all__ = ["CannotSave", "Saving"]
 
@@ -103,7 +103,12 @@ class Saving:
         self._whole = _output(command)
         self._cut = cut = _find_cut(command, self._whole)
         self._start = request.source.removesuffix(tail_of(request.source, cut.line)) if cut.line else ""
-        source = _PRAGMA_ONCE.sub("", self._start) + "#endif\n" * len(cut.open_conditionals) + COUNTER_PROBE
+        #: The headers of the prelude, in the order in which they were first read.
+        own = (request.path, f"{TEMPORARY}/{LEVEL_GUARD}")
+        self._headers = [path for path in dict.fromkeys(_entered(self._whole[: cut.position])) if path not in own]
+        paths = (path.replace(TEMPORARY, command.context.folder) for path in self._headers)
+        tested = names_to_test(chain([encode(self._start)], map(scratch.read, paths)))
+        source = _PRAGMA_ONCE.sub("", self._start) + "#endif\n" * len(cut.open_conditionals) + closing_tests(tested)
         logged = request._replace(source=source, path=request.path if cut.line else None, name_expressions=())
         self._values: list[str] | None = None
         macro_log = self._log_macros(record.without_values(logged))
@@ -115,12 +120,13 @@ class Saving:
 
     def _log_macros(self, request: Request) -> MacroLog | None:
         runner = _in_subfolder(self._runner, request, "macros")
-        command, original = runner.command, self._runner.command
+        command = runner.command
         write_main_file(command)
-        if not is_silent(runner.preprocess(preprocessor_arguments(command, ["-dD"]))):
+        first = scratch.write(os.path.join(command.context.folder, "first.h"), FORBID_POISON)
+        if not is_silent(runner.preprocess(preprocessor_arguments(command, ["-dD", "-include", first]))):
             return None
-        output, headers = _output(command), dict.fromkeys(_entered(self._whole[: self._cut.position]))
-        if list(dict.fromkeys(_entered(output))) != [path for path in headers if path != original.request.path]:
+        output, ours = _output(command), (f"{TEMPORARY}/first.h", f"{TEMPORARY}/{LEVEL_GUARD}", request.path)
+        if [path for path in dict.fromkeys(_entered(output)) if path not in ours] != self._headers:
             raise CannotSave("its start reads other headers when it is preprocessed alone")
         hidden = {name for names in command.hidden_defines.values() for name in names}
         return MacroLog(output, defines.macro_names(command.late_defines), hidden, TEMPORARY + "/hiding/")
@@ -130,16 +136,11 @@ class Saving:
         command, cut = self._runner.command, self._cut
         request, context = command.request, command.context
         dependencies = self._without_source(dependencies)
-        in_memory = [self._start, *record.macro_values(request), *(text for _, text in request.headers)]
-        users = [*map(encode, in_memory), *(scratch.read(file.locate(context.roots)) for file in dependencies.files)]
-        systems = (scratch.read(file.path) for file in dependencies.system_files)
-        poisoned = self._check_pragmas(chain(map(spliced, users), systems))
         output = self._whole[: cut.position]
         macros = self._macro_log.header(_flags_of_last_token(output))
-        unsafe_names = sorted(poisoned | self._macro_log.users_of(record.NEEDS_WHOLE_RUN))
         hidden = {name: sorted(names) for name, names in command.hidden_defines.items()}
         start = cut.line, cut.open_conditionals
-        prelude = Prelude(output, macros, *start, self._values, hidden, unsafe_names, folders, dependencies)
+        prelude = Prelude(output, macros, *start, self._values, hidden, folders, dependencies)
         runner = _in_subfolder(self._runner, request, "check")
         resumption = Resumption(runner.command, prelude)
         resumed = resumption.output(runner.preprocess(resumption.write_input())) if resumption.suits() else None
@@ -163,19 +164,6 @@ class Saving:
         if not self._cut.line and any(path.root == "source" for path in (*files, *dependencies.absent)):
             raise CannotSave("the source's folder is searched for the toolkit's headers")
         return dependencies._replace(files=files, copies=(), pinned=False)
-
-    def _check_pragmas(self, texts: Iterable[bytes]) -> set[str]:
-        """Check the pragmas whose effect gcc does not log, and return the names that they may have poisoned."""
-        poisoned: set[str] = set()
-        for text in texts:
-            if b"pop_macro" in text:
-                names = re.findall(rb'pop_macro\s*\(\s*\\?"(\w+)', text)
-                if len(names) < text.count(b"pop_macro"):
-                    raise CannotSave("a header pops a macro whose name is not known")
-                self._macro_log.check_popped(names)
-            for words in re.findall(rb"GCC\s+poison\b([^\n]*)", spliced(text)) if b"poison" in text else ():
-                poisoned |= lexer.identifiers(decode(words))
-        return poisoned
 
 
 def _flags_of_last_token(output: bytes) -> bytes:
