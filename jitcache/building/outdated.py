@@ -4,7 +4,8 @@ from __future__ import annotations
 
 from jitcache.core import log
 from jitcache.core.binary import Binary, BuildResult
-from jitcache.core.signature import REVISION
+from jitcache.core.cxx.type_names import numbers_in
+from jitcache.core.signature import REVISION, Param
 
 
 def may_be_wrong(binary: Binary) -> bool:
@@ -18,7 +19,24 @@ def reason_to_recompile(binary: Binary) -> str | None:
     """Why a cached binary is a miss where there is a compiler, or None if it is sound."""
     if may_be_wrong(binary):
         return f"an earlier version of jitcache built it without the macros of {binary.arch}"
+    kernels = binary.kernels
+    # An entry with no templates at all is from before 0.2, and `described` deals with it.
+    if kernels.revision >= REVISION or kernels.templates is None or not binary.compiler.startswith(("nvcc", "NVRTC")):
+        return None
+    if (
+        kernels.templates
+        or binary.target == "fatbin"
+        or not all(_is_plain(p) for k in kernels.values() for p in k.params)
+    ):
+        return "an earlier version of jitcache built it, and may have misread its structs, enums or templates"
     return None
+
+
+def _is_plain(param: Param) -> bool:
+    """Whether a parameter is made of built-in numbers whose sign is the same on all machines."""
+    if param.target:
+        return param.struct_name is None
+    return param.type not in ("char", "wchar_t") and numbers_in(param.type) is not None
 
 
 def warn_if_wrong(result: BuildResult, name: str) -> BuildResult:

@@ -1,7 +1,7 @@
 """The part of an entry's header that holds struct layouts, stack frames and templates.
 
 details   = {"version": 1 or 2, "structs": [struct], "kernels": [kernel], "templates": [template]}
-struct    = [size or null, [field] or null]
+struct    = [size or null, [field] or null, alignment or null, kind], of which version 1 has the first two
 field     = [name, type, size, kind, element, const, layout, offset, [bound]]
 layout    = the position of a struct, which in a field is before the field's own; or null
 kernel    = [local bytes or null, [layout]], in the order of the entry's kernels and of their parameters
@@ -17,12 +17,16 @@ from types import NoneType
 from typing import Any, get_args
 
 from jitcache.cache.storage.format import MalformedRecord, expect, expect_each, expect_records
-from jitcache.core.cxx.params import Field, Param, Struct
+from jitcache.core.cxx.params import MAX_FIELDS, MAX_NESTING, Field, Param, Struct
 from jitcache.core.cxx.templates import Aspect, Clue, KernelTemplate, TemplateParameter
 from jitcache.core.signature import REVISION, Kernel, Kernels
 
 PARAM_COLUMNS = ((str, NoneType), (str,), (int,), (str,), (str, NoneType), (bool,))
 _OPTIONAL_INT = (int, NoneType)
+
+
+def _struct_columns(version: int) -> int:
+    return 2 if version == 1 else 4
 
 
 def encode(kernels: Kernels) -> dict[str, Any]:
@@ -42,7 +46,7 @@ def encode(kernels: Kernels) -> dict[str, Any]:
                 [*f.param, position_of(f.param.layout), f.offset, f.shape] for f in layout.fields
             ]
             positions[layout] = len(structs)
-            structs.append([layout.size, fields])
+            structs.append([layout.size, fields, layout.alignment, layout.kind][: _struct_columns(kernels.revision)])
         return None if layout is None else positions[layout]
 
     rows = [[kernel.local_bytes, [position_of(param.layout) for param in kernel.params]] for kernel in kernels.values()]
@@ -71,9 +75,21 @@ def decode(value: object, kernels: list[Kernel], names: Mapping[str, str]) -> Ke
         expect_each(shape, int)
         return Field(with_layout(Param(*param), position), offset, tuple(shape))
 
-    for size, fields in expect_records(details.get("structs"), tuple, _OPTIONAL_INT, (list, NoneType)):
+    columns = (_OPTIONAL_INT, (list, NoneType), _OPTIONAL_INT, (str,))[: _struct_columns(version)]
+    extents: list[tuple[int, int]] = []  # The depth of each struct, and its number of fields at all levels.
+    for size, fields, *more in expect_records(details.get("structs"), tuple, *columns):
         rows = expect_records(fields or [], tuple, *PARAM_COLUMNS, _OPTIONAL_INT, (int,), (list,))
-        structs.append(Struct(size, None if fields is None else tuple(map(field_of, rows))))
+        layout = Struct(size, None if fields is None else tuple(map(field_of, rows)))
+        inner = [extents[position] for *_, position, _, _ in rows if position is not None]
+        extents.append(
+            (1 + max((depth for depth, _ in inner), default=0), len(rows) + sum(count for _, count in inner))
+        )
+        if extents[-1][0] > MAX_NESTING + 1 or extents[-1][1] > MAX_FIELDS:
+            raise MalformedRecord("a layout is too deep or has too many fields")
+        alignment, kind = more or (None, "struct")
+        if kind not in ("struct", "signed", "unsigned") or (alignment is not None and alignment < 1):
+            raise MalformedRecord("a layout is not valid")
+        structs.append(layout._replace(alignment=alignment, kind=kind))
     rows = expect_records(details.get("kernels"), tuple, _OPTIONAL_INT, (list,))
     if [len(kernel.params) for kernel in kernels] != [len(layouts) for _, layouts in rows]:
         raise MalformedRecord("the details are those of other kernels")

@@ -74,7 +74,7 @@ class Param(Extras, _Param):
         if numbers := numbers_in(name):
             return Param(None, name, numbers.size, numbers.scalar.kind if name == numbers.scalar.name else "struct")
         layout = self.layout
-        return Param(None, name, layout.size, "struct")._replace(layout=layout) if layout and layout.size else None
+        return Param(None, name, layout.size, layout.kind)._replace(layout=layout) if layout and layout.size else None
 
     @property
     def dtype(self) -> Any:
@@ -97,13 +97,28 @@ class Field(NamedTuple):
     shape: tuple[int, ...] = ()
 
 
-class Struct(NamedTuple):
-    """The layout of a struct. The members of its bases count as its own, and empty members are left out."""
-
-    #: None for a type that the compiler did not describe.
+class _Struct(NamedTuple):
     size: int | None = None
-    #: None for a union, a struct with bit fields, and any layout that is in doubt.
     fields: tuple[Field, ...] | None = None
+
+
+class Struct(Extras, _Struct):
+    """The layout of a struct or an enum. A base's members count as the struct's own, and empty members are left out.
+
+    Attributes:
+        size: None for a type that the compiler did not describe.
+        fields: None for an enum, a union, a struct with bit fields, and any layout that is in doubt.
+        alignment: None where it is not known.
+        kind: "struct", or for an enum the kind of its integer.
+    """
+
+    _extras = ("alignment", "kind")
+    alignment: int | None = None
+    kind: Kind = "struct"
+
+
+#: A layout has at most this many levels of structs, and this many fields when those of each level are counted.
+MAX_NESTING, MAX_FIELDS = 64, 100_000
 
 
 def _fields_of_numbers(numbers: Numbers) -> tuple[Field, ...]:

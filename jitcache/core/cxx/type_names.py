@@ -100,7 +100,9 @@ def numbers_in(name: str) -> Numbers | None:
     if (match := re.fullmatch(_FP8_VECTOR, name)) and (scalar := _SCALARS.get(f"__nv_fp8{match['format']}")):
         return Numbers(scalar, int(match["lanes"]))
     if (match := re.fullmatch(_COMPLEX, name)) and match["element"] in _SCALARS:
-        return Numbers(_SCALARS[match["element"]], 2, is_complex=True)
+        scalar = _SCALARS[match["element"]]
+        # These two are aligned like one part, and the others like a vector.
+        return Numbers(scalar, 2, scalar.size if name.startswith(("std::", "pycuda::")) else 0, is_complex=True)
     return None
 
 

@@ -1,11 +1,15 @@
 """The one table of C++ types: their spellings, sizes and NumPy dtypes on 64-bit Linux."""
 
+import os
 from typing import Literal, NamedTuple
 
 #: How a Python value converts to a type. `Param` explains the values.
 Kind = Literal["signed", "unsigned", "bool", "float", "pointer", "struct", "unknown"]
 
 POINTER_SIZE = 8
+#: On Arm, `char` and `wchar_t` are unsigned.
+_CHARACTER: Kind = "unsigned" if os.uname().machine == "aarch64" else "signed"
+_U = "u" if _CHARACTER == "unsigned" else ""
 
 
 class ScalarType(NamedTuple):
@@ -45,13 +49,13 @@ SCALAR_TYPES = (
     ScalarType("unsigned long long", "unsigned", 8, "uint64", "Q", vector="ulonglong"),
     ScalarType("__int128", "signed", 16, None, aliases=("__int128_t",)),
     ScalarType("unsigned __int128", "unsigned", 16, None, aliases=("__uint128_t",)),
-    ScalarType("char", "signed", 1, "int8"),
+    ScalarType("char", _CHARACTER, 1, f"{_U}int8"),
     ScalarType("char8_t", "unsigned", 1, "uint8"),
     ScalarType("std::byte", "unsigned", 1, "uint8"),
     ScalarType("cuda::std::byte", "unsigned", 1, "uint8"),
     ScalarType("char16_t", "unsigned", 2, "uint16"),
     ScalarType("char32_t", "unsigned", 4, "uint32"),
-    ScalarType("wchar_t", "signed", 4, "int32"),
+    ScalarType("wchar_t", _CHARACTER, 4, f"{_U}int32"),
     ScalarType("float", "float", 4, "float32", "f", vector="float"),
     ScalarType("double", "float", 8, "float64", "d", vector="double"),
     ScalarType("__half", "float", 2, "float16", "e", header="cuda_fp16.h"),
@@ -65,6 +69,24 @@ SCALAR_TYPES = (
 
 #: Each type under its name and under its aliases.
 SCALARS = {spelling: scalar for scalar in SCALAR_TYPES for spelling in (scalar.name, *scalar.aliases)}
+
+#: The name of an integer type, by its size and whether it is signed.
+INTEGERS = {
+    (scalar.size, scalar.kind == "signed"): scalar.name
+    for scalar in reversed(SCALAR_TYPES)
+    if scalar.kind in ("signed", "unsigned")
+}
+
+#: Other libraries' floating-point types, which are structs round an integer, with the dtype that each holds.
+WRAPPED_FLOATS = {
+    **dict.fromkeys(("c10::Half", "cutlass::half_t", "Eigen::half", "__half_raw"), "float16"),
+    **dict.fromkeys(("c10::BFloat16", "cutlass::bfloat16_t", "Eigen::bfloat16", "__nv_bfloat16_raw"), "bfloat16"),
+    **{f"c10::Float8_{form}": f"float8_{form}" for form in ("e4m3fn", "e4m3fnuz", "e5m2", "e5m2fnuz", "e8m0fnu")},
+    "cutlass::float_e4m3_t": "float8_e4m3fn",
+    "cutlass::float_e5m2_t": "float8_e5m2",
+    "cutlass::float_ue8m0_t": "float8_e8m0fnu",
+    "cutlass::tfloat32_t": "float32",
+}
 
 #: The element of CUDA's vector types, by their name without the lanes: `uint` for `uint4`.
 VECTOR_ELEMENTS = {scalar.vector: scalar for scalar in SCALAR_TYPES if scalar.vector}

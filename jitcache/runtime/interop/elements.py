@@ -15,9 +15,6 @@ class ElementRule(NamedTuple):
     wanted: str
     #: The names of all dtypes that fit.
     accepted: frozenset[str]
-    alignment: int
-    #: Whether the type is a byte or a vector of bytes, such as `char` or `uchar4`. A pointer to one takes any data.
-    is_bytes: bool = False
 
 
 def element_rule(cxx_type: str | None) -> ElementRule | None:
@@ -34,8 +31,7 @@ def element_rule(cxx_type: str | None) -> ElementRule | None:
         accepted.add(f"complex{2 * bits}")
         if numbers.is_complex:
             wanted = f"complex{2 * bits}"
-    alignment = scalar.size if numbers.is_complex else numbers.alignment
-    return ElementRule(wanted, frozenset(accepted), alignment, wanted in ("int8", "uint8"))
+    return ElementRule(wanted, frozenset(accepted))
 
 
 @functools.lru_cache(maxsize=512)

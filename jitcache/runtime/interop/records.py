@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from jitcache.core.cxx.params import Param, dtype_name
+from jitcache.core.cxx.types import WRAPPED_FLOATS
 from jitcache.runtime.interop.elements import element_name
 
 #: Only this many bytes of a struct are compared. That covers any parameter, and bounds the work for huge records.
@@ -34,8 +35,8 @@ class _Number(NamedTuple):
 
 
 def _accepted(param: Param) -> frozenset[str]:
-    name, bits = dtype_name(param), 8 * param.size
-    if name in (None, "float32", "float64"):
+    name, bits = WRAPPED_FLOATS.get(param.type) or dtype_name(param), 8 * param.size
+    if name is None or (name in ("float32", "float64") and param.type not in WRAPPED_FLOATS):
         return frozenset(filter(None, [name]))
     # Neither NumPy nor ctypes has all the small floats, so an integer may hold their bits.
     return _BYTES | {str(name)} if bits == 8 else frozenset((str(name), f"int{bits}", f"uint{bits}"))
@@ -43,7 +44,7 @@ def _accepted(param: Param) -> frozenset[str]:
 
 def _numbers_of(param: Param, shape: tuple[int, ...], offset: int, path: str) -> Iterator[_Number]:
     """The numbers in a C++ value, or in an array of them. Unions and the like have none."""
-    fields = param.fields
+    fields = None if param.type in WRAPPED_FLOATS else param.fields
     accepted = _accepted(param) if fields is None else frozenset()
     for position, index in enumerate(np.ndindex(shape)):
         at, way = offset + position * param.size, path + "".join(f"[{item}]" for item in index)
@@ -116,11 +117,17 @@ class RecordRule:
     def has_floats(self) -> bool:
         return any("float" in name for number in self._numbers for name in number.accepted)
 
+    @property
+    def is_opaque(self) -> bool:
+        """Whether nothing tells what the struct holds: its fields are not known, or are only `char` or `std::byte`."""
+        return all(each.param.type == "char" or each.param.type.endswith("std::byte") for each in self._numbers)
+
     def consists_of(self, element: str) -> bool:
         """Whether an array with no fields can be counted in these structs: it is bytes, or of every number's type."""
         if element.startswith("complex") and element[7:].isdigit():
             element = f"float{int(element[7:]) // 2}"
-        return element in _BYTES or (bool(self._numbers) and all(element in each.accepted for each in self._numbers))
+        numbers = [each for each in self._numbers if not _PADDING.match(each.param.name or "")] or self._numbers
+        return element in _BYTES or (bool(numbers) and all(element in each.accepted for each in numbers))
 
     def _mismatch(self, dtype: np.dtype[Any]) -> tuple[str, str] | None:
         """The path of the first field that does not fit, and what is wrong with it. None if all fit."""

@@ -79,7 +79,10 @@ def check_element(rule: ParamRule, element: str) -> None:
     """Raise `ArgumentMismatch` unless an array whose dtype has this name fits a pointer or a view."""
     if not rule.takes_element(element):
         wanted = rule.elements.wanted if rule.elements else rule.param.target
-        raise ArgumentMismatch(f"{wanted} elements", "Convert the array, or change the parameter's type")
+        fix = "Convert the array, or change the parameter's type"
+        if rule.takes_element("uint8"):
+            fix += ". To pass its bytes as they are, view it as uint8"
+        raise ArgumentMismatch(f"{wanted} elements", fix)
 
 
 def check_array(rule: ParamRule, view: ArrayView, any_strides: bool) -> None:

@@ -4,10 +4,12 @@ from __future__ import annotations
 
 import keyword
 from collections.abc import Collection, Mapping, Sequence
+from itertools import filterfalse
 from typing import Any
 
 import numpy as np
 
+from jitcache.core.cxx.params import MAX_FIELDS, MAX_NESTING
 from jitcache.runtime.interop.errors import ArgumentMismatch, LayoutNeeded
 from jitcache.runtime.launch.rules import Member, ParamRule
 
@@ -40,8 +42,10 @@ def spelling_in(names: Collection[Any], field: str) -> str:
 
 def match_names(members: Sequence[Member], names: Collection[Any]) -> list[str]:
     """For each member, its spelling in `names`. Raises `ArgumentMismatch` unless the two are the same set."""
-    matched = [spelling_in(names, member.name) for member in members]
-    missing, unknown = [name for name in matched if name not in names], [name for name in names if name not in matched]
+    given = dict.fromkeys(names)
+    matched = [spelling_in(given, member.name) for member in members]
+    missing = [name for name in matched if name not in given]
+    unknown = list(filterfalse(set(matched).__contains__, given))
     if missing or unknown:
         problems = [f"Missing: {', '.join(missing)}"] * bool(missing)
         problems += [f"Unknown: {', '.join(map(repr, unknown))}"] * bool(unknown)
@@ -60,7 +64,8 @@ def pair_up(rule: ParamRule, value: Any) -> list[tuple[str, Member, Any]]:
         if rule.lacks_layout:
             raise LayoutNeeded
         fix = (
-            "Its fields are not known. It has a union, bit fields or a layout in doubt, or else its binary was loaded "
+            "Its fields are not known. It has a union, bit fields or a layout in doubt, or is past the limit of "
+            f"{MAX_NESTING} levels or {MAX_FIELDS} fields. Or else its binary was loaded "
             "without its source, or was cached by an earlier version and cannot be compiled again here"
         )
         raise ArgumentMismatch(f"{rule.size} bytes, as a NumPy array or value, a ctypes structure or bytes", fix)

@@ -11,8 +11,9 @@ from dataclasses import dataclass, replace
 from typing import Any, Literal, NamedTuple
 
 from jitcache.core.cxx.params import Param
-from jitcache.core.cxx.type_names import ViewType
-from jitcache.core.cxx.types import POINTER_SIZE, SCALAR_TYPES
+from jitcache.core.cxx.type_names import ViewType, numbers_in
+from jitcache.core.cxx.types import INTEGERS, POINTER_SIZE, SCALAR_TYPES, WRAPPED_FLOATS
+from jitcache.runtime.interop import dlpack
 from jitcache.runtime.interop.elements import ElementRule, element_rule
 from jitcache.runtime.interop.handles import TENSOR_MAP_BYTES
 from jitcache.runtime.interop.records import RecordRule
@@ -21,6 +22,9 @@ from jitcache.runtime.interop.records import RecordRule
 #: "view" is for a span or an mdspan, and "list" for an array that is a struct's field.
 Conversion = Literal["integer", "bool", "float", "bfloat16", "pointer", "view", "struct", "list", "unknown"]
 
+#: No instruction needs more, and allocators promise little more.
+_MAX_ALIGNMENT = 128
+_ONE_BYTE_TYPES = ("bool", *(name for name in dlpack.TYPES if name.startswith(("float8", "float4"))))
 _STD_ARRAY = re.compile(r"(?:cuda::)?std::(?:__\w+::)?array<.*>")
 
 
@@ -71,8 +75,8 @@ class ParamRule:
         """Whether an array whose dtype has this name fits. Records are checked apart from this."""
         if self.elements:
             return name in self.elements.accepted
-        # Any memory can serve as a struct behind a pointer, but a view counts its elements.
-        return not (self.view and self.record) or self.record.consists_of(name)
+        # Memory that nothing is known of fits a pointer, but a view must count its elements.
+        return not self.record or self.record.consists_of(name) or (not self.view and self.record.is_opaque)
 
     @property
     def takes_tensor_map(self) -> bool:
@@ -123,24 +127,47 @@ def _lacks_layout(param: Param) -> bool:
 
 
 def _array_rule(param: Param) -> ParamRule:
-    view, pointee, elements = param.view, param.pointee, element_rule(param.target)
+    view, pointee = param.view, param.pointee
+    is_struct = pointee and param.struct_name and pointee.kind == "struct"
     rule = ParamRule(
         param,
         "view" if view else "pointer",
         param.size,
         takes_array=True,
-        alignment=elements.alignment if elements else 1,
-        record=RecordRule(pointee) if pointee and param.struct_name else None,
+        elements=_elements_of(param),
+        alignment=min(_alignment_of(param), _MAX_ALIGNMENT),
+        record=RecordRule(pointee) if pointee and is_struct else None,
         element_size=pointee.size if pointee else 0,
         lacks_layout=_lacks_layout(param),
     )
     if view:
-        # In a view, `unsigned char` is a number, and only `std::byte` stands for any data.
-        elements = None if view.element.endswith("std::byte") else elements
-        return replace(rule, elements=elements, writes=not view.const, may_hold_address=True, view=view)
+        return replace(rule, writes=not view.const, may_hold_address=True, view=view)
     minimum, maximum = _range(8 * POINTER_SIZE, signed=False)
-    elements = None if elements and elements.is_bytes else elements
-    return replace(rule, minimum=minimum, maximum=maximum, elements=elements, writes=not param.const)
+    return replace(rule, minimum=minimum, maximum=maximum, writes=not param.const)
+
+
+def _elements_of(param: Param) -> ElementRule | None:
+    """The element types that a pointer or a view takes. None if that is any, or depends on a struct's fields."""
+    name, pointee = param.target or "?", param.pointee
+    if name.endswith("std::byte") or (name == "char" and not param.view):  # In a view, `char` is a number.
+        return None
+    if wrapped := WRAPPED_FLOATS.get(name):
+        return ElementRule(wrapped, frozenset((wrapped, "int8", "uint8")))
+    if pointee and param.struct_name and pointee.kind != "struct":  # This is an enum.
+        name = INTEGERS.get((pointee.size, pointee.kind == "signed"), "?")
+    elements = element_rule(name)
+    if elements and pointee and not param.view and elements.wanted in ("int8", "uint8"):
+        # Bytes are how kernels read masks and 8-bit floats, and a vector of them may be one word, as a pixel is.
+        words = (f"int{8 * pointee.size}", f"uint{8 * pointee.size}")
+        return elements._replace(accepted=elements.accepted.union(words, _ONE_BYTE_TYPES))
+    return elements
+
+
+def _alignment_of(param: Param) -> int:
+    name = param.target or "?"
+    if numbers := numbers_in(name):
+        return numbers.alignment
+    return POINTER_SIZE if name.endswith("*") else (param.layout and param.layout.alignment) or 1
 
 
 def _struct_rule(param: Param, kernel_has_pointer: bool) -> ParamRule:

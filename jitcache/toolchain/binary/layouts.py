@@ -3,39 +3,55 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 
-from jitcache.core.cxx.params import Field, Param, Struct
+from jitcache.core.cxx.params import MAX_FIELDS, MAX_NESTING, Field, Param, Struct
 from jitcache.core.signature import Kernel
 
 
-def with_layouts(kernels: Iterable[Kernel], describe: Callable[[str], Struct]) -> list[Kernel]:
+def with_layouts(
+    kernels: Iterable[Kernel], describe: Callable[[str], Struct], is_unsigned: Mapping[str, bool] | None = None
+) -> list[Kernel]:
     """Set `layout` in the kernels' parameters, and in the fields of those layouts.
 
-    `describe` gives the size and the fields of a struct by its name. Pointers are followed once: behind a pointer,
-    another pointer is only an address. That also ends the recursion for a struct that points to itself.
+    `describe` gives the layout of a struct by its name. Pointers are followed once: behind a pointer, another pointer
+    is only an address. That also ends the recursion for a struct that points to itself. A struct that would pass
+    `MAX_NESTING` or `MAX_FIELDS` gets no fields. `is_unsigned` has the integer types whose sign the compiler chose.
     """
+    counts: dict[int, int] = {}  # The number of fields in each layout, by its id.
 
-    def complete(param: Param, is_behind_pointer: bool) -> Param:
-        if (name := param.struct_name) is None:
+    def complete(param: Param, is_behind_pointer: bool, depth: int) -> Param:
+        if is_unsigned and param.type in is_unsigned:
+            return param._replace(kind="unsigned" if is_unsigned[param.type] else "signed")
+        if (name := param.struct_name) is None or param.layout is not None:
             return param
         if param.target:
-            return param._replace(layout=Struct() if is_behind_pointer else layout_of(name, True))
-        layout = layout_of(name, is_behind_pointer)
+            return param._replace(layout=Struct() if is_behind_pointer else layout_of(name, True, depth))
+        layout = layout_of(name, is_behind_pointer, depth)
         # In LTO-IR a struct's size is not known, and is 0.
         return param._replace(layout=layout if param.size in (0, layout.size) else Struct(param.size))
 
     @functools.cache
-    def layout_of(name: str, is_behind_pointer: bool) -> Struct:
-        size, fields = describe(name)
-        if fields is None or len({field.param.name for field in fields}) < len(fields):  # A field may hide a base's.
-            return Struct(size)
-        kept = (field for field in fields if not is_empty(field))
-        return Struct(size, tuple(field._replace(param=complete(field.param, is_behind_pointer)) for field in kept))
+    def layout_of(name: str, is_behind_pointer: bool, depth: int) -> Struct:
+        layout = describe(name)
+        fields, opaque = layout.fields, layout._replace(fields=None)
+        # A field may hide a base's.
+        if fields is None or depth > MAX_NESTING or len({field.param.name for field in fields}) < len(fields):
+            return opaque
+        kept = [
+            each._replace(param=complete(each.param, is_behind_pointer, depth + 1))
+            for each in fields
+            if not is_empty(each)
+        ]
+        if (count := sum(1 + counts.get(id(field.param.layout), 0) for field in kept)) > MAX_FIELDS:
+            return opaque
+        layout = layout._replace(fields=tuple(kept))
+        counts[id(layout)] = count
+        return layout
 
     def is_empty(field: Field) -> bool:
         return 0 in field.shape or (
             field.param.struct_name == field.param.type and describe(field.param.type).fields == ()
         )
 
-    return [kernel._replace(params=tuple(complete(param, False) for param in kernel.params)) for kernel in kernels]
+    return [kernel._replace(params=tuple(complete(param, False, 1) for param in kernel.params)) for kernel in kernels]

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import re
 
+from jitcache.core.cxx.params import Struct
 from jitcache.core.cxx.types import POINTER_SIZE, SCALAR_TYPES
 from jitcache.core.signature import Param
 
@@ -73,4 +74,15 @@ def reconcile(declared: str, lowered: str, is_struct: bool, size: int | None, na
         declared = lowered
     if "::*" in declared or _split(declared)[0] in ("long double", "decltype(nullptr)"):
         return unknown(size or 0, name, declared)
-    return describe(declared, size, name, "struct" if is_struct or shape else base)
+    param = describe(declared, size, name, "struct" if is_struct or shape else base)
+    if param.element and param.struct_name and not is_struct and (integer := _SCALARS.get(base)):
+        return param._replace(layout=enum_layout(integer.name))
+    return param
+
+
+def enum_layout(integer: str) -> Struct:
+    """The layout of an enum with this underlying type."""
+    scalar = _SCALARS[integer]
+    return Struct(scalar.size)._replace(
+        alignment=scalar.size, kind="unsigned" if scalar.kind == "bool" else scalar.kind
+    )

@@ -6,8 +6,8 @@ kernel's mangled signature, even under `extern "C"`. Both are undocumented, so w
 
 from __future__ import annotations
 
-import functools
 import re
+from collections.abc import Callable
 from typing import NamedTuple
 
 from jitcache.core.cxx.type_names import split_commas
@@ -29,6 +29,10 @@ _ALIASES = {spelling: scalar.name for spelling, scalar in SCALARS.items() if spe
 #: The types that C lacks, such as `bool` and `wchar_t`, are lowered to an alias or a typedef.
 _BUILT_IN = {"void"}.union(*(name.split() for name, scalar in SCALARS.items() if scalar.vector or " " in name))
 _QUALIFIERS = {"const", "volatile", "__restrict__"}
+
+
+#: Gives the integer type under the enum with some tag, or "?". An enum that states its type is lowered to that type.
+IntegerOf = Callable[[str], str]
 
 
 class Signature(NamedTuple):
@@ -79,11 +83,6 @@ class LoweredC:
             if self.text[end + 1 : end + 200].lstrip().startswith("{"):
                 self.kernels[match[1]] = split_commas(ATTRIBUTE.sub(" ", self.text[match.end() : end]))
 
-    @functools.cached_property
-    def typedef_text(self) -> str:
-        """The typedefs alone, so that a search for each field's type need not read all of the code."""
-        return "\n".join(re.findall(r"(?m)^typedef [^;]*;", self.text))
-
     def _closing(self, at: int) -> int:
         """The position of the parenthesis that closes the one just before `at`."""
         depth = 1
@@ -99,16 +98,12 @@ class LoweredC:
         symbols = {int(match[1]): re.findall(r"[A-Za-z_$][\w$]*", match[2])[-1] for match in found}
         return [symbols.get(index) for index in range(count)]
 
-    def _is_like_int(self, enum: str) -> bool:
-        """Whether an enum has the size of an int. One that states another type is not lowered to an enum."""
-        found = re.search(rf"(?m)^enum {re.escape(enum)} \{{([^;]*);", self.text)
-        values = re.findall(r"\b\d+", found[1]) if found else ()
-        return not (found and "__packed__" in found[1]) and all(int(value) < 1 << 32 for value in values)
-
-    def resolve(self, text: str, depth: int = 0, *, for_layout: bool = False) -> tuple[str, bool]:
+    def resolve(
+        self, text: str, integer_of: IntegerOf, depth: int = 0, *, for_layout: bool = False
+    ) -> tuple[str, bool]:
         """A lowered type with its typedefs expanded, and whether it is built on a struct. "?" is an unknown type.
 
-        `for_layout` makes a type unknown if its size or alignment may not be that of the type that it expands to.
+        `for_layout` also accepts the names in the type table, which a field has no other way to be known by.
         """
         if self._typedefs is None:
             found = re.findall(r"(?m)^typedef ([^;(){}\[\]]*?)\s*\b(\w+);", ATTRIBUTE.sub("", self.text))
@@ -120,15 +115,11 @@ class LoweredC:
         spelled, is_struct = " ".join(words), False
         if len(words) == 2 and words[0] in ("struct", "union", "enum"):
             is_struct = words[0] != "enum"
-            spelled = (
-                demangle(words[1]) if is_struct else "?" if for_layout and not self._is_like_int(words[1]) else "int"
-            )
-        elif for_layout and re.search(rf"\b{re.escape(spelled)} __attribute__", self.typedef_text):
-            spelled = "?"
+            spelled = demangle(words[1]) if is_struct else integer_of(words[1])
         elif spelled in _ALIASES:
             spelled = _ALIASES[spelled]
         elif spelled in self._typedefs and depth < 50:
-            spelled, is_struct = self.resolve(self._typedefs[spelled], depth + 1, for_layout=for_layout)
+            spelled, is_struct = self.resolve(self._typedefs[spelled], integer_of, depth + 1, for_layout=for_layout)
         elif not (_BUILT_IN.issuperset(words) or (for_layout and spelled in SCALARS)):
             spelled = "?"
         return spelled + const + star + rest, is_struct
@@ -145,7 +136,7 @@ class LoweredC:
         ]
         return matching[0] if len(matching) == 1 else (symbol, None)
 
-    def signature(self, symbol: str, sizes: tuple[int, ...] | None) -> Signature | None:
+    def signature(self, symbol: str, sizes: tuple[int, ...] | None, integer_of: IntegerOf) -> Signature | None:
         """The signature of a kernel, or None. Each type is checked against the `sizes` in the binary, if given."""
         declarators = self.kernels.get(symbol)
         if declarators is None or (sizes is not None and len(sizes) != len(declarators)):
@@ -155,7 +146,8 @@ class LoweredC:
         for index, declarator in enumerate(declarators):
             named = re.search(rf"({LETTER}+)\s*(?:[)\[].*)?$", declarator.partition(")")[0], re.DOTALL)
             label = re.sub(r"^__\d+_\d+_\d+_|^__T\d+$", "", named[1]) if named else None
-            lowered, is_struct = self.resolve(declarator[: named.start()] if named and "(" not in declarator else "?")
+            spelled = declarator[: named.start()] if named and "(" not in declarator else "?"
+            lowered, is_struct = self.resolve(spelled, integer_of)
             text = declared[index] if declared and len(declared) == len(declarators) else lowered
             size = None if sizes is None else sizes[index]
             if text.startswith("?"):

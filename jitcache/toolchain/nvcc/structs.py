@@ -1,7 +1,8 @@
 """Reading the layouts of structs from the C that nvcc's front end lowers a source to.
 
-That C defines each struct that the device code needs, with its bases as fields and its padding at the end spelled out.
-Offsets follow from C's rules. Whatever those rules might not cover leaves the struct without fields.
+That C defines each struct that the device code needs, with its bases as fields and its padding spelled out. The names
+and the types of the fields are read from it, and every size, alignment and offset is the compiler's answer.
+`omissions` deals with the few structs that this C gets wrong.
 """
 
 from __future__ import annotations
@@ -9,18 +10,28 @@ from __future__ import annotations
 import functools
 import math
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 from jitcache.core.cxx.params import Field, Param, Struct
 from jitcache.core.cxx.type_names import numbers_in
+from jitcache.core.cxx.types import INTEGERS
 from jitcache.toolchain.binary import params
 from jitcache.toolchain.binary.demangle import demangle
 from jitcache.toolchain.cxx import lexer
 from jitcache.toolchain.cxx.declarations import STRUCTURE, end_of_body
 from jitcache.toolchain.nvcc.lowered import ATTRIBUTE, LoweredC
+from jitcache.toolchain.nvcc.omissions import AskSource, Doubt, Omissions, corrected
 
-_DEFINITION = re.compile(r"^(?:#pragma pack\((?P<pack>\d*)\)|(?P<key>struct|union) (?P<tag>[\w$]+) \{)", re.MULTILINE)
+#: Takes some code and constant expressions. Returns their values, or None if that does not compile.
+Evaluate = Callable[[str, Sequence[str]], Sequence[int] | None]
+
+_DEFINITION = re.compile(
+    r"^(?:#pragma pack\((?P<pack>\d*)\)|(?P<key>struct|union|enum) (?P<tag>[\w$]+) \{|typedef )", re.MULTILINE
+)
+#: A type that is named by its tag, and whether only a pointer to it is declared.
+_TAGGED = re.compile(r"\b(struct|union|enum) ([\w$]+)(?:\s+(?:const|volatile))*\s*(\(?\*)?")
+_TYPEDEF_NAME = re.compile(r"\(\*\s*([\w$]+)|([\w$]+)\s*(?:\[\d*\]\s*)*(?:\((?!\*).*)?;", re.DOTALL)
 _BOUNDS = r"(?:\[\d+\])*"
 #: Such as `const float *x[2]`, `float (*rows)[4]` and `float (*function)(int)`.
 _MEMBER = re.compile(
@@ -28,183 +39,190 @@ _MEMBER = re.compile(
     rf"(?(pointer)\)(?:{_BOUNDS}|(?P<function>\(.*\))))",
     re.DOTALL,
 )
-#: An integer type, whose `signed` is always spelled out here, and a name that may be missing.
-_BIT_FIELD = re.compile(
-    r"(?:signed (?!char))?(?P<type>(?:\b(?:(?:un)?signed|char|short|int|long)\b ?)+|enum \S+ |[\w$]+ )"
-    r"(?P<name>[\w$]*): (?P<width>\d+)"
-)
 _PADDING = ("__nv_no_debug_dummy", "__dummy_empty")
 _BASE, _VIRTUAL = "__b_", ("__vptr", "__v_")
 
 
-class _InDoubt(Exception):
-    """A struct has something whose size or alignment is not known for sure."""
-
-
 class _Definition(NamedTuple):
-    is_union: bool
-    #: The position of its opening brace.
-    start: int
-    #: The limit that `#pragma pack` puts on its members' alignment, or 0.
-    pack: int
+    #: `struct`, `union`, `enum` or `typedef`.
+    key: str
+    #: From its keyword to its semicolon.
+    text: str
+    #: The argument of the `#pragma pack` that is in force.
+    pack: str
+
+    def statements(self) -> list[str]:
+        """The text of each member, and of each member of a union or a struct that has no name."""
+        return re.split("[;{]", ATTRIBUTE.sub("", self.text))[1:]
+
+    def members(self) -> list[re.Match[str] | None]:
+        """The declarator of each member. It is None for a bit field, and for a union or a struct that has no name."""
+        return [_MEMBER.fullmatch(ATTRIBUTE.sub("", text).strip()) for text in _members(self.text)]
 
 
-class _Measured(NamedTuple):
-    layout: Struct
-    alignment: int
-
-
-def _round_up(number: int, step: int) -> int:
-    return -(-number // step) * step
-
-
-def _members(text: str, opening: int) -> Iterator[tuple[int, str]]:
-    """The position and the text of each member of the struct whose brace is at `opening`."""
-    start = at = opening + 1
+def _members(text: str) -> Iterator[str]:
+    start = at = text.index("{") + 1
     while (mark := STRUCTURE.search(text, at)) and mark[0] != "}":
         at = end_of_body(text, mark.start()) if mark[0] == "{" else mark.end()
         if mark[0] == ";":
-            yield start, " ".join(text[start : mark.start()].split())
+            yield " ".join(text[start : mark.start()].split())
             start = at
 
 
-def _stated_alignment(attributes: str) -> int:
-    if re.search(r"vector_size|__mode__|aligned_*\b(?!\(\d+\))", attributes):
-        raise _InDoubt
-    return max(map(int, re.findall(r"aligned_*\((\d+)\)", attributes)), default=1)
-
-
 class LoweredStructs:
-    """The structs of one pass. `code` is the user's masked code."""
+    """The structs and enums of one pass. `code` is the user's masked code."""
 
-    def __init__(self, lowered: LoweredC, code: str) -> None:
-        self._lowered, self._code = lowered, code
-        self._measured: dict[str, _Measured] = {}
-
-    @functools.cached_property
-    def _definitions(self) -> dict[str, _Definition | None]:
-        """Each definition by its C++ name. None where structs in an unnamed namespace make a name ambiguous."""
-        found: dict[str, _Definition | None] = {}
-        pack = 0
-        for match in _DEFINITION.finditer(self._lowered.text):
-            if match["tag"]:
-                name = demangle(match["tag"])
-                found[name] = None if name in found else _Definition(match["key"] == "union", match.end() - 1, pack)
-            else:
-                pack = int(match["pack"] or 0)
-        return found
+    def __init__(self, lowered: LoweredC, code: str, evaluate: Evaluate, ask_source: AskSource) -> None:
+        self._lowered, self._evaluate, self._ask_source = lowered, evaluate, ask_source
+        self._omissions = Omissions(lowered.text, code)
 
     def describe(self, name: str) -> Struct:
-        """The size and the fields of a struct, as far as they are known."""
-        try:
-            size, fields = self._measure(name).layout
-        except _InDoubt:
-            return Struct()
-        return Struct(size or 1, fields)
+        """The size, the alignment and the fields of a struct, as far as they are known."""
+        layout = self._layouts.get(name, Struct())
+        return layout._replace(size=1) if layout.size == 0 else layout
 
-    def _measure(self, name: str) -> _Measured:
-        if name not in self._measured:
-            if definition := self._definitions.get(name):
-                self._measured[name] = self._lay_out(definition)
-            elif numbers := numbers_in(name):  # The built-in vector types have no definition here.
-                self._measured[name] = _Measured(Struct(numbers.size), numbers.alignment)
-            else:
-                raise _InDoubt
-        return self._measured[name]
+    def integer_of(self, enum: str) -> str:
+        """The integer type under the enum with this tag, or "?"."""
+        size, is_signed = self._answers.get(f"enum {enum}", (0, 0))
+        return INTEGERS.get((size, bool(is_signed)), "?")
 
-    def _lay_out(self, definition: _Definition) -> _Measured:
-        text = self._lowered.text
-        end = end_of_body(text, definition.start)
-        attributes = text[end : text.index(";", end)]
-        fields: list[Field | None] = []  # None is a member that cannot be given by name.
-        bits, alignment = 0, _stated_alignment(attributes)
-        for start, member in _members(text, definition.start):
-            at, is_packed = 0 if definition.is_union else bits, "packed" in attributes
-            if bit_field := _BIT_FIELD.fullmatch(member):
-                if is_packed or definition.pack:
-                    raise _InDoubt
-                unit, width = self._member(bit_field["type"] + " x")[0].size, int(bit_field["width"])
-                # It starts a new unit of its type if it would not fit in the current one.
-                at = at if width and at % (8 * unit) + width <= 8 * unit else _round_up(at, 8 * unit)
-                needed = unit if bit_field["name"] else 1
-                fields.append(None)
-            else:
-                param, shape, needed = self._aligned_member(start, member, is_packed, definition.pack)
-                at, width = _round_up(at, 8 * needed), 8 * param.size * math.prod(shape)
-                fields.append(Field(param, at // 8, shape) if param.name else None)
-            bits, alignment = max(bits, at + width), max(alignment, needed)
-        named = list(filter(None, fields))
-        flat = None if definition.is_union or len(named) < len(fields) else self._flatten(named)
-        # An empty struct has no bytes in this C. As a member, it is followed by padding.
-        return _Measured(Struct(_round_up(bits, 8 * alignment) // 8, flat), alignment)
+    @functools.cached_property
+    def _definitions(self) -> dict[str, _Definition]:
+        """Each definition, in order, by its typedef name or by its keyword and its tag."""
+        text, pack, found = self._lowered.text, "", {}
+        for match in _DEFINITION.finditer(text):
+            if match["pack"] is not None:
+                pack = match["pack"]
+                continue
+            end = text.index(";", end_of_body(text, match.end() - 1) if match["tag"] else match.end()) + 1
+            definition = _Definition(match["key"] or "typedef", text[match.start() : end], pack)
+            if match["tag"]:
+                found[f"{match['key']} {match['tag']}"] = definition
+            elif name := _TYPEDEF_NAME.search(ATTRIBUTE.sub("", definition.text)):
+                found[name[1] or name[2]] = definition
+        return found
 
-    def _aligned_member(
-        self, start: int, member: str, is_packed: bool, pack: int
-    ) -> tuple[Param, tuple[int, ...], int]:
-        """A member that is no bit field, with its bounds and the alignment that it gets in its struct."""
-        shape: tuple[int, ...] = ()
-        if "{" in member:  # A union or a struct that has no name.
-            opening = self._lowered.text.index("{", start)
-            layout, natural = self._lay_out(_Definition(member.startswith("union"), opening, pack))
-            param, attributes = Param(None, "?", layout.size or 0), ""
-        else:
-            param, shape, natural = self._member(ATTRIBUTE.sub("", member).strip())
-            attributes = "".join(ATTRIBUTE.findall(member))
-        needed = max(1 if is_packed or "packed" in attributes else natural, _stated_alignment(attributes))
-        return param, shape, min(needed, pack or needed)
+    def _mentioned(self, text: str) -> dict[str, bool]:
+        """The types that some C mentions, each with whether the text needs its definition."""
+        found = dict.fromkeys(lexer.identifiers(_TAGGED.sub(" ", text)) & self._definitions.keys(), True)
+        for key, tag, star in _TAGGED.findall(text):
+            found[f"{key} {tag}"] = found.get(f"{key} {tag}", False) or key == "enum" or not star
+        return found
 
-    def _member(self, text: str) -> tuple[Param, tuple[int, ...], int]:
-        """A member's name and type, its bounds and its type's alignment."""
-        match = _MEMBER.fullmatch(text)
-        if match is None:
-            raise _InDoubt
-        name, lowered, bounds = match["name"], match["type"], match["bounds"]
-        is_function = bool(match["function"])
-        # `resolve` knows only the typedefs that have no bounds, parameters or attributes.
-        last_word = lowered.split()[-1]
-        typedef = re.search(rf"(?m)^typedef ([^;]*\b{re.escape(last_word)}[\[) ][^;]*);", self._lowered.typedef_text)
-        if typedef and not match["pointer"] and (inner := _MEMBER.fullmatch(typedef[1])) and inner["name"] == last_word:
-            match, lowered, bounds = inner, inner["type"], bounds + inner["bounds"]
-            is_function = bool(inner["function"])
-        spelled, is_struct = self._lowered.resolve(lowered + "*" * bool(match["pointer"]), for_layout=True)
-        shape = tuple(map(int, re.findall(r"\d+", bounds)))
-        if is_function:
-            return params.describe("void (*)()", None, name), shape, 8
-        param = params.describe(spelled, None, name, "struct" if is_struct or "*" in spelled else None)
-        if param.kind == "unknown" or (param.type.endswith("long long") and self._may_be_int128(name)):
-            raise _InDoubt
-        if param.kind != "struct":
-            return param, shape, param.size
-        layout, alignment = self._measure(param.type)
-        return param._replace(size=layout.size), shape, alignment
+    @functools.cached_property
+    def _answers(self) -> dict[str, Sequence[int]]:
+        """What the compiler says of each type that the kernels' parameters lead to. See `_questions`."""
+        parameters = "; ".join(text for texts in self._lowered.kernels.values() for text in texts)
+        queue, mentions = list(self._mentioned(parameters)), {}
+        for name in queue:  # The list grows.
+            if name not in mentions:
+                mentions[name] = self._mentioned(self._definitions[name].text) if name in self._definitions else {}
+                queue += mentions[name]
+        # The built-in vector types have no definition here.
+        vectors = {name: numbers for name in sorted(mentions) if (numbers := numbers_in(name.removeprefix("struct ")))}
+        vectors = {name: each for name, each in vectors.items() if name not in self._definitions}
+        code = [f"{name} {{ alignas({each.alignment}) char bytes[{each.size}]; }};" for name, each in vectors.items()]
+        complete, questions = set(vectors), {}
+        for name, definition in self._definitions.items():
+            # A typedef may come before the struct that it names, so what it needs counts only for its users.
+            if name in mentions and (definition.key == "typedef" or self._needs(name, mentions) <= complete):
+                complete.add(name)
+                # An empty struct has no bytes in C, and as a member it is followed by padding.
+                text = definition.text.replace("{}", "{ char none[0]; }")
+                code.append(f"#pragma pack({definition.pack})\n{text}")
+                questions[name] = _questions(name, definition)
+        values = self._evaluate("\n".join(code), [question for each in questions.values() for question in each])
+        rest = iter(values or ())
+        return {name: [next(rest) for _ in each] for name, each in questions.items()} if values else {}
 
-    def _may_be_int128(self, field: str) -> bool:
-        """Whether a field that is written as `long long` may have 128 bits, since this C does not tell them apart."""
-        statements = (
-            (text for text in STRUCTURE.split(self._code) if "int128" in text) if "int128" in self._code else ()
-        )
-        words = {"typedef", "using", "<", self._without_bases(field)}
-        return any(not words.isdisjoint(lexer.tokens(text)) for text in statements)
+    @staticmethod
+    def _needs(name: str, mentions: dict[str, dict[str, bool]]) -> set[str]:
+        """The types that must be complete before this one is defined."""
+        needed: set[str] = set()
+        queue = [name]
+        for each in queue:  # The list grows.
+            new = {other for other, is_needed in mentions[each].items() if is_needed and other != name} - needed
+            needed |= new
+            queue += (other for other in new if " " not in other)
+        return needed
 
-    def _flatten(self, fields: list[Field]) -> tuple[Field, ...] | None:
-        """The fields without the padding, and with each base replaced by its own. None if there is a virtual table."""
-        flat: list[Field] = []
-        for field in fields:
-            name = self._without_bases(str(field.param.name))
-            if name.startswith(_VIRTUAL):
+    @functools.cached_property
+    def _layouts(self) -> dict[str, Struct]:
+        """Each struct by its C++ name. Nothing is known where structs in unnamed namespaces have one name."""
+        layouts: dict[str, Struct] = {}
+        doubts: dict[str, Doubt] = {}
+        for name, answers in self._answers.items():
+            key, _, tag = name.partition(" ")
+            if key not in ("struct", "union"):
+                continue
+            definition, cxx_name, (size, alignment, *places) = self._definitions[name], demangle(tag), answers
+            members = (_MEMBER.fullmatch(text.partition(":")[0].strip()) for text in definition.statements())
+            types = [self._member(member)[0] for member in filter(None, members)]
+            if doubt := self._omissions.doubt_about(cxx_name, alignment, types, doubts):
+                doubts[cxx_name] = doubt
+            layout = Struct(size, self._fields(definition, places, layouts) if key == "struct" else None)
+            layouts[cxx_name] = Struct() if cxx_name in layouts else layout._replace(alignment=alignment)
+        return layouts | corrected(layouts, doubts, self._ask_source)
+
+    def _fields(
+        self, definition: _Definition, places: Sequence[int], layouts: dict[str, Struct]
+    ) -> tuple[Field, ...] | None:
+        """The fields without the padding, and with each base replaced by its own. None unless all can be named."""
+        members = definition.members()
+        if not all(members):
+            return None
+        fields: list[Field] = []
+        for member, offset, size in zip(filter(None, members), places[::2], places[1::2], strict=True):
+            param, shape = self._member(member)
+            name = str(param.name)
+            if param.kind == "struct":
+                param = param._replace(size=size // (math.prod(shape) or 1))
+            is_understood = param.kind != "unknown" and param.size * math.prod(shape) == size
+            if not is_understood or name.startswith((*_VIRTUAL, *self._omissions.prefixes)):
                 return None
             if name.startswith(_BASE):
-                inherited = self._measure(field.param.type).layout.fields
-                if inherited is None:
+                if (inherited := layouts.get(param.type, Struct()).fields) is None:
                     return None
-                flat += [each._replace(offset=field.offset + each.offset) for each in inherited]
+                fields += [each._replace(offset=offset + each.offset) for each in inherited]
             elif not name.startswith(_PADDING):
-                flat.append(field._replace(param=field.param._replace(name=name)))
-        return tuple(flat)
+                fields.append(Field(param, offset, shape))
+        return tuple(fields)
+
+    def _member(self, match: re.Match[str]) -> tuple[Param, tuple[int, ...]]:
+        """A member's name and type, and its bounds. The size of a struct is left at 0."""
+        name, bounds = self._without_bases(match["name"]), match["bounds"]
+        # `resolve` knows only the typedefs that have no bounds or parameters.
+        typedef = self._definitions.get(match["type"].split()[-1])
+        meaning = typedef and _MEMBER.fullmatch(ATTRIBUTE.sub("", typedef.text)[len("typedef ") : -1].strip())
+        if meaning and not match["pointer"] and (meaning["bounds"] or meaning["pointer"]):
+            match, bounds = meaning, bounds + meaning["bounds"]
+        shape = tuple(map(int, re.findall(r"\d+", bounds)))
+        if match["function"]:
+            return params.describe("void (*)()", None, name), shape
+        text = match["type"] + "*" * bool(match["pointer"])
+        spelled, is_struct = self._lowered.resolve(text, self.integer_of, for_layout=True)
+        return params.describe(spelled, None, name, "struct" if is_struct or "*" in spelled else None), shape
+
+    @functools.cached_property
+    def _names(self) -> set[str]:
+        return {demangle(name.partition(" ")[2]) for name in self._definitions}
 
     def _without_bases(self, name: str) -> str:
         """`x` for `__b_4Base_x`. A base's fields get such names where the padding at its end is reused."""
         for mark in re.finditer("_", name) if name.startswith(_BASE) else ():
-            if demangle("_Z" + name[len(_BASE) : mark.start()]) in self._definitions:
+            if demangle("_Z" + name[len(_BASE) : mark.start()]) in self._names:
                 return self._without_bases(name[mark.end() :])
         return name
+
+
+def _questions(name: str, definition: _Definition) -> list[str]:
+    """An enum's size and whether it is signed, or a struct's size and alignment and each member's offset and size."""
+    if definition.key == "typedef":
+        return []
+    if definition.key == "enum":
+        return [f"sizeof({name})", f"(__underlying_type({name}))-1 < 0"]
+    questions = [f"sizeof({name})", f"__alignof__({name})"]
+    for member in filter(None, definition.members()):
+        field = f"(({name}*)0)->{member['name']}"
+        questions += [f"__builtin_offsetof({name}, {member['name']})", f"sizeof({field})"]
+    return questions

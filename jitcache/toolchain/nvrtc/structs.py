@@ -13,6 +13,7 @@ from typing import NamedTuple
 
 from jitcache.core.cxx.params import Field, Struct
 from jitcache.core.cxx.type_names import split_commas
+from jitcache.core.cxx.types import SCALARS
 from jitcache.core.signature import Kernel
 from jitcache.toolchain.binary import params
 from jitcache.toolchain.binary.layouts import with_layouts
@@ -41,7 +42,7 @@ template <class @T, unsigned long long @offset, class @I = typename @array<@T>::
 };
 template <class @S> @list<sizeof(@S), alignof(@S), __is_class(@S), __is_union(@S), __is_empty(@S)> @measure(int);
 template <class @S> @list<> @measure(...);
-template <class @S> struct @size { typedef void @type(decltype(@measure<@S>(0))); };
+template <class @S> struct @size { typedef void @type(decltype(@measure<@S>(0)), typename @made_of<@S>::@type); };
 """
 # `@kind_NAME` is 1 for a data member, 2 for one that has no address, as a bit field or a reference, and otherwise 0.
 # Its second overload takes the enumerators, which have no address either.
@@ -142,10 +143,11 @@ def _integers(text: str) -> list[int]:
 
 def _layout(struct: str, answers: dict[str, list[str]], written: StructText) -> Struct:
     """One struct, from the answers about its size, which is under "", and about each word."""
-    measures = [number for text in answers.pop("") for number in _integers(text)]
-    size, alignment, is_class, is_union, is_empty = measures or [0] * 5  # An incomplete type has no measures.
+    measures, made_of = answers.pop("") or ["<>", ""]
+    size, alignment, is_class, is_union, is_empty = _integers(measures) or [0] * 5  # An incomplete type has none.
     if not (is_class or is_union):
-        return Struct()
+        return params.enum_layout(made_of) if size and made_of in SCALARS else Struct()
+    opaque = Struct(size)._replace(alignment=alignment)
     found = []
     for name, answer in answers.items():
         if len(answer) == 4:
@@ -155,12 +157,12 @@ def _layout(struct: str, answers: dict[str, list[str]], written: StructText) -> 
             param = params.describe(text, item_size, name, probe.underlying(answer[3]))
             found.append(_Found(Field(param, offset, shape), item_alignment))
         elif not answer or _integers(answer[0]) != [0]:
-            return Struct(size)
+            return opaque
     found.sort(key=lambda each: each.field.offset)
     if is_empty:
-        return Struct(size, ())
+        return opaque._replace(fields=())
     is_sure = is_class and found and _accounts_for(found, size, alignment, written)
-    return Struct(size, tuple(each.field for each in found) if is_sure else None)
+    return opaque._replace(fields=tuple(each.field for each in found) if is_sure else None)
 
 
 def _accounts_for(found: Sequence[_Found], size: int, alignment: int, written: StructText) -> bool:

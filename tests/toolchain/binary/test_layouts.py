@@ -1,15 +1,18 @@
 """The layouts of structs, held against the compiler's own `offsetof` and `sizeof`."""
 
+import pickle
 import random
 import re
+import shutil
 
 import numpy as np
 import pytest
-from support import ARCH, fresh
+from support import ARCH, NVCC, fresh, include_folder, processes
 
 import jitcache
 from jitcache.cache import memory
 from jitcache.core.cxx.params import Struct
+from jitcache.toolchain import discovery
 from jitcache.toolchain.binary import describe
 
 BACKENDS = ["nvcc", "nvrtc"]
@@ -17,6 +20,7 @@ HEAD = """
 #include <cuda_fp16.h>
 enum class Small : unsigned char { a };
 enum Plain { b };
+enum Wide { NONE = -1, ALL = 0xffffffff };
 typedef float Triple[3];
 typedef int (*Callback)(float);
 struct Empty {};
@@ -31,6 +35,7 @@ TYPES = [
         "dim3",
         "Small",
         "Plain",
+        "Wide",
         "Triple",
         "Callback",
         "const float *",
@@ -59,7 +64,7 @@ def random_structs(count):
                 if nests
                 else pick.choice(TYPES[:9] if is_packed else TYPES[: -1 if not index else None])
             )
-            aligned = "alignas(32) " if not is_packed and pick.random() < 0.05 else ""
+            aligned = "alignas(32) " if pick.random() < 0.1 else ""
             body += f" {aligned}{kind} f{number}_{index}{pick.choice(['', '', '', '[3]', '[2][1]'])};"
             names[-1] += [f"f{number}_{index}"] * (kind != "Empty")
         definition = (
@@ -79,6 +84,7 @@ def test_random_structs_have_the_compilers_offsets(backend):
         dtype = found[f"k{number}"].params[0].dtype
         assert dtype is not None and dtype.names == tuple(expected), re.search(rf"struct .* S{number}\b.*", text)[0]
         claims.append(f"sizeof(S{number}) == {dtype.itemsize}")
+        claims.append(f"alignof(S{number}) == {found[f'k{number}'].params[0].layout.alignment}")
         for name, (kind, offset) in dtype.fields.items():
             claims += [f"offsetof(S{number}, {name}) == {offset}", f"sizeof(S{number}::{name}) == {kind.itemsize}"]
     assert fresh(text + "".join(f'static_assert({claim}, "{claim}");\n' for claim in claims), "-w")
@@ -195,3 +201,106 @@ def test_local_memory_is_the_stack_frame(backend):
     assert figures == {"k": (400, 0), "lean": (0, 0)}
     assert describe.from_image(artifact.image).kernels["k"].local_bytes == 400
     assert len(tuple(artifact.kernels["k"])) == len(tuple(artifact.kernels["k"].params[0])) == 6
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
+def test_a_stated_alignment_under_pragma_pack(backend):
+    source = "#pragma pack(1)\nstruct S { char c; alignas(8) int n; char z; };\n#pragma pack()\n"
+    param = kernels(source + "__global__ void k(S *s) { s[0] = s[1]; }", backend)["k"].params[0]
+    assert (param.dtype.itemsize, param.dtype.fields["n"][1], param.layout.alignment) == (16, 8, 8)
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
+@pytest.mark.parametrize(
+    ("body", "dtype"),
+    [
+        ("{ NONE = -1, ALL = 0xffffffff }", "i8"),
+        ("{ LOW, HIGH = 0x80000000u }", "u4"),
+        ("{ BELOW = -1 }", "i4"),
+        ("{ HUGE = 1ull << 63 }", "u8"),
+        (": short { A }", "i2"),
+    ],
+)
+def test_an_enum_has_the_compilers_integer_type(body, dtype, backend):
+    source = f"enum E {body}; struct S {{ char c; E e; }}; __global__ void k(E e, E *many, S s) {{ *many = s.e; }}"
+    value, pointer, struct = kernels(source, backend)["k"].params
+    assert value.dtype == pointer.dtype == struct.dtype["e"] == dtype
+
+
+@pytest.mark.filterwarnings("ignore::jitcache.CompilerWarning")
+@pytest.mark.parametrize("backend", BACKENDS)
+def test_random_structs_with_overlapping_members_have_the_compilers_offsets_or_none(backend):
+    pick, text = (
+        random.Random(5),
+        "struct A {}; struct alignas(8) B {}; struct P { __device__ P() {} int i; char c; };\n",
+    )
+    for number in range(60):
+        kinds = [
+            pick.choice(["A", "A", "B", "P", "char", "int", "double", f"S{number // 2}" if number else "A"])
+            for _ in range(pick.randint(1, 4))
+        ]
+        body = "".join(f"{pick.choice(['', '[[no_unique_address]] '])}{kind} f{at}; " for at, kind in enumerate(kinds))
+        text += f"struct S{number}{pick.choice(['', '', ' : A', ' : B', ' : P'])} {{ {body} char last; }};\n"
+    source = text + "".join(f"__global__ void k{n}(S{n} *s) {{ s[0] = s[1]; }}\n" for n in range(60))
+    claims, found = [], kernels(source, backend, options="-std=c++20")
+    for number in range(60):
+        layout = found[f"k{number}"].params[0].layout
+        claims += [f"sizeof(S{number}) == {layout.size}", f"alignof(S{number}) == {layout.alignment}"]
+        claims += [f"offsetof(S{number}, {field.param.name}) == {field.offset}" for field in layout.fields or ()]
+    assert len(claims) > 150
+    assert fresh(text + "".join(f'static_assert({claim}, "{claim}");\n' for claim in claims), "-w", "-std=c++20")
+
+
+def test_the_compiler_is_asked_once_about_the_same_structs(cache):
+    source = "struct S { int a; }; __global__ void k(S *s) { s->a = %d; }"
+    for value, expected in ((1, 2), (2, 1)):
+        with processes() as started:
+            assert kernels(source % value, "nvcc")["k"].params[0].dtype == [("a", "i4")]
+        assert sum(any(str(word).endswith(".cup") for word in command) for command in started) == expected
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
+@pytest.mark.parametrize(("levels", "members"), [(250, "a"), (20, "a, b")], ids=["deep", "shared"])
+def test_a_layout_is_cut_off_at_its_limits(levels, members, backend, cache):
+    text = "struct S0 { char a; };" + "".join(f"struct S{n + 1} {{ S{n} {members}; }};\n" for n in range(levels))
+    path = ".a" * levels
+    source = text + f"__global__ void k(S{levels} *s) {{ s->a{path} = 1; }}"
+    built = jitcache.build(source, arch=ARCH, backend=backend)
+    memory.results.clear()
+    assert jitcache.build(source, arch=ARCH, backend=backend) == built == pickle.loads(pickle.dumps(built))
+    assert built.kernels["k"].params[0].layout.size == (1 if members == "a" else 2**20)
+
+
+@pytest.mark.parametrize(
+    "source",
+    [
+        "__global__ void k(REAL *x) {}",
+        "namespace ns { template <class T> __global__ void k(T *x) {} template __global__ void k(REAL *); }",
+        'extern "C" __global__ void k(REAL *x) {}',
+    ],
+)
+def test_a_fatbin_whose_archs_disagree_on_a_parameter_is_refused(source):
+    source = "#if __CUDA_ARCH__ > 800\n#define REAL double\n#else\n#define REAL float\n#endif\n" + source
+    with pytest.raises(jitcache.CompileError, match=r"disagree about a kernel.*float.*double"):
+        jitcache.build(source, arch=[80, 90], no_extern_c=True)
+
+
+def test_a_fatbin_may_have_an_overload_for_only_one_arch():
+    source = "__global__ void k(float *x) {}\n#if __CUDA_ARCH__ > 800\n__global__ void k(double *x) {}\n#endif"
+    assert list(jitcache.build(source, arch=[80, 90]).kernels) in (
+        ["k(float*)", "k(double*)"],
+        ["k(double*)", "k(float*)"],
+    )
+
+
+@pytest.mark.parametrize(
+    ("options", "dtypes"),
+    [("", "i1 i4"), ("-ccbin aarch64-linux-gnu-g++", "u1 u4")],
+)
+def test_characters_have_the_host_compilers_sign(options, dtypes):
+    if "ccbin" in options and not shutil.which(options.split()[1]):
+        pytest.skip("there is no cross compiler for Arm")
+    source = "struct S { char c; wchar_t w; }; __global__ void k(char c, wchar_t w, S s) {}"
+    folder = include_folder(discovery.toolkit_of(NVCC))  # A toolkit for x86 looks for Arm's headers elsewhere.
+    c, w, s = kernels(source, "nvcc", options=options, include_dirs=[folder])["k"].params
+    assert [c.dtype, w.dtype] == [s.dtype["c"], s.dtype["w"]] == dtypes.split()

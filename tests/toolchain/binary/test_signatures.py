@@ -16,7 +16,7 @@ typedef float real;
 using index_t = uint32_t;
 #define INPUT(type, name) const type *__restrict__ name
 #define KERNEL(name) __global__ void name(short a, real b)
-enum Colour { red };
+enum Colour { red = -1 };
 enum class Small : unsigned char { one };
 struct Point { int a; double b; };
 struct Large { char bytes[3000]; };
