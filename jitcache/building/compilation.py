@@ -23,7 +23,7 @@ from jitcache.core import hooks, log, scratch, turns
 from jitcache.core.binary import BuildResult
 from jitcache.core.dependencies import Dependencies, RootedPath
 from jitcache.core.threads import Task
-from jitcache.errors import CacheMissError, Error, ToolchainError
+from jitcache.errors import CacheMissError, CompileError, CompileTimeoutError, Error, ToolchainError
 from jitcache.toolchain.backend import Backend, BuildContext, KeyMaterial
 from jitcache.toolchain.discovery import NoCompilerError
 
@@ -55,22 +55,42 @@ class Compilation:
         *,
         keep: bool = False,
         recompile: str | None = None,
+        name_expressions: Sequence[str] = (),
     ) -> BuildResult:
         """Have the backend compute the result key, and compile unless a cache has an entry with that key.
 
         `keep` leaves the intermediate files. `recompile` is a reason to compile even if there is an entry.
+        If the request's `name_expressions` do not compile with `long`, `long long` is tried. Both are int64, and
+        CUDA's atomic functions take only the second.
         """
         self._deadline.check()
         try:
-            backend, started = load_backend(), time.time_ns()
-            with self._context(keep, started) as context, hooks.while_compiling(self._query.name):
-                return self._fetch_or_compile(backend, backend.preprocess(request, context), started, recompile)
+            attempt = partial(self._attempt, load_backend(), request, keep, recompile)
+            try:
+                return attempt(False)
+            except (CompileError, CacheMissError) as error:
+                from jitcache.toolchain.cxx.instances import can_use_long_long
+
+                if isinstance(error, CompileTimeoutError) or not can_use_long_long(name_expressions):
+                    raise
+                try:
+                    return attempt(True)
+                except (CompileError, CacheMissError) as second:
+                    raise (second if isinstance(second, CompileTimeoutError) else error) from None
         except NoCompilerError as missing:
             return outdated.warn_if_wrong(self._without_compiler(missing, recompile), self._query.name)
         except OSError as problem:
             if isinstance(problem, Error):  # A CompileTimeoutError is an OSError.
                 raise
             raise ToolchainError(f"the build failed: {problem}. Is the temporary folder (TMPDIR) full?") from problem
+
+    def _attempt(
+        self, backend: Backend[Any, Any, Any], request: object, keep: bool, recompile: str | None, uses_long_long: bool
+    ) -> BuildResult:
+        started = time.time_ns()
+        with self._context(keep, started) as context, hooks.while_compiling(self._query.name):
+            unit = backend.preprocess(request, context._replace(uses_long_long=uses_long_long))
+            return self._fetch_or_compile(backend, unit, started, recompile)
 
     def _raise_if_hit_required(self, reason: str) -> None:
         if self._settings.require_hit:

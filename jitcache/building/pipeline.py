@@ -48,7 +48,8 @@ def run(
 
     compilation = Compilation(lookup, None if exact else lambda: _substitutes(job, lookup))
     try:
-        return compilation.run(lambda: _backend(request, settings), request, keep=keep, recompile=recompile)
+        backend, names = lambda: _backend(request, settings), request.name_expressions
+        return compilation.run(backend, request, keep=keep, recompile=recompile, name_expressions=names)
     except (CompileError, ToolchainError) as problem:
         if exact or recompile or shipped.added is None or isinstance(problem, CompileTimeoutError):
             raise

@@ -54,6 +54,8 @@ class BuildContext(NamedTuple):
     records: Records | None = None
     #: Hashes large files side by side, so that `digest` then has their digests at hand.
     hash_ahead: Callable[[Sequence[str]], None] | None = None
+    #: Whether a template argument `long` in a name expression is compiled as `long long`.
+    uses_long_long: bool = False
 
 
 class KeyMaterial(NamedTuple):

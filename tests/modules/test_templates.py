@@ -11,9 +11,11 @@ import pytest
 import standin
 from standin import libraries
 from standin.libraries import like
+from support import processes
 
 import jitcache
 from jitcache import ArgumentError, Function, In, SourceModule, Strided, Template
+from jitcache.cache import memory
 from jitcache.runtime.launcher import COMPILED
 
 SOURCE = """
@@ -169,3 +171,113 @@ def test_a_known_instance_is_a_lookup_and_starts_on_the_compiled_path():
     with mock.patch.object(again, "_call", wraps=again._call) as python_path:
         again(1, x, x, block=1)
     assert (searched.called, python_path.called) == (False, not COMPILED)
+
+
+DEFAULTS = {
+    "an expression": ("template <int A = 1 << 4, int B = A * 2, class T> KERNEL", "k<16, 32, float>"),
+    "a sum": ("template <int A = 1 + 2, int B = A * A, bool C = A < B, class T> KERNEL", "k<3, 9, true, float>"),
+    "a character": ("template <char OP = '+', char COMMA = ',', class T> KERNEL", "k<(char)43, (char)44, float>"),
+    "a digit separator": ("template <int N = 1'024, class T> KERNEL", "k<1024, float>"),
+    "a name in its namespace": (
+        "constexpr int W = 1; namespace ns { constexpr int W = 7; struct Tag {}; namespace { "
+        "template <int N = W, class U = Tag, class T> KERNEL } }",
+        "ns::k<7, ns::Tag, float>",
+    ),
+    "a name that is hidden later": (
+        "constexpr int W = 1; namespace ns { template <int N = W, class T> KERNEL constexpr int W = 7; }",
+        "ns::k<1, float>",
+    ),
+    "an earlier declaration": (
+        "template <int N = 2 + 2, class T> __global__ void k(T *x); template <int N, class T> KERNEL",
+        "k<4, float>",
+    ),
+    "decltype and braces": (
+        "template <class U = decltype(1.0), int N = int{5}, class T> KERNEL",
+        "k<double, 5, float>",
+    ),
+    "no name": ("template <unsigned int = 3 * 3, class = char *, class T> KERNEL", "k<9u, char*, float>"),
+    "a macro that changes": ("#define W 4\ntemplate <int N = W, class T> KERNEL\n#undef W\n#define W 8", "k<4, float>"),
+    "two definitions": (
+        "#ifdef BIG\ntemplate <int N = 64, class T> KERNEL\n#else\ntemplate <int N = 16, class T> KERNEL\n#endif",
+        "k<16, float>",
+    ),
+    "two heads": (
+        "#ifdef BIG\ntemplate <int N = 64, class T>\n#else\ntemplate <int N = 16, class T>\n#endif\nKERNEL",
+        "k<16, float>",
+    ),
+    "two values": (
+        "template <int N =\n#if defined(BIG)\n64\n#elif 2 > 1\n4 * 4\n#endif\n, class T> KERNEL",
+        "k<16, float>",
+    ),
+    "requires": ("template <class T> requires (sizeof(T) > 2) KERNEL", "k<float>"),
+    "requires several": (
+        "template <class T> concept Small = sizeof(T) < 8;\n"
+        "template <int N = 2 * 2, class T> requires ::Small<T> && (N < 8) || requires(T a) { a.size(); } KERNEL",
+        "k<4, float>",
+    ),
+    "requires requires": ("template <class T> requires requires(T a) { a + a; } KERNEL", "k<float>"),
+}
+
+
+@pytest.mark.parametrize("backend", ["nvcc", "nvrtc"])
+@standin.isolated
+def test_the_compiler_gives_each_default_its_value(backend):
+    for case, (text, expected) in DEFAULTS.items():
+        source = text.replace("KERNEL", "__global__ void k(T *x) {}")
+        given = {"source": '#include "k.h"', "headers": {"k.h": source}} if case == "two heads" else {"source": source}
+        template = SourceModule(**given, backend=backend, options="-std=c++20").get_function("k")
+        assert (case, instance(template, array("f"))) == (case, expected)
+
+
+@pytest.mark.parametrize("backend", ["nvcc", "nvrtc"])
+@standin.isolated
+def test_a_default_in_the_signature_or_before_a_rank(backend):
+    source = (
+        VIEWS
+        + """namespace ns { typedef double real; constexpr int W = 3;
+        template <class A = real, class T> __global__ void sum(T *x, A start) {}
+        template <int N = W, int R = 9> __global__ void deep(Array<float, R> x) {} }"""
+    )
+    module = SourceModule(source, backend=backend)
+    assert instance(module.get_function("sum"), array("f"), 0) == "ns::sum<double, float>"
+    assert instance(module.get_function("deep"), array("f", (2, 2))) == "ns::deep<3, 2>"
+
+
+@standin.isolated
+def test_a_default_can_be_named_for_a_module_that_cannot_build():
+    source = "template <int N = 2 * 4, class T> __global__ void k(T *x) {}"
+    module = jitcache.load(jitcache.build(source, name_expressions=["k<default, float>", "k<2, double>"]))
+    assert instance(module.get_function("k"), array("f")) == "k<8, float>"
+    with pytest.raises(jitcache.LogicError, match=r"name_expressions=\['k<default, double>'\]"):
+        module.get_function("k")(array("d"), block=1)
+    with pytest.raises(jitcache.CompileError, match="default of argument 2 is not known"):
+        jitcache.build(source, name_expressions=["k<1, default>"])
+
+
+@pytest.mark.parametrize("backend", ["nvcc", "nvrtc"])
+@standin.isolated
+def test_a_64_bit_integer_is_long_long_where_long_does_not_compile(backend):
+    source = """template <class T> __global__ void most(T *x) { atomicMax(x, x[1]); }
+    template <class T> __global__ void add(T *x) { atomicAdd(x, x[1]); }
+    template <class T> __global__ void plain(T *x) { *x = 1; }"""
+    most, add, plain = map(SourceModule(source, backend=backend).get_function, ("most", "add", "plain"))
+    assert instance(most, array("i8")) == most[np.int64].kernel.name == "most<long long>"
+    assert instance(add, array("u8")) == "add<unsigned long long>"
+    assert instance(plain, array("i8")) == "plain<long>"
+    with pytest.raises(jitcache.CompileError, match="atomicAdd"):
+        add(array("i8"), block=1)
+    with processes() as started:
+        memory.results.clear()
+        again = SourceModule(source, backend=backend).get_function("most").instance_for(array("i8"))
+    assert (again.module.artifact.origin, started) == ("disk", [])
+
+
+@standin.isolated
+def test_a_struct_that_branches_at_each_level_has_few_clues():
+    source = """template <class T, int N> struct Tree { Tree<T, N - 1> a, b, c, d, e, f, g, h; };
+    template <class T> struct Tree<T, 0> { T leaf; };
+    template <class T> struct Job { Tree<T, 1> tree; T *out; };
+    template <class T, int N> __global__ void tree(Tree<T, N> t) {}
+    template <class T> __global__ void job(Job<T> job) {}"""
+    kernels = jitcache.build(source, timeout=60).kernels
+    assert [clue.path for clue in kernels.find_template("job").clues] == [(("out", 1),)]

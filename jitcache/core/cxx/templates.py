@@ -17,6 +17,10 @@ from typing import Literal, NamedTuple
 Aspect = Literal["element", "real", "value", "extent", "length", "rank", "extents", "layout"]
 
 
+#: In the name of an instance, this stands for an argument's default.
+DEFAULT = "default"
+
+
 class TemplateParameter(NamedTuple):
     """One parameter of a template."""
 

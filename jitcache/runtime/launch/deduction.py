@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from jitcache.core.cxx.templates import Clue, KernelTemplate
+from jitcache.core.cxx.templates import DEFAULT, Clue, KernelTemplate, TemplateParameter
 from jitcache.core.cxx.type_names import split_commas
 from jitcache.core.cxx.types import SCALARS, TYPES_BY_DTYPE
 from jitcache.core.signature import Kernels, normalise_name
@@ -27,6 +27,7 @@ from jitcache.runtime.launch.arrays import describe, read_array
 _ARRAY, _SCALAR, _NUMBER = range(3)
 #: Where the values that decide a parameter differ in these, the last one serves them all.
 _WIDER = ("bool", "int", "long", "unsigned long", "double", "cuda::std::complex<double>")
+_LITERAL = re.compile(r"true|false|-?\d+[uUlL]*")
 _LAYOUTS = ("cuda::std::layout_right", "cuda::std::layout_stride")
 
 
@@ -162,7 +163,7 @@ def deduce(template: KernelTemplate, given: Sequence[str], args: Sequence[Any]) 
     for position, parameter in enumerate(parameters[: len(texts)]):
         text = texts[position]
         if text is None and parameter.default is not None:
-            text = texts[position] = _with_arguments(parameter.default, chosen)
+            text = texts[position] = _default_of(parameter, chosen)
         elif text is None:
             raise _undeduced(template, position, texts)
         chosen[parameter.name] = text
@@ -173,8 +174,13 @@ def deduce(template: KernelTemplate, given: Sequence[str], args: Sequence[Any]) 
     return list(filter(None, texts))
 
 
-def _with_arguments(default: str, chosen: Mapping[str, str]) -> str:
-    return re.sub(r"\w+", lambda word: chosen.get(word[0], word[0]), default)
+def _default_of(parameter: TemplateParameter, chosen: Mapping[str, str]) -> str:
+    """A default's text if that means the same everywhere, and otherwise the word that leaves it to the compiler."""
+    text = parameter.default or DEFAULT
+    if text in chosen:
+        return chosen[text] if chosen[text] in SCALARS else DEFAULT
+    is_built_in = text in SCALARS and "_" not in text
+    return text if is_built_in or _LITERAL.fullmatch(text) else DEFAULT
 
 
 def built_instance(template: KernelTemplate, texts: Sequence[str], given: int, kernels: Kernels) -> str | None:
@@ -186,7 +192,7 @@ def built_instance(template: KernelTemplate, texts: Sequence[str], given: int, k
     chosen = {parameter.name: text for parameter, text in zip(template.parameters, texts, strict=False)}
     wanted = list(texts)
     for parameter in template.parameters[len(texts) :]:
-        wanted.append(_with_arguments(parameter.default or "", chosen))
+        wanted.append(_default_of(parameter, chosen))
         chosen[parameter.name] = wanted[-1]
 
     def meaning(position: int, text: str) -> str:

@@ -61,7 +61,7 @@ def variable_names(symbols: Iterable[str], cxx_names: Mapping[str, str] | None =
     return {name: symbol for name, symbol in named if name != symbol and not _LIBRARY.match(name)}
 
 
-def user_state(symbols: Iterable[str], code: str, outline: list[Declaration]) -> tuple[str, ...]:
+def user_state(symbols: Iterable[str], code: str, outline: Iterable[Declaration]) -> tuple[str, ...]:
     """The names of the device variables among `symbols` that the user's masked `code` defines and that can change."""
     names = [name for name in map(demangle, symbols) if not _LIBRARY.match(name) and " for " not in name]
     if not names:

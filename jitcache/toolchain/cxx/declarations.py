@@ -21,7 +21,7 @@ DECORATIONS = {
 }
 _TYPE_WORDS = {"void", *(word for name in SCALARS for word in name.split())}
 _QUALIFIERS = {"const", "volatile", "__restrict__", "__restrict", "__grid_constant__", "struct", "enum", "typename"}
-_CLOSERS = {"(": ")", "[": "]", "<": ">"}
+_CLOSERS = {"(": ")", "[": "]", "<": ">", "{": "}"}
 _MAX_HEAD = 8192
 
 
@@ -48,6 +48,8 @@ class Declaration(NamedTuple):
     namespace: tuple[str, ...]
     #: The linkage that the code itself gives it: "C", "C++", or None.
     linkage: str | None
+    #: For a template, `head` with its literals, if the outline was given the text.
+    text: str = ""
 
     @property
     def has_template(self) -> bool:
@@ -134,6 +136,57 @@ def _undecorated(tokens: list[str]) -> list[str]:
     return kept
 
 
+def head_tokens(head: str) -> list[str]:
+    """The `lexer.tokens` of a declaration's head. In a template's, a `<` or `>` that is surely no bracket is a `?`."""
+    tokens = lexer.tokens(head[:_MAX_HEAD])
+    if tokens[:1] != ["template"]:
+        return tokens
+    declared = zip(tokens, tokens[1:], tokens[2:], strict=False)
+    numbers = {name for kind, name, end in declared if (kind in _TYPE_WORDS or kind.endswith("_t")) and end in ",="}
+    for index, (start, _) in enumerate(lexer.token_spans(head[:_MAX_HEAD])):
+        before = tokens[index - 1]
+        is_after_number = before == ")" or before[0].isdigit() or before in numbers
+        if head.startswith(("<=", ">="), start) or (
+            tokens[index] == "<" and is_after_number and not _is_shift(tokens, index)
+        ):
+            tokens[index] = "?"
+    return tokens
+
+
+def _without_constraint(tokens: list[str]) -> list[str]:
+    """A template's tokens without the `requires` clause that follows its parameters."""
+    if tokens[:2] != ["template", "<"] or tokens[(start := closing(tokens, 1) + 1) : start + 1] != ["requires"]:
+        return tokens
+    index = start + 1
+    while index < len(tokens):  # Each round skips one operand, and the `&&` or `||` after it.
+        if tokens[index] == "requires":
+            index, openers = index + 1, "({"
+        elif tokens[index] == "(":
+            openers = "("
+        else:
+            index, openers = index + 1 + (tokens[index] == "::"), "<"
+        for opener in openers:
+            index = closing(tokens, index) + 1 if tokens[index : index + 1] == [opener] else index
+        if tokens[index : index + 2] in (["&", "&"], ["|", "|"]):
+            index += 2
+        elif tokens[index : index + 1] in (["and"], ["or"]):
+            index += 1
+        elif tokens[index : index + 1] != ["::"]:
+            break
+    return tokens[:start] + tokens[index:]
+
+
+def _goes_on(tokens: list[str]) -> bool:
+    """Whether a brace after these tokens is still in a template's head: in a default, or in a constraint."""
+    if tokens[:2] != ["template", "<"]:
+        return False
+    if closing(tokens, 1) == len(tokens):  # Either that, or a comparison in a default was taken for a bracket.
+        return tokens[-1] == "=" or tokens[-2:-1] == ["="]
+    outside = [tokens[index] for index in outside_brackets(tokens, "(")]
+    is_constraint = outside[-1] == "requires" and outside[-2] in ("requires", "&", "|", "and", "or")
+    return is_constraint or tokens.count("(") > tokens.count(")")
+
+
 def _linkage(tokens: Sequence[str]) -> str | None:
     return tokens[1].strip('"') if list(tokens[:2]) in (["extern", '"C"'], ["extern", '"C++"']) else None
 
@@ -148,15 +201,22 @@ def end_of_body(code: str, start: int) -> int:
     return len(code)
 
 
-def declarations(code: str) -> list[Declaration]:
-    """Outline the `code` of a `lexer.Source`. Text after the braces of a class or an initialiser is its own item."""
+def declarations(code: str, text: str = "") -> list[Declaration]:
+    """Outline the `code` of a `lexer.Source`, whose `spliced` is `text`.
+
+    Text after the braces of a class or an initialiser is its own item.
+    """
     found = []
     scopes: list[tuple[tuple[str, ...], str | None]] = [((), None)]  # The namespace and linkage of each open scope.
     at = 0
     while mark := STRUCTURE.search(code, at):
-        head = code[at : mark.start()].lstrip()
+        tokens = head_tokens(head := code[at : mark.start()].lstrip())
+        while (
+            mark[0] == "{" and _goes_on(tokens) and (later := STRUCTURE.search(code, end_of_body(code, mark.start())))
+        ):
+            mark, tokens = later, head_tokens(head := code[at : later.start()].lstrip())
         start, at, body = mark.start() - len(head), mark.end(), ""
-        tokens = _undecorated(lexer.tokens(head[:_MAX_HEAD]))
+        tokens = _undecorated(_without_constraint(tokens))
         # Code that closes more than it opened has left the `extern "C"` wrapper, as some sources for PyCUDA do.
         namespace, linkage = scopes[-1] if scopes else ((), "C++")
         linkage, rest = (_linkage(tokens), tokens[2:]) if _linkage(tokens) else (linkage, tokens)
@@ -175,7 +235,8 @@ def declarations(code: str) -> list[Declaration]:
             at = end_of_body(code, mark.start())
             body = code[mark.start() : at]
         if head:
-            found.append(Declaration(tokens, head, body, start, namespace, linkage))
+            spelled = text[start : start + len(head)] if tokens[:1] == ["template"] else ""
+            found.append(Declaration(tokens, head, body, start, namespace, linkage, spelled))
     return found
 
 
@@ -186,7 +247,7 @@ def constants(outline: Iterable[Declaration]) -> set[str]:
 
 def comma_separated(tokens: Sequence[str]) -> list[Sequence[str]]:
     """The items in a list of parameters or template arguments."""
-    commas = [index for index in outside_brackets(tokens, "<([") if tokens[index] == ","]
+    commas = [index for index in outside_brackets(tokens, "<([{") if tokens[index] == ","]
     return [tokens[start + 1 : end] for start, end in zip([-1, *commas], [*commas, len(tokens)], strict=True)]
 
 

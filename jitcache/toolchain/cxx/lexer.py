@@ -97,6 +97,8 @@ class Source:
         #: A spelling in the text that a compiler might lex differently, or None if there is none.
         self.ambiguity = next((what for what, pattern in _AMBIGUOUS.items() if pattern.search(spliced)), None)
         self._comment_ends: list[int] = []
+        #: The text with its lines spliced. Each character has the same position as in `masked`.
+        self.spliced = spliced
         uncommented, masked = self._blank(spliced)
         #: The text with its lines spliced, and spaces for its comments and for the contents of its literals.
         self.masked = masked
@@ -181,6 +183,11 @@ def blanked(text: str, spans: Iterable[tuple[int, int]]) -> str:
 def tokens(masked: str) -> list[str]:
     """Split masked text into words, literals, `::`, `->` and single punctuation characters."""
     return _TOKEN.findall(masked)
+
+
+def token_spans(masked: str) -> list[tuple[int, int]]:
+    """Where each of the `tokens` starts and ends."""
+    return [match.span() for match in _TOKEN.finditer(masked)]
 
 
 def words(masked: str) -> list[str]:

@@ -7,7 +7,7 @@ is then checked against. A missed one makes the user give that argument in brack
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from itertools import pairwise
+from itertools import islice
 from typing import NamedTuple
 
 from jitcache.core.cxx.templates import Aspect, Clue, KernelTemplate, TemplateParameter
@@ -18,6 +18,7 @@ from jitcache.toolchain.cxx.declarations import (
     closing,
     comma_separated,
     declarations,
+    head_tokens,
     outside_brackets,
     parameter_names,
 )
@@ -27,32 +28,38 @@ Tokens = Sequence[str]
 _NOT_FIELDS = {"static", "using", "typedef", "friend", "template", "enum", "operator", "("}
 #: Aliases and structs are followed to this depth, since one may mention itself.
 _MAX_DEPTH = 8
+#: At most this many structs are searched in one parameter, since their number can grow exponentially with the depth.
+_MAX_STRUCTS = 64
 
 
 class _Generic(NamedTuple):
     """An alias template or a struct template."""
 
-    parameters: Sequence[TemplateParameter]
+    item: Declaration
     #: What an alias stands for, or None for a struct.
     meaning: Tokens | None
-    body: str
     has_bases: bool = False
+
+
+#: A struct template with its arguments, its place in a call, and the number of structs round it.
+_Struct = tuple[_Generic, Sequence[Tokens], Clue, int]
 
 
 def kernel_templates(outline: Sequence[Declaration], includes: Callable[[str], bool]) -> list[KernelTemplate]:
     """The kernel templates in an outline. `includes` says whether the source includes one of the toolkit's headers."""
-    templates = [(item, parameters) for item in outline if (parameters := _template_parameters(item.tokens))]
-    kernels = [(function, parameters) for item, parameters in templates if (function := item.kernel())]
+    templates = [item for item in outline if list(item.tokens[:2]) == ["template", "<"]]
+    functions = ((function, item) for item in templates if (function := item.kernel()))
+    kernels = [(function, parameters) for function, item in functions if (parameters := _template_parameters(item))]
     if not kernels:
         return []
-    generics = dict(filter(None, (_generic(item, parameters) for item, parameters in templates)))
+    generics = dict(filter(None, map(_generic, templates)))
     headers = sorted({header for _, header in TYPES_BY_DTYPE.values() if header})
     absent = tuple(header for header in headers if not includes(header))
     found: dict[str, KernelTemplate] = {}
     for function, parameters in kernels:
         finder = _ClueFinder(parameters, generics)
         arguments = enumerate(map(_without_default, comma_separated(function.parameters)))
-        clues = tuple(clue for index, tokens in arguments for clue in finder.in_type(tokens, Clue(0, "value", index)))
+        clues = tuple(clue for index, tokens in arguments for clue in finder.in_parameter(tokens, index))
         new = KernelTemplate(function.name, tuple(parameters), clues, absent)
         found[function.name] = _merged(found.get(function.name, new), new)
     return list(found.values())
@@ -67,34 +74,51 @@ def _merged(first: KernelTemplate, second: KernelTemplate) -> KernelTemplate:
 
 
 def _without_default(tokens: Tokens) -> Tokens:
-    return tokens[: next((index for index in outside_brackets(tokens, "<([") if tokens[index] == "="), len(tokens))]
+    return tokens[: next((index for index in outside_brackets(tokens, "<([{") if tokens[index] == "="), len(tokens))]
 
 
-def _text(tokens: Tokens) -> str:
-    return "".join(
-        " " * (lexer.is_word(before) and lexer.is_word(token)) + token for before, token in pairwise(["", *tokens])
-    )
+class DeclaredParameter(NamedTuple):
+    """A template's parameter as the source spells it."""
+
+    parameter: TemplateParameter
+    #: The text before its default.
+    declaration: str
 
 
-def _template_parameters(tokens: Tokens) -> list[TemplateParameter]:
+def declared_parameters(item: Declaration) -> list[DeclaredParameter]:
     """The parameters of a template's declaration. There are none for any other, and for a specialisation."""
-    if list(tokens[:2]) != ["template", "<"] or list(tokens[2:3]) == [">"]:
+    if list(item.tokens[:2]) != ["template", "<"] or list(item.tokens[2:3]) == [">"]:
         return []
-    found = []
+    tokens, spans, text = head_tokens(item.head), lexer.token_spans(item.head), item.text or item.head
+
+    def spelled(start: int, end: int) -> str:
+        gaps = (" " * (index > start and spans[index - 1][1] < spans[index][0]) for index in range(start, end))
+        return "".join(gap + text[slice(*span)] for gap, span in zip(gaps, spans[start:end], strict=True))
+
+    found, start = [], 2
     for parameter in comma_separated(tokens[2 : closing(tokens, 1)]):
-        head = _without_default(parameter)
-        is_named = len(head) > 1 and lexer.is_word(head[-1]) and head[-2] != "::"
-        default = _text(parameter[len(head) + 1 :]) or None
-        found.append(TemplateParameter(head[-1] if is_named else "", default, "." in head))
+        head, end = _without_default(parameter), start + len(parameter)
+        is_named = len(head) > 1 and lexer.is_word(head[-1]) and head[-1] not in lexer.KEYWORDS and head[-2] != "::"
+        default = spelled(start + len(head) + 1, end) or None
+        found.append(
+            DeclaredParameter(
+                TemplateParameter(head[-1] if is_named else "", default, "." in head), spelled(start, start + len(head))
+            )
+        )
+        start = end + 1
     return found
 
 
-def _generic(item: Declaration, parameters: Sequence[TemplateParameter]) -> tuple[str, _Generic] | None:
+def _template_parameters(item: Declaration) -> list[TemplateParameter]:
+    return [each.parameter for each in declared_parameters(item)]
+
+
+def _generic(item: Declaration) -> tuple[str, _Generic] | None:
     keyword, name, following, *rest = [*item.tokens[closing(item.tokens, 1) + 1 :], "", "", ""]
     if keyword == "using" and following == "=":
-        return name, _Generic(parameters, list(filter(None, rest)), "")
+        return name, _Generic(item, list(filter(None, rest)))
     if keyword in ("struct", "class") and item.body and following != "<":
-        return name, _Generic(parameters, None, item.body, ":" in (following, *rest))
+        return name, _Generic(item, None, ":" in (following, *rest))
     return None
 
 
@@ -145,8 +169,18 @@ class _ClueFinder:
             return self._split(_substituted(generic.meaning, _bind(generic, arguments)) + ["*"] * stars, depth + 1)
         return name, arguments, stars
 
-    def in_type(self, tokens: Tokens, place: Clue, depth: int = 0) -> Iterator[Clue]:
-        """The clues in the declaration of a parameter or a field."""
+    def in_parameter(self, tokens: Tokens, position: int) -> Iterator[Clue]:
+        """The clues in the declaration of a kernel's parameter. Its structs are searched level by level."""
+        structs: list[_Struct] = []
+        yield from self._in_type(tokens, Clue(0, "value", position), 0, structs)
+        for generic, arguments, place, depth in islice(structs, _MAX_STRUCTS):  # The list grows.
+            meanings = _bind(generic, arguments)
+            for at, (field, declaration) in enumerate(_fields(generic.item.body)):
+                inner = place._replace(path=(*place.path, (field, -1 if generic.has_bases else at)))
+                yield from self._in_type(_substituted(declaration, meanings), inner, depth + 1, structs)
+
+    def _in_type(self, tokens: Tokens, place: Clue, depth: int, structs: list[_Struct]) -> Iterator[Clue]:
+        """The clues in the declaration of a parameter or a field. One that is a struct is added to `structs`."""
         name, arguments, stars = self._split(tokens, depth)
         bounds = sum(token == "[" for token in tokens)
         if place.path:  # A field that is an array takes a list, whose first item stands for all.
@@ -160,10 +194,8 @@ class _ClueFinder:
         elif not arguments:
             yield from self._clue([name], place, "value")
         elif generic := self._generics.get(name):
-            meanings = _bind(generic, arguments)
-            for position, (field, declaration) in enumerate(_fields(generic.body)):
-                inner = place._replace(path=(*place.path, (field, -1 if generic.has_bases else position)))
-                yield from self.in_type(_substituted(declaration, meanings), inner, depth + 1)
+            if not self._positions.keys().isdisjoint(tokens):
+                structs.append((generic, arguments, place, depth))
         elif name == "span" or name.endswith("mdspan"):
             yield from self._in_view(name, arguments, place, depth)
 
@@ -192,7 +224,7 @@ class _ClueFinder:
 def _bind(generic: _Generic, arguments: Sequence[Tokens]) -> dict[str, Tokens]:
     """What each parameter of an alias or a struct stands for."""
     meanings: dict[str, Tokens] = {}
-    for index, parameter in enumerate(generic.parameters):
+    for index, parameter in enumerate(_template_parameters(generic.item)):
         default = _substituted(lexer.tokens(parameter.default or "?"), meanings)
         meanings[parameter.name] = arguments[index] if index < len(arguments) else default
     return meanings

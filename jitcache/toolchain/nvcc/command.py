@@ -17,6 +17,7 @@ from jitcache.core.request import SOURCE_NAME, Request
 from jitcache.errors import UsageError
 from jitcache.toolchain import arch, defines, discovery, options, sources
 from jitcache.toolchain.backend import BuildContext
+from jitcache.toolchain.cxx.instances import with_long_long
 from jitcache.toolchain.cxx.lexer import Source
 from jitcache.toolchain.cxx.text import clean, encode, failing_macro, line_directive, system_header, wide_encoding
 from jitcache.toolchain.nvcc.define_placement import hiding_header
@@ -277,20 +278,21 @@ def write_main_file(command: Command, tail: str | None = None) -> int:
             os.path.join(command.context.folder, LEVEL_GUARD), system_header(failing_macro(INCLUDE_LEVEL))
         )
         text += f'#include "{guard}"\n#include "{path}"\n'
-    scratch.write(command.main_file, encode(text + _name_probes(request)))
+    scratch.write(command.main_file, encode(text + _name_probes(request, command.context)))
     return preamble.includes
 
 
-def _name_probes(request: Request) -> str:
+def _name_probes(request: Request, context: BuildContext) -> str:
     """The code that instantiates the name expressions."""
     if not request.name_expressions:
         return ""
     # Relocatable code exports the probes, so two sources must not give them the same names.
     parts = [request.source, *request.name_expressions, *request.options, str((request.defines, request.headers))]
     salt = f"{zlib.crc32(encode(' '.join(parts))):x}"
+    expressions = map(with_long_long, request.name_expressions) if context.uses_long_long else request.name_expressions
     return "".join(
         line_directive("name_expressions", index + 1) + name_probe(index, expression, salt)
-        for index, expression in enumerate(request.name_expressions)
+        for index, expression in enumerate(expressions)
     )
 
 

@@ -7,7 +7,7 @@ kernel's mangled signature, even under `extern "C"`. Both are undocumented, so w
 from __future__ import annotations
 
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from jitcache.core.cxx.type_names import split_commas
@@ -15,11 +15,15 @@ from jitcache.core.cxx.types import SCALARS
 from jitcache.core.signature import Param
 from jitcache.toolchain.binary import params
 from jitcache.toolchain.binary.demangle import demangle, split_function
+from jitcache.toolchain.cxx import instances
+from jitcache.toolchain.cxx.declarations import Declaration
 from jitcache.toolchain.cxx.lexer import LETTER
+from jitcache.toolchain.cxx.text import decode, encode
 
 NAME_PROBE = "jitcache_name_"
 _PROBE_PARAMETER = "jitcache_address"
 
+_PROBE = re.compile(rf'(?P<head>extern "C"[^;]*?{NAME_PROBE}(?P<number>\d+)_[^&]*&)(?P<address>.*?); \}}', re.DOTALL)
 _KERNEL = re.compile(r"\b__global__ [^\n;]*?\bvoid\s+([\w$]+)\(", re.MULTILINE)
 ATTRIBUTE = re.compile(r"__attribute__\s*\(\((?:[^()]|\((?:[^()]|\([^()]*\))*\))*\)\)")
 _STUB = re.compile(r"__device_stub_(_Z\w+)\(")
@@ -48,6 +52,18 @@ def name_probe(index: int, expression: str, salt: str) -> str:
     address = expression.strip().removeprefix("&")
     head = f'extern "C" __device__ void {NAME_PROBE}{index}_{salt}({pointer}* {_PROBE_PARAMETER})'
     return f"{head} {{ *{_PROBE_PARAMETER} = ({pointer})&{address}; }}\n"
+
+
+def with_expanded_probes(preprocessed: bytes, outline: Sequence[Declaration]) -> bytes:
+    """Replace each probe's expression, and put the code that it needs before the probe. See `cxx.instances`."""
+
+    def expanded(probe: re.Match[str]) -> str:
+        # The preprocessor puts line markers round what a system header's macro expands to.
+        code, expression = instances.expand(re.sub(r"\n(?:#.*)?", " ", probe["address"]), outline, int(probe["number"]))
+        return f"{code} {probe['head']}{expression}; }}" if code else probe[0]
+
+    start = preprocessed.rindex(b'extern "C"', 0, preprocessed.rindex(f"{NAME_PROBE}0_".encode()))
+    return preprocessed[:start] + encode(_PROBE.sub(expanded, decode(preprocessed[start:])))
 
 
 def with_stored_probe_spelling(preprocessed: bytes) -> bytes:

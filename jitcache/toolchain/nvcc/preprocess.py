@@ -6,6 +6,7 @@ import contextlib
 import os
 import re
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import NamedTuple
 
 from jitcache.core import log
@@ -13,8 +14,8 @@ from jitcache.core.request import Request
 from jitcache.errors import CompileError, ToolchainError, UsageError
 from jitcache.toolchain import arch, diagnostics, process
 from jitcache.toolchain.backend import BuildContext
-from jitcache.toolchain.cxx import linkage
-from jitcache.toolchain.cxx.declarations import Declaration, declarations
+from jitcache.toolchain.cxx import instances, linkage
+from jitcache.toolchain.cxx.declarations import Declaration
 from jitcache.toolchain.nvcc import installation
 from jitcache.toolchain.nvcc.command import (
     INCLUDE_LEVEL,
@@ -28,7 +29,7 @@ from jitcache.toolchain.nvcc.command import (
 from jitcache.toolchain.nvcc.define_placement import DefinePlacement
 from jitcache.toolchain.nvcc.dry_run import DryRun, Tools, cached_tools, examine_tools
 from jitcache.toolchain.nvcc.host_compiler import HostReport
-from jitcache.toolchain.nvcc.lowered import with_stored_probe_spelling
+from jitcache.toolchain.nvcc.lowered import with_expanded_probes, with_stored_probe_spelling
 from jitcache.toolchain.nvcc.prelude import resuming
 from jitcache.toolchain.nvcc.prelude.record import Prelude
 from jitcache.toolchain.nvcc.preprocessed import Enter, Leave, Preprocessed
@@ -125,9 +126,7 @@ def _preprocess(command: Command) -> Unit:
             preamble_includes, results = write_main_file(command), [runner.preprocess(preprocessor_arguments(command))]
         runner, reading = _place_defines(runner, dry_run, results, preamble_includes)
     arch_flags = _arch_flags_of_passes(command, dry_run)
-    passes = [
-        Pass(flags, text, declarations(text.user_code)) for flags, text in zip(arch_flags, reading.texts, strict=True)
-    ]
+    passes = [Pass(flags, text, text.outline()) for flags, text in zip(arch_flags, reading.texts, strict=True)]
     messages = "".join(dict.fromkeys(map(runner.messages, reading.results)))
     relocatable = request.target == "ltoir" or dry_run.is_relocatable
     wraps = not request.no_extern_c and not any(linkage.cannot_be_wrapped(each.outline) for each in passes)
@@ -255,7 +254,13 @@ def _read(runner: Runner, dry_run: DryRun, results: list[ProcessResult], resumed
     for index, result in enumerate(results):
         data = resumed or runner.read_output(command.pass_file(index, "ii"), result)
         data = with_stored_probe_spelling(data) if request.name_expressions else data
-        texts.append(Preprocessed(data, command.main_file, folders, context.folder, command.names.source))
+        parse = partial(
+            Preprocessed, source=command.main_file, folders=folders, folder=context.folder, name=command.names.source
+        )
+        text = parse(data)
+        if any(map(instances.has_default, request.name_expressions)):
+            text = parse(with_expanded_probes(data, [*text.outline(forced=True), *text.outline()]))
+        texts.append(text)
         if request.path and not command.includes_source:
             _check_quoted_includes(texts[-1], host, command)
     return _Reading(results, host, texts)

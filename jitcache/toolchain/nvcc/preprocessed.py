@@ -265,13 +265,26 @@ class Preprocessed:
         self.reads_positions = any(section.reads_positions for section in self._sections)
 
     @functools.cached_property
+    def _user_source(self) -> lexer.Source:
+        return lexer.Source(decode(_user_text(self._main)))
+
+    @functools.cached_property
+    def _forced_source(self) -> lexer.Source:
+        return lexer.Source(decode(_user_text(self._forced.segments)))
+
+    @property
     def user_code(self) -> str:
         """The masked code of the source and of the user's headers that it includes."""
-        return lexer.Source(decode(_user_text(self._main))).code
+        return self._user_source.code
 
     def forced_user_code(self) -> str:
         """The masked code of the user's headers that come through `-include`, outside the wrapper."""
-        return lexer.Source(decode(_user_text(self._forced.segments))).code
+        return self._forced_source.code
+
+    def outline(self, *, forced: bool = False) -> list[Declaration]:
+        """The declarations in `user_code`, or else in `forced_user_code`."""
+        source = self._forced_source if forced else self._user_source
+        return declarations(source.code, source.spliced)
 
     def all_user_text(self) -> bytes:
         """The text of all of the user's files, with its literals."""

@@ -15,7 +15,6 @@ from jitcache.toolchain import arch, diagnostics
 from jitcache.toolchain.binary import binaries, describe
 from jitcache.toolchain.binary.demangle import demangle
 from jitcache.toolchain.binary.layouts import with_layouts
-from jitcache.toolchain.cxx.declarations import declarations
 from jitcache.toolchain.cxx.templates import kernel_templates
 from jitcache.toolchain.cxx.text import readable
 from jitcache.toolchain.nvcc import measures
@@ -37,7 +36,7 @@ def read_signatures(unit: Unit, output: Output) -> Binary:
         lowered = LoweredC(readable(compiled.lowered_device_code), readable(compiled.lowered_stubs))
         contents = binaries.read_ptx(compiled.ptx)
         forced = each.text.forced_user_code()
-        code, outline = forced + each.text.user_code, [*declarations(forced), *each.outline]
+        code, outline = forced + each.text.user_code, [*each.text.outline(forced=True), *each.outline]
         ask_source = functools.partial(measures.ask_source, unit, virtual, each)
         structs = LoweredStructs(lowered, code, functools.partial(measures.evaluate, unit, virtual), ask_source)
         found = _kernels(lowered, contents if compiled.ptx else None, structs)

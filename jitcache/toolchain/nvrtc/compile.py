@@ -13,11 +13,13 @@ from jitcache.errors import CompileError
 from jitcache.toolchain import diagnostics, retry, sources
 from jitcache.toolchain.binary import binaries, describe
 from jitcache.toolchain.comparison import choose_linkage
-from jitcache.toolchain.cxx import linkage
+from jitcache.toolchain.cxx import instances, linkage
+from jitcache.toolchain.cxx.declarations import Declaration
 from jitcache.toolchain.cxx.lexer import Source
 from jitcache.toolchain.cxx.linkage import Linkage
 from jitcache.toolchain.cxx.text import readable
 from jitcache.toolchain.nvrtc import pch, probe
+from jitcache.toolchain.nvrtc.branches import compiled_outline
 from jitcache.toolchain.nvrtc.headers import InMemoryHeaders
 from jitcache.toolchain.nvrtc.key import why_uncacheable
 from jitcache.toolchain.nvrtc.library import CallResult
@@ -36,7 +38,9 @@ class Output(NamedTuple):
     described: CallResult
     contents: binaries.Contents
     kernels: Sequence[Kernel]
-    guesses: probe.KernelGuesses
+    outline: Sequence[Declaration]
+    #: The symbol of each of the request's name expressions.
+    symbols: Sequence[str]
     #: The C++ names of the symbols that the wrapper left without their namespaces.
     cxx_names: Mapping[str, str]
 
@@ -77,8 +81,14 @@ def compile_unit(unit: Unit) -> Output:
 def _compile(program: Program) -> Output:
     unit = program.unit
     guesses = probe.KernelGuesses(unit.scan.sources, set(map(defined_name, unit.given_macros)))
+    outline = compiled_outline(program, guesses.outline)
+    program = program._replace(instances=_instances(unit, outline))
     # Debug information would name the probes' source, which is not a file. They then get a compile of their own, below.
-    wanted = [] if unit.debug else list(dict.fromkeys([*guesses.names, *unit.request.name_expressions]))
+    wanted = (
+        []
+        if unit.debug
+        else list(dict.fromkeys([*guesses.names, *(each for each in program.expressions if each[0] != "*")]))
+    )
     # LTO-IR and OptiX-IR cannot be read, so their kernels are described by a compile to PTX.
     target = unit.target if unit.target in ("cubin", "ptx") else "ptx"
     attempt = _compile_with_best_linkage(program, wanted, target)
@@ -101,7 +111,15 @@ def _compile(program: Program) -> Output:
         if not probe.is_probe(symbol)
     ]
     structs = StructProbes(unit.scan.sources, functools.partial(program.ask, attempt.linkage, target))
-    return Output(final, described, contents, structs.with_layouts(kernels), guesses, attempt.cxx_names)
+    symbols = [final.symbols[probe.address_of(expression)] for expression in program.expressions]
+    return Output(final, described, contents, structs.with_layouts(kernels), outline, symbols, attempt.cxx_names)
+
+
+def _instances(unit: Unit, outline: Sequence[Declaration]) -> list[instances.Expansion]:
+    names = unit.request.name_expressions
+    spelled = map(instances.with_long_long, names) if unit.context.uses_long_long else names
+    undefined = {d.text.strip() for source in unit.scan.sources for d in source.directives if d.name == "undef"}
+    return [instances.expand(name, outline, number, undefined) for number, name in enumerate(spelled)]
 
 
 def _check(program: Program, result: CallResult, target: str) -> CallResult:
@@ -109,7 +127,7 @@ def _check(program: Program, result: CallResult, target: str) -> CallResult:
     if result.succeeded:
         return result
     request, name = program.unit.request, program.unit.names.source
-    errors = describe.without_report(probe.without_probe_errors(result.log, request.name_expressions))
+    errors = describe.without_report(probe.without_probe_errors(result.log, program.expressions))
     message = f"NVRTC could not compile {request.filename}"
     raise diagnostics.compile_error(message, request, ["nvrtc", *program.flags(target)], "", errors, name)
 

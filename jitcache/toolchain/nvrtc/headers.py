@@ -25,6 +25,9 @@ _RESTORE = "jitcache_defines.h"
 _DEFINES_VISIBLE = "JITCACHE_DEFINES_ARE_VISIBLE"
 _UNDEFINED = re.compile(r'error: (?:identifier "(\w+)" is undefined|namespace "std" has no member "(\w+)")')
 
+#: For the path of each of the user's files, the spans of its text that are replaced, each with its replacement.
+Edits = dict[str, list[tuple[int, int, str]]]
+
 
 def _guard(name: str) -> str:
     return "JITCACHE_INCLUDED_" + encode(name).hex()
@@ -108,21 +111,23 @@ class InMemoryHeaders:
         hide = "".join(f"#undef {macro}\n" for macro in (_DEFINES_VISIBLE, *(defined_name(n) for n, _ in self._hidden)))
         return f"#ifdef {_DEFINES_VISIBLE}\n{hide}{text}#include <{_RESTORE}>\n#else\n{text}#endif\n"
 
-    def texts(self, chosen: Linkage) -> tuple[str, dict[str, str]]:
-        """The source as it is compiled with this linkage, and all of the in-memory headers by name."""
+    def texts(self, chosen: Linkage, edits: Edits | None = None) -> tuple[str, dict[str, str]]:
+        """The source as it is compiled with this linkage or else these edits, and the in-memory headers by name."""
         # A stand-in that declares things in `std` cannot first be included inside a function.
         prelude = "".join(f"#include <{name}>\n" for name in sorted(self._nested.intersection(self._stand_ins)))
         prelude += "".join(host_headers.IMPLICIT[name] for name in sorted(self._implicit))
         prelude += f"#define {_DEFINES_VISIBLE}\n" + line_directive("defines") + defines.definitions(self._late)
         restore = "".join(f"#undef {defined_name(name)}\n" for name, _ in self._hidden)
         restore += f"#define {_DEFINES_VISIBLE}\n" + defines.definitions(self._hidden)
-        source, copies = self._user_texts(chosen)
+        source, copies = self._user_texts(edits or self._insertions(chosen))
         return source, {**self.precompilable(), **copies, PRELUDE: prelude, _RESTORE: restore}
 
-    def _user_texts(self, chosen: Linkage) -> tuple[str, dict[str, str]]:
+    def _insertions(self, chosen: Linkage) -> Edits:
+        return {file.path: linkage.insertions(file.source, chosen, self._relocatable) for file in self._scan.files}
+
+    def _user_texts(self, edits: Edits) -> tuple[str, dict[str, str]]:
         """The edited source, and copies of the user's headers that need edits or cleaning, by name."""
         main, *headers = files = self._scan.files
-        edits = {file.path: linkage.insertions(file.source, chosen, self._relocatable) for file in files}
         copied = {file.path for file in headers if edits[file.path] or file.needs_cleaning}
         targets = self._scan.user_paths()
 

@@ -22,6 +22,8 @@ def key_material(unit: Unit) -> KeyMaterial:
     fields += [*unit.flags, "", *unit.options.forced, defines.definitions(unit.late_defines)]
     fields += [*request.name_expressions, "", *host_headers.IMPLICIT.values()]
     fields += [field for pair in (*request.headers, *scan.stand_ins.items()) for field in pair]
+    if unit.context.uses_long_long:
+        fields.append("long long")
     if unit.pinned:
         fields += [unit.names.source, *unit.folders, process.working_directory() if unit.debug else ""]
     fields.append(scan.toolkit.digest)

@@ -144,7 +144,7 @@ class KernelGuesses:
         conditional = set()
         for source, code in zip(sources, self._codes, strict=True):
             unconditional = directives.code_without(source, False, None)
-            for item in declarations(code):
+            for item in declarations(code, source.spliced):
                 self.outline.append(item)
                 if not (function := item.kernel()):
                     continue

@@ -11,12 +11,13 @@ from jitcache.core import log, scratch
 from jitcache.core.request import SOURCE_NAME
 from jitcache.errors import UsageError
 from jitcache.toolchain import arch, defines, diagnostics, options
+from jitcache.toolchain.cxx.instances import Expansion
 from jitcache.toolchain.cxx.lexer import Source
 from jitcache.toolchain.cxx.linkage import CLOSE, OPEN_C, Linkage
 from jitcache.toolchain.cxx.text import encode, line_directive
 from jitcache.toolchain.nvrtc import pch, probe
 from jitcache.toolchain.nvrtc.flags import unsupported_option
-from jitcache.toolchain.nvrtc.headers import PRELUDE, InMemoryHeaders
+from jitcache.toolchain.nvrtc.headers import PRELUDE, Edits, InMemoryHeaders
 from jitcache.toolchain.nvrtc.library import Call, CallResult
 from jitcache.toolchain.nvrtc.preprocess import Unit
 
@@ -41,13 +42,20 @@ class Program(NamedTuple):
     folders: Sequence[str]
     #: The folder of the precompiled header, if one is used.
     pch_folder: str | None
+    #: The C++ of each of the request's name expressions.
+    instances: Sequence[Expansion] = ()
+
+    @property
+    def expressions(self) -> list[str]:
+        return [each.expression for each in self.instances]
 
     def compile(self, linkage: Linkage, probed: Sequence[str], target: str) -> CallResult:
         """Call NVRTC once, with a signature probe for each kernel in `probed`."""
         unit, request = self.unit, self.unit.request
         source, headers = self.headers.texts(linkage)
-        text = self._text(source, linkage) + (probe.SUPPORT_CODE if probed else "")
-        expressions = [*map(probe.address_of, (*request.name_expressions, *probed)), *map(probe.signature_of, probed)]
+        text = self._text(source, linkage) + "".join(f"{each.code}\n" for each in self.instances if each.code)
+        text += probe.SUPPORT_CODE if probed else ""
+        expressions = [*map(probe.address_of, (*self.expressions, *probed)), *map(probe.signature_of, probed)]
         name = request.path or _NO_FILE
         call = Call(text, name, headers, self.flags(target), list(dict.fromkeys(expressions)), target)
         result = call.run(unit.context.deadline)
@@ -60,9 +68,11 @@ class Program(NamedTuple):
             raise UsageError(f"NVRTC refused the options: {result.log.strip()}")
         return result._replace(log=self._tidy(result.log))
 
-    def ask(self, linkage: Linkage, target: str, code: str, expressions: Sequence[str]) -> Mapping[str, str] | None:
+    def ask(
+        self, linkage: Linkage, target: str, code: str, expressions: Sequence[str], edits: Edits | None = None
+    ) -> Mapping[str, str] | None:
         """The symbols of name expressions about the source with `code` after it, or None if that does not compile."""
-        source, headers = self.headers.texts(linkage)
+        source, headers = self.headers.texts(linkage, edits)
         text = self._text(source, linkage) + probe.SUPPORT_CODE + code
         # With another flag, NVRTC would make its precompiled header again, which takes longer than generating code.
         skips_code = self.unit.nvrtc.version >= (12, 4) and not self.pch_folder
@@ -70,7 +80,7 @@ class Program(NamedTuple):
         call = Call(text, self.unit.request.path or _NO_FILE, headers, flags, expressions, "")
         result = call.run(self.unit.context.deadline)
         if not result.succeeded:
-            log.debug("a probe of a struct failed: %s", result.log)
+            log.debug("a probe failed: %s", result.log)
         return result.symbols if result.succeeded else None
 
     def flags(self, target: str) -> list[str]:

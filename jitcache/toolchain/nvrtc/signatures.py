@@ -21,11 +21,9 @@ def read_signatures(unit: Unit, output: Output) -> Binary:
     """Describe the kernels and variables of a compiled unit."""
     request, final, contents = unit.request, output.final, output.contents
     included = functools.cache(unit.scan.toolkit.paths)  # Only a source that has kernel templates asks.
-    templates = kernel_templates(
-        output.guesses.outline, lambda header: any(path.endswith("/" + header) for path in included())
-    )
+    templates = kernel_templates(output.outline, lambda header: any(path.endswith("/" + header) for path in included()))
     names = describe.variable_names(contents.variables, output.cxx_names)
-    names.update({name: final.symbols[probe.address_of(name)] for name in request.name_expressions})
+    names.update(zip(request.name_expressions, output.symbols, strict=True))
     messages = final.log if any(map(_ASKS_FOR_REPORT.fullmatch, unit.flags)) else describe.without_report(final.log)
     return Binary(
         final.image,
@@ -35,6 +33,6 @@ def read_signatures(unit: Unit, output: Output) -> Binary:
         names,
         diagnostics.with_source_lines(messages, request, unit.names.source),
         compiler=unit.nvrtc.name,
-        state=describe.user_state(contents.variables, unit.code, output.guesses.outline),
+        state=describe.user_state(contents.variables, unit.code, output.outline),
         ptx=probe.without_probes(final.ptx) if unit.target == "cubin" else b"",
     )

@@ -1,0 +1,89 @@
+"""Turning the name of a template's instance into C++, where it leaves some choice to the compiler.
+
+C++ can leave out only a template's last arguments. In a name expression, `default` stands for any argument's default,
+as in `scale<default, float>`. A struct in the template's namespace then repeats the template's parameters, with the
+defaulted ones last. That gives the instance's type, from which the compiler picks the instance by the real defaults.
+"""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Collection, Sequence
+from typing import NamedTuple
+
+from jitcache.core.cxx.templates import DEFAULT
+from jitcache.core.cxx.type_names import split_commas
+from jitcache.errors import CompileError
+from jitcache.toolchain.cxx import lexer
+from jitcache.toolchain.cxx.declarations import Declaration
+from jitcache.toolchain.cxx.templates import declared_parameters, kernel_templates
+
+_LONG = re.compile(r"(?<=[<,])(\s*(?:unsigned\s+)?long)(?=\s*[,>])")
+
+
+class Expansion(NamedTuple):
+    """The code that must follow the source, and the expression that then names the instance."""
+
+    code: str
+    expression: str
+
+
+def with_long_long(expression: str) -> str:
+    """A name expression with `long long` for each template argument that is `long`, and likewise if unsigned."""
+    return _LONG.sub(r"\1 long", expression)
+
+
+def can_use_long_long(expressions: Sequence[str]) -> bool:
+    """Whether `long long` may be tried if `long` does not compile. That must not change another template's instance."""
+    return len({each.partition("<")[0] for each in expressions if with_long_long(each) != each}) == 1
+
+
+def has_default(expression: str) -> bool:
+    return DEFAULT in expression and DEFAULT in _split(expression)[1]
+
+
+def _split(expression: str) -> tuple[str, list[str]]:
+    name, _, arguments = expression.strip().removeprefix("&").partition("<")
+    masked, start, found = lexer.Source(arguments.removesuffix(">")).masked, 0, []
+    for part in split_commas(masked):  # A comma or a bracket may be a character literal.
+        start = masked.index(part, start)
+        found.append(arguments[start : (start := start + len(part))])
+    return "".join(name.split()).removeprefix("::"), found
+
+
+def expand(expression: str, outline: Sequence[Declaration], number: int, undefined: Collection[str] = ()) -> Expansion:
+    """Expand the `number`th name expression. `undefined` are the macros that may have changed since the template."""
+    if not has_default(expression):
+        return Expansion("", expression)
+    name, arguments = _split(expression)
+    named = (each for each in kernel_templates(outline, lambda _: True) if f"::{each.name}".endswith(f"::{name}"))
+    template = min(named, key=lambda each: len(each.name), default=None)
+    if template is None or len(arguments) > len(template.parameters):
+        raise CompileError(f"{expression} leaves an argument to its default, but no one template has those parameters")
+    item, function = next((item, found) for item in outline if (found := item.kernel()) and found.name == template.name)
+    names, given, defaulted = [], [], []
+    for at, (argument, declared) in enumerate(zip(arguments, declared_parameters(item), strict=False)):
+        own, default = declared.parameter.name, template.parameters[at].default
+        names.append(own or f"jitcache_{at}")
+        declaration = declared.declaration if own else f"{declared.declaration} {names[-1]}"
+        if argument != DEFAULT:
+            given.append(declaration)
+        elif default and not (own in function.parameters and lexer.identifiers(default).intersection(undefined)):
+            defaulted.append(f"{declaration} = {default}")
+        else:
+            raise CompileError(f"in {expression}, the default of argument {at + 1} is not known. Give it in brackets.")
+    first, own_name = arguments.index(DEFAULT), template.name.rpartition("::")[2]
+    later = {at for at, argument in enumerate(arguments) if at > first and argument != DEFAULT}
+    is_deducible = later <= {clue.parameter for clue in template.clues if clue.aspect != "rank"}
+    # If all the parameters that are left have defaults, C++ takes those and deduces nothing.
+    is_deducible = is_deducible and any(template.parameters[at].default is None for at in later)
+    address, struct = f"&{own_name}<{', '.join(names)}>", f"jitcache_instance_{number}"
+    member = f"typedef decltype({address}) type;" if is_deducible else f"static constexpr auto address = {address};"
+    code = f"template <{', '.join([*given, *defaulted])}> struct {struct} {{ {member} }};"
+    for namespace in reversed(item.namespace):
+        code = f"namespace {namespace} {{ {code} }}"
+    chosen = ", ".join(argument for argument in arguments if argument != DEFAULT)
+    instance = "::".join([*filter(None, item.namespace), f"{struct}<{chosen} >"])
+    if not is_deducible:
+        return Expansion(code, f"*{instance}::address")
+    return Expansion(code, f"*static_cast<{instance}::type>(&{template.name}<{', '.join(arguments[:first])} >)")
