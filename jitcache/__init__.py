@@ -6,6 +6,11 @@ import sys
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
+if sys.platform == "win32":
+    raise ImportError("jitcache does not support Windows. It needs Linux, which WSL 2 provides.")
+
+import_module("jitcache.core.fork")  # Its hook must be in place before any import that is put off until first use.
+
 if TYPE_CHECKING:
     from importlib.machinery import ModuleSpec
 

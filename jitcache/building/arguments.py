@@ -23,6 +23,7 @@ Folders: TypeAlias = StrPath | Iterable[StrPath] | None
 CacheDir: TypeAlias = StrPath | bool | None
 
 MAX_ITEMS = 10_000
+MAX_BINARY = 2 << 30
 _MAX_OPTION_BYTES = 100_000
 
 
@@ -168,6 +169,10 @@ def read_binary(binary: object) -> bytes:
         raise ArgumentError(f"a binary must be an Artifact, bytes or a path, not {type(binary).__name__}")
     try:
         with open(binary, "rb") as file:
-            return file.read()
+            size = os.fstat(file.fileno()).st_size  # A pipe has none.
+            data = file.read(size or MAX_BINARY + 1) if size <= MAX_BINARY else b""
     except OSError as problem:
         raise UsageError(f"{os.fsdecode(binary)[:200]} cannot be read: {problem.strerror}") from None
+    if max(size, len(data)) > MAX_BINARY:
+        raise UsageError(f"{os.fsdecode(binary)} is refused: a binary is limited to 2 GiB. Is it the right file?")
+    return data

@@ -170,7 +170,8 @@ class Artifact(Sequence[Any]):
             path: The file.
 
         Returns:
-            An artifact that is equal to the one that was saved. It has no source, so it cannot build instances.
+            An artifact that is equal to the one that was saved. It has no `log` and no source, so it cannot
+            build instances.
 
         Raises:
             UsageError: The file cannot be read, is damaged, or has the format of a later release.
@@ -211,7 +212,7 @@ class Artifact(Sequence[Any]):
     def __eq__(self, other: object) -> bool:
         if not isinstance(other, Artifact):
             return NotImplemented
-        mine, theirs = (each._result.binary._replace(ptx=b"") for each in (self, other))
+        mine, theirs = (each._result.binary._replace(ptx=b"", log="") for each in (self, other))
         return self.key == other.key and mine == theirs
 
     def __hash__(self) -> int:

@@ -12,7 +12,7 @@ from jitcache.building.lookup import Lookup
 from jitcache.building.options import Job
 from jitcache.cache import memory
 from jitcache.cache.storage.tiers import NO_CACHE, Tiers, tiers_for
-from jitcache.core import config, fork, log
+from jitcache.core import config, log
 from jitcache.core.binary import BuildResult
 from jitcache.core.config import Settings
 from jitcache.core.deadline import Deadline
@@ -43,8 +43,7 @@ def run(
     lookup = _lookup(request, tiers, memory_key, settings, deadline or Deadline(job.timeout))
     if not recompile and (result := _stored(job, lookup)):
         return result
-    with fork.no_fork():
-        from jitcache.building.compilation import Compilation
+    from jitcache.building.compilation import Compilation
 
     compilation = Compilation(lookup, None if exact else lambda: _substitutes(job, lookup))
     try:
@@ -61,8 +60,7 @@ def run(
 
 
 def _substitutes(job: Job, lookup: Lookup) -> Substitutes:
-    with fork.no_fork():
-        from jitcache.building.substitutes import Substitutes
+    from jitcache.building.substitutes import Substitutes
 
     return Substitutes(job, lookup)
 
@@ -124,12 +122,10 @@ def _lookup(
 def _backend(request: Request, settings: Settings) -> Backend[Request, Any, Any]:
     """Import the request's backend. That is slow, so only a miss does it."""
     if request.backend == "nvrtc":
-        with fork.no_fork():
-            from jitcache.toolchain.nvrtc.backend import NvrtcBackend
+        from jitcache.toolchain.nvrtc.backend import NvrtcBackend
 
         return NvrtcBackend()
     discovery.require_nvcc(request.nvcc, settings.environ)  # A machine without nvcc is spared the import.
-    with fork.no_fork():
-        from jitcache.toolchain.nvcc.backend import NvccBackend
+    from jitcache.toolchain.nvcc.backend import NvccBackend
 
     return NvccBackend()

@@ -11,6 +11,7 @@ from typing import Any
 from jitcache.cache.manifest.query import CacheQuery
 from jitcache.cache.storage import format
 from jitcache.core.config import Settings
+from jitcache.core.dependencies import ASK_SCRIPTS
 from jitcache.core.request import Request
 from jitcache.toolchain import discovery, options
 
@@ -64,9 +65,21 @@ def for_request(request: Request, settings: Settings) -> CacheQuery:
         roots=options.roots(request, settings.environ),
         flag_variables=flags,
         path_variables=paths,
-        locate=locator(request.nvcc),
+        locate=locator(request),
         native=request.native,
+        named_folders=_named_folders(request, [*portable, *flags.values()]),
     )
+
+
+def _named_folders(request: Request, flags: list[str]) -> dict[str, str]:
+    """Each absolute path in the flags or in an `#include` of the request's own text, and the folder that holds it."""
+    paths = []
+    for flag in (each for each in flags if "/" in each):
+        paths += re.findall(r"(?:^|[\s=,@]|-I)(/[^\s,]+)", flag) + re.findall(r"^[^/]*=(/.*)", flag)
+    for text in (request.source, *(text for _, text in request.headers)):
+        paths += re.findall(r'include\s*["<](/[^">\n]+)', text) if '"/' in text or "</" in text else ()
+    folders = (folder.rstrip("/") for path in paths for folder in (path, os.path.dirname(path)))
+    return {f"named{index}": folder for index, folder in enumerate(folders) if folder}
 
 
 def _key(source_key: str, description: Mapping[str, Any]) -> str:
@@ -79,6 +92,14 @@ def varied(query: CacheQuery, changes: Mapping[str, Any]) -> CacheQuery:
     return query._replace(key=_key(query.source_key, description), description=description)
 
 
-def locator(nvcc: str | None) -> Callable[[str, Mapping[str, str]], str | None]:
-    """The `CacheQuery.locate` of a request that names this compiler."""
-    return lambda question, environ: discovery.locate(question, nvcc, environ)
+def locator(request: Request | None) -> Callable[[str, Mapping[str, str]], str | None]:
+    """The `CacheQuery.locate` of a request, or with None, that of a link."""
+
+    def locate(question: str, environ: Mapping[str, str]) -> str | None:
+        if question == ASK_SCRIPTS and request:
+            from jitcache.toolchain import scripts
+
+            return scripts.answer(request, environ)
+        return discovery.locate(question, request.nvcc if request else None, environ)
+
+    return locate

@@ -8,6 +8,8 @@ import sys
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
+from jitcache.core.log import printable
+
 
 class Table(NamedTuple):
     #: Empty for a list of names and values.
@@ -40,7 +42,7 @@ def counted(count: int, one: str, many: str | None = None) -> str:
 
 
 def _print_table(table: Table) -> None:
-    rows = [["-" if cell is None else str(cell) for cell in row] for row in table.rows]
+    rows = [["-" if cell is None else printable(str(cell)).replace("\n", "\\n") for cell in row] for row in table.rows]
     if sys.stdout.isatty():
         from rich import box
         from rich.console import Console
@@ -70,9 +72,9 @@ def show(report: Report, as_json: bool) -> None:
     else:
         for part in report.parts:
             if isinstance(part, str):
-                print(part)
+                print(printable(part))
             elif part.rows:
                 _print_table(part)
     sys.stdout.flush()
     for failure in report.failures:
-        print(f"jitcache: {failure}", file=sys.stderr)
+        print(f"jitcache: {printable(failure)}", file=sys.stderr)

@@ -12,6 +12,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from jitcache.cache.manifest import reasons
+from jitcache.cache.publishing import Publisher
 from jitcache.cache.storage import bundle, entry, eviction, timings
 from jitcache.cache.storage.disk import DiskStore
 from jitcache.cache.storage.eviction import StoredRecord
@@ -179,7 +180,13 @@ def clear(args: Namespace) -> Report:
 def export(args: Namespace) -> Report:
     secret = config.settings().secret
     store = _store(args)
-    count = bundle.export(store, args.bundle, secret)
+    private: set[str] = set()
+    count = bundle.export(Publisher(store, private.add).records(), args.bundle, secret)
+    for path in sorted(private):
+        log.warn(
+            f"a machine with no compiler cannot get the binaries that read {path} from this bundle, because a bundle "
+            "holds no absolute paths. Include it by a relative name, with its folder in include_dirs."
+        )
     recent = (store.peek(item.kind, item.key) for item in eviction.scan(store.base) if item.kind == "recent")
     for name in filter(None, map(reasons.name_if_no_manifest, filter(None, recent))):
         log.warn(f"a machine with no compiler cannot get {name} from this bundle, because {reasons.NEEDS_COMPILER}")

@@ -5,6 +5,8 @@ from typing import NamedTuple
 
 #: The folders that a request names, by their role: `source`, `I0`, `I1`, `CPATH0` and so on.
 Roots = Mapping[str, str]
+#: The question, among `Dependencies.tool_searches`, of what the compiler's wrapper scripts choose to run.
+ASK_SCRIPTS = "scripts"
 
 
 class RootedPath(NamedTuple):

@@ -14,6 +14,10 @@ if TYPE_CHECKING:
     import logging
 
 _PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
+#: The control characters, and those that reverse the direction of text.
+_CONTROLS = (*range(9), *range(11, 32), *range(0x7F, 0xA0), *range(0x202A, 0x202F), *range(0x2066, 0x206A))
+_ESCAPES = {code: ascii(chr(code))[1:-1] for code in _CONTROLS}
+_DEBUG, _INFO = 10, 20
 _handler: logging.Handler | None = None
 _level: int | None = None
 #: The topics that have had their warning.
@@ -41,14 +45,22 @@ def _logger() -> logging.Logger | None:
     return logger
 
 
+def printable(text: str) -> str:
+    """The text with Python's escapes for the characters that could command a terminal. Tabs and line feeds stay."""
+    return text if text.isprintable() else text.translate(_ESCAPES)
+
+
+def _write(level: int, message: str, args: tuple[object, ...]) -> None:
+    if (logger := _logger()) and logger.isEnabledFor(level):
+        logger.log(level, "%s", printable(message % args if args else message))
+
+
 def debug(message: str, *args: object) -> None:
-    if logger := _logger():
-        logger.debug(message, *args)
+    _write(_DEBUG, message, args)
 
 
 def info(message: str, *args: object) -> None:
-    if logger := _logger():
-        logger.info(message, *args)
+    _write(_INFO, message, args)
 
 
 def warn(message: str, category: type[Warning] = UserWarning) -> None:
@@ -56,7 +68,7 @@ def warn(message: str, category: type[Warning] = UserWarning) -> None:
     level, frame = 1, sys._getframe()
     while frame.f_back and frame.f_code.co_filename.startswith(_PACKAGE):
         level, frame = level + 1, frame.f_back
-    warnings.warn(message, category, stacklevel=level)
+    warnings.warn(printable(message), category, stacklevel=level)
 
 
 def warn_about_cache(topic: object, message: str) -> None:
@@ -70,4 +82,4 @@ def warn_about_cache(topic: object, message: str) -> None:
         try:
             warn(message, CacheWarning)
         except CacheWarning:
-            print(f"jitcache: {message}", file=sys.stderr)
+            print(f"jitcache: {printable(message)}", file=sys.stderr)

@@ -14,6 +14,7 @@ from typing import Any
 import numpy as np
 
 from jitcache.runtime.interop.strided import Strided
+from jitcache.runtime.launch.fields import check_depth
 from jitcache.runtime.launch.tensor_map import TensorMap
 
 Pattern = Sequence[Any]
@@ -27,10 +28,11 @@ BUILDERS: dict[str, Callable[[Sequence[Any], Sequence[Any]], Any]] = {
 }
 
 
-def pattern_of(value: Any, leaf: Callable[[Any], Pattern]) -> Pattern:
+def pattern_of(value: Any, leaf: Callable[[Any], Pattern], depth: int = 0) -> Pattern:
     """The pattern of a value. `leaf` gives the pattern of each thing in it that is not a container."""
     if value is None or isinstance(value, (int, float, complex, str, bytes, np.ndarray)):
         return leaf(value)  # Dynamo cannot trace the last of the tests below for some of these.
+    check_depth(depth)
     kind = "fields"
     if isinstance(value, TensorMap):
         kind, parts = "tensor map", {"array": value.array, "box": value.box, **value._options}
@@ -39,14 +41,14 @@ def pattern_of(value: Any, leaf: Callable[[Any], Pattern]) -> Pattern:
     elif isinstance(value, tuple) and hasattr(value, "_fields"):
         parts = {name: getattr(value, name) for name in value._fields}
     elif isinstance(value, (tuple, list)):
-        return "items", (), tuple([pattern_of(item, leaf) for item in value])
+        return "items", (), tuple([pattern_of(item, leaf, depth + 1) for item in value])
     elif isinstance(value, Mapping):
         parts = dict(value)
     elif hasattr(type(value), "__dataclass_fields__"):
         parts = {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
     else:
         return leaf(value)
-    return kind, tuple(parts), tuple([pattern_of(part, leaf) for part in parts.values()])
+    return kind, tuple(parts), tuple([pattern_of(part, leaf, depth + 1) for part in parts.values()])
 
 
 def rebuild(pattern: Pattern, leaf: Callable[[Pattern], Any]) -> Any:

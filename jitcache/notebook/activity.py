@@ -10,10 +10,11 @@ import time
 from collections.abc import Callable, Iterator
 from typing import Any
 
+from jitcache.core.fork import new_lock
 from jitcache.notebook.shell import kernel_shell
 
 _TICK = 1.0
-_showing = threading.Lock()
+_showing = new_lock()
 
 
 @contextlib.contextmanager

@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-import functools
 import keyword
 import re
 from collections.abc import Iterator, Sequence
 from typing import Any
 
 from jitcache.building.described import described_kernels
+from jitcache.core.fork import cached_property
 from jitcache.core.signature import Kernel
 from jitcache.errors import ArgumentError
 from jitcache.modules.module import Function, Module
@@ -38,7 +38,7 @@ class KernelFamily:
         """What tells this family from any other in a framework's graph."""
         return self.module._identity, self._name
 
-    @functools.cached_property
+    @cached_property
     def _deducing(self) -> Template | None:
         """The template of this name, if the compile has found it."""
         found = described_kernels(self.module.artifact).find_template(self._name) if self._template else None

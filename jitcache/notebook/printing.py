@@ -20,11 +20,12 @@ import threading
 from collections.abc import Callable
 from typing import Any
 
+from jitcache.core.fork import new_lock
 from jitcache.errors import Error
 from jitcache.runtime.cuda.context import synchronize_if_used
 
 _PIPE_BYTES = 1 << 20
-_attaching = threading.Lock()
+_attaching = new_lock()
 _attached = False
 
 

@@ -12,7 +12,7 @@ from __future__ import annotations
 
 import functools
 import re
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Hashable, Iterable, Iterator
 from typing import NamedTuple
 
 from jitcache.core import scratch
@@ -20,6 +20,7 @@ from jitcache.toolchain.cxx import directives, lexer
 from jitcache.toolchain.cxx.lexer import Source
 from jitcache.toolchain.cxx.text import as_included
 from jitcache.toolchain.options import defined_name, is_early
+from jitcache.toolchain.search import file_stamp
 
 Defines = list[tuple[str, str]]
 
@@ -90,9 +91,19 @@ def _read_headers(paths: Iterable[str]) -> Iterator[str]:
     return (as_included(scratch.read(path)) for path in paths)
 
 
+def tested_by(paths: tuple[str, ...], names: frozenset[str]) -> frozenset[str]:
+    """The `names` that these system headers test in an `#if`."""
+    return _tested_by(paths, tuple(map(file_stamp, paths)), names, or_defined=False) if names else names
+
+
+def conflicting_names(toolkit_paths: tuple[str, ...], names: frozenset[str]) -> frozenset[str]:
+    """The `names` that these toolkit headers use in their code, except the macros that configure them."""
+    return _conflicting_names(toolkit_paths, tuple(map(file_stamp, toolkit_paths)), names)
+
+
+# These two take the headers' stamps so that an edit is a miss in their caches.
 @functools.lru_cache(maxsize=64)
-def tested_by(paths: tuple[str, ...], names: frozenset[str], *, or_defined: bool = False) -> frozenset[str]:
-    """The `names` that these system headers test in an `#if`. With `or_defined`, also those that they define."""
+def _tested_by(paths: tuple[str, ...], stamps: Hashable, names: frozenset[str], *, or_defined: bool) -> frozenset[str]:
     found: set[str] = set()
     for text in _read_headers(paths if names else ()):
         if _words_in(names - found, "\n".join(_MACRO_LINES.findall(text))):
@@ -103,12 +114,11 @@ def tested_by(paths: tuple[str, ...], names: frozenset[str], *, or_defined: bool
 
 
 @functools.lru_cache(maxsize=64)
-def conflicting_names(toolkit_paths: tuple[str, ...], names: frozenset[str]) -> frozenset[str]:
-    """The `names` that these toolkit headers use in their code, except the macros that configure them."""
+def _conflicting_names(toolkit_paths: tuple[str, ...], stamps: Hashable, names: frozenset[str]) -> frozenset[str]:
     used: set[str] = set()
     for text in _read_headers(toolkit_paths):
         if used == names:
             break
         if present := _words_in(names - used, text):
             used |= _words_in(present, Source(text).code)
-    return frozenset(used) - tested_by(toolkit_paths, frozenset(filter(is_early, used)), or_defined=True)
+    return frozenset(used) - _tested_by(toolkit_paths, stamps, frozenset(filter(is_early, used)), or_defined=True)

@@ -15,6 +15,7 @@ from typing import Any, NamedTuple
 
 from jitcache.core import log, scratch, turns
 from jitcache.core.deadline import POLL, Deadline
+from jitcache.core.fork import new_lock, no_fork
 from jitcache.errors import ToolchainError
 from jitcache.toolchain.cxx.text import readable
 
@@ -40,7 +41,7 @@ with open(base + ".json") as job, open(base + ".out", "wb") as out, open(base + 
         err.write(str(problem).encode())
 publish(".status", status)
 """
-_fork_server_lock = threading.Lock()
+_fork_server_lock = new_lock()
 
 
 class ProcessResult(NamedTuple):
@@ -71,9 +72,10 @@ class _DirectChild:
         self._command = command
         pipe = subprocess.PIPE
         try:
-            self._process = subprocess.Popen(
-                command, env=environ, stdin=subprocess.DEVNULL, stdout=pipe, stderr=pipe, start_new_session=True
-            )
+            with no_fork():  # A child that inherited the pipes' other ends would keep us waiting until it exits.
+                self._process = subprocess.Popen(
+                    command, env=environ, stdin=subprocess.DEVNULL, stdout=pipe, stderr=pipe, start_new_session=True
+                )
         except OSError as problem:
             raise ToolchainError(f"{command[0]} cannot be run: {problem.strerror}") from None
 

@@ -113,7 +113,7 @@ class TunedKernel:
     def __call__(self, /, *args: Any, **options: Any) -> Any:
         try:
             choice = self._last = self._by_summary[self._summary(args)]
-        except (KeyError, TypeError, keys.TracedValue):  # The user's key need not be hashable.
+        except (KeyError, TypeError, RecursionError, keys.TracedValue):  # The user's key need not be hashable.
             choice = None
         if choice is None:
             return self._call(*args, **options)
@@ -136,6 +136,9 @@ class TunedKernel:
             summary = self._summary(args)
         except keys.TracedValue as traced:
             raise ArgumentError(f"{self._problem.recipe.name} got a value that has no data. {traced}.") from None
+        except RecursionError:
+            keys.exact_sizes(args)  # This explains it, unless the user's key is the cause.
+            raise
         choice, is_tuned = self._choose(args, options)
         if is_tuned and len(set(_gpu_models())) == 1:  # A summary does not tell one GPU from another.
             if len(self._by_summary) >= _MOST_SUMMARIES:

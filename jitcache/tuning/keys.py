@@ -17,6 +17,7 @@ from jitcache.runtime.interop.errors import ArgumentMismatch
 from jitcache.runtime.interop.traced import TRACED_CLASSES
 from jitcache.runtime.interop.views import ArrayWrapper, array_kind, values_in
 from jitcache.runtime.launch.arrays import read_array
+from jitcache.runtime.launch.fields import check_depth
 
 
 @functools.lru_cache(maxsize=1024)  # Every call of a tuned kernel asks, and a hit runs no Python.
@@ -26,7 +27,7 @@ def _rounded(value: Any) -> int:
     return number and (1 if number > 0 else -1) << (abs(number) - 1).bit_length()
 
 
-def _describe(value: Any, size: Callable[[Any], object] | None) -> str:
+def _describe(value: Any, size: Callable[[Any], object] | None, depth: int = 0) -> str:
     if isinstance(value, (bool, np.bool_)) or value is None:
         return str(value) if size else ""
     if isinstance(value, (int, np.integer)):
@@ -34,8 +35,9 @@ def _describe(value: Any, size: Callable[[Any], object] | None) -> str:
     if isinstance(value, (float, complex, np.generic)):
         return "real" if isinstance(value, float) else type(value).__name__
     if parts := values_in(value):
+        check_depth(depth)
         parts = [value[name] for name in sorted(value, key=str)] if isinstance(value, dict) else parts
-        return f"({', '.join(_describe(part, size) for part in parts)})"
+        return f"({', '.join(_describe(part, size, depth + 1) for part in parts)})"
     try:
         view = read_array(value)
     except ArgumentMismatch:  # Checking the call will explain it.

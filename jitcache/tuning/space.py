@@ -15,6 +15,8 @@ from jitcache.runtime.launch.deduction import cxx_text
 #: A config, as the position of each of its values among that parameter's.
 Point = tuple[int, ...]
 Config = dict[str, Any]
+#: The most values that one parameter may have.
+MAX_VALUES = 100_000
 
 
 class Space:
@@ -50,6 +52,11 @@ class Space:
 def _by_text(name: str, values: Any) -> dict[str, Any]:
     if isinstance(values, (str, bytes, set, frozenset, Mapping)) or not isinstance(values, Iterable):
         raise ArgumentError(f"space[{name!r}] must be a list of values, but it is {values!r}")
+    values = list(itertools.islice(values, MAX_VALUES + 1))
+    if len(values) > MAX_VALUES:
+        raise UsageError(
+            f"space[{name!r}] has more than {MAX_VALUES:,} values. Take larger steps, such as powers of two."
+        )
     try:
         found = {
             repr(float(each)) if isinstance(each, (float, np.floating)) else cxx_text(each): each for each in values

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import hashlib
 from collections.abc import Mapping
 
 from jitcache.cache.manifest import snapshot, system_headers
@@ -10,11 +11,14 @@ from jitcache.cache.manifest.variant import REVISION, Variant, add_variants
 from jitcache.cache.manifest.watch import Watch
 from jitcache.cache.storage import format
 from jitcache.cache.storage.tiers import Tiers
-from jitcache.core.dependencies import Dependencies, RootedPath
+from jitcache.core.dependencies import ASK_SCRIPTS, Dependencies, RootedPath
 from jitcache.core.scratch import working_directory
 
 #: A hit rewrites its manifest once this many files had to be compared by content because their stamps changed.
 _RENEW_AFTER = 4
+#: The path variables of a variant whose compiler is not described. No machine has them.
+OTHER_MACHINE = {"the machine": "the bundle's"}
+_DIGEST = "sha256:"
 OLD_REVISION = "an earlier version of jitcache built it, in a way that could give a wrong binary"
 
 
@@ -58,19 +62,28 @@ def make_variant(
         user_files=user_files,
         tools=tools._replace(files=tools.files + copies.files),
         system_headers=system_headers.store_snapshot(dependencies, tiers, started),
+        named_folders=query.named_folders,
         unknown={},
     )
 
 
 def has_roots(query: CacheQuery, variant: Variant) -> bool:
     """Whether the query has every root that the variant's paths start from."""
-    return query.roots.keys() >= variant.user_files.roots() | variant.tools.roots()
+    return query.roots.keys() | query.named_folders.keys() >= variant.user_files.roots() | variant.tools.roots()
 
 
-def _variable_change(now: Mapping[str, str], then: Mapping[str, str]) -> str | None:
+def concealed(value: str, salt: str) -> str:
+    """What stands for a variable's value in a bundle. `salt` is the variant's key."""
+    if value.startswith(_DIGEST):
+        return value
+    return _DIGEST + hashlib.sha256(f"{salt}{value}".encode(errors="surrogatepass")).hexdigest()
+
+
+def _variable_change(now: Mapping[str, str], then: Mapping[str, str], salt: str) -> str | None:
     for name in sorted({*now, *then}):
-        if now.get(name) != then.get(name):
-            return f"{name} changed: {then.get(name, '')!r} -> {now.get(name, '')!r}"
+        new, old = now.get(name, ""), then.get(name, "")
+        if new != old and concealed(new, salt) != old:
+            return f"{name} changed: {'another value' if old.startswith(_DIGEST) else repr(old)} -> {new!r}"
     return None
 
 
@@ -83,7 +96,7 @@ class Conditions:
 
     def __init__(self, variant: Variant, query: CacheQuery, tiers: Tiers, *, portable: bool = False) -> None:
         self._variant, self._query, self._tiers, self._portable = variant, query, tiers, portable
-        self._user_files = Watch(variant.user_files, query.roots, "header", tiers.local)
+        self._user_files = Watch(variant.user_files, {**query.named_folders, **query.roots}, "header", tiers.local)
         self._tools = Watch(variant.tools, query.roots, "compiler file", tiers.local)
         self._system_headers = variant.system_headers
         self._tool_searches = variant.tool_searches
@@ -91,10 +104,16 @@ class Conditions:
     def check_all(self, environ: Mapping[str, str]) -> str | None:
         """The check that comes before a variant's first use in a process."""
         variant, query = self._variant, self._query
-        reason = _variable_change(query.flag_variables, variant.flag_variables)
+        reason = _variable_change(query.flag_variables, variant.flag_variables, variant.key)
         if reason and not query.ignores_flag_variables:
             return reason
-        if not self._portable and (reason := _variable_change(query.path_variables, variant.path_variables)):
+        if not self._portable and variant.path_variables == OTHER_MACHINE:
+            return (
+                self._user_files.change() or "the compiler or its headers are not those that the bundle was built with"
+            )
+        if not self._portable and (
+            reason := _variable_change(query.path_variables, variant.path_variables, variant.key)
+        ):
             return reason
         if variant.fallback and not query.native:
             return "the compiler does not know this arch"
@@ -104,10 +123,7 @@ class Conditions:
             return OLD_REVISION
         if variant.pinned and variant.pinned[0] != query.roots:
             return "the binary holds the source's path, which changed"
-        reason = self.check_again(environ)
-        if reason is None and self._system_headers:
-            reason, self._system_headers = system_headers.check(self._system_headers, self._tiers)
-        return reason
+        return self.check_again(environ)
 
     def check_again(self, environ: Mapping[str, str]) -> str | None:
         """The part of `check_all` that is repeated on every hit in memory."""
@@ -115,6 +131,8 @@ class Conditions:
             return reason
         for question, answer in self._tool_searches:
             if (now := self._query.locate(question, environ)) != answer:
+                if question == ASK_SCRIPTS:
+                    return "a wrapper script now runs another compiler, or passes other flags"
                 name = question.split(":")[1] if ":" in question else question
                 return f"{name} changed: {answer or 'none'} -> {now or 'none'}"
         if self._portable:
@@ -125,7 +143,10 @@ class Conditions:
         for name, digest in variant.script_variables.items():
             if _variable_digest(environ, name) != digest:
                 return f"{name} changed, which a wrapper script uses"
-        return self._tools.change()
+        reason = self._tools.change()
+        if reason is None and self._system_headers:
+            reason, self._system_headers = system_headers.check(self._system_headers, self._tiers)
+        return reason
 
     def accept(self, environ: Mapping[str, str]) -> None:
         """Note that the variant passed `check_all`, and is being used.
@@ -135,7 +156,9 @@ class Conditions:
         """
         if self._portable:
             self._tool_searches = [
-                (question, self._query.locate(question, environ)) for question, _ in self._tool_searches
+                (question, self._query.locate(question, environ))
+                for question, _ in self._tool_searches
+                if question != ASK_SCRIPTS
             ]
         elif (
             self._user_files.renewed + self._tools.renewed >= _RENEW_AFTER

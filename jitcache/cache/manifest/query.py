@@ -1,6 +1,7 @@
 """A request in the cache's own terms, which name no compiler."""
 
 from collections.abc import Callable, Mapping
+from types import MappingProxyType
 from typing import Any, NamedTuple
 
 from jitcache.core.dependencies import Roots
@@ -27,6 +28,8 @@ class CacheQuery(NamedTuple):
     native: bool = False
     #: Whether a variant holds whatever flag variables it was built with.
     ignores_flag_variables: bool = False
+    #: The absolute paths that the request spells out, as further roots. A bundle names files by them.
+    named_folders: Roots = MappingProxyType({})
 
     @property
     def name(self) -> str:

@@ -4,9 +4,10 @@
     variant  = {"key": key, "revision": number, "compiler": text, "log": text, "fallback": bool,
                 "flags": {variable: value}, "places": {variable: value}, "variables": {variable: digest or null},
                 "lookups": [[question, answer or null]], "pinned": {"roots": {name: path}, "cwd": path} or null,
-                "user": snapshot, "tools": snapshot, "headers": key or null}
+                "user": snapshot, "tools": snapshot, "headers": key or null, "named": {name: path}}
 
-A variant with no revision has revision 1. Members that are not listed here are a later release's, and are kept.
+A variant with no revision has revision 1, and `named` may be missing. In a bundle, a variable's value may be a digest:
+see `conditions.concealed`. Members that are not listed here are a later release's, and are kept.
 """
 
 import contextlib
@@ -58,6 +59,8 @@ class Variant(NamedTuple):
     tools: Snapshot
     #: The key of the `headers` record with the snapshot of the system's headers, if any were read.
     system_headers: str | None
+    #: `CacheQuery.named_folders`, from which a bundle's paths can start.
+    named_folders: Roots
     #: The JSON members that this release does not know.
     unknown: Mapping[str, Any]
 
@@ -79,6 +82,7 @@ def encode(variant: Variant) -> dict[str, Any]:
         "user": variant.user_files._asdict(),
         "tools": variant.tools._asdict(),
         "headers": variant.system_headers,
+        "named": dict(variant.named_folders),
     }
 
 
@@ -111,6 +115,7 @@ def _decode(value: object) -> Variant:
         user_files=snapshot.decode(take("user")),
         tools=snapshot.decode(take("tools")),
         system_headers=None if (headers := take("headers")) is None else expect_key(headers),
+        named_folders=expect_mapping(members.pop("named", {}), str),
         unknown=members,
     )
 

@@ -14,10 +14,9 @@ import hashlib
 import os
 import zipfile
 import zlib
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 from jitcache.cache.storage import eviction, format
-from jitcache.cache.storage.disk import DiskStore
 from jitcache.cache.storage.format import Kind
 from jitcache.core import log, scratch
 from jitcache.core.lru import LruCache
@@ -28,6 +27,8 @@ MAX_RECORD = 512 << 20
 MAX_TOTAL = 16 << 30
 #: Beyond this much, a record must not claim to shrink more than `_MAX_RATIO` times. Kernels shrink about fivefold.
 _RATIO_FROM, _MAX_RATIO = 32 << 20, 200
+#: The same holds for a whole bundle beyond this much.
+_TOTAL_RATIO_FROM = 256 << 20
 _MAX_INDEX = 64 << 20
 _INDEX, _SIGNATURE = "jitcache-bundle.json", "jitcache-bundle.hmac"
 #: They are imported in this order, so that no manifest arrives before the records that it points to.
@@ -80,8 +81,9 @@ class Bundle:
             if member.compress_type not in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED):
                 raise UsageError(f"{name!r} is compressed in a way that jitcache does not write")
         self.size = sum(member.file_size for member in members)
-        if self.size > MAX_TOTAL or len(members) > eviction.MAX_FILES:
-            raise UsageError(f"it is too large: {len(members)} files of {self.size} bytes")
+        most = min(MAX_TOTAL, max(_TOTAL_RATIO_FROM, os.path.getsize(self._path) * _MAX_RATIO))
+        if self.size > most or len(members) > eviction.MAX_FILES:
+            raise UsageError(f"it is too large: its {len(members)} files would unpack to {self.size} bytes")
 
     def _member(self, name: str) -> bytes:
         with self._zip.open(name) as file:  # Never unpack more than the size that was checked.
@@ -159,26 +161,27 @@ def open_shared(path: str, secret: bytes | None, named_by: str) -> Bundle | None
         return None
 
 
-def export(store: DiskStore, path: str, secret: bytes | None) -> int:
-    """Write every sound record to `path`, which is replaced only on success. Returns the number of entries."""
-    records = {}
+def export(contents: Iterable[tuple[Kind, str, bytes]], path: str, secret: bytes | None) -> int:
+    """Write records to `path`, and return the number of entries. The file is replaced only if there are any."""
+    records, size, packed = {}, 0, 0
     try:
         with scratch.replacing(path) as temporary, zipfile.ZipFile(temporary, "w", zipfile.ZIP_DEFLATED) as archive:
-            for item in sorted(eviction.scan(store.base) if store.is_trusted() else (), key=lambda item: item.path):
-                data = store.read(item.kind, item.key) if item.kind in BUNDLED_KINDS else None
-                if data and format.unseal(item.kind, item.key, data) is not None:
-                    name = f"{item.kind}/{item.key}"
-                    if len(data) > MAX_RECORD:
-                        raise UsageError(f"{name} is over a bundle's limit of {MAX_RECORD >> 20} MiB a record")
-                    archive.writestr(name, data, zipfile.ZIP_STORED if len(data) > _RATIO_FROM else None)
-                    records[name] = hashlib.sha256(data).hexdigest()
+            for kind, key, content in contents:
+                name, data = f"{kind}/{key}", format.seal(kind, key, content)
+                if len(data) > MAX_RECORD:
+                    raise UsageError(f"{name} is over a bundle's limit of {MAX_RECORD >> 20} MiB a record")
+                size += len(data)
+                may_shrink = len(data) <= _RATIO_FROM and 2 * size <= max(_TOTAL_RATIO_FROM, packed * _MAX_RATIO)
+                archive.writestr(name, data, None if may_shrink else zipfile.ZIP_STORED)
+                packed += archive.getinfo(name).compress_size
+                records[name] = hashlib.sha256(data).hexdigest()
             index = format.dump({"version": VERSION, "records": records})
             archive.writestr(_INDEX, index)
             if secret:
                 archive.writestr(_SIGNATURE, format.sign(secret, index))
             count = sum(name.startswith("entries/") for name in records)
             if not count:
-                raise UsageError(f"the cache folder {store.folder} holds no binaries, so there is nothing to export")
+                raise UsageError("the cache folder holds no binaries, so there is nothing to export")
     except OSError as problem:
         raise UsageError(f"{path} cannot be written: {problem.strerror}") from None
     return count

@@ -26,20 +26,23 @@ _KERNEL_COLUMNS = ((str,), (str,), (list,), (int, NoneType), (int, NoneType), (i
 
 def encode(binary: Binary, description: Mapping[str, Any]) -> bytes:
     """The content of an entry. `description` is what `jitcache show` says of the request."""
-    header = format.dump(
-        {
-            "target": binary.target,
-            "arch": binary.arch,
-            "compiler": binary.compiler,
-            "kernels": list(binary.kernels.values()),
-            "names": dict(binary.names),
-            "state": binary.state,
-            "log": binary.log,
-            "about": description,
-            **details.encode(binary.kernels),
-        }
-    )
-    return b"".join((len(header).to_bytes(4, "little"), header, binary.image))
+    header = {
+        "target": binary.target,
+        "arch": binary.arch,
+        "compiler": binary.compiler,
+        "kernels": list(binary.kernels.values()),
+        "names": dict(binary.names),
+        "state": binary.state,
+        "log": binary.log,
+        "about": description,
+        **details.encode(binary.kernels),
+    }
+    return _join(header, binary.image)
+
+
+def _join(header: object, image: bytes) -> bytes:
+    text = format.dump(header)
+    return b"".join((len(text).to_bytes(4, "little"), text, image))
 
 
 def _split(content: bytes) -> tuple[dict[str, Any], bytes]:
@@ -70,3 +73,9 @@ def decode(content: bytes | None) -> Binary | None:
 def description(content: bytes) -> dict[str, Any]:
     """The description of the request, from an entry that `decode` accepts."""
     return dict(_split(content)[0]["about"])
+
+
+def without_log(content: bytes, description: Mapping[str, Any]) -> bytes:
+    """An entry that `decode` accepts, without the compiler's messages and with another description."""
+    header, image = _split(content)
+    return _join(header | {"log": "", "about": description}, image)

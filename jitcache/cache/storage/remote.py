@@ -16,7 +16,7 @@ from urllib.parse import unquote
 
 from jitcache.cache.storage import format, locks, servers
 from jitcache.cache.storage.servers import TIMEOUT, Server
-from jitcache.core import fork, log, threads
+from jitcache.core import log, threads
 from jitcache.core.deadline import POLL, Deadline
 from jitcache.core.lru import LruCache
 
@@ -89,8 +89,7 @@ class Remote:
 
         try:
             if self._server is None:  # Threads that race here each connect, and none waits for another's deadline.
-                with fork.no_fork():
-                    connect = servers.connector(self._url)
+                connect = servers.connector(self._url)
                 started = time.monotonic()
                 self._server = _within(limited(10 * TIMEOUT), connect)
             server = self._server

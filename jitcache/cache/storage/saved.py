@@ -4,6 +4,8 @@ file     = "jitcache artifact " version "\\n" key record
 version  = decimal digits
 key      = the result key, as 32 hex digits
 record   = an entry in its envelope: see `format` and `entry`
+
+The file may be published, so it leaves out the compiler's messages, which quote the source and its paths.
 """
 
 from __future__ import annotations
@@ -21,7 +23,7 @@ _KEY_BYTES = 32
 
 def encode(result: BuildResult) -> bytes:
     key = result.key if format.is_key(result.key) else format.make_key([result.key])
-    record = format.seal("entries", key, entry.encode(result.binary, {}))
+    record = format.seal("entries", key, entry.encode(result.binary._replace(log=""), {}))
     return b"%s%d\n%s%s" % (MAGIC, VERSION, key.encode(), record)
 
 

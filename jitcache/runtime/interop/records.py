@@ -13,6 +13,7 @@ import numpy as np
 
 from jitcache.core.cxx.params import Param, dtype_name
 from jitcache.core.cxx.types import WRAPPED_FLOATS
+from jitcache.core.fork import cached_property
 from jitcache.runtime.interop.elements import element_name
 
 #: Only this many bytes of a struct are compared. That covers any parameter, and bounds the work for huge records.
@@ -109,7 +110,7 @@ class RecordRule:
         #: Says what is wrong with data of a dtype that fills the struct. See `_mismatch`.
         self.mismatch = functools.lru_cache(maxsize=64)(self._mismatch)
 
-    @functools.cached_property
+    @cached_property
     def _numbers(self) -> list[_Number]:
         return list(_numbers_of(self._param, self._shape, 0, ""))
 

@@ -10,8 +10,15 @@ from typing import Any
 import numpy as np
 
 from jitcache.core.cxx.params import MAX_FIELDS, MAX_NESTING
+from jitcache.errors import ArgumentError
 from jitcache.runtime.interop.errors import ArgumentMismatch, LayoutNeeded
 from jitcache.runtime.launch.rules import Member, ParamRule
+
+
+def check_depth(depth: int) -> None:
+    """Refuse an argument that is nested deeper than any struct can be, with a list between each two levels."""
+    if depth > 2 * MAX_NESTING:
+        raise ArgumentError(f"an argument contains itself, or has more than {MAX_NESTING} levels of structs")
 
 
 def attributes_of(cls: type) -> Sequence[str] | None:

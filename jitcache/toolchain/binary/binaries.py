@@ -12,7 +12,7 @@ from jitcache.errors import UsageError
 _ELF = b"\x7fELF"
 _FATBIN = b"\x50\xed\x55\xba"
 _LTOIR = (b"\xed\x43\x4e\x7f", b"BC\xc0\xde")
-_EM_CUDA = 190
+_EM_CUDA, _ET_REL = 190, 1
 _SHT_SYMTAB, _SHT_RELA = 2, 4
 _STT_OBJECT, _STT_FUNC, _STT_CUDA_OBJECT = 1, 2, 13
 _STO_ENTRY = 0x10
@@ -188,8 +188,9 @@ def _read_cubin(image: bytes) -> Contents:
         dict(struct.unpack("<II", value) for name, value in _attributes(info) if name == wanted)
         for wanted in (_ATTRIBUTE_REGISTERS, _ATTRIBUTE_FRAME)
     )
-    # From sm_90, a kernel's shared memory includes 1 KiB that the system reserves.
-    reserved = 1024 if ".nv.shared.reserved.0" in sections else 0
+    arch = flags >> 8 & 0xFF if image[8] >= 8 else flags & 0xFF  # The flags were rearranged in ABI version 8.
+    # From sm_90, a kernel's shared memory includes 1 KiB that the system reserves, once the code has been linked.
+    reserved = 1024 if arch >= 90 and image[16] != _ET_REL else 0
     kernels, variables = {}, []
     for index, header in enumerate(headers):
         if header[1] != _SHT_SYMTAB:
@@ -210,7 +211,6 @@ def _read_cubin(image: bytes) -> Contents:
                 (".nv.global", ".nv.constant3")
             ):
                 variables.append(symbol)
-    arch = flags >> 8 & 0xFF if image[8] >= 8 else flags & 0xFF  # The flags were rearranged in ABI version 8.
     compatibility = content(sections[".nv.compat"]) if ".nv.compat" in sections else b""
     specific = flags & (8 if image[8] >= 8 else 0x800) or (_ATTRIBUTE_SPECIFIC, b"\1\0") in _attributes(compatibility)
     return Contents(f"sm_{arch}{'a' if specific else ''}", kernels, variables)

@@ -4,14 +4,13 @@ from __future__ import annotations
 
 import os
 import re
-import threading
 from collections.abc import Hashable, Iterable, Mapping
 
 from jitcache.core import log, scratch
-from jitcache.core.dependencies import Dependencies, RootedPath
-from jitcache.core.fork import after_fork
+from jitcache.core.dependencies import ASK_SCRIPTS, Dependencies, RootedPath
+from jitcache.core.fork import new_lock
 from jitcache.core.lru import LruCache
-from jitcache.toolchain import discovery
+from jitcache.toolchain import discovery, scripts
 from jitcache.toolchain.cxx import lexer
 from jitcache.toolchain.cxx.text import encode, readable
 from jitcache.toolchain.nvcc.command import LEVEL_GUARD, Command
@@ -38,13 +37,7 @@ _system_checks: LruCache[Location, bool] = LruCache(100_000)
 _system_aliases: LruCache[tuple[str, str], bool] = LruCache(10_000)
 _recent_searches: LruCache[Hashable, dict[Location, bool]] = LruCache(4)
 # Threads search one at a time, so that each finds in those caches what the one before it learnt.
-_searching = threading.Lock()
-
-
-@after_fork
-def _reset_lock() -> None:
-    global _searching
-    _searching = threading.Lock()
+_searching = new_lock()
 
 
 def find_dependencies(unit: Unit) -> Dependencies | None:
@@ -68,6 +61,8 @@ def find_dependencies(unit: Unit) -> Dependencies | None:
     is_copied = request.path is not None and not command.includes_source
     absolute_includes = command.flags.absolute_includes
     named_files = (RootedPath(None, path) for path in (*command.options_files, *absolute_includes))
+    is_scripted = unit.dry_run.has_deciding_script(tools.tools)
+    asked = [(ASK_SCRIPTS, scripts.answer(request, command.context.environ, afresh=True))] if is_scripted else []
     return headers._replace(
         files=(*headers.files, *tools.files, *named_files),
         tools=(*tools.tools, *under_roots(headers.system_files, command.context.roots)),
@@ -75,6 +70,7 @@ def find_dependencies(unit: Unit) -> Dependencies | None:
         tool_searches=(
             ("nvcc", command.nvcc),
             *tools.tool_searches,
+            *asked,
             *discovery.pycuda_searches(headers, command.pycuda_folder),
         ),
         variables=tools.variables,

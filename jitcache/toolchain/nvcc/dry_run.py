@@ -5,14 +5,14 @@ from __future__ import annotations
 import os
 import re
 import time
-from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from itertools import pairwise
 from typing import NamedTuple
 
 from jitcache.core.dependencies import Dependencies, RootedPath
 from jitcache.core.lru import LruCache
 from jitcache.errors import ToolchainError
-from jitcache.toolchain import discovery, options
+from jitcache.toolchain import discovery, options, scripts
 from jitcache.toolchain.search import file_stamp
 
 _ARGUMENT = re.compile(r'(?:"(?:[^"\\]|\\.)*"|[^\s"])+')
@@ -25,7 +25,7 @@ def _arguments(line: str) -> list[str]:
 
 def _script_identity(text: str) -> str:
     """The part of a wrapper script that goes into the key: its lines without paths, or "" if it only forwards."""
-    lines = [line.strip() for line in text.split("\n")[1:] if line.strip() and not line.lstrip().startswith("#")]
+    lines = scripts.commands_in(text)
     if len(lines) == 1 and re.fullmatch(r"""(?:exec\s+)?(?:"[^"]+"|'[^']+'|\S+)\s+"\$@\"""", lines[0]):
         return ""
     return re.sub(r"""(?<![\w$}.])/[^\s"';|&()<>]+""", "/", "\n".join(lines))
@@ -117,6 +117,10 @@ class DryRun:
             yield path, text
             queue += [named for named in discovery.programs_named(text or "") if named not in queue]
 
+    def has_deciding_script(self, programs: Iterable[str]) -> bool:
+        """Whether one of these programs, or one that they run, is a script that may choose what to run."""
+        return any(scripts.decides(text) for _, text in self._scripts(list(programs)) if text)
+
     def _files_named(self, commands: list[list[str]]) -> list[str]:
         return options.files_named(word for command in commands for word in command[1:] if self._folder not in word)
 
@@ -146,7 +150,7 @@ class DryRun:
         try:
             dependencies = self.dependencies([])
             stats = [os.stat(path) for path in (*dependencies.tools, *(file.path for file in dependencies.files))]
-            scripted = any(_script_identity(text) for _, text in self._scripts(list(dependencies.tools)) if text)
+            scripted = self.has_deciding_script(dependencies.tools)
         except OSError:
             return None
         if scripted or any(stat.st_ctime > time.time() - 2 for stat in stats):
@@ -164,16 +168,16 @@ class DryRun:
         own_path = self.variables.get("PATH", "").removesuffix(self._environ.get("PATH", "")).rstrip(os.pathsep)
         names = [name for name in dict.fromkeys([host, *(command[0] for command in self.steps)]) if "/" not in name]
         programs = [self._nvcc, *self._device_tools(), *filter(None, [self.program(host)]), *host_tools]
-        scripts = dict(self._scripts(programs))
+        texts = dict(self._scripts(programs))
         profile = os.path.join(self.variables.get("_HERE_", ""), "nvcc.profile")
         tool_searches = [f"which:{name}:{own_path}" for name in names]
         response_files = [
             [c[0], *(w for w in c if w.startswith(("@", "-specs=", "--specs=")))] for c in self.preprocessing
         ]
-        variables = {name for text in scripts.values() for name in re.findall(r"\$\{?([A-Z][A-Z0-9_]+)", text or "")}
+        variables = {name for text in texts.values() for name in re.findall(r"\$\{?([A-Z][A-Z0-9_]+)", text or "")}
         return Dependencies(
             files=tuple(RootedPath(None, path) for path in self._files_named([*self.steps, *response_files])),
-            tools=(*scripts, *filter(os.path.isfile, [profile])),
+            tools=(*texts, *filter(os.path.isfile, [profile])),
             tool_searches=tuple((lookup, discovery.locate(lookup, None, self._environ)) for lookup in tool_searches),
             variables=tuple(sorted(variables - {"PATH", "PWD", "TMPDIR", "JITCACHE_SECRET", "JITCACHE_REMOTE"})),
         )

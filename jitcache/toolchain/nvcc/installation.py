@@ -8,6 +8,11 @@ from collections.abc import Mapping
 from jitcache.errors import ToolchainError
 from jitcache.toolchain import arch, discovery, process
 
+#: nvcc before 12.8 has the second wording.
+_UNKNOWN_ARCH = re.compile(
+    r"Unsupported gpu architecture '(\w+_\d+[af]?)'|Value '(\w+_\d+[af]?)' is not defined for option 'gpu-(?:arch|code)"
+)
+
 
 class UnknownArchError(ToolchainError):
     """nvcc does not know an arch. `substitute` is a virtual arch whose PTX such a GPU can run, if there is one."""
@@ -37,20 +42,25 @@ def supported_archs(nvcc: str, environ: Mapping[str, str]) -> list[int]:
     return sorted(set(map(int, re.findall(r"compute_(\d+)", listing))))
 
 
+def check_target(target: str, compiler: str) -> None:
+    """Raise `ToolchainError` if nvcc is too old for a target. Some versions would read `-ltoir` as a library."""
+    version = tuple(map(int, re.findall(r"\d+", compiler)[:2]))
+    if target == "ltoir" and () < version < (12, 8):
+        raise ToolchainError(
+            f'target="ltoir" needs nvcc 12.8 or later, and this is {compiler}. Upgrade it, or use backend="nvrtc".'
+        )
+
+
 def diagnose(output: str, nvcc: str, compiler: str, environ: Mapping[str, str]) -> ToolchainError | None:
     """The error for a failed run, if its `output` shows a missing or unsuitable tool. `compiler` is nvcc's version."""
-    if unknown := re.search(r"Unsupported gpu architecture '(\w+_\d+[af]?)'", output):
+    if unknown := _UNKNOWN_ARCH.search(output):
         known = supported_archs(nvcc, environ)
-        name = arch.real(unknown[1])
+        name = arch.real(unknown[1] or unknown[2])
         return UnknownArchError(arch.unsupported(name, compiler, known) if known else output, arch.ptx_for(name, known))
     if "Argument list too long" in output:
         return ToolchainError(
             "the options and include folders are too long for one command, which the system limits to 128 KiB. "
             "Pass macros in defines=, and reach headers through fewer folders."
-        )
-    if re.search(r"Unknown option '-+ltoir'", output):
-        return ToolchainError(
-            f'target="ltoir" needs nvcc 12.8 or later, and this is {compiler}. Upgrade it, or use backend="nvrtc".'
         )
     if "host compiler properties" in output and re.search("No such file|not found|cannot execute", output):
         return discovery.NoCompilerError(

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import zlib
 
-from jitcache.toolchain import process
+from jitcache.toolchain import process, scripts
 from jitcache.toolchain.backend import KeyMaterial
 from jitcache.toolchain.cxx.text import encode
 from jitcache.toolchain.nvcc.preprocess import Pass, Unit
@@ -17,6 +17,8 @@ def key_material(unit: Unit) -> KeyMaterial:
     fields += [*unit.command.flags.keyed, "", *request.name_expressions, ""]
     fields += [unit.arch, request.target, str(unit.wraps), process.working_directory() if dry_run.has_line_info else ""]
     fields += ["compared with the bare source"] if unit.compares else []
+    if unit.tools.fingerprint is None and dry_run.has_deciding_script(dry_run.device_tool_files()):
+        fields.append(scripts.answer(request, unit.command.context.environ, afresh=True) or "")
     embeds_source = any("-show-src" in step for step in dry_run.steps)
     return KeyMaterial(
         [*map(encode, fields), *(_code_field(unit, each) for each in unit.passes)],

@@ -6,13 +6,13 @@ align a struct and move its fields. Asking in the source takes another run of th
 
 from __future__ import annotations
 
-import functools
 import math
 import re
 from collections.abc import Callable, Mapping, Sequence
 from enum import IntEnum
 
 from jitcache.core.cxx.params import Field, Param, Struct
+from jitcache.core.fork import cached_property
 from jitcache.toolchain.cxx import lexer
 from jitcache.toolchain.cxx.declarations import STRUCTURE, end_of_body, outside_brackets
 
@@ -44,16 +44,16 @@ class Omissions:
         statements = STRUCTURE.split(self._code) if word in self._code else ()
         return set().union(*(lexer.tokens(text) for text in statements if word in text))
 
-    @functools.cached_property
+    @cached_property
     def prefixes(self) -> list[str]:
         """How the names start that this C gives to the fields of an overlapping member whose padding is reused."""
         return [f"__{word}_" for word in self._words_near(_OVERLAPPING)]
 
-    @functools.cached_property
+    @cached_property
     def _near_int128(self) -> set[str]:
         return self._words_near("int128")
 
-    @functools.cached_property
+    @cached_property
     def _alignment_of_empty_types(self) -> int:
         return max(map(int, _ALIGNED_EMPTY.findall(self._lowered)), default=1)
 

@@ -96,8 +96,8 @@ def _prelude_identity(unit: Unit, fields: list[bytes]) -> Hashable:
 
 
 def _save_prelude(unit: Unit, fields: list[bytes], deadline: Deadline) -> None:
-    with fork.no_fork():  # Most misses find their prelude, and are spared this import.
-        from jitcache.toolchain.nvcc.prelude.saving import CannotSave, Saving
+    # Most misses find their prelude, and are spared this import.
+    from jitcache.toolchain.nvcc.prelude.saving import CannotSave, Saving
 
     command = unit.command
     runner = unit.runner._replace(command=command._replace(context=command.context._replace(deadline=deadline)))

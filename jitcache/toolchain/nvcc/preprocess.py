@@ -180,6 +180,7 @@ def _query_nvcc(command: Command, start: Callable[[Sequence[str]], process.Child
     def finish() -> Tools:
         version = versioning.wait(context.deadline).stdout
         runner = Runner(command, installation.short_version(version))
+        installation.check_target(command.request.target, runner.compiler)
         listed = runner.check(listing.wait(context.deadline), "nvcc refused the options")
         dry_run = DryRun(listed.stderr + listed.stdout, command.nvcc, command.environ, context.folder)
         tools = examine_tools(key, dry_run, version)

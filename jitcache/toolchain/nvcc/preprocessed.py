@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import hashlib
 import os
 import re
@@ -10,6 +9,7 @@ from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
 from itertools import chain
 from typing import NamedTuple
 
+from jitcache.core.fork import cached_property
 from jitcache.core.lru import LruCache
 from jitcache.core.request import SOURCE_NAME
 from jitcache.toolchain.cxx import lexer, linkage
@@ -168,7 +168,7 @@ class _Section:
         self.ends_in_string = _ends_in_raw_string(segments[-1][1][-1]) is not None
         self.segments = [Segment(system, b"".join(out), b"".join(out[1::2]), path) for system, out, path in segments]
 
-    @functools.cached_property
+    @cached_property
     def digest(self) -> bytes:
         """The hash of the code, without line markers and with the user's code as `tokens_only` gives it."""
         md5 = hashlib.md5(usedforsecurity=False)
@@ -182,13 +182,13 @@ class _Section:
     def _system_code(self) -> bytes:
         return b"".join(segment.code for segment in self.segments if segment.system)
 
-    @functools.cached_property
+    @cached_property
     def called_names(self) -> set[bytes]:
         """The names before a parenthesis in the system headers. This quick test usually avoids `c_names`."""
         # In the reversed text each match starts with a parenthesis, which is many times quicker to search for.
         return {name[::-1] for name in set(re.findall(rb"\([\s)]*(\w+)", self._system_code()[::-1]))}
 
-    @functools.cached_property
+    @cached_property
     def c_names(self) -> set[str]:
         """The words of the system headers' declarations that have C linkage."""
         outline = declarations(lexer.Source(decode(self._system_code())).code)
@@ -264,11 +264,11 @@ class Preprocessed:
         #: Whether the code uses a builtin that gives a file name, a line or a column.
         self.reads_positions = any(section.reads_positions for section in self._sections)
 
-    @functools.cached_property
+    @cached_property
     def _user_source(self) -> lexer.Source:
         return lexer.Source(decode(_user_text(self._main)))
 
-    @functools.cached_property
+    @cached_property
     def _forced_source(self) -> lexer.Source:
         return lexer.Source(decode(_user_text(self._forced.segments)))
 

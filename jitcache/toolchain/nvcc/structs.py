@@ -7,7 +7,6 @@ and the types of the fields are read from it, and every size, alignment and offs
 
 from __future__ import annotations
 
-import functools
 import math
 import re
 from collections.abc import Callable, Iterator, Sequence
@@ -16,6 +15,7 @@ from typing import NamedTuple
 from jitcache.core.cxx.params import Field, Param, Struct
 from jitcache.core.cxx.type_names import numbers_in
 from jitcache.core.cxx.types import INTEGERS
+from jitcache.core.fork import cached_property
 from jitcache.toolchain.binary import params
 from jitcache.toolchain.binary.demangle import demangle
 from jitcache.toolchain.cxx import lexer
@@ -86,7 +86,7 @@ class LoweredStructs:
         size, is_signed = self._answers.get(f"enum {enum}", (0, 0))
         return INTEGERS.get((size, bool(is_signed)), "?")
 
-    @functools.cached_property
+    @cached_property
     def _definitions(self) -> dict[str, _Definition]:
         """Each definition, in order, by its typedef name or by its keyword and its tag."""
         text, pack, found = self._lowered.text, "", {}
@@ -109,7 +109,7 @@ class LoweredStructs:
             found[f"{key} {tag}"] = found.get(f"{key} {tag}", False) or key == "enum" or not star
         return found
 
-    @functools.cached_property
+    @cached_property
     def _answers(self) -> dict[str, Sequence[int]]:
         """What the compiler says of each type that the kernels' parameters lead to. See `_questions`."""
         parameters = "; ".join(text for texts in self._lowered.kernels.values() for text in texts)
@@ -146,7 +146,7 @@ class LoweredStructs:
             queue += (other for other in new if " " not in other)
         return needed
 
-    @functools.cached_property
+    @cached_property
     def _layouts(self) -> dict[str, Struct]:
         """Each struct by its C++ name. Nothing is known where structs in unnamed namespaces have one name."""
         layouts: dict[str, Struct] = {}
@@ -203,7 +203,7 @@ class LoweredStructs:
         spelled, is_struct = self._lowered.resolve(text, self.integer_of, for_layout=True)
         return params.describe(spelled, None, name, "struct" if is_struct or "*" in spelled else None), shape
 
-    @functools.cached_property
+    @cached_property
     def _names(self) -> set[str]:
         return {demangle(name.partition(" ")[2]) for name in self._definitions}
 

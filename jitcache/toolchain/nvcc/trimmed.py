@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 
-from jitcache.core import fork, log
+from jitcache.core import log
 from jitcache.core.lru import LruCache
 from jitcache.toolchain import retry
 from jitcache.toolchain.backend import Records
@@ -78,8 +78,8 @@ def unindexed_headers(unit: Unit, each: Pass) -> list[bytes]:
 
 
 def make_indexes(headers: Iterable[bytes]) -> dict[bytes, index.Index]:
-    with fork.no_fork():  # Most misses find their indexes, and are spared this import.
-        from jitcache.toolchain.trimming.indexing import make_index
+    # Most misses find their indexes, and are spared this import.
+    from jitcache.toolchain.trimming.indexing import make_index
 
     return {
         marked: _unproven.get(marked) or _unproven.put(marked, make_index(marked), len(marked)) for marked in headers

@@ -37,10 +37,12 @@ class Linker(NamedTuple):
         """Link in a child process, and return the cubin and the log. Raises `LinkError` if that fails."""
         output = os.path.join(context.folder, "linked.cubin")
         paths = [scratch.write(os.path.join(context.folder, f"input{n}"), part[1]) for n, part in enumerate(parts)]
+        # Earlier versions have no cache of their own, and refuse the flag.
+        flags = [f"-arch={arch}", "-verbose", *(["-no-cache"] if self.version >= (12, 5) else []), *options]
         job = {
             "path": sys.path,
             "library": self.path,
-            "flags": list(dict.fromkeys([f"-arch={arch}", "-verbose", "-no-cache", *options])),
+            "flags": list(dict.fromkeys(flags)),
             "parts": [(kind, path, readable(encode(name))) for (kind, _, name), path in zip(parts, paths, strict=True)],
             "output": output,
         }

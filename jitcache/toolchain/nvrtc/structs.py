@@ -6,7 +6,6 @@ spells out the field's offset and type. The fields count only if together they a
 
 from __future__ import annotations
 
-import functools
 import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import NamedTuple
@@ -14,6 +13,7 @@ from typing import NamedTuple
 from jitcache.core.cxx.params import Field, Struct
 from jitcache.core.cxx.type_names import split_commas
 from jitcache.core.cxx.types import SCALARS
+from jitcache.core.fork import cached_property
 from jitcache.core.signature import Kernel
 from jitcache.toolchain.binary import params
 from jitcache.toolchain.binary.layouts import with_layouts
@@ -79,7 +79,7 @@ class StructProbes:
         #: How to write the structs that are fields of others. Their own names may be private, or missing.
         self._spellings: dict[str, str] = {}
 
-    @functools.cached_property
+    @cached_property
     def _definitions(self) -> Definitions:
         return Definitions(self._sources)
 

@@ -10,10 +10,24 @@ import time
 from pathlib import Path
 
 import pytest
-from support import ARCH, NVCC, STORE, build_elsewhere, code, fresh, processes, script, store, wrapper, write
+from support import (
+    ARCH,
+    NVCC,
+    STORE,
+    build_elsewhere,
+    code,
+    fresh,
+    include_folder,
+    processes,
+    script,
+    store,
+    wrapper,
+    write,
+)
 
 from jitcache import CompilerWarning, build, link
 from jitcache.building.compilation import Compilation
+from jitcache.cache import memory
 from jitcache.cache.manifest import digests
 from jitcache.toolchain import discovery
 from jitcache.toolchain.binary import binaries
@@ -595,3 +609,35 @@ def test_a_remembered_plan_is_dropped_when_the_toolkits_profile_changes(tmp_path
     assert not any("--dryrun" in command for command in started)
     profile.unlink(), profile.write_text(text + "\nPTXAS_FLAGS += -O0\n")
     assert code(build(source, **arguments).image) == code(fresh(source, "-Xptxas=-O0"))
+
+
+@pytest.mark.parametrize("tool", ["nvcc", "g++", "g++ by CPATH"])
+def test_a_script_that_chooses_from_a_file_is_asked_once_in_a_process(tool, tmp_path):
+    for value in (1, 2):
+        define(f"inc{value}/v.h", value)
+        script(tmp_path / f"real{value}", f'exec {NVCC if tool == "nvcc" else "g++"} -I{tmp_path}/inc{value} "$@"')
+    body = 'CPATH=inc$(cat choice) exec g++ "$@"' if "CPATH" in tool else f'exec "{tmp_path}/real$(cat choice)" "$@"'
+    path = script(tmp_path / "bin" / tool.split()[0], body)
+    arguments = {"nvcc": path} if tool == "nvcc" else {"options": ["-ccbin", path]}
+    for value, origin in ((1, "compiled"), (1, "disk"), (2, "compiled"), (1, "disk")):
+        write("choice", str(value))
+        result = build_elsewhere("#include <v.h>" + STORE, **arguments)
+        assert (result.origin, code(result.image)) == (origin, storing(value))
+    build("#include <v.h>" + STORE, arch=ARCH, **arguments)
+    memory.results.clear()
+    with processes() as started:
+        assert build("#include <v.h>" + STORE, arch=ARCH, **arguments).origin == "disk" and not started
+
+
+@pytest.mark.parametrize("backend", ["nvcc", "nvrtc"])
+def test_a_running_process_notices_an_edited_system_header(backend, toolkit_copy, tmp_path, monkeypatch):
+    home = toolkit_copy(tmp_path / "cuda")
+    monkeypatch.setattr(
+        "jitcache.toolchain.nvrtc.preprocess.find_toolkit_folders", lambda *_: [str(include_folder(home))]
+    )
+    monkeypatch.setattr("jitcache.cache.manifest.system_headers.TRUSTED_SECONDS", 0.2)
+    source, arguments = "#include <extra.h>" + STORE, {"arch": ARCH, "backend": backend, "nvcc": home / "bin/nvcc"}
+    for value in (1, 2):
+        define(include_folder(home) / "extra.h", value)
+        time.sleep(0.3)
+        assert [code(build(source, **arguments).image) for _ in range(2)] == [storing(value)] * 2

@@ -1,0 +1,175 @@
+"""Preparing a cache's records for a bundle, which may be published.
+
+A bundle holds no compiler messages, since those quote the source, no value or digest of a variable that a wrapper
+script reads, and no absolute path but the system's own. A variant that needs those to check the compiler keeps only
+what a machine with no compiler compares. Where there is a compiler, its entry is then found by preprocessing.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import re
+from collections.abc import Callable, Iterator
+from itertools import chain
+from typing import Any, TypeVar
+
+from jitcache.cache.manifest import snapshot, variant
+from jitcache.cache.manifest.conditions import OTHER_MACHINE, concealed
+from jitcache.cache.manifest.snapshot import FileState, FolderState, Snapshot
+from jitcache.cache.manifest.variant import Variant
+from jitcache.cache.storage import entry, eviction, format
+from jitcache.cache.storage.bundle import BUNDLED_KINDS
+from jitcache.cache.storage.disk import DiskStore
+from jitcache.cache.storage.format import Kind, MalformedRecord
+from jitcache.core.dependencies import ASK_SCRIPTS, RootedPath, Roots
+
+Place = TypeVar("Place", FileState, FolderState, RootedPath)
+
+#: The folders of the system and of a toolkit in its usual place, which tell nothing about a person or a project.
+_SYSTEM = re.compile(
+    r"/(?:usr/(?:local/)?)?(?:s?bin|lib|lib64|libexec|include)(?:/|$)|/(?:usr/local|opt)/cuda|/usr(?:/local)?$|/usr/\w+-linux-gnu"
+)
+#: An absolute path, alone or as part of a flag or a list.
+_ABSOLUTE = re.compile(r"(?:^|[^\w.)/]|(?<![\w/])-[A-Za-z]+)(/[^\s/:,][^:,]*)")
+
+
+def _is_private(path: str) -> bool:
+    return path.startswith("/") and not _SYSTEM.match(os.path.normpath(path))
+
+
+def _private_path_in(text: str) -> int | None:
+    """Where the first private path in a text starts."""
+    for word in re.finditer(r"\S+", text):
+        if found := next((each for each in _ABSOLUTE.finditer(word[0]) if _is_private(each[1])), None):
+            return word.start() + found.start(1)
+    return None
+
+
+def _without_paths(value: Any) -> Any:
+    """A JSON value whose texts are cut off where a private path starts. A path may hold spaces, so it has no end."""
+    if isinstance(value, list):
+        return list(map(_without_paths, value))
+    if isinstance(value, dict):
+        return {_without_paths(name): _without_paths(item) for name, item in value.items()}
+    start = _private_path_in(value) if isinstance(value, str) else None
+    return value if start is None else value[:start] + "..."
+
+
+def _description(about: dict[str, Any]) -> dict[str, Any]:
+    files = {"files": [os.path.basename(str(path)) for path in about["files"]]} if "files" in about else {}
+    kept = {name: about[name] for name in ("name_expressions",) if name in about}
+    return {**_without_paths(about), **kept, **files}
+
+
+def _message(text: object) -> object:
+    """An error or a warning of a tuning, without the lines of source that follow its first line."""
+    return _without_paths(text.partition("\n")[0]) if isinstance(text, str) else text
+
+
+def _timings(record: dict[str, Any]) -> dict[str, Any]:
+    changes: dict[str, Any] = {
+        name: _message(record[name]) for name in ("error", "mismatch", "warning") if name in record
+    }
+    if "trials" in record:
+        trials = format.expect_records(record["trials"], tuple, (dict,), (float, type(None)), (str, type(None)))
+        changes["trials"] = [(config, seconds, _message(error)) for config, seconds, error in trials]
+    return record | changes
+
+
+def _rooted(place: Place, folders: Roots) -> Place:
+    """A place under one of the folders that the request itself names, which a reader with that request also knows."""
+    inside = (name for name, folder in folders.items() if (place.path + "/").startswith(folder + "/"))
+    name = max(inside, key=lambda name: len(folders[name]), default=None) if _is_private(place.path) else None
+    return place._replace(root=name, path=place.path[len(folders[name]) + 1 :]) if name else place
+
+
+def _public(files: Snapshot, folders: Roots) -> Snapshot | None:
+    """A snapshot without the private paths at which nothing was found. None if a file that was read is private."""
+    parts = [
+        [each for place in part if not _is_private((each := _rooted(place, folders)).path)]
+        for part in chain[Any](files)
+    ]
+    return Snapshot(*parts) if len(parts[0]) == len(files.files) else None
+
+
+def _paths(files: Snapshot) -> Iterator[str]:
+    return (place[1] for place in chain[Any](*files))
+
+
+class Publisher:
+    """Gives the records of a cache folder as a bundle may hold them. `warn` is told of what must be left out."""
+
+    def __init__(self, store: DiskStore, warn: Callable[[str], object]) -> None:
+        self._store, self._warn = store, warn
+        #: Each `headers` record that has been looked at, with what a bundle may hold of it.
+        self._headers: dict[str, bytes | None] = {}
+
+    def records(self) -> Iterator[tuple[Kind, str, bytes]]:
+        """The kind, the key and the content of each sound record."""
+        store = self._store
+        for item in sorted(eviction.scan(store.base) if store.is_trusted() else (), key=lambda item: item.path):
+            for kind in (each for each in BUNDLED_KINDS if each == item.kind != "headers"):
+                with contextlib.suppress(MalformedRecord):
+                    if (content := store.peek(kind, item.key)) and (content := self._published(kind, content)):
+                        yield kind, item.key, content
+        yield from (
+            ("headers", format.make_key([each]), each) for each in dict.fromkeys(self._headers.values()) if each
+        )
+
+    def _published(self, kind: str, content: bytes) -> bytes | None:
+        if kind == "entries":
+            return (
+                entry.without_log(content, _description(entry.description(content))) if entry.decode(content) else None
+            )
+        if kind == "manifests":
+            variants = list(filter(None, map(self._variant, variant.decode_manifest(content))))
+            return format.dump(list(map(variant.encode, variants))) if variants else None
+        record = format.expect(format.parse(content), dict)
+        return format.dump(_description(record) if kind == "recent" else _timings(record))
+
+    def _variant(self, own: Variant) -> Variant | None:
+        if (user_files := _public(own.user_files, own.named_folders)) is None:
+            self._warn(
+                next(each.path for each in own.user_files.files if _is_private(_rooted(each, own.named_folders).path))
+            )
+            return None
+        flags = {
+            name: value if _private_path_in(value) is None else concealed(value, own.key)
+            for name, value in own.flag_variables.items()
+        }
+        public = own._replace(log="", flag_variables=flags, user_files=user_files, named_folders={}, unknown={})
+        if len([*_paths(user_files)]) == len([*_paths(own.user_files)]) and self._has_public_compiler(own):
+            places = {name: concealed(value, own.key) for name, value in own.path_variables.items()}
+            headers = own.system_headers and self._public_headers(own.system_headers)
+            return public._replace(path_variables=places, system_headers=headers)
+        questions = [(name, None) for name, _ in own.tool_searches if ":" not in name and name != ASK_SCRIPTS]
+        return public._replace(
+            path_variables=OTHER_MACHINE,
+            script_variables={},
+            tool_searches=questions,
+            pinned=None,
+            tools=Snapshot([], [], []),
+            system_headers=None,
+        )
+
+    def _has_public_compiler(self, own: Variant) -> bool:
+        """Whether all that a variant checks of the compiler may be published."""
+        searched = (path for pair in own.tool_searches for text in filter(None, pair) for path in text.split(":"))
+        is_scripted = own.script_variables or any(question == ASK_SCRIPTS for question, _ in own.tool_searches)
+        if is_scripted or own.pinned or own.path_variables == OTHER_MACHINE:
+            return False
+        if any(map(_is_private, (*searched, *_paths(own.tools)))):
+            return False
+        return own.system_headers is None or self._public_headers(own.system_headers) is not None
+
+    def _public_headers(self, key: str) -> str | None:
+        """The key of a snapshot of system headers for the bundle, or None if one of the headers is private."""
+        if key not in self._headers:
+            self._headers[key] = None
+            with contextlib.suppress(MalformedRecord):
+                stored = snapshot.decode(format.parse(self._store.peek("headers", key) or b""))
+                # The folder of jitcache's own headers is searched last, and is usually private.
+                if public := _public(stored, {}):
+                    self._headers[key] = format.dump(public._asdict())
+        return format.make_key([content]) if (content := self._headers[key]) else None
