@@ -18,7 +18,14 @@ from jitcache.runtime.cuda.ordering import order_streams
 from jitcache.runtime.cuda.stream import handle_of, is_capturing
 from jitcache.runtime.device_data import splay
 from jitcache.runtime.interop.errors import ArgumentMismatch
-from jitcache.runtime.interop.layout import check_order, is_c_contiguous, is_f_contiguous, new_layout, order_of
+from jitcache.runtime.interop.layout import (
+    check_order,
+    is_c_contiguous,
+    is_f_contiguous,
+    new_layout,
+    order_of,
+    reshaped_strides,
+)
 from jitcache.runtime.interop.views import StreamState, address_of, context_for
 from jitcache.runtime.launch.arrays import describe, device_address, read_array
 from jitcache.runtime.launch.dispatch import quick_context_id
@@ -61,7 +68,7 @@ class _ShapeSetter:
     """Assigning to `shape` reshapes an array in place. With no `__get__`, reading it runs no Python."""
 
     def __set__(self, array: DeviceArray, shape: Any) -> None:
-        view = array.reshape(shape, order=order_of(array))
+        view = array.reshape(shape)
         vars(array).update(shape=view.shape, strides=view.strides, flags=view.flags, ndim=view.ndim)
 
 
@@ -191,24 +198,32 @@ class DeviceArray:
         return self._view_at(self._address, (*shape, self.itemsize // width), f"u{width}", (*strides, width))
 
     def reshape(self, *shape: Any, order: str = "C") -> Self:
-        """Return a view of the same memory with another `shape`, read in the `order` "C" or "F". It never copies.
+        """Return a view with another `shape`, whose values are those of NumPy's `reshape`. One size may be -1.
 
-        One size may be -1. Raises `ValueError` if the number of elements would change, or if the array has gaps.
+        `order` is "C" or "F", or "A" for the order in which the array is contiguous. It never copies: where NumPy
+        would, it raises `ValueError`, as it does if the number of elements would change.
         """
-        check_order(order)
+        check_order(order := order_of(self) if order == "A" else order)
         sizes = np.broadcast_to(False, self.shape).reshape(*shape).shape
         if sizes == self.shape:
             return self
-        if not self.flags.forc:
+        if self.flags.c_contiguous if order == "C" else self.flags.f_contiguous:
+            return self._view_at(self.ptr, sizes, self.dtype, None, order)
+        way = 1 if order == "C" else -1
+        strides = reshaped_strides(self.shape[::way], self.strides[::way], self.itemsize, sizes[::way])
+        if strides is None:
             raise UsageError(
-                "only an array that is contiguous in C or Fortran order can be reshaped. Reshape a.copy(order='C')"
+                f"an array with the shape {self.shape} and the strides {self.strides} has no view with the shape "
+                f"{sizes} in {order} order. For NumPy's values, reshape a.copy(order={order!r})"
+                + (". For the elements as they lie in memory, reshape a.ravel(order='A')" if self.flags.forc else "")
             )
-        # As in PyCUDA, this reinterprets the memory in the given order.
-        return self._view_at(self.ptr, sizes, self.dtype, None, order)
+        return self._view_at(self.ptr, sizes, self.dtype, strides[::way])
 
-    def ravel(self) -> Self:
-        """Return a one-dimensional view, with the elements in the order in which they lie in memory."""
-        return self.reshape(self.size)
+    def ravel(self, order: str = "C") -> Self:
+        """Return `reshape(-1, order=order)`. `order` may also be "K", which sorts the axes by their strides."""
+        if order == "K":
+            return self.transpose(sorted(range(self.ndim), key=lambda axis: -abs(self.strides[axis]))).ravel()
+        return self.reshape(self.size, order=order)
 
     def view(self, dtype: Any = None) -> Self:
         """Return a view of the same memory with another `dtype`. If its size differs, so does the innermost axis.

@@ -5,20 +5,25 @@ from __future__ import annotations
 import functools
 import math
 from collections.abc import Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from jitcache.arrays.base import Allocator, DType, as_array, new_array, packed_strides, shapes_error
+from jitcache.arrays.base import Allocator, DType, as_array, device_here, new_array, packed_strides, shapes_error
 from jitcache.arrays.dtypes import dtype_to_ctype
 from jitcache.arrays.formulas import common_dtype, real_dtype
 from jitcache.arrays.gpuarray import GPUArray
-from jitcache.arrays.kernels.elementwise import ElementwiseKernel
+from jitcache.arrays.kernels.elementwise import elementwise_source
 from jitcache.arrays.kernels.operation import assign, computed_as, converted
+from jitcache.arrays.kernels.source import BuildSettings, build_module
 from jitcache.errors import ArgumentError, UsageError
+from jitcache.runtime.device_data import splay
 from jitcache.runtime.interop.layout import order_of
 from jitcache.runtime.interop.views import context_for
 from jitcache.runtime.memory.allocation import mem_alloc
+
+if TYPE_CHECKING:
+    from jitcache.modules.module import Function
 
 
 def _like(other: Any, dtype: Any, order: str, allocator: Allocator | None = None) -> GPUArray:
@@ -87,11 +92,15 @@ def ones_like(other_ary: Any, dtype: Any = None, order: str = "K") -> GPUArray:
 
 
 @functools.cache
-def _arange_kernel(dtype: DType) -> ElementwiseKernel:
+def _arange_kernel(dtype: DType, device: int) -> Function:
     used = computed_as(dtype) if dtype.kind in "fc" else np.dtype(np.uint64)  # Integers wrap round into their dtype.
     ctype, index = dtype_to_ctype(used), converted("i", np.dtype(np.uint64), used)
     operation = f"out[i] = {converted(f'first + {index} * step', used, dtype)}"
-    return ElementwiseKernel(f"{dtype_to_ctype(dtype)} *out, {ctype} first, {ctype} step", operation, "gpuarray_arange")
+    name, parameters = "gpuarray_arange", f"{dtype_to_ctype(dtype)} *out, {ctype} first, {ctype} step"
+    function: Function = build_module(elementwise_source(name, parameters, operation), BuildSettings()).get_function(
+        name
+    )
+    return function
 
 
 def arange(*args: Any, dtype: Any = None, stream: Any = None, **bounds: Any) -> GPUArray:
@@ -128,7 +137,10 @@ def arange(*args: Any, dtype: Any = None, stream: Any = None, **bounds: Any) -> 
     result: GPUArray = new_array(size, dtype, stream=stream)
     result._write_on(stream)
     first, step = (n % (1 << 64) if dtype.kind in "biu" else computed_as(dtype).type(n) for n in (start, step))
-    _arange_kernel(dtype)(result, first, step, stream=stream)
+    grid, block = splay(size)
+    _arange_kernel(dtype, device_here())(
+        result, first, step, size, block=block, grid=grid if size else 0, stream=stream
+    )
     return result
 
 

@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import functools
+import random
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, ClassVar
 
 import numpy as np
 
-from jitcache.arrays import curand
+from jitcache.arrays import curand, reductions
 from jitcache.arrays.base import DType, as_array, device_here, new_array
 from jitcache.arrays.creation import to_gpu
 from jitcache.arrays.curand import direction_vector_set
@@ -19,13 +20,17 @@ from jitcache.arrays.kernels.operation import contiguous, copy_into
 from jitcache.errors import ArgumentError, UnsupportedError, UsageError
 from jitcache.runtime.cuda.api import count_of
 from jitcache.runtime.cuda.attributes import fixed_attribute
-from jitcache.runtime.device_data import splay
+from jitcache.runtime.cuda.stream import handle_of, is_capturing
 
 if TYPE_CHECKING:
     from jitcache.modules.module import Function
 
-_BLOCK = 256
+_BLOCK, _MOST_BLOCKS = 256, 8192
 _INTEGERS = ("int32", "uint32")
+# cuRAND's Poisson numbers have 32 bits. Those for this mean stay 75 standard deviations below 2**32.
+_MOST_32_BIT_MEAN = 4.29e9
+# The largest mean that NumPy takes is about this too.
+_MOST_MEAN = 9.2e18
 
 
 @functools.lru_cache(maxsize=256)
@@ -55,19 +60,21 @@ def rand(shape: Any, dtype: Any = np.float32, stream: Any = None) -> GPUArray:
     function = _kernel("curandom_rand", parameters, f"data[i] = {value}", start, "", device_here())
     result: GPUArray = new_array(shape, dtype, stream=stream)
     result._write_on(stream)
-    grid, block = splay(-(-result.size // 4))
+    # Each thread has a sequence of its own, so the number of threads decides which numbers a seed gives.
+    threads = min(-(-result.size // 4), _BLOCK * _MOST_BLOCKS)
+    block = min(-(-threads // 32) * 32, _BLOCK) or 1
     seed = int(np.random.randint(1 << 63, dtype=np.int64))
-    function(result, seed, result.size, block=block, grid=grid if result.size else 0, stream=stream)
+    function(result, seed, result.size, block=block, threads=threads, stream=stream)
     return result
 
 
 def seed_getter_uniform(n: int) -> GPUArray:
-    """Return one random int32, repeated `n` times, as the seeds of a generator."""
-    return GPUArray(n, np.int32).fill(np.random.randint((1 << 31) - 1))
+    """Return one random int32, repeated `n` times, as the seeds of a generator. `random.seed` makes it repeat."""
+    return GPUArray(n, np.int32).fill(random.randrange(1 << 31))
 
 
 def seed_getter_unique(n: int) -> GPUArray:
-    """Return `n` random int32, as the seeds of a generator."""
+    """Return `n` random int32, as the seeds of a generator. `np.random.seed` makes them repeat."""
     return to_gpu(np.random.randint(0, (1 << 31) - 1, n).astype(np.int32))
 
 
@@ -156,12 +163,24 @@ class _Generator:
         """Fill `data`, a device array of uint32, float32 or float64, with Poisson numbers, on `stream`.
 
         Their mean is `lambda_value`. If that is None, each element's own value is the mean of its replacement.
+        Raises `UsageError` for a mean that is negative or above 9.2e18, or for uint32, above 4.29e9.
         """
-        _check_dtype(as_array(data).dtype, "Poisson numbers", ("uint32", "float32", "float64"))
-        if lambda_value is not None and not lambda_value >= 0:
-            raise UsageError(f"lambda_value cannot be negative, but it is {lambda_value}")
-        numbers = {} if lambda_value is None else {"mean": lambda_value}
-        self._fill(data, f"curand_poisson(&state, {'mean' if numbers else 'data[i]'})", numbers, stream)
+        array = as_array(data)
+        _check_dtype(array.dtype, "Poisson numbers", ("uint32", "float32", "float64"))
+        mean, numbers = ("data[i]", {}) if lambda_value is None else ("mean", {"mean": lambda_value})
+        value = f"curand_poisson(&state, {mean})"
+        if lambda_value is None and array.dtype.kind == "u" and array.size and not is_capturing(handle_of(stream)):
+            lambda_value = reductions.max(array, stream).item()
+        if lambda_value is not None and not 0 <= lambda_value <= _MOST_MEAN:
+            raise UsageError(f"a Poisson mean cannot be negative or above {_MOST_MEAN:g}, but it is {lambda_value}")
+        is_large = lambda_value is not None and lambda_value > _MOST_32_BIT_MEAN
+        if is_large and array.dtype.kind == "u":
+            raise UsageError(f"Poisson numbers with a mean of {lambda_value:g} may not fit in uint32. Use float64")
+        if is_large or (lambda_value is None and array.dtype.kind == "f"):
+            # For such a mean, the skewness is below 2e-5, so this is the normal distribution. A bad mean gives NaN.
+            normal = f"rint({mean} + sqrt((double){mean}) * curand_normal_double(&state))"
+            value = f"{mean} >= 0 && {mean} <= {_MOST_32_BIT_MEAN} ? {value} : {normal}"
+        self._fill(data, value, numbers, stream)
 
     def gen_uniform(self, shape: Any, dtype: Any, stream: Any = None) -> GPUArray:
         """Return a new array of `shape` and `dtype` that `fill_uniform` fills on `stream`."""

@@ -18,6 +18,9 @@ from jitcache.errors import ArgumentError, UsageError
 from jitcache.runtime.cuda.stream import handle_of, is_capturing
 from jitcache.runtime.interop.layout import order_of
 
+# The dtype of a sum, by the kind of its elements. As in NumPy, only sums widen, and `dot` does not.
+_WIDENED = {"b": INT64, "i": INT64, "u": np.dtype(np.uint64)}
+
 
 class OutOfRangeError(UsageError, IndexError):
     """An array of indices holds one that is outside the array that it indexes."""
@@ -51,7 +54,10 @@ def _kernel(name: str, dtype: DType, inputs: tuple[DType, ...], index: DType | N
 
 def _reduce(name: str, values: list[Any], dtype: Any, stream: Any, allocator: Any, subset: Any = None) -> Any:
     arrays = [as_array(value) for value in values]
-    first, dtype = arrays[0], common_dtype(*(array.dtype for array in arrays)) if dtype is None else np.dtype(dtype)
+    first = arrays[0]
+    if dtype is None and name == "sum":
+        dtype = _WIDENED.get(first.dtype.kind)
+    dtype = common_dtype(*(array.dtype for array in arrays)) if dtype is None else np.dtype(dtype)
     common_dtype(dtype, *(array.dtype for array in arrays))
     if builtins.any(array.size != first.size for array in arrays):
         raise UsageError(f"{name}: the sizes {' and '.join(f'{array.size:,}' for array in arrays)} do not match")
@@ -99,7 +105,8 @@ def sum(a: Any, dtype: Any = None, stream: Any = None, allocator: Any = None) ->
 
     Args:
         a: A `GPUArray`, or an array of torch or CuPy.
-        dtype: The dtype of the sum. The default is that of `a`, even for small integers, whose sum wraps round.
+        dtype: The dtype of the sum. As in NumPy, the default is int64 for bools and signed integers, uint64 for
+            unsigned ones, and otherwise that of `a`.
         stream: The stream to work on, or None for the default stream.
         allocator: Allocates the result. The default is that of `a`.
     """
@@ -107,7 +114,10 @@ def sum(a: Any, dtype: Any = None, stream: Any = None, allocator: Any = None) ->
 
 
 def dot(a: Any, b: Any, dtype: Any = None, stream: Any = None, allocator: Any = None) -> Any:
-    """Return the sum of the products of `a` and `b`, unconjugated. The other parameters are those of `sum`."""
+    """Return the sum of the products of `a` and `b`, unconjugated. The other parameters are those of `sum`.
+
+    As in NumPy, the default `dtype` is the common one of the two arrays, even for bools and small integers.
+    """
     return _reduce("dot", [a, b], dtype, stream, allocator)
 
 

@@ -33,7 +33,7 @@ class TransferMethods(DeviceArray):
             )
         if other.shape != self.shape:
             log.warn(f"copying between the shapes {self.shape} and {other.shape}")
-            return (contiguous(other) if isinstance(other, DeviceArray) else other).reshape(self.shape)
+            return (contiguous(other, order="C") if isinstance(other, DeviceArray) else other).reshape(self.shape)
         return other
 
     def set(self, ary: Any, async_: bool = False, stream: Any = None) -> None:

@@ -8,7 +8,8 @@ from jitcache.runtime.cuda.device import Context, Device
 
 # Since Maxwell, a multiprocessor has four schedulers, which each give their warps registers in units of 256.
 _SCHEDULERS, _REGISTER_UNIT = 4, 256
-_MOST_BLOCKS = 8192
+# Kernels that are written for PyCUDA's `splay` size their shared arrays for its largest block.
+_MOST_THREADS, _MOST_BLOCKS = 128, 16384
 
 
 def _round_up(number: int, unit: int) -> int:
@@ -18,9 +19,9 @@ def _round_up(number: int, unit: int) -> int:
 def splay(n: int, dev: Device | None = None) -> tuple[tuple[int, int], tuple[int, int, int]]:
     """Return a grid and a block for a kernel that loops over `n` elements in strides of its whole grid.
 
-    The sizes suit any device, so `dev` is ignored.
+    As in PyCUDA, a block has at most 128 threads. The sizes suit any device, so `dev` is ignored.
     """
-    block = min(max(_round_up(n, 32), 32), 256)
+    block = min(max(_round_up(n, 32), 32), _MOST_THREADS)
     return (min(max(-(-n // block), 1), _MOST_BLOCKS), 1), (block, 1, 1)
 
 

@@ -96,8 +96,56 @@ def test_copies_through_views(data, shape, dtype):
 def test_conversions_and_reductions(data, shape):
     (x, a, *_), dtype = data.draw(views(shape)), data.draw(st.sampled_from([*DTYPES, "?"]))
     check(a.astype(dtype), x if np.dtype(dtype).kind in "cb" else x.real, dtype)
-    check(gpuarray.sum(a), x.sum(dtype=np.result_type(x.dtype, "f8") if x.dtype.kind in "fc" else None), x.dtype)
+    check(gpuarray.sum(a), x.sum(dtype=np.result_type(x.dtype, "f8") if x.dtype.kind in "fc" else None), x.sum().dtype)
     check(gpuarray.max(abs(a)), abs(x).max())
+
+
+@pytest.mark.parametrize("dtype", ["?", "i1", "u1", "i4", "u4"])
+def test_sums_of_bools_and_integers_widen(dtype):
+    x = np.full(5001, True if dtype == "?" else np.iinfo(dtype).max, dtype)
+    a, at = to_gpu(x), np.arange(0, 5001, 2, dtype="i")
+    check(gpuarray.sum(a), x.sum())
+    check(gpuarray.sum(a[:0]), x[:0].sum())
+    if dtype == "u1":
+        assert gpuarray.sum(a > 100).item() == 5001
+        check(gpuarray.subset_sum(to_gpu(at), a), x[at].sum())
+        check(gpuarray.sum(a, dtype), x.sum(dtype=dtype))
+        check(gpuarray.dot(a, a), x.dot(x))
+
+
+@settings(examples, max_examples=300)
+@given(data=st.data(), shape=st.sampled_from([(12,), (3, 4), (2, 3, 2), (6, 1, 2), (1, 12)]))
+def test_reshape_and_ravel_are_numpys_views_or_refused(data, shape):
+    x, a, host, whole = data.draw(views(shape, ["f4"]))
+    sizes = data.draw(st.sampled_from([(-1,), (4, 3), (3, 4), (2, 2, 3), (1, 6, 2), (2, 3, 1, 2), (12, 1)]))
+    order = data.draw(st.sampled_from("CFAK"))
+
+    def on_host(view):
+        """The same view of the host's copy. Reading one with gaps from the device would need a compile."""
+        return np.ndarray(view.shape, "f4", host, view.ptr - whole.ptr, view.strides)
+
+    if order == "K":
+        if x.flags.forc:
+            assert_array_equal(on_host(a.ravel("K")), x.ravel("K"), strict=True)
+    elif np.shares_memory(wanted := x.reshape(sizes, order=order), host):
+        assert_array_equal(on_host(a.reshape(sizes, order=order)), wanted, strict=True)
+    else:
+        with pytest.raises(ValueError, match=r"reshape a\.copy\(order='[CF]'\)"):
+            a.reshape(sizes, order=order)
+
+
+def test_a_transposed_array_is_not_read_in_memory_order_unasked():
+    x = np.arange(6, dtype="f").reshape(2, 3)
+    a = to_gpu(x)
+    for action in (a.T.ravel, lambda: a.reshape(3, 2, order="F"), lambda: setattr(a.T, "shape", (2, 3))):
+        with pytest.raises(ValueError, match=r"ravel\(order='A'\)"):
+            action()
+    check(a.T.ravel(order="A"), x.ravel())
+    check(a.T.copy(order="C").ravel(), x.T.ravel())
+    with pytest.warns(UserWarning, match="between the shapes"):
+        flat = gpuarray.empty(6, "f")
+        flat.set(a.T)
+    check(flat, x.T.ravel())
 
 
 def test_results_keep_the_order_and_the_allocator_of_the_first_array():

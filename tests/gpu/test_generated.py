@@ -1,12 +1,14 @@
 """Kernels from snippets, and random numbers. Without a GPU, tests/arrays runs this on the CPU."""
 
+import random
+
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 from standin.emulated import EMULATED
 
 from jitcache import ArgumentError, ArgumentWarning, CompileError, characterize, curandom, driver, gpuarray, tools
-from jitcache.elementwise import ElementwiseKernel, get_elwise_kernel
+from jitcache.elementwise import ElementwiseKernel, get_elwise_kernel, get_elwise_module
 from jitcache.gpuarray import to_gpu
 from jitcache.reduction import ReductionKernel
 from jitcache.scan import ExclusiveScanKernel, InclusiveScanKernel
@@ -35,7 +37,7 @@ def test_elementwise(backend):
     kernel(2, x[:0], y[:0])
     for args, words in (((2, x, y[1:]), "y has 999"), ((2, x[1:], y), "y has 1,000"), ((2, x), "takes 3 arguments"),
                         ((2, x, y.view("i")), "float32"), ((2, x[::2], y[::2]), "contiguous"),
-                        ((2, x.reshape(10, 100), y.reshape(10, 100, order="F")), "Fortran")):  # fmt: skip
+                        ((2, x.reshape(10, 100), y.reshape(100, 10).T), "Fortran")):  # fmt: skip
         with pytest.raises(ArgumentError, match=words):
             kernel(*args)
 
@@ -53,6 +55,33 @@ def test_ranges_and_slices():
     for part in (slice(0, 1001), slice(-1, 5)):
         with pytest.raises(ArgumentError, match=r"x has 1,000|negative"):
             mark(a, 1, range=part)
+
+
+def test_the_index_and_the_count_are_signed(backend):
+    y, wanted = gpuarray.zeros(4, "d"), [-2, -1, 0, 1]
+    for operation, options in (
+        ("y[i] = i - 2", {}),
+        ("y[i] = i - n / 2", {}),
+        ("y[i] = SHIFTED", {"preamble": "#define SHIFTED (i - 2)"}),
+        ("y[i] = first", {"loop_prep": "double first = i - 2"}),
+    ):
+        ElementwiseKernel("double *y", operation, **options)(y.fill(9))
+        assert y.get().tolist() == wanted
+    get_elwise_kernel("double *y", "y[i] = i - 2").prepared_call(y._grid, y._block, y.fill(9).gpudata, y.size)
+    assert y.get().tolist() == wanted
+    get_elwise_module("double *y, size_t n", "y[i] = i - 2").get_function("kernel")(y.fill(9), 4, block=32)
+    assert y.get().tolist() == wanted
+    for value, total in (("i - 2", -2), ("in[i] * 0 + (n - 5)", -4)):
+        assert ReductionKernel("d", 0, "a + b", value)(y).item() == total
+
+
+def test_no_block_is_larger_than_pycudas():
+    for size in (0, 1, 100, 129, 10**4, 10**6, 10**10):
+        (blocks, _), (threads, _, _) = gpuarray.splay(size)
+        assert 32 <= threads <= 128 and blocks * threads >= min(size, 10**6)
+    y = gpuarray.zeros(1000, "i")
+    ElementwiseKernel("int *y", "y[i] = blockDim.x")(y)
+    assert y.get().max() == y._block[0] == 128
 
 
 def test_arrays_that_are_not_indexed_by_i_may_have_other_sizes(monkeypatch):
@@ -190,6 +219,31 @@ def test_pseudorandom_generators(name):
     assert (gaps.get() > 0).tolist() == [[False, True]] * 5
     with pytest.raises(TypeError, match="the seeds must be a GPUArray of int32"):
         getattr(curandom, f"{name}RandomNumberGenerator")(np.zeros)
+
+
+def test_pythons_seed_repeats_the_uniform_seed():
+    random.seed(5)
+    wanted = random.randint(0, 2**31 - 1)
+    random.seed(5)
+    assert curandom.seed_getter_uniform(3).get().tolist() == [wanted] * 3
+
+
+def test_poisson_numbers_with_means_beyond_32_bits():
+    generator = curandom.XORWOWRandomNumberGenerator()
+    means = np.repeat([[3], [4e9], [1e10], [1e15]], 20000, axis=1)
+    generator.fill_poisson(each := to_gpu(means))
+    samples = [*zip(each.get(), means[:, 0], strict=True)]
+    samples += [(generator.gen_poisson(20000, dtype, 1e10).get().astype("d"), 1e10) for dtype in "fd"]
+    for x, mean in samples:
+        assert abs(x.mean() - mean) < 0.05 * mean**0.5 and abs(x.var() / mean - 1) < 0.08 and (x == x.round()).all()
+    for action, words in (
+        (lambda: generator.gen_poisson(4, "u4", 1e10), "Use float64"),
+        (lambda: generator.fill_poisson(to_gpu(np.array([1, 2**32 - 1], "u4"))), "Use float64"),
+        (lambda: generator.gen_poisson(4, "d", np.inf), "above"),
+        (lambda: generator.gen_poisson(4, "d", -1), "negative"),
+    ):
+        with pytest.raises(ValueError, match=words):
+            action()
 
 
 @pytest.mark.parametrize("name", ["ScrambledSobol64", "Sobol32", "Sobol64", "ScrambledSobol32"][: 4 - 3 * EMULATED])

@@ -11,7 +11,15 @@ import numpy as np
 from jitcache.arrays.arguments import Argument
 from jitcache.arrays.base import device_here
 from jitcache.arrays.kernels.sizes import SizeCheck
-from jitcache.arrays.kernels.source import BuildSettings, build_module, check_name, names_in, parameter_list, snippet
+from jitcache.arrays.kernels.source import (
+    BuildSettings,
+    build_module,
+    check_name,
+    index_type,
+    names_in,
+    parameter_list,
+    snippet,
+)
 from jitcache.core.unsupported import NO_TEXTURE_REFERENCES
 from jitcache.errors import ArgumentError, UnsupportedError, UsageError
 from jitcache.runtime.device_data import splay
@@ -22,7 +30,14 @@ if TYPE_CHECKING:
 
 
 def elementwise_source(
-    name: str, parameters: str, operation: str, loop: str = "n", preamble: str = "", before: str = "", after: str = ""
+    name: str,
+    parameters: str,
+    operation: str,
+    loop: str = "n",
+    preamble: str = "",
+    before: str = "",
+    after: str = "",
+    index: str = "size_t",
 ) -> str:
     """The source of a kernel that runs `operation` for each `i`, in strides of its whole grid.
 
@@ -34,6 +49,7 @@ def elementwise_source(
             "given" adds nothing, since `parameters` has an `n`.
         preamble: What comes before the kernel.
         before, after: What each thread does before and after its loop.
+        index: The type of `i` and `n`. With "range", `i` is always signed.
     """
     taken = names_in(parameters) if loop != "given" else set()
     n, start, stop, step = (f"jitcache_{each}" if each in taken else each for each in ("n", "start", "stop", "step"))
@@ -42,8 +58,8 @@ def elementwise_source(
         declaration = f"long i = {start} + (cta_start + tid) * {step}"
         steps = f"{step} < 0 ? i > {stop} : i < {stop}; i += total_threads * {step}"
     else:
-        added = f", size_t {n}" if loop == "n" else ""
-        declaration, steps = "size_t i = cta_start + tid", f"i < {n}; i += total_threads"
+        added = f", {index} {n}" if loop == "n" else ""
+        declaration, steps = f"{index} i = cta_start + tid", f"i < {n}; i += total_threads"
     return f"""{snippet("preamble", preamble)}
 extern "C" __global__ void {check_name(name)}({snippet("arguments", parameters, after=f"{added})")}
 {{
@@ -57,6 +73,15 @@ extern "C" __global__ void {check_name(name)}({snippet("arguments", parameters, 
     {snippet("after_loop", after, after=";")}
 }}
 """
+
+
+def _user_source(
+    name: str, parameters: str, loop: str, preamble: str, snippets: tuple[str, str, str], settings: BuildSettings
+) -> str:
+    """`elementwise_source` for a user's operation, and the snippets that come before and after its loop."""
+    operation, before, after = snippets
+    index = index_type(snippets, preamble, settings)
+    return elementwise_source(name, parameters, operation, loop, preamble, before, after, index)
 
 
 def with_complex_scalars(function: Function, args: Sequence[Any]) -> list[Any]:
@@ -74,7 +99,8 @@ class ElementwiseKernel:
 
     Args:
         arguments: The parameters, as C++ text such as `"float a, float *x"`, or as `ScalarArg` and `VectorArg` objects.
-        operation: Statements that index the arrays with `i`, which has 64 bits. `n` is the number of elements.
+        operation: Statements that index the arrays with `i`. `n` is the number of elements. Both are signed, and have
+            64 bits.
         name: The kernel's name.
         keep, options: As for `SourceModule`.
         preamble: Code that comes before the kernel, such as includes and device functions.
@@ -96,9 +122,9 @@ class ElementwiseKernel:
         if not parameters.strip():
             raise UsageError(f"{name} needs an array among its arguments, such as 'float *x'")
         self._name, self._operation, self._settings = name, operation, BuildSettings(keep, options)
+        snippets = (operation, loop_prep, after_loop)
         self._sources = {
-            loop: elementwise_source(name, parameters, operation, loop, preamble, loop_prep, after_loop)
-            for loop in ("n", "range")
+            loop: _user_source(name, parameters, loop, preamble, snippets, self._settings) for loop in ("n", "range")
         }
         #: By the device's ordinal and the kind of loop.
         self._built: dict[tuple[int, str], tuple[Function, SizeCheck]] = {}
@@ -173,8 +199,8 @@ def get_elwise_module(
     after_loop: str = "",
 ) -> SourceModule:
     """Build an elementwise kernel's module. The parameters are those of `ElementwiseKernel`, with `n` among them."""
-    source = elementwise_source(name, parameter_list(arguments), operation, "given", preamble, loop_prep, after_loop)
-    return build_module(source, BuildSettings(keep, options))
+    settings, snippets = BuildSettings(keep, options), (operation, loop_prep, after_loop)
+    return build_module(_user_source(name, parameter_list(arguments), "given", preamble, snippets, settings), settings)
 
 
 def get_elwise_kernel(*args: Any, **keywords: Any) -> Function:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -57,6 +57,17 @@ def parameter_list(arguments: str | Iterable[Argument]) -> str:
 def names_in(code: str) -> set[str]:
     """The identifiers of a snippet, outside its comments and literals."""
     return lexer.identifiers(lexer.Source(code).masked)
+
+
+def index_type(snippets: Sequence[str], preamble: str, settings: BuildSettings) -> str:
+    """The C++ type of `i` and `n` in the kernel for these snippets. It is signed wherever they could tell.
+
+    Snippets that use `i` only as `[i]` cannot tell. They get `size_t`, which is what shipped bundles hold them with.
+    """
+    tokens = lexer.tokens(lexer.Source("\n".join(map(str, snippets))).masked)  # `snippet` refuses what is not text.
+    subscripts = sum(tokens[at : at + 3] == ["[", "i", "]"] for at in range(len(tokens)))
+    may_have_macros = "#" in tokens or "#" in str(preamble) or settings.options
+    return "long" if tokens.count("i") > subscripts or "n" in tokens or may_have_macros else "size_t"
 
 
 def check_name(name: str) -> str:

@@ -13,7 +13,15 @@ from jitcache.arrays.base import DeviceArray, DType, as_array, device_here, new_
 from jitcache.arrays.dtypes import dtype_to_ctype
 from jitcache.arrays.kernels.elementwise import with_complex_scalars
 from jitcache.arrays.kernels.sizes import SizeCheck
-from jitcache.arrays.kernels.source import BuildSettings, build_module, check_name, names_in, parameter_list, snippet
+from jitcache.arrays.kernels.source import (
+    BuildSettings,
+    build_module,
+    check_name,
+    index_type,
+    names_in,
+    parameter_list,
+    snippet,
+)
 from jitcache.errors import ArgumentError, UsageError
 from jitcache.runtime.cuda.ordering import order_streams
 from jitcache.runtime.cuda.stream import handle_of
@@ -104,7 +112,7 @@ class ReductionKernel:
         dtype_out: The dtype in which values are combined. A struct needs `tools.register_dtype`.
         neutral: C++ text or a number, for the value that leaves any other as it is.
         reduce_expr: Combines `a` and `b`. It must be associative, and need not commute.
-        map_expr: The value for the index `i`. The default is `in[i]`.
+        map_expr: The value for the signed index `i`. The default is `in[i]`.
         arguments: The parameters, as for `ElementwiseKernel`. The default is one array of `dtype_out`, called `in`.
         name: The kernel's name.
         keep, options: As for `SourceModule`.
@@ -133,13 +141,14 @@ class ReductionKernel:
         self._map = "in[i]" if map_expr is None else map_expr
         parameters = "const out_type *in" if arguments is None else parameter_list(arguments)
         n = "jitcache_n" if "n" in names_in(parameters) else "n"
-        added = f", out_type *jitcache_out, const void *jitcache_partials, size_t {n})"
+        index = index_type([self._map, reduce_expr, str(neutral)], preamble, self._settings)
+        added = f", out_type *jitcache_out, const void *jitcache_partials, {index} {n})"
         self._source = f"""{snippet("preamble", preamble)}
 {_type_definition("out_type", self.dtype_out)}
 extern "C" __global__ void __launch_bounds__({_BLOCK}) {name}({snippet("arguments", parameters, after=added)}
 {{
     out_type jitcache_neutral = {_neutral_value(neutral)}
-    auto jitcache_map = {_function("map_expr", self._map, "size_t i", "out_type")};
+    auto jitcache_map = {_function("map_expr", self._map, f"{index} i", "out_type")};
     auto jitcache_op = {_function("reduce_expr", reduce_expr, "out_type a, out_type b", "out_type")};
     jitcache::reduce_tile<{_REDUCED_PACK}>(
         jitcache_out, (const out_type *)jitcache_partials, {n}, jitcache_neutral, jitcache_map, jitcache_op);

@@ -51,3 +51,27 @@ def new_layout(shape: Any, dtype: Any, order: str) -> tuple[tuple[int, ...], np.
     check_order(order)
     inner = [sizes[axis + 1 :] if order == "C" else sizes[:axis] for axis in range(len(sizes))]
     return sizes, dtype, tuple(dtype.itemsize * math.prod(max(size, 1) for size in part) for part in inner)
+
+
+def reshaped_strides(
+    shape: Sequence[int], strides: Sequence[int], itemsize: int, new_shape: Sequence[int]
+) -> list[int] | None:
+    """The strides with which `new_shape` has an array's elements in the same C order. None if that needs a copy.
+
+    The array must not be empty.
+    """
+    runs: list[list[int]] = []  # The length and the stride of each group of evenly spaced axes, innermost first.
+    for length, stride in zip(reversed(shape), reversed(strides), strict=True):
+        if runs and stride == math.prod(runs[-1]):
+            runs[-1][0] *= length
+        elif length > 1:
+            runs.append([length, stride])
+    new_strides, left, step = [], 1, itemsize
+    for length in reversed(new_shape):
+        if left == 1 and runs:
+            left, step = runs.pop(0)
+        if left % length:
+            return None
+        new_strides.append(step)
+        left, step = left // length, step * length
+    return new_strides[::-1]
