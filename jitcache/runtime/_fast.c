@@ -223,7 +223,7 @@ static PyObject *enable(PyObject *Py_UNUSED(module), PyObject *args)
     *(void **)&driver.context_id = (void *)(uintptr_t)functions[0];
     *(void **)&driver.launch = (void *)(uintptr_t)functions[1];
     *(void **)&driver.is_capturing = (void *)(uintptr_t)functions[2];
-    *(void **)&driver.pointer_attribute = (void *)(uintptr_t)functions[3];
+    *(void **)&driver.pointer_attributes = (void *)(uintptr_t)functions[3];
     *(void **)&driver.launch_ex = (void *)(uintptr_t)functions[4];
     *(void **)&driver.current_context = (void *)(uintptr_t)functions[5];
     *(void **)&driver.replace_address = (void *)(uintptr_t)functions[6];

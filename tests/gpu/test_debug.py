@@ -227,7 +227,7 @@ def test_threads_that_update_one_array_lose_nothing():
 @pytest.fixture
 def zeros(torch, monkeypatch):
     if "STANDIN_LOG" in os.environ:
-        monkeypatch.setenv("STANDIN_PAGEABLE", "1")
+        monkeypatch.setenv("STANDIN_MANAGED", "1")
     return functools.partial(torch.zeros, device="cpu" if "STANDIN_LOG" in os.environ else "cuda")
 
 
@@ -271,7 +271,7 @@ def test_under_torch_compile(torch, zeros):
 
 def test_under_jax(monkeypatch):
     jax = pytest.importorskip("jax")
-    monkeypatch.setenv("STANDIN_PAGEABLE", "1")
+    monkeypatch.setenv("STANDIN_MANAGED", "1")
     loose = module().get_function("loose")
     x = jax.numpy.arange(6.0).reshape(2, 3)
 

@@ -63,7 +63,8 @@ def configure(**settings):
 
     `capability` (9, 0); `driver` 13000; `init`, a CUresult for cuInit; `refuse`, a CUresult for loading an image,
     always or only the first `refuse_times` times; `fault`, a CUresult that every call gives after a launch;
-    `memory`, the bytes that can be allocated in all, where the default is a GiB at a time; `pageable`, 1 for a device that reaches all the host's memory;
+    `memory`, the bytes that can be allocated in all, where the default is a GiB at a time; `pageable`, 1 for a device that reaches ordinary host memory, as with ATS;
+    `managed`, 1 for all the host's memory to pass for managed memory;
     `busy`, 1 for events that never complete; `microseconds` 250, how long a kernel takes, or such times for the next
     launches with commas between, of which the last repeats; and for kernels not yet looked up, `registers` 32,
     `static_shared` 0, `required_cluster` 0 and `launch_bounds`.
@@ -89,7 +90,7 @@ def emulate(**kernels):
     ctypes.c_void_p.in_dll(ctypes.CDLL("libcuda.so.1"), "standin_on_launch").value = ctypes.cast(
         on_launch, ctypes.c_void_p
     ).value
-    configure(pageable=1)
+    configure(managed=1)
 
 
 def floats(address, count):

@@ -380,15 +380,17 @@ int cuMemGetInfo(size_t *free, size_t *total)
     *total = setting("STANDIN_MEMORY", 1 << 30);
     return OK;
 }
+static int is_all_managed(void) { return setting("STANDIN_MANAGED", 0); }
 static int reaches(const Range *range)
 {
+    if (!range) return setting("STANDIN_PAGEABLE", 0) || is_all_managed();
     return range->device < 0 || range->device == current()->device || current()->has_peer;
 }
 int cuPointerGetAttribute(void **out, int attribute, void *pointer)
 {
     IN_CONTEXT;
     Range *range = range_of(pointer);
-    if (attribute != 3 || !(range ? reaches(range) : setting("STANDIN_PAGEABLE", 0))) {
+    if (attribute != 3 || !reaches(range)) {
         record("failure", "");
         return INVALID_VALUE;
     }
@@ -401,11 +403,11 @@ int cuPointerGetAttributes(unsigned count, int *attributes, void **out, void *po
     Range *range = range_of(pointer);
     for (unsigned i = 0; i < count; i++) {
         if (attributes[i] == 3)
-            *(void **)out[i] = current() && (range ? reaches(range) : setting("STANDIN_PAGEABLE", 0)) ? pointer : NULL;
+            *(void **)out[i] = current() && reaches(range) ? pointer : NULL;
         else if (attributes[i] == 2)
-            *(int *)out[i] = !range ? 0 : range->device < 0 ? 1 : 2;
+            *(int *)out[i] = !range ? 2 * is_all_managed() : range->device < 0 ? 1 : 2;
         else if (attributes[i] == 8)
-            *(char *)out[i] = 0;
+            *(char *)out[i] = !range && is_all_managed();
         else if (attributes[i] == 9)
             *(int *)out[i] = range ? range->device : -2;
         else
@@ -431,7 +433,7 @@ static int copy(void *to, const void *from, size_t size, int valid, void *stream
 COPY(cuMemcpyHtoD, holds(to, size))
 COPY(cuMemcpyDtoH, holds(from, size))
 COPY(cuMemcpyDtoD, holds(to, size) && holds(from, size))
-COPY(cuMemcpy, setting("STANDIN_PAGEABLE", 0) || (holds(to, size) && holds(from, size)))
+COPY(cuMemcpy, reaches(NULL) || (holds(to, size) && holds(from, size)))
 typedef struct {
     size_t x, y;
     int type;
@@ -874,7 +876,7 @@ int cuLaunchKernelEx(const Config *config, Function *function, void **params, vo
     return launch(function, config->size, config->shared, config->stream, params, cluster, cooperative, pdl);
 }
 
-/* A tensor map holds its address here, and nothing else. */
+/* A tensor map holds its address here, and from Blackwell on has bit 85 set, whatever the array's size. */
 int cuTensorMapEncodeTiled(void *out, int type, unsigned rank, void *address, const uint64_t *shape,
                            const uint64_t *strides, const unsigned *box, const unsigned *steps, int interleave,
                            int swizzle, int promotion, int fill)
@@ -887,6 +889,7 @@ int cuTensorMapEncodeTiled(void *out, int type, unsigned rank, void *address, co
     record("tensor_map", "\"type\": %d, \"axes\": [%s], \"options\": [%d, %d, %d, %d]", type, axes, interleave,
            swizzle, promotion, fill);
     memcpy(memset(out, 0, 128), &address, sizeof address);
+    ((char *)out)[10] = (setting("STANDIN_CAPABILITY", 90) >= 100) << 5;
     return OK;
 }
 

@@ -113,7 +113,6 @@ static int read_cupy(Call *call, const ParamRule *rule, const Reader *reader, Py
 /* Reads an allocation's address. It does not say which device it is on, so the driver is asked if it is reachable. */
 static int read_memory(const Call *call, PyObject *memory, uint64_t *address)
 {
-    uint64_t seen;
     const Reader *reader = PyLong_CheckExact(memory) ? NULL : reader_for(memory);
     /* A pool takes int() to mean that the address has left jitcache's sight. */
     int is_pooled = reader && reader->kind == READ_ALLOCATION && reader->detail == Py_True;
@@ -121,8 +120,11 @@ static int read_memory(const Call *call, PyObject *memory, uint64_t *address)
         return 0;
     if (!call->check)
         return 1;
-    int status = driver.pointer_attribute(&seen, CU_POINTER_ATTRIBUTE_DEVICE_POINTER, *address);
-    return status == CUDA_SUCCESS && seen == *address;
+    uint64_t seen = 0;
+    unsigned type = 0; /* It stays 0 for ordinary host memory, which a GPU with ATS or HMM can reach. */
+    int attributes[] = {CU_POINTER_ATTRIBUTE_DEVICE_POINTER, CU_POINTER_ATTRIBUTE_MEMORY_TYPE};
+    int status = driver.pointer_attributes(2, attributes, (void *[]){&seen, &type}, *address);
+    return status == CUDA_SUCCESS && type && seen == *address;
 }
 
 /* Memory with no stream of its own is used on the default stream, unless the caller passed a stream. */

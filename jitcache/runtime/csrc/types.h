@@ -24,13 +24,14 @@ enum { OTHER_ELEMENT = 63, RECORD = 64 };
 enum {
     CUDA_SUCCESS = 0,
     CU_STREAM_LEGACY = 1,
+    CU_POINTER_ATTRIBUTE_MEMORY_TYPE = 2,
     CU_POINTER_ATTRIBUTE_DEVICE_POINTER = 3,
     CU_LAUNCH_ATTRIBUTE_COOPERATIVE = 2,
     CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION = 4,
     CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION = 6,
 };
 #define CUDA_CONSTANTS(X) X(CUDA_SUCCESS) X(CU_STREAM_LEGACY) X(CU_POINTER_ATTRIBUTE_DEVICE_POINTER) \
-    X(CU_LAUNCH_ATTRIBUTE_COOPERATIVE) X(CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION) \
+    X(CU_POINTER_ATTRIBUTE_MEMORY_TYPE) X(CU_LAUNCH_ATTRIBUTE_COOPERATIVE) X(CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION) \
     X(CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION)
 
 /* The values of `Conversion` in rules.py. */
@@ -210,7 +211,7 @@ static struct {
                   void **);
     int (*launch_ex)(const LaunchConfig *, void *, void **, void **);
     int (*is_capturing)(void *, int *);
-    int (*pointer_attribute)(void *, int, uint64_t);
+    int (*pointer_attributes)(unsigned, int *, void **, uint64_t);
     int (*replace_address)(void *, void *);
     int (*error_name)(int, const char **);
 } driver;

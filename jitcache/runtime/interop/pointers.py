@@ -69,34 +69,40 @@ def address_in(value: Any) -> int | None:
 
 
 @functools.cache
-def _attribute_list(name: str) -> list[Any]:
-    return [getattr(api.bindings().CUpointer_attribute, f"CU_POINTER_ATTRIBUTE_{name}")]
+def _attribute_list(names: tuple[str, ...]) -> list[Any]:
+    return [getattr(api.bindings().CUpointer_attribute, f"CU_POINTER_ATTRIBUTE_{name}") for name in names]
 
 
-def _pointer_attribute(name: str, address: int) -> int:
-    """Read an attribute of any address, or return 0 if it has none.
+def _pointer_attributes(address: int, *names: str) -> list[Any]:
+    """Read attributes of any address. Each is 0 if the address does not have it.
 
     This uses `cuPointerGetAttributes`, because `cuPointerGetAttribute` fails for ordinary host memory.
     """
-    status, values = api.attempt("cuPointerGetAttributes", 1, _attribute_list(name), address)
+    status, values = api.attempt("cuPointerGetAttributes", len(names), _attribute_list(names), address)
     # INVALID_CONTEXT is the answer for memory of a context that the current one cannot see.
     if status and status not in (Status.INVALID_VALUE, Status.INVALID_CONTEXT):
         raise api.error(status, "cuPointerGetAttributes")
-    return 0 if status else int(values[0])
+    return [0] * len(names) if status else values
 
 
-def device_pointer(address: int) -> int | None:
-    """The address at which kernels of the current context see this memory, or None if they cannot reach it."""
-    return _pointer_attribute("DEVICE_POINTER", address) or None
+def device_pointer(address: int, allow_pageable: bool = False) -> int | None:
+    """The address at which kernels of the current context see this memory, or None if they cannot reach it.
+
+    With ATS or HMM, kernels reach ordinary host memory too, but its owner would not wait for them. The driver gives
+    such memory no type, and it counts only with `allow_pageable`.
+    """
+    pointer, memory_type = _pointer_attributes(address, "DEVICE_POINTER", "MEMORY_TYPE")
+    return (int(pointer) or None) if memory_type or allow_pageable else None
 
 
 def is_pinned(address: int) -> bool:
     """Whether this is host memory that the device reads and writes in place."""
-    return _pointer_attribute("MEMORY_TYPE", address) == _MEMORYTYPE_HOST
+    return int(_pointer_attributes(address, "MEMORY_TYPE")[0]) == _MEMORYTYPE_HOST
 
 
 def pointer_device(address: int) -> int | None:
     """The ordinal of the GPU that holds this memory. None for host or managed memory, or if there is only one GPU."""
-    if _device_count() == 1 or _pointer_attribute("MEMORY_TYPE", address) != _MEMORYTYPE_DEVICE:
+    if _device_count() == 1:
         return None
-    return None if _pointer_attribute("IS_MANAGED", address) else _pointer_attribute("DEVICE_ORDINAL", address)
+    memory_type, is_managed, ordinal = _pointer_attributes(address, "MEMORY_TYPE", "IS_MANAGED", "DEVICE_ORDINAL")
+    return int(ordinal) if memory_type == _MEMORYTYPE_DEVICE and not is_managed else None

@@ -99,6 +99,11 @@ class ArrayView:
     #: Whether it describes an array that has no memory yet. `pointer` then tells only how it will be aligned.
     is_abstract: bool = False
 
+    @property
+    def may_be_pageable(self) -> bool:
+        """Whether its library orders even ordinary host memory with `stream`, as CuPy does its system memory."""
+        return self.chooses_stream and self.keep_alive is None
+
     def is_contiguous(self) -> bool:
         """Whether the elements have no gaps and lie in C order, or in Fortran order where that is allowed."""
         shape, strides = self.shape, self.strides

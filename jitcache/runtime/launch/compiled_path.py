@@ -30,7 +30,7 @@ _DRIVER_FUNCTIONS = (
     b"cuCtxGetId",
     b"cuLaunchKernel",
     b"cuStreamIsCapturing",
-    b"cuPointerGetAttribute",
+    b"cuPointerGetAttributes",
     b"cuLaunchKernelEx",
     b"cuCtxGetCurrent",
     b"cuTensorMapReplaceAddress",

@@ -16,11 +16,14 @@ from jitcache.runtime.interop.handles import bytes_of_tensor_map
 from jitcache.runtime.interop.views import ArrayView, ArrayWrapper, array_kind, context_for
 from jitcache.runtime.launch.arrays import check_array, device_address, is_handler, read_array
 from jitcache.runtime.launch.rules import rules_for
+from jitcache.runtime.memory.regions import Region
 
 #: What a tensor map asks of its array in a launch.
 (ARRAY_RULE,) = rules_for((Param(None, "const void*", 8, "pointer", "void", True),))
 
 _MAX_RANK, _MAX_BOX, _MAX_ELEMENT_STRIDE, _MAX_EXTENT, _STRIDE_LIMIT = 5, 256, 8, 1 << 32, 1 << 40
+# The major compute capabilities of Blackwell GPUs.
+_BLACKWELL = (10, 11, 12)
 #: The dtypes that the driver has a name for. Any other is copied as unsigned integers of its size.
 _NAMED_TYPES = ("int32", "int64", "float16", "float32", "float64", "bfloat16")
 # The options in the order in which the driver takes them, each with its values in the order of the driver's enum.
@@ -156,7 +159,9 @@ class TensorMap(ArrayWrapper):
         steps = _per_axis("element_strides", given_steps, len(shape), _MAX_ELEMENT_STRIDE)
         _check_box(self.box, steps, view.itemsize, swizzle, interleave, device)
         data_type = _data_type(view, oob_fill)
-        self._data = _descriptor(data_type, address, shape, strides, self.box, steps, options)
+        data = _descriptor(data_type, address, shape, strides, self.box, steps, options)
+        region = Region(address, shape, (*strides, view.itemsize), view.itemsize)
+        self._data = _without_driver_bug(data, region.end - address, device)
         self._address = view.pointer
 
     def __bytes__(self) -> bytes:
@@ -230,3 +235,15 @@ def _descriptor(
         *(enum(_CHOICES[name].index(value)) for enum, (name, value) in zip(enums, options.items(), strict=True)),
     )
     return bytes_of_tensor_map(descriptor)
+
+
+def _without_driver_bug(descriptor: bytes, span: int, device: int) -> bytes:
+    """Correct the descriptor of an array whose `span`, from its first byte to its last, is under 128 KiB.
+
+    On Blackwell, bit 85 lets the hardware touch the 128 KiB from the array's start, and the driver can set it for a
+    smaller array that has gaps. NVIDIA's release notes say to clear it. They list the bug for drivers well after CUDA
+    13.1, where CUTLASS and Triton stop, so this ignores the driver's version. Other GPUs may give the bit another use.
+    """
+    if span >= 128 << 10 or compute_capability(device)[0] not in _BLACKWELL:
+        return descriptor
+    return (int.from_bytes(descriptor, "little") & ~(1 << 85)).to_bytes(len(descriptor), "little")

@@ -282,3 +282,23 @@ def test_events_of_other_contexts_are_not_queried():
     other.pop()
     take._call(None, block=1)
     assert not standin.calls("query")
+
+
+@standin.isolated
+def test_ordinary_host_memory_is_refused_where_the_gpu_could_reach_it():
+    standin.configure(pageable=1)
+    libraries.install()
+    take, host, tensor = BothPaths("take_floats"), np.zeros(4, "f"), libraries.Tensor()
+    take(gpuarray.zeros(4, "f"))
+    tensor.is_cuda, tensor.data_ptr, tensor.__dlpack_device__ = False, lambda: host.ctypes.data, lambda: (1, 0)
+    with pytest.raises(ArgumentError, match="device, pinned or managed memory"):
+        take._python(tensor, block=1)
+    for value in (host, gpuarray.GPUArray(4, "f", gpudata=host.ctypes.data)):
+        with pytest.raises(ArgumentError, match="device, pinned or managed memory"):
+            take(value)
+    assert take(np.array(0x1000))["params"] == [address(0x1000)]
+    for value in (driver.pagelocked_zeros(4, "f"), driver.managed_zeros(4, "f", mem_flags=1)):
+        assert take(value)["params"] == [address(value.ctypes.data)]
+    system_memory = libraries.ndarray()  # CuPy orders this with its stream, and waits before the host reads it.
+    system_memory.data.ptr, system_memory.data.device_id = host.ctypes.data, -1
+    assert take(system_memory)["params"] == [address(host.ctypes.data)]

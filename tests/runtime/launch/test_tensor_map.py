@@ -102,3 +102,21 @@ def test_the_handles_of_other_libraries():
     for key in ("i32", "f64", "floats"):
         with pytest.raises(ArgumentError):
             BothPaths(f"take_{key}")(texture)
+
+
+@pytest.mark.parametrize(("capability", "driver"), [((10, 0), 13000), ((12, 1), 13030), ((13, 0), 13000)])
+@standin.isolated
+def test_bit_85_is_cleared_for_small_arrays_on_blackwell(capability, driver):
+    standin.configure(capability=capability, driver=driver)
+    libraries.install()
+    rows = np.zeros((129, 256), "f")
+    for host, is_small in (
+        (rows[:4, :16], True),
+        (rows[:128, :252], True),
+        (rows[:128], False),
+        (rows[::128, :4], False),
+        (rows[0], True),
+    ):
+        array = like("torch", host)
+        data = int.from_bytes(bytes(TensorMap(array, (1, 4)[-host.ndim :])), "little")
+        assert data == array.data_ptr() | (not is_small or capability == (13, 0)) << 85
