@@ -108,6 +108,8 @@ class DeviceArray:
             raise UsageError(f"with the strides {strides}, elements would lie before the start of the memory")
         if getattr(gpudata, "nbytes", end) < end:
             raise UsageError(f"this array needs {end:,} bytes, but gpudata holds {gpudata.nbytes:,}")
+        if base is None and isinstance(gpudata, int) and (variable := current_context().variables.at(gpudata)):
+            variable.check_room(gpudata, end)
         self.allocator, self.base = mem_alloc if allocator is None else allocator, base
         self.gpudata = self.allocator(end) if gpudata is None and end else gpudata
         owner = base if isinstance(base, DeviceArray) else self.gpudata

@@ -42,6 +42,13 @@ _LAUNCH_KEYWORDS = {
 }
 
 
+def _required_block(image: bytes, symbol: str, loaded: tuple[int, int]) -> tuple[tuple[int, ...], bool] | None:
+    """Import the reader of binaries only for the few modules that need it."""
+    from jitcache.toolchain.binary.binaries import required_block
+
+    return required_block(image, symbol, loaded)
+
+
 class Module:
     """The kernels and device variables of an artifact.
 
@@ -62,7 +69,7 @@ class Module:
     @artifact.setter
     def artifact(self, artifact: Artifact) -> None:
         result = warn_if_wrong(result_of(artifact), "this module")
-        self._artifact, self._module_loader = artifact, ModuleLoader(result.binary)
+        self._artifact, self._module_loader = artifact, ModuleLoader(result.binary, _required_block)
         #: What each name that `get_function` was given has meant. The module is None if it is this one.
         self._found: dict[str, tuple[Module | None, Kernel]] = {}
         self._is_debugged = config.settings().debug
@@ -119,7 +126,8 @@ class Module:
             name: Its C++ name or its symbol. Its namespaces may be left out where no other variable has that name.
 
         Returns:
-            Its address in the current context, and its size in bytes.
+            Its address in the current context, and its size in bytes. A copy or a fill at that address, or inside the
+            variable, raises `LogicError` if it would run past the variable's end.
 
         Raises:
             LogicError: There is no such variable.

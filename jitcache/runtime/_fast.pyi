@@ -60,6 +60,8 @@ class Launcher:
         device: int,
         is_primary: bool,
         has_pdl: bool,
+        requires_block: bool,
+        grid_counts_clusters: bool,
         default_blocks: object,
         required_cluster: object,
         name: str,

@@ -67,7 +67,7 @@ def configure(**settings):
     `managed`, 1 for all the host's memory to pass for managed memory;
     `busy`, 1 for events that never complete; `microseconds` 250, how long a kernel takes, or such times for the next
     launches with commas between, of which the last repeats; and for kernels not yet looked up, `registers` 32,
-    `static_shared` 0, `required_cluster` 0 and `launch_bounds`.
+    `static_shared` 0, `required_cluster` 0, `block_size` (1 if that cluster is from `__block_size__`) and `launch_bounds`.
     """
     os.environ.update(_variables(**settings))
 

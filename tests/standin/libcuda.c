@@ -695,6 +695,8 @@ int cuModuleGetFunction(Function **out, Module *module, const char *name)
     function->attributes[8] = 49152 - shared;
     function->attributes[11] = setting("STANDIN_REQUIRED_CLUSTER", 0);
     function->attributes[12] = function->attributes[13] = function->attributes[11] > 0;
+    function->attributes[10] = function->attributes[11] && !setting("STANDIN_BLOCK_SIZE", 0);
+    function->attributes[5] = function->attributes[6] = setting("STANDIN_CAPABILITY", 90);
     function->context = module->context;
     function->image = module->image;
     pthread_mutex_lock(&lock);

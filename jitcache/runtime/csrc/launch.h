@@ -52,15 +52,19 @@ static inline int dims_of(PyObject *value, unsigned out[3])
 /* Sets the grid, and the block if none was given, from threads=, as launch/sizes.py does. */
 static int cover_threads(Call *call, const Binding *binding)
 {
+    const unsigned *block = binding->default_blocks[call->thread_axes - 1];
     if (!call->block[0])
-        memcpy(call->block, binding->default_blocks[call->thread_axes - 1], sizeof call->block);
+        memcpy(call->block, block, sizeof call->block);
+    if (!block[0] || (binding->requires_block && memcmp(call->block, block, sizeof call->block)))
+        return 0;
     for (int axis = 0; axis < 3; axis++) {
         uint64_t step = call->cluster[0] ? call->cluster[axis] : binding->required_cluster[axis];
         step += !step;
-        uint64_t blocks = ((call->threads[axis] - 1) / (call->block[axis] * step) + 1) * step;
-        if (blocks > INT32_MAX)
+        uint64_t clusters = (call->threads[axis] - 1) / (call->block[axis] * step) + 1;
+        uint64_t size = binding->grid_counts_clusters ? clusters : clusters * step;
+        if (size > INT32_MAX)
             return 0;
-        call->grid[axis] = (unsigned)blocks;
+        call->grid[axis] = (unsigned)size;
     }
     return 1;
 }

@@ -18,6 +18,7 @@ from jitcache.runtime.cuda import api
 from jitcache.runtime.cuda.attributes import compute_capability, default_ordinal
 from jitcache.runtime.cuda.library_streams import current_streams
 from jitcache.runtime.cuda.status import STICKY, Status
+from jitcache.runtime.cuda.variables import Variables
 
 #: Each `Context` that jitcache has seen, by the driver's id. Unlike a handle, an id is never used twice.
 known_contexts: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
@@ -36,6 +37,7 @@ class TrackedContext:
         self.alive = True
         #: Whether jitcache has loaded a module into it.
         self.has_modules = False
+        self.variables = Variables()
         self._ordinal = ordinal
         # Destroys a context that jitcache created. None for the primary context, and for another library's.
         self._destroy: weakref.finalize[..., Any] | None = None

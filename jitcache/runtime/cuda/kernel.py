@@ -14,6 +14,9 @@ from jitcache.runtime.cuda.status import Status
 
 Dims = tuple[int, int, int]
 
+#: For a kernel that requires a certain block, the driver takes this one to mean that block.
+ANY_BLOCK = (1, 1, 1)
+
 # The most blocks in a cluster that every device with clusters allows. More need an opt-in.
 _PORTABLE_CLUSTER = 8
 
@@ -48,6 +51,11 @@ class LoadedKernel:
         #: The kernel's `__cluster_dims__`, or zeros.
         self.required_cluster = self._read_required_cluster()
         self._allow_cluster(self.required_cluster)
+        #: The block of the kernel's `__block_size__` or `.reqntid`. The loader sets it if the binary can be read.
+        self.required_block: Dims | None = None
+        #: Whether the driver takes the grid in clusters. That is so with `__block_size__`, which fixes the cluster
+        #: without the attribute that `__cluster_dims__` sets. The loader corrects this from the binary too.
+        self.grid_counts_clusters = any(self.required_cluster) and not self.attribute("CLUSTER_SIZE_MUST_BE_SET")
 
     def attribute(self, name: str) -> int:
         """Read a `CUfunction_attribute`. `name` lacks the driver's prefix, as in `NUM_REGS`."""
@@ -68,6 +76,8 @@ class LoadedKernel:
             for axis, size, most in zip("xyz", sizes, limits, strict=True):
                 if not least <= size <= most:
                     raise self._error(f"{what}.{axis} is {size}, but on this device it must be from {least} to {most}")
+        if self.required_block and block not in (self.required_block, ANY_BLOCK):
+            raise self._error(f"it is compiled for blocks of {self.required_block}, but block is {block}")
         if math.prod(block) > self.max_threads:
             raise self._error(f"a block of {math.prod(block)} threads is too large: {self._thread_limit()}")
 
@@ -102,7 +112,10 @@ class LoadedKernel:
     def _check_cluster(self, grid: Dims, cluster: Dims) -> None:
         if not self.has_clusters:
             raise self._error("this device has no clusters; they need compute capability 9.0")
-        if min(cluster) < 1 or any(size % step for size, step in zip(grid, cluster, strict=True)):
+        if self.grid_counts_clusters:
+            if cluster != self.required_cluster:
+                raise self._error(f"it is compiled for clusters of {self.required_cluster}, but cluster is {cluster}")
+        elif min(cluster) < 1 or any(size % step for size, step in zip(grid, cluster, strict=True)):
             raise self._error(f"the grid {grid} counts blocks, so it must be a multiple of the cluster {cluster}")
         self._allow_cluster(cluster)
 
@@ -125,6 +138,8 @@ class LoadedKernel:
             most = count * self.blocks_per_multiprocessor(math.prod(block), shared)
             return f"A cooperative grid must be resident all at once: {most} such blocks fit, not {math.prod(grid)}."
         if status in (Status.INVALID_VALUE, Status.INVALID_CLUSTER_SIZE):
+            if self.grid_counts_clusters and status == Status.INVALID_VALUE:
+                return f"The block {block} may differ from the kernel's __block_size__."
             fixed = self._read_required_cluster()
             if any(fixed) and (cluster or any(size % (step or 1) for size, step in zip(grid, fixed, strict=True))):
                 return f"The kernel is compiled for clusters of {fixed}, and the grid {grid} must be a multiple."

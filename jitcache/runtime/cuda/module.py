@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import re
 import threading
+from collections.abc import Callable
 from typing import Any
 
 from jitcache.core.binary import Binary
@@ -13,12 +14,18 @@ from jitcache.runtime.cuda import api
 from jitcache.runtime.cuda.attributes import arch_name
 from jitcache.runtime.cuda.context import driver_version, is_alive
 from jitcache.runtime.cuda.device import Context, current_context
-from jitcache.runtime.cuda.kernel import LoadedKernel
+from jitcache.runtime.cuda.kernel import LoadedKernel, dims
 from jitcache.runtime.cuda.status import Status
 
 _LOG_BYTES = 16384
+# A cubin or PTX holds one of these if one of its kernels requires a certain block.
+_REQUIRED_BLOCK_MARKS = (b"\x04\x10\x0c\x00", b".reqntid")
 # Two threads must not load one module twice: each copy would have its own device variables.
 _loading = threading.RLock()
+
+#: Takes an image, a kernel's symbol and the archs that were loaded. Gives the block that the kernel requires and
+#: whether its grid counts clusters, or None if the image cannot be read.
+BlockReader = Callable[[bytes, str, tuple[int, int]], tuple[tuple[int, ...], bool] | None]
 
 
 def check_loadable(target: str) -> None:
@@ -42,6 +49,7 @@ class _LoadedModule:
         self.handle = int(handle)
         #: By symbol.
         self.kernels: dict[str, LoadedKernel] = {}
+        self.may_require_blocks = any(mark in binary.image for mark in _REQUIRED_BLOCK_MARKS)
         context.release_with(self, "cuModuleUnload", self.handle)
         context.has_modules = True
 
@@ -77,11 +85,12 @@ def _load_error(status: int, binary: Binary, log: str) -> Error:
 class ModuleLoader:
     """The kernels and device variables of a `Binary`.
 
-    The binary is loaded into a context on first use there, and unloaded when the loader is garbage collected.
+    The binary is loaded into a context on first use there, and unloaded when the loader is garbage collected. The
+    driver does not tell which block a kernel requires, so `read_block` finds that in the binary.
     """
 
-    def __init__(self, binary: Binary) -> None:
-        self.binary = binary
+    def __init__(self, binary: Binary, read_block: BlockReader | None = None) -> None:
+        self.binary, self._read_block = binary, read_block
         #: For each kernel's symbol, how the compiled launch path was last set up for it.
         self.last_installed: dict[str, tuple[Any, ...]] = {}
         # By the context's id.
@@ -109,7 +118,13 @@ class ModuleLoader:
             if status:
                 advice = self._list_kernels(loaded) if status == Status.NOT_FOUND else ""
                 raise api.error(status, f"finding the kernel {name!r}", advice)
-            kernel = loaded.kernels[symbol] = LoadedKernel(name, int(handle), context.device.ordinal)
+            kernel = LoadedKernel(name, int(handle), context.device.ordinal)
+            if (loaded.may_require_blocks or kernel.grid_counts_clusters) and self._read_block:
+                archs = kernel.attribute("BINARY_VERSION"), kernel.attribute("PTX_VERSION")
+                if found := self._read_block(self.binary.image, symbol, archs):
+                    block, kernel.grid_counts_clusters = found
+                    kernel.required_block = dims(block, "block") if block else None
+            loaded.kernels[symbol] = kernel
         return kernel
 
     @staticmethod
@@ -141,7 +156,9 @@ class ModuleLoader:
 
         `name` is its C++ name or its symbol. Its namespaces may be left out where no other variable has that name.
         """
-        names, handle = self.binary.names, self._module_in(current_context()).handle
+        context = current_context()
+        loaded = self._module_in(context)
+        names, handle = self.binary.names, loaded.handle
         status, found = api.attempt("cuModuleGetGlobal", handle, names.get(name, name).encode())
         if status:
             kernels = {kernel.symbol for kernel in self.binary.kernels.values()}
@@ -154,6 +171,8 @@ class ModuleLoader:
             known = ", ".join(key for key, value in names.items() if value not in kernels)
             advice = f"This module has: {known}." if known else "It must be a __device__ or __constant__ variable."
             raise api.error(status, f"finding the variable {name!r}", advice if status == Status.NOT_FOUND else "")
+        with _loading:
+            context.variables.add(name, int(found[0]), found[1], loaded)
         return int(found[0]), found[1]
 
 

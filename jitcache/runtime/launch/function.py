@@ -14,6 +14,7 @@ from jitcache.core.unsupported import NO_TEXTURE_REFERENCES
 from jitcache.errors import ArgumentError, LogicError, UnsupportedError
 from jitcache.runtime.cuda import api
 from jitcache.runtime.cuda.api import count_of
+from jitcache.runtime.cuda.attributes import fixed_attribute
 from jitcache.runtime.cuda.device import current_context
 from jitcache.runtime.cuda.kernel import LoadedKernel, dims
 from jitcache.runtime.cuda.module import ModuleLoader
@@ -254,6 +255,11 @@ class KernelFunction(Launcher):
         """
         loaded, shared = self._loaded_kernel(), count_of(shared, "shared")
         loaded.allow_shared(shared)
+        if loaded.required_block:  # The driver's suggestion ignores that.
+            block = math.prod(loaded.required_block)
+            count = fixed_attribute(loaded.device, "MULTIPROCESSOR_COUNT")
+            cluster = math.prod(loaded.required_cluster) if loaded.grid_counts_clusters else 1
+            return Occupancy(block, count * loaded.blocks_per_multiprocessor(block, shared) // cluster)
         grid, block = api.call("cuOccupancyMaxPotentialBlockSize", loaded.handle, 0, shared, count_of(limit, "limit"))
         return Occupancy(block, grid)
 

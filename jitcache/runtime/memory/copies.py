@@ -1,4 +1,4 @@
-"""Copies and fills. One that would run past the end of a known allocation or array is refused.
+"""Copies and fills. One that would run past the end of a known allocation, array or variable is refused.
 
 Each is ordered with the streams that its arrays' libraries work on. The private helpers take `*stream`, which is empty
 for the synchronous form of a call, and holds the stream's handle for the asynchronous form.
@@ -15,11 +15,13 @@ import numpy as np
 from jitcache.errors import ArgumentError, LogicError, UsageError
 from jitcache.runtime.cuda import api
 from jitcache.runtime.cuda.api import count_of
-from jitcache.runtime.cuda.device import current_context
+from jitcache.runtime.cuda.device import Context, current_context
+from jitcache.runtime.cuda.library_streams import current_streams
 from jitcache.runtime.cuda.lifetimes import keep_forever, keep_until_done, release_finished
 from jitcache.runtime.cuda.ordering import StreamOrdering
 from jitcache.runtime.cuda.status import Status
 from jitcache.runtime.cuda.stream import handle_of
+from jitcache.runtime.cuda.variables import Variable
 from jitcache.runtime.interop.errors import ArgumentMismatch
 from jitcache.runtime.interop.layout import order_of
 from jitcache.runtime.interop.pointers import address_in, is_pinned
@@ -71,15 +73,17 @@ def host_array(buffer: Any, *, writable: bool = False) -> np.ndarray[Any, Any]:
 def device_view(memory: Any, nbytes: int, role: str) -> ArrayView:
     """Describe the device memory `role` ("dest" or "src") and check that it holds `nbytes`.
 
-    For a raw address, the size is left to the driver to check.
+    For a raw address, the size is left to the driver to check, unless it is in a module's variable. The driver sees
+    all of those as one allocation.
     """
-    context_for([memory])
+    context = context_for([memory])
     try:
         address = address_in(memory)
     except ArgumentMismatch as mismatch:
         raise UsageError(f"{role} must be {mismatch.needs}, but it is {memory}") from None
     if address is not None:
-        return ArrayView(address)
+        variable = context.variables.at(address)
+        return _variable_view(variable, address, nbytes, context) if variable else ArrayView(address)
     view = view_of(memory)
     if view is None:
         raise ArgumentError(f"{role} must be device memory or its address, but it is {type(memory).__name__}")
@@ -92,6 +96,13 @@ def device_view(memory: Any, nbytes: int, role: str) -> ArrayView:
     if view.nbytes is not None and nbytes > view.nbytes:
         raise LogicError(f"{nbytes:,} bytes would overrun {role}, which holds {view.nbytes:,}")
     return view
+
+
+def _variable_view(variable: Variable, address: int, nbytes: int, context: Context) -> ArrayView:
+    """Describe a module's variable from `address` on. Kernels may be using it on the stream of torch or CuPy."""
+    variable.check_room(address, nbytes)
+    streams = filter(None, current_streams(context.device.ordinal) if context.is_primary else ())
+    return ArrayView(address, nbytes=variable.end - address, stream=next(streams, None))
 
 
 def host_view(array: np.ndarray[Any, Any]) -> ArrayView:

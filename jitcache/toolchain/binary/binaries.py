@@ -242,3 +242,26 @@ def _read_fatbin(image: bytes) -> Contents:
             kernels.update(contents.kernels)
             variables += contents.variables
     return Contents(",".join(arch for arch, _ in members), kernels, variables)
+
+
+def required_block(image: bytes, symbol: str, loaded: tuple[int, int]) -> tuple[tuple[int, ...], bool] | None:
+    """The block that a kernel requires, or (), and whether its grid counts clusters. None if its code is compressed.
+
+    `loaded` has the real and the virtual arch of the code that the driver chose, as in (90, 90).
+    """
+    if image.startswith(_FATBIN):
+        members = [(arch.rstrip("af"), payload) for arch, payload in fatbin_members(image)]
+        archs = (f"sm_{loaded[0]}", f"compute_{loaded[1]}")
+        image = next((payload for wanted in archs for arch, payload in members if arch == wanted), b"")
+    if image.startswith(_ELF):
+        elf, name = _Elf(image), f".nv.info.{symbol}"
+        found = dict(_attributes(elf.content(elf.names.index(name)))) if name in elf.names else {}
+        block, counts_clusters = found.get(0x10), 0x5B in found  # The attributes REQNTID and BLOCKS_ARE_CLUSTERS.
+        return struct.unpack("<3I", block) if block else (), counts_clusters
+    for entry in _PTX_KERNEL.finditer(_PTX_COMMENT.sub(" ", image.decode("latin-1"))):
+        if entry[1] == symbol:
+            sizes = re.search(r"\.reqntid\s([\w\s,]+)", entry[0])
+            return tuple(int(size, 0) for size in sizes[1].split(",")) if sizes else (), ".blocksareclusters" in entry[
+                0
+            ]
+    return None

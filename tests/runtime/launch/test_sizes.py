@@ -6,7 +6,7 @@ from standin import libraries
 from standin.kernels import BothPaths, module
 from standin.libraries import Tensor, streams
 
-from jitcache import ArgumentError, LaunchError
+from jitcache import ArgumentError, LaunchError, Module, build, driver
 
 
 @standin.isolated
@@ -46,6 +46,59 @@ def test_threads_respects_the_kernels_own_limits():
         ([2, 1, 1], [32, 3, 1]),
         ([2, 1, 2], [32, 3, 1]),
     ]
+
+
+FIXED = """
+__global__ void __block_size__((128, 1, 1), (2, 1, 1)) pairs() {}
+__global__ void __block_size__((512, 1, 1)) large() {}
+__global__ void __block_size__((16, 4, 2)) cube() {}
+__global__ void free_to_choose() {}
+"""
+
+
+def fixed(artifact, name, cluster):
+    standin.configure(required_cluster=cluster, block_size=1)
+    return BothPaths(Module(artifact).get_function(name))
+
+
+@pytest.mark.parametrize("arch", ["sm_90", "compute_90", ["sm_100", "sm_90"]])
+@standin.isolated
+def test_threads_follows_block_size(arch):
+    artifact = build(FIXED, arch=arch)
+    pairs = fixed(artifact, "pairs", 2)
+    for options in ({"block": None}, {"block": 128}, {"block": 1}, {"block": None, "cluster": 2}):
+        launch = pairs(threads=1024, **options)
+        assert (launch["grid"], launch["block"]) == ([4, 1, 1], [128, 1, 1])
+        assert pairs.compiled is not False or options["block"] == 1
+    assert pairs(block=128, grid=3)["grid"] == [3, 1, 1]
+    assert pairs.function.suggest_block_size() == (128, 32)
+    for options, words in (({"block": 64}, r"blocks of \(128, 1, 1\)"), ({"cluster": 4}, r"clusters of \(2, 1, 1\)")):
+        with pytest.raises(LaunchError, match=words):
+            pairs._python(threads=1024, **options)
+    for name, cluster, threads, grid, block in (
+        ("large", 1, 1025, [3, 1, 1], [512, 1, 1]),
+        ("cube", 1, (17, 4, 5), [2, 1, 3], [16, 4, 2]),
+        ("free_to_choose", 0, 1025, [5, 1, 1], [256, 1, 1]),
+    ):
+        launch = fixed(artifact, name, cluster)(threads=threads, block=None)
+        assert (launch["grid"], launch["block"]) == (grid, block)
+
+
+@standin.isolated
+def test_threads_follows_a_block_that_ptx_requires():
+    ptx = b".version 8.0\n.target sm_80\n.address_size 64\n.visible .entry k()\n.reqntid 96\n{ ret; }\n"
+    launch = BothPaths(driver.module_from_buffer(ptx).get_function("k"))(threads=200, block=None)
+    assert (launch["grid"], launch["block"]) == ([3, 1, 1], [96, 1, 1])
+
+
+@standin.isolated
+def test_a_block_size_that_cannot_be_read_must_be_given():
+    source = "#if __CUDA_ARCH__ >= 900\n__block_size__((128, 1, 1), (2, 1, 1))\n#endif\n__global__ void k() {}"
+    call = fixed(build(source, arch=["sm_80", "compute_90"]), "k", 2)  # A fatbin's PTX is compressed.
+    assert call(threads=1024, block=128)["grid"] == [4, 1, 1]
+    for block in (None, 1):
+        with pytest.raises(LaunchError, match="Pass that size as block="):
+            call(threads=1024, block=block)
 
 
 @pytest.mark.parametrize(("capability", "expected"), [((9, 0), 1), ((8, 0), 0)])

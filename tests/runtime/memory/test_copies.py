@@ -1,8 +1,11 @@
 """Copies, fills and host memory. The stand-in really copies and fills, so data can be compared with NumPy's."""
 
+import gc
+
 import numpy as np
 import pytest
 import standin
+from standin import kernels, libraries
 
 import jitcache
 from jitcache import ArgumentError, LogicError, UsageError, driver, gpuarray
@@ -91,3 +94,48 @@ def test_peers_and_managed_memory():
     for action in (driver.Context.attach, lambda: peer.set_shared_config(1), lambda: here.as_buffer(4)):
         with pytest.raises(jitcache.UnsupportedError):
             action()
+
+
+@standin.isolated
+def test_no_copy_or_fill_overruns_a_variable():
+    source = "__constant__ float taps[5]; __device__ int after[64]; __global__ void k() { after[0] = taps[0]; }"
+    module = jitcache.Module(jitcache.build(source, arch="sm_90"))
+    (taps, size), other = module.get_global("taps"), driver.mem_alloc(64)
+    assert (type(taps), size) == (int, 20)
+
+    def rows(at, nbytes):
+        copy = driver.Memcpy2D()
+        copy.set_src_device(other), copy.set_dst_device(at)
+        copy.width_in_bytes, copy.height = nbytes // 2, 2
+        copy()
+
+    for action in (
+        lambda at, nbytes: driver.memcpy_htod(at, np.ones(nbytes, "u1")),
+        lambda at, nbytes: driver.memcpy_htod_async(np.uintp(at), bytes(nbytes)),
+        lambda at, nbytes: driver.memcpy_dtoh_async(np.ones(nbytes, "u1"), at),
+        lambda at, nbytes: driver.from_device(at, nbytes, "u1"),
+        lambda at, nbytes: driver.memcpy_dtod(at, other, nbytes),
+        lambda at, nbytes: driver.memcpy_peer_async(other, at, nbytes),
+        lambda at, nbytes: driver.memset_d32(at, 0, nbytes // 4),
+        lambda at, nbytes: driver.memset_d2d8_async(at, nbytes // 2, 0, nbytes // 2, 2),
+        lambda at, nbytes: gpuarray.GPUArray(nbytes, "u1", gpudata=at),
+        rows,
+    ):
+        for offset in (0, 8):
+            action(taps + offset, size - offset)
+            with pytest.raises(jitcache.LogicError, match=r"'taps', which holds 20|of dst, which holds"):
+                action(taps + offset, size - offset + 4)
+    with pytest.raises(jitcache.LogicError, match=r"40 bytes would overrun .* element type"):
+        driver.memcpy_htod(taps, np.ones(5))
+    context = driver.Context.get_current()
+    del module
+    gc.collect()
+    assert context.variables.at(taps) is None
+
+
+@standin.isolated
+def test_a_copy_of_a_variable_is_ordered_with_torchs_stream():
+    libraries.install(cupy=False)
+    libraries.streams.torch = 0x110
+    driver.from_device(kernels.module().get_global("counter")[0], 3, "i")
+    assert [(call["stream"], call["after"]) for call in standin.calls("wait")] == [(0, 0x110), (0x110, 0)]
