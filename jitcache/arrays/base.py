@@ -12,10 +12,10 @@ import numpy as np
 from jitcache.core.attributes import raises_attribute_errors
 from jitcache.core.unsupported import USE_CUPY
 from jitcache.errors import ArgumentError, UnsupportedError, UsageError
-from jitcache.runtime.cuda import api
 from jitcache.runtime.cuda.device import current_context
 from jitcache.runtime.cuda.ordering import order_streams
 from jitcache.runtime.cuda.stream import handle_of, is_capturing
+from jitcache.runtime.cuda.stream_state import StreamState, order_work
 from jitcache.runtime.device_data import splay
 from jitcache.runtime.interop.errors import ArgumentMismatch
 from jitcache.runtime.interop.layout import (
@@ -26,12 +26,12 @@ from jitcache.runtime.interop.layout import (
     order_of,
     reshaped_strides,
 )
-from jitcache.runtime.interop.views import StreamState, address_of, context_for
+from jitcache.runtime.interop.views import address_of, context_for
 from jitcache.runtime.launch.arrays import describe, device_address, read_array
 from jitcache.runtime.launch.dispatch import quick_context_id
-from jitcache.runtime.memory.allocation import default_pools, mem_alloc
+from jitcache.runtime.memory.allocation import DeviceAllocation, default_pools, mem_alloc
 from jitcache.runtime.memory.host import Array, HostPointer
-from jitcache.runtime.memory.pools import DefaultPool, PooledDeviceAllocation, ResultAllocation, default_pool
+from jitcache.runtime.memory.pools import DefaultPool, ResultAllocation, default_pool
 
 if TYPE_CHECKING:
     from typing_extensions import Self
@@ -112,13 +112,14 @@ class DeviceArray:
             variable.check_room(gpudata, end)
         self.allocator, self.base = mem_alloc if allocator is None else allocator, base
         self.gpudata = self.allocator(end) if gpudata is None and end else gpudata
-        owner = base if isinstance(base, DeviceArray) else self.gpudata
+        owner = base if isinstance(base, (DeviceArray, DeviceAllocation)) else self.gpudata
+        is_ours = isinstance(owner, (DeviceArray, DeviceAllocation))
         #: For the runtime's own use: the array's GPU, and which streams have work pending on its memory.
         self.stream_state: StreamState = (
-            owner.stream_state
-            if isinstance(owner, (DeviceArray, PooledDeviceAllocation))
-            else StreamState(current_context().device.ordinal)
+            owner.stream_state if is_ours else StreamState(current_context().device.ordinal)
         )
+        if not is_ours and owner is not None:
+            self.stream_state.is_shared = True
 
     def _set_stream(self, stream: Any) -> None:
         self.stream_state.stream = stream
@@ -160,23 +161,24 @@ class DeviceArray:
         (start, end), (other_start, other_end) = self._reach(), other._reach()
         return start < other_end + distance and other_start + distance < end
 
-    def _switch_stream(self, stream: Any, after_default_stream: bool = False) -> None:
+    def _switch_stream(self, stream: Any) -> None:
         """Make `stream` the array's stream, and order it after the work on the previous one.
 
-        A non-blocking stream is meant to overlap with the default one. So it waits for that only if it is asked to, or
-        for a pool's block, whose last user may still have work there.
+        A view of another library's array keeps that library's stream, which each launch and copy is ordered with.
         """
         current_context(self._device)
-        if after_default_stream or (self.stream is None and self.stream_state.is_pooled):
-            wait_for_default_stream(handle_of(stream))
+        if self.stream_state.has_fixed_stream:
+            return
         if self.stream is not None and handle_of(self.stream) != handle_of(stream):
             order_streams(handle_of(self.stream), handle_of(stream))
         self.stream = stream
 
     def _write_on(self, stream: Any) -> None:
-        """Prepare for a kernel on `stream` that writes this array. With None, the launch orders itself."""
+        """Prepare for an operation on `stream` that writes this array, after all work on the default stream."""
         if stream is not None:
-            self._switch_stream(stream, after_default_stream=True)
+            self._switch_stream(stream)
+            if not is_capturing(handle := handle_of(stream)):
+                order_work(handle, [(self.stream_state, True)], after_default_stream=True)
 
     def _numpy_proxy(self) -> Array:
         """A NumPy array with this one's device address and layout, so that NumPy can compute the layouts of views.
@@ -269,14 +271,6 @@ class DeviceArray:
         return self.shape[0] if self.shape else 1
 
 
-def wait_for_default_stream(handle: int) -> bool:
-    """Order a non-blocking stream after the default one, as CUDA orders any other. Return whether that was needed."""
-    is_needed = bool(handle and not is_capturing(handle) and api.call("cuStreamGetFlags", handle))
-    if is_needed:
-        order_streams(0, handle)
-    return is_needed
-
-
 def pool_here(values: Sequence[Any] = ()) -> DefaultPool:
     """The current context's pool of results. A thread with no context gets one on the GPU of the first array."""
     pool: DefaultPool | None = default_pools.get(quick_context_id() or 0)
@@ -360,7 +354,9 @@ def as_array(value: Any, is_written: bool = False, only_layout: bool = False) ->
     except ArgumentMismatch as mismatch:
         raise ArgumentError(f"this needs {mismatch.needs}, but it got {describe(value)}. {mismatch.fix}") from None
     array = DeviceArray._result_class(view.shape, dtype, mem_alloc, value, view.pointer, view.byte_strides())
-    array.stream = view.stream or None
+    if view.stream is not None:
+        state = array.stream_state
+        state.stream, state.has_fixed_stream, state.is_shared = view.stream, True, False
     return array
 
 

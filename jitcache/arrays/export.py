@@ -18,6 +18,7 @@ from jitcache.runtime.cuda.device import Context, current_context
 from jitcache.runtime.cuda.library_streams import current_streams
 from jitcache.runtime.cuda.ordering import on_device, order_streams
 from jitcache.runtime.cuda.stream import handle_of
+from jitcache.runtime.cuda.stream_state import order_work
 from jitcache.runtime.interop import dlpack
 
 
@@ -33,6 +34,7 @@ class ExportMethods(TransferMethods):
         if self.stream_state.untracked and not is_capturing_here(self._device):
             Context.synchronize()  # The streams of that work are not known, and may have been destroyed.
             self.stream_state.untracked = False
+        order_work(0, [(self.stream_state, True)])
         for theirs in streams:
             for ours in {0, handle_of(self.stream)} - {theirs}:
                 order_streams(ours, theirs)
@@ -57,7 +59,7 @@ class ExportMethods(TransferMethods):
                     stream = stream or STREAM_LEGACY
                 else:  # A consumer would take the default stream to be the primary context's.
                     api.call("cuStreamSynchronize", 0)
-        self.stream_state.exported = True
+        self.stream_state.exported = self.stream_state.is_shared = True
         return {
             "version": 3,
             "data": (self.ptr, False),
@@ -85,7 +87,7 @@ class ExportMethods(TransferMethods):
         if stream != -1:  # With -1, the consumer asks for no synchronisation.
             with self._on_own_device():
                 self._make_streams_wait([handle_of(stream)])
-        self.stream_state.exported = True
+        self.stream_state.exported = self.stream_state.is_shared = True
         # NumPy makes the capsule, since its deleter is safe on any thread. The device and type are then corrected.
         carrier = np.dtype("c16" if self.itemsize == 16 else f"u{self.itemsize}")
         try:

@@ -147,16 +147,17 @@ class TransferMethods(DeviceArray):
             one = new_array((), self.dtype, self.allocator, stream=stream)
             copy_into(self, one.fill(element, stream), stream)
             return self
-        pattern, start = element.tobytes(), self.ptr
+        pattern, start = element.tobytes(), self._address
         self._switch_stream(stream)
         width = math.gcd(4, self.itemsize, start)
         words = [int.from_bytes(pattern[at : at + width], "little") for at in range(0, self.itemsize, width)]
-        if len(set(words)) == 1:
-            getattr(copies, f"memset_d{8 * width}_async")(start, words[0], self.nbytes // width, stream)
+        if len(set(words)) == 1 or not self.size:
+            getattr(copies, f"memset_d{8 * width}_async")(self, words[0], self.nbytes // width, stream)
         else:  # Treat each element as a row of a 2D region, and set each of its words as one column.
             for column, word in enumerate(words):
                 fill = getattr(copies, f"memset_d2d{8 * width}_async")
-                fill(start + column * width, self.itemsize, word, 1, self.size, stream)
+                rest = self._view_at(start + column * width, (self.nbytes - column * width,), "u1", None)
+                fill(rest, self.itemsize, word, 1, self.size, stream)
         return self
 
     def __setitem__(self, index: Any, value: Any) -> None:

@@ -205,13 +205,14 @@ static PyTypeObject DispatcherType = {
 
 static PyObject *enable(PyObject *Py_UNUSED(module), PyObject *args)
 {
-    unsigned long long functions[8];
+    unsigned long long functions[11];
     PyObject *new_classify, *new_element_bit_of, *table, *new_source, *new_allocations, *new_error, *new_variable;
-    PyObject *new_recent, *key, *value;
-    if (!PyArg_ParseTuple(args, "(KKKKKKKK)OOO!OO!O!OS", &functions[0], &functions[1], &functions[2], &functions[3],
-                          &functions[4], &functions[5], &functions[6], &functions[7], &new_classify, &new_element_bit_of,
-                          &PyDict_Type, &table, &new_source, &PySet_Type, &new_allocations, &PyList_Type, &new_recent,
-                          &new_error, &new_variable))
+    PyObject *new_recent, *new_marks, *new_busy, *new_unknown, *key, *value;
+    if (!PyArg_ParseTuple(args, "(KKKKKKKKKKK)OOO!OO!O!(O!O!O!)OS", &functions[0], &functions[1], &functions[2],
+                          &functions[3], &functions[4], &functions[5], &functions[6], &functions[7], &functions[8],
+                          &functions[9], &functions[10], &new_classify, &new_element_bit_of, &PyDict_Type, &table,
+                          &new_source, &PySet_Type, &new_allocations, &PyList_Type, &new_recent, &PyDict_Type,
+                          &new_marks, &PySet_Type, &new_busy, &PySet_Type, &new_unknown, &new_error, &new_variable))
         return NULL;
     memset(dlpack_bits, NO_ELEMENT, sizeof dlpack_bits);
     for (Py_ssize_t position = 0; PyDict_Next(table, &position, &key, &value);) {
@@ -228,10 +229,16 @@ static PyObject *enable(PyObject *Py_UNUSED(module), PyObject *args)
     *(void **)&driver.current_context = (void *)(uintptr_t)functions[5];
     *(void **)&driver.replace_address = (void *)(uintptr_t)functions[6];
     *(void **)&driver.error_name = (void *)(uintptr_t)functions[7];
+    *(void **)&driver.stream_flags = (void *)(uintptr_t)functions[8];
+    *(void **)&driver.stream_id = (void *)(uintptr_t)functions[9];
+    *(void **)&driver.record_event = (void *)(uintptr_t)functions[10];
     Py_XSETREF(modules, Py_NewRef(PyImport_GetModuleDict()));
     Py_XSETREF(stream_source, Py_NewRef(new_source));
     Py_XSETREF(allocations, Py_NewRef(new_allocations));
     Py_XSETREF(recent, Py_NewRef(new_recent));
+    Py_XSETREF(marks, Py_NewRef(new_marks));
+    Py_XSETREF(busy, Py_NewRef(new_busy));
+    Py_XSETREF(busy_with_unknown, Py_NewRef(new_unknown));
     Py_XSETREF(jitcache_error, Py_NewRef(new_error));
     Py_XSETREF(check_variable, Py_NewRef(new_variable));
     Py_XSETREF(classify, Py_NewRef(new_classify));

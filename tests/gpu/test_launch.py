@@ -376,3 +376,28 @@ def test_after_a_fork():
     assert (result.returncode, result.stderr) == (0, "")
     assert "forked" in result.stdout
     assert result.stdout.endswith("[2]\n")
+
+
+@pytest.mark.parametrize("form", [{}, {"backend": "nvrtc"}, {"arch": "compute_90"}, {"arch": ["sm_90", "compute_90"]}])
+def test_threads_with_block_size(form):
+    if driver.Context.get_device().compute_capability() != (9, 0) or driver.get_version() < (13,):
+        pytest.skip("needs compute capability 9.0 and CUDA 13")
+    source = """
+    __global__ void __block_size__((128, 1, 1), (2, 1, 1)) pairs(int *n) { atomicAdd(n, 1); }
+    __global__ void __block_size__((512, 1, 1)) large(int *n) { atomicAdd(n, 1); }
+    __global__ void __block_size__((16, 4, 2), (1, 2, 1)) cube(int *n) { atomicAdd(n, 1); }
+    __global__ void __cluster_dims__(2, 1, 1) plain(int *n) { atomicAdd(n, 1); }"""
+    loaded, count = jitcache.Module(jitcache.build(source, **form)), gpuarray.zeros(1, "i")
+    for name, options, wanted in (
+        ("pairs", {"threads": 1024}, 1024),
+        ("pairs", {"threads": 1025, "block": 128}, 1280),
+        ("pairs", {"threads": 700, "block": 1, "cluster": 2}, 768),
+        ("pairs", {"grid": 3, "block": 128}, 768),
+        ("large", {"threads": 1024}, 1024),
+        ("cube", {"threads": (32, 9, 2)}, 32 * 16 * 2),
+        ("plain", {"threads": 1024}, 1024),
+    ):
+        function = loaded.get_function(name)
+        for call in (function._call, function):
+            call(count.fill(0), **options)
+            assert count.item() == wanted

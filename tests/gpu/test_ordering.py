@@ -7,6 +7,7 @@ import struct
 import subprocess
 import sys
 import threading
+import types
 
 import numpy as np
 import pytest
@@ -198,3 +199,109 @@ driver.Context.pop()
     if "not supported" in done.stdout:
         pytest.skip("compute-sanitizer does not support this machine")
     assert done.returncode == 0 and "0 errors" in done.stdout, done.stdout + done.stderr
+
+
+@pytest.fixture(params=["torch", "cupy", "jitcache"])
+def new_stream(request, torch, cp):
+    """Makes a non-blocking stream."""
+    makers = {"torch": torch.cuda.Stream, "cupy": lambda: cp.cuda.Stream(non_blocking=True)}
+    return makers.get(request.param, lambda: driver.Stream(driver.stream_flags.NON_BLOCKING))
+
+
+def test_a_gpuarray_is_read_after_its_non_blocking_kernel(kernel, new_stream):
+    slow_add, copy, out = kernel("slow_add"), kernel("copy"), gpuarray.zeros(4, "f")
+
+    def by_launch(a, stream):
+        copy(a, out, block=4, stream=stream)
+        return out.get()[0]
+
+    readers = [lambda a: a.get()[0], lambda a: gpuarray.max(a).item(), lambda a: (a + a).get()[0] / 2]
+    readers += [functools.partial(by_launch, stream=each) for each in (None, driver.Stream(), new_stream())]
+    readers += [lambda a: driver.from_device(a.ptr, 1, "f")[0]]
+    for read in readers:
+        a, stream = gpuarray.zeros(4, "f"), new_stream()
+        read(a)  # This compiles and loads its kernels, which would wait for the device.
+        copy(a, a, block=4, stream=stream)
+        slow_add(a, a, 1, block=4, stream=stream)
+        del stream
+        assert read(a) == 1
+
+
+def test_a_non_blocking_kernel_follows_the_work_before_it(kernel, new_stream):
+    slow_add, stream = kernel("slow_add"), new_stream()
+    for name in (lambda a: a, lambda a: a.gpudata, lambda a: a.ptr):
+        a, b = gpuarray.zeros(4, "f"), gpuarray.zeros(4, "f")
+        slow_add(a, a, 1, block=4)
+        kernel("copy")(name(a), name(b), block=4, stream=stream)
+        slow_add(name(a), name(a), 1, block=4, stream=stream)
+        assert (a.get().tolist(), b.get().tolist()) == ([2] * 4, [1] * 4)
+    for _ in range(3):  # Each stream is destroyed while it works, and the next may get its handle.
+        slow_add(a, a, 1, block=4, stream=new_stream())
+    assert a.get().tolist() == [5] * 4
+
+
+def test_inputs_can_be_overwritten_at_once(torch, kernel):
+    slow_add, stream, other = kernel("slow_add"), torch.cuda.Stream(), gpuarray.zeros(4, "f")
+    for x, clear in ((gpuarray.ones(4, "f"), lambda x: x.fill(0)), (torch.ones(4, device="cuda"), torch.Tensor.zero_)):
+        gpuarray.sum(x), torch.ones(4, device="cuda").zero_()
+        slow_add(other, other, 1, block=4, stream=stream)
+        total = gpuarray.sum(x, stream=stream)
+        clear(x)
+        assert total.item() == 4
+
+
+def test_other_arrays_do_not_wait_for_a_non_blocking_kernel(kernel):
+    (a, b, x), stream = (gpuarray.ones(4, "f") for _ in range(3)), driver.Stream(1)
+    b + b
+    kernel("slow_add")(x, a, 1, block=4, stream=stream)
+    kernel("copy")(x, b, block=4)
+    assert (b + b).get().tolist() == [2] * 4 and not stream.is_done()
+    stream.synchronize()
+
+
+def test_an_array_that_was_exported_earlier_is_read_after_its_kernel(torch, kernel):
+    a, stream = gpuarray.zeros(4, "f"), torch.cuda.Stream()
+    tensor = torch.from_dlpack(a)
+    for wanted in (1, 2):
+        kernel("slow_add")(a, a, 1, block=4, stream=stream)
+        assert tensor.tolist() == [wanted] * 4
+
+
+def test_a_written_dlpack_array_can_be_read_at_once(torch, kernel):
+    x = torch.zeros(4, device="cuda")
+    theirs = types.SimpleNamespace(__dlpack__=x.__dlpack__, __dlpack_device__=x.__dlpack_device__)
+    with torch.cuda.stream(torch.cuda.Stream()):
+        kernel("slow_add")(theirs, theirs, 1, block=4)
+        assert x.tolist() == [1] * 4
+
+
+def test_a_stream_that_used_a_gpuarray_can_then_capture_it(torch, cp, kernel):
+    copy, (a, b, c), stream = kernel("copy"), (gpuarray.zeros(4, "f") for _ in range(3)), torch.cuda.Stream()
+    graph = torch.cuda.CUDAGraph()
+    for each in (b, c):
+        copy(a, each, block=4, stream=stream)
+    with torch.cuda.graph(graph, stream=stream):
+        for source in (a, a.gpudata, a.ptr):
+            copy(source, b, block=4, stream=stream)
+        copy(a, c, block=4)
+    a.fill(3)
+    graph.replay()
+    assert b.get().tolist() == [3] * 4
+    with cp.cuda.Stream() as ordinary:  # The default stream cannot be used while this captures.
+        ordinary.begin_capture()
+        copy(a, b, block=4, stream=ordinary)
+        copy(a, c, block=4, stream=stream)
+        ordinary.end_capture().launch()
+    assert c.get().tolist() == [3] * 4
+
+
+def test_a_variable_is_read_after_the_kernel_on_torchs_stream(torch):
+    source = """__device__ float total, taps[5];
+    __global__ void k(const float *x) { for (long long t = clock64(); clock64() - t < 400000000;) {} total = *x + *taps; }"""
+    loaded, x = jitcache.SourceModule(source), torch.ones(1, device="cuda")
+    with pytest.raises(jitcache.LogicError, match="overrun the variable 'taps'"):
+        driver.memcpy_htod(loaded.get_global("taps")[0], np.ones(5))
+    with torch.cuda.stream(torch.cuda.Stream()):
+        driver.memcpy_htod(loaded.get_global("taps")[0], np.ones(5, "f"))
+        loaded.get_function("k")(x, block=1)
+        assert driver.from_device(loaded.get_global("total")[0], 1, "f") == 2

@@ -494,8 +494,14 @@ int cuStreamCreate(void **out, unsigned flags)
     *out = (void *)(fresh() << 32 | flags << 4);
     return OK;
 }
+int cuStreamGetId(void *stream, unsigned long long *out)
+{
+    *out = (uintptr_t)stream + setting("STANDIN_STREAM_GENERATION", 0);
+    return OK;
+}
 int cuStreamGetFlags(void *stream, unsigned *out)
 {
+    if ((uintptr_t)stream == CAPTURING) abort(); /* The real driver ends the capture. */
     *out = (uintptr_t)stream >> 4 & 1;
     return OK;
 }
@@ -544,6 +550,7 @@ int cuEventRecord(void **event, void *stream)
 {
     IN_CONTEXT;
     if (event[1] != current()) return INVALID_HANDLE;
+    if (setting("STANDIN_LOG_EVENTS", 0)) record("record", "\"stream\": %lu, \"event\": %lu", stream, event);
     *event = stream;
     event[2] = (void *)clock_microseconds;
     return OK;
@@ -582,8 +589,8 @@ int cuEventElapsedTime(float *out, intptr_t *start, intptr_t *end)
 int cuStreamWaitEvent(void *stream, void **event, unsigned flags)
 {
     IN_CONTEXT;
-    record("wait", "\"stream\": %lu, \"after\": %lu, \"devices\": [%d, %d]", stream, *event, current()->device,
-           ((Context *)event[1])->device);
+    record("wait", "\"stream\": %lu, \"after\": %lu, \"devices\": [%d, %d], \"event\": %lu", stream, *event,
+           current()->device, ((Context *)event[1])->device, event);
     return OK;
 }
 

@@ -15,6 +15,7 @@ from jitcache.arrays.dtypes import dtype_to_ctype
 from jitcache.arrays.kernels.elementwise import elementwise_source
 from jitcache.arrays.kernels.source import build_built_in
 from jitcache.errors import ArgumentError
+from jitcache.runtime.cuda.stream_state import busy
 from jitcache.runtime.interop.layout import order_of
 from jitcache.runtime.interop.strided import Strided
 from jitcache.runtime.launch.dispatch import quick_context_id
@@ -109,6 +110,9 @@ class Operation:
         function, _, (size, count), grid, _, _, layout = plan
         result = new_result(layout, None, pool)
         memory = result.gpudata
+        if busy:  # Bare addresses would have to wait for all the work of non-blocking streams.
+            function(memory, x, y, size, count, block=_BLOCK, grid=grid, stream=0)
+            return result
         first, second = _quick_argument(x, memory.context), _quick_argument(y, memory.context)
         function(memory._pointer, first, second, size, count, block=_BLOCK, grid=grid, stream=0)
         return result
@@ -305,7 +309,9 @@ def copy_into(target: DeviceArray, source: DeviceArray, stream: Any = None) -> N
         return
     if is_one_block(target, source):
         source = copy_of(source, stream) if source._overlaps_elsewhere(target) else source
-        target._switch_stream(stream, after_default_stream=True)
+        if stream is None:
+            target._switch_stream(None)
+        target._write_on(stream)
         memcpy_dtod_async(target, source, target.nbytes, stream)
     else:
         width = math.gcd(8, target.itemsize, target._address, source._address, *target.strides, *source.strides)

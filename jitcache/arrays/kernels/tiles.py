@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, ClassVar
 import numpy as np
 
 from jitcache.arrays.arguments import Argument
-from jitcache.arrays.base import DeviceArray, DType, as_array, device_here, new_array, wait_for_default_stream
+from jitcache.arrays.base import DeviceArray, DType, as_array, device_here, new_array
 from jitcache.arrays.dtypes import dtype_to_ctype
 from jitcache.arrays.kernels.elementwise import with_complex_scalars
 from jitcache.arrays.kernels.sizes import SizeCheck
@@ -23,7 +23,6 @@ from jitcache.arrays.kernels.source import (
     snippet,
 )
 from jitcache.errors import ArgumentError, UsageError
-from jitcache.runtime.cuda.ordering import order_streams
 from jitcache.runtime.cuda.stream import handle_of
 from jitcache.runtime.interop.errors import ArgumentMismatch
 from jitcache.runtime.launch.arrays import read_array
@@ -90,19 +89,11 @@ def _stream_of(stream: Any, arrays: Sequence[Any]) -> int:
         return 0
 
 
-@contextlib.contextmanager
-def _one_stream(stream: Any, arrays: Sequence[Any], out: Any) -> Iterator[int]:
-    """Give the stream for several launches, and order it with the default stream's arrays."""
-    handle = _stream_of(stream, [*arrays, out])
-    if stream is not None:
-        if isinstance(out, DeviceArray):
-            out._write_on(stream)
-        yield handle
-        return
-    has_waited = any(isinstance(array, DeviceArray) for array in (*arrays, out)) and wait_for_default_stream(handle)
-    yield handle
-    if has_waited:
-        order_streams(handle, 0)
+def _one_stream(stream: Any, arrays: Sequence[Any], out: Any) -> int:
+    """Choose the stream for several launches that write `out`."""
+    if isinstance(out, DeviceArray):
+        out._write_on(stream)
+    return _stream_of(stream, [*arrays, out])
 
 
 class ReductionKernel:
@@ -191,7 +182,8 @@ extern "C" __global__ void __launch_bounds__({_BLOCK}) {name}({snippet("argument
             raise UsageError(f"out must hold one {self.dtype_out}, but it holds {given.size} of {given.dtype}")
         values = with_complex_scalars(function, args)
         counts = _tile_counts(count, _BLOCK * _ROWS * _REDUCED_PACK, 0)
-        with _one_stream(stream, arrays, out) as handle, _levels(counts, self.dtype_out.itemsize, handle) as totals:
+        handle = _one_stream(stream, arrays, out)
+        with _levels(counts, self.dtype_out.itemsize, handle) as totals:
             for target, source, n, tiles in zip(
                 [*totals, out], [0, *totals], [count, *counts], [*counts, 1], strict=True
             ):
@@ -276,7 +268,8 @@ extern "C" __global__ void __launch_bounds__({_BLOCK})
             raise UsageError("the input and the output of a scan overlap in part. Scan a copy of the input")
         tile = _BLOCK * _ROWS * self._pack
         counts = _tile_counts(source.size, tile, 1)
-        with _one_stream(stream, [input_ary], output_ary) as handle, _levels(counts, source.itemsize, handle) as totals:
+        handle = _one_stream(stream, [input_ary], output_ary)
+        with _levels(counts, source.itemsize, handle) as totals:
             levels = list(
                 zip([input_ary, *totals], [output_ary, *totals], [*totals, 0], [source.size, *counts], strict=True)
             )

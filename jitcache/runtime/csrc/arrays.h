@@ -133,14 +133,22 @@ static int use_default_stream(Call *call)
     return call->stream_given || use_stream(call, 0);
 }
 
-/* A pool must know of work on another stream, so that it does not reuse the memory too early. */
-static int read_allocation(Call *call, const Reader *reader, PyObject *value, uint64_t *address)
+/* Uses memory that has a StreamState. A pool and an export must know of work on a stream that is not the memory's. */
+static int use_state(Call *call, const ParamRule *rule, PyObject *state, int is_own_stream)
+{
+    return state && needs_no_wait(call, state, rule->may_write) &&
+           (!call->stream || is_own_stream || !PyObject_SetAttr(state, name_untracked, Py_True));
+}
+
+static int read_allocation(Call *call, const ParamRule *rule, const Reader *reader, PyObject *value, uint64_t *address)
 {
     int ok = read_memory(call, value, address) && use_default_stream(call);
-    if (!ok || !call->stream || reader->detail != Py_True)
+    if (!ok || !(call->stream || PySet_GET_SIZE(busy)))
         return ok;
+    if (reader->detail == Py_None)
+        return needs_no_wait(call, NULL, 1);
     PyObject *state = PyObject_GetAttr(value, name_stream_state);
-    ok = state && !PyObject_SetAttr(state, name_untracked, Py_True);
+    ok = use_state(call, rule, state, 0);
     Py_XDECREF(state);
     return ok;
 }
@@ -157,14 +165,14 @@ static int read_gpuarray(Call *call, const ParamRule *rule, const Reader *reader
         Py_XDECREF(flags);
     }
     if (!ok || reader->detail != Py_True) /* PyCUDA's GPUArray has no stream_state. */
-        return ok && use_default_stream(call);
+        return ok && use_default_stream(call) && needs_no_wait(call, NULL, 1);
     uint64_t handle;
     PyObject *state = PyObject_GetAttr(value, name_stream_state);
     PyObject *stream = state ? PyObject_GetAttr(state, name_stream) : NULL;
     if (stream == Py_None)
-        ok = use_default_stream(call) && !(call->stream && PyObject_SetAttr(state, name_untracked, Py_True));
+        ok = use_default_stream(call) && use_state(call, rule, state, 0);
     else
-        ok = stream && stream_of(stream, &handle) && use_stream(call, handle);
+        ok = stream && stream_of(stream, &handle) && use_stream(call, handle) && use_state(call, rule, state, 1);
     Py_XDECREF(state);
     Py_XDECREF(stream);
     return ok;
@@ -192,7 +200,7 @@ static inline int read_array(Call *call, const ParamRule *rule, const Reader *re
         ok = read_gpuarray(call, rule, reader, value, any_strides, &address) &&
              (!layout || layout_of_array(value, layout));
     else if (reader->kind == READ_ALLOCATION && !layout)
-        ok = read_allocation(call, reader, value, &address);
+        ok = read_allocation(call, rule, reader, value, &address);
     memcpy(out, &address, 8);
     return ok && is_usable(call, rule, address) && (!layout || put_layout(rule, layout, out));
 }

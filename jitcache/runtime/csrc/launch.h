@@ -155,7 +155,7 @@ static inline void note_launch(PyObject *name)
 }
 
 /* Converts the arguments and launches the kernel. `call` already holds the sizes, and any stream that was passed. */
-static int launch(Launcher *self, int prepared, Call *call, PyObject *const *args, Py_ssize_t count)
+static inline int convert_and_launch(Launcher *self, int prepared, Call *call, PyObject *const *args, Py_ssize_t count)
 {
     unsigned long long context;
     const Binding *binding = NULL;
@@ -188,15 +188,11 @@ static int launch(Launcher *self, int prepared, Call *call, PyObject *const *arg
     if (call->has_raw_memory && is_primary && !call->stream_given && !call->stream_chosen && !use_library_streams(call))
         return 0;
 
-    if (call->stream) {
-        /* A GPUArray's stream never becomes the launch's stream, so Python must order the two. */
-        if (!call->stream_given && !call->stream_chosen)
-            return 0;
-        /* Python must keep the module loaded for as long as a captured graph could run. */
-        int capturing;
-        if (driver.is_capturing(call->stream, &capturing) != CUDA_SUCCESS || capturing)
-            return 0;
-    }
+    /* A GPUArray's stream never becomes the launch's stream, so Python must order the two. */
+    if (call->stream && !((call->stream_given || call->stream_chosen) && is_outside_capture(call)))
+        return 0;
+    if (call->has_raw_memory && !unknown_needs_no_wait(call))
+        return 0;
     int status;
     Py_BEGIN_ALLOW_THREADS /* When the driver's queue is full, a launch waits for the device. */
     status = enqueue(call, function, count ? params : NULL);
@@ -204,6 +200,16 @@ static int launch(Launcher *self, int prepared, Call *call, PyObject *const *arg
     if (status == CUDA_SUCCESS)
         note_launch(self->name);
     return status == CUDA_SUCCESS;
+}
+
+/* Does that, and then records the mark that the launch has taken, if any. */
+static int launch(Launcher *self, int prepared, Call *call, PyObject *const *args, Py_ssize_t count)
+{
+    int ok = convert_and_launch(self, prepared, call, args, count);
+    if (ok && call->mark)
+        record_mark(call);
+    Py_XDECREF(call->mark);
+    return ok;
 }
 
 static inline int flag_of(PyObject *value, int *out)

@@ -54,7 +54,7 @@ enum {
     X(READ_TENSOR)       /* A torch tensor. Its DLPack exchange capsule, and where its negation flag is. */ \
     X(READ_CUPY)         /* A CuPy array. None. */ \
     X(READ_GPUARRAY)     /* A GPUArray. Whether it is jitcache's, and not PyCUDA's. */ \
-    X(READ_ALLOCATION)   /* Untyped device memory. Whether it is from a pool of jitcache's. */ \
+    X(READ_ALLOCATION)   /* Untyped device memory. Whether it is pooled, or None if it is PyCUDA's. */ \
     X(READ_STRIDED)      /* A Strided. None. */ \
     X(READ_TENSOR_MAP)   /* A TensorMap. None. */ \
     X(READ_HANDLE)       /* Another library's tensor map, texture or surface. The function that gives its bytes. */ \
@@ -66,7 +66,7 @@ enum {
     X(data) X(ptr) X(device_id) X(dtype) X(_c_contiguous) X(gpudata) X(flags) X(forc) X(names) \
     X(is_neg) X(_call) X(_prepared_call) X(_prepared_async_call) X(stream_state) X(untracked) X(torch) \
     X(cupy) X(pycuda) X(threads) X(pdl) X(texrefs) X(shape) X(strides) X(itemsize) X(array) X(_address) X(_data) \
-    X(_dispatch) X(instance_for)
+    X(_dispatch) X(instance_for) X(users) X(is_shared) X(event) X(has_moved)
 
 #define ENUMERATE(name) name,
 #define DECLARE(name) static PyObject *name_##name;
@@ -86,7 +86,7 @@ typedef struct {
     /* How far on in the plan its members start, or 0 if they are not known, and how many it has. A list has one rule
      * for all its items. A view has one for each extent, of size 0 if that is static, and then one for all strides. */
     uint32_t members, count;
-    uint8_t conversion, alignment, takes_array, may_hold_address, order;
+    uint8_t conversion, alignment, takes_array, may_hold_address, order, may_write;
 } ParamRule;
 
 /* The rules of a kernel's parameters, followed by those of their members. */
@@ -185,6 +185,10 @@ typedef struct {
     int stream_given;  /* Whether the caller passed a stream. */
     int stream_chosen; /* Whether `stream` is the current stream of torch or CuPy. */
     int has_raw_memory;
+    int is_outside_capture; /* Whether `stream` is known not to be capturing. */
+    int has_flags;          /* Whether `stream` is known to be ordinary or non-blocking. */
+    PyObject *mark;         /* A reference to the StreamMark to record after the launch, or NULL. */
+    int marks_unknown;      /* Whether that mark then stands for unknown memory too. */
     const Described *described; /* May be NULL. */
     const Reader *last_asked; /* The type of array whose library's stream was read last, to avoid asking again. */
 } Call;
@@ -214,11 +218,15 @@ static struct {
     int (*pointer_attributes)(unsigned, int *, void **, uint64_t);
     int (*replace_address)(void *, void *);
     int (*error_name)(int, const char **);
+    int (*stream_flags)(void *, unsigned *);
+    int (*stream_id)(void *, unsigned long long *);
+    int (*record_event)(void *, void *);
 } driver;
 
 /* What enable() was given. _fast.pyi describes it. */
 static int enabled;
 static PyObject *check_variable, *classify, *element_bit_of, *stream_source, *allocations, *recent, *jitcache_error;
+static PyObject *marks, *busy, *busy_with_unknown;
 static uint8_t dlpack_bits[DL_CODES][DL_SIZES]; /* The bit of an element type, by DLPack's code and size in bytes. */
 
 static PyObject *modules;    /* sys.modules */

@@ -101,7 +101,8 @@ static int put_result(const ParamRule *rule, PyObject *bytes, void *out)
 
 static int put_tensor_map(Call *call, const ParamRule *rule, PyObject *value, void *out)
 {
-    static const ParamRule any_array = {.elements = UINT64_MAX, .conversion = CONVERT_POINTER, .alignment = 1};
+    static const ParamRule any_array = {.elements = UINT64_MAX, .conversion = CONVERT_POINTER, .alignment = 1,
+                                        .may_write = 1};
     uint64_t now, encoded;
     return read_wrapped_array(call, &any_array, value, &now) &&
            take_unsigned(PyObject_GetAttr(value, name__address), &encoded) && now == encoded &&

@@ -11,10 +11,13 @@ from typing import Any, Literal
 import numpy as np
 
 from jitcache.errors import Error
+from jitcache.runtime.cuda import api
 from jitcache.runtime.cuda.api import STREAM_LEGACY
+from jitcache.runtime.cuda.context import relaxed_capture
 from jitcache.runtime.cuda.device import Context, Resource, current_context
 from jitcache.runtime.cuda.library_streams import current_stream
 from jitcache.runtime.cuda.stream import handle_of
+from jitcache.runtime.cuda.stream_state import FOREIGN, UNKNOWN, StreamState
 from jitcache.runtime.interop import dlpack
 from jitcache.runtime.interop.classes import find_by_class
 from jitcache.runtime.interop.elements import element_name, record_of
@@ -30,23 +33,6 @@ ArrayKind = Literal[
 
 _MAX_NESTING = 8
 _DLPACK_NAMES = {code: name for name, code in dlpack.TYPES.items()}
-
-
-class StreamState:
-    """Which streams have work pending on a `GPUArray`'s memory. The array shares this object with all its views."""
-
-    #: The stream of the last asynchronous copy, fill or operation that wrote it, as the user gave it, or None.
-    stream: Any = None
-    #: Whether a launch or a copy has used the memory on another stream, with no event to order that work.
-    untracked = False
-    #: Whether its address has been handed out, so that work that jitcache does not see may use it on any stream.
-    exported = False
-    #: Whether it is a pool's block, on which its last user may still have work in the default stream.
-    is_pooled = False
-
-    def __init__(self, device: int) -> None:
-        #: The ordinal of the GPU that holds the memory.
-        self.device = device
 
 
 class ArrayWrapper:
@@ -92,12 +78,16 @@ class ArrayView:
     is_raw: bool = False
     #: Whether Fortran order counts as contiguous too, as it does for a `GPUArray`.
     allows_fortran: bool = False
-    #: Set for a `GPUArray` that has no `stream`, since no event then orders its work.
+    #: Which streams are using the memory. None where ordering with `stream` is enough.
     stream_state: StreamState | None = None
     #: The NumPy dtype, if the elements are records.
     record: Any = None
     #: Whether it describes an array that has no memory yet. `pointer` then tells only how it will be aligned.
     is_abstract: bool = False
+    #: Whether its library cannot be made to wait for a stream, so that the host must wait for work that writes it.
+    needs_host_wait: bool = False
+    #: Whether the work that it was read for may write it.
+    is_written: bool = False
 
     @property
     def may_be_pageable(self) -> bool:
@@ -121,9 +111,15 @@ class ArrayView:
         return self.strides
 
     def note_work_on(self, stream: int) -> None:
-        """Record that a `GPUArray` with no stream of its own was used on `stream`. Exporting it must then wait."""
-        if stream and self.stream_state:
+        """Record that memory with no stream of its own was used on `stream`. Exporting or reusing it must then wait."""
+        if stream and self.stream is None and self.stream_state:
             self.stream_state.untracked = True
+
+    def wait_if_written(self, stream: int) -> None:
+        """Wait on the host for the work on `stream`, if that work may write this array."""
+        if self.is_written:
+            with relaxed_capture():  # Another thread may be capturing.
+                api.call("cuStreamSynchronize", stream)
 
 
 def _numpy(array: Any) -> ArrayView:
@@ -131,7 +127,13 @@ def _numpy(array: Any) -> ArrayView:
     strides = None if array.flags.c_contiguous else array.strides
     layout = (array.nbytes, array.shape, strides, array.itemsize)
     return ArrayView(
-        pointer, element_name(array.dtype), *layout, keep_alive=array, readonly=readonly, record=record_of(array.dtype)
+        pointer,
+        element_name(array.dtype),
+        *layout,
+        keep_alive=array,
+        readonly=readonly,
+        stream_state=UNKNOWN,
+        record=record_of(array.dtype),
     )
 
 
@@ -194,18 +196,18 @@ def _cupy(array: Any) -> ArrayView:
 
 def address_of(memory: Any) -> int:
     """The address of a `GPUArray`'s `gpudata`, for jitcache's own use. Unlike `int()`, it never counts as an export."""
-    is_pooled = isinstance(memory, PointerHolderBase) and hasattr(memory, "stream_state")
+    is_pooled = isinstance(memory, PointerHolderBase) and hasattr(type(memory), "_address")
     return 0 if memory is None else memory._address if is_pooled else int(memory)
 
 
 def _allocation(memory: Any) -> ArrayView:
-    nbytes, state = getattr(memory, "nbytes", None), getattr(memory, "stream_state", None)
+    nbytes, state = getattr(memory, "nbytes", None), getattr(memory, "stream_state", FOREIGN)
     return ArrayView(address_of(memory), None, nbytes, stream_state=state)
 
 
 def _gpuarray(array: Any) -> ArrayView:
     """Read jitcache's `GPUArray`, or PyCUDA's, which has no `stream_state`."""
-    dtype, stream, state = array.dtype, getattr(array, "stream", None), getattr(array, "stream_state", None)
+    dtype, stream, state = array.dtype, getattr(array, "stream", None), getattr(array, "stream_state", FOREIGN)
     return ArrayView(
         address_of(array.gpudata),
         element_name(dtype),
@@ -215,9 +217,9 @@ def _gpuarray(array: Any) -> ArrayView:
         dtype.itemsize,
         None,
         None if stream is None else handle_of(stream),
-        None if stream is None or state is None else state.device,
+        None if stream is None or state is FOREIGN else state.device,
         allows_fortran=True,
-        stream_state=state if stream is None else None,
+        stream_state=state,
         record=record_of(dtype),
     )
 
@@ -225,7 +227,9 @@ def _gpuarray(array: Any) -> ArrayView:
 def _buffer(buffer: Any) -> ArrayView:
     """Read a `Buffer` of cuda.core."""
     pointer = int(buffer.handle)
-    return ArrayView(pointer, None, buffer.size, keep_alive=buffer if is_pinned(pointer) else None)
+    return ArrayView(
+        pointer, None, buffer.size, keep_alive=buffer if is_pinned(pointer) else None, stream_state=UNKNOWN
+    )
 
 
 def _cuda_array_interface(array: Any, interface: dict[str, Any]) -> ArrayView:
@@ -252,6 +256,7 @@ def _cuda_array_interface(array: Any, interface: dict[str, Any]) -> ArrayView:
         chooses_stream=stream is not None,
         value_problem="has a mask, which a kernel would not see. Pass its data" if has_mask else None,
         readonly=bool(readonly),
+        stream_state=FOREIGN if stream is None else None,
         record=record_of(dtype),
     )
 
@@ -284,6 +289,7 @@ def _dlpack(array: Any) -> ArrayView:
         keep_alive=capsule,
         readonly=bool(flags & dlpack.READ_ONLY),
         is_copy=bool(flags & dlpack.IS_COPIED),
+        needs_host_wait=True,
     )
 
 
@@ -317,7 +323,7 @@ def _by_protocol(value: Any) -> ArrayView | None:
         element = dtype if dtype in dlpack.TYPES else None
         return ArrayView(operator.index(value.data_ptr()), element, strides=strides, is_raw=True)
     if hasattr(value, "gpudata"):
-        return ArrayView(int(value.gpudata))
+        return ArrayView(int(value.gpudata), stream_state=FOREIGN)
     return None
 
 

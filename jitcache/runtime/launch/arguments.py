@@ -178,6 +178,9 @@ class Arguments:
             self.handlers = (*self.handlers, (len(self.data), self._field_offset(), array))
         else:
             self.views.append(view)
+            view.is_written = rule.writes or (
+                (rule is ARRAY_RULE or rule.conversion == "unknown") and not view.readonly
+            )
             if view.is_raw:
                 self.has_raw_memory = True
         if not self._check:

@@ -13,7 +13,7 @@ from jitcache.core.config import DECLARED, settings
 from jitcache.core.fork import after_fork
 from jitcache.errors import Error
 from jitcache.runtime import _fast
-from jitcache.runtime.cuda import api, faults
+from jitcache.runtime.cuda import api, faults, stream_state
 from jitcache.runtime.cuda.library_streams import stream_source
 from jitcache.runtime.interop import dlpack
 from jitcache.runtime.interop.elements import element_name, record_of
@@ -35,6 +35,9 @@ _DRIVER_FUNCTIONS = (
     b"cuCtxGetCurrent",
     b"cuTensorMapReplaceAddress",
     b"cuGetErrorName",
+    b"cuStreamGetFlags",
+    b"cuStreamGetId",
+    b"cuEventRecord",
 )
 # Values of `CUdriverProcAddress_flags`.
 _PROC_ADDRESS_DEFAULT, _PROC_ADDRESS_PER_THREAD_DEFAULT_STREAM = 0, 2
@@ -62,7 +65,7 @@ def enable() -> None:
     tensor_bits = {dlpack.TYPES[name]: bit for name, bit in ELEMENT_BITS.items() if "complex" not in name}
     if all(functions):
         variable = DECLARED["check"].variables[0].encode()
-        state = (allocations, faults.recent)
+        state = (allocations, faults.recent, (stream_state.marks, stream_state.busy, stream_state.busy_with_unknown))
         _fast.enable(functions, _reader_for, _element_bit, tensor_bits, stream_source, *state, Error, variable)
         after_fork(_fast.disable)
 
@@ -135,7 +138,7 @@ def _reader_for(cls: Any) -> tuple[int, object] | None:
     if library in ("jitcache", "pycuda") and group == "gpuarray":
         return _fast.READ_GPUARRAY, library == "jitcache"
     if library in ("jitcache", "pycuda") and name in ("DeviceAllocation", "PooledDeviceAllocation", "ResultAllocation"):
-        return _fast.READ_ALLOCATION, library == "jitcache" and name != "DeviceAllocation"
+        return _fast.READ_ALLOCATION, name != "DeviceAllocation" if library == "jitcache" else None
     if library in _STREAM_FIELDS and name in ("Stream", "ExternalStream"):
         return _fast.READ_STREAM, sys.intern(_STREAM_FIELDS[library])
     return None

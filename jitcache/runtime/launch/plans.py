@@ -30,7 +30,7 @@ ELEMENT_BITS = {name: bit for bit, name in enumerate(dlpack.TYPES)}
 _INT64_MAX = 2**63 - 1
 _MAX_VERDICTS = 64
 # The layout of the struct `ParamRule` in csrc/types.h.
-_PACKED_RULE = struct.Struct("=QqqQQIIIIIBBBBB7x")
+_PACKED_RULE = struct.Struct("=QqqQQIIIIIBBBBBB6x")
 _ASPECTS: dict[Aspect, int] = {
     "element": _fast.ASPECT_ELEMENT,
     "real": _fast.ASPECT_ELEMENT,
@@ -120,7 +120,8 @@ def _pack(member: Member, distance: int, objects: list[object]) -> bytes:
     layout = (rule.size, member.offset, rule.element_size, distance, _count(rule))
     conversion = getattr(_fast, f"CONVERT_{rule.conversion.upper()}")
     order = getattr(_fast, f"ORDER_{rule.view.order.upper()}") if rule.view else 0
-    flags = (conversion, rule.alignment, rule.takes_array, rule.may_hold_address, order)
+    may_write = rule.writes or rule.conversion == "unknown"
+    flags = (conversion, rule.alignment, rule.takes_array, rule.may_hold_address, order, may_write)
     return _PACKED_RULE.pack(elements, *limits, id(name), id(verdicts), *layout, *flags)
 
 

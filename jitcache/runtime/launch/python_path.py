@@ -15,6 +15,7 @@ from jitcache.runtime.cuda.lifetimes import keep_forever, keep_until_done, relea
 from jitcache.runtime.cuda.module import ModuleLoader
 from jitcache.runtime.cuda.ordering import StreamOrdering, order_streams
 from jitcache.runtime.cuda.stream import Event, handle_of, is_capturing
+from jitcache.runtime.cuda.stream_state import UNKNOWN, busy, order_work
 from jitcache.runtime.interop.views import context_for
 from jitcache.runtime.launch.arguments import Arguments
 from jitcache.runtime.launch.config import LaunchConfig
@@ -41,6 +42,8 @@ class Launch:
     allows_compiled_path = True
     #: The class that checks and converts the arguments.
     _arguments_class = Arguments
+    #: What `order_work` has left to do once the kernel is queued.
+    _finish_ordering: Callable[[], None] | None = None
 
     def __init__(
         self, loader: ModuleLoader, kernel: Kernel, check: bool, args: Sequence[Any], options: Mapping[str, Any]
@@ -113,7 +116,7 @@ class Launch:
             self._arguments.set_address(position, offset, int(handler.get_device_alloc()))
 
     def before(self) -> None:
-        """Copy `In` arrays to the device, and make the launch's stream wait for the arrays' own streams."""
+        """Copy `In` arrays to the device, and make the launch's stream wait for earlier work on the arrays."""
         arguments = self._arguments
         if arguments.handlers:
             self.place_handlers()
@@ -124,17 +127,26 @@ class Launch:
         self._ordering.before()
         if not self.capturing:  # Freeing device memory after the launch instead would wait for this kernel.
             release_finished(self.context)
+            if self.stream or busy:
+                uses = [(view.stream_state, view.is_written) for view in arguments.views if view.stream_state]
+                if arguments.has_raw_memory and owns_memory():
+                    uses.append((UNKNOWN, True))
+                self._finish_ordering = order_work(self.stream, uses)
 
     def after(self, copy_back: bool = True) -> None:
         """Make the arrays' own streams wait for the kernel, copy `Out` arrays back, and keep its memory alive."""
         arguments = self._arguments
         self._ordering.after()
+        if self._finish_ordering:
+            self._finish_ordering()
         keep_alive = []
         for view in arguments.views:
             if view.stream_state:
                 view.note_work_on(self.stream)
             if view.keep_alive is not None:
                 keep_alive.append(view.keep_alive)
+                if view.needs_host_wait and not self.capturing:
+                    view.wait_if_written(self.stream)
         if not (self.capturing or keep_alive or arguments.handlers):
             return
         outputs = [handler for *_, handler in arguments.handlers if hasattr(handler, "post_call")]

@@ -12,6 +12,7 @@ from jitcache.runtime.cuda.api import count_of
 from jitcache.runtime.cuda.device import Resource, current_context
 from jitcache.runtime.cuda.lifetimes import release_finished
 from jitcache.runtime.cuda.status import Status
+from jitcache.runtime.cuda.stream_state import StreamState
 from jitcache.runtime.interop.pointers import PointerHolderBase
 
 #: A weak reference to each live allocation of jitcache's. The compiled launch path checks whether this is empty.
@@ -46,6 +47,8 @@ class DeviceAllocation(Resource, PointerHolderBase):
         self._pointer: int | None = pointer
         self.nbytes = nbytes
         self._own(pointer, "cuMemFree")
+        #: For the runtime's own use: which streams may have work on this memory.
+        self.stream_state = StreamState(self.context.device.ordinal)
         track(self)
 
     def get_pointer(self) -> int:

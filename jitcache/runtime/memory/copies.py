@@ -21,6 +21,7 @@ from jitcache.runtime.cuda.lifetimes import keep_forever, keep_until_done, relea
 from jitcache.runtime.cuda.ordering import StreamOrdering
 from jitcache.runtime.cuda.status import Status
 from jitcache.runtime.cuda.stream import handle_of
+from jitcache.runtime.cuda.stream_state import UNKNOWN, busy, order_work
 from jitcache.runtime.cuda.variables import Variable
 from jitcache.runtime.interop.errors import ArgumentMismatch
 from jitcache.runtime.interop.layout import order_of
@@ -83,10 +84,12 @@ def device_view(memory: Any, nbytes: int, role: str) -> ArrayView:
         raise UsageError(f"{role} must be {mismatch.needs}, but it is {memory}") from None
     if address is not None:
         variable = context.variables.at(address)
-        return _variable_view(variable, address, nbytes, context) if variable else ArrayView(address)
-    view = view_of(memory)
-    if view is None:
+        view = _variable_view(variable, address, nbytes, context) if variable else ArrayView(address)
+        view.stream_state = UNKNOWN
+        return view
+    if (found := view_of(memory)) is None:
         raise ArgumentError(f"{role} must be device memory or its address, but it is {type(memory).__name__}")
+    view, found.is_written = found, role == "dest"
     if not view.is_contiguous():
         raise UsageError(f"{role} is not contiguous")
     if view.readonly and role == "dest":
@@ -121,12 +124,19 @@ def run_ordered(function: str, args: Sequence[Any], views: Sequence[ArrayView], 
     array_streams = [(view.stream, view.stream_device) for view in views if view.stream is not None]
     ordering = StreamOrdering(stream, context.device.ordinal, array_streams)
     ordering.before()
+    finish = None
+    if (stream or busy) and not ordering.capturing:
+        finish = order_work(stream, [(view.stream_state, view.is_written) for view in views if view.stream_state])
     status, _ = api.attempt(function, *args)
     if status:
         raise api.error(status, function, advice if status == Status.INVALID_VALUE else "")
     ordering.after()
+    if finish:
+        finish()
     for view in views:
         view.note_work_on(stream)
+        if view.needs_host_wait and not ordering.capturing:
+            view.wait_if_written(stream)
     if is_async:
         held = [view for view in views if view.keep_alive is not None]
         owners = [view.keep_alive for view in held]

@@ -21,8 +21,8 @@ from jitcache.runtime.cuda import api
 from jitcache.runtime.cuda.api import count_of
 from jitcache.runtime.cuda.context import release_in
 from jitcache.runtime.cuda.device import Context, Resource, current_context
+from jitcache.runtime.cuda.stream_state import StreamState
 from jitcache.runtime.interop.layout import new_layout
-from jitcache.runtime.interop.views import StreamState
 from jitcache.runtime.memory import allocation
 from jitcache.runtime.memory.allocation import DeviceAllocation
 from jitcache.runtime.memory.host import Array, HostPointer
@@ -170,10 +170,6 @@ def _inside(context: Context) -> Iterator[None]:
         yield
 
 
-class _PooledState(StreamState):
-    is_pooled = True
-
-
 class PooledDeviceAllocation(DeviceAllocation):
     """Device memory from `DeviceMemoryPool.allocate`. It goes back to the pool when it is freed or garbage collected.
 
@@ -190,8 +186,7 @@ class PooledDeviceAllocation(DeviceAllocation):
 
     def __init__(self, pool: _DevicePool, context: Context, nbytes: int, size: int) -> None:
         self._pool, self.context, self.nbytes = pool, context, nbytes
-        #: For the runtime's own use: which streams may have work on this memory.
-        self.stream_state = _PooledState(pool.device)
+        self.stream_state = StreamState(pool.device)
         self._pointer = pool._take(nbytes, size)
 
     def free(self) -> None:

@@ -109,11 +109,11 @@ def test_a_result_is_reused_at_once_unless_its_address_was_read():
 
 
 @standin.isolated
-def test_a_copy_into_a_pools_block_waits_for_its_last_user():
+def test_a_copy_on_a_non_blocking_stream_waits_for_its_memorys_last_user():
     stream = driver.Stream(driver.stream_flags.NON_BLOCKING)
-    for allocator, waits in ((tools.DeviceMemoryPool().allocate, [(stream.handle, 0)]), (driver.mem_alloc, [])):
+    for allocator in (tools.DeviceMemoryPool().allocate, driver.mem_alloc):
         gpuarray.to_gpu_async(np.zeros(8), allocator, stream)
-        assert [(call["stream"], call["after"]) for call in standin.calls("wait")] == waits
+        assert [(call["stream"], call["after"]) for call in standin.calls("wait")] == [(stream.handle, 0)]
 
 
 @standin.isolated
