@@ -166,7 +166,8 @@ class DeviceArray:
 
         A view of another library's array keeps that library's stream, which each launch and copy is ordered with.
         """
-        current_context(self._device)
+        if quick_context_id() is None:
+            current_context(self._device)
         if self.stream_state.has_fixed_stream:
             return
         if self.stream is not None and handle_of(self.stream) != handle_of(stream):

@@ -12,7 +12,9 @@ from jitcache.arrays.kernels.operation import contiguous, copy_into, copy_of, is
 from jitcache.core import log
 from jitcache.errors import ArgumentError, UsageError
 from jitcache.runtime.cuda.device import current_context
+from jitcache.runtime.cuda.stream import handle_of
 from jitcache.runtime.interop.layout import check_order, order_of
+from jitcache.runtime.interop.views import ArrayView
 from jitcache.runtime.memory import copies
 from jitcache.runtime.memory.host import Array, pagelocked_empty
 
@@ -151,13 +153,13 @@ class TransferMethods(DeviceArray):
         self._switch_stream(stream)
         width = math.gcd(4, self.itemsize, start)
         words = [int.from_bytes(pattern[at : at + width], "little") for at in range(0, self.itemsize, width)]
-        if len(set(words)) == 1 or not self.size:
-            getattr(copies, f"memset_d{8 * width}_async")(self, words[0], self.nbytes // width, stream)
+        target = ArrayView(start, stream=handle_of(stream) or None, stream_state=self.stream_state, is_written=True)
+        if len(set(words)) == 1:
+            getattr(copies, f"memset_d{8 * width}_async")(target, words[0], self.nbytes // width, stream)
         else:  # Treat each element as a row of a 2D region, and set each of its words as one column.
-            for column, word in enumerate(words):
-                fill = getattr(copies, f"memset_d2d{8 * width}_async")
-                rest = self._view_at(start + column * width, (self.nbytes - column * width,), "u1", None)
-                fill(rest, self.itemsize, word, 1, self.size, stream)
+            for word in words:
+                getattr(copies, f"memset_d2d{8 * width}_async")(target, self.itemsize, word, 1, self.size, stream)
+                target.pointer += width
         return self
 
     def __setitem__(self, index: Any, value: Any) -> None:

@@ -9,17 +9,21 @@ from jitcache.runtime.cuda import api
 from jitcache.runtime.cuda.device import primary_context
 from jitcache.runtime.cuda.stream import is_capturing
 
+_AS_IT_IS = contextlib.nullcontext()
+
+
+def on_device(peer: int | None) -> contextlib.AbstractContextManager[None]:
+    """Make the primary context of the GPU `peer` current inside a `with` block. None keeps the current context."""
+    return _AS_IT_IS if peer is None else _in_primary_context(peer)
+
 
 @contextlib.contextmanager
-def on_device(peer: int | None) -> Iterator[None]:
-    """Make the primary context of the GPU `peer` current inside a `with` block. None keeps the current context."""
-    if peer is not None:
-        api.call("cuCtxPushCurrent", primary_context(peer).handle)
+def _in_primary_context(ordinal: int) -> Iterator[None]:
+    api.call("cuCtxPushCurrent", primary_context(ordinal).handle)
     try:
         yield
     finally:
-        if peer is not None:
-            api.attempt("cuCtxPopCurrent")
+        api.attempt("cuCtxPopCurrent")
 
 
 def order_streams(first: int, then: int, first_peer: int | None = None, then_peer: int | None = None) -> None:
@@ -28,13 +32,16 @@ def order_streams(first: int, then: int, first_peer: int | None = None, then_pee
     For a stream of another GPU, `first_peer` or `then_peer` gives that GPU's ordinal. It is needed because a handle
     such as 0 means a different stream on each GPU.
     """
-    with contextlib.ExitStack() as cleanup:
+    event = None
+    try:
         with on_device(first_peer):
             event = api.call("cuEventCreate", api.EVENT_DISABLE_TIMING)
-            cleanup.callback(api.attempt, "cuEventDestroy", event)
             api.call("cuEventRecord", event, first)
         with on_device(then_peer):
             api.call("cuStreamWaitEvent", then, event, 0)
+    finally:
+        if event is not None:
+            api.attempt("cuEventDestroy", event)
 
 
 class StreamOrdering:

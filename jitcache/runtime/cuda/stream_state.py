@@ -7,6 +7,7 @@ writes. Other work is free to overlap. csrc/streams.h reads this state, and laun
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import threading
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -103,18 +104,18 @@ def order_work(
     """
     if not uses:
         return None
+    if not (stream and api.call("cuStreamGetFlags", stream)):
+        if busy:
+            with _lock:
+                _before_ordinary_work(stream, uses)
+        return None
     with _lock:
-        if not (stream and api.call("cuStreamGetFlags", stream)):
-            _before_ordinary_work(stream, uses)
-            return None
         mark, is_shared = _mark_of(stream), any(state.is_shared for state, _ in uses)
         _before_non_blocking_work(stream, mark, uses, after_default_stream or is_shared)
     return functools.partial(_after_non_blocking_work, stream, mark, uses, is_shared)
 
 
 def _before_ordinary_work(stream: int, uses: Sequence[tuple[StreamState, bool]]) -> None:
-    if not busy:
-        return
     awaited = set(busy_with_unknown)
     for state, writes in uses:
         if state is UNKNOWN or state.is_shared:  # Either could be another allocation's memory.
@@ -180,11 +181,12 @@ def _delay_default_stream(awaited: Iterable[StreamMark], stream: int) -> None:
     """Make the default stream of each mark's context wait for the mark, and the ordinary `stream` too."""
     for mark in awaited:
         context = mark.context
-        if stream or context is not Context.get_current():
+        is_here = context is Context.get_current()
+        if stream or not is_here:
             mark.delay(stream)
         mark.has_moved = False
         if context:
-            with context._made_current() as is_current:
+            with contextlib.nullcontext(True) if is_here else context._made_current() as is_current:
                 if not (is_current and _can_use_default_stream()):
                     continue
                 mark.delay(0)

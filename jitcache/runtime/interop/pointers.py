@@ -73,7 +73,7 @@ def _attribute_list(names: tuple[str, ...]) -> list[Any]:
     return [getattr(api.bindings().CUpointer_attribute, f"CU_POINTER_ATTRIBUTE_{name}") for name in names]
 
 
-def _pointer_attributes(address: int, *names: str) -> list[Any]:
+def _pointer_attributes(address: int, names: tuple[str, ...]) -> list[Any]:
     """Read attributes of any address. Each is 0 if the address does not have it.
 
     This uses `cuPointerGetAttributes`, because `cuPointerGetAttribute` fails for ordinary host memory.
@@ -91,18 +91,18 @@ def device_pointer(address: int, allow_pageable: bool = False) -> int | None:
     With ATS or HMM, kernels reach ordinary host memory too, but its owner would not wait for them. The driver gives
     such memory no type, and it counts only with `allow_pageable`.
     """
-    pointer, memory_type = _pointer_attributes(address, "DEVICE_POINTER", "MEMORY_TYPE")
-    return (int(pointer) or None) if memory_type or allow_pageable else None
+    values = _pointer_attributes(address, ("DEVICE_POINTER",) if allow_pageable else ("DEVICE_POINTER", "MEMORY_TYPE"))
+    return (int(values[0]) or None) if allow_pageable or values[1] else None
 
 
 def is_pinned(address: int) -> bool:
     """Whether this is host memory that the device reads and writes in place."""
-    return int(_pointer_attributes(address, "MEMORY_TYPE")[0]) == _MEMORYTYPE_HOST
+    return int(_pointer_attributes(address, ("MEMORY_TYPE",))[0]) == _MEMORYTYPE_HOST
 
 
 def pointer_device(address: int) -> int | None:
     """The ordinal of the GPU that holds this memory. None for host or managed memory, or if there is only one GPU."""
     if _device_count() == 1:
         return None
-    memory_type, is_managed, ordinal = _pointer_attributes(address, "MEMORY_TYPE", "IS_MANAGED", "DEVICE_ORDINAL")
+    memory_type, is_managed, ordinal = _pointer_attributes(address, ("MEMORY_TYPE", "IS_MANAGED", "DEVICE_ORDINAL"))
     return int(ordinal) if memory_type == _MEMORYTYPE_DEVICE and not is_managed else None

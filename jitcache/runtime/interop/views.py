@@ -89,9 +89,13 @@ class ArrayView:
     #: Whether the work that it was read for may write it.
     is_written: bool = False
 
-    @property
-    def may_be_pageable(self) -> bool:
-        """Whether its library orders even ordinary host memory with `stream`, as CuPy does its system memory."""
+    def is_ordered_by_owner(self) -> bool:
+        """Whether its owner waits for the device's work on it, even if it is ordinary host memory.
+
+        That is so for jitcache's own allocations, and for a device array with a stream, such as CuPy's system memory.
+        """
+        if (state := self.stream_state) is not None:
+            return state is not UNKNOWN and not state.is_shared
         return self.chooses_stream and self.keep_alive is None
 
     def is_contiguous(self) -> bool:
@@ -196,7 +200,7 @@ def _cupy(array: Any) -> ArrayView:
 
 def address_of(memory: Any) -> int:
     """The address of a `GPUArray`'s `gpudata`, for jitcache's own use. Unlike `int()`, it never counts as an export."""
-    is_pooled = isinstance(memory, PointerHolderBase) and hasattr(type(memory), "_address")
+    is_pooled = isinstance(memory, PointerHolderBase) and hasattr(memory, "_is_device_block")
     return 0 if memory is None else memory._address if is_pooled else int(memory)
 
 

@@ -113,7 +113,7 @@ def device_address(view: ArrayView, device: int, host_memory_fix: str = _HOST_ME
     """The address at which a kernel on `device` sees an array. Raises `ArgumentMismatch` if it cannot reach it."""
     if (view.device == device and view.pointer) or view.nbytes == 0 or view.is_abstract:
         return view.pointer
-    address = device_pointer(view.pointer, view.may_be_pageable) if view.pointer else None
+    address = device_pointer(view.pointer, view.is_ordered_by_owner()) if view.pointer else None
     if address is not None:
         return address
     if view.device not in (None, device):

@@ -77,6 +77,8 @@ def device_view(memory: Any, nbytes: int, role: str) -> ArrayView:
     For a raw address, the size is left to the driver to check, unless it is in a module's variable. The driver sees
     all of those as one allocation.
     """
+    if type(memory) is ArrayView:  # The caller has made it, in a context.
+        return memory
     context = context_for([memory])
     try:
         address = address_in(memory)
@@ -84,12 +86,13 @@ def device_view(memory: Any, nbytes: int, role: str) -> ArrayView:
         raise UsageError(f"{role} must be {mismatch.needs}, but it is {memory}") from None
     if address is not None:
         variable = context.variables.at(address)
-        view = _variable_view(variable, address, nbytes, context) if variable else ArrayView(address)
-        view.stream_state = UNKNOWN
-        return view
-    if (found := view_of(memory)) is None:
+        return (
+            _variable_view(variable, address, nbytes, context) if variable else ArrayView(address, stream_state=UNKNOWN)
+        )
+    view = view_of(memory)
+    if view is None:
         raise ArgumentError(f"{role} must be device memory or its address, but it is {type(memory).__name__}")
-    view, found.is_written = found, role == "dest"
+    view.is_written = role == "dest"
     if not view.is_contiguous():
         raise UsageError(f"{role} is not contiguous")
     if view.readonly and role == "dest":
@@ -105,7 +108,7 @@ def _variable_view(variable: Variable, address: int, nbytes: int, context: Conte
     """Describe a module's variable from `address` on. Kernels may be using it on the stream of torch or CuPy."""
     variable.check_room(address, nbytes)
     streams = filter(None, current_streams(context.device.ordinal) if context.is_primary else ())
-    return ArrayView(address, nbytes=variable.end - address, stream=next(streams, None))
+    return ArrayView(address, nbytes=variable.end - address, stream=next(streams, None), stream_state=UNKNOWN)
 
 
 def host_view(array: np.ndarray[Any, Any]) -> ArrayView:
@@ -127,9 +130,7 @@ def run_ordered(function: str, args: Sequence[Any], views: Sequence[ArrayView], 
     finish = None
     if (stream or busy) and not ordering.capturing:
         finish = order_work(stream, [(view.stream_state, view.is_written) for view in views if view.stream_state])
-    status, _ = api.attempt(function, *args)
-    if status:
-        raise api.error(status, function, advice if status == Status.INVALID_VALUE else "")
+    _call(function, args, advice)
     ordering.after()
     if finish:
         finish()
@@ -148,11 +149,21 @@ def run_ordered(function: str, args: Sequence[Any], views: Sequence[ArrayView], 
             keep_until_done(context, stream, owners)
 
 
+def _call(function: str, args: Sequence[Any], advice: str) -> None:
+    if status := api.attempt(function, *args)[0]:
+        raise api.error(status, function, advice if status == Status.INVALID_VALUE else "")
+
+
 def _run(function: str, nbytes: int, *args: int | ArrayView) -> None:
     if nbytes:
         numbers = [arg.pointer if isinstance(arg, ArrayView) else arg for arg in args]
         advice = f"Check that the device memory is allocated and aligned, and holds {nbytes:,} bytes."
-        run_ordered(function, numbers, [arg for arg in args if isinstance(arg, ArrayView)], advice)
+        views = [arg for arg in args if isinstance(arg, ArrayView)]
+        # A plain copy on the default stream has nothing to be ordered with.
+        if busy or function.endswith("Async") or any(view.stream is not None or view.needs_host_wait for view in views):
+            run_ordered(function, numbers, views, advice)
+        else:
+            _call(function, numbers, advice)
 
 
 def _htod(function: str, dest: Any, src: Any, *stream: int) -> None:

@@ -181,7 +181,8 @@ class PooledDeviceAllocation(DeviceAllocation):
     """
 
     _pointer: int | None = None
-    # The address, for work that jitcache itself orders.
+    # `address_of` knows by this that `_address` is the address for work that jitcache itself orders.
+    _is_device_block = True
     _address = property(raises_attribute_errors(DeviceAllocation.get_pointer))
 
     def __init__(self, pool: _DevicePool, context: Context, nbytes: int, size: int) -> None:
