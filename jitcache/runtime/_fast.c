@@ -207,12 +207,14 @@ static PyObject *enable(PyObject *Py_UNUSED(module), PyObject *args)
 {
     unsigned long long functions[11];
     PyObject *new_classify, *new_element_bit_of, *table, *new_source, *new_allocations, *new_error, *new_variable;
-    PyObject *new_recent, *new_marks, *new_busy, *new_unknown, *key, *value;
-    if (!PyArg_ParseTuple(args, "(KKKKKKKKKKK)OOO!OO!O!(O!O!O!)OS", &functions[0], &functions[1], &functions[2],
+    PyObject *new_recent, *new_marks, *new_busy, *new_unknown, *new_foreign, *new_unknown_state, *new_order_work;
+    PyObject *key, *value;
+    if (!PyArg_ParseTuple(args, "(KKKKKKKKKKK)OOO!OO!O!(O!O!O!OOO)OS", &functions[0], &functions[1], &functions[2],
                           &functions[3], &functions[4], &functions[5], &functions[6], &functions[7], &functions[8],
                           &functions[9], &functions[10], &new_classify, &new_element_bit_of, &PyDict_Type, &table,
                           &new_source, &PySet_Type, &new_allocations, &PyList_Type, &new_recent, &PyDict_Type,
-                          &new_marks, &PySet_Type, &new_busy, &PySet_Type, &new_unknown, &new_error, &new_variable))
+                          &new_marks, &PySet_Type, &new_busy, &PySet_Type, &new_unknown, &new_foreign,
+                          &new_unknown_state, &new_order_work, &new_error, &new_variable))
         return NULL;
     memset(dlpack_bits, NO_ELEMENT, sizeof dlpack_bits);
     for (Py_ssize_t position = 0; PyDict_Next(table, &position, &key, &value);) {
@@ -239,6 +241,9 @@ static PyObject *enable(PyObject *Py_UNUSED(module), PyObject *args)
     Py_XSETREF(marks, Py_NewRef(new_marks));
     Py_XSETREF(busy, Py_NewRef(new_busy));
     Py_XSETREF(busy_with_unknown, Py_NewRef(new_unknown));
+    Py_XSETREF(foreign_state, Py_NewRef(new_foreign));
+    Py_XSETREF(unknown_state, Py_NewRef(new_unknown_state));
+    Py_XSETREF(order_work, Py_NewRef(new_order_work));
     Py_XSETREF(jitcache_error, Py_NewRef(new_error));
     Py_XSETREF(check_variable, Py_NewRef(new_variable));
     Py_XSETREF(classify, Py_NewRef(new_classify));

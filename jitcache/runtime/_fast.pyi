@@ -77,7 +77,7 @@ def enable(
     stream_source: Callable[[str], tuple[object, object, object] | None],
     allocations: set[Any],
     recent: list[str | None],
-    stream_marks: tuple[dict[int, Any], set[Any], set[Any]],
+    stream_state: tuple[object, ...],
     jitcache_error: type[Exception],
     check_variable: bytes,
     /,
@@ -92,7 +92,7 @@ def enable(
         stream_source: Gives the `StreamSource` of "torch" or "cupy".
         allocations: A set that is empty exactly while jitcache holds no memory.
         recent: The names of the kernels that were launched last, as `faults.note_launch` keeps them.
-        stream_marks: `marks`, `busy` and `busy_with_unknown` of cuda/stream_state.py.
+        stream_state: `marks`, `busy`, `busy_with_unknown`, `FOREIGN`, `UNKNOWN` and `order_work`, all of that module.
         jitcache_error: The base class of jitcache's errors.
         check_variable: The name of the environment variable that can turn the checks off.
     """

@@ -150,7 +150,7 @@ def show(a):
     print("array", a.dtype, a.strides, np.round(a.get(), 4).tolist())
 for first, second, order in (("i4", "i4", "F"), ("i2", "f4", "C"), ("f4", "f8", "C"), ("c8", "f4", "F")):
     a, b = array(first, order), array(second, order)
-    for result in (a + b, a / b, a == b, 2 * a, gpuarray.sum(a), gpuarray.dot(a, b), a[1:, ::2]):
+    for result in (a + b, a / b, a == b, 2 * a, gpuarray.sum(a, a.dtype), gpuarray.dot(a, b), a[1:, ::2]):
         show(result)
 show(gpuarray.arange(1, 1.3, 0.1, dtype=np.float32))
 show(array("i4", "C") > 2.5), show(array("i1", "C") * 0.5), show(gpuarray.maximum(array("f4", "C"), 3))

@@ -139,7 +139,7 @@ def test_sums(dtype):
         x = np.random.default_rng(size).integers(0, 9, size + 1).astype(dtype)
         for part in (slice(1, None), slice(-1)):
             a = to_gpu(x)[part]
-            assert gpuarray.sum(a, stream=stream).get() == x[part].sum(dtype=dtype)
+            assert gpuarray.sum(a, stream=stream).get() == x[part].sum()
             assert_array_equal(scan(a, stream=stream).get(), np.cumsum(x[part], dtype=dtype))
     a = gpuarray.zeros(8, dtype)
     for args, words in (

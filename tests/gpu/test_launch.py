@@ -133,7 +133,7 @@ def test_globals():
     out = np.zeros(4, np.float32)
     kernel("globals")(Out(out), block=4)
     assert out.tolist() == [0, 7, 14, 21]
-    with pytest.raises(jitcache.LogicError, match="holds 20 bytes"):
+    with pytest.raises(jitcache.LogicError, match="20 bytes would overrun the variable 'table'"):
         driver.memcpy_htod(table, np.zeros(5, np.float32))
     with pytest.raises(jitcache.LogicError, match="variable 'missing'"):
         module().get_global("missing")

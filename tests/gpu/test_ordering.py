@@ -252,9 +252,12 @@ def test_inputs_can_be_overwritten_at_once(torch, kernel):
 
 def test_other_arrays_do_not_wait_for_a_non_blocking_kernel(kernel):
     (a, b, x), stream = (gpuarray.ones(4, "f") for _ in range(3)), driver.Stream(1)
-    b + b
-    kernel("slow_add")(x, a, 1, block=4, stream=stream)
-    kernel("copy")(x, b, block=4)
+    slow_add, copy = kernel("slow_add"), kernel("copy")
+    b + b  # Loading a kernel or freeing memory would wait for the device.
+    gc.collect()
+    driver.Context.synchronize()
+    slow_add(x, a, 1, block=4, stream=stream)
+    copy(x, b, block=4)
     assert (b + b).get().tolist() == [2] * 4 and not stream.is_done()
     stream.synchronize()
 

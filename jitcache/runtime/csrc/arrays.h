@@ -2,7 +2,7 @@
 #pragma once
 
 #include "layouts.h"
-#include "streams.h"
+#include "marks.h"
 
 static int takes_element(const ParamRule *rule, uint64_t element)
 {
@@ -136,17 +136,17 @@ static int use_default_stream(Call *call)
 /* Uses memory that has a StreamState. A pool and an export must know of work on a stream that is not the memory's. */
 static int use_state(Call *call, const ParamRule *rule, PyObject *state, int is_own_stream)
 {
-    return state && needs_no_wait(call, state, rule->may_write) &&
+    return state && add_use(call, state, rule->may_write) &&
            (!call->stream || is_own_stream || !PyObject_SetAttr(state, name_untracked, Py_True));
 }
 
 static int read_allocation(Call *call, const ParamRule *rule, const Reader *reader, PyObject *value, uint64_t *address)
 {
     int ok = read_memory(call, value, address) && use_default_stream(call);
-    if (!ok || !(call->stream || PySet_GET_SIZE(busy)))
+    if (!ok || !may_need_order(call))
         return ok;
     if (reader->detail == Py_None)
-        return needs_no_wait(call, NULL, 1);
+        return add_use(call, foreign_state, 1);
     PyObject *state = PyObject_GetAttr(value, name_stream_state);
     ok = use_state(call, rule, state, 0);
     Py_XDECREF(state);
@@ -165,7 +165,7 @@ static int read_gpuarray(Call *call, const ParamRule *rule, const Reader *reader
         Py_XDECREF(flags);
     }
     if (!ok || reader->detail != Py_True) /* PyCUDA's GPUArray has no stream_state. */
-        return ok && use_default_stream(call) && needs_no_wait(call, NULL, 1);
+        return ok && use_default_stream(call) && add_use(call, foreign_state, 1);
     uint64_t handle;
     PyObject *state = PyObject_GetAttr(value, name_stream_state);
     PyObject *stream = state ? PyObject_GetAttr(state, name_stream) : NULL;

@@ -188,10 +188,19 @@ static inline int convert_and_launch(Launcher *self, int prepared, Call *call, P
     if (call->has_raw_memory && is_primary && !call->stream_given && !call->stream_chosen && !use_library_streams(call))
         return 0;
 
-    /* A GPUArray's stream never becomes the launch's stream, so Python must order the two. */
-    if (call->stream && !((call->stream_given || call->stream_chosen) && is_outside_capture(call)))
+    if (call->stream) {
+        /* A GPUArray's stream never becomes the launch's stream, so Python must order the two. */
+        if (!call->stream_given && !call->stream_chosen)
+            return 0;
+        /* Python must keep the module loaded for as long as a captured graph could run. */
+        int capturing;
+        if (driver.is_capturing(call->stream, &capturing) != CUDA_SUCCESS || capturing)
+            return 0;
+    }
+    if (call->has_raw_memory && may_need_order(call) && owns_memory() && !add_use(call, unknown_state, 1))
         return 0;
-    if (call->has_raw_memory && !unknown_needs_no_wait(call))
+    PyObject *mark = NULL;
+    if (call->uses->count && !order_launch(call, &mark))
         return 0;
     int status;
     Py_BEGIN_ALLOW_THREADS /* When the driver's queue is full, a launch waits for the device. */
@@ -199,16 +208,22 @@ static inline int convert_and_launch(Launcher *self, int prepared, Call *call, P
     Py_END_ALLOW_THREADS
     if (status == CUDA_SUCCESS)
         note_launch(self->name);
+    if (status == CUDA_SUCCESS && mark)
+        record_mark(call, mark);
+    Py_XDECREF(mark);
     return status == CUDA_SUCCESS;
 }
 
-/* Does that, and then records the mark that the launch has taken, if any. */
+/* Does that with a place for the call's `uses`, and then releases them. */
 static int launch(Launcher *self, int prepared, Call *call, PyObject *const *args, Py_ssize_t count)
 {
+    Uses uses;
+    uses.count = 0;
+    call->uses = &uses;
     int ok = convert_and_launch(self, prepared, call, args, count);
-    if (ok && call->mark)
-        record_mark(call);
-    Py_XDECREF(call->mark);
+    call->uses = NULL;
+    while (uses.count--)
+        Py_DECREF(uses.states[uses.count]);
     return ok;
 }
 

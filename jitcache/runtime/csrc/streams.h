@@ -1,4 +1,4 @@
-/* Choosing the launch's stream, and finding out whether it must wait for another. */
+/* Choosing the launch's stream. */
 #pragma once
 
 #include "objects.h"
@@ -107,77 +107,4 @@ static int use_library_streams(Call *call)
     if (call->stream || !use_library_stream(call, &torch, name_torch) || !use_library_stream(call, &cupy, name_cupy))
         return 0;
     return !call->stream || !owns_memory();
-}
-
-/* A capture is left to Python, which keeps the module loaded for as long as the graph could run. */
-static inline int is_outside_capture(Call *call)
-{
-    int capturing;
-    if (!call->is_outside_capture)
-        call->is_outside_capture = driver.is_capturing(call->stream, &capturing) == CUDA_SUCCESS && !capturing;
-    return call->is_outside_capture;
-}
-
-/* The rest reads the state of cuda/stream_state.py. It goes on only where order_work would change nothing. */
-
-/* Sets `mark` if the launch's stream is non-blocking. Asking for a stream's flags would end its capture. */
-static int find_mark(Call *call)
-{
-    unsigned flags;
-    unsigned long long id;
-    if (!call->stream || call->has_flags)
-        return 1;
-    if (!is_outside_capture(call) || driver.stream_flags(call->stream, &flags) != CUDA_SUCCESS)
-        return 0;
-    if (flags) {
-        PyObject *key = driver.stream_id(call->stream, &id) == CUDA_SUCCESS ? PyLong_FromUnsignedLongLong(id) : NULL;
-        PyObject *mark = key ? PyDict_GetItemWithError(marks, key) : NULL;
-        Py_XDECREF(key);
-        if (!mark || PySet_Contains(busy, mark) != 1)
-            return 0;
-        call->mark = Py_NewRef(mark);
-    }
-    return call->has_flags = 1;
-}
-
-/* Whether the launch, whose stream is known, can use memory with this StreamState at once. NULL stands for FOREIGN. */
-static int needs_no_wait(Call *call, PyObject *state, int writes)
-{
-    if (!find_mark(call))
-        return 0;
-    if (!call->mark && !PySet_GET_SIZE(busy))
-        return 1;
-    if (!state || !attribute_is(state, name_is_shared, Py_False) || (!call->mark && PySet_GET_SIZE(busy_with_unknown)))
-        return 0;
-    PyObject *users = PyObject_GetAttr(state, name_users), *mark, *wrote;
-    int ok = users && PyDict_CheckExact(users);
-    if (ok && call->mark) {
-        wrote = PyDict_GetItemWithError(users, call->mark);
-        ok = wrote && (!writes || (wrote == Py_True && PyDict_GET_SIZE(users) == 1));
-    } else {
-        for (Py_ssize_t position = 0; ok && PyDict_Next(users, &position, &mark, &wrote);)
-            ok = !writes && wrote == Py_False;
-    }
-    Py_XDECREF(users);
-    return ok;
-}
-
-/* The same for raw addresses. */
-static int unknown_needs_no_wait(Call *call)
-{
-    if (!(call->stream || PySet_GET_SIZE(busy)) || !owns_memory())
-        return 1;
-    call->marks_unknown = 1;
-    return find_mark(call) && (call->mark ? PySet_Contains(busy_with_unknown, call->mark) == 1 : !PySet_GET_SIZE(busy));
-}
-
-/* Records the mark after a launch. Another thread may have had the default stream wait for it in the meantime. */
-static void record_mark(const Call *call)
-{
-    uint64_t event;
-    if (take_unsigned(PyObject_GetAttr(call->mark, name_event), &event))
-        driver.record_event((void *)(uintptr_t)event, call->stream);
-    if (PyErr_Occurred() || PyObject_SetAttr(call->mark, name_has_moved, Py_True) < 0 ||
-        PySet_Add(busy, call->mark) < 0 || (call->marks_unknown && PySet_Add(busy_with_unknown, call->mark) < 0))
-        PyErr_WriteUnraisable(call->mark); /* The kernel has been launched, so the call must not go to Python. */
 }

@@ -173,6 +173,13 @@ typedef struct {
     DLTensor tensors[MAX_DESCRIBED];
 } Described;
 
+/* The StreamState of each piece of memory in a launch, if the launch may have to wait for other streams' work on it. */
+typedef struct {
+    int count;
+    PyObject *states[MAX_PARAMS + 1]; /* Each holds a reference. The last place is for `unknown_state`. */
+    char writes[MAX_PARAMS + 1];
+} Uses;
+
 /* One launch, while it is being put together. */
 typedef struct {
     unsigned grid[3], block[3], shared, cluster[3];
@@ -185,10 +192,7 @@ typedef struct {
     int stream_given;  /* Whether the caller passed a stream. */
     int stream_chosen; /* Whether `stream` is the current stream of torch or CuPy. */
     int has_raw_memory;
-    int is_outside_capture; /* Whether `stream` is known not to be capturing. */
-    int has_flags;          /* Whether `stream` is known to be ordinary or non-blocking. */
-    PyObject *mark;         /* A reference to the StreamMark to record after the launch, or NULL. */
-    int marks_unknown;      /* Whether that mark then stands for unknown memory too. */
+    Uses *uses;
     const Described *described; /* May be NULL. */
     const Reader *last_asked; /* The type of array whose library's stream was read last, to avoid asking again. */
 } Call;
@@ -226,7 +230,7 @@ static struct {
 /* What enable() was given. _fast.pyi describes it. */
 static int enabled;
 static PyObject *check_variable, *classify, *element_bit_of, *stream_source, *allocations, *recent, *jitcache_error;
-static PyObject *marks, *busy, *busy_with_unknown;
+static PyObject *marks, *busy, *busy_with_unknown, *foreign_state, *unknown_state, *order_work;
 static uint8_t dlpack_bits[DL_CODES][DL_SIZES]; /* The bit of an element type, by DLPack's code and size in bytes. */
 
 static PyObject *modules;    /* sys.modules */

@@ -2,7 +2,7 @@
 
 CUDA orders the default stream with every ordinary stream, so those count as one here, and need no bookkeeping. Work
 on a non-blocking stream leaves a mark, and later work on the same memory waits for that mark if either of the two
-writes. Other work is free to overlap. csrc/streams.h reads this state, and launches only where no wait is needed.
+writes. Other work is free to overlap. csrc/marks.h reads this state too, and calls `order_work` only if needed.
 """
 
 from __future__ import annotations

@@ -13,8 +13,9 @@ from jitcache.core.config import DECLARED, settings
 from jitcache.core.fork import after_fork
 from jitcache.errors import Error
 from jitcache.runtime import _fast
-from jitcache.runtime.cuda import api, faults, stream_state
+from jitcache.runtime.cuda import api, faults
 from jitcache.runtime.cuda.library_streams import stream_source
+from jitcache.runtime.cuda.stream_state import FOREIGN, UNKNOWN, busy, busy_with_unknown, marks, order_work
 from jitcache.runtime.interop import dlpack
 from jitcache.runtime.interop.elements import element_name, record_of
 from jitcache.runtime.interop.handles import handle_reader
@@ -65,7 +66,7 @@ def enable() -> None:
     tensor_bits = {dlpack.TYPES[name]: bit for name, bit in ELEMENT_BITS.items() if "complex" not in name}
     if all(functions):
         variable = DECLARED["check"].variables[0].encode()
-        state = (allocations, faults.recent, (stream_state.marks, stream_state.busy, stream_state.busy_with_unknown))
+        state = (allocations, faults.recent, (marks, busy, busy_with_unknown, FOREIGN, UNKNOWN, order_work))
         _fast.enable(functions, _reader_for, _element_bit, tensor_bits, stream_source, *state, Error, variable)
         after_fork(_fast.disable)
 

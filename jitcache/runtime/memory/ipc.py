@@ -6,6 +6,7 @@ from typing import Any
 
 from jitcache.runtime.cuda import api
 from jitcache.runtime.cuda.device import current_context
+from jitcache.runtime.cuda.stream_state import StreamState
 from jitcache.runtime.memory.allocation import DeviceAllocation, mem_get_address_range, track
 from jitcache.runtime.memory.copies import device_view
 
@@ -45,6 +46,7 @@ class IPCMemoryHandle(DeviceAllocation):
         self._pointer = int(pointer)
         self._own(self._pointer, "cuIpcCloseMemHandle")
         _, self.nbytes = mem_get_address_range(self._pointer)
+        self.stream_state = StreamState(self.context.device.ordinal)
         track(self)
 
     def close(self) -> None:

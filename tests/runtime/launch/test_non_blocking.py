@@ -1,8 +1,10 @@
 """Work on non-blocking streams, with memory that has no stream of its own."""
 
 import collections
+import functools
 import itertools
 import random
+import sys
 from types import SimpleNamespace
 
 import numpy as np
@@ -192,3 +194,15 @@ def test_the_host_waits_for_what_is_written_to_a_dlpack_array():
     ):
         action()
         assert [call["stream"] for call in standin.calls("synchronize")] == waits
+
+
+@pytest.mark.skipif(not COMPILED, reason="the compiled path is not built")
+@standin.isolated
+def test_a_launch_that_must_wait_stays_compiled_and_keeps_no_reference():
+    take, array, order = module().get_function("take_floats"), gpuarray.zeros(4, "f"), Order()
+    take(array, block=1)
+    take._call, references = None, sys.getrefcount(array.stream_state)
+    for first, then in itertools.permutations((0, FIRST, SECOND), 2):
+        assert order.is_kept(*(functools.partial(take, array, block=1, stream=each) for each in (first, then)))
+    remaining = sys.getrefcount(array.stream_state)
+    assert remaining == references
