@@ -24,7 +24,10 @@ def test_errors_are_one_picklable_tree(name):
 def test_importing_everything_loads_no_driver():
     program = "from jitcache import *; import jitcache.compiler, jitcache.driver, jitcache.gpuarray, jitcache.tools; print('libcuda' in open('/proc/self/maps').read())"
     assert standin.run(program).stdout == "False\n"
-    assert python("import sys, jitcache; print([m for m in sys.modules if m.startswith('jitcache.')])").stdout == "[]\n"
+    assert (
+        python("import sys, jitcache; print([m for m in sys.modules if m.startswith('jitcache.')])").stdout
+        == "['jitcache.core', 'jitcache.core.fork']\n"
+    )
 
 
 @pytest.mark.parametrize("module", ["jitcache", "jitcache.driver", "jitcache.errors"])

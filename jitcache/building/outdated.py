@@ -25,10 +25,13 @@ def reason_to_recompile(binary: Binary) -> str | None:
         return None
     if (
         kernels.templates
+        or binary.state
         or binary.target == "fatbin"
         or not all(_is_plain(p) for k in kernels.values() for p in k.params)
     ):
-        return "an earlier version of jitcache built it, and may have misread its structs, enums or templates"
+        return (
+            "an earlier version of jitcache built it, and may have misread its structs, enums, variables or templates"
+        )
     return None
 
 

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterable, Iterator, Mapping
+from types import MappingProxyType
 from typing import NamedTuple
 
 from jitcache.core.cxx.params import Param as Param  # Pickles up to version 2 name it here.
@@ -64,15 +65,18 @@ class Kernels(Mapping[str, Kernel]):
     templates: tuple[KernelTemplate, ...] | None = None
     #: The `REVISION` of the release that compiled them. Pickles from before there was one do not set it.
     revision = 1
+    #: The element type of each device variable that holds numbers, by its symbol.
+    variables: Mapping[str, str] = MappingProxyType({})
 
     def __init__(
         self,
         kernels: Iterable[Kernel] = (),
         aliases: Mapping[str, str] | None = None,
         templates: Iterable[KernelTemplate] | None = None,
+        variables: Mapping[str, str] | None = None,
         revision: int = REVISION,
     ) -> None:
-        self.revision = revision
+        self.revision, self.variables = revision, dict(variables or {})
         self.templates = None if templates is None else tuple(templates)
         groups: dict[str, list[Kernel]] = {}
         for kernel in kernels:

@@ -3,12 +3,14 @@
 import os
 import pickle
 import shutil
+import struct
 
 import pytest
 import standin
 from support import HIDE_NVCC, ROOT, build_elsewhere, cli, fresh, machine_code
 
-from jitcache import Artifact, CacheWarning, build
+import jitcache
+from jitcache import Artifact, CacheWarning, build, gpuarray
 
 SAMPLES = ROOT / "tests/samples/v0.5"
 SPECIFIC = (SAMPLES / "specific.cu").read_text()
@@ -69,3 +71,24 @@ def test_a_pickled_module(has_compiler):
         os.environ.update(HIDE_NVCC)
         with pytest.warns(CacheWarning, match="Rebuild it"):
             assert pickle.loads(data).artifact.image == Artifact.load(SAMPLES / "artifact").image
+
+
+@pytest.mark.parametrize("way", WAYS)
+def test_layouts_are_read_again_unless_their_bundle_was_added(way):
+    result = with_bundle(way, (SAMPLES / "described.cu").read_text())
+    assert (result.origin, result.warnings) == ("disk" if way == "added" else "compiled", [])
+
+
+def test_a_kernel_of_plain_numbers_is_still_a_hit():
+    assert with_bundle("imported", SPECIFIC, {"JITCACHE_REQUIRE_HIT": 1}).origin == "disk"
+
+
+@standin.isolated
+def test_shipped_templates_and_structs_serve_with_no_compiler():
+    os.environ.update(HIDE_NVCC)
+    jitcache.add_bundle(SAMPLES / "bundle.zip")
+    module = jitcache.SourceModule((SAMPLES / "described.cu").read_text(), arch="sm_90")
+    names = [module.get_function("fill").instance_for(gpuarray.empty(1, dtype)).kernel.name for dtype in "fl"]
+    assert names == ["fill<4, float>", "fill<4, long>"]
+    module.get_function("k")(None, gpuarray.empty(3, "f"), (1, 2, 3), block=1)
+    assert standin.calls("launch")[-1]["params"][2] == struct.pack("fff", 1, 2, 3)

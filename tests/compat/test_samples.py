@@ -7,6 +7,8 @@ import pytest
 from support import HIDE_NVCC, ROOT, build_elsewhere, cli, code
 
 from jitcache.building import recording
+from jitcache.cache.storage import entry
+from jitcache.toolchain.nvcc.prelude import record
 
 SAMPLES = ROOT / "tests/samples/v1"
 
@@ -58,3 +60,19 @@ def test_a_stored_ptx_record(monkeypatch, cache):
     shutil.copytree(ROOT / "tests/samples/ptx-v1", cache, dirs_exist_ok=True)
     monkeypatch.setenv("JITCACHE_REQUIRE_HIT", "1")
     assert ".entry _Z1kPif(" in artifact.ptx and ".target sm_90" in artifact.ptx
+
+
+def test_what_version_0_6_stored(cache):
+    folder = ROOT / "tests/samples/v0.6"
+    kernels = entry.decode((folder / "entry").read_bytes()).kernels
+    points, modes = kernels["k"].params
+    assert (points.layout.alignment, modes.dtype, kernels.variables) == (16, "i2", {"taps": "float"})
+    assert b"#define V 7" in record.decode((folder / "prelude").read_bytes()).macros
+    variables = {
+        **HIDE_NVCC,
+        "JITCACHE_READONLY_DIRS": folder / "bundle.zip",
+        "NVCC_APPEND_FLAGS": "-I/project/include",
+    }
+    assert build_elsewhere((folder / "k.cu").read_text(), env=variables).origin == "disk"
+    variables["NVCC_APPEND_FLAGS"] = "-I/other/include"
+    assert "NVCC_APPEND_FLAGS changed" in build_elsewhere((folder / "k.cu").read_text(), env=variables).message

@@ -66,7 +66,7 @@ def index_type(snippets: Sequence[str], preamble: str, settings: BuildSettings) 
     """
     tokens = lexer.tokens(lexer.Source("\n".join(map(str, snippets))).masked)  # `snippet` refuses what is not text.
     subscripts = sum(tokens[at : at + 3] == ["[", "i", "]"] for at in range(len(tokens)))
-    may_have_macros = "#" in tokens or "#" in str(preamble) or settings.options
+    may_have_macros = "#" in tokens or "#" in str(preamble) or re.search("-D|define|include|opt", str(settings.options))
     return "long" if tokens.count("i") > subscripts or "n" in tokens or may_have_macros else "size_t"
 
 

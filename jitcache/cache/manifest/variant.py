@@ -82,7 +82,7 @@ def encode(variant: Variant) -> dict[str, Any]:
         "user": variant.user_files._asdict(),
         "tools": variant.tools._asdict(),
         "headers": variant.system_headers,
-        "named": dict(variant.named_folders),
+        **({"named": dict(variant.named_folders)} if variant.named_folders else {}),
     }
 
 

@@ -1,6 +1,7 @@
 """The part of an entry's header that holds struct layouts, stack frames and templates.
 
-details   = {"version": 1 or 2, "structs": [struct], "kernels": [kernel], "templates": [template]}
+details   = {"version": 1 or 2, "structs": [struct], "kernels": [kernel], "templates": [template],
+             "variables": {symbol: element type}, which may be missing}
 struct    = [size or null, [field] or null, alignment or null, kind], of which version 1 has the first two
 field     = [name, type, size, kind, element, const, layout, offset, [bound]]
 layout    = the position of a struct, which in a field is before the field's own; or null
@@ -16,7 +17,7 @@ from collections.abc import Mapping
 from types import NoneType
 from typing import Any, get_args
 
-from jitcache.cache.storage.format import MalformedRecord, expect, expect_each, expect_records
+from jitcache.cache.storage.format import MalformedRecord, expect, expect_each, expect_mapping, expect_records
 from jitcache.core.cxx.params import MAX_FIELDS, MAX_NESTING, Field, Param, Struct
 from jitcache.core.cxx.templates import Aspect, Clue, KernelTemplate, TemplateParameter
 from jitcache.core.signature import REVISION, Kernel, Kernels
@@ -50,9 +51,8 @@ def encode(kernels: Kernels) -> dict[str, Any]:
         return None if layout is None else positions[layout]
 
     rows = [[kernel.local_bytes, [position_of(param.layout) for param in kernel.params]] for kernel in kernels.values()]
-    return {
-        "details": {"version": kernels.revision, "structs": structs, "kernels": rows, "templates": kernels.templates}
-    }
+    details = {"version": kernels.revision, "structs": structs, "kernels": rows, "templates": kernels.templates}
+    return {"details": details | ({"variables": dict(kernels.variables)} if kernels.variables else {})}
 
 
 def decode(value: object, kernels: list[Kernel], names: Mapping[str, str]) -> Kernels:
@@ -98,7 +98,7 @@ def decode(value: object, kernels: list[Kernel], names: Mapping[str, str]) -> Ke
         for kernel, (local_bytes, layouts) in zip(kernels, rows, strict=True)
     ]
     templates = map(_template, expect_records(details.get("templates"), tuple, (str,), *[(list,)] * 3))
-    return Kernels(described, names, templates, version)
+    return Kernels(described, names, templates, expect_mapping(details.get("variables", {}), str), version)
 
 
 def _template(row: tuple[Any, ...]) -> KernelTemplate:

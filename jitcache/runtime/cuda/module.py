@@ -159,7 +159,7 @@ class ModuleLoader:
         context = current_context()
         loaded = self._module_in(context)
         names, handle = self.binary.names, loaded.handle
-        status, found = api.attempt("cuModuleGetGlobal", handle, names.get(name, name).encode())
+        status, found = api.attempt("cuModuleGetGlobal", handle, (symbol := names.get(name, name)).encode())
         if status:
             kernels = {kernel.symbol for kernel in self.binary.kernels.values()}
             variables = {normalise_name(key): symbol for key, symbol in names.items() if symbol not in kernels}
@@ -172,7 +172,7 @@ class ModuleLoader:
             advice = f"This module has: {known}." if known else "It must be a __device__ or __constant__ variable."
             raise api.error(status, f"finding the variable {name!r}", advice if status == Status.NOT_FOUND else "")
         with _loading:
-            context.variables.add(name, int(found[0]), found[1], loaded)
+            context.variables.add(name, int(found[0]), found[1], loaded, self.binary.kernels.variables.get(symbol))
         return int(found[0]), found[1]
 
 

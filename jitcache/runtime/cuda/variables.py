@@ -17,6 +17,8 @@ class Variable(NamedTuple):
     start: int
     end: int
     module: weakref.ref[object]
+    #: The C++ type of its elements, if they are numbers.
+    element: str | None
 
     def check_room(self, address: int, nbytes: int) -> None:
         """Raise `LogicError` if `nbytes` from `address` on would run past its end."""
@@ -35,11 +37,11 @@ class Variables:
         # Sorted by address. The list is replaced and never changed, so that reading it needs no lock.
         self._sorted: list[Variable] = []
 
-    def add(self, name: str, start: int, size: int, module: object) -> None:
+    def add(self, name: str, start: int, size: int, module: object, element: str | None) -> None:
         """Remember a variable for as long as `module` lives. Only one thread at a time may add one."""
         if size and not self.at(start):
             living = [variable for variable in self._sorted if variable.module() is not None]
-            bisect.insort(living, Variable(name, start, start + size, weakref.ref(module)), key=_start_of)
+            bisect.insort(living, Variable(name, start, start + size, weakref.ref(module), element), key=_start_of)
             self._sorted = living
 
     def at(self, address: int) -> Variable | None:

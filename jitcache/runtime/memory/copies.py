@@ -23,6 +23,7 @@ from jitcache.runtime.cuda.status import Status
 from jitcache.runtime.cuda.stream import handle_of
 from jitcache.runtime.cuda.stream_state import UNKNOWN, busy, order_work
 from jitcache.runtime.cuda.variables import Variable
+from jitcache.runtime.interop.elements import element_rule
 from jitcache.runtime.interop.errors import ArgumentMismatch
 from jitcache.runtime.interop.layout import order_of
 from jitcache.runtime.interop.pointers import address_in, is_pinned
@@ -71,11 +72,11 @@ def host_array(buffer: Any, *, writable: bool = False) -> np.ndarray[Any, Any]:
     return array
 
 
-def device_view(memory: Any, nbytes: int, role: str) -> ArrayView:
+def device_view(memory: Any, nbytes: int, role: str, other: Any = None) -> ArrayView:
     """Describe the device memory `role` ("dest" or "src") and check that it holds `nbytes`.
 
     For a raw address, the size is left to the driver to check, unless it is in a module's variable. The driver sees
-    all of those as one allocation.
+    all of those as one allocation. `other` is the copy's other side, whose dtype must suit such a variable.
     """
     if type(memory) is ArrayView:  # The caller has made it, in a context.
         return memory
@@ -86,9 +87,9 @@ def device_view(memory: Any, nbytes: int, role: str) -> ArrayView:
         raise UsageError(f"{role} must be {mismatch.needs}, but it is {memory}") from None
     if address is not None:
         variable = context.variables.at(address)
-        return (
-            _variable_view(variable, address, nbytes, context) if variable else ArrayView(address, stream_state=UNKNOWN)
-        )
+        if variable is None:
+            return ArrayView(address, stream_state=UNKNOWN)
+        return _variable_view(variable, address, nbytes, context, other)
     view = view_of(memory)
     if view is None:
         raise ArgumentError(f"{role} must be device memory or its address, but it is {type(memory).__name__}")
@@ -104,9 +105,18 @@ def device_view(memory: Any, nbytes: int, role: str) -> ArrayView:
     return view
 
 
-def _variable_view(variable: Variable, address: int, nbytes: int, context: Context) -> ArrayView:
+def _variable_view(variable: Variable, address: int, nbytes: int, context: Context, other: Any) -> ArrayView:
     """Describe a module's variable from `address` on. Kernels may be using it on the stream of torch or CuPy."""
     variable.check_room(address, nbytes)
+    elements = element_rule(variable.element) if hasattr(other, "dtype") and variable.element != "char" else None
+    given = (
+        elements and (view := view_of(np.asarray(other) if isinstance(other, np.generic) else other)) and view.element
+    )
+    if elements and given and given not in (*elements.accepted, "int8", "uint8") and not given.startswith("void"):
+        raise ArgumentError(
+            f"the variable {variable.name!r} has {elements.wanted} elements, but the array has {given}. "
+            "Convert it with astype, or to copy its bytes as they are, view it as uint8"
+        )
     streams = filter(None, current_streams(context.device.ordinal) if context.is_primary else ())
     return ArrayView(address, nbytes=variable.end - address, stream=next(streams, None), stream_state=UNKNOWN)
 
@@ -168,17 +178,17 @@ def _run(function: str, nbytes: int, *args: int | ArrayView) -> None:
 
 def _htod(function: str, dest: Any, src: Any, *stream: int) -> None:
     host = host_array(src)
-    _run(function, host.nbytes, device_view(dest, host.nbytes, "dest"), host_view(host), host.nbytes, *stream)
+    _run(function, host.nbytes, device_view(dest, host.nbytes, "dest", src), host_view(host), host.nbytes, *stream)
 
 
 def _dtoh(function: str, dest: Any, src: Any, *stream: int) -> None:
     host = host_array(dest, writable=True)
-    _run(function, host.nbytes, host_view(host), device_view(src, host.nbytes, "src"), host.nbytes, *stream)
+    _run(function, host.nbytes, host_view(host), device_view(src, host.nbytes, "src", dest), host.nbytes, *stream)
 
 
 def _dtod(function: str, dest: Any, src: Any, size: int, *stream: int) -> None:
     size = count_of(size, "size")
-    _run(function, size, device_view(dest, size, "dest"), device_view(src, size, "src"), size, *stream)
+    _run(function, size, device_view(dest, size, "dest", src), device_view(src, size, "src", dest), size, *stream)
 
 
 def memcpy_htod(dest: Any, src: Any) -> None:
@@ -191,7 +201,7 @@ def memcpy_htod(dest: Any, src: Any) -> None:
     Raises:
         LogicError: The copy would run past the end of the device memory.
         UsageError: One side is not contiguous, or the destination is read-only.
-        ArgumentError: One side is not memory of the right kind.
+        ArgumentError: One side is not memory of the right kind, or is a variable whose type the other's dtype is not.
     """
     _htod("cuMemcpyHtoD", dest, src)
 

@@ -6,6 +6,7 @@ import re
 from collections.abc import Iterable, Mapping
 
 from jitcache.core.binary import Binary
+from jitcache.core.cxx.type_names import numbers_in
 from jitcache.core.signature import Kernel, Kernels
 from jitcache.errors import UsageError
 from jitcache.toolchain.binary import binaries, params
@@ -59,6 +60,11 @@ def variable_names(symbols: Iterable[str], cxx_names: Mapping[str, str] | None =
     """
     named = (((cxx_names or {}).get(symbol) or demangle(symbol), symbol) for symbol in symbols)
     return {name: symbol for name, symbol in named if name != symbol and not _LIBRARY.match(name)}
+
+
+def of_numbers(elements: Mapping[str, str]) -> dict[str, str]:
+    """The variables whose element type is a number, a vector or a complex number."""
+    return {symbol: element for symbol, element in elements.items() if numbers_in(element)}
 
 
 def user_state(symbols: Iterable[str], code: str, outline: Iterable[Declaration]) -> tuple[str, ...]:

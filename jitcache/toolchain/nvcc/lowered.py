@@ -7,7 +7,7 @@ kernel's mangled signature, even under `extern "C"`. Both are undocumented, so w
 from __future__ import annotations
 
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import NamedTuple
 
 from jitcache.core.cxx.type_names import split_commas
@@ -26,6 +26,9 @@ _PROBE_PARAMETER = "jitcache_address"
 _PROBE = re.compile(rf'(?P<head>extern "C"[^;]*?{NAME_PROBE}(?P<number>\d+)_[^&]*&)(?P<address>.*?); \}}', re.DOTALL)
 _KERNEL = re.compile(r"\b__global__ [^\n;]*?\bvoid\s+([\w$]+)\(", re.MULTILINE)
 ATTRIBUTE = re.compile(r"__attribute__\s*\(\((?:[^()]|\((?:[^()]|\([^()]*\))*\))*\)\)")
+_VARIABLE = re.compile(
+    r"(?m)^(?:static|extern)? *(?=__device__|__constant__)([\w ]+) ([\w$]+)(?:\[\d*\])*(?:;| =| __attr)"
+)
 _STUB = re.compile(r"__device_stub_(_Z\w+)\(")
 #: The lowered C's own spellings of built-in types, each with the demangler's spelling.
 _ALIASES = {spelling: scalar.name for spelling, scalar in SCALARS.items() if spelling != scalar.name}
@@ -139,6 +142,12 @@ class LoweredC:
         elif not (_BUILT_IN.issuperset(words) or (for_layout and spelled in SCALARS)):
             spelled = "?"
         return spelled + const + star + rest, is_struct
+
+    def variable_types(self, symbols: Collection[str], integer_of: IntegerOf) -> dict[str, str]:
+        """The element type of each of these device variables, with "?" where it is not known."""
+        found = _VARIABLE.findall(self.text) if symbols else ()
+        types = {symbol: re.sub(r"\b__[a-z_]+__\b", "", text) for text, symbol in found if symbol in symbols}
+        return {symbol: self.resolve(text, integer_of)[0].removesuffix(" const") for symbol, text in types.items()}
 
     def _declared(self, symbol: str, count: int) -> tuple[str, list[str] | None]:
         """The C++ name of a kernel with `count` parameters, and their types as declared if those can be found."""

@@ -44,7 +44,7 @@ def _compile(unit: Unit, virtual_arch: str, text: bytes, expressions: Sequence[s
     command = unit.command
     # PTX gives no values for an array of zeros, so this one ends with a 1.
     array = f"__attribute__((device)) unsigned long long jitcache_answers[] = {{{', '.join([*expressions, '1'])}}};"
-    path = os.path.join(command.context.folder, "measures", "kernel.cup")
+    path = os.path.join(command.context.folder, "measures", "types.cup")
     scratch.write(path, text + encode(f"namespace jitcache {{ {array} }}\n"))
     flags = [flag for flag in command.flags.common if not options.has_trait(flag, options.LTO)]
     result = unit.runner.run(["-ptx", f"-arch={virtual_arch}", *flags, "-w", path, "-o", path + ".ptx"])

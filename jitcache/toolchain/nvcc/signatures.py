@@ -30,6 +30,7 @@ def read_signatures(unit: Unit, output: Output) -> Binary:
     kernels: dict[str, Kernel] = {}
     names: dict[str, str] = {}
     state: list[str] = []
+    variables: dict[str, str] = {}
     templates: dict[str, KernelTemplate] = {}
     archs = sorted(unit.dry_run.virtual_archs, key=arch.number)
     for each, compiled, virtual in zip(unit.passes, output.passes, archs, strict=True):
@@ -56,13 +57,22 @@ def read_signatures(unit: Unit, output: Output) -> Binary:
                     f"{demangle(symbol)}. It must not depend on __CUDA_ARCH__. Or build a cubin for each arch."
                 )
         state += describe.user_state(contents.variables, code, outline)
+        own = {symbol for symbol in contents.variables if state and demangle(symbol) in state}
+        for symbol, element in lowered.variable_types(own, structs.integer_of).items():
+            is_sure = variables.get(symbol, element) == element and not ("int128" in code and "long long" in element)
+            variables[symbol] = element if is_sure else "?"
         templates.update((template.name, template) for template in kernel_templates(outline, each.text.includes))
     printed = [re.sub(r"(?m)^#\$ .*\n?", "", each.result.stderr) + each.result.stdout for each in output.passes]
     return Binary(
         output.image,
         request.target,
         unit.arch,
-        Kernels(describe.with_resources(kernels.values(), "".join(printed)), names, templates.values()),
+        Kernels(
+            describe.with_resources(kernels.values(), "".join(printed)),
+            names,
+            templates.values(),
+            describe.of_numbers(variables),
+        ),
         names,
         _log(unit, printed),
         compiler=unit.runner.compiler,

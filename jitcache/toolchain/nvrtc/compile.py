@@ -12,6 +12,7 @@ from jitcache.core.signature import Kernel
 from jitcache.errors import CompileError
 from jitcache.toolchain import diagnostics, retry, sources
 from jitcache.toolchain.binary import binaries, describe
+from jitcache.toolchain.binary.demangle import demangle
 from jitcache.toolchain.comparison import choose_linkage
 from jitcache.toolchain.cxx import instances, linkage
 from jitcache.toolchain.cxx.declarations import Declaration
@@ -41,6 +42,9 @@ class Output(NamedTuple):
     outline: Sequence[Declaration]
     #: The symbol of each of the request's name expressions.
     symbols: Sequence[str]
+    #: As `Binary.state`, and the element type of each of those variables by its symbol.
+    state: tuple[str, ...]
+    variables: Mapping[str, str]
     #: The C++ names of the symbols that the wrapper left without their namespaces.
     cxx_names: Mapping[str, str]
 
@@ -110,9 +114,15 @@ def _compile(program: Program) -> Output:
         for symbol, info in contents.kernels.items()
         if not probe.is_probe(symbol)
     ]
-    structs = StructProbes(unit.scan.sources, functools.partial(program.ask, attempt.linkage, target))
+    ask = functools.partial(program.ask, attempt.linkage, target)
+    kernels = StructProbes(unit.scan.sources, ask).with_layouts(kernels)
+    state = describe.user_state(contents.variables, unit.code, outline)
+    # The statics of functions cannot be named.
+    named = ((symbol, demangle(symbol)) for symbol in contents.variables if state)
+    own = {symbol: attempt.cxx_names.get(symbol, name) for symbol, name in named if name in state and "(" not in name}
+    variables = probe.element_types(own, ask)
     symbols = [final.symbols[probe.address_of(expression)] for expression in program.expressions]
-    return Output(final, described, contents, structs.with_layouts(kernels), outline, symbols, attempt.cxx_names)
+    return Output(final, described, contents, kernels, outline, symbols, state, variables, attempt.cxx_names)
 
 
 def _instances(unit: Unit, outline: Sequence[Declaration]) -> list[instances.Expansion]:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 from collections import Counter
-from collections.abc import Container, Iterable, Mapping, Sequence
+from collections.abc import Callable, Container, Iterable, Mapping, Sequence
 from typing import NamedTuple
 
 from jitcache.core.signature import Kernel, Param
@@ -50,6 +50,10 @@ _PTX_PROBE = re.compile(
 )
 
 
+#: Takes code to append to the source, and name expressions. Returns their symbols, or None if that does not compile.
+Ask = Callable[[str, Sequence[str]], Mapping[str, str] | None]
+
+
 class ProbeResult(NamedTuple):
     """What NVRTC answered for one kernel."""
 
@@ -87,6 +91,14 @@ def answer(symbol: str) -> list[str]:
     """The types in the symbol of a `question`. There are none if it cannot be read."""
     inner = re.search(r"jitcache_signature<(void ?\(.*\))>", demangle(symbol))
     return (split_function(inner[1]) or ("", []))[1] if inner else []
+
+
+def element_types(variables: Mapping[str, str], ask: Ask) -> dict[str, str]:
+    """The element type of each variable by its symbol, given its name. It is empty if NVRTC cannot be asked."""
+    questions = {symbol: question(f"void(decltype(&{name}))") for symbol, name in variables.items()}
+    symbols = ask("", list(questions.values())) if questions else None
+    answers = {symbol: answer(symbols[each]) for symbol, each in questions.items()} if symbols else {}
+    return {symbol: params.describe(types[0], None).element or "?" for symbol, types in answers.items() if types}
 
 
 def underlying(made_of: str) -> str:

@@ -29,10 +29,12 @@ def read_signatures(unit: Unit, output: Output) -> Binary:
         final.image,
         unit.target,
         unit.arch,
-        Kernels(describe.with_resources(output.kernels, final.log), names, templates),
+        Kernels(
+            describe.with_resources(output.kernels, final.log), names, templates, describe.of_numbers(output.variables)
+        ),
         names,
         diagnostics.with_source_lines(messages, request, unit.names.source),
         compiler=unit.nvrtc.name,
-        state=describe.user_state(contents.variables, unit.code, output.outline),
+        state=output.state,
         ptx=probe.without_probes(final.ptx) if unit.target == "cubin" else b"",
     )

@@ -7,7 +7,7 @@ spells out the field's offset and type. The fields count only if together they a
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 from jitcache.core.cxx.params import Field, Struct
@@ -20,9 +20,6 @@ from jitcache.toolchain.binary.layouts import with_layouts
 from jitcache.toolchain.cxx.lexer import Source
 from jitcache.toolchain.nvrtc import probe
 from jitcache.toolchain.nvrtc.struct_text import Definitions, StructText, can_be_probed
-
-#: Takes code to append to the source, and name expressions. Returns their symbols, or None if that does not compile.
-Ask = Callable[[str, Sequence[str]], Mapping[str, str] | None]
 
 # Each answer is a function type, whose parameters are lists of numbers and types. `@` stands for our prefix.
 _TEMPLATES = """
@@ -72,7 +69,7 @@ class _Found(NamedTuple):
 class StructProbes:
     """Asks NVRTC about the structs of one source. Each level of nesting takes one more run of the compiler."""
 
-    def __init__(self, sources: Sequence[Source], ask: Ask) -> None:
+    def __init__(self, sources: Sequence[Source], ask: probe.Ask) -> None:
         self._sources, self._ask = sources, ask
         self._known: dict[str, Struct] = {}
         self._wanted: dict[str, None] = {}

@@ -6,6 +6,7 @@ import pytest
 from support import ARCH, HIDE_NVCC, NVCC, STORE, build_elsewhere, cli, files_in, script, wrapper, write
 
 from jitcache import UsageError, build
+from jitcache.cache.publishing import Publisher
 from jitcache.cache.storage import bundle
 from jitcache.cache.storage.disk import DiskStore
 from jitcache.cache.unpack import import_bundle
@@ -25,7 +26,7 @@ def made(tmp_path_factory):
     home = tmp_path_factory.mktemp("builder")
     image = build(**checkout(home / "project"), arch=ARCH, cache_dir=home / "cache").image
     for name, secret in (("plain.zip", None), ("signed.zip", b"s3cret")):
-        assert bundle.export(DiskStore(str(home / "cache")), str(home / name), secret) == 1
+        assert bundle.export(Publisher(DiskStore(str(home / "cache")), print).records(), str(home / name), secret) == 1
     shutil.rmtree(home / "project")
     return home, image
 

@@ -34,10 +34,12 @@ def test_element_types():
         "halves": {"float16"},
         "bf16s": set(),
         "pointers": {"int64"},
+        "bytes": {"uint8"},
+        "structs": {"uint8"},
     }
     dtypes = ["float16", "float32", "float64", "complex64", "complex128", "int32", "uint32", "int64", "uint8"]
     makers = [Tensor, ndarray, interface, lambda t: gpuarray.empty(4, t), lambda t: OnlyDLPack(gpuarray.empty(4, t))]
-    for key in (*accepted, "void", "bytes", "structs"):
+    for key in (*accepted, "void"):
         take = BothPaths(f"take_{key}")
         for dtype in dtypes:
             for make in makers:

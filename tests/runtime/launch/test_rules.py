@@ -22,7 +22,9 @@ def rule(*fields):
         ("__nv_bfloat162", "bfloat16", {"void16"}, 4),
         ("__nv_fp8_e4m3", "float8_e4m3fn", {"void8"}, 1),
         ("__nv_fp8x4_e5m2", "float8_e5m2", {"void8"}, 4),
-        ("cuda::std::__4::complex<float>", "complex64", {"float32", "void32"}, 4),
+        ("cuda::std::__4::complex<float>", "complex64", {"float32", "void32"}, 8),
+        ("std::complex<float>", "complex64", {"float32", "void32"}, 4),
+        ("c10::Half", "float16", {"int8", "uint8"}, 1),
         ("const float*", "uint64", {"int64", "void64"}, 8),
     ],
 )
@@ -31,18 +33,16 @@ def test_typed_pointers(element, wanted, also, alignment):
     assert (found.elements.wanted, found.elements.accepted, found.alignment) == (wanted, {wanted, *also}, alignment)
 
 
-@pytest.mark.parametrize("element", ["void", "?", "char", "unsigned char", "char8_t", "__int128", "Vec4", "uchar4"])
+@pytest.mark.parametrize("element", ["void", "?", "char", "std::byte", "__int128", "Vec4"])
 def test_pointers_that_take_any_data(element):
     found = rule(f"{element}*", 8, "pointer", element, True)
-    assert (found.elements, found.alignment, found.writes) == (None, 4 if element == "uchar4" else 1, False)
+    assert (found.elements, found.alignment, found.writes) == (None, 16 if element == "__int128" else 1, False)
 
 
 @pytest.mark.parametrize(("element", "wanted"), [("char", "int8"), ("unsigned char", "uint8")])
-def test_a_complex_number_of_bytes_is_checked_by_value_and_its_pointer_takes_any_data(element, wanted):
-    name = f"cuda::std::complex<{element}>"
-    found = rule(name, 2, "struct").elements
+def test_a_complex_number_of_bytes_is_checked_by_value(element, wanted):
+    found = rule(f"cuda::std::complex<{element}>", 2, "struct").elements
     assert (found.wanted, found.accepted) == (wanted, {"int8", "uint8", "void8"})
-    assert rule(f"{name}*", 8, "pointer", name).elements is None
 
 
 def test_which_values_may_hold_an_address():

@@ -6,6 +6,7 @@ import dataclasses
 import functools
 import struct
 
+import ml_dtypes
 import numpy as np
 import pytest
 import standin
@@ -183,12 +184,13 @@ def test_arrays_of_records_are_checked_by_item_size_too():
     call, rich = take("cells"), take("rich")
     makers = (gpuarray.to_gpu, In, functools.partial(like, "cupy"), functools.partial(like, "interface"))
     for make in makers:
-        for dtype in (CELL, "u1", "f4", "V8"):  # Memory with no fields is only storage.
+        for dtype in (CELL, "u1", "V8"):  # Bytes are only storage.
             call(make(np.zeros(4, dtype)))
             assert call.compiled in (None, make in makers[::2])
         for dtype, message in (
             ("i4,f4,f4", "records of 8 bytes.*have 12"),
             ("V12", "have 12"),
+            ("f4", "Cell elements.*view it as uint8"),
             ("f4,i4", r"Cell\.count is int"),
         ):
             with pytest.raises(ArgumentError, match=message):
@@ -217,10 +219,60 @@ def test_a_view_never_guesses_the_size_of_its_elements(backend):
                 call(gpuarray.zeros(16, dtype))
     floats, triple = gpuarray.zeros(12, "f"), BothPaths(find("of_Triple"))
     for call, args, message in (
-        (BothPaths(find("of_Label")), [floats], "size of Label is not known"),
+        (
+            BothPaths(find("of_Label")),
+            [floats],
+            "size of Label is not known" if backend == "nvcc" else "int32 elements",
+        ),
         (triple, [floats, None, bytes(128)], r"size of float \[3\] is not known"),
         (triple, [bytes(16), gpuarray.zeros(4, "f,f,f"), bytes(128)], "records of 16 bytes"),
         (triple, [bytes(16), None, jitcache.TensorMap(floats, 4)], r"Floats f\) needs 128 bytes"),
     ):
         with pytest.raises(ArgumentError, match=message):
             call(*args)
+
+
+POINTEES = """#include <cuda/std/complex>
+namespace c10 { struct alignas(2) Half { unsigned short x; }; struct Float8_e4m3fn { unsigned char x; }; }
+namespace cutlass { struct alignas(2) bfloat16_t { unsigned short storage; }; }
+struct Point { float x, y, z; }; struct Padded { float x, y, z; int pad; }; struct alignas(16) Wide { float x[4]; };
+struct Halves { c10::Half x[2]; }; union Either { float f; int i; }; struct Raw { char bytes[4]; };
+enum Plain { first }; enum class Small : short { second };
+"""
+#: For each element type: the dtypes that its pointer takes, those that it refuses, and its alignment.
+POINTERS = {
+    "c10::Half": ("float16 uint8", "bfloat16 float32 int16", 2),
+    "cutlass::bfloat16_t": ("bfloat16", "float16", 2),
+    "c10::Float8_e4m3fn": ("float8_e4m3fn uint8", "float8_e5m2 float16", 1),
+    "Halves": ("float16", "bfloat16 float32", 2),
+    "Point": ("float32 uint8", "float64 int32", 4),
+    "Padded": ("float32", "int32", 4),
+    "Wide": ("float32", "float64", 16),
+    "Either": ("float32 int32", "", 4),
+    "Raw": ("float64", "", 1),
+    "Plain": ("int32 uint32", "int64 float32 uint8", 4),
+    "Small": ("int16", "int32", 2),
+    "unsigned char": ("uint8 int8 bool float8_e5m2", "float32 int64", 1),
+    "uchar4": ("uint8 uint32", "float32 int64", 4),
+    "char": ("float32 int64", "", 1),
+    "cuda::std::complex<float>": ("complex64 float32", "complex128", 8),
+}
+
+
+@pytest.mark.parametrize("backend", ["nvcc", "nvrtc"])
+@standin.isolated
+def test_a_pointer_checks_the_dtype_and_the_alignment_of_whatever_it_points_to(backend):
+    kernels = (f"__global__ void k{n}({element} *p) {{ p[0] = p[1]; }}\n" for n, element in enumerate(POINTERS))
+    module = jitcache.SourceModule(POINTEES + "".join(kernels), backend=backend)
+    for number, (right, wrong, alignment) in enumerate(POINTERS.values()):
+        call = BothPaths(module.get_function(f"k{number}"))
+        for dtype in right.split():
+            call(gpuarray.empty(48, getattr(ml_dtypes, dtype, dtype)))
+        for dtype in wrong.split():
+            with pytest.raises(ArgumentError, match=f"elements, but it got .* of {dtype}"):
+                call(gpuarray.empty(48, getattr(ml_dtypes, dtype, dtype)))
+        memory, dtype = gpuarray.empty(96, "u1"), getattr(ml_dtypes, right.split()[0], right.split()[0])
+        call(gpuarray.GPUArray(2, dtype, gpudata=memory.ptr + alignment, base=memory))
+        if alignment > 1:
+            with pytest.raises(ArgumentError, match=f"multiple of {alignment}"):
+                call(gpuarray.GPUArray(2, dtype, gpudata=memory.ptr + alignment // 2, base=memory))

@@ -1,6 +1,8 @@
 """Copies, fills and host memory. The stand-in really copies and fills, so data can be compared with NumPy's."""
 
+import functools
 import gc
+import pickle
 
 import numpy as np
 import pytest
@@ -139,3 +141,33 @@ def test_a_copy_of_a_variable_is_ordered_with_torchs_stream():
     libraries.streams.torch = 0x110
     driver.from_device(kernels.module().get_global("counter")[0], 3, "i")
     assert [(call["stream"], call["after"]) for call in standin.calls("wait")] == [(0, 0x110), (0x110, 0)]
+
+
+@pytest.mark.parametrize("backend", ["nvcc", "nvrtc"])
+@standin.isolated
+def test_a_copy_must_have_a_variables_element_type(backend):
+    source = """typedef float real; __constant__ real taps[6]; namespace ns { __device__ int counts[2][2]; }
+    __device__ float2 pair; __device__ char text[8]; struct S { int a; float b; }; __device__ S s;
+    __global__ void k() { static int calls; ns::counts[0][0] = taps[0] + pair.x + text[0] + s.a + calls++; }"""
+    module = jitcache.Module(pickle.loads(pickle.dumps(jitcache.build(source, arch="sm_90", backend=backend))))
+    for name, right, wrong in (
+        ("taps", "f c8 B", "d i"),
+        ("counts", "i I", "l f"),
+        ("pair", "f", "d"),
+        ("text", "d", ""),
+    ):
+        address, _ = module.get_global(name)
+        for dtype in right.split():
+            driver.memcpy_htod(address, np.ones(1, dtype))
+        for dtype in wrong.split():
+            for action in (
+                functools.partial(driver.memcpy_htod, address, np.ones(1, dtype)),
+                functools.partial(driver.memcpy_htod_async, address, np.dtype(dtype).type(1)),
+                functools.partial(driver.from_device, address, 1, dtype),
+                functools.partial(driver.memcpy_dtod, address, gpuarray.zeros(2, dtype), 8),
+            ):
+                with pytest.raises(
+                    ArgumentError, match=f"'{name}' has .* elements, but the array has {np.dtype(dtype)}"
+                ):
+                    action()
+    driver.memcpy_htod(module.get_global("s")[0], np.ones(1, "i,f"))

@@ -342,10 +342,16 @@ def test_code_that_must_be_linked_is_told_so(source, advice, backend):
     assert "k" in build(source, arch=ARCH, backend=backend, options="-rdc=true").kernels
 
 
-def test_lto_ir_from_an_nvcc_that_is_too_old(tmp_path):
-    refuse = """case "$*" in *-ltoir*) echo "nvcc fatal   : Unknown option '-ltoir'" >&2; exit 1;; esac"""
+def test_an_older_nvcc_has_no_lto_ir_and_other_words_for_an_unknown_arch(tmp_path, monkeypatch):
+    version = 'echo "Cuda compilation tools, release 12.4, V12.4.131"; exit'
+    refuse = """echo "nvcc fatal   : Value 'sm_130' is not defined for option 'gpu-architecture'" >&2; exit 1"""
+    nvcc = wrapper(tmp_path / "nvcc", before=f'case "$*" in --version) {version};; *sm_130*) {refuse};; esac')
     with pytest.raises(ToolchainError, match=r"needs nvcc 12\.8"):
-        build(store(1), arch=ARCH, target="ltoir", nvcc=wrapper(tmp_path / "nvcc", before=refuse))
+        build(store(1), arch=ARCH, target="ltoir", nvcc=nvcc)
+    with pytest.raises(ToolchainError, match="does not support sm_130"):
+        build(store(1), arch="sm_130", nvcc=nvcc)
+    monkeypatch.setattr("jitcache.building.gpu.device_arch", lambda: "sm_130")
+    assert build(store(1), nvcc=nvcc).target == "ptx"
 
 
 @pytest.mark.parametrize("spelled", ["8.0;9.0+PTX", "9.0+ptx 8.0", ["8.0", "9.0 + PTX"]])
