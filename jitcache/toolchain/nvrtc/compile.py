@@ -117,9 +117,14 @@ def _compile(program: Program) -> Output:
     ask = functools.partial(program.ask, attempt.linkage, target)
     kernels = StructProbes(unit.scan.sources, ask).with_layouts(kernels)
     state = describe.user_state(contents.variables, unit.code, outline)
-    # The statics of functions cannot be named.
+    # Only a variable at namespace scope is sure to have a name that can be written, and no static of a function has.
+    scopes = {"::".join(filter(None, item.namespace)) for item in outline}
     named = ((symbol, demangle(symbol)) for symbol in contents.variables if state)
-    own = {symbol: attempt.cxx_names.get(symbol, name) for symbol, name in named if name in state and "(" not in name}
+    own = {
+        symbol: attempt.cxx_names.get(symbol, name)
+        for symbol, name in named
+        if name in state and name.partition("<")[0].rpartition("::")[0] in scopes
+    }
     variables = probe.element_types(own, ask)
     symbols = [final.symbols[probe.address_of(expression)] for expression in program.expressions]
     return Output(final, described, contents, kernels, outline, symbols, state, variables, attempt.cxx_names)
