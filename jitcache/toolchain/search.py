@@ -52,6 +52,8 @@ def file_stamp(path: str) -> tuple[int, int]:
 
 def spliced(data: bytes) -> bytes:
     """The text with each line that ends in a backslash joined to the next."""
+    if b"\r" not in data:
+        return data.replace(b"\\\n", b"") if b"\\" in data else data
     return data.replace(b"\\\r\n", b"").replace(b"\\\n", b"").replace(b"\\\r", b"")
 
 

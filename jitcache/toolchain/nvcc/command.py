@@ -15,7 +15,7 @@ from typing import NamedTuple
 from jitcache.core import scratch
 from jitcache.core.request import SOURCE_NAME, Request
 from jitcache.errors import UsageError
-from jitcache.toolchain import arch, defines, discovery, options, sources
+from jitcache.toolchain import arch, defines, discovery, options, scripts, sources
 from jitcache.toolchain.backend import BuildContext
 from jitcache.toolchain.cxx.instances import with_long_long
 from jitcache.toolchain.cxx.lexer import Source
@@ -323,10 +323,16 @@ def preprocessor_arguments(
         f"@{host}",
         *flags.preprocessor,
         "-Xcicc",
-        STOP_FLAG,
+        _stop_word(command),
         "-v",
         "--keep",
         "--keep-dir",
         folder,
     ]
     return [*arguments, command.main_file, "-o", os.path.join(folder, "unused")]
+
+
+def _stop_word(command: Command) -> str:
+    """`STOP_FLAG`, with a redirection that makes nvcc's shell fail without loading cicc, which would take 5 ms."""
+    script = discovery.script_text(command.nvcc) if os.access(command.nvcc, os.R_OK) else None
+    return STOP_FLAG if script and scripts.decides(script) else STOP_FLAG + "</dev/null/none"  # A script might eval it.

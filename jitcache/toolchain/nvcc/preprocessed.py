@@ -19,6 +19,7 @@ from jitcache.toolchain.cxx.text import decode, edited, encode, escaped
 
 # A line marker, or an #include that `-dI` echoed.
 _DIRECTIVE = re.compile(rb'\n(#(?: \d+ "|include|import)[^\n]*)')
+_MARKER_START = re.compile(rb'# \d+ "')
 _SPACES = bytes.maketrans(b"\t\n\v\f", b"    ")
 _SEPARATOR = b"\n#jitcache_system_header\n"
 _OPEN_C, _OPEN_CXX, _CLOSE = (encode("\n" + line) for line in (linkage.OPEN_C, linkage.OPEN_CXX, linkage.CLOSE))
@@ -232,11 +233,13 @@ def start_of_main_file(data: bytes, main_file: str) -> int:
 
 def _with_base_file(data: bytes, main_file: str, name: str) -> bytes:
     """The text with `name` wherever `__BASE_FILE__` gave the main file's path. The line markers are left alone."""
-    parts, spelled = data.split(encode(main_file)), encode(escaped(name))
-    for index in range(1, len(parts)):
-        is_marker = re.fullmatch(rb'# \d+ "', parts[index - 1].rpartition(b"\n")[2])
-        parts[index] = (encode(main_file) if is_marker else spelled) + parts[index]
-    return b"".join(parts)
+    parts: list[bytes] = []
+    path, done, at = encode(main_file), 0, -1
+    while (at := data.find(path, at + 1)) >= 0:
+        if not _MARKER_START.fullmatch(data, data.rfind(b"\n", 0, at) + 1, at):
+            parts += (data[done:at], encode(escaped(name)))
+            done = at + len(path)
+    return b"".join([*parts, data[done:]]) if parts else data
 
 
 class Preprocessed:
@@ -260,7 +263,7 @@ class Preprocessed:
         self.segments = [*self._forced.segments, *self._main]
         self.events = tuple(chain.from_iterable(section.events for section in self._sections))
         #: Whether the path of one of the user's files is in the code, as `__FILE__` puts it there.
-        self.uses_file_macro = data != written or any(section.uses_file_macro for section in self._sections)
+        self.uses_file_macro = data is not written or any(section.uses_file_macro for section in self._sections)
         #: Whether the code uses a builtin that gives a file name, a line or a column.
         self.reads_positions = any(section.reads_positions for section in self._sections)
 

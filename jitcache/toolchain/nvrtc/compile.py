@@ -86,12 +86,17 @@ def _compile(program: Program) -> Output:
     unit = program.unit
     guesses = probe.KernelGuesses(unit.scan.sources, set(map(defined_name, unit.given_macros)))
     outline = compiled_outline(program, guesses.outline)
-    program = program._replace(instances=_instances(unit, outline))
+    guessed_variables = probe.variables_in(outline)
+    program = program._replace(instances=_instances(unit, outline), variables=set(guessed_variables))
     # Debug information would name the probes' source, which is not a file. They then get a compile of their own, below.
     wanted = (
         []
         if unit.debug
-        else list(dict.fromkeys([*guesses.names, *(each for each in program.expressions if each[0] != "*")]))
+        else list(
+            dict.fromkeys(
+                [*guesses.names, *guessed_variables, *(each for each in program.expressions if each[0] != "*")]
+            )
+        )
     )
     # LTO-IR and OptiX-IR cannot be read, so their kernels are described by a compile to PTX.
     target = unit.target if unit.target in ("cubin", "ptx") else "ptx"
@@ -125,7 +130,7 @@ def _compile(program: Program) -> Output:
         for symbol, name in named
         if name in state and name.partition("<")[0].rpartition("::")[0] in scopes
     }
-    variables = probe.element_types(own, ask)
+    variables = probe.element_types(own, described.symbols, ask)
     symbols = [final.symbols[probe.address_of(expression)] for expression in program.expressions]
     return Output(final, described, contents, kernels, outline, symbols, state, variables, attempt.cxx_names)
 

@@ -20,8 +20,8 @@ from jitcache.toolchain.cxx.lexer import Source
 PREFIX = "jitcache_"
 _NAMESPACE = PREFIX + "probe"
 # `jitcache_of<void(A...)>::jitcache_type` is a function type that lists the parameters, and then the underlying type of
-# each: an enum's integer, or `jitcache_struct` for a class. Each `@` stands for the prefix `jitcache_`, which keeps
-# these names apart from the user's macros.
+# each: an enum's integer, or `jitcache_struct` for a class. For a variable, it lists a pointer to that.
+# Each `@` stands for the prefix `jitcache_`, which keeps these names apart from the user's macros.
 _TEMPLATES = """
 namespace @probe {
 struct @struct {};
@@ -29,7 +29,7 @@ template <class @T, bool = __is_enum(@T), bool = __is_class(@T) || __is_union(@T
 struct @made_of { typedef @T @type; };
 template <class @T> struct @made_of<@T, true, false> { typedef __underlying_type(@T) @type; };
 template <class @T> struct @made_of<@T, false, true> { typedef @struct @type; };
-template <class @T> struct @of { typedef void @type; };
+template <class @T> struct @of { typedef void @type(@T *); };
 template <class... @A> struct @of<void(@A...)> { typedef void @type(@A..., typename @made_of<@A>::@type...); };
 #if __cplusplus >= 201402L
 template <class @T> __device__ char @signature;
@@ -38,6 +38,7 @@ template <class @T> __global__ void @signature() {}
 #endif
 }
 """.replace("@", PREFIX)
+_MEMORY_SPACES = {"__constant__", "__device__", "__managed__"}
 #: What is appended to the source when it has probes.
 SUPPORT_CODE = f'#line 1 "{_NAMESPACE}"\n{_TEMPLATES}'
 #: What diagnostics call the support code, and the list of name expressions that NVRTC appends after it.
@@ -93,12 +94,26 @@ def answer(symbol: str) -> list[str]:
     return (split_function(inner[1]) or ("", []))[1] if inner else []
 
 
-def element_types(variables: Mapping[str, str], ask: Ask) -> dict[str, str]:
-    """The element type of each variable by its symbol, given its name. It is empty if NVRTC cannot be asked."""
-    questions = {symbol: question(f"void(decltype(&{name}))") for symbol, name in variables.items()}
-    symbols = ask("", list(questions.values())) if questions else None
-    answers = {symbol: answer(symbols[each]) for symbol, each in questions.items()} if symbols else {}
+def element_types(variables: Mapping[str, str], symbols: Mapping[str, str], ask: Ask) -> dict[str, str]:
+    """The element type of each variable by its symbol, given its name. `symbols` may hold some answers already."""
+    questions = {symbol: signature_of(name) for symbol, name in variables.items()}
+    if missing := [each for each in questions.values() if each not in symbols]:
+        symbols = {**symbols, **(ask("", missing) or {})}
+    answers = {symbol: answer(symbols[each]) for symbol, each in questions.items() if each in symbols}
     return {symbol: params.describe(types[0], None).element or "?" for symbol, types in answers.items() if types}
+
+
+def variables_in(outline: Iterable[Declaration]) -> list[str]:
+    """The names of the device variables that an outline seems to define, other than constants and templates."""
+    found = (
+        (item.namespace, name)
+        for item in outline
+        if _MEMORY_SPACES.intersection(item.tokens)
+        and {"(", "template", "extern"}.isdisjoint(item.tokens)
+        and not item.constant()
+        for name in parameter_names([token for token in item.tokens if token not in _MEMORY_SPACES])
+    )
+    return ["::".join(filter(None, (*namespace, name))) for namespace, name in found if name]
 
 
 def underlying(made_of: str) -> str:
@@ -113,7 +128,11 @@ def is_mentioned(name: str, log: str) -> bool:
 
 def results(symbols: Mapping[str, str], probed: Iterable[str]) -> dict[str, ProbeResult]:
     """The result of each probe by its kernel's symbol, given the symbol of each name expression."""
-    return {symbols[address_of(name)]: ProbeResult(name, symbols[signature_of(name)]) for name in probed}
+    return {
+        symbols[address_of(name)]: ProbeResult(name, symbols[signature_of(name)])
+        for name in probed
+        if address_of(name) in symbols
+    }
 
 
 def without_probes(ptx: bytes) -> bytes:

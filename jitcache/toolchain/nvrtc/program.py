@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Container, Mapping, Sequence
 from typing import NamedTuple
 
 from jitcache.core import log, scratch
@@ -44,6 +44,8 @@ class Program(NamedTuple):
     pch_folder: str | None
     #: The C++ of each of the request's name expressions.
     instances: Sequence[Expansion] = ()
+    #: The names that are probed without taking their address, which would keep an unused variable in the binary.
+    variables: Container[str] = ()
 
     @property
     def expressions(self) -> list[str]:
@@ -55,7 +57,8 @@ class Program(NamedTuple):
         source, headers = self.headers.texts(linkage)
         text = self._text(source, linkage) + "".join(f"{each.code}\n" for each in self.instances if each.code)
         text += probe.SUPPORT_CODE if probed else ""
-        expressions = [*map(probe.address_of, (*self.expressions, *probed)), *map(probe.signature_of, probed)]
+        kernels = (name for name in probed if name not in self.variables)
+        expressions = [*map(probe.address_of, (*self.expressions, *kernels)), *map(probe.signature_of, probed)]
         name = request.path or _NO_FILE
         call = Call(text, name, headers, self.flags(target), list(dict.fromkeys(expressions)), target)
         result = call.run(unit.context.deadline)
