@@ -190,7 +190,7 @@ def compiles(commands):
 
 
 def preprocessor_runs(commands):
-    return sum(STOP_FLAG in str(command) for command in commands)
+    return sum(f"-Xcicc {STOP_FLAG}" in " ".join(map(str, command)) for command in commands)
 
 
 def files_in(folder):

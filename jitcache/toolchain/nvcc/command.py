@@ -32,8 +32,8 @@ PHASES = {
     "ltoir": ["-ltoir", "-dlto"],
     "optixir": ["-optix-ir"],
 }
-#: cicc, which runs after the preprocessor, does not know this flag, and so fails before it reads anything.
-STOP_FLAG = "--jitcache-stop-after-preprocessing"
+#: No tool knows this flag, so nvcc stops at the one that gets it.
+STOP_FLAG = "--jitcache-stop-here"
 INCLUDE_LEVEL = "__INCLUDE_LEVEL__"
 #: The header that the main file includes before it includes a source's file.
 LEVEL_GUARD = "level.h"
@@ -323,7 +323,7 @@ def preprocessor_arguments(
         f"@{host}",
         *flags.preprocessor,
         "-Xcicc",
-        _stop_word(command),
+        stop_word(command),
         "-v",
         "--keep",
         "--keep-dir",
@@ -332,7 +332,7 @@ def preprocessor_arguments(
     return [*arguments, command.main_file, "-o", os.path.join(folder, "unused")]
 
 
-def _stop_word(command: Command) -> str:
-    """`STOP_FLAG`, with a redirection that makes nvcc's shell fail without loading cicc, which would take 5 ms."""
+def stop_word(command: Command) -> str:
+    """`STOP_FLAG`, with a redirection that makes nvcc's shell fail without loading the tool, which saves 5 ms."""
     script = discovery.script_text(command.nvcc) if os.access(command.nvcc, os.R_OK) else None
     return STOP_FLAG if script and scripts.decides(script) else STOP_FLAG + "</dev/null/none"  # A script might eval it.

@@ -15,6 +15,7 @@ from jitcache.core import log, scratch
 from jitcache.toolchain import options
 from jitcache.toolchain.cxx.text import encode
 from jitcache.toolchain.nvcc import trimmed
+from jitcache.toolchain.nvcc.command import stop_word
 from jitcache.toolchain.nvcc.preprocess import Pass, Unit
 
 _ANSWERS = re.compile(rb"jitcache_answersE\[\d+\]\s*=\s*\{([\d\s,]*)\}")
@@ -47,8 +48,12 @@ def _compile(unit: Unit, virtual_arch: str, text: bytes, expressions: Sequence[s
     path = os.path.join(command.context.folder, "measures", "types.cup")
     scratch.write(path, text + encode(f"namespace jitcache {{ {array} }}\n"))
     flags = [flag for flag in command.flags.common if not options.has_trait(flag, options.LTO)]
-    result = unit.runner.run(["-ptx", f"-arch={virtual_arch}", *flags, "-w", path, "-o", path + ".ptx"])
-    answers = None if result.status else _ANSWERS.search(scratch.read(path + ".ptx"))
+    output = scratch.write(path + ".ptx", b"")
+    # nvcc would have ptxas check the PTX, which is not needed.
+    result = unit.runner.run(
+        ["-ptx", f"-arch={virtual_arch}", *flags, "-w", "-Xptxas", stop_word(command), path, "-o", output]
+    )
+    answers = _ANSWERS.search(scratch.read(output)) if os.path.exists(output) else None
     if answers is None:
         log.info("some layouts of %s are not known: %s", command.request.filename, result.stderr)
         return None
