@@ -6,8 +6,10 @@ from support import ARCH, NVCC, ROOT, write
 
 from jitcache import LinkError, ToolchainError, UsageError, build, link
 from jitcache.cache import memory
+from jitcache.core import scratch
 from jitcache.toolchain import discovery
 from jitcache.toolchain.binary import binaries
+from jitcache.toolchain.nvjitlink import linker
 
 CALLER = "struct P { int a, b; }; __device__ float twice(float); __global__ void k(float *x, P p) { *x = twice(*x); }"
 CALLEE = "#include <cuda_fp16.h>\n__device__ float twice(float x) { return 2 * x; }"
@@ -148,3 +150,19 @@ def test_code_for_sm_90a_links_from_bytes(target, arch, monkeypatch):
     ).image
     linked = link([image], arch=arch)
     assert (linked.arch, list(linked.kernels)) == ("sm_90a", ["k"])
+
+
+@pytest.mark.parametrize(("version", "has_flag"), [((12, 4), False), ((12, 5), True)])
+def test_an_old_linker_is_not_told_about_a_cache_that_it_lacks(version, has_flag, monkeypatch):
+    found, jobs, write_file = linker.find_linker()._replace(version=version), [], scratch.write
+    monkeypatch.setattr(linker, "find_linker", lambda: found)
+    monkeypatch.setattr(scratch, "write", lambda path, data: jobs.append(data) or write_file(path, data))
+    assert "k" in link([part(CALLER), part(CALLEE)], arch=ARCH, cache_dir=False).kernels
+    assert (b'"-no-cache"' in jobs[-1]) == has_flag
+
+
+def test_shared_memory_leaves_out_what_the_system_reserves():
+    source = "__global__ void k(float *x) { __shared__ float s[100]; s[threadIdx.x] = *x; __syncthreads(); *x = s[3]; }"
+    images = [part(source).image, link([part(source)]).image, *(build(source, arch=arch).image for arch in (80, 90))]
+    images.append((ROOT / "tests/samples/nvcc-12.4.cubin").read_bytes())
+    assert [binaries.read(image).kernels.popitem()[1].shared_bytes for image in images] == [400] * 5
