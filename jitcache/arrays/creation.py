@@ -93,6 +93,7 @@ def ones_like(other_ary: Any, dtype: Any = None, order: str = "K") -> GPUArray:
 
 @functools.cache
 def _arange_kernel(dtype: DType, device: int) -> Function:
+    """The kernel of `arange`. It is built for the current GPU, so `device` is part of what it is remembered by."""
     used = computed_as(dtype) if dtype.kind in "fc" else np.dtype(np.uint64)  # Integers wrap round into their dtype.
     ctype, index = dtype_to_ctype(used), converted("i", np.dtype(np.uint64), used)
     operation = f"out[i] = {converted(f'first + {index} * step', used, dtype)}"

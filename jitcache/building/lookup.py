@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable
+from collections.abc import Hashable, Iterator, Sequence
 
 from jitcache.building import outdated, shipped
 from jitcache.cache import memory
@@ -10,17 +10,18 @@ from jitcache.cache.manifest.conditions import OLD_REVISION, Conditions, has_roo
 from jitcache.cache.manifest.query import CacheQuery
 from jitcache.cache.manifest.variant import LEAST_SHIPPED_REVISION, Variant, decode_manifest
 from jitcache.cache.storage.tiers import NO_CACHE, Tiers
-from jitcache.core import log
+from jitcache.core import log, scratch
 from jitcache.core.binary import BuildResult
 from jitcache.core.config import Settings
 from jitcache.core.deadline import Deadline
+from jitcache.core.dependencies import RootedPath
 
 
 class Lookup:
     """The search for one query's result through its manifests. A `Compilation` takes over if that fails.
 
-    What it finds goes into the in-memory cache under `memory_key`, unless that is None. `source_bytes` counts towards
-    that cache's limit.
+    What it finds goes into the in-memory cache under `memory_key`, unless that is None. `texts` are the source and its
+    in-memory headers.
     """
 
     def __init__(
@@ -30,10 +31,10 @@ class Lookup:
         settings: Settings,
         deadline: Deadline,
         memory_key: Hashable,
-        source_bytes: int = 0,
+        texts: Sequence[str] = (),
     ) -> None:
         self.query, self.tiers, self.settings, self.deadline = query, tiers, settings, deadline
-        self._memory_key, self._source_bytes = memory_key, source_bytes
+        self._memory_key, self._texts = memory_key, texts
         self._variants: list[Variant] = []
         #: The variant that led to the result, if one has.
         self.variant: Variant | None = None
@@ -44,7 +45,7 @@ class Lookup:
 
     def for_query(self, query: CacheQuery, tiers: Tiers) -> Lookup:
         """A lookup of another query or in other caches, which keeps nothing in memory."""
-        return Lookup(query, tiers, self.settings, self.deadline, None)
+        return Lookup(query, tiers, self.settings, self.deadline, None, self._texts)
 
     def adopt(self, result: BuildResult, other: Lookup) -> BuildResult:
         """Take the result that another lookup has found for this one's own, and return it."""
@@ -62,11 +63,20 @@ class Lookup:
         result = self.by_manifest(portable=True)
         if result and self.variant and self.variant.revision < LEAST_SHIPPED_REVISION:
             self._variants_reason = OLD_REVISION
-        elif result and outdated.may_be_wrong(result.binary):
-            self._variants_reason = outdated.reason_to_recompile(result.binary)
+        elif result and (
+            outdated.may_be_wrong(binary := result.binary) or outdated.may_have_wrong_layouts(binary, self._code())
+        ):
+            self._variants_reason = outdated.reason_to_recompile(binary)
         else:
             return result
         return None
+
+    def _code(self) -> Iterator[str]:
+        """The text of the source, and of each of the user's files in the variant that was found."""
+        yield from self._texts
+        roots = {**self.query.named_folders, **self.query.roots}
+        for file in self.variant.user_files.files if self.variant else ():
+            yield scratch.read(RootedPath(file.root, file.path).locate(roots)).decode("latin-1")
 
     def in_added_bundles(self) -> BuildResult | None:
         """The result, if a bundle that the program added has it. Whatever compiler is installed plays no part."""
@@ -119,7 +129,7 @@ class Lookup:
         if preprocessor_log:
             result = result._replace(binary=result.binary._replace(log=preprocessor_log + result.binary.log))
         if conditions and self._memory_key is not None:
-            memory.put(self._memory_key, self._source_bytes, result, conditions, self.query.key)
+            memory.put(self._memory_key, sum(map(len, self._texts)), result, conditions, self.query.key)
         return result
 
 

@@ -2,15 +2,21 @@
 
 from __future__ import annotations
 
+import re
+from collections.abc import Iterable
+
 from jitcache.core import log
 from jitcache.core.binary import Binary, BuildResult
 from jitcache.core.cxx.type_names import numbers_in
-from jitcache.core.signature import REVISION, Param
+from jitcache.core.signature import Param
+
+#: The `Kernels.revision` of version 0.6.0.
+_MENDED = 2
 
 
 def may_be_wrong(binary: Binary) -> bool:
-    """Whether nvcc compiled it for an arch such as `sm_90a` without that arch's own macros, as happened before 0.6."""
-    if binary.kernels.revision >= REVISION or not binary.compiler.startswith("nvcc"):
+    """Whether nvcc may have compiled it, or a part of it, without the macros of its arch, such as `sm_90a`."""
+    if binary.kernels.revision >= _MENDED or not binary.compiler or binary.compiler.startswith("NVRTC"):
         return False
     return any(arch.endswith(("a", "f")) for arch in binary.arch.split(","))
 
@@ -21,7 +27,7 @@ def reason_to_recompile(binary: Binary) -> str | None:
         return f"an earlier version of jitcache built it without the macros of {binary.arch}"
     kernels = binary.kernels
     # An entry with no templates at all is from before 0.2, and `described` deals with it.
-    if kernels.revision >= REVISION or kernels.templates is None or not binary.compiler.startswith(("nvcc", "NVRTC")):
+    if kernels.revision >= _MENDED or kernels.templates is None or not binary.compiler.startswith(("nvcc", "NVRTC")):
         return None
     if (
         kernels.templates
@@ -33,6 +39,15 @@ def reason_to_recompile(binary: Binary) -> str | None:
             "an earlier version of jitcache built it, and may have misread its structs, enums, variables or templates"
         )
     return None
+
+
+def may_have_wrong_layouts(binary: Binary, texts: Iterable[str]) -> bool:
+    """Whether nvcc's structs or enums may have been misread. `texts` are the source and the user's headers."""
+    if binary.kernels.revision >= _MENDED or not binary.compiler.startswith("nvcc"):
+        return False
+    if all(_is_plain(param) for kernel in binary.kernels.values() for param in kernel.params):
+        return False
+    return any(re.search(r"\b(?:pack|enum|no_unique_address|alignas|__align__|aligned)\b", text) for text in texts)
 
 
 def _is_plain(param: Param) -> bool:

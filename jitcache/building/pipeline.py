@@ -116,7 +116,8 @@ def _start(job: Job, settings: Settings) -> tuple[Request, Tiers, tuple[object, 
 def _lookup(
     request: Request, tiers: Tiers, memory_key: tuple[object, ...] | None, settings: Settings, deadline: Deadline
 ) -> Lookup:
-    return Lookup(query.for_request(request, settings), tiers, settings, deadline, memory_key, len(request.source))
+    texts = (request.source, *(text for _, text in request.headers))
+    return Lookup(query.for_request(request, settings), tiers, settings, deadline, memory_key, texts)
 
 
 def _backend(request: Request, settings: Settings) -> Backend[Request, Any, Any]:

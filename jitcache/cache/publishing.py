@@ -28,10 +28,10 @@ Place = TypeVar("Place", FileState, FolderState, RootedPath)
 
 #: The folders of the system and of a toolkit in its usual place, which tell nothing about a person or a project.
 _SYSTEM = re.compile(
-    r"/(?:usr/(?:local/)?)?(?:s?bin|lib|lib64|libexec|include)(?:/|$)|/(?:usr/local|opt)/cuda|/usr(?:/local)?$|/usr/\w+-linux-gnu"
+    r"/(?:usr/(?:local/)?)?(?:s?bin|lib|lib64|libexec|include)(?:/|$)|/(?:usr/local|opt)/cuda(?:-[\d.]+)?(?:/|$)|/usr(?:/local)?$|/usr/\w+-linux-gnu"
 )
 #: An absolute path, alone or as part of a flag or a list.
-_ABSOLUTE = re.compile(r"(?:^|[^\w.)/]|(?<![\w/])-[A-Za-z]+)(/[^\s/:,][^:,]*)")
+_ABSOLUTE = re.compile(r"(?:^|[^\w.)/]|file://|(?<![\w/])-[A-Za-z]+)(/[^\s/:,][^:,]*)")
 
 
 def _is_private(path: str) -> bool:
@@ -134,10 +134,7 @@ class Publisher:
                 next(each.path for each in own.user_files.files if _is_private(_rooted(each, own.named_folders).path))
             )
             return None
-        flags = {
-            name: value if _private_path_in(value) is None else concealed(value, own.key)
-            for name, value in own.flag_variables.items()
-        }
+        flags = {name: concealed(value, own.key) for name, value in own.flag_variables.items()}
         public = own._replace(log="", flag_variables=flags, user_files=user_files, named_folders={}, unknown={})
         if len([*_paths(user_files)]) == len([*_paths(own.user_files)]) and self._has_public_compiler(own):
             places = {name: concealed(value, own.key) for name, value in own.path_variables.items()}

@@ -17,6 +17,8 @@ from jitcache.toolchain.cxx.text import encode
 
 _VARIABLES = ("PATH", *options.TOOL_VARIABLES["nvcc"], *options.FLAG_VARIABLES, *options.SEARCH_VARIABLES)
 _FORWARDS = re.compile(r"""(?:exec\s+)?(?:"/[^"$`]+"|'/[^']+'|/[\w/.+@=-]+)\s+"\$@\"""")
+#: What the tools themselves print, unlike a script's own output: commands, macros, include folders and versions.
+_TOOL_LINE = re.compile(r"(?m)^(?:#\$ (?!\w*PATH=)|#define | \S|Cuda |Build |.*(?:gcc|clang) version).*")
 _TIMEOUT = 120
 
 _answers: LruCache[Hashable, str] = LruCache(64)
@@ -57,5 +59,5 @@ def _ask(command: tuple[str, ...], environ: Mapping[str, str]) -> str:
         printed = "".join(
             result.stdout + result.stderr for result in [each.wait(Deadline(_TIMEOUT)) for each in children]
         )
-    stable = re.sub(r"tmpxft_\w+(?:-\d+)?|(?m:^#\$ (?:LD_LIBRARY_)?PATH=.*)", "", printed.replace(folder, ""))
+    stable = re.sub(r"\S*tmpxft_\S*", "", "\n".join(_TOOL_LINE.findall(printed))).replace(folder, "")
     return hashlib.sha256(encode(stable)).hexdigest()[:32]

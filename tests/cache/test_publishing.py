@@ -45,6 +45,15 @@ CASES = {
     "an absolute include": lambda home: {"source": f'#include "{home}/inc/v.h"\n{STORE}'},
     "a flag variable": lambda home: {"env": {"NVCC_APPEND_FLAGS": f"-I{home.parent}/link"}},
     "a define": lambda home: {"include_dirs": ["inc"], "defines": {"DATA": f'"{home}/data"'}},
+    "a URL": lambda home: {"include_dirs": ["inc"], "defines": {"DATA": f'"file://{home}"'}},
+    "a token in a flag variable": lambda home: {
+        "include_dirs": ["inc"],
+        "env": {"NVCC_APPEND_FLAGS": f"-DKEY={TOKEN}"},
+    },
+    "a template's default": lambda home: {
+        "include_dirs": ["inc"],
+        "source": "#include <v.h>\ntemplate <int N = sizeof(__FILE__)> __global__ void t() {}" + STORE,
+    },
     "a wrapper": lambda home: {
         "include_dirs": ["inc"],
         "env": {"JITCACHE_NVCC": script(home / "nvcc", f': "$API_TOKEN"\nexec {NVCC} "$@"'), "API_TOKEN": TOKEN},

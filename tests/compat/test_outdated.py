@@ -74,9 +74,9 @@ def test_a_pickled_module(has_compiler):
 
 
 @pytest.mark.parametrize("way", WAYS)
-def test_layouts_are_read_again_unless_their_bundle_was_added(way):
+def test_the_layout_of_a_packed_struct_is_read_again(way):
     result = with_bundle(way, (SAMPLES / "described.cu").read_text())
-    assert (result.origin, result.warnings) == ("disk" if way == "added" else "compiled", [])
+    assert (result.origin, result.warnings) == ("compiled", [])
 
 
 def test_a_kernel_of_plain_numbers_is_still_a_hit():

@@ -187,6 +187,16 @@ DEFAULTS = {
         "constexpr int W = 1; namespace ns { template <int N = W, class T> KERNEL constexpr int W = 7; }",
         "ns::k<1, float>",
     ),
+    "a later parameter with a default": (
+        "constexpr int W = 1; namespace ns { template <int N = W, class T = int> KERNEL constexpr int W = 7; }",
+        "ns::k<1, float>",
+    ),
+    "a type that a default gives": (
+        "template <class I = size_t, I N = 3, class T> KERNEL",
+        "k<unsigned long, 3ul, float>",
+    ),
+    "a comparison": ("constexpr int Q = 3; template <int M = Q < 4 ? 8 : 9, class T> KERNEL", "k<8, float>"),
+    "a string": ('template <int N = sizeof("four"), class T> KERNEL', "k<5, float>"),
     "an earlier declaration": (
         "template <int N = 2 + 2, class T> __global__ void k(T *x); template <int N, class T> KERNEL",
         "k<4, float>",
@@ -281,3 +291,11 @@ def test_a_struct_that_branches_at_each_level_has_few_clues():
     template <class T> __global__ void job(Job<T> job) {}"""
     kernels = jitcache.build(source, timeout=60).kernels
     assert [clue.path for clue in kernels.find_template("job").clues] == [(("out", 1),)]
+
+
+@standin.isolated
+def test_an_instance_is_found_by_the_name_of_its_default():
+    source = (
+        "struct Op {}; template <class T, class A = Op> __global__ void k(T *) {} template __global__ void k(float *);"
+    )
+    assert instance(jitcache.load(jitcache.build(source)).get_function("k"), array("f")) == "k<float, Op>"

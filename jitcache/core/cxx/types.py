@@ -79,8 +79,11 @@ INTEGERS = {
 
 #: Other libraries' floating-point types, which are structs round an integer, with the dtype that each holds.
 WRAPPED_FLOATS = {
-    **dict.fromkeys(("c10::Half", "cutlass::half_t", "Eigen::half", "__half_raw"), "float16"),
-    **dict.fromkeys(("c10::BFloat16", "cutlass::bfloat16_t", "Eigen::bfloat16", "__nv_bfloat16_raw"), "bfloat16"),
+    **dict.fromkeys(("c10::Half", "cutlass::half_t", "Eigen::half", "__half_raw", "__half2_raw"), "float16"),
+    **dict.fromkeys(
+        ("c10::BFloat16", "cutlass::bfloat16_t", "Eigen::bfloat16", "__nv_bfloat16_raw", "__nv_bfloat162_raw"),
+        "bfloat16",
+    ),
     **{f"c10::Float8_{form}": f"float8_{form}" for form in ("e4m3fn", "e4m3fnuz", "e5m2", "e5m2fnuz", "e8m0fnu")},
     "cutlass::float_e4m3_t": "float8_e4m3fn",
     "cutlass::float_e5m2_t": "float8_e5m2",

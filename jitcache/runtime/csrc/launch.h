@@ -214,7 +214,7 @@ static inline int convert_and_launch(Launcher *self, int prepared, Call *call, P
     return status == CUDA_SUCCESS;
 }
 
-/* Does that with a place for the call's `uses`, and then releases them. */
+/* Calls convert_and_launch with room for the call's `uses`, and releases them afterwards. */
 static int launch(Launcher *self, int prepared, Call *call, PyObject *const *args, Py_ssize_t count)
 {
     Uses uses;

@@ -1,5 +1,5 @@
-/* Ordering a launch with non-blocking streams. cuda/stream_state.py keeps the state and adds the waits. This only
- * finds the launches for which its order_work would do nothing, and spares them that call. */
+/* Ordering a launch with non-blocking streams. cuda/stream_state.py keeps the state and adds the waits. This calls
+ * its order_work only for the launches that may have to wait, and records the stream's mark after each launch. */
 #pragma once
 
 #include "streams.h"

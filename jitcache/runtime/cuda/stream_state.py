@@ -29,11 +29,20 @@ class StreamMark:
 
     #: The compiled path sets this whenever it records the event, which it does without the lock.
     has_moved = False
+    #: The first mark of the stream, which destroys the event.
+    _owner: StreamMark | None = None
 
-    def __init__(self) -> None:
-        context = current_context()
+    def __init__(self, stream_id: int) -> None:
+        context, self.stream_id = current_context(), stream_id
         self.event, self._context_id = int(api.call("cuEventCreate", api.EVENT_DISABLE_TIMING)), context.id
         context.release_with(self, "cuEventDestroy", self.event)
+
+    def successor(self) -> StreamMark:
+        """A mark with the same event that no memory has among its users."""
+        new = StreamMark.__new__(StreamMark)
+        new.stream_id, new.event, new._context_id = self.stream_id, self.event, self._context_id
+        new._owner = self._owner or self
+        return new
 
     @property
     def context(self) -> Context | None:
@@ -168,7 +177,7 @@ def _mark_of(stream: int) -> StreamMark:
         if len(marks) >= _MOST_MARKS:  # The driver does not tell which of these streams have been destroyed.
             _delay_default_stream(list(busy), 0)
             marks.clear()
-        marks[identity] = StreamMark()
+        marks[identity] = StreamMark(identity)
     return marks[identity]
 
 
@@ -190,6 +199,9 @@ def _delay_default_stream(awaited: Iterable[StreamMark], stream: int) -> None:
                 if not (is_current and _can_use_default_stream()):
                     continue
                 mark.delay(0)
+        # Work on the default stream may soon skip this module, and so leave the mark among the users of its memory.
+        if marks.get(mark.stream_id) is mark:
+            marks[mark.stream_id] = mark.successor()
         for each in (busy_with_unknown, busy):
             if not mark.has_moved:
                 each.discard(mark)

@@ -47,7 +47,8 @@ def _numbers_of(param: Param, shape: tuple[int, ...], offset: int, path: str) ->
     """The numbers in a C++ value, or in an array of them. Unions and the like have none."""
     fields = None if param.type in WRAPPED_FLOATS else param.fields
     accepted = _accepted(param) if fields is None else frozenset()
-    for position, index in enumerate(np.ndindex(shape)):
+    for position in range(math.prod(shape)):
+        index = np.unravel_index(position, shape) if shape else ()
         at, way = offset + position * param.size, path + "".join(f"[{item}]" for item in index)
         if at >= _COMPARED_BYTES:
             return

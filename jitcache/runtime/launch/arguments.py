@@ -178,9 +178,7 @@ class Arguments:
             self.handlers = (*self.handlers, (len(self.data), self._field_offset(), array))
         else:
             self.views.append(view)
-            view.is_written = rule.writes or (
-                (rule is ARRAY_RULE or rule.conversion == "unknown") and not view.readonly
-            )
+            view.is_written = rule.writes or ((rule is ARRAY_RULE or rule.may_write) and not view.readonly)
             if view.is_raw:
                 self.has_raw_memory = True
         if not self._check:

@@ -7,7 +7,7 @@ import operator
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from itertools import starmap
+from itertools import starmap, zip_longest
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -163,7 +163,7 @@ def deduce(template: KernelTemplate, given: Sequence[str], args: Sequence[Any]) 
     for position, parameter in enumerate(parameters[: len(texts)]):
         text = texts[position]
         if text is None and parameter.default is not None:
-            text = texts[position] = _default_of(parameter, chosen)
+            text = texts[position] = DEFAULT if DEFAULT in chosen.values() else _default_of(parameter, chosen)
         elif text is None:
             raise _undeduced(template, position, texts)
         chosen[parameter.name] = text
@@ -189,11 +189,15 @@ def built_instance(template: KernelTemplate, texts: Sequence[str], given: int, k
     Its name may spell out the defaults, and for a deduced type, have another with the same dtype, such as `long long`.
     The first `given` of the arguments `texts` were not deduced.
     """
-    chosen = {parameter.name: text for parameter, text in zip(template.parameters, texts, strict=False)}
-    wanted = list(texts)
-    for parameter in template.parameters[len(texts) :]:
-        wanted.append(_default_of(parameter, chosen))
-        chosen[parameter.name] = wanted[-1]
+    chosen: dict[str, str] = {}
+    wanted = []
+    for parameter, text in zip_longest(template.parameters, texts):
+        if parameter and text in (None, DEFAULT):
+            text = _default_of(parameter, chosen)
+            if text == DEFAULT and "::" not in template.name:  # It then matches only if it names the very type.
+                text = re.sub(r"\w+", lambda word: chosen.get(word[0], word[0]), parameter.default or "")
+        wanted.append(text)
+        chosen[parameter.name if parameter else ""] = text
 
     def meaning(position: int, text: str) -> str:
         if given <= position < len(texts) and text in SCALARS:

@@ -120,8 +120,7 @@ def _pack(member: Member, distance: int, objects: list[object]) -> bytes:
     layout = (rule.size, member.offset, rule.element_size, distance, _count(rule))
     conversion = getattr(_fast, f"CONVERT_{rule.conversion.upper()}")
     order = getattr(_fast, f"ORDER_{rule.view.order.upper()}") if rule.view else 0
-    may_write = rule.writes or rule.conversion == "unknown"
-    flags = (conversion, rule.alignment, rule.takes_array, rule.may_hold_address, order, may_write)
+    flags = (conversion, rule.alignment, rule.takes_array, rule.may_hold_address, order, rule.may_write)
     return _PACKED_RULE.pack(elements, *limits, id(name), id(verdicts), *layout, *flags)
 
 

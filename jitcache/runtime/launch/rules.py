@@ -25,6 +25,7 @@ Conversion = Literal["integer", "bool", "float", "bfloat16", "pointer", "view", 
 #: No instruction needs more, and allocators promise little more.
 _MAX_ALIGNMENT = 128
 _ONE_BYTE_TYPES = ("bool", *(name for name in dlpack.TYPES if name.startswith(("float8", "float4"))))
+_CUTLASS_ARRAY = re.compile(r"cutlass::(?:Aligned)?Array<([\w:]+),.*>")
 _STD_ARRAY = re.compile(r"(?:cuda::)?std::(?:__\w+::)?array<.*>")
 
 
@@ -77,6 +78,11 @@ class ParamRule:
             return name in self.elements.accepted
         # Memory that nothing is known of fits a pointer, but a view must count its elements.
         return not self.record or self.record.consists_of(name) or (not self.view and self.record.is_opaque)
+
+    @property
+    def may_write(self) -> bool:
+        """Whether the kernel may write an array that is passed for it. That is so if its type is not known."""
+        return self.writes or self.conversion == "unknown"
 
     @property
     def takes_tensor_map(self) -> bool:
@@ -151,7 +157,8 @@ def _elements_of(param: Param) -> ElementRule | None:
     name, pointee = param.target or "?", param.pointee
     if name.endswith("std::byte") or (name == "char" and not param.view):  # In a view, `char` is a number.
         return None
-    if wrapped := WRAPPED_FLOATS.get(name):
+    array = _CUTLASS_ARRAY.fullmatch(name)  # Its fields are words, into which it packs small floats.
+    if wrapped := WRAPPED_FLOATS.get(array[1] if array else name):
         return ElementRule(wrapped, frozenset((wrapped, "int8", "uint8")))
     if pointee and param.struct_name and pointee.kind != "struct":  # This is an enum.
         name = INTEGERS.get((pointee.size, pointee.kind == "signed"), "?")

@@ -90,7 +90,7 @@ class RecordedArguments(Arguments):
             array.lay_out_for(rule)
         elif self._only_abstract:
             raise self._only_abstract
-        may_write = rule.writes or rule.conversion == "unknown"
+        may_write = rule.may_write
         position = len(self.data)
         name = (self.kernel.params[position].name or f"arg{position}") + "".join(label for label, _, _ in self._path)
         self.uses.append(ArrayUse(array, view, rule, position, self._field_offset(), may_write, name))

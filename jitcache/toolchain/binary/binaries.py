@@ -261,7 +261,6 @@ def required_block(image: bytes, symbol: str, loaded: tuple[int, int]) -> tuple[
     for entry in _PTX_KERNEL.finditer(_PTX_COMMENT.sub(" ", image.decode("latin-1"))):
         if entry[1] == symbol:
             sizes = re.search(r"\.reqntid\s([\w\s,]+)", entry[0])
-            return tuple(int(size, 0) for size in sizes[1].split(",")) if sizes else (), ".blocksareclusters" in entry[
-                0
-            ]
+            required = tuple(int(size, 0) for size in sizes[1].split(",")) if sizes else ()
+            return required, ".blocksareclusters" in entry[0]
     return None

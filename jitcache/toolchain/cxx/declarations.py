@@ -150,6 +150,15 @@ def head_tokens(head: str) -> list[str]:
             tokens[index] == "<" and is_after_number and not _is_shift(tokens, index)
         ):
             tokens[index] = "?"
+    # A default that starts by comparing a constant looks like a template's name, until the brackets fail to match.
+    starts = [
+        at
+        for at in range(2, len(tokens) - 2)
+        if tokens[at] == "<" and tokens[at - 2] == "=" and not _is_shift(tokens, at)
+    ]
+    for index in sorted(starts, key=lambda at: (tokens[at + 2] not in "?&|", not tokens[at + 1][0].isdigit())):
+        if closing(tokens, 1) == len(tokens) and "void" in tokens:
+            tokens[index] = "?"
     return tokens
 
 

@@ -16,7 +16,7 @@ from jitcache.core.cxx.type_names import split_commas
 from jitcache.errors import CompileError
 from jitcache.toolchain.cxx import lexer
 from jitcache.toolchain.cxx.declarations import Declaration
-from jitcache.toolchain.cxx.templates import declared_parameters, kernel_templates
+from jitcache.toolchain.cxx.templates import declared_parameters, declared_templates
 
 _LONG = re.compile(r"(?<=[<,])(\s*(?:unsigned\s+)?long)(?=\s*[,>])")
 
@@ -56,34 +56,37 @@ def expand(expression: str, outline: Sequence[Declaration], number: int, undefin
     if not has_default(expression):
         return Expansion("", expression)
     name, arguments = _split(expression)
-    named = (each for each in kernel_templates(outline, lambda _: True) if f"::{each.name}".endswith(f"::{name}"))
+    named = (each for each in declared_templates(outline, lambda _: True) if f"::{each.name}".endswith(f"::{name}"))
     template = min(named, key=lambda each: len(each.name), default=None)
     if template is None or len(arguments) > len(template.parameters):
         raise CompileError(f"{expression} leaves an argument to its default, but no one template has those parameters")
     item, function = next((item, found) for item in outline if (found := item.kernel()) and found.name == template.name)
-    names, given, defaulted = [], [], []
+    first, own_name = arguments.index(DEFAULT), template.name.rpartition("::")[2]
+    later = {at for at, argument in enumerate(arguments) if at > first and argument != DEFAULT}
+    is_deducible = later <= {clue.parameter for clue in template.clues if clue.aspect != "rank"}
+    names: list[str] = []
+    given: list[str] = []
+    defaulted: dict[str, str] = {}
     for at, (argument, declared) in enumerate(zip(arguments, declared_parameters(item), strict=False)):
         own, default = declared.parameter.name, template.parameters[at].default
         names.append(own or f"jitcache_{at}")
         declaration = declared.declaration if own else f"{declared.declaration} {names[-1]}"
-        if argument != DEFAULT:
-            given.append(declaration)
-        elif default and not (own in function.parameters and lexer.identifiers(default).intersection(undefined)):
-            defaulted.append(f"{declaration} = {default}")
+        is_decisive = own in function.parameters or not is_deducible
+        if argument != DEFAULT:  # Its type may be a parameter that now comes after it.
+            given.append(f"auto {names[-1]}" if lexer.identifiers(declaration) & defaulted.keys() else declaration)
+        elif default and not (is_decisive and lexer.identifiers(default).intersection(undefined)):
+            defaulted[names[-1]] = f"{declaration} = {default}"
         else:
             raise CompileError(f"in {expression}, the default of argument {at + 1} is not known. Give it in brackets.")
-    first, own_name = arguments.index(DEFAULT), template.name.rpartition("::")[2]
-    later = {at for at, argument in enumerate(arguments) if at > first and argument != DEFAULT}
-    is_deducible = later <= {clue.parameter for clue in template.clues if clue.aspect != "rank"}
-    # If all the parameters that are left have defaults, C++ takes those and deduces nothing.
-    is_deducible = is_deducible and any(template.parameters[at].default is None for at in later)
     address, struct = f"&{own_name}<{', '.join(names)}>", f"jitcache_instance_{number}"
     member = f"typedef decltype({address}) type;" if is_deducible else f"static constexpr auto address = {address};"
-    code = f"template <{', '.join([*given, *defaulted])}> struct {struct} {{ {member} }};"
+    code = f"template <{', '.join([*given, *defaulted.values()])}> struct {struct} {{ {member} }};"
     for namespace in reversed(item.namespace):
         code = f"namespace {namespace} {{ {code} }}"
     chosen = ", ".join(argument for argument in arguments if argument != DEFAULT)
     instance = "::".join([*filter(None, item.namespace), f"{struct}<{chosen} >"])
     if not is_deducible:
         return Expansion(code, f"*{instance}::address")
-    return Expansion(code, f"*static_cast<{instance}::type>(&{template.name}<{', '.join(arguments[:first])} >)")
+    # A cast would take the defaults of later parameters, where an initialisation deduces them.
+    code += f" constexpr {instance}::type {struct}_address = &{template.name}<{', '.join(arguments[:first])} >;"
+    return Expansion(code, f"*{struct}_address")

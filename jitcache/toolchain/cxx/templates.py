@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from itertools import islice
 from typing import NamedTuple
 
-from jitcache.core.cxx.templates import Aspect, Clue, KernelTemplate, TemplateParameter
+from jitcache.core.cxx.templates import DEFAULT, Aspect, Clue, KernelTemplate, TemplateParameter
 from jitcache.core.cxx.types import TYPES_BY_DTYPE
 from jitcache.toolchain.cxx import lexer
 from jitcache.toolchain.cxx.declarations import (
@@ -46,6 +46,16 @@ _Struct = tuple[_Generic, Sequence[Tokens], Clue, int]
 
 
 def kernel_templates(outline: Sequence[Declaration], includes: Callable[[str], bool]) -> list[KernelTemplate]:
+    """The `declared_templates` as they are stored. A default's strings are left out, as one can be a private path."""
+
+    def stored(parameter: TemplateParameter) -> TemplateParameter:
+        return parameter._replace(default=DEFAULT) if '"' in (parameter.default or "") else parameter
+
+    found = declared_templates(outline, includes)
+    return [each._replace(parameters=tuple(map(stored, each.parameters))) for each in found]
+
+
+def declared_templates(outline: Sequence[Declaration], includes: Callable[[str], bool]) -> list[KernelTemplate]:
     """The kernel templates in an outline. `includes` says whether the source includes one of the toolkit's headers."""
     templates = [item for item in outline if list(item.tokens[:2]) == ["template", "<"]]
     functions = ((function, item) for item in templates if (function := item.kernel()))

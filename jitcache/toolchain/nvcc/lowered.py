@@ -122,7 +122,7 @@ class LoweredC:
     ) -> tuple[str, bool]:
         """A lowered type with its typedefs expanded, and whether it is built on a struct. "?" is an unknown type.
 
-        `for_layout` also accepts the names in the type table, which a field has no other way to be known by.
+        With `for_layout`, names such as `wchar_t` count as known. A parameter gets those from its kernel's symbol.
         """
         if self._typedefs is None:
             found = re.findall(r"(?m)^typedef ([^;(){}\[\]]*?)\s*\b(\w+);", ATTRIBUTE.sub("", self.text))

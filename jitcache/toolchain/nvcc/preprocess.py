@@ -106,7 +106,7 @@ def _with_right_include_level(request: Request, context: BuildContext) -> Unit:
     try:
         return _preprocess(make_command(request, context))
     except CompileError as error:
-        if f"{INCLUDE_LEVEL}_expanded" not in error.stderr:
+        if INCLUDE_LEVEL not in error.stderr:
             raise
     return _preprocess(make_command(request, context, copies_source=True))
 

@@ -83,6 +83,8 @@ class LoweredStructs:
 
     def integer_of(self, enum: str) -> str:
         """The integer type under the enum with this tag, or "?"."""
+        if f"enum {enum}" not in self._definitions:  # It is one of the CUDA runtime's.
+            return "int"
         size, is_signed = self._answers.get(f"enum {enum}", (0, 0))
         return INTEGERS.get((size, bool(is_signed)), "?")
 
@@ -118,11 +120,13 @@ class LoweredStructs:
             if name not in mentions:
                 mentions[name] = self._mentioned(self._definitions[name].text) if name in self._definitions else {}
                 queue += mentions[name]
-        # The built-in vector types have no definition here.
+        # The built-in vector types and the runtime's enums have no definition here.
         vectors = {name: numbers for name in sorted(mentions) if (numbers := numbers_in(name.removeprefix("struct ")))}
         vectors = {name: each for name, each in vectors.items() if name not in self._definitions}
         code = [f"{name} {{ alignas({each.alignment}) char bytes[{each.size}]; }};" for name, each in vectors.items()]
-        complete, questions = set(vectors), {}
+        enums = sorted(name for name in mentions if name.startswith("enum ") and name not in self._definitions)
+        code += [f"{name} : int {{}};" for name in enums]
+        complete, questions = {*vectors, *enums}, {}
         for name, definition in self._definitions.items():
             # A typedef may come before the struct that it names, so what it needs counts only for its users.
             if name in mentions and (definition.key == "typedef" or self._needs(name, mentions) <= complete):

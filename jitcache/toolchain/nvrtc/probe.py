@@ -20,8 +20,8 @@ from jitcache.toolchain.cxx.lexer import Source
 PREFIX = "jitcache_"
 _NAMESPACE = PREFIX + "probe"
 # `jitcache_of<void(A...)>::jitcache_type` is a function type that lists the parameters, and then the underlying type of
-# each: an enum's integer, or `jitcache_struct` for a class. For a variable, it lists a pointer to that.
-# Each `@` stands for the prefix `jitcache_`, which keeps these names apart from the user's macros.
+# each: an enum's integer, or `jitcache_struct` for a class. Each `@` stands for the prefix `jitcache_`, which keeps
+# these names apart from the user's macros.
 _TEMPLATES = """
 namespace @probe {
 struct @struct {};
@@ -29,7 +29,7 @@ template <class @T, bool = __is_enum(@T), bool = __is_class(@T) || __is_union(@T
 struct @made_of { typedef @T @type; };
 template <class @T> struct @made_of<@T, true, false> { typedef __underlying_type(@T) @type; };
 template <class @T> struct @made_of<@T, false, true> { typedef @struct @type; };
-template <class @T> struct @of { typedef void @type(@T *); };
+template <class @T> struct @of { typedef void @type; };
 template <class... @A> struct @of<void(@A...)> { typedef void @type(@A..., typename @made_of<@A>::@type...); };
 #if __cplusplus >= 201402L
 template <class @T> __device__ char @signature;
@@ -83,6 +83,11 @@ def signature_of(name: str) -> str:
     return question(f"{_NAMESPACE}::jitcache_of<decltype({_without_ampersand(name)})>::jitcache_type")
 
 
+def pointer_to(name: str) -> str:
+    """The probe of a variable: a name expression whose symbol spells out the type of its address."""
+    return question(f"void(decltype(&{name}))")
+
+
 def question(function_type: str) -> str:
     """A name expression whose symbol spells out the parameter types of a function type."""
     return f"&{_NAMESPACE}::jitcache_signature<{function_type}>"
@@ -96,7 +101,7 @@ def answer(symbol: str) -> list[str]:
 
 def element_types(variables: Mapping[str, str], symbols: Mapping[str, str], ask: Ask) -> dict[str, str]:
     """The element type of each variable by its symbol, given its name. `symbols` may hold some answers already."""
-    questions = {symbol: signature_of(name) for symbol, name in variables.items()}
+    questions = {symbol: pointer_to(name) for symbol, name in variables.items()}
     if missing := [each for each in questions.values() if each not in symbols]:
         symbols = {**symbols, **(ask("", missing) or {})}
     answers = {symbol: answer(symbols[each]) for symbol, each in questions.items() if each in symbols}
@@ -122,8 +127,8 @@ def underlying(made_of: str) -> str:
 
 
 def is_mentioned(name: str, log: str) -> bool:
-    """Whether a diagnostic quotes the probe of this kernel."""
-    return f"decltype({_without_ampersand(name)})" in log
+    """Whether a diagnostic quotes the probe of this kernel or variable."""
+    return f"decltype({_without_ampersand(name)})" in log or f"decltype(&{name})" in log
 
 
 def results(symbols: Mapping[str, str], probed: Iterable[str]) -> dict[str, ProbeResult]:
@@ -131,7 +136,7 @@ def results(symbols: Mapping[str, str], probed: Iterable[str]) -> dict[str, Prob
     return {
         symbols[address_of(name)]: ProbeResult(name, symbols[signature_of(name)])
         for name in probed
-        if address_of(name) in symbols
+        if signature_of(name) in symbols
     }
 
 

@@ -57,8 +57,9 @@ class Program(NamedTuple):
         source, headers = self.headers.texts(linkage)
         text = self._text(source, linkage) + "".join(f"{each.code}\n" for each in self.instances if each.code)
         text += probe.SUPPORT_CODE if probed else ""
-        kernels = (name for name in probed if name not in self.variables)
-        expressions = [*map(probe.address_of, (*self.expressions, *kernels)), *map(probe.signature_of, probed)]
+        kernels = [name for name in probed if name not in self.variables]
+        expressions = [*map(probe.address_of, (*self.expressions, *kernels)), *map(probe.signature_of, kernels)]
+        expressions += [probe.pointer_to(name) for name in probed if name in self.variables]
         name = request.path or _NO_FILE
         call = Call(text, name, headers, self.flags(target), list(dict.fromkeys(expressions)), target)
         result = call.run(unit.context.deadline)

@@ -617,7 +617,8 @@ def test_a_script_that_chooses_from_a_file_is_asked_once_in_a_process(tool, tmp_
         define(f"inc{value}/v.h", value)
         script(tmp_path / f"real{value}", f'exec {NVCC if tool == "nvcc" else "g++"} -I{tmp_path}/inc{value} "$@"')
     body = 'CPATH=inc$(cat choice) exec g++ "$@"' if "CPATH" in tool else f'exec "{tmp_path}/real$(cat choice)" "$@"'
-    path = script(tmp_path / "bin" / tool.split()[0], body)
+    noise = 'echo "process $$" >&2\n' * (tool == "nvcc")
+    path = script(tmp_path / "bin" / tool.split()[0], noise + body)
     arguments = {"nvcc": path} if tool == "nvcc" else {"options": ["-ccbin", path]}
     for value, origin in ((1, "compiled"), (1, "disk"), (2, "compiled"), (1, "disk")):
         write("choice", str(value))

@@ -5,6 +5,7 @@ import functools
 import itertools
 import random
 import sys
+import threading
 from types import SimpleNamespace
 
 import numpy as np
@@ -206,3 +207,24 @@ def test_a_launch_that_must_wait_stays_compiled_and_keeps_no_reference():
         assert order.is_kept(*(functools.partial(take, array, block=1, stream=each) for each in (first, then)))
     remaining = sys.getrefcount(array.stream_state)
     assert remaining == references
+
+
+@pytest.mark.parametrize("path", ["__call__", "_call"])
+@standin.isolated
+def test_work_that_another_thread_queues_during_a_launch_is_waited_for(path):
+    (write, _), order = kernels(path), Order()
+    x, y, z = (gpuarray.empty(4, "f") for _ in range(3))
+    for array in (y, z, x, x):
+        order.of(functools.partial(write, array, FIRST))
+
+    context = driver.Context.get_current()
+
+    def meanwhile():
+        context.push(), z.get(), y.fill(0), driver.Context.pop()
+
+    threads = [threading.Thread(target=meanwhile)]
+    standin.emulate(take_floats=("P", lambda _: threads and (threads[0].start(), threads.pop().join())))
+    standin.configure(managed=0)
+    write(x, FIRST), write(y, FIRST)
+    work = [(call["call"], call["stream"]) for call in standin.calls("launch", "fill", "wait")]
+    assert ("wait", FIRST) in work[work.index(("fill", 0)) :]

@@ -234,7 +234,8 @@ def test_a_view_never_guesses_the_size_of_its_elements(backend):
 
 POINTEES = """#include <cuda/std/complex>
 namespace c10 { struct alignas(2) Half { unsigned short x; }; struct Float8_e4m3fn { unsigned char x; }; }
-namespace cutlass { struct alignas(2) bfloat16_t { unsigned short storage; }; }
+namespace cutlass { struct alignas(2) bfloat16_t { unsigned short storage; }; template <class T, int N> struct Array { unsigned words[N / 2]; }; }
+struct Huge { float x[1 << 26]; };
 struct Point { float x, y, z; }; struct Padded { float x, y, z; int pad; }; struct alignas(16) Wide { float x[4]; };
 struct Halves { c10::Half x[2]; }; union Either { float f; int i; }; struct Raw { char bytes[4]; };
 enum Plain { first }; enum class Small : short { second };
@@ -244,6 +245,8 @@ POINTERS = {
     "c10::Half": ("float16 uint8", "bfloat16 float32 int16", 2),
     "cutlass::bfloat16_t": ("bfloat16", "float16", 2),
     "c10::Float8_e4m3fn": ("float8_e4m3fn uint8", "float8_e5m2 float16", 1),
+    "cutlass::Array<cutlass::bfloat16_t, 8>": ("bfloat16", "int32", 4),
+    "Huge": ("float32", "float64", 4),
     "Halves": ("float16", "bfloat16 float32", 2),
     "Point": ("float32 uint8", "float64 int32", 4),
     "Padded": ("float32", "int32", 4),
@@ -262,7 +265,10 @@ POINTERS = {
 @pytest.mark.parametrize("backend", ["nvcc", "nvrtc"])
 @standin.isolated
 def test_a_pointer_checks_the_dtype_and_the_alignment_of_whatever_it_points_to(backend):
-    kernels = (f"__global__ void k{n}({element} *p) {{ p[0] = p[1]; }}\n" for n, element in enumerate(POINTERS))
+    kernels = (
+        f"__global__ void k{n}({element} *p) {{ *(char *)(p + 1) = sizeof(*p); }}\n"
+        for n, element in enumerate(POINTERS)
+    )
     module = jitcache.SourceModule(POINTEES + "".join(kernels), backend=backend)
     for number, (right, wrong, alignment) in enumerate(POINTERS.values()):
         call = BothPaths(module.get_function(f"k{number}"))

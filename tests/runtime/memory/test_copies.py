@@ -147,7 +147,7 @@ def test_a_copy_of_a_variable_is_ordered_with_torchs_stream():
 @standin.isolated
 def test_a_copy_must_have_a_variables_element_type(backend):
     source = """typedef float real; __constant__ real taps[6]; namespace ns { __device__ int counts[2][2]; }
-    __device__ float2 pair; __device__ char text[8]; struct S { int a; float b; }; __device__ S s;
+    __device__ float2 other, pair; __managed__ float shared; __device__ char text[8]; struct S { int a; float b; }; __device__ S s;
     __global__ void k() { static int calls; ns::counts[0][0] = taps[0] + pair.x + text[0] + s.a + calls++; }"""
     module = jitcache.Module(pickle.loads(pickle.dumps(jitcache.build(source, arch="sm_90", backend=backend))))
     for name, right, wrong in (

@@ -304,3 +304,10 @@ def test_characters_have_the_host_compilers_sign(options, dtypes):
     folder = include_folder(discovery.toolkit_of(NVCC))  # A toolkit for x86 looks for Arm's headers elsewhere.
     c, w, s = kernels(source, "nvcc", options=options, include_dirs=[folder])["k"].params
     assert [c.dtype, w.dtype] == [s.dtype["c"], s.dtype["w"]] == dtypes.split()
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
+def test_the_runtimes_own_enums_are_integers(backend):
+    source = "struct S { char c; cudaRoundMode mode; }; __global__ void k(cudaRoundMode mode, S s) {}"
+    mode, s = kernels(source, backend)["k"].params
+    assert mode.dtype.kind in "iu" and s.dtype.fields["mode"] == (mode.dtype, 4)
