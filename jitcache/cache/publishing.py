@@ -108,14 +108,15 @@ class Publisher:
     def records(self) -> Iterator[tuple[Kind, str, bytes]]:
         """The kind, the key and the content of each sound record."""
         store = self._store
+        kinds: dict[str, Kind] = {kind: kind for kind in BUNDLED_KINDS if kind != "headers"}
         for item in sorted(eviction.scan(store.base) if store.is_trusted() else (), key=lambda item: item.path):
-            for kind in (each for each in BUNDLED_KINDS if each == item.kind != "headers"):
-                with contextlib.suppress(MalformedRecord):
-                    if (content := store.peek(kind, item.key)) and (content := self._published(kind, content)):
-                        yield kind, item.key, content
-        yield from (
-            ("headers", format.make_key([each]), each) for each in dict.fromkeys(self._headers.values()) if each
-        )
+            content = store.peek(item.kind, item.key) if item.kind in kinds else None
+            with contextlib.suppress(MalformedRecord):
+                if content and (published := self._published(item.kind, content)):
+                    yield kinds[item.kind], item.key, published
+        # Only the snapshots that the published variants use are included.
+        for snapshot_content in filter(None, dict.fromkeys(self._headers.values())):
+            yield "headers", format.make_key([snapshot_content]), snapshot_content
 
     def _published(self, kind: str, content: bytes) -> bytes | None:
         if kind == "entries":

@@ -88,16 +88,9 @@ def _compile(program: Program) -> Output:
     outline = compiled_outline(program, guesses.outline)
     guessed_variables = probe.variables_in(outline)
     program = program._replace(instances=_instances(unit, outline), variables=set(guessed_variables))
+    named = (each for each in program.expressions if not each.startswith("*"))  # The others are known by their symbols.
     # Debug information would name the probes' source, which is not a file. They then get a compile of their own, below.
-    wanted = (
-        []
-        if unit.debug
-        else list(
-            dict.fromkeys(
-                [*guesses.names, *guessed_variables, *(each for each in program.expressions if each[0] != "*")]
-            )
-        )
-    )
+    wanted = [] if unit.debug else list(dict.fromkeys([*guesses.names, *guessed_variables, *named]))
     # LTO-IR and OptiX-IR cannot be read, so their kernels are described by a compile to PTX.
     target = unit.target if unit.target in ("cubin", "ptx") else "ptx"
     attempt = _compile_with_best_linkage(program, wanted, target)
@@ -122,17 +115,23 @@ def _compile(program: Program) -> Output:
     ask = functools.partial(program.ask, attempt.linkage, target)
     kernels = StructProbes(unit.scan.sources, ask).with_layouts(kernels)
     state = describe.user_state(contents.variables, unit.code, outline)
-    # Only a variable at namespace scope is sure to have a name that can be written, and no static of a function has.
-    scopes = {"::".join(filter(None, item.namespace)) for item in outline}
-    named = ((symbol, demangle(symbol)) for symbol in contents.variables if state)
-    own = {
-        symbol: attempt.cxx_names.get(symbol, name)
-        for symbol, name in named
-        if name in state and name.partition("<")[0].rpartition("::")[0] in scopes
-    }
-    variables = probe.element_types(own, described.symbols, ask)
+    names_by_symbol = _nameable_variables(contents.variables, state, outline, attempt.cxx_names)
+    variables = probe.element_types(names_by_symbol, described.symbols, ask)
     symbols = [final.symbols[probe.address_of(expression)] for expression in program.expressions]
     return Output(final, described, contents, kernels, outline, symbols, state, variables, attempt.cxx_names)
+
+
+def _nameable_variables(
+    symbols: Sequence[str], state: Sequence[str], outline: Sequence[Declaration], cxx_names: Mapping[str, str]
+) -> dict[str, str]:
+    """The C++ name of each variable in `state` that is at namespace scope. A function's statics cannot be named."""
+    scopes = {"::".join(filter(None, item.namespace)) for item in outline}
+    names = {symbol: name for symbol in symbols if state and (name := demangle(symbol)) in state}
+    return {
+        symbol: cxx_names.get(symbol, name)
+        for symbol, name in names.items()
+        if name.partition("<")[0].rpartition("::")[0] in scopes
+    }
 
 
 def _instances(unit: Unit, outline: Sequence[Declaration]) -> list[instances.Expansion]:
