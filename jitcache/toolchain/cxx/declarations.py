@@ -139,7 +139,7 @@ def _undecorated(tokens: list[str]) -> list[str]:
 def head_tokens(head: str) -> list[str]:
     """The `lexer.tokens` of a declaration's head. In a template's, a `<` or `>` that is surely no bracket is a `?`."""
     tokens = lexer.tokens(head[:_MAX_HEAD])
-    if tokens[:1] != ["template"]:
+    if tokens[:1] != ["template"] or ("=" not in tokens and "requires" not in tokens):
         return tokens
     declared = zip(tokens, tokens[1:], tokens[2:], strict=False)
     numbers = {name for kind, name, end in declared if (kind in _TYPE_WORDS or kind.endswith("_t")) and end in ",="}

@@ -31,7 +31,7 @@ _DEFINITION = re.compile(
 )
 #: A type that is named by its tag, and whether only a pointer to it is declared.
 _TAGGED = re.compile(r"\b(struct|union|enum) ([\w$]+)(?:\s+(?:const|volatile))*\s*(\(?\*)?")
-_TYPEDEF_NAME = re.compile(r"\(\*\s*([\w$]+)|([\w$]+)\s*(?:\[\d*\]\s*)*(?:\((?!\*).*)?;", re.DOTALL)
+_TYPEDEF_NAME = re.compile(r"\(\*\s*([\w$]+)|(?<![\w$])([\w$]+)(?![\w$])\s*(?:\[\d*\]\s*)*(?:\((?!\*).*)?;", re.DOTALL)
 _BOUNDS = r"(?:\[\d+\])*"
 #: Such as `const float *x[2]`, `float (*rows)[4]` and `float (*function)(int)`.
 _MEMBER = re.compile(
@@ -100,6 +100,8 @@ class LoweredStructs:
             definition = _Definition(match["key"] or "typedef", text[match.start() : end], pack)
             if match["tag"]:
                 found[f"{match['key']} {match['tag']}"] = definition
+            elif (last := definition.text.rpartition(" ")[2][:-1]).isidentifier():  # CuTe has thousands of these.
+                found[last] = definition
             elif name := _TYPEDEF_NAME.search(ATTRIBUTE.sub("", definition.text)):
                 found[name[1] or name[2]] = definition
         return found
