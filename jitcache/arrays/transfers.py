@@ -13,8 +13,8 @@ from jitcache.core import log
 from jitcache.errors import ArgumentError, UsageError
 from jitcache.runtime.cuda.device import current_context
 from jitcache.runtime.cuda.stream import handle_of
+from jitcache.runtime.interop.array_view import ArrayView
 from jitcache.runtime.interop.layout import check_order, order_of
-from jitcache.runtime.interop.views import ArrayView
 from jitcache.runtime.memory import copies
 from jitcache.runtime.memory.host import Array, pagelocked_empty
 

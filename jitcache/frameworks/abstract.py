@@ -5,8 +5,8 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 
+from jitcache.runtime.interop.array_view import ArrayView
 from jitcache.runtime.interop.layout import is_c_contiguous
-from jitcache.runtime.interop.views import ArrayView
 from jitcache.runtime.launch.rules import ParamRule
 
 #: Where the storage of an abstract array is taken to start. It has every alignment that a kernel can ask for.

@@ -14,11 +14,12 @@ from jitcache.core.config import settings
 from jitcache.core.cxx.types import POINTER_SIZE
 from jitcache.core.signature import Kernel, Param
 from jitcache.errors import ArgumentError, ArgumentWarning
+from jitcache.runtime.interop.array_view import ArrayView
 from jitcache.runtime.interop.errors import ArgumentMismatch, LayoutNeeded
 from jitcache.runtime.interop.handles import handle_reader
 from jitcache.runtime.interop.pointers import address_in, device_pointer
 from jitcache.runtime.interop.strided import Strided
-from jitcache.runtime.interop.views import ArrayView, array_kind
+from jitcache.runtime.interop.views import array_kind
 from jitcache.runtime.launch import fields, spans
 from jitcache.runtime.launch.arrays import check_array, describe, device_address, is_handler, read_array
 from jitcache.runtime.launch.capture import refuse_copy_in_capture

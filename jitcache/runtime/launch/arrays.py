@@ -10,10 +10,11 @@ from typing import Any
 import numpy as np
 
 from jitcache.errors import Error
+from jitcache.runtime.interop.array_view import ArrayView
 from jitcache.runtime.interop.elements import element_name, record_of
 from jitcache.runtime.interop.errors import ArgumentMismatch, LayoutNeeded, raise_unless_repeated
 from jitcache.runtime.interop.pointers import device_pointer
-from jitcache.runtime.interop.views import READERS, ArrayView, ArrayWrapper, array_kind, view_of
+from jitcache.runtime.interop.views import READERS, ArrayWrapper, array_kind, view_of
 from jitcache.runtime.launch.rules import ParamRule
 from jitcache.runtime.memory.copies import host_array
 

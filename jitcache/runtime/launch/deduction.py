@@ -17,9 +17,10 @@ from jitcache.core.cxx.type_names import split_commas
 from jitcache.core.cxx.types import SCALARS, TYPES_BY_DTYPE
 from jitcache.core.signature import Kernels, normalise_name
 from jitcache.errors import ArgumentError
+from jitcache.runtime.interop.array_view import ArrayView
 from jitcache.runtime.interop.errors import ArgumentMismatch
 from jitcache.runtime.interop.strided import Strided
-from jitcache.runtime.interop.views import ArrayView, context_for
+from jitcache.runtime.interop.views import context_for
 from jitcache.runtime.launch import fields
 from jitcache.runtime.launch.arrays import describe, read_array
 

@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from jitcache.core.cxx.type_names import ViewType
+from jitcache.runtime.interop.array_view import ArrayView
 from jitcache.runtime.interop.errors import ArgumentMismatch
 from jitcache.runtime.interop.layout import is_c_contiguous
-from jitcache.runtime.interop.views import ArrayView
 
 _USE_LAYOUT_STRIDE = "Declare the parameter as an mdspan with cuda::std::layout_stride, or pass a contiguous copy"
 

@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
+from jitcache.runtime.interop.array_view import ArrayView
 from jitcache.runtime.interop.errors import ArgumentMismatch
 from jitcache.runtime.interop.handles import handle_reader
-from jitcache.runtime.interop.views import ArrayView
 from jitcache.runtime.launch import fields
 from jitcache.runtime.launch.arguments import Arguments
 from jitcache.runtime.launch.rules import ParamRule, has_pointer, rules_for
@@ -90,10 +90,9 @@ class RecordedArguments(Arguments):
             array.lay_out_for(rule)
         elif self._only_abstract:
             raise self._only_abstract
-        may_write = rule.may_write
         position = len(self.data)
         name = (self.kernel.params[position].name or f"arg{position}") + "".join(label for label, _, _ in self._path)
-        self.uses.append(ArrayUse(array, view, rule, position, self._field_offset(), may_write, name))
+        self.uses.append(ArrayUse(array, view, rule, position, self._field_offset(), rule.may_write, name))
         if (item := rule.param.pointee) and _holds_output_addresses(item):
             self.raw_outputs.append(position)
         return super()._take(rule, array, view, any_strides)

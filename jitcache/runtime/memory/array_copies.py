@@ -9,8 +9,8 @@ import numpy as np
 from jitcache.errors import ArgumentError, UsageError
 from jitcache.runtime.cuda.api import count_of
 from jitcache.runtime.cuda.enums import array3d_flags, array_format
+from jitcache.runtime.interop.array_view import ArrayView
 from jitcache.runtime.interop.layout import check_order
-from jitcache.runtime.interop.views import ArrayView
 from jitcache.runtime.memory.copies import device_view, host_array, host_view, run_ordered
 from jitcache.runtime.memory.cuda_array import Array, ArrayDescriptor3D, dtype_to_array_format, handle_of_array
 from jitcache.runtime.memory.pitched import Memcpy3D

@@ -23,11 +23,12 @@ from jitcache.runtime.cuda.status import Status
 from jitcache.runtime.cuda.stream import handle_of
 from jitcache.runtime.cuda.stream_state import UNKNOWN, busy, order_work
 from jitcache.runtime.cuda.variables import Variable
+from jitcache.runtime.interop.array_view import ArrayView
 from jitcache.runtime.interop.elements import element_rule
 from jitcache.runtime.interop.errors import ArgumentMismatch
 from jitcache.runtime.interop.layout import order_of
 from jitcache.runtime.interop.pointers import address_in, is_pinned
-from jitcache.runtime.interop.views import ArrayView, context_for, view_of
+from jitcache.runtime.interop.views import context_for, view_of
 from jitcache.runtime.memory.allocation import DeviceAllocation, mem_alloc
 
 __all__ = [

@@ -9,8 +9,9 @@ from jitcache.runtime.cuda import api
 from jitcache.runtime.cuda.api import count_of
 from jitcache.runtime.cuda.device import Context
 from jitcache.runtime.cuda.stream import handle_of
+from jitcache.runtime.interop.array_view import ArrayView
 from jitcache.runtime.interop.pointers import address_in
-from jitcache.runtime.interop.views import ArrayView, array_kind
+from jitcache.runtime.interop.views import array_kind
 from jitcache.runtime.memory.copies import device_view, host_array, host_view, run_ordered
 from jitcache.runtime.memory.cuda_array import Array, handle_of_array
 

@@ -9,7 +9,7 @@ from __future__ import annotations
 import os
 import re
 import struct
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 from jitcache.core import log, scratch
 from jitcache.toolchain import options
@@ -19,6 +19,14 @@ from jitcache.toolchain.nvcc.command import stop_word
 from jitcache.toolchain.nvcc.preprocess import Pass, Unit
 
 _ANSWERS = re.compile(rb"jitcache_answersE\[\d+\]\s*=\s*\{([\d\s,]*)\}")
+
+
+def layout_questions(name: str, members: Iterable[str]) -> list[str]:
+    """The expressions for a struct's size and alignment, and then for each member's offset and size."""
+    questions = [f"sizeof({name})", f"__alignof__({name})"]
+    for member in members:
+        questions += [f"__builtin_offsetof({name}, {member})", f"sizeof((({name}*)0)->{member})"]
+    return questions
 
 
 def evaluate(unit: Unit, virtual_arch: str, code: str, expressions: Sequence[str]) -> list[int] | None:

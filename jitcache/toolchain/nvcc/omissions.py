@@ -15,6 +15,7 @@ from jitcache.core.cxx.params import Field, Param, Struct
 from jitcache.core.fork import cached_property
 from jitcache.toolchain.cxx import lexer
 from jitcache.toolchain.cxx.declarations import STRUCTURE, end_of_body, outside_brackets
+from jitcache.toolchain.nvcc.measures import layout_questions
 
 #: Returns the values of constant expressions at the end of the source, or None if they do not compile.
 AskSource = Callable[[Sequence[str]], Sequence[int] | None]
@@ -90,9 +91,7 @@ def corrected(layouts: Mapping[str, Struct], doubts: Mapping[str, Doubt], ask: A
     ]
     questions = []
     for name in asked:
-        questions += [f"sizeof({name})", f"__alignof__({name})"]
-        for member in (field.param.name for field in layouts[name].fields or ()):
-            questions += [f"__builtin_offsetof({name}, {member})", f"sizeof((({name}*)0)->{member})"]
+        questions += layout_questions(name, (str(field.param.name) for field in layouts[name].fields or ()))
     found = {
         name: layouts[name]._replace(alignment=None) if doubt == Doubt.ALIGNMENT else Struct()
         for name, doubt in doubts.items()

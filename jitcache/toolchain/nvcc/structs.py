@@ -21,6 +21,7 @@ from jitcache.toolchain.binary.demangle import demangle
 from jitcache.toolchain.cxx import lexer
 from jitcache.toolchain.cxx.declarations import STRUCTURE, end_of_body
 from jitcache.toolchain.nvcc.lowered import ATTRIBUTE, LoweredC
+from jitcache.toolchain.nvcc.measures import layout_questions
 from jitcache.toolchain.nvcc.omissions import AskSource, Doubt, Omissions, corrected
 
 #: Takes some code and constant expressions. Returns their values, or None if that does not compile.
@@ -222,13 +223,9 @@ class LoweredStructs:
 
 
 def _questions(name: str, definition: _Definition) -> list[str]:
-    """An enum's size and whether it is signed, or a struct's size and alignment and each member's offset and size."""
+    """An enum's size and whether it is signed, or a struct's `layout_questions`."""
     if definition.key == "typedef":
         return []
     if definition.key == "enum":
         return [f"sizeof({name})", f"(__underlying_type({name}))-1 < 0"]
-    questions = [f"sizeof({name})", f"__alignof__({name})"]
-    for member in filter(None, definition.members()):
-        field = f"(({name}*)0)->{member['name']}"
-        questions += [f"__builtin_offsetof({name}, {member['name']})", f"sizeof({field})"]
-    return questions
+    return layout_questions(name, (member["name"] for member in filter(None, definition.members())))
