@@ -127,10 +127,11 @@ static PyObject *bind(PyObject *object, PyObject *args)
     unsigned long long function;
     PyObject *name;
     unsigned(*blocks)[3] = new.default_blocks, *cluster = new.required_cluster;
-    if (!PyArg_ParseTuple(args, "KKipppp((III)(III)(III))(III)U", &new.context, &function, &new.device, &new.is_primary,
-                          &new.has_pdl, &new.requires_block, &new.grid_counts_clusters, &blocks[0][0], &blocks[0][1],
-                          &blocks[0][2], &blocks[1][0], &blocks[1][1], &blocks[1][2], &blocks[2][0], &blocks[2][1],
-                          &blocks[2][2], &cluster[0], &cluster[1], &cluster[2], &name))
+    if (!PyArg_ParseTuple(args, "KKippppp((III)(III)(III))(III)U", &new.context, &function, &new.device,
+                          &new.is_primary, &new.has_pdl, &new.requires_block, &new.grid_counts_clusters,
+                          &new.has_variables, &blocks[0][0], &blocks[0][1], &blocks[0][2], &blocks[1][0], &blocks[1][1],
+                          &blocks[1][2], &blocks[2][0], &blocks[2][1], &blocks[2][2], &cluster[0], &cluster[1],
+                          &cluster[2], &name))
         return NULL;
     Py_XSETREF(self->name, Py_NewRef(name));
     new.function = (void *)(uintptr_t)function;

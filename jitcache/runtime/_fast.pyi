@@ -62,6 +62,7 @@ class Launcher:
         has_pdl: bool,
         requires_block: bool,
         grid_counts_clusters: bool,
+        has_variables: bool,
         default_blocks: object,
         required_cluster: object,
         name: str,

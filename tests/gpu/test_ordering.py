@@ -308,3 +308,14 @@ def test_a_variable_is_read_after_the_kernel_on_torchs_stream(torch):
         driver.memcpy_htod(loaded.get_global("taps")[0], np.ones(5, "f"))
         loaded.get_function("k")(x, block=1)
         assert driver.from_device(loaded.get_global("total")[0], 1, "f") == 2
+
+
+def test_a_variable_is_read_after_a_kernel_that_takes_no_array(new_stream):
+    source = """__device__ float total;
+    __global__ void k(float by) { for (long long t = clock64(); clock64() - t < 400000000;) {} total += by; }"""
+    loaded, stream = jitcache.SourceModule(source), new_stream()
+    k, (total, _) = loaded.get_function("k"), loaded.get_global("total")
+    for by in (1, 2):
+        driver.memcpy_htod(total, np.float32(10))
+        k(by, block=1, stream=stream)
+        assert driver.from_device(total, 1, "f") == 10 + by

@@ -49,8 +49,7 @@ SOURCE = """
 struct Pair { int a, b; };
 struct Mixed { char tag; double weight; };
 struct Large { char data[5000]; };
-__device__ int counter[3];
-__global__ void nothing() { counter[0]++; }
+__global__ void nothing() {}
 __global__ void saxpy(float a, const float *x, float *y, size_t n) {}
 __global__ void awkward(int block, int, int lambda) {}
 __global__ void large(char c, Large value) {}
@@ -60,6 +59,12 @@ __global__ void large(char c, Large value) {}
 @functools.cache
 def module():
     return jitcache.Module(jitcache.build(SOURCE, arch="sm_90"))
+
+
+@functools.cache
+def module_with_variable():
+    source = SOURCE + "__device__ int counter[3]; __global__ void count(int *x) { counter[0]++; }"
+    return jitcache.Module(jitcache.build(source, arch="sm_90"))
 
 
 class BothPaths:

@@ -168,7 +168,7 @@ static inline int convert_and_launch(Launcher *self, int prepared, Call *call, P
     if (!binding || (call->thread_axes && !cover_threads(call, binding)))
         return 0;
     void *function = binding->function;
-    int is_primary = binding->is_primary;
+    int is_primary = binding->is_primary, has_variables = binding->has_variables;
     call->device = binding->device;
     call->pdl &= binding->has_pdl;
     call->check = plan.check;
@@ -197,7 +197,9 @@ static inline int convert_and_launch(Launcher *self, int prepared, Call *call, P
         if (driver.is_capturing(call->stream, &capturing) != CUDA_SUCCESS || capturing)
             return 0;
     }
-    if (call->has_raw_memory && may_need_order(call) && owns_memory() && !add_use(call, unknown_state, 1))
+    int needs_mark = call->stream && !call->uses->count && has_variables; /* As in Launch.before. */
+    int uses_unknown = needs_mark || (call->has_raw_memory && may_need_order(call) && owns_memory());
+    if (uses_unknown && !add_use(call, unknown_state, 1))
         return 0;
     PyObject *mark = NULL;
     if (call->uses->count && !order_launch(call, &mark))

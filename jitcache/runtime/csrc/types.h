@@ -146,7 +146,7 @@ typedef struct {
 typedef struct {
     unsigned long long context;
     void *function;
-    int device, is_primary, has_pdl, requires_block, grid_counts_clusters;
+    int device, is_primary, has_pdl, requires_block, grid_counts_clusters, has_variables;
     unsigned default_blocks[3][3]; /* For threads= with one, two and three sizes. */
     unsigned required_cluster[3];
 } Binding;

@@ -38,10 +38,12 @@ def dims(value: Any, what: str) -> Dims:
 class LoadedKernel:
     """A `CUfunction`, with the limits on its launches. It is valid while its module stays loaded."""
 
-    def __init__(self, name: str, handle: int, device: int) -> None:
+    def __init__(self, name: str, handle: int, device: int, has_variables: bool) -> None:
         self.name = sys.intern(name)
         self.handle = handle
         self.device = device
+        #: Whether its module may have device variables, which a copy may use before or after a launch.
+        self.has_variables = has_variables
         self.max_threads = self.attribute("MAX_THREADS_PER_BLOCK")
         self._max_block = [fixed_attribute(device, f"MAX_BLOCK_DIM_{axis}") for axis in "XYZ"]
         self._max_grid = [fixed_attribute(device, f"MAX_GRID_DIM_{axis}") for axis in "XYZ"]

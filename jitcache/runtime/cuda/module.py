@@ -118,7 +118,8 @@ class ModuleLoader:
             if status:
                 advice = self._list_kernels(loaded) if status == Status.NOT_FOUND else ""
                 raise api.error(status, f"finding the kernel {name!r}", advice)
-            kernel = LoadedKernel(name, int(handle), context.device.ordinal)
+            has_variables = bool(self.binary.state) or not self.binary.compiler  # Bare bytes do not list theirs.
+            kernel = LoadedKernel(name, int(handle), context.device.ordinal, has_variables)
             if (loaded.may_require_blocks or kernel.grid_counts_clusters) and self._read_block:
                 archs = kernel.attribute("BINARY_VERSION"), kernel.attribute("PTX_VERSION")
                 if found := self._read_block(self.binary.image, symbol, archs):

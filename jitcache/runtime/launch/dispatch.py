@@ -82,7 +82,7 @@ class Launcher(_Base):
             enable()
             plan = plan_for(kernel.params)
             flags = (loaded.has_clusters, loaded.required_block is not None, loaded.grid_counts_clusters)
-            limits = (*flags, default_blocks(loaded), loaded.required_cluster)
+            limits = (*flags, loaded.has_variables, default_blocks(loaded), loaded.required_cluster)
             binding = (context.id, loaded.handle, loaded.device, context.is_primary, *limits, loaded.name)
             with _installing:
                 if kernel is not (self._prepared if prepared else self.kernel):  # It changed during this call.

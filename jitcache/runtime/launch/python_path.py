@@ -129,7 +129,9 @@ class Launch:
             release_finished(self.context)
             if self.stream or busy:
                 uses = [(view.stream_state, view.is_written) for view in arguments.views if view.stream_state]
-                if arguments.has_raw_memory and owns_memory():
+                # A copy of a variable waits for every stream's mark, so any one use is enough to order it.
+                needs_mark = self.stream and not uses and self.loaded_kernel.has_variables
+                if needs_mark or (arguments.has_raw_memory and owns_memory()):
                     uses.append((UNKNOWN, True))
                 self._finish_ordering = order_work(self.stream, uses)
 

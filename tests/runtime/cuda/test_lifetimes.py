@@ -13,7 +13,7 @@ import numpy as np
 import pytest
 import standin
 from standin import libraries
-from standin.kernels import BothPaths, module
+from standin.kernels import BothPaths, module, module_with_variable
 
 import jitcache
 from jitcache import LogicError, Module, ToolchainError, driver, gpuarray
@@ -45,7 +45,7 @@ def test_the_arch_is_known_without_a_context():
 
 @standin.isolated
 def test_a_module_loads_once_and_unloads_with_its_last_reference():
-    loaded = Module(module().artifact._replace(names={"ns::tally": "counter"}))
+    loaded = Module(module_with_variable().artifact._replace(names={"ns::tally": "counter"}))
     first, second = loaded.get_function("nothing"), loaded.get_function("take_i32")
     assert kinds() == []
     first(block=1)

@@ -12,10 +12,10 @@ import numpy as np
 import pytest
 import standin
 from standin import libraries
-from standin.kernels import BothPaths, module
+from standin.kernels import BothPaths, module, module_with_variable
 from standin.libraries import Tensor, interface, streams
 
-from jitcache import cumath, driver, gpuarray
+from jitcache import cumath, driver, gpuarray, load
 from jitcache.runtime.cuda import stream_state
 from jitcache.runtime.launcher import COMPILED
 
@@ -228,3 +228,16 @@ def test_work_that_another_thread_queues_during_a_launch_is_waited_for(path):
     write(x, FIRST), write(y, FIRST)
     work = [(call["call"], call["stream"]) for call in standin.calls("launch", "fill", "wait")]
     assert ("wait", FIRST) in work[work.index(("fill", 0)) :]
+
+
+@pytest.mark.parametrize("path", ["__call__", "_call"])
+@standin.isolated
+def test_a_variable_is_copied_in_order_with_its_modules_kernels(path):
+    order, host, built = Order(), np.zeros(3, "i"), module_with_variable()
+    for loaded, kind in itertools.product((built, load(built.artifact.image)), ("null", "array")):
+        count, (counter, _) = getattr(loaded.get_function("count"), path), loaded.get_global("counter")
+        argument = gpuarray.zeros(1, "i") if kind == "array" else np.uint64(0)
+        launch = functools.partial(count, argument, block=1, stream=FIRST)
+        for _ in range(3):
+            assert order.is_kept(launch, functools.partial(driver.memcpy_dtoh, host, counter))
+            assert order.is_kept(functools.partial(driver.memcpy_htod, counter, host), launch)

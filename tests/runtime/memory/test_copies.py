@@ -139,7 +139,7 @@ def test_no_copy_or_fill_overruns_a_variable():
 def test_a_copy_of_a_variable_is_ordered_with_torchs_stream():
     libraries.install(cupy=False)
     libraries.streams.torch = 0x110
-    driver.from_device(kernels.module().get_global("counter")[0], 3, "i")
+    driver.from_device(kernels.module_with_variable().get_global("counter")[0], 3, "i")
     assert [(call["stream"], call["after"]) for call in standin.calls("wait")] == [(0, 0x110), (0x110, 0)]
 
 
