@@ -1,8 +1,11 @@
+import gc
+
 import pytest
 
 
 @pytest.fixture
 def torch():
+    gc.collect()  # Another library's object that an earlier test left would end a capture in which it is collected.
     return pytest.importorskip("torch")
 
 
