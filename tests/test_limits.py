@@ -45,7 +45,10 @@ def test_a_stored_layout_past_the_limits_is_malformed(levels, names):
         content = entry.encode(Binary(b"", "cubin", "sm_90", kernels, {}), {})
         header = format.parse(content[4:])
         rows = [[[name, "S", 1, "struct", None, False, at, 0, []] for name in names] for at in range(count)]
-        header["details"] |= {"structs": [[1, each, 1, "struct"] for each in ([], *rows)], "kernels": [[0, [count]]]}
+        header["details"] |= {
+            "structs": [[1, each, 1, "struct"] for each in ([], *rows)],
+            "kernels": [[0, [count], None]],
+        }
         return entry.decode(len(text := format.dump(header)).to_bytes(4, "little") + text)
 
     assert decoded(8) is not None and decoded(levels) is None

@@ -26,6 +26,7 @@ from jitcache.runtime.interop.layout import (
     order_of,
     reshaped_strides,
 )
+from jitcache.runtime.interop.versions import bump_version
 from jitcache.runtime.interop.views import address_of, context_for
 from jitcache.runtime.launch.arrays import describe, device_address, read_array
 from jitcache.runtime.launch.dispatch import quick_context_id
@@ -354,6 +355,8 @@ def as_array(value: Any, is_written: bool = False, only_layout: bool = False) ->
             raise ArgumentMismatch("a dtype that NumPy has", "ElementwiseKernel takes any array") from None
     except ArgumentMismatch as mismatch:
         raise ArgumentError(f"this needs {mismatch.needs}, but it got {describe(value)}. {mismatch.fix}") from None
+    if is_written:
+        bump_version(value)
     array = DeviceArray._result_class(view.shape, dtype, mem_alloc, value, view.pointer, view.byte_strides())
     if view.stream is not None:
         state = array.stream_state

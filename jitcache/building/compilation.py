@@ -33,10 +33,6 @@ if TYPE_CHECKING:
 RequestT = TypeVar("RequestT")
 
 
-def _unless_outdated(result: BuildResult | None) -> BuildResult | None:
-    return None if result and outdated.reason_to_recompile(result.binary) else result
-
-
 class Compilation:
     """Runs a backend's stages for a `Lookup` that has missed, and stores what they make.
 
@@ -141,6 +137,9 @@ class Compilation:
             if not keep:
                 scratch.remove(folder)
 
+    def _unless_outdated(self, result: BuildResult | None) -> BuildResult | None:
+        return None if result and outdated.reason_to_refresh(result.binary, self._settings.require_hit) else result
+
     def _fetch_or_compile(
         self, backend: Backend[Any, Any, Any], unit: object, started: int, recompile: str | None
     ) -> BuildResult:
@@ -154,9 +153,9 @@ class Compilation:
             )
             return self._lookup.finish(self._compile(backend, unit, key, reason)[0], material.log, None)
         with contextlib.ExitStack() as stack:
-            result = None if recompile else _unless_outdated(tiers.fetch(key, self._deadline))
+            result = None if recompile else self._unless_outdated(tiers.fetch(key, self._deadline))
             if result is None and not recompile and not self._settings.require_hit:
-                result = _unless_outdated(stack.enter_context(tiers.compile_lock(key, self._deadline)))
+                result = self._unless_outdated(stack.enter_context(tiers.compile_lock(key, self._deadline)))
             reason = "" if result else recompile or self._lookup.miss_reason(material.compiler)
             # The dependencies are traced while the compiler runs.
             trace = partial(self._variant, key, material, partial(backend.dependencies, unit), started)

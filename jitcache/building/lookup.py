@@ -115,7 +115,7 @@ class Lookup:
                 self._variants_reason = self._variants_reason or reason
             elif (result := self.tiers.fetch(variant.key, self.deadline)) is None:
                 self._variants_reason = "its entry is damaged or no longer in the cache"
-            elif not portable and (reason := outdated.reason_to_recompile(result.binary)):
+            elif not portable and (reason := outdated.reason_to_refresh(result.binary, self.settings.require_hit)):
                 self._variants_reason = reason
             else:
                 conditions.accept(environ)

@@ -10,8 +10,9 @@ from jitcache.core.binary import Binary, BuildResult
 from jitcache.core.cxx.type_names import numbers_in
 from jitcache.core.signature import Param
 
-#: The `Kernels.revision` of version 0.6.0.
-_MENDED = 2
+#: The `Kernels.revision` of versions 0.6.0 and 0.7.0.
+_MENDED, _KNOWS_WRITES = 2, 3
+_NO_WRITES = "an earlier version of jitcache built it, and did not record what its kernels write"
 
 
 def may_be_wrong(binary: Binary) -> bool:
@@ -39,6 +40,15 @@ def reason_to_recompile(binary: Binary) -> str | None:
             "an earlier version of jitcache built it, and may have misread its structs, enums, variables or templates"
         )
     return None
+
+
+def reason_to_refresh(binary: Binary, require_hit: bool) -> str | None:
+    """Like `reason_to_recompile`, but a sound binary whose writes are not known is a miss too, if one is allowed."""
+    kernels = binary.kernels
+    if kernels.revision >= _KNOWS_WRITES:
+        return None
+    lacks_writes = kernels and kernels.templates is not None and binary.target in ("cubin", "ptx", "fatbin")
+    return reason_to_recompile(binary) or (_NO_WRITES if lacks_writes and not require_hit else None)
 
 
 def may_have_wrong_layouts(binary: Binary, texts: Iterable[str]) -> bool:

@@ -8,11 +8,12 @@ from typing import NamedTuple
 from jitcache.core.cxx.params import Param as Param  # Pickles up to version 2 name it here.
 from jitcache.core.cxx.templates import KernelTemplate
 from jitcache.core.extras import Extras
+from jitcache.core.writes import Writes
 from jitcache.errors import LogicError
 
 #: Raise this when a fix changes a binary or its signatures, and list what it changes in `building.outdated`. It is
 #: stored as the version of an entry's details.
-REVISION = 2
+REVISION = 3
 
 
 class _Kernel(NamedTuple):
@@ -34,10 +35,13 @@ class Kernel(Extras, _Kernel):
         registers, shared_bytes, local_bytes, spill_bytes: The registers of each thread, the static shared memory, the
             stack frame in each thread's local memory, and the bytes that are spilled to it. Each is None where it is
             not known, as in PTX.
+        writes: The bytes of its parameters through which it may store, as read from its PTX. None where that is not
+            known, so that `const` must tell.
     """
 
-    _extras = ("local_bytes",)
+    _extras = ("local_bytes", "writes")
     local_bytes: int | None = None
+    writes: Writes | None = None
 
     @property
     def signature(self) -> str:

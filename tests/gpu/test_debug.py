@@ -231,7 +231,7 @@ def zeros(torch, monkeypatch):
     return functools.partial(torch.zeros, device="cpu" if "STANDIN_LOG" in os.environ else "cuda")
 
 
-def test_autograd_notices_a_tensor_that_really_changed(torch, zeros):
+def test_autograd_notices_a_tensor_that_is_written(torch, zeros):
     weight, x, y = zeros(4).requires_grad_(), zeros(4) + 1, zeros(4)
     of_x, of_y = (weight * x).sum(), (weight * y).sum()
     call("loose", x, y, block=4)
@@ -239,9 +239,7 @@ def test_autograd_notices_a_tensor_that_really_changed(torch, zeros):
     of_x.backward()
     with pytest.raises(RuntimeError, match="modified by an inplace operation"):
         of_y.backward()
-    call("loose", x, y, block=4)
-    assert y._version == 1
-    call("fill", y, y.data_ptr() + 16)  # It is not guarded, but is still watched.
+    call("fill", y, y.data_ptr() + 16)  # It is not guarded.
     assert y._version == 2
     with torch.inference_mode():
         call("loose", x, inference := zeros(4), block=4)

@@ -42,7 +42,11 @@ TYPES = {
     "complex": "cuda::std::complex<float>",
     "pair": "Pair",
 }
-SOURCE = """
+#: `LEAK` lets a parameter escape, so that only `const` says whether the kernel writes through it.
+LEAK = "\n#define LEAK(x) { extern __shared__ char sink[]; memcpy(sink, &x, sizeof x); }\n"
+SOURCE = (
+    LEAK
+    + """
 #include <cuda_bf16.h>
 #include <cuda_fp16.h>
 #include <cuda/std/complex>
@@ -50,10 +54,12 @@ struct Pair { int a, b; };
 struct Mixed { char tag; double weight; };
 struct Large { char data[5000]; };
 __global__ void nothing() {}
-__global__ void saxpy(float a, const float *x, float *y, size_t n) {}
+__global__ void saxpy(float a, const float *x, float *y, size_t n) { *y = a * *x; }
 __global__ void awkward(int block, int, int lambda) {}
 __global__ void large(char c, Large value) {}
-""" + "".join(f"__global__ void take_{key}({kind} value) {{}}\n" for key, kind in TYPES.items())
+"""
+    + "".join(f"__global__ void take_{key}({kind} value) LEAK(value)\n" for key, kind in TYPES.items())
+)
 
 
 @functools.cache
@@ -63,7 +69,7 @@ def module():
 
 @functools.cache
 def module_with_variable():
-    source = SOURCE + "__device__ int counter[3]; __global__ void count(int *x) { counter[0]++; }"
+    source = SOURCE + "__device__ int counter[3]; __global__ void count(int *x) { *x = counter[0]++; }"
     return jitcache.Module(jitcache.build(source, arch="sm_90"))
 
 

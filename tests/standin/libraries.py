@@ -40,7 +40,7 @@ _new_capsule = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.c_void_p, ctypes.c_cha
 class Tensor:
     __module__ = "torch"
     __dlpack_c_exchange_api__ = _new_capsule(_TABLE, _CAPSULE_NAME, None)
-    is_cuda = True
+    is_cuda, _version = True, 0
 
     def __init__(self, dtype="float32", shape=(4,), strides=(1,), offset=0, contiguous=True, conj=False, neg=False):
         self.memory, self.dtype = driver.mem_alloc(1024), f"torch.{dtype}"
@@ -65,11 +65,17 @@ class ndarray:
         self._c_contiguous, self.flags = contiguous, SimpleNamespace(c_contiguous=contiguous)
 
 
+def _increment_version(tensors):
+    for tensor in tensors:
+        tensor._version += 1
+
+
 def install(cupy=True):
     cuda = SimpleNamespace(is_initialized=lambda: streams.torch_started, current_device=lambda: 0)
-    sys.modules["torch"] = SimpleNamespace(
-        _C=SimpleNamespace(_cuda_getCurrentRawStream=lambda _: streams.torch), cuda=cuda, Tensor=Tensor
+    internals = SimpleNamespace(
+        _cuda_getCurrentRawStream=lambda _: streams.torch, _increment_version=_increment_version
     )
+    sys.modules["torch"] = SimpleNamespace(_C=internals, cuda=cuda, Tensor=Tensor, __version__=(2, 11))
     cuda = SimpleNamespace(get_current_stream=lambda device=-1: SimpleNamespace(ptr=streams.cupy))
     if cupy:
         sys.modules["cupy"] = SimpleNamespace(cuda=cuda)

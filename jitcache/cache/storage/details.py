@@ -1,11 +1,14 @@
-"""The part of an entry's header that holds struct layouts, stack frames and templates.
+"""The part of an entry's header that holds struct layouts, stack frames, templates and what kernels write.
 
-details   = {"version": 1 or 2, "structs": [struct], "kernels": [kernel], "templates": [template],
+details   = {"version": 1, 2 or 3, "structs": [struct], "kernels": [kernel], "templates": [template],
              "variables": {symbol: element type}, which may be missing}
 struct    = [size or null, [field] or null, alignment or null, kind], of which version 1 has the first two
 field     = [name, type, size, kind, element, const, layout, offset, [bound]]
 layout    = the position of a struct, which in a field is before the field's own; or null
-kernel    = [local bytes or null, [layout]], in the order of the entry's kernels and of their parameters
+kernel    = [local bytes or null, [layout], writes or null], in the order of the entry's kernels and of their
+            parameters. Versions 1 and 2 have the first two
+writes    = [[range], [range], [range]], for the fields of `Writes`
+range     = [parameter's position, start, end]
 template  = [name, [parameter], [clue], [absent header]]
 parameter = [name, default or null, is a pack]
 clue      = [parameter's position, aspect, argument's position, [[field's name, field's position]], axis]
@@ -21,6 +24,7 @@ from jitcache.cache.storage.format import MalformedRecord, expect, expect_each, 
 from jitcache.core.cxx.params import MAX_FIELDS, MAX_NESTING, Field, Param, Struct
 from jitcache.core.cxx.templates import Aspect, Clue, KernelTemplate, TemplateParameter
 from jitcache.core.signature import REVISION, Kernel, Kernels
+from jitcache.core.writes import Writes
 
 PARAM_COLUMNS = ((str, NoneType), (str,), (int,), (str,), (str, NoneType), (bool,))
 _OPTIONAL_INT = (int, NoneType)
@@ -28,6 +32,10 @@ _OPTIONAL_INT = (int, NoneType)
 
 def _struct_columns(version: int) -> int:
     return 2 if version == 1 else 4
+
+
+def _kernel_columns(version: int) -> int:
+    return 2 if version < 3 else 3
 
 
 def encode(kernels: Kernels) -> dict[str, Any]:
@@ -50,7 +58,8 @@ def encode(kernels: Kernels) -> dict[str, Any]:
             structs.append([layout.size, fields, layout.alignment, layout.kind][: _struct_columns(kernels.revision)])
         return None if layout is None else positions[layout]
 
-    rows = [[kernel.local_bytes, [position_of(param.layout) for param in kernel.params]] for kernel in kernels.values()]
+    whole = ([k.local_bytes, [position_of(param.layout) for param in k.params], k.writes] for k in kernels.values())
+    rows = [row[: _kernel_columns(kernels.revision)] for row in whole]
     details = {"version": kernels.revision, "structs": structs, "kernels": rows, "templates": kernels.templates}
     return {"details": details | ({"variables": dict(kernels.variables)} if kernels.variables else {})}
 
@@ -90,15 +99,26 @@ def decode(value: object, kernels: list[Kernel], names: Mapping[str, str]) -> Ke
         if kind not in ("struct", "signed", "unsigned") or (alignment is not None and alignment < 1):
             raise MalformedRecord("a layout is not valid")
         structs.append(layout._replace(alignment=alignment, kind=kind))
-    rows = expect_records(details.get("kernels"), tuple, _OPTIONAL_INT, (list,))
-    if [len(kernel.params) for kernel in kernels] != [len(layouts) for _, layouts in rows]:
+    kernel_columns = (_OPTIONAL_INT, (list,), (list, NoneType))[: _kernel_columns(version)]
+    rows = expect_records(details.get("kernels"), tuple, *kernel_columns)
+    if [len(kernel.params) for kernel in kernels] != [len(row[1]) for row in rows]:
         raise MalformedRecord("the details are those of other kernels")
     described = [
-        kernel._replace(params=tuple(map(with_layout, kernel.params, layouts)), local_bytes=local_bytes)
-        for kernel, (local_bytes, layouts) in zip(kernels, rows, strict=True)
+        kernel._replace(
+            params=tuple(map(with_layout, kernel.params, layouts)), local_bytes=frame, writes=_writes(*rest)
+        )
+        for kernel, (frame, layouts, *rest) in zip(kernels, rows, strict=True)
     ]
     templates = map(_template, expect_records(details.get("templates"), tuple, (str,), *[(list,)] * 3))
     return Kernels(described, names, templates, expect_mapping(details.get("variables", {}), str), version)
+
+
+def _writes(row: list[Any] | None = None) -> Writes | None:
+    if row is None:
+        return None
+    if len(row) != len(Writes._fields):
+        raise MalformedRecord("what a kernel writes is not valid")
+    return Writes._make(() if each == [] else tuple(expect_records(each, tuple, *[(int,)] * 3)) for each in row)
 
 
 def _template(row: tuple[Any, ...]) -> KernelTemplate:

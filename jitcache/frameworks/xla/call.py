@@ -157,12 +157,12 @@ def call(kernel: Any, /, *args: Any, **launch: Any) -> Any:
     aliases, patches = {}, []
     for use in arguments.uses:
         buffer = use.array
-        if buffer.is_new and not use.may_write:
+        if buffer.is_new and not use.is_writable:
             raise ArgumentError(
                 f"{name}: argument {use.position + 1} ({function.kernel.params[use.position]}) has a ShapeDtypeStruct "
                 f"for {use.rule.param}, which the kernel only reads. Pass an array."
             )
-        is_result = buffer.is_new or (use.may_write and not use.is_tensor_map)
+        is_result = buffer.is_new or (use.is_writable and not use.is_tensor_map)
         if is_result and not buffer.is_new:
             aliases[len(operands)] = len(results)
         alignment = _TENSOR_MAP_ALIGNMENT if use.is_tensor_map else use.rule.alignment if buffer.view.nbytes else 1

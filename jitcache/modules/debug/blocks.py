@@ -19,9 +19,9 @@ class Array(NamedTuple):
 
     @property
     def may_write(self) -> bool:
-        """Whether the kernel may write it. A pointer with no element type is one that only `prepare` declared."""
+        """Whether its declaration allows a write. A pointer with no element type is one that `prepare` declared."""
         rule = self.use.rule
-        return self.use.may_write or (rule.conversion == "pointer" and rule.param.element is None)
+        return self.use.is_writable or (rule.conversion == "pointer" and rule.param.element is None)
 
     @property
     def has_gaps(self) -> bool:

@@ -55,15 +55,14 @@ class StrayWrite(NamedTuple):
 class Copies:
     """The copies for one launch on `stream`. Creating them raises `MemoryError` if the device has no room.
 
-    The kernel is to get copies of the `guarded` blocks. It gets the `watched` ones as they are, and they are copied
-    only to see whether they change.
+    The kernel is to get copies of the `guarded` blocks.
     """
 
-    def __init__(self, guarded: Sequence[Block], watched: Sequence[Block], stream: int) -> None:
+    def __init__(self, guarded: Sequence[Block], stream: int) -> None:
         self._stream = stream
-        self._spans = {block: _with_bands(block) for block in (*watched, *guarded)}
+        self._spans = {block: _with_bands(block) for block in guarded}
         # The kernel's copies come last, so that a long overrun cannot alter what they are compared with.
-        order = [*watched, *guarded, *guarded]
+        order = [*guarded, *guarded]
         *offsets, size = itertools.accumulate((len(self._spans[block]) for block in order), initial=_ALIGNMENT)
         self._memory = mem_alloc(size + _ALIGNMENT)
         base = int(self._memory) + -int(self._memory) % _ALIGNMENT
@@ -71,9 +70,6 @@ class Copies:
         #: How far on from a block lies the copy that keeps what it held, and the copy that the kernel gets.
         self._before, self.shifts = dict(shifts[: len(self._spans)]), dict(shifts[len(self._spans) :])
         self._differences = Differences(stream, base)
-        for block in watched:
-            if block.end > block.start:
-                self._copy(block.start + self._before[block], block.start, block.end - block.start)
         for serial, block in enumerate(guarded):
             self._fill(block, _poison(block, serial))
         self._strided = {block: Snapshot(self._strided_outputs(block), stream) for block in guarded}
@@ -94,7 +90,7 @@ class Copies:
         self._copy(span.start + self._before[block], span.start + shift, len(span))
 
     def _first_change(self, block: Block, start: int, end: int) -> int | None:
-        before, after = start + self._before[block], start + self.shifts.get(block, 0)
+        before, after = start + self._before[block], start + self.shifts[block]
         offset = self._differences.first(before, after, end - start)
         return None if offset is None else start + offset
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import sys
 import threading
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeVar
@@ -12,12 +11,11 @@ from jitcache import errors
 from jitcache.core import log
 from jitcache.core.signature import Kernel
 from jitcache.modules.debug import addresses, asserts, reports
-from jitcache.modules.debug.blocks import Array, blocks_of
+from jitcache.modules.debug.blocks import blocks_of
 from jitcache.modules.debug.guards import Copies
 from jitcache.runtime.cuda import api
 from jitcache.runtime.cuda.context import relaxed_capture
 from jitcache.runtime.cuda.module import ModuleLoader
-from jitcache.runtime.interop.views import array_kind
 from jitcache.runtime.launch.python_path import Launch
 from jitcache.runtime.launch.uses import RecordedArguments
 
@@ -25,12 +23,6 @@ T = TypeVar("T")
 
 # By the device's ordinal. Two threads that each had a copy of one array would lose each other's updates to it.
 _turns: dict[int, threading.RLock] = {}
-
-
-def _has_version(array: Array) -> bool:
-    """Whether this is a writable torch tensor whose changes autograd counts."""
-    value = array.use.array
-    return array.may_write and array_kind(value.__class__) == "torch" and not value.is_inference()
 
 
 class DebugLaunch(Launch):
@@ -92,9 +84,8 @@ class DebugLaunch(Launch):
                 "%s: %s is not guarded, since the kernel may have another address of it", self.loaded_kernel.name, names
             )
         guarded = [block for block in blocks if block not in in_place]
-        watched = [block for block in in_place if any(map(_has_version, block.arrays))]
         try:
-            return Copies(guarded, watched, stream) if guarded or watched else None
+            return Copies(guarded, stream) if guarded else None
         except errors.MemoryError:
             log.warn(
                 f"{self.loaded_kernel.name} runs with no guard bands, since the GPU has no room to copy its arrays"
@@ -119,11 +110,8 @@ class DebugLaunch(Launch):
         changed = copies.changed()
         for block, array in changed:
             if addresses.may_hold_addresses(array):
-                shift = copies.shifts.get(block, 0)
+                shift = copies.shifts[block]
                 addresses.redirect(range(array.region.lowest + shift, array.region.end + shift), copies.shifts, stream)
-        for block in {block for block, _ in changed}.intersection(copies.shifts):
+        for block in {block for block, _ in changed}:
             copies.write_back(block)
         api.call("cuStreamSynchronize", stream)
-        for _, array in changed:
-            if _has_version(array):
-                sys.modules["torch"].autograd.graph.increment_version(array.use.array)

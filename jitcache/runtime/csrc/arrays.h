@@ -84,6 +84,11 @@ ALWAYS_INLINE int read_tensor(Call *call, const ParamRule *rule, const Reader *r
     if (call->check && !((any_strides || contiguous_count(tensor->ndim, tensor->shape, tensor->strides, 0)) &&
                          takes_element(rule, element_of_tensor(tensor)) && holds_its_values(reader, value)))
         return 0;
+    if (rule->may_write) {
+        if (call->uses->tensor_count == MAX_PARAMS)
+            return 0;
+        call->uses->tensors[call->uses->tensor_count++] = Py_NewRef(value);
+    }
     if (call->last_asked == reader)
         return 1;
     void *stream;

@@ -180,6 +180,8 @@ static inline int convert_and_launch(Launcher *self, int prepared, Call *call, P
     if (!ok && call->check && checks_are_off() && clear_argument_error()) {
         call->check = 0;
         call->last_asked = NULL;
+        while (call->uses->tensor_count)
+            Py_DECREF(call->uses->tensors[--call->uses->tensor_count]);
         ok = convert_all(call, &plan, args, storage, params);
     }
     Py_DECREF(plan.owner);
@@ -216,16 +218,33 @@ static inline int convert_and_launch(Launcher *self, int prepared, Call *call, P
     return status == CUDA_SUCCESS;
 }
 
+/* Tells autograd of the tensors that a kernel, which has been launched, may write. */
+static void note_writes(const Uses *uses)
+{
+    PyObject *tensors = PyTuple_New(uses->tensor_count);
+    for (int i = 0; tensors && i < uses->tensor_count; i++)
+        PyTuple_SET_ITEM(tensors, i, Py_NewRef(uses->tensors[i]));
+    PyObject *result = tensors ? PyObject_CallOneArg(bump_versions, tensors) : NULL;
+    if (!result)
+        PyErr_WriteUnraisable(bump_versions); /* The call must not go to Python, which would launch again. */
+    Py_XDECREF(result);
+    Py_XDECREF(tensors);
+}
+
 /* Calls convert_and_launch with room for the call's `uses`, and releases them afterwards. */
 static int launch(Launcher *self, int prepared, Call *call, PyObject *const *args, Py_ssize_t count)
 {
     Uses uses;
-    uses.count = 0;
+    uses.count = uses.tensor_count = 0;
     call->uses = &uses;
     int ok = convert_and_launch(self, prepared, call, args, count);
     call->uses = NULL;
+    if (ok && uses.tensor_count)
+        note_writes(&uses);
     while (uses.count--)
         Py_DECREF(uses.states[uses.count]);
+    while (uses.tensor_count--)
+        Py_DECREF(uses.tensors[uses.tensor_count]);
     return ok;
 }
 

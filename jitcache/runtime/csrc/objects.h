@@ -29,10 +29,12 @@ static const Reader *add_reader(PyTypeObject *type)
         return &attributes_reader;
     }
     if (known && reader.kind == READ_TENSOR) {
-        PyObject *capsule;
-        if (PyArg_ParseTuple(reader.detail, "OnnK", &capsule, &reader.object_index, &reader.keys_index,
-                             &reader.negation))
+        PyObject *capsule, *bumper;
+        if (PyArg_ParseTuple(reader.detail, "OOnnK", &capsule, &bumper, &reader.object_index, &reader.keys_index,
+                             &reader.negation)) {
+            Py_XSETREF(bump_versions, Py_NewRef(bumper));
             reader.exchange = PyCapsule_GetPointer(capsule, "dlpack_exchange_api");
+        }
         known = reader.exchange && reader.exchange->major == 1 && reader.exchange->describe;
     } else if (known && PyLong_Check(reader.detail)) {
         reader.size = PyLong_AsSize_t(reader.detail);

@@ -51,7 +51,7 @@ enum {
     X(READ_FLOAT)        /* A NumPy float32 or float64. Its size. */ \
     X(READ_BYTES)        /* Bytes, or a ctypes structure. None, or the class ctypes.Structure. */ \
     X(READ_NUMPY_STRUCT) /* NumPy data that is passed by value. Whether the type is ndarray. */ \
-    X(READ_TENSOR)       /* A torch tensor. Its DLPack exchange capsule, and where its negation flag is. */ \
+    X(READ_TENSOR)       /* A torch tensor. Its DLPack capsule, `version_bumper()`, and where its negation flag is. */ \
     X(READ_CUPY)         /* A CuPy array. None. */ \
     X(READ_GPUARRAY)     /* A GPUArray. Whether it is jitcache's, and not PyCUDA's. */ \
     X(READ_ALLOCATION)   /* Untyped device memory. Whether it is pooled, or None if it is PyCUDA's. */ \
@@ -66,7 +66,7 @@ enum {
     X(data) X(ptr) X(device_id) X(dtype) X(_c_contiguous) X(gpudata) X(flags) X(forc) X(names) \
     X(is_neg) X(_call) X(_prepared_call) X(_prepared_async_call) X(stream_state) X(untracked) X(torch) \
     X(cupy) X(pycuda) X(threads) X(pdl) X(texrefs) X(shape) X(strides) X(itemsize) X(array) X(_address) X(_data) \
-    X(_dispatch) X(instance_for) X(users) X(is_shared) X(event) X(has_moved)
+    X(_dispatch) X(instance_for) X(users) X(is_shared) X(event) X(has_moved) X(_readonly)
 
 #define ENUMERATE(name) name,
 #define DECLARE(name) static PyObject *name_##name;
@@ -83,10 +83,11 @@ typedef struct {
     PyObject *name;     /* A field's name. */
     PyObject *verdicts; /* A `_Verdicts` of plans.py. */
     uint32_t size, offset, element_size;
-    /* How far on in the plan its members start, or 0 if they are not known, and how many it has. A list has one rule
-     * for all its items. A view has one for each extent, of size 0 if that is static, and then one for all strides. */
+    /* How far on in the plan its members start, or 0 if they are not known, and how many it has. A list that
+     * `is_repeated` has one rule for all its items. A view has one for each extent, of size 0 if that is static, and
+     * then one for all strides. */
     uint32_t members, count;
-    uint8_t conversion, alignment, takes_array, may_hold_address, order, may_write;
+    uint8_t conversion, alignment, takes_array, may_hold_address, order, may_write, is_stored, escapes, is_repeated;
 } ParamRule;
 
 /* The rules of a kernel's parameters, followed by those of their members. */
@@ -173,11 +174,13 @@ typedef struct {
     DLTensor tensors[MAX_DESCRIBED];
 } Described;
 
-/* The StreamState of each piece of memory in a launch, if the launch may have to wait for other streams' work on it. */
+/* The memory of a launch. It has the StreamState of each piece, if the launch may have to wait for other streams. */
 typedef struct {
     int count;
     PyObject *states[MAX_PARAMS + 1]; /* Each holds a reference. The last place is for `unknown_state`. */
     char writes[MAX_PARAMS + 1];
+    int tensor_count;
+    PyObject *tensors[MAX_PARAMS]; /* The torch tensors that the kernel may write. Each holds a reference. */
 } Uses;
 
 /* One launch, while it is being put together. */
@@ -233,5 +236,6 @@ static PyObject *check_variable, *classify, *element_bit_of, *stream_source, *al
 static PyObject *marks, *busy, *busy_with_unknown, *foreign_state, *unknown_state, *order_work;
 static uint8_t dlpack_bits[DL_CODES][DL_SIZES]; /* The bit of an element type, by DLPack's code and size in bytes. */
 
+static PyObject *bump_versions; /* `version_bumper()` of versions.py, once a torch tensor has been met. */
 static PyObject *modules;    /* sys.modules */
 static PyObject *dtype_bits; /* A dict of the answers of element_bit_of. */

@@ -101,8 +101,10 @@ static int put_result(const ParamRule *rule, PyObject *bytes, void *out)
 
 static int put_tensor_map(Call *call, const ParamRule *rule, PyObject *value, void *out)
 {
-    static const ParamRule any_array = {.elements = UINT64_MAX, .conversion = CONVERT_POINTER, .alignment = 1,
-                                        .may_write = 1};
+    ParamRule any_array = {.elements = UINT64_MAX, .conversion = CONVERT_POINTER, .alignment = 1};
+    any_array.may_write = (rule->is_stored || rule->escapes) && attribute_is(value, name__readonly, Py_False);
+    if (PyErr_Occurred() || (rule->is_stored && !any_array.may_write))
+        return 0;
     uint64_t now, encoded;
     return read_wrapped_array(call, &any_array, value, &now) &&
            take_unsigned(PyObject_GetAttr(value, name__address), &encoded) && now == encoded &&
@@ -120,7 +122,7 @@ static int put_members(Call *call, const ParamRule *rule, PyObject *value, PyObj
     if (ok)
         memset(out, 0, rule->size);
     for (Py_ssize_t i = 0; ok && i < count; i++) {
-        const ParamRule *member = rule + rule->members + (is_list ? 0 : i);
+        const ParamRule *member = rule + rule->members + (rule->is_repeated ? 0 : i);
         PyObject *item = names     ? PyObject_GetAttr(value, PyTuple_GET_ITEM(names, i))
                          : is_dict ? Py_XNewRef(PyDict_GetItemWithError(value, member->name))
                                    : item_of(value, i);

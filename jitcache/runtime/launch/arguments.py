@@ -24,7 +24,7 @@ from jitcache.runtime.launch import fields, spans
 from jitcache.runtime.launch.arrays import check_array, describe, device_address, is_handler, read_array
 from jitcache.runtime.launch.capture import refuse_copy_in_capture
 from jitcache.runtime.launch.rules import Member, ParamRule, rules_for
-from jitcache.runtime.launch.tensor_map import ARRAY_RULE, TensorMap
+from jitcache.runtime.launch.tensor_map import TensorMap, array_rule
 from jitcache.runtime.launch.values import encode, raw_bytes
 
 _HOW_TO_SKIP = "To skip the array checks, use get_function(name, check=False) or JITCACHE_CHECK=off."
@@ -52,11 +52,13 @@ class Arguments:
     has_raw_memory = False
     #: Each `In` and `Out` object, after its argument's position and its offset there. See `set_address`.
     handlers: Sequence[tuple[int, int, Any]] = ()
+    #: The torch tensors that the kernel may write.
+    written_tensors: tuple[Any, ...] = ()
     #: The way from the current argument to the field that is being converted: labels, members and their values.
     _path: Sequence[tuple[str, Member, Any]] = ()
 
     def __init__(self, kernel: Kernel, values: Sequence[Any], device: int, check: bool, stream: Any = None) -> None:
-        rules = rules_for(kernel.params)
+        rules = rules_for(kernel.params, kernel.writes)
         if len(values) != len(rules):
             noun = "argument" if len(rules) == 1 else "arguments"
             raise ArgumentError(f"{kernel.signature} takes {len(rules)} {noun}, but it got {len(values)}")
@@ -140,7 +142,7 @@ class Arguments:
         if rule.conversion in ("struct", "list") and fields.has_members(rule, value):
             return self._by_members(rule, value)
         if isinstance(value, TensorMap) and rule.takes_tensor_map:
-            return self._tensor_map(value)
+            return self._tensor_map(rule, value)
         if (read := handle_reader(cls)) and (is_opaque or rule.conversion == "integer"):
             self.has_raw_memory = True
             if len(data := read(value)) != rule.size:
@@ -164,11 +166,15 @@ class Arguments:
         self._path = outer
         return bytes(data)
 
-    def _tensor_map(self, tensor_map: TensorMap) -> bytes:
+    def _tensor_map(self, rule: ParamRule, tensor_map: TensorMap) -> bytes:
         view = read_array(tensor_map.array)
         if view is None or tensor_map._address not in (view.pointer, None):
             raise ArgumentMismatch("a tensor map of live memory", "Its array has moved, so make a new TensorMap")
-        self._take(ARRAY_RULE, tensor_map.array, view, any_strides=True)
+        if rule.is_stored and tensor_map._readonly:
+            fix = "The kernel stores through this one, so leave out readonly=True"
+            raise ArgumentMismatch("a tensor map that may be written", fix)
+        may_write = rule.is_stored or (rule.escapes and not tensor_map._readonly)
+        self._take(array_rule(rule.is_stored, may_write), tensor_map.array, view, any_strides=True)
         return bytes(tensor_map)
 
     def _take(self, rule: ParamRule, array: Any, view: ArrayView, any_strides: bool) -> int:
@@ -179,7 +185,10 @@ class Arguments:
             self.handlers = (*self.handlers, (len(self.data), self._field_offset(), array))
         else:
             self.views.append(view)
-            view.is_written = rule.writes or ((rule is ARRAY_RULE or rule.may_write) and not view.readonly)
+            if rule.may_write and (not view.readonly or rule.needs_writable):
+                view.is_written = True
+                if array_kind(array.__class__) == "torch":
+                    self.written_tensors += (array,)
             if view.is_raw:
                 self.has_raw_memory = True
         if not self._check:

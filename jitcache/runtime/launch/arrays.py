@@ -97,17 +97,20 @@ def check_array(rule: ParamRule, view: ArrayView, any_strides: bool) -> None:
         raise ArgumentMismatch("an array whose memory holds its values", f"This one {view.value_problem}")
     if view.strides is not None and not any_strides and not view.is_contiguous():
         raise ArgumentMismatch("a C-contiguous array", _STRIDED_FIX)
-    if view.readonly and rule.writes:
-        fix = "This one is read-only: if the kernel only reads it, declare it const"
-        raise ArgumentMismatch("a writable array", f"{fix}. For an output of JAX, launch with jitcache.jax.call")
-    if view.is_copy and rule.writes:
-        raise ArgumentMismatch(
-            "an array that is not copied",
-            "This one's library exports a copy, so writes would be lost. If the kernel only reads it, declare it const",
-        )
+    if (view.readonly or view.is_copy) and rule.needs_writable:
+        raise _not_writable(rule, view)
     if view.pointer % rule.alignment and view.nbytes != 0:
         needs = f"an address that is a multiple of {rule.alignment}"
         raise ArgumentMismatch(needs, f"This view starts at {view.pointer:#x}")
+
+
+def _not_writable(rule: ParamRule, view: ArrayView) -> ArgumentMismatch:
+    cause = "the kernel stores through it" if rule.is_stored else "the kernel may write it. If not, declare it const"
+    if view.readonly:
+        fix = f"This one is read-only, and {cause}. For an output of JAX, launch with jitcache.jax.call"
+        return ArgumentMismatch("a writable array", fix)
+    fix = f"This one's library exports a copy, so writes would be lost, and {cause}"
+    return ArgumentMismatch("an array that is not copied", fix)
 
 
 def device_address(view: ArrayView, device: int, host_memory_fix: str = _HOST_MEMORY_FIX) -> int:

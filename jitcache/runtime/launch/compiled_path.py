@@ -20,6 +20,7 @@ from jitcache.runtime.interop import dlpack
 from jitcache.runtime.interop.elements import element_name, record_of
 from jitcache.runtime.interop.handles import handle_reader
 from jitcache.runtime.interop.strided import Strided
+from jitcache.runtime.interop.versions import version_bumper
 from jitcache.runtime.interop.views import array_kind
 from jitcache.runtime.launch.fields import attributes_of
 from jitcache.runtime.launch.plans import ELEMENT_BITS
@@ -131,9 +132,9 @@ def _reader_for(cls: Any) -> tuple[int, object] | None:
     library, name, group = cls.__module__.partition(".")[0], cls.__name__, array_kind(cls)
     if library == group == "torch" and name in ("Tensor", "Parameter"):
         exchange = getattr(cls, "__dlpack_c_exchange_api__", None)
-        return (
-            (_fast.READ_TENSOR, (exchange, *_find_negation_bit())) if type(exchange).__name__ == "PyCapsule" else None
-        )
+        if type(exchange).__name__ != "PyCapsule":
+            return None
+        return _fast.READ_TENSOR, (exchange, version_bumper(), *_find_negation_bit())
     if library == group == "cupy":
         return _fast.READ_CUPY, None
     if library in ("jitcache", "pycuda") and group == "gpuarray":

@@ -80,7 +80,7 @@ class Launcher(_Base):
             from jitcache.runtime.launch.plans import plan_for
 
             enable()
-            plan = plan_for(kernel.params)
+            plan = plan_for(kernel.params, kernel.writes)
             flags = (loaded.has_clusters, loaded.required_block is not None, loaded.grid_counts_clusters)
             limits = (*flags, loaded.has_variables, default_blocks(loaded), loaded.required_cluster)
             binding = (context.id, loaded.handle, loaded.device, context.is_primary, *limits, loaded.name)

@@ -81,7 +81,8 @@ def pair_up(rule: ParamRule, value: Any) -> list[tuple[str, Member, Any]]:
         length, is_sequence = rule.size // item.rule.size, isinstance(value, (tuple, list, np.ndarray))
         if not is_sequence or len(value) != length:
             raise ArgumentMismatch(f"a list of {length} items", f"This one has {len(value)}" if is_sequence else "")
-        return [(f"[{at}]", Member("", at * item.rule.size, item.rule), each) for at, each in enumerate(value)]
+        rules = [member.rule for member in members] * (length // len(members))
+        return [(f"[{at}]", Member("", at * item.rule.size, rules[at]), each) for at, each in enumerate(value)]
     if attributes is not None:
         values = [getattr(value, name) for name in match_names(members, attributes)]
     elif isinstance(value, Mapping):

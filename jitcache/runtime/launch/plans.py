@@ -16,6 +16,7 @@ from jitcache.core.cxx.params import dtype_name
 from jitcache.core.cxx.templates import Aspect, Clue
 from jitcache.core.cxx.types import POINTER_SIZE
 from jitcache.core.signature import Param
+from jitcache.core.writes import Writes
 from jitcache.runtime import _fast
 from jitcache.runtime.interop import dlpack
 from jitcache.runtime.interop.elements import element_name
@@ -30,7 +31,7 @@ ELEMENT_BITS = {name: bit for bit, name in enumerate(dlpack.TYPES)}
 _INT64_MAX = 2**63 - 1
 _MAX_VERDICTS = 64
 # The layout of the struct `ParamRule` in csrc/types.h.
-_PACKED_RULE = struct.Struct("=QqqQQIIIIIBBBBBB6x")
+_PACKED_RULE = struct.Struct("=QqqQQIIIIIBBBBBBBBB3x")
 _ASPECTS: dict[Aspect, int] = {
     "element": _fast.ASPECT_ELEMENT,
     "real": _fast.ASPECT_ELEMENT,
@@ -121,13 +122,15 @@ def _pack(member: Member, distance: int, objects: list[object]) -> bytes:
     conversion = getattr(_fast, f"CONVERT_{rule.conversion.upper()}")
     order = getattr(_fast, f"ORDER_{rule.view.order.upper()}") if rule.view else 0
     flags = (conversion, rule.alignment, rule.takes_array, rule.may_hold_address, order, rule.may_write)
-    return _PACKED_RULE.pack(elements, *limits, id(name), id(verdicts), *layout, *flags)
+    is_repeated = rule.conversion == "list" and len(rule.members or ()) == 1
+    more = (rule.is_stored, rule.escapes, is_repeated)
+    return _PACKED_RULE.pack(elements, *limits, id(name), id(verdicts), *layout, *flags, *more)
 
 
 @functools.lru_cache(maxsize=1024)
-def plan_for(params: tuple[Param, ...]) -> Plan | None:
+def plan_for(params: tuple[Param, ...], writes: Writes | None = None) -> Plan | None:
     """Make a kernel's plan, or return None if only Python can launch it."""
-    rules = rules_for(params)
+    rules = rules_for(params, writes)
     if len(rules) > _fast.MAX_PARAMS or sum(rule.size for rule in rules) > _fast.MAX_BYTES:
         return None
     queue, packed = [Member("", 0, rule) for rule in rules], []

@@ -16,6 +16,7 @@ from jitcache.runtime.cuda.module import ModuleLoader
 from jitcache.runtime.cuda.ordering import StreamOrdering, order_streams
 from jitcache.runtime.cuda.stream import Event, handle_of, is_capturing
 from jitcache.runtime.cuda.stream_state import UNKNOWN, busy, order_work
+from jitcache.runtime.interop.versions import version_bumper
 from jitcache.runtime.interop.views import context_for
 from jitcache.runtime.launch.arguments import Arguments
 from jitcache.runtime.launch.config import LaunchConfig
@@ -136,11 +137,13 @@ class Launch:
                 self._finish_ordering = order_work(self.stream, uses)
 
     def after(self, copy_back: bool = True) -> None:
-        """Make the arrays' own streams wait for the kernel, copy `Out` arrays back, and keep its memory alive."""
+        """Make the arrays' streams wait for the kernel, tell autograd, copy `Out` arrays back and keep memory alive."""
         arguments = self._arguments
         self._ordering.after()
         if self._finish_ordering:
             self._finish_ordering()
+        if arguments.written_tensors and 0 not in self.config.grid:
+            version_bumper()(arguments.written_tensors)
         keep_alive = []
         for view in arguments.views:
             if view.stream_state:

@@ -13,6 +13,7 @@ from typing import Any, Literal, NamedTuple
 from jitcache.core.cxx.params import Param
 from jitcache.core.cxx.type_names import ViewType, numbers_in
 from jitcache.core.cxx.types import INTEGERS, POINTER_SIZE, SCALAR_TYPES, WRAPPED_FLOATS
+from jitcache.core.writes import Writes
 from jitcache.runtime.interop import dlpack
 from jitcache.runtime.interop.elements import ElementRule, element_rule
 from jitcache.runtime.interop.handles import TENSOR_MAP_BYTES
@@ -30,7 +31,7 @@ _STD_ARRAY = re.compile(r"(?:cuda::)?std::(?:__\w+::)?array<.*>")
 
 
 class Member(NamedTuple):
-    """A field of a struct, or the first item of a list."""
+    """A field of a struct, or an item of a list."""
 
     name: str
     offset: int
@@ -55,11 +56,19 @@ class ParamRule:
     elements: ElementRule | None = None
     #: An array's address must be a multiple of this.
     alignment: int = 1
-    #: Whether the kernel may write through it, so that an array must be writable.
-    writes: bool = False
+    #: Whether it is a pointer or a view that is not `const`.
+    is_writable: bool = False
+    #: Whether the kernel's code stores through it, lets it escape, or stores through an address that it leads to. See
+    #: `Writes`. Where the code is not known, everything escapes.
+    is_stored: bool = False
+    escapes: bool = True
+    is_indirect: bool = False
+    #: Whether the kernel may write an array that is passed for it. Only `rules_for` sets this.
+    may_write: bool = False
     #: Whether a value that is not an array could hold an address. That affects the choice of the launch's stream.
     may_hold_address: bool = False
-    #: The fields of a struct, if they are known. A list has one member, which is repeated to fill its size.
+    #: The fields of a struct, if they are known. A list whose items have one rule has one member, which is
+    #: repeated to fill its size.
     members: tuple[Member, ...] | None = None
     #: What NumPy or ctypes data must be like: a struct's value, or the records of an array for a pointer or a view.
     record: RecordRule | None = None
@@ -80,9 +89,9 @@ class ParamRule:
         return not self.record or self.record.consists_of(name) or (not self.view and self.record.is_opaque)
 
     @property
-    def may_write(self) -> bool:
-        """Whether the kernel may write an array that is passed for it. That is so if its type is not known."""
-        return self.writes or self.conversion == "unknown"
+    def needs_writable(self) -> bool:
+        """Whether a read-only array is refused. It is not where neither the type nor the code tells of a write."""
+        return self.is_stored or (self.escapes and self.is_writable)
 
     @property
     def takes_tensor_map(self) -> bool:
@@ -92,10 +101,33 @@ class ParamRule:
 
 
 @functools.lru_cache(maxsize=1024)
-def rules_for(params: tuple[Param, ...]) -> tuple[ParamRule, ...]:
+def rules_for(params: tuple[Param, ...], writes: Writes | None = None) -> tuple[ParamRule, ...]:
     """The rule of each parameter in a kernel's signature."""
     kernel_has_pointer = has_pointer(params)
-    return tuple(_with_shortcut(_rule_for(param, kernel_has_pointer)) for param in params)
+    rules = (_rule_for(param, kernel_has_pointer) for param in params)
+    return tuple(_with_shortcut(_with_writes(rule, writes, at, 0)) for at, rule in enumerate(rules))
+
+
+def _with_writes(rule: ParamRule, writes: Writes | None, position: int, offset: int) -> ParamRule:
+    """Add what the kernel does with a parameter, or with the field that is `offset` bytes into it."""
+    end = offset + (POINTER_SIZE if rule.view else rule.size)
+    is_stored, escapes, is_indirect = writes.overlap(position, offset, end) if writes else (False, True, False)
+    members = rule.members
+    if members and rule.conversion == "list" and writes and rule.may_hold_address and (is_stored or escapes):
+        members = tuple(members[0]._replace(offset=at) for at in range(0, rule.size, members[0].rule.size))
+    if members:
+        members = tuple(m._replace(rule=_with_writes(m.rule, writes, position, offset + m.offset)) for m in members)
+    # A pointer with no element type is one that only `prepare` declared, and its `const` means nothing.
+    is_untyped = rule.conversion == "unknown" or (rule.conversion == "pointer" and rule.param.element is None)
+    return replace(
+        rule,
+        members=members,
+        is_stored=is_stored,
+        escapes=escapes,
+        is_indirect=is_indirect,
+        may_write=is_stored or (escapes and (rule.is_writable or is_untyped)),
+        may_hold_address=rule.may_hold_address or (is_stored and not rule.takes_array and rule.size >= POINTER_SIZE),
+    )
 
 
 def _with_shortcut(rule: ParamRule) -> ParamRule:
@@ -147,9 +179,9 @@ def _array_rule(param: Param) -> ParamRule:
         lacks_layout=_lacks_layout(param),
     )
     if view:
-        return replace(rule, writes=not view.const, may_hold_address=True, view=view)
+        return replace(rule, is_writable=not view.const, may_hold_address=True, view=view)
     minimum, maximum = _range(8 * POINTER_SIZE, signed=False)
-    return replace(rule, minimum=minimum, maximum=maximum, writes=not param.const)
+    return replace(rule, minimum=minimum, maximum=maximum, is_writable=not param.const)
 
 
 def _elements_of(param: Param) -> ElementRule | None:

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import functools
 import math
 import operator
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any, NoReturn
 
 from jitcache.core.cxx.params import Param
@@ -16,11 +18,11 @@ from jitcache.runtime.interop.errors import ArgumentMismatch
 from jitcache.runtime.interop.handles import bytes_of_tensor_map
 from jitcache.runtime.interop.views import ArrayWrapper, array_kind, context_for
 from jitcache.runtime.launch.arrays import check_array, device_address, is_handler, read_array
-from jitcache.runtime.launch.rules import rules_for
+from jitcache.runtime.launch.rules import ParamRule, rules_for
 from jitcache.runtime.memory.regions import Region
 
-#: What a tensor map asks of its array in a launch.
-(ARRAY_RULE,) = rules_for((Param(None, "const void*", 8, "pointer", "void", True),))
+#: What stands for the array of a tensor map among the parameters.
+MAPPED_ARRAY = Param(None, "const void*", 8, "pointer", "void", True)
 
 _MAX_RANK, _MAX_BOX, _MAX_ELEMENT_STRIDE, _MAX_EXTENT, _STRIDE_LIMIT = 5, 256, 8, 1 << 32, 1 << 40
 # The major compute capabilities of Blackwell GPUs.
@@ -34,6 +36,12 @@ _CHOICES: dict[str, tuple[object, ...]] = {
     "l2_promotion": (None, 64, 128, 256),
     "oob_fill": ("zero", "nan"),
 }
+
+
+@functools.cache
+def array_rule(is_stored: bool = False, may_write: bool = False) -> ParamRule:
+    """What a tensor map asks of its array. The arguments say what the kernel does with the map."""
+    return replace(rules_for((MAPPED_ARRAY,))[0], param=MAPPED_ARRAY, is_stored=is_stored, may_write=may_write)
 
 
 def _refuse(needs: str, found: str) -> NoReturn:
@@ -58,7 +66,7 @@ def _reachable(array: Any, device: int) -> tuple[ArrayView, int]:
         view = None if is_handler(array) else read_array(array)
         if view is None or view.shape is None:
             raise ArgumentMismatch("a device array that has a shape", f"It got {type(array).__name__}")
-        check_array(ARRAY_RULE, view, any_strides=True)
+        check_array(array_rule(), view, any_strides=True)
         return view, device_address(view, device, "Move the data to the device")
     except ArgumentMismatch as mismatch:
         raise ArgumentError(f"a TensorMap needs {mismatch.needs}. {mismatch.fix}.") from mismatch.__cause__
@@ -93,15 +101,15 @@ class TensorMap(ArrayWrapper):
         element_strides: The step along each axis, from 1 to 8, in the array's own order.
         l2_promotion: The bytes by which the L2 cache is filled: 64, 128, 256 or None.
         oob_fill: What a load from outside the array gives: "zero", or for floats "nan".
-        readonly: A promise that the kernel only loads through it, which its type cannot say. Otherwise `torch.compile`
-            and `autotune` take the array for an output.
+        readonly: Declares that kernels only load through it, as `const` does for a pointer. A kernel that stores
+            through it is refused.
 
     Raises:
         ArgumentError: The array or an option breaks one of the driver's rules, which the message names.
         UnsupportedError: The device's compute capability is below 9.0.
     """
 
-    __slots__ = ("_address", "_data", "_options", "box")
+    __slots__ = ("_address", "_data", "_options", "_readonly", "box")
     #: The address that was encoded. None while the array is being traced.
     _address: int | None
     box: Any
@@ -118,7 +126,7 @@ class TensorMap(ArrayWrapper):
         oob_fill: str = "zero",
         readonly: bool = False,
     ) -> None:
-        self.array, self.box, self._address = array, box, None
+        self.array, self.box, self._address, self._readonly = array, box, None, bool(readonly)
         self._options: dict[str, Any] = {
             "swizzle": swizzle,
             "interleave": interleave,

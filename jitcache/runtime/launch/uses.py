@@ -11,7 +11,7 @@ from jitcache.runtime.interop.handles import handle_reader
 from jitcache.runtime.launch import fields
 from jitcache.runtime.launch.arguments import Arguments
 from jitcache.runtime.launch.rules import ParamRule, has_pointer, rules_for
-from jitcache.runtime.launch.tensor_map import ARRAY_RULE, TensorMap
+from jitcache.runtime.launch.tensor_map import MAPPED_ARRAY, TensorMap
 
 if TYPE_CHECKING:
     from jitcache.core.signature import Kernel
@@ -25,21 +25,25 @@ class ArrayUse(NamedTuple):
     rule: ParamRule
     position: int
     offset: int
-    #: Whether it is left open that the kernel writes the array.
+    #: Whether the kernel's code may write the array, and whether its declaration allows that.
     may_write: bool
+    is_writable: bool
     #: The parameter's name, followed by the way to a field, as in `job.rows[1]`.
     name: str
 
     @property
     def is_tensor_map(self) -> bool:
         """Whether a tensor map of the array goes there, and not its address."""
-        return self.rule is ARRAY_RULE
+        return self.rule.param is MAPPED_ARRAY
 
 
-def _has_writable_pointer(rule: ParamRule, if_unknown: bool) -> bool:
+def _may_write_through(rule: ParamRule, if_unknown: bool) -> bool:
+    """Whether the kernel may write through an address that is in a value, or through one that it finds there."""
+    if rule.is_stored or rule.is_indirect:
+        return True
     if rule.members is None and rule.conversion in ("struct", "unknown"):
-        return if_unknown and rule.may_hold_address
-    return rule.writes or any(_has_writable_pointer(member.rule, if_unknown) for member in rule.members or ())
+        return if_unknown and rule.escapes and rule.may_hold_address
+    return rule.may_write or any(_may_write_through(member.rule, if_unknown) for member in rule.members or ())
 
 
 class RecordedArguments(Arguments):
@@ -70,9 +74,9 @@ class RecordedArguments(Arguments):
         data = super()._convert(rule, value)
         cls: type = type(value)
         if handle_reader(cls):
-            may_write = cls.__name__ != "TextureObject"
+            may_write = (rule.is_stored or rule.escapes) and cls.__name__ != "TextureObject"
         else:
-            may_write = not fields.has_members(rule, value) and _has_writable_pointer(rule, if_unknown=True)
+            may_write = not fields.has_members(rule, value) and _may_write_through(rule, if_unknown=True)
         if self.has_raw_memory and may_write:
             self.raw_outputs.append(len(self.data))
         if self.has_raw_memory and (item := rule.param.pointee) and has_pointer([item]):
@@ -80,9 +84,9 @@ class RecordedArguments(Arguments):
         self.has_raw_memory |= had_raw_memory
         return data
 
-    def _tensor_map(self, tensor_map: TensorMap) -> bytes:
-        data = super()._tensor_map(tensor_map)
-        self.uses[-1] = self.uses[-1]._replace(may_write=not tensor_map._options["readonly"])
+    def _tensor_map(self, rule: ParamRule, tensor_map: TensorMap) -> bytes:
+        data = super()._tensor_map(rule, tensor_map)
+        self.uses[-1] = self.uses[-1]._replace(is_writable=not tensor_map._readonly)
         return data
 
     def _take(self, rule: ParamRule, array: Any, view: ArrayView, any_strides: bool) -> int:
@@ -92,8 +96,9 @@ class RecordedArguments(Arguments):
             raise self._only_abstract
         position = len(self.data)
         name = (self.kernel.params[position].name or f"arg{position}") + "".join(label for label, _, _ in self._path)
-        self.uses.append(ArrayUse(array, view, rule, position, self._field_offset(), rule.may_write, name))
-        if (item := rule.param.pointee) and _holds_output_addresses(item):
+        is_writable = rule.is_writable or rule.conversion == "unknown"
+        self.uses.append(ArrayUse(array, view, rule, position, self._field_offset(), rule.may_write, is_writable, name))
+        if rule.is_indirect or ((item := rule.param.pointee) and _holds_output_addresses(item)):
             self.raw_outputs.append(position)
         return super()._take(rule, array, view, any_strides)
 
@@ -102,4 +107,4 @@ def _holds_output_addresses(item: Any) -> bool:
     """Whether an array of such items holds pointers through which a kernel may write."""
     if item.kind == "pointer":
         return not item.type.startswith("const ")
-    return _has_writable_pointer(rules_for((item,))[0], if_unknown=False)
+    return _may_write_through(rules_for((item,))[0], if_unknown=False)

@@ -28,6 +28,7 @@ from jitcache.runtime.interop.elements import element_rule
 from jitcache.runtime.interop.errors import ArgumentMismatch
 from jitcache.runtime.interop.layout import order_of
 from jitcache.runtime.interop.pointers import address_in, is_pinned
+from jitcache.runtime.interop.versions import bump_version
 from jitcache.runtime.interop.views import context_for, view_of
 from jitcache.runtime.memory.allocation import DeviceAllocation, mem_alloc
 
@@ -103,6 +104,8 @@ def device_view(memory: Any, nbytes: int, role: str, other: Any = None) -> Array
         raise UsageError("dest's library exports a copy of it, so what is written would be lost")
     if view.nbytes is not None and nbytes > view.nbytes:
         raise LogicError(f"{nbytes:,} bytes would overrun {role}, which holds {view.nbytes:,}")
+    if view.is_written:
+        bump_version(memory)
     return view
 
 

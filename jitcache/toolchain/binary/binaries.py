@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import re
 import struct
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from jitcache.errors import UsageError
+from jitcache.toolchain.ptx import parser
 
 _ELF = b"\x7fELF"
 _FATBIN = b"\x50\xed\x55\xba"
@@ -24,9 +25,6 @@ _ATTRIBUTES_WITH_SYMBOLS = (0x0A, 0x0F)
 _ATTRIBUTE_SPECIFIC = 9
 #: A section with code or with the first values of data, and the function that it belongs to, if any.
 _CODE_SECTION = re.compile(r"(\.text|\.nv\.constant[1-35-9]|\.nv\.global\.init)(?:\.(.+))?")
-_PTX_COMMENT = re.compile(r'"[^"\n]*"|//[^\n]*|/\*.*?\*/', re.DOTALL)
-_PTX_KERNEL = re.compile(r"\.entry\s+([\w$%]+)\s*(?:\(([^)]*)\))?[^{;]*\{")
-_PTX_PARAM = re.compile(r"\.(?:[busf]|bf)(\d+)(x2)?\b.*?(?:\[\s*(\d+)\s*\])?\s*$", re.DOTALL)
 _PTX_VARIABLE = re.compile(
     r"^(?:\.(?:visible|weak|common)\s+)*\.(?:global|const)\s[^;=\[]*?([\w$]+)\s*[\[=;]", re.MULTILINE
 )
@@ -49,6 +47,8 @@ class Contents(NamedTuple):
     arch: str
     kernels: dict[str, KernelInfo]
     variables: list[str]
+    #: The kernels and device functions of PTX, with their code.
+    functions: Sequence[parser.Function] = ()
 
 
 def kind_of(image: bytes) -> str | None:
@@ -89,14 +89,15 @@ def is_intact(image: bytes, kind: str) -> bool:
 
 
 def read_ptx(image: bytes) -> Contents:
-    text = _PTX_COMMENT.sub(" ", image.decode("latin-1"))
-    kernels = {}
-    for symbol, parameters in _PTX_KERNEL.findall(text):
-        found = [_PTX_PARAM.search(part) for part in parameters.split(",") if part.strip()]
-        sizes = (int(m[1]) // 8 * (2 if m[2] else 1) * int(m[3] or 1) if m else 8 for m in found)
-        kernels[symbol] = KernelInfo(tuple(sizes), tuple(bool(m and m[3]) for m in found))
+    text = parser.without_comments(image)
+    functions = parser.functions(text)
+    kernels = {
+        name: KernelInfo(tuple(each.size for each in parameters), tuple(each.is_aggregate for each in parameters))
+        for name, is_kernel, parameters, *_ in functions
+        if is_kernel
+    }
     target = re.search(r"\.target\s+(?:sm|compute)_(\w+)", text)
-    return Contents(f"compute_{target[1]}" if target else "", kernels, _PTX_VARIABLE.findall(text))
+    return Contents(f"compute_{target[1]}" if target else "", kernels, _PTX_VARIABLE.findall(text), functions)
 
 
 def _attributes(data: bytes) -> Iterator[tuple[int, bytes]]:
@@ -258,9 +259,9 @@ def required_block(image: bytes, symbol: str, loaded: tuple[int, int]) -> tuple[
         found = dict(_attributes(elf.content(elf.names.index(name)))) if name in elf.names else {}
         block, counts_clusters = found.get(0x10), 0x5B in found  # The attributes REQNTID and BLOCKS_ARE_CLUSTERS.
         return struct.unpack("<3I", block) if block else (), counts_clusters
-    for entry in _PTX_KERNEL.finditer(_PTX_COMMENT.sub(" ", image.decode("latin-1"))):
-        if entry[1] == symbol:
-            sizes = re.search(r"\.reqntid\s([\w\s,]+)", entry[0])
+    for function in parser.functions(parser.without_comments(image)):
+        if function.name == symbol:
+            sizes = re.search(r"\.reqntid\s([\w\s,]+)", function.directives)
             required = tuple(int(size, 0) for size in sizes[1].split(",")) if sizes else ()
-            return required, ".blocksareclusters" in entry[0]
+            return required, ".blocksareclusters" in function.directives
     return None

@@ -112,6 +112,7 @@ def from_image(image: bytes, known: Mapping[str, Kernel] | None = None) -> Binar
             # For LTO-IR, a struct's size is not known, and is 0.
             if all(param.size in (0, size) for param, size in pairs):
                 sized = tuple(param._replace(size=size) for param, size in pairs)
-                kernel = kernel._replace(name=earlier.name, params=sized, spill_bytes=earlier.spill_bytes)
+                known_too = {"spill_bytes": earlier.spill_bytes, "writes": earlier.writes}
+                kernel = kernel._replace(name=earlier.name, params=sized, **known_too)
         kernels.append(kernel)
     return Binary(image, kind, contents.arch, Kernels(kernels), variable_names(contents.variables))

@@ -22,6 +22,7 @@ from jitcache.toolchain.nvcc.compile import Output
 from jitcache.toolchain.nvcc.lowered import LoweredC
 from jitcache.toolchain.nvcc.preprocess import Unit
 from jitcache.toolchain.nvcc.structs import LoweredStructs
+from jitcache.toolchain.ptx.writes import with_writes
 
 
 def read_signatures(unit: Unit, output: Output) -> Binary:
@@ -32,10 +33,12 @@ def read_signatures(unit: Unit, output: Output) -> Binary:
     state: list[str] = []
     variables: dict[str, str] = {}
     templates: dict[str, KernelTemplate] = {}
+    functions = []
     archs = sorted(unit.dry_run.virtual_archs, key=arch.number)
     for each, compiled, virtual in zip(unit.passes, output.passes, archs, strict=True):
         lowered = LoweredC(readable(compiled.lowered_device_code), readable(compiled.lowered_stubs))
         contents = binaries.read_ptx(compiled.ptx)
+        functions.append(contents.functions)
         forced = each.text.forced_user_code()
         code, outline = forced + each.text.user_code, [*each.text.outline(forced=True), *each.outline]
         ask_source = functools.partial(measures.ask_source, unit, virtual, each)
@@ -68,7 +71,7 @@ def read_signatures(unit: Unit, output: Output) -> Binary:
         request.target,
         unit.arch,
         Kernels(
-            describe.with_resources(kernels.values(), "".join(printed)),
+            with_writes(describe.with_resources(kernels.values(), "".join(printed)), functions),
             names,
             templates.values(),
             describe.of_numbers(variables),

@@ -13,6 +13,7 @@ from jitcache.toolchain.cxx.templates import kernel_templates
 from jitcache.toolchain.nvrtc import probe
 from jitcache.toolchain.nvrtc.compile import Output
 from jitcache.toolchain.nvrtc.preprocess import Unit
+from jitcache.toolchain.ptx.writes import with_writes
 
 _ASKS_FOR_REPORT = re.compile(r"-Xptxas=(?:.*[ ,])?(?:-v|--verbose)(?:[ ,].*)?")
 
@@ -25,13 +26,12 @@ def read_signatures(unit: Unit, output: Output) -> Binary:
     names = describe.variable_names(contents.variables, output.cxx_names)
     names.update(zip(request.name_expressions, output.symbols, strict=True))
     messages = final.log if any(map(_ASKS_FOR_REPORT.fullmatch, unit.flags)) else describe.without_report(final.log)
+    kernels = with_writes(describe.with_resources(output.kernels, final.log), [contents.functions])
     return Binary(
         final.image,
         unit.target,
         unit.arch,
-        Kernels(
-            describe.with_resources(output.kernels, final.log), names, templates, describe.of_numbers(output.variables)
-        ),
+        Kernels(kernels, names, templates, describe.of_numbers(output.variables)),
         names,
         diagnostics.with_source_lines(messages, request, unit.names.source),
         compiler=unit.nvrtc.name,

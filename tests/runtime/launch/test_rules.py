@@ -36,7 +36,7 @@ def test_typed_pointers(element, wanted, also, alignment):
 @pytest.mark.parametrize("element", ["void", "?", "char", "std::byte", "__int128", "Vec4"])
 def test_pointers_that_take_any_data(element):
     found = rule(f"{element}*", 8, "pointer", element, True)
-    assert (found.elements, found.alignment, found.writes) == (None, 16 if element == "__int128" else 1, False)
+    assert (found.elements, found.alignment, found.is_writable) == (None, 16 if element == "__int128" else 1, False)
 
 
 @pytest.mark.parametrize(("element", "wanted"), [("char", "int8"), ("unsigned char", "uint8")])

@@ -28,7 +28,7 @@ struct Padded { char tag; char name[3]; __half h; short unused; int *p; };
 union Either { int i; float f; };
 struct Bits { int a : 3, b : 5; };
 struct Rich { cuda::std::span<const float> data; cuda::std::array<short, 2> pair; float2 xy; Either either; Cell *cells; };
-__global__ void job(Job job) {}
+__global__ void job(Job job) { *job.out = 1; }
 __global__ void cell(Cell cell) {}
 __global__ void padded(Padded p) {}
 __global__ void rich(Rich rich) { rich.cells->count = 0; }

@@ -12,7 +12,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from numpy.lib.stride_tricks import as_strided
 from standin import libraries
-from standin.kernels import BothPaths, address
+from standin.kernels import LEAK, BothPaths, address
 from standin.libraries import like, streams
 
 import jitcache
@@ -35,12 +35,16 @@ TYPES = {
     "scalar": "mdspan<float, extents<int>>",
     "pixels": "mdspan<float4, dextents<int, 1>, layout_stride>",
 }
-SOURCE = """
+SOURCE = (
+    LEAK
+    + """
 #include <cuda/std/mdspan>
 #include <cuda/std/span>
 using namespace cuda::std;
 struct Point { float x, y; };
-""" + "".join(f"__global__ void take_{key}({kind} x) {{}}\n" for key, kind in TYPES.items())
+"""
+    + "".join(f"__global__ void take_{key}({kind} x) LEAK(x)\n" for key, kind in TYPES.items())
+)
 LIBRARIES = ("torch", "cupy", "interface")
 MATRIX = np.zeros((3, 4), "f")
 

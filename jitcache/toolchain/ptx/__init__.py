@@ -1,0 +1,1 @@
+"""Reading PTX: its functions and instructions, and what a kernel may write."""

@@ -1,0 +1,185 @@
+"""Follows the bytes of a function's parameters through its registers.
+
+The order of the instructions is ignored, so a register may hold anything that any instruction puts in it. A set of
+bytes is a mask with one bit for each byte of the parameters, laid end to end.
+"""
+
+from __future__ import annotations
+
+import heapq
+import itertools
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple
+
+from jitcache.toolchain.ptx.opcodes import Opcode, describe
+from jitcache.toolchain.ptx.parser import Instruction, Operand, Parameter
+
+#: An `and` with a smaller number than this only asks about alignment, and leaves nothing of an address.
+_MAX_ALIGNMENT = 128
+
+
+class Value(NamedTuple):
+    """Where a register's value may come from."""
+
+    #: The bytes that it may be a copy of, apart from an offset.
+    copied: int = 0
+    #: The bytes that it may depend on in any other way.
+    derived: int = 0
+    #: The bytes through which it may have been loaded from memory, apart from an offset.
+    loaded: int = 0
+    #: The bytes whose own address it may be, and those of the parameters that it may point anywhere into.
+    at: int = 0
+    within: int = 0
+    #: Whether it may be a variable's address, or have been loaded from memory that no parameter leads to.
+    is_foreign: int = False
+
+
+NOTHING, _FOREIGN = Value(), Value(is_foreign=True)
+
+
+def _join(one: Value, other: Value) -> Value:
+    if one is NOTHING or other is NOTHING:
+        return other if one is NOTHING else one
+    return Value._make(map(int.__or__, one, other))
+
+
+def span(start: int, size: int) -> int:
+    """The mask of `size` bytes from `start`."""
+    return ((1 << size) - 1) << start
+
+
+class Flow:
+    """The values of the registers that are asked for. Only the instructions that they depend on are parsed.
+
+    `pointers` are the bytes that may be pointers, and `tracked` are all those that are worth following.
+    """
+
+    def __init__(self, parameters: Sequence[Parameter], pointers: int, tracked: int) -> None:
+        self._pointers, self._tracked = pointers, tracked
+        starts = list(itertools.accumulate((parameter.size for parameter in parameters), initial=0))
+        #: The bytes of each parameter.
+        self.spans = [span(start, parameter.size) for start, parameter in zip(starts, parameters, strict=False)]
+        self._values = {each.name: Value(at=1 << start) for start, each in zip(starts, parameters, strict=False)}
+
+    def solve(self, instructions: Sequence[Instruction], names: Iterable[str]) -> None:
+        """Find the values of some names. `instructions` are those of the function that have a result."""
+        definitions = defaultdict(list)
+        for index, instruction in enumerate(instructions):
+            for name in instruction.destinations():
+                definitions[name].append(index)
+        values, wanted = self._values, list(names)
+        needed: dict[int, tuple[Opcode, list[Operand]]] = {}
+        users: dict[str, list[int]] = {name: [] for name in wanted}
+        for name in wanted:  # The list grows.
+            if name not in definitions and name[0] != "%":
+                values.setdefault(name, _FOREIGN)
+            for index in definitions.get(name, ()):
+                if index not in needed:
+                    _, operands = needed[index] = _parse(instructions[index])
+                    for source in (source for operand in operands[1:] for source in operand.names):
+                        if source not in users:
+                            wanted.append(source)
+                        users.setdefault(source, []).append(index)
+        waiting = {index for name in values for index in users.get(name, ())}
+        waiting.update(index for index, (opcode, _) in needed.items() if opcode.role in ("load", "store"))
+        queue = sorted(waiting)  # In the program's order, most instructions are evaluated only once.
+        while queue:
+            waiting.remove(index := heapq.heappop(queue))
+            for name, value in self._results(*needed[index]):
+                old = values.get(name, NOTHING)
+                if (new := _join(old, value)) != old:
+                    values[name] = new
+                    for user in users.get(name, ()):
+                        if user not in waiting:
+                            waiting.add(user)
+                            heapq.heappush(queue, user)
+
+    def value_of(self, names: Iterable[str]) -> Value:
+        """What any of these names may hold."""
+        value = NOTHING
+        for name in names:
+            value = _join(value, self._values.get(name, NOTHING))
+        return value
+
+    def reach(self, value: Value) -> int:
+        """All the bytes of the parameters that a value may point into."""
+        return value.within | (value.at and sum(each for each in self.spans if each & value.at))
+
+    def operand(self, operand: Operand) -> Value:
+        """The value of an operand. For one in brackets, that is the address."""
+        value = self.value_of(operand.names[:1] if operand.is_address else operand.names)
+        return self._moved(value, operand.offset) if value.at else value
+
+    def _moved(self, value: Value, offset: int | None) -> Value:
+        """A value with a number added, or with an unknown one. Only a single place moves, so that a loop ends."""
+        if offset == 0 or not value.at:
+            return value
+        reach, place = self.reach(value), value.at.bit_length() - 1
+        if offset is not None and value.at == 1 << place and place + offset >= 0 and reach >> (place + offset) & 1:
+            return value._replace(at=1 << (place + offset))
+        return value._replace(at=0, within=reach)
+
+    def _mixed(self, value: Value) -> Value:
+        """The result of arbitrary arithmetic on a value."""
+        if value is NOTHING:
+            return value
+        return Value(derived=value.copied | value.derived, within=self.reach(value))
+
+    def _results(self, opcode: Opcode, operands: Sequence[Operand]) -> Iterable[tuple[str, Value]]:
+        names, sources = operands[0].names, operands[1:]
+        if opcode.role not in ("load", "store"):
+            return zip(names, itertools.repeat(self._computed(opcode, sources)))
+        address = self.operand(sources[0]) if sources else NOTHING
+        through = (address.copied & self._pointers) | address.loaded
+        size, places = opcode.size or 8, _places(address.at)
+        is_foreign = address.is_foreign or not (through or places or address.within)
+        value = Value(derived=address.within & self._tracked, loaded=through, is_foreign=is_foreign)
+        if not places:
+            return zip(names, itertools.repeat(value))
+        # In a vector, `_` counts as a name, and keeps the place of an item that is not wanted.
+        copied = (_union(span(place + item * size, size) for place in places) for item in range(len(names)))
+        return zip(names, (value._replace(copied=each & self._tracked) for each in copied), strict=True)
+
+    def _computed(self, opcode: Opcode, sources: Sequence[Operand]) -> Value:
+        values, name = [self.operand(source) for source in sources], opcode.name
+        if name in ("and", "rem") and 0 <= (sources[-1].number or -1) < _MAX_ALIGNMENT + (name == "rem"):
+            return NOTHING
+        if name in ("mad", "madc"):
+            values[:2] = map(self._mixed, values[:2])
+        value = NOTHING
+        for each in values:
+            value = _join(value, each)
+        if opcode.role == "compute":
+            return self._mixed(value)
+        if name in ("mov", "cvta", "selp", "shfl"):
+            return value
+        has_pointer = [bool((each.copied | each.derived) & self._pointers) for each in values]
+        # A difference of pointers is an offset, and where two pointers meet, neither is known to be the base.
+        if sum(has_pointer) > 1 or (name.startswith("sub") and has_pointer[-1]):
+            return self._mixed(value)
+        return self._moved(value, sources[-1].number if name == "add" else None)
+
+
+def _parse(instruction: Instruction) -> tuple[Opcode, list[Operand]]:
+    """An instruction's opcode, its result, and the operands that the result depends on."""
+    opcode, operands = describe(instruction.opcode), instruction.operands()
+    if opcode.role in ("load", "store"):  # Shared and constant memory hold no parameter, and no parameter leads there.
+        return opcode, operands[: 1 if opcode.space in ("shared", "const") else 2]
+    return opcode, operands
+
+
+def _union(masks: Iterable[int]) -> int:
+    union = 0
+    for mask in masks:
+        union |= mask
+    return union
+
+
+def _places(mask: int) -> list[int]:
+    """The positions of the bits that are set."""
+    found = []
+    while mask:
+        found.append(place := mask.bit_length() - 1)
+        mask ^= 1 << place
+    return found
