@@ -28,7 +28,7 @@ if folder:
     folder.mkdir(parents=True, exist_ok=True)
 
 failed = False
-for name in ("launch", "debug", "memory", "arrays", "frameworks", "tuning", "builds", "scale"):
+for name in ("launch", "writes", "debug", "memory", "arrays", "frameworks", "tuning", "builds", "scale"):
     print(f"\n== {name}", flush=True)
     if name in NEEDS and not can_run(name):
         print(f"left out: it needs a GPU, {NEEDS[name]}")

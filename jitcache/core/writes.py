@@ -13,12 +13,14 @@ class Writes(NamedTuple):
         stored: The pointers, tensor maps, surfaces and integers that some instruction stores through.
         escaped: Those that could not be followed, as when one is put in memory or passed to unknown code.
         indirect: The pointers to memory from which the kernel takes an address or a tensor map to store through.
+        elsewhere: Whether it may also store to memory that no parameter leads to, such as a `__device__` variable.
     """
 
     stored: tuple[Range, ...] = ()
     escaped: tuple[Range, ...] = ()
     indirect: tuple[Range, ...] = ()
+    elsewhere: bool = False
 
     def overlap(self, position: int, start: int, end: int) -> list[bool]:
-        """For each of the three fields, whether it has any of these bytes of a parameter."""
-        return [any(at == position and low < end and start < high for at, low, high in ranges) for ranges in self]
+        """For each of the first three fields, whether it has any of these bytes of a parameter."""
+        return [any(at == position and low < end and start < high for at, low, high in ranges) for ranges in self[:3]]

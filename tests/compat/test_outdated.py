@@ -92,3 +92,8 @@ def test_shipped_templates_and_structs_serve_with_no_compiler():
     assert names == ["fill<4, float>", "fill<4, long>"]
     module.get_function("k")(None, gpuarray.empty(3, "f"), (1, 2, 3), block=1)
     assert standin.calls("launch")[-1]["params"][2] == struct.pack("fff", 1, 2, 3)
+
+
+def test_an_entry_that_does_not_say_what_is_written_is_compiled_again_where_that_is_allowed():
+    assert with_bundle("imported", SPECIFIC, {"JITCACHE_REQUIRE_HIT": 1}).origin == "disk"
+    assert [build_elsewhere(SPECIFIC).origin for _ in range(2)] == ["compiled", "disk"]

@@ -76,3 +76,9 @@ def test_what_version_0_6_stored(cache):
     assert build_elsewhere((folder / "k.cu").read_text(), env=variables).origin == "disk"
     variables["NVCC_APPEND_FLAGS"] = "-I/other/include"
     assert "NVCC_APPEND_FLAGS changed" in build_elsewhere((folder / "k.cu").read_text(), env=variables).message
+
+
+def test_an_entry_that_says_what_its_kernels_write():
+    kernel = entry.decode((ROOT / "tests/samples/v0.7/entry").read_bytes()).kernels["k"]
+    assert kernel.writes == (((1, 0, 8),), ((2, 0, 8),), ((3, 0, 8),), True)
+    assert entry.decode((ROOT / "tests/samples/v0.6/entry").read_bytes()).kernels["k"].writes is None

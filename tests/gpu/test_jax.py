@@ -258,3 +258,154 @@ def raw_launch(change):
 def test_the_handler_reports_what_went_wrong(change, message):
     with pytest.raises(Exception, match=f"twice was not launched: {message}"):
         raw_launch(change)
+
+
+@pytest.mark.parametrize("start", [0, 1, 64, 256])
+def test_an_updated_slice_starts_with_its_values(start):
+    def function(x, y, at):
+        static = call(axpy, 2.0, x, y[start : start + 256], 256, threads=256)
+        dynamic = call(axpy, 2.0, x, jax.lax.dynamic_slice(y, [at], [256]), 256, threads=256)
+        return static, dynamic, y.at[start : start + 256].set(call(axpy, 2.0, x, x + 1, 256, threads=256))
+
+    x, y = rand(256), rand(1024)
+    updated, placed = y[start : start + 256] + 2 * x, y.at[start : start + 256].set(3 * x + 1)
+    assert_close(jax.jit(function)(x, y, start), (updated, updated, placed))
+
+
+@pytest.mark.parametrize("width", [5, 256, 4096])
+def test_updated_rows_under_vmap_and_scan(width):
+    def update(x, y):
+        return call(axpy, 2.0, x, y, width, threads=width)
+
+    xs, ys = rand(6, width), rand(6, width) + 1
+    scanned = jax.jit(lambda xs, ys: jax.lax.scan(lambda _, row: (None, update(*row)), None, (xs, ys))[1])
+    nested = jax.jit(jax.vmap(jax.vmap(update)))(xs.reshape(2, 3, -1), ys.reshape(2, 3, -1)).reshape(6, -1)
+    assert_close(
+        [jax.vmap(update)(xs, ys), jax.jit(jax.vmap(update))(xs, ys), scanned(xs, ys), nested], [ys + 2 * xs] * 4
+    )
+
+
+def test_a_layer_of_a_cache_is_updated_in_a_loop():
+    def step(layer, cache):
+        return cache.at[layer].set(call(axpy, 1.0, cache[layer - 1], cache[layer], 2048, threads=2048))
+
+    cache = rand(5, 8, 256)
+    assert_close(
+        jax.jit(lambda cache: jax.lax.fori_loop(1, 5, step, cache), donate_argnums=0)(cache + 0), cache.cumsum(0)
+    )
+
+
+VECTORS = """
+__global__ void wide(const float4* x, float4* out) { out[threadIdx.x] = x[threadIdx.x]; }
+__global__ void cast(const float* x, float* out) { ((float4*)out)[threadIdx.x] = ((const float4*)x)[threadIdx.x]; }
+__global__ void backwards(const float* x, float* out) { if (!threadIdx.x) for (int i = 256; i--;) out[i] = x[i]; }
+"""
+
+
+@real_gpu
+@pytest.mark.parametrize("name", ["wide", "cast", "backwards"])
+def test_a_slice_is_aligned_and_apart_from_the_result(name):
+    def copy(x):
+        return call(jitcache.SourceModule(VECTORS).get_function(name), x, like(x), block=64)
+
+    x = rand(1024)
+    assert_close(jax.jit(lambda x: copy(x[1:257]))(x), x[1:257])
+    for source, target in ((1, 3), (128, 0), (0, 128)):
+        move = jax.jit(lambda x, s=source, t=target: x.at[t : t + 256].set(copy(x[s : s + 256])), donate_argnums=0)
+        assert_close(move(x + 0), x.at[target : target + 256].set(x[source : source + 256]))
+
+
+def test_the_handler_refuses_an_update_that_is_not_in_place():
+    real = jax.ffi.ffi_call
+    unaliased = mock.patch.object(jax.ffi, "ffi_call", lambda *a, **k: real(*a, **k | {"input_output_aliases": {}}))
+    with unaliased, pytest.raises(Exception, match="an array to update in one place, and its result in another"):
+        call(axpy, 1.0, rand(8), rand(8), 8, block=8).block_until_ready()
+
+
+def test_an_input_that_only_lacks_const_is_not_copied():
+    x, loose = rand(8), kernel("loose")
+    assert call(loose, x, like(x), 8, block=8)[0] is x
+    assert "output_operand_alias" not in jax.jit(lambda x: call(loose, x, like(x), 8, block=8)).lower(x).as_text()
+    assert "output_operand_alias" in jax.jit(lambda x: call(loose, x, x, 8, block=8)).lower(x).as_text()
+    out = jitcache.gpuarray.empty(8, np.float32)
+    loose(x, out, 8, block=8)
+    assert_close(out.get(), 2 * x)
+
+
+SNEAKY = r"""
+#include <cuda.h>
+__global__ void cast(const float* x) { *(float*)x = 1; }
+__device__ void store_tile(const CUtensorMap* map) {
+    __shared__ alignas(128) float data[256];
+    for (float& each : data) each = 7;
+    asm volatile("fence.proxy.async; cp.async.bulk.tensor.2d.global.shared::cta.bulk_group [%0, {0, 0}], [%1];"
+                 "cp.async.bulk.commit_group; cp.async.bulk.wait_group 0;"
+                 ::"l"(map), "r"((unsigned)__cvta_generic_to_shared(data)) : "memory");
+}
+__global__ void store(const __grid_constant__ CUtensorMap map) { store_tile(&map); }
+__global__ void hidden(const __grid_constant__ CUtensorMap map) {
+    __shared__ const CUtensorMap* volatile kept;
+    kept = &map;
+    store_tile(kept);
+}
+"""
+
+
+def test_a_kernel_never_changes_the_callers_array():
+    source, x = jitcache.SourceModule(SNEAKY), rand(8, 32)
+    with pytest.raises(jitcache.ArgumentError, match=r"is const, but the kernel stores through x\. Remove the const"):
+        call(source.get_function("cast"), x, block=1)
+    with pytest.raises(jitcache.ArgumentError, match=r"read-only, but the kernel stores through map\. Make the"):
+        call(source.get_function("store"), jitcache.TensorMap(x, (8, 32)), block=1)
+    for name, argument in (("cast", x), ("store", jitcache.TensorMap(x, (8, 32)))):
+        with pytest.raises(jitcache.ArgumentError, match="read-only, and the kernel stores through it"):
+            source.get_function(name)(argument, block=1)
+    assert call(source.get_function("hidden"), jitcache.TensorMap(x, (8, 32)), block=1) == ()
+    stored = call(source.get_function("store"), jitcache.TensorMap(like(x), (8, 32)), block=1)
+    jax.effects_barrier()
+    assert_close(x, rand(8, 32))
+    assert EMULATED or (stored == 7).all()
+
+
+def test_launches_that_touch_device_variables_all_run_in_order():
+    source = jitcache.SourceModule(STATEFUL)
+
+    def deposit(x):
+        call(source.get_function("deposit"), x, block=1)
+
+    def withdraw():
+        return call(source.get_function("withdraw"), like(x), block=1)
+
+    @jax.jit
+    def function(x):
+        deposit(jnp.sort(x * jnp.ones(1000))[:1])
+        withdraw()  # Its result is not used.
+        deposit(x), deposit(x)
+        first = withdraw()
+        jax.vmap(deposit)(jnp.stack([x, 2 * x]))
+        jax.lax.fori_loop(0, 4, lambda _, nothing: deposit(x), None)
+        return withdraw(), withdraw(), first
+
+    x = rand(1)
+    for _ in range(2):
+        assert_close(function(x), (7 * x, 0 * x, 2 * x))
+
+
+def test_a_kernel_that_only_reads_variables_is_a_pure_function():
+    def effects(body):
+        source = f"__device__ float table[4]; __global__ void k(float* out) {{ {body}; }}"
+        function = jitcache.SourceModule(source).get_function("k")
+        return jax.make_jaxpr(lambda x: call(function, x, block=4))(rand(4)).effects
+
+    assert not effects("*out = table[threadIdx.x]") and effects("*out = table[threadIdx.x]++")
+    assert jax.make_jaxpr(lambda x: call(twice, 256, x, 4, block=4))(rand(4)).effects
+
+
+def test_an_old_jax_is_told_which_version_is_needed():
+    from jitcache.frameworks.xla import handler
+
+    with (
+        mock.patch.object(jax, "__version_info__", (0, 9, 2)),
+        pytest.raises(jitcache.UnsupportedError, match=r"0\.10 or"),
+    ):
+        handler.target.__wrapped__()

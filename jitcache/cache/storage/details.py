@@ -7,7 +7,7 @@ field     = [name, type, size, kind, element, const, layout, offset, [bound]]
 layout    = the position of a struct, which in a field is before the field's own; or null
 kernel    = [local bytes or null, [layout], writes or null], in the order of the entry's kernels and of their
             parameters. Versions 1 and 2 have the first two
-writes    = [[range], [range], [range]], for the fields of `Writes`
+writes    = [[range], [range], [range], true or false], for the fields of `Writes`
 range     = [parameter's position, start, end]
 template  = [name, [parameter], [clue], [absent header]]
 parameter = [name, default or null, is a pack]
@@ -118,7 +118,8 @@ def _writes(row: list[Any] | None = None) -> Writes | None:
         return None
     if len(row) != len(Writes._fields):
         raise MalformedRecord("what a kernel writes is not valid")
-    return Writes._make(() if each == [] else tuple(expect_records(each, tuple, *[(int,)] * 3)) for each in row)
+    ranges = [() if each == [] else tuple(expect_records(each, tuple, (int,), (int,), (int,))) for each in row[:3]]
+    return Writes._make([*ranges, expect(row[3], bool)])
 
 
 def _template(row: tuple[Any, ...]) -> KernelTemplate:

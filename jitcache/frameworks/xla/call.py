@@ -2,76 +2,19 @@
 
 from __future__ import annotations
 
-import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import jax
-import numpy as np
 
-from jitcache.arrays.creation import to_gpu
 from jitcache.errors import ArgumentError
-from jitcache.frameworks.abstract import AbstractArray
 from jitcache.frameworks.patterns import pattern_of, rebuild
 from jitcache.frameworks.xla import debug, handler
+from jitcache.frameworks.xla.buffers import Buffer, Buffers, is_traced
 from jitcache.modules.module import Function
 from jitcache.runtime.interop.errors import ArgumentMismatch
 from jitcache.runtime.launch.config import LaunchConfig
-from jitcache.runtime.launch.rules import ParamRule
 from jitcache.tuning.kernel import TunedKernel
-
-_TENSOR_MAP_ALIGNMENT = 16
-
-
-class _Buffer(AbstractArray):
-    """A JAX array or tracer, or the `ShapeDtypeStruct` of a new output."""
-
-    def __init__(self, value: Any) -> None:
-        self.value, self.is_new = value, isinstance(value, jax.ShapeDtypeStruct)
-        kind = "ShapeDtypeStruct" if self.is_new else "traced array" if _is_traced(value) else "jax.Array"
-        super().__init__(f"a {kind} of {value.dtype}", str(value.dtype), value.dtype.itemsize, value.shape)
-        self.dtype, self.ndim, self.size = value.dtype, len(self.shape), math.prod(self.shape)
-        #: Its axes, from the one with the largest stride to the one with the smallest.
-        self.layout = list(range(len(self.shape)))
-
-    def lay_out_for(self, rule: ParamRule) -> None:
-        """Refuse what XLA would not store as the kernel expects, and choose Fortran order for a `layout_left`."""
-        dtype = self.dtype
-        if not isinstance(dtype, np.dtype):
-            raise ArgumentMismatch("an array of numbers", "For a random key, pass jax.random.key_data(key)")
-        if jax.dtypes.itemsize_bits(dtype) < 8:
-            raise ArgumentMismatch("elements of whole bytes", "XLA packs smaller ones, so pass them as uint8")
-        if (stored := jax.dtypes.canonicalize_dtype(dtype)) != dtype:
-            raise ArgumentMismatch("a dtype that JAX has", f"JAX would make it {stored}, unless jax_enable_x64 is set")
-        if rule.view and rule.view.order == "layout_left":
-            rank = len(rule.view.extents)  # A further axis makes up each element, and stays last.
-            self.layout[:rank] = reversed(self.layout[:rank])
-            inner = [self.layout[self.layout.index(axis) + 1 :] for axis in range(len(self.shape))]
-            self.view.strides = [dtype.itemsize * math.prod(self.shape[axis] for axis in axes) for axes in inner]
-
-    def __len__(self) -> int:
-        return self.shape[0]
-
-    def stand_in(self) -> Any:
-        """A `GPUArray` to tune on. For traced data it has floats from 0 to 1, or zeros, which are safe indexes."""
-        if not self.is_new and not _is_traced(self.value):
-            data = np.asarray(self.value)
-        elif not self.is_new and jax.numpy.issubdtype(self.dtype, jax.numpy.inexact):
-            data = np.asarray(np.random.default_rng(0).random(self.shape, np.float32)).astype(self.dtype)
-        else:
-            data = np.zeros(self.shape, self.dtype)
-        return to_gpu(data if self.layout == sorted(self.layout) else np.asfortranarray(data))
-
-    def item(self) -> Any:
-        """The value of a scalar, for a parameter that is passed by value."""
-        if self.is_new or _is_traced(self.value):
-            fix = "Pass it by pointer, or make it static, as with static_argnums"
-            raise ArgumentMismatch("a number that is known when the function is traced", fix)
-        return self.value.item()
-
-
-def _is_traced(value: Any) -> bool:
-    return isinstance(value, jax.core.Tracer)
 
 
 def _map_leaves(function: Callable[[Any], Any], values: Any) -> Any:
@@ -91,7 +34,7 @@ def _not_jax() -> ArgumentMismatch:
 
 def _varying_axes(value: Any) -> set[Any]:
     """The axes of a `shard_map`'s mesh along which an array differs between devices."""
-    return set(jax.typeof(value).manual_axis_type.varying) if _is_traced(value) else set()
+    return set(jax.typeof(value).manual_axis_type.varying) if is_traced(value) else set()
 
 
 def _varying(value: Any, axes: set[Any]) -> Any:
@@ -100,11 +43,35 @@ def _varying(value: Any, axes: set[Any]) -> Any:
     return jax.lax.pcast(value, missing, to="varying") if missing else value
 
 
+def _writes_variables(function: Function) -> bool:
+    """Whether some kernel of a function's module may write the module's variables."""
+    artifact = function.module.artifact
+    writes = (kernel.writes for kernel in artifact.kernels.values())
+    return bool(artifact.state) and any(each is None or each.elsewhere for each in writes)
+
+
+def _on_own_buffers(custom_call: Callable[..., Sequence[Any]], inputs: Sequence[Any]) -> list[Any]:
+    """Make a custom call so that XLA gives each array a buffer of its own, once for each item under `vmap`.
+
+    XLA would otherwise fuse the call with the slices around it. An updated operand then loses its result, an array can
+    lose its alignment, and a result can overlap an operand. The barriers must be inside the loop that `vmap` makes.
+    """
+
+    def barrier(value: Any) -> Any:
+        return jax.lax.optimization_barrier(value) if is_traced(value) else value
+
+    def between_barriers(*values: Any) -> list[Any]:
+        return list(map(barrier, custom_call(*map(barrier, values))))
+
+    is_eager = not any(map(is_traced, inputs))
+    return list((between_barriers if is_eager else jax.custom_batching.sequential_vmap(between_barriers))(*inputs))
+
+
 def _check_keywords(name: str, launch: dict[str, Any]) -> None:
     if launch.get("stream") is not None or launch.pop("time_kernel", False):
         raise ArgumentError(f"{name}: XLA chooses where and when a kernel runs, so leave out stream= and time_kernel=")
     for keyword, value in launch.items():
-        if any(map(_is_traced, jax.tree.leaves(value))):
+        if any(map(is_traced, jax.tree.leaves(value))):
             raise ArgumentError(
                 f"{name}: {keyword}= must be known when the function is traced. "
                 "Compute it from shapes with Python's arithmetic, or make it static, as with static_argnums."
@@ -119,14 +86,15 @@ def call(kernel: Any, /, *args: Any, **launch: Any) -> Any:
         *args: The kernel's arguments, in order. At a parameter or a field that is not `const`, a
             `jax.ShapeDtypeStruct` is a new output, whose memory is not cleared. An array there is updated and returned
             as a new array, and the caller's stays as it was. A `TensorMap` is an output if it is of a
-            `ShapeDtypeStruct`, and is otherwise only read.
+            `ShapeDtypeStruct`, and is otherwise read-only.
         **launch: The keywords of a launch, such as `block` and `grid`, but not `stream` or `time_kernel`.
 
     Returns:
         The outputs in order, as a tuple, or the output itself if there is only one.
 
     Raises:
-        ArgumentError: An argument does not fit the kernel's signature, or a number that must be static is traced.
+        ArgumentError: An argument does not fit the kernel's signature, a number that must be static is traced, or
+            the kernel stores through an array that is not returned.
         LaunchError: The sizes are beyond the device's limits.
         UnsupportedError: jitcache's C extension was not built.
     """
@@ -136,13 +104,13 @@ def call(kernel: Any, /, *args: Any, **launch: Any) -> Any:
 
     def abstract(value: Any) -> Any:
         leaves.append(value)
-        return _Buffer(value) if isinstance(value, (jax.Array, jax.ShapeDtypeStruct)) else value
+        return Buffer(value) if isinstance(value, (jax.Array, jax.ShapeDtypeStruct)) else value
 
     target, values = handler.target(), _map_leaves(abstract, args)
     if isinstance(kernel, TunedKernel):
         kernel._check_keywords(launch)
         choice, _ = kernel._choose(
-            values, {}, lambda: _stand_ins(kernel, values), is_made_up=any(map(_is_traced, leaves))
+            values, {}, lambda: _stand_ins(kernel, values), is_made_up=any(map(is_traced, leaves))
         )
         kernel, launch = choice.kernel, {**kernel._launch(choice.config.copy(), *values), **launch}
     function = kernel if isinstance(kernel, Function) else kernel.instance_for(*values)
@@ -152,45 +120,39 @@ def call(kernel: Any, /, *args: Any, **launch: Any) -> Any:
     arguments = function._recorded_arguments(values, 0, _not_jax())
     key = handler.load(function, config)
 
-    operands: list[_Buffer] = []
-    results: list[_Buffer] = []
-    aliases, patches = {}, []
-    for use in arguments.uses:
-        buffer = use.array
-        if buffer.is_new and not use.is_writable:
-            raise ArgumentError(
-                f"{name}: argument {use.position + 1} ({function.kernel.params[use.position]}) has a ShapeDtypeStruct "
-                f"for {use.rule.param}, which the kernel only reads. Pass an array."
-            )
-        is_result = buffer.is_new or (use.is_writable and not use.is_tensor_map)
-        if is_result and not buffer.is_new:
-            aliases[len(operands)] = len(results)
-        alignment = _TENSOR_MAP_ALIGNMENT if use.is_tensor_map else use.rule.alignment if buffer.view.nbytes else 1
-        index = len(results if is_result else operands)
-        patches.append(handler.Patch(use.position, use.offset, use.is_tensor_map, alignment, is_result, index))
-        results += [buffer] * is_result
-        operands += [buffer] * (not buffer.is_new)
-
+    buffers = Buffers(function.kernel, arguments.uses)
+    operands, results = buffers.operands, buffers.results
     axes = set().union(*(_varying_axes(each.value) for each in operands))
-    inputs = [_varying(each.value, axes) for each in operands]
-    if 0 in config.grid:
-        outputs = [jax.numpy.zeros(each.shape, each.dtype) if each.is_new else each.value for each in results]
-    elif function.module._is_debugged:
+    is_ordered = arguments.has_raw_pointer or bool(arguments.raw_outputs) or _writes_variables(function)
+    # XLA would otherwise drop a kernel that only prints, say.
+    has_side_effect = is_ordered or not set(results).intersection(buffers.returned)
 
-        def run(placed: Mapping[int, Any], stream: int) -> None:
-            keywords: dict[str, Any] = launch | {"stream": stream}
-            function(*_map_leaves(lambda value: placed.get(id(value), value), values), **keywords)
+    def run_in_python(placed: Mapping[int, Any], stream: int) -> None:
+        keywords: dict[str, Any] = launch | {"stream": stream}
+        function(*_map_leaves(lambda value: placed.get(id(value), value), values), **keywords)
 
-        outputs = debug.call_back(run, inputs, operands, results, aliases)
-    else:
-        outputs = jax.ffi.ffi_call(
+    def custom_call(*inputs: Any) -> Any:
+        if function.module._is_debugged:
+            return debug.call_back(run_in_python, inputs, buffers, has_side_effect)
+        return jax.ffi.ffi_call(
             target,
             [jax.ShapeDtypeStruct(each.shape, each.dtype) for each in results],
-            has_side_effect=not results,  # Or XLA would drop a kernel that only prints, say.
-            vmap_method="sequential",
+            has_side_effect=has_side_effect,
             input_layouts=[each.layout for each in operands],
             output_layouts=[each.layout for each in results],
-            input_output_aliases=aliases,
-        )(*inputs, kernel=name, launch=handler.pack(key, config, arguments.data, patches))
-    outputs = [_varying(each, axes) for each in outputs]
-    return outputs[0] if len(outputs) == 1 else tuple(outputs)
+            input_output_aliases=buffers.aliases,
+        )(*inputs, kernel=name, launch=handler.pack(key, config, arguments.data, buffers.patches))
+
+    if 0 in config.grid:
+        outputs = [jax.numpy.zeros(each.shape, each.dtype) if each.is_new else each.value for each in results]
+    elif is_ordered:
+        from jitcache.frameworks.xla.ordering import fence
+
+        buffers.add(Buffer(fence()), is_result=True)
+        outputs = _on_own_buffers(custom_call, [_varying(each.value, axes) for each in operands])
+        fence(outputs[-1])
+    else:
+        outputs = _on_own_buffers(custom_call, [_varying(each.value, axes) for each in operands])
+    written = dict(zip(results, outputs, strict=True))
+    returned = [_varying(written.get(each, each.value), axes) for each in buffers.returned]
+    return returned[0] if len(returned) == 1 else tuple(returned)

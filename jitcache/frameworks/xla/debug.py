@@ -10,6 +10,7 @@ import jax
 import numpy as np
 
 from jitcache.frameworks.abstract import AbstractArray
+from jitcache.frameworks.xla.buffers import Buffers
 from jitcache.runtime.interop import dlpack
 
 
@@ -27,9 +28,8 @@ class _BufferArray(AbstractArray):
 def call_back(
     launch: Callable[[Mapping[int, Any], int], None],
     inputs: Sequence[Any],
-    operands: Sequence[Any],
-    results: Sequence[Any],
-    aliases: dict[int, int],
+    arrays: Buffers,
+    has_side_effect: bool,
 ) -> list[Any]:
     """Have XLA call `launch` with its stream, and with an array for the `id` of each operand and result.
 
@@ -37,14 +37,14 @@ def call_back(
     """
     from jax.experimental.buffer_callback import buffer_callback
 
+    operands, results = arrays.operands, arrays.results
+
     def callback(context: Any, outputs: Sequence[Any], *buffers: Any) -> None:
         pairs = list(zip([*operands, *results], [*buffers, *outputs], strict=True))
         on_gpu = all(buffer.__dlpack_device__()[0] == dlpack.CUDA for _, buffer in pairs)
         launch({id(each): _BufferArray(each, buffer) for each, buffer in pairs}, context.stream if on_gpu else 0)
 
     shapes = [jax.ShapeDtypeStruct([each.shape[axis] for axis in each.layout], each.dtype) for each in results]
-    call = buffer_callback(
-        callback, shapes, has_side_effect=not results, vmap_method="sequential", input_output_aliases=aliases
-    )
+    call = buffer_callback(callback, shapes, has_side_effect=has_side_effect, input_output_aliases=arrays.aliases)
     outputs = call(*(value.transpose(each.layout) for value, each in zip(inputs, operands, strict=True)))
     return [value.transpose(np.argsort(each.layout).tolist()) for value, each in zip(outputs, results, strict=True)]

@@ -29,13 +29,16 @@ class Patch(NamedTuple):
     offset: int
     is_tensor_map: bool
     alignment: int
-    is_result: bool
-    buffer: int
+    #: The buffer's numbers among the operands and the results, counted from 1. It may be in both, or have 0 for one.
+    operand: int
+    result: int
 
 
 @functools.cache
 def target() -> str:
     """Register the handler with XLA, and return its name. The name has the version of what `pack` writes."""
+    if jax.__version_info__ < (0, 10):
+        raise UnsupportedError(f"jitcache.jax needs JAX 0.10 or later, but this is {jax.__version__}. Upgrade JAX.")
     if not COMPILED:
         raise UnsupportedError(
             "jitcache.jax needs jitcache's C extension, which was not built. "
@@ -43,7 +46,7 @@ def target() -> str:
         )
     from jitcache.runtime._fast import xla_handler
 
-    name = "jitcache_launch_v1"
+    name = "jitcache_launch_v2"
     for platform in ("CUDA", "cpu"):  # On the CPU, the handler says what is wrong.
         jax.ffi.register_ffi_target(name, xla_handler(), platform=platform)
     return name

@@ -2,6 +2,7 @@
  *
  * frameworks/xla/handler.py describes each launch in two attributes of the custom call: "kernel", its name for error
  * messages, and "launch". That is a PackedLaunch, the offset of each parameter, the Patches, and the parameters' bytes.
+ * It is empty for a fence, which does nothing.
  */
 #pragma once
 
@@ -60,7 +61,8 @@ typedef struct {
 
 /* Where the address of one of XLA's buffers goes in the parameters' bytes. */
 typedef struct {
-    uint32_t offset, is_tensor_map, alignment, is_result, buffer;
+    uint32_t offset, is_tensor_map, alignment;
+    uint32_t operand, result; /* Its numbers among those, counted from 1. It may be in both, or have 0 for one. */
 } Patch;
 
 /* A kernel in one context. The list only grows, at its head and under the GIL, so the handler reads it with no lock. */
@@ -86,11 +88,14 @@ static const char DAMAGED[] = "the description of its launch is damaged";
 /* Writes a buffer's address into the parameters. Returns what went wrong, or NULL. */
 static const char *apply_patch(const XlaCallFrame *frame, Patch patch, char *bytes, uint32_t size, int *status)
 {
-    const XlaBuffers *buffers = patch.is_result ? &frame->results : &frame->operands;
     uint64_t end = (uint64_t)patch.offset + (patch.is_tensor_map ? TENSOR_MAP_BYTES : sizeof(void *));
-    if (patch.buffer >= buffers->count || end > size || !patch.alignment)
+    if (patch.operand > frame->operands.count || patch.result > frame->results.count ||
+        !(patch.operand || patch.result) || end > size || !patch.alignment)
         return DAMAGED;
-    void *address = buffers->items[patch.buffer]->data;
+    void *operand = patch.operand ? frame->operands.items[patch.operand - 1]->data : NULL;
+    void *address = patch.result ? frame->results.items[patch.result - 1]->data : operand;
+    if (operand && operand != address)
+        return "XLA gave it an array to update in one place, and its result in another";
     if ((uintptr_t)address % patch.alignment)
         return "XLA gave it an array that is not aligned as its parameter needs";
     if (!patch.is_tensor_map) {
@@ -109,7 +114,7 @@ static const char *launch_packed(const XlaCallFrame *frame, const XlaBytes *pack
 {
     PackedLaunch launch;
     if (packed->length < sizeof launch)
-        return DAMAGED;
+        return packed->length ? DAMAGED : NULL;
     memcpy(&launch, packed->data, sizeof launch);
     size_t patches = sizeof launch + sizeof(uint32_t) * launch.params, data = patches + sizeof(Patch) * launch.patches;
     if (launch.params > MAX_PACKED_PARAMS || launch.bytes > MAX_PACKED_BYTES || data + launch.bytes != packed->length)

@@ -66,6 +66,8 @@ class RecordedArguments(Arguments):
         self.raw_outputs: list[int] = []
         #: Whether a raw address leads to memory that holds further addresses.
         self.has_raw_table = False
+        #: Whether a pointer gets an address with no array.
+        self.has_raw_pointer = False
         self.kernel, self._only_abstract = kernel, only_abstract
         super().__init__(kernel, values, device, check, stream)
 
@@ -81,6 +83,7 @@ class RecordedArguments(Arguments):
             self.raw_outputs.append(len(self.data))
         if self.has_raw_memory and (item := rule.param.pointee) and has_pointer([item]):
             self.has_raw_table = True
+        self.has_raw_pointer |= self.has_raw_memory and rule.takes_array
         self.has_raw_memory |= had_raw_memory
         return data
 

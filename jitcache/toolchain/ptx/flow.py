@@ -24,7 +24,7 @@ class Value(NamedTuple):
 
     #: The bytes that it may be a copy of, apart from an offset.
     copied: int = 0
-    #: The bytes that it may depend on in any other way.
+    #: The bytes of pointers that it may depend on in any other way.
     derived: int = 0
     #: The bytes through which it may have been loaded from memory, apart from an offset.
     loaded: int = 0
@@ -41,7 +41,7 @@ NOTHING, _FOREIGN = Value(), Value(is_foreign=True)
 def _join(one: Value, other: Value) -> Value:
     if one is NOTHING or other is NOTHING:
         return other if one is NOTHING else one
-    return Value._make(map(int.__or__, one, other))
+    return tuple.__new__(Value, map(int.__or__, one, other))
 
 
 def span(start: int, size: int) -> int:
@@ -108,7 +108,9 @@ class Flow:
 
     def operand(self, operand: Operand) -> Value:
         """The value of an operand. For one in brackets, that is the address."""
-        value = self.value_of(operand.names[:1] if operand.is_address else operand.names)
+        names = operand.names
+        is_single = len(names) == 1 or (names and operand.is_address)
+        value = self._values.get(names[0], NOTHING) if is_single else self.value_of(names)
         return self._moved(value, operand.offset) if value.at else value
 
     def _moved(self, value: Value, offset: int | None) -> Value:
@@ -122,9 +124,8 @@ class Flow:
 
     def _mixed(self, value: Value) -> Value:
         """The result of arbitrary arithmetic on a value."""
-        if value is NOTHING:
-            return value
-        return Value(derived=value.copied | value.derived, within=self.reach(value))
+        derived = (value.copied | value.derived) & self._pointers
+        return Value(derived=derived, within=self.reach(value)) if derived or value.at or value.within else NOTHING
 
     def _results(self, opcode: Opcode, operands: Sequence[Operand]) -> Iterable[tuple[str, Value]]:
         names, sources = operands[0].names, operands[1:]
@@ -142,7 +143,7 @@ class Flow:
         return zip(names, (value._replace(copied=each & self._tracked) for each in copied), strict=True)
 
     def _computed(self, opcode: Opcode, sources: Sequence[Operand]) -> Value:
-        values, name = [self.operand(source) for source in sources], opcode.name
+        values, name = [self.operand(source) if source.names else NOTHING for source in sources], opcode.name
         if name in ("and", "rem") and 0 <= (sources[-1].number or -1) < _MAX_ALIGNMENT + (name == "rem"):
             return NOTHING
         if name in ("mad", "madc"):

@@ -6,6 +6,8 @@ import functools
 import re
 from typing import Literal, NamedTuple
 
+from jitcache.core.cxx.types import POINTER_SIZE
+
 #: "none"     It stores nothing, and its result cannot be or hold an address.
 #: "move"     Its result is one of its operands, perhaps with an offset or other low bits.
 #: "compute"  Its result is some other function of its operands.
@@ -34,9 +36,9 @@ _ROLES: dict[Role, str] = {
     "call": "call",
 }
 _ROLE_BY_NAME = {name: role for role, names in _ROLES.items() for name in names.split()}
-#: The instructions that keep the bits of a float. Other arithmetic on floats narrower than a double loses an address.
+#: The instructions that keep the bits of a float. The result of arithmetic on floats is never taken for an address.
 _KEEP_BITS = ("mov", "selp", "shfl", "slct")
-_NARROW_FLOAT = re.compile(r"\.(?:t?f32|b?f16|e\dm\d|pred)")
+_NOT_INTEGER = re.compile(r"\.(?:f64|t?f32|b?f16|e\dm\d|pred)")
 _SPACE = re.compile(r"\.(global|shared|local|param|const)\b")
 _TYPE = re.compile(r"\.b?[busf](\d+)(x2)?\b")
 
@@ -49,6 +51,8 @@ class Opcode(NamedTuple):
     space: str
     #: The bytes in one value of its last type, or 0 if it has none.
     size: int
+    #: Whether it moves enough bytes at once for an address.
+    is_wide: bool
     #: Whether its first address is that of a tensor map, which tells where the data is.
     uses_tensor_map: bool
 
@@ -59,8 +63,11 @@ def describe(opcode: str) -> Opcode:
     words = opcode.split(".")
     starts = (".".join(words[:count]) for count in range(4, 0, -1))
     role: Role = next((_ROLE_BY_NAME[start] for start in starts if start in _ROLE_BY_NAME), "unknown")
-    if role in ("move", "compute") and words[0] not in _KEEP_BITS and _NARROW_FLOAT.search(opcode):
-        role = "none"
+    if role in ("move", "compute") and words[0] not in _KEEP_BITS and _NOT_INTEGER.search(opcode):
+        role = "unknown" if words[-1] in ("u64", "s64") else "none"  # An address that is made a float has escaped.
     space, (bits, is_pair) = _SPACE.search(opcode), [("0", ""), *_TYPE.findall(opcode)][-1]
     size = int(bits) // 8 * (2 if is_pair else 1)
-    return Opcode(words[0], role, space[1] if space else "", size, "tensor" in words)
+    is_wide = size >= POINTER_SIZE or (
+        any(word in ("v2", "v4", "v8") for word in words) and not _NOT_INTEGER.search(opcode)
+    )
+    return Opcode(words[0], role, space[1] if space else "", size, is_wide, "tensor" in words)

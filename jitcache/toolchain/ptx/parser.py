@@ -27,6 +27,8 @@ _NAME = re.compile(r"(?<![\w.$])[A-Za-z_$%][\w$]*")
 _DECLARED = re.compile(r"(?<![\w.$])([A-Za-z_$%][\w$]*)\s*(?:<\s*(\d+)\s*>)?")
 _INTEGER = re.compile(r"([+-]?)(?:0[xX]([\da-fA-F]{1,16})|(0|[1-9]\d{0,19}))U?")
 
+_new = tuple.__new__  # This makes a named tuple three times as quickly as its class does.
+
 
 class Parameter(NamedTuple):
     name: str
@@ -43,7 +45,7 @@ class Operand(NamedTuple):
 
     @property
     def is_address(self) -> bool:
-        return self.text[0] == "["
+        return self.text[:1] == "["
 
     @property
     def number(self) -> int | None:
@@ -53,8 +55,10 @@ class Operand(NamedTuple):
     @property
     def offset(self) -> int | None:
         """What is added to the first name of an address or a symbol. None if that is no integer literal."""
-        _, plus, added = self.text.strip("[]").partition(",")[0].partition("+")
-        return _integer(added) if plus else None if "-" in self.text or "[" in self.text[1:] else 0
+        name, plus, added = self.text.strip("[]").partition(",")[0].partition("+")
+        if "-" in name or "[" in name:
+            return None
+        return _integer(added) if plus else 0
 
 
 class Instruction(NamedTuple):
@@ -70,14 +74,15 @@ class Instruction(NamedTuple):
     scope: Mapping[str, str]
 
     def operands(self) -> list[Operand]:
-        return [Operand(text, self._names(text)) for text in _OPERAND.findall(self.text)]
+        if self.scope or "{" in self.text or "(" in self.text:
+            return [Operand(text, self._names(text)) for text in _OPERAND.findall(self.text)]
+        return list(map(_plain_operand, self.text.split(","))) if self.text.strip() else []
 
     def destinations(self) -> list[str]:
         """The names in the first operand, which is where an instruction that has a result puts it."""
-        first = self.text.partition(",")[0].strip()
-        if self.scope or not first[1:].isalnum():
+        if self.scope or "{" in self.text:
             return self._names(found[0]) if (found := _OPERAND.search(self.text)) else []
-        return [first]
+        return _plain_operand(self.text.partition(",")[0]).names
 
     def _names(self, text: str) -> list[str]:
         names, scope = _NAME.findall(text), self.scope
@@ -100,11 +105,10 @@ class Function(NamedTuple):
         found: list[Instruction] = []
         scope: dict[str, str] = {}
         outer: list[dict[str, str]] = []
-        new = tuple.__new__  # This is three times as quick as calling the class.
         for brace, guard, opcode, text, label in _STATEMENT.findall(self.body):
             if opcode:
                 if opcode[0] != ".":
-                    found.append(new(Instruction, (guard, opcode, text, scope)))
+                    found.append(_new(Instruction, (guard, opcode, text, scope)))
                 elif outer and opcode.startswith((".reg", ".param")):
                     scope = scope | {name: f"{name}#{len(found)}" for name in _declared(text)}
             elif brace == "{":
@@ -116,6 +120,12 @@ class Function(NamedTuple):
             elif label:
                 found.append(Instruction("", ":", label, scope))
         return found
+
+
+def _plain_operand(text: str) -> Operand:
+    """An operand outside any inner block. Most are one register, which needs no search."""
+    text = text.strip()
+    return _new(Operand, (text, [text] if text[:1] == "%" and text[1:].isalnum() else _NAME.findall(text)))
 
 
 def _declared(text: str) -> Iterator[str]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 import re
 from collections import defaultdict
@@ -14,10 +15,12 @@ from jitcache.core.signature import Kernel
 from jitcache.core.writes import Range, Writes
 from jitcache.toolchain.ptx.flow import Flow, Value, span
 from jitcache.toolchain.ptx.opcodes import Opcode, describe
-from jitcache.toolchain.ptx.parser import Function, Instruction, Operand
+from jitcache.toolchain.ptx.parser import Function, Operand
 
 #: A call that is nested deeper than this, or is recursive, counts as a call of unknown code.
 _MAX_DEPTH = 32
+#: The driver's functions behind `printf` and `assert`.
+_ONLY_PRINT = ("vprintf", "__assertfail")
 
 
 class _Masks(NamedTuple):
@@ -26,6 +29,7 @@ class _Masks(NamedTuple):
     stored: int = 0
     escaped: int = 0
     indirect: int = 0
+    elsewhere: int = False
 
 
 class _Module:
@@ -44,7 +48,7 @@ class _Module:
                 (each.size, span(0, each.size) * (each.size >= POINTER_SIZE)) for each in function.parameters
             )
             self._depth += 1
-            self._summaries[name] = _Analysis(self, function, wide, wide).run() if wide else _Masks()
+            self._summaries[name] = _Analysis(self, function, wide, wide).run()
             self._depth -= 1
         return self._summaries.get(name)
 
@@ -55,19 +59,20 @@ class _Analysis:
     def __init__(self, module: _Module, function: Function, pointers: int, tracked: int) -> None:
         self._module, self._function, self._pointers = module, function, pointers
         self._flow = Flow(function.parameters, pointers, tracked)
-        self._stored = self._escaped = self._indirect = 0
+        self._stored = self._escaped = self._indirect = self._elsewhere = 0
         #: For each variable that passes an argument or a result: the offset, size and register of each part of it.
         self._passed: dict[str, list[tuple[int | None, int, str]]] = defaultdict(list)
 
     def run(self) -> _Masks:
-        with_results: list[Instruction] = []
-        effects: list[tuple[Opcode, list[Operand]]] = []
-        for instruction in self._function.instructions():
-            opcode = describe(instruction.opcode)
-            if opcode.role in ("move", "compute", "load") or opcode.name == "atom":
-                with_results.append(instruction)
-            if opcode.role in ("store", "call", "unknown"):
-                effects.append((opcode, _relevant(opcode, instruction.operands())))
+        instructions = self._function.instructions()
+        opcodes = {name: describe(name) for name in {instruction.opcode for instruction in instructions}}
+        # Any load can read a parameter that has a generic address, or the local one that a device function gives it.
+        reads_anyhow = not self._function.is_kernel or any(name.startswith("cvta.param") for name in opcodes)
+        followed = {name for name, opcode in opcodes.items() if _may_give_address(opcode, reads_anyhow)}
+        acting = {name for name, opcode in opcodes.items() if opcode.role in ("store", "call", "unknown")}
+        with_results = [each for each in instructions if each.opcode in followed]
+        parsed = ((opcodes[each.opcode], each.operands()) for each in instructions if each.opcode in acting)
+        effects = [(opcode, _relevant(opcode, operands, reads_anyhow)) for opcode, operands in parsed]
         names = {name: None for _, operands in effects for operand in operands for name in operand.names}
         self._flow.solve(with_results, names)
         for opcode, operands in effects:
@@ -79,7 +84,7 @@ class _Analysis:
                 self._escape(self._flow.value_of(name for operand in operands for name in operand.names))
         # What no call has taken is the function's own result, or was written into one of its parameters.
         self._escape(self._flow.value_of(name for parts in self._passed.values() for _, _, name in parts))
-        return _Masks(self._stored, self._escaped & ~self._stored, self._indirect)
+        return _Masks(self._stored, self._escaped & ~self._stored, self._indirect, self._elsewhere)
 
     def _escape(self, value: Value) -> None:
         self._escaped |= value.copied | value.derived | self._flow.reach(value)
@@ -97,50 +102,78 @@ class _Analysis:
         if opcode.uses_tensor_map:
             self._stored |= address.at
             self._escaped |= address.within
-            self._indirect |= (address.copied & self._pointers) | address.loaded
-        elif not self._store_through_pointer(address) and not address.is_foreign:
-            self._indirect |= address.loaded
-            self._stored |= 0 if address.loaded else address.copied or address.derived  # An integer is the address.
+            self._store_through_loaded(address)
+        elif target.names:
+            self._store_through(address, may_be_integer=True)
         for other in others:
             value = flow.operand(other)
             self._escape(Value(within=flow.reach(value)) if other.is_address else value)
 
-    def _store_through_pointer(self, address: Value) -> bool:
-        """Record a store whose address comes from a pointer, and return whether it does."""
+    def _store_through(self, address: Value, may_be_integer: bool = False) -> None:
+        """Record a store to an address. Integers and loaded values that are added to a pointer are only offsets."""
         self._stored |= address.copied & self._pointers & ~address.derived
-        self._escaped |= address.derived & self._pointers
-        return bool((address.copied | address.derived) & self._pointers)
+        self._escaped |= address.derived
+        if (address.copied | address.derived) & self._pointers:
+            self._elsewhere |= address.is_foreign
+        elif address.copied and may_be_integer and not (address.loaded or address.is_foreign):
+            self._stored |= address.copied
+        else:
+            self._escaped |= address.copied
+            self._indirect |= 0 if address.is_foreign else address.loaded
+            self._elsewhere |= address.is_foreign or not address.loaded
+
+    def _store_through_loaded(self, address: Value) -> None:
+        """Record a store through a pointer or a tensor map that lies at an address."""
+        self._indirect |= (address.copied & self._pointers) | address.loaded
+        self._elsewhere |= address.is_foreign
 
     def _call(self, operands: Sequence[Operand]) -> None:
-        """Apply what the callee does to its arguments. A parameter whose address it gets has escaped."""
+        """Record what a call does with its arguments. Those of unknown code escape."""
         name = operands[0].text.strip() if operands else ""
         arguments = operands[1].names if operands[1:] else []
-        callee, summary, start = self._module.functions.get(name), self._module.summary(name), 0
-        is_known = callee and summary and len(callee.parameters) == len(arguments)
-        for position, argument in enumerate(arguments):
+        callee, summary = self._module.functions.get(name), self._module.summary(name)
+        starts = itertools.accumulate((each.size for each in callee.parameters) if callee else (), initial=0)
+        self._elsewhere |= summary.elsewhere if summary else name not in _ONLY_PRINT
+        for argument in arguments:
+            start = next(starts, None)
             self._escape(self._flow.value_of([argument]))  # That is for a register, which may be passed as it is.
             for offset, size, register in self._passed.pop(argument, ()):
                 value = self._flow.value_of([register])
-                if not (is_known and summary) or offset is None or offset < 0 or size < POINTER_SIZE:
+                if summary and start is not None and offset is not None and offset >= 0 and size >= POINTER_SIZE:
+                    self._pass(value, summary, span(start + offset, size))
+                else:
                     self._escape(value)
-                    continue
-                part = span(start + offset, size)
-                self._escape(value if summary.escaped & part else Value(within=self._flow.reach(value)))
-                if summary.stored & part and not self._store_through_pointer(value):
-                    self._escape(value)
-                    self._indirect |= 0 if value.is_foreign else value.loaded
-                if summary.indirect & part:
-                    self._indirect |= (value.copied & self._pointers) | value.loaded
-            start += callee.parameters[position].size if is_known and callee else 0
+
+    def _pass(self, value: Value, summary: _Masks, part: int) -> None:
+        """Record what a callee does with the value that it gets in the bytes `part` of its parameters."""
+        self._escaped |= self._flow.reach(value)
+        if summary.escaped & part:
+            self._escape(value)
+            self._elsewhere |= value.is_foreign
+        if summary.stored & part:
+            self._store_through(value)
+        if summary.indirect & part:
+            self._store_through_loaded(value)
 
 
-def _relevant(opcode: Opcode, operands: list[Operand]) -> list[Operand]:
-    """An instruction's operands without its results, and without the addresses that cannot lead to an array."""
-    if opcode.name == "atom" or (opcode.role == "call" and operands and operands[0].text[0] == "("):
+def _may_give_address(opcode: Opcode, reads_anyhow: bool) -> bool:
+    """Whether an instruction's result may be an address, or a part of a parameter."""
+    if opcode.role == "load" or opcode.name == "atom":
+        return opcode.is_wide or opcode.space == "param" or (reads_anyhow and opcode.space not in ("shared", "const"))
+    return opcode.role in ("move", "compute")
+
+
+def _relevant(opcode: Opcode, operands: list[Operand], reads_anyhow: bool) -> list[Operand]:
+    """An instruction's operands without its results, and without the addresses that cannot matter."""
+    if opcode.name == "atom" or (opcode.role == "call" and operands and operands[0].text[:1] == "("):
         del operands[:1]
-    if opcode.role == "store" and opcode.space in ("shared", "local"):
-        return [] if opcode.uses_tensor_map else [each for each in operands[1:] if not each.is_address]
-    return operands
+    if opcode.role != "store" or not operands:
+        return operands
+    target, *others = operands
+    if opcode.uses_tensor_map:
+        return [target] if opcode.space == "global" else []
+    is_private = opcode.space in ("shared", "local")
+    return [Operand("[]", []) if is_private else target, *(x for x in others if reads_anyhow or not x.is_address)]
 
 
 def _laid_out(parts: Iterable[tuple[int, int]]) -> int:
@@ -182,7 +215,8 @@ def _writes_of(kernel: Kernel, modules: Sequence[_Module]) -> Writes | None:
         if [each.size for each in function.parameters] != [param.size for param in params]:
             return None
         masks = _Masks._make(map(int.__or__, masks, _Analysis(module, function, pointers, tracked).run()))
-    return Writes._make(tuple(_ranges(mask, params)) for mask in masks) if found else None
+    stored, escaped, indirect = (tuple(_ranges(mask, params)) for mask in masks[:3])
+    return Writes(stored, escaped, indirect, bool(masks.elsewhere)) if found else None
 
 
 def with_writes(kernels: Iterable[Kernel], archs: Sequence[Sequence[Function]]) -> list[Kernel]:
