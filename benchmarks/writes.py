@@ -41,9 +41,8 @@ def share_of_a_miss(source, flags, backend):
 def microseconds_for_a_bump(torch):
     names = [f"x{at}" for at in range(TENSORS)]
     head = f"({', '.join(f'float *{name}' for name in names)})"
-    module = jitcache.SourceModule(
-        f"__global__ void reads{head} {{}} __global__ void writes{head} {{ if (threadIdx.x) *{' = *'.join(names)} = 1; }}"
-    )
+    body = f"{{ if (threadIdx.x) *{' = *'.join(names)} = 1; }}"
+    module = jitcache.SourceModule(f"__global__ void reads{head} {{}} __global__ void writes{head} {body}")
     tensors, functions = [torch.zeros(1, device="cuda") for _ in names], map(module.get_function, ("reads", "writes"))
     calls = [functools.partial(path, *tensors, block=1) for each in functions for path in (each, each._call)]
     times = [[] for _ in calls]
