@@ -50,7 +50,7 @@ if TYPE_CHECKING:
     from jitcache.tuning.autotune import autotune
     from jitcache.tuning.kernel import TunedKernel
 
-__version__ = "0.6.0"
+__version__ = "0.7.0"
 #: The version, under PyCUDA's names.
 VERSION = tuple(int(part) for part in __version__.split(".")[:3])
 VERSION_STATUS = ""

@@ -14,6 +14,7 @@ from jitcache.toolchain.binary.binaries import KernelInfo
 from jitcache.toolchain.binary.demangle import demangle, split_function
 from jitcache.toolchain.cxx import lexer
 from jitcache.toolchain.cxx.declarations import Declaration, constants
+from jitcache.toolchain.ptx.writes import with_writes
 
 _LIBRARY = re.compile(r"(?:cub|thrust|cuda|cooperative_groups|nv|nvcuda|std|jitcache_probe)::|__cccl_")
 _RESOURCES = ("registers", "shared_bytes", "local_bytes", "spill_bytes")
@@ -115,4 +116,6 @@ def from_image(image: bytes, known: Mapping[str, Kernel] | None = None) -> Binar
                 known_too = {"spill_bytes": earlier.spill_bytes, "writes": earlier.writes}
                 kernel = kernel._replace(name=earlier.name, params=sized, **known_too)
         kernels.append(kernel)
+    if contents.functions:
+        kernels = with_writes(kernels, [contents.functions])
     return Binary(image, kind, contents.arch, Kernels(kernels), variable_names(contents.variables))

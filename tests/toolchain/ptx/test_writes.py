@@ -7,12 +7,13 @@ import pytest
 import writers
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from support import ARCH, SAXPY
+from support import ARCH, SAXPY, fresh
 
 import jitcache
 from jitcache.core.signature import Kernel, Param
 from jitcache.core.writes import Writes
 from jitcache.runtime.launch.rules import rules_for
+from jitcache.toolchain.binary import describe
 from jitcache.toolchain.ptx import parser
 from jitcache.toolchain.ptx.writes import with_writes
 
@@ -36,13 +37,13 @@ def written(kernel):
 
 
 @functools.cache
-def built(backend, *options):
-    return jitcache.build(writers.cases(), arch=ARCH, backend=backend, options=list(options)).kernels
+def built(backend, *options, arch=ARCH):
+    return jitcache.build(writers.cases(), arch=arch, backend=backend, options=list(options)).kernels
 
 
-@pytest.mark.parametrize("backend", BACKENDS)
-def test_each_way_to_write(backend):
-    found = {name: written(built(backend)[name]) for name in writers.CASES}
+@pytest.mark.parametrize(("backend", "arch"), [("nvcc", ARCH), ("nvrtc", ARCH), ("nvcc", "sm_120")])
+def test_each_way_to_write(backend, arch):
+    found = {name: written(built(backend, arch=arch)[name]) for name in writers.CASES}
     assert found == {name: set("".join(arrays)) for name, (_, *arrays) in writers.CASES.items()}
 
 
@@ -140,6 +141,12 @@ def test_a_link_keeps_the_answer_and_trusts_no_other_unit():
         for each in (caller, "__device__ void f(float* p) { *p = 1; }")
     ]
     assert written(jitcache.link(parts, arch=ARCH).kernels["k"]) == {"a", "b"}
+
+
+def test_bare_ptx_is_read_too():
+    ptx = fresh('extern "C" __global__ void k(float* a, float* b, long n) { b[n] = a[n]; }', phase="-ptx")
+    kernel = describe.from_image(ptx).kernels["k"]
+    assert [rule.may_write for rule in rules_for(kernel.params, kernel.writes)[:2]] == [False, True]
 
 
 def test_without_ptx_const_tells():
