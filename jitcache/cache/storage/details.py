@@ -23,8 +23,7 @@ from typing import Any, get_args
 from jitcache.cache.storage.format import MalformedRecord, expect, expect_each, expect_mapping, expect_records
 from jitcache.core.cxx.params import MAX_FIELDS, MAX_NESTING, Field, Param, Struct
 from jitcache.core.cxx.templates import Aspect, Clue, KernelTemplate, TemplateParameter
-from jitcache.core.signature import REVISION, Kernel, Kernels
-from jitcache.core.writes import Writes
+from jitcache.core.signature import REVISION, Kernel, Kernels, Writes
 
 PARAM_COLUMNS = ((str, NoneType), (str,), (int,), (str,), (str, NoneType), (bool,))
 _OPTIONAL_INT = (int, NoneType)

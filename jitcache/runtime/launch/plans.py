@@ -15,8 +15,7 @@ import numpy as np
 from jitcache.core.cxx.params import dtype_name
 from jitcache.core.cxx.templates import Aspect, Clue
 from jitcache.core.cxx.types import POINTER_SIZE
-from jitcache.core.signature import Param
-from jitcache.core.writes import Writes
+from jitcache.core.signature import Param, Writes
 from jitcache.runtime import _fast
 from jitcache.runtime.interop import dlpack
 from jitcache.runtime.interop.elements import element_name

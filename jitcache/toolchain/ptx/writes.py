@@ -11,8 +11,7 @@ from typing import NamedTuple
 
 from jitcache.core.cxx.params import Param
 from jitcache.core.cxx.types import POINTER_SIZE
-from jitcache.core.signature import Kernel
-from jitcache.core.writes import Range, Writes
+from jitcache.core.signature import Kernel, Range, Writes
 from jitcache.toolchain.ptx.flow import Flow, Value, span
 from jitcache.toolchain.ptx.opcodes import Opcode, describe
 from jitcache.toolchain.ptx.parser import Function, Operand

@@ -10,8 +10,7 @@ from hypothesis import strategies as st
 from support import ARCH, SAXPY, fresh
 
 import jitcache
-from jitcache.core.signature import Kernel, Param
-from jitcache.core.writes import Writes
+from jitcache.core.signature import Kernel, Param, Writes
 from jitcache.runtime.launch.rules import rules_for
 from jitcache.toolchain.binary import describe
 from jitcache.toolchain.ptx import parser
