@@ -63,14 +63,14 @@ def _description(about: dict[str, Any]) -> dict[str, Any]:
 
 
 def _message(text: object) -> object:
-    """An error or a warning of a tuning, without the lines of source that follow its first line."""
+    """An error of a tuning, without the lines of source that follow its first line."""
     return _without_paths(text.partition("\n")[0]) if isinstance(text, str) else text
 
 
 def _timings(record: dict[str, Any]) -> dict[str, Any]:
-    changes: dict[str, Any] = {
-        name: _message(record[name]) for name in ("error", "mismatch", "warning") if name in record
-    }
+    changes: dict[str, Any] = {name: _message(record[name]) for name in ("error", "mismatch") if name in record}
+    if isinstance(warning := record.get("warning"), str):
+        changes["warning"] = "\n".join(map(_without_paths, warning.split("\n")))
     if "trials" in record:
         trials = format.expect_records(record["trials"], tuple, (dict,), (float, type(None)), (str, type(None)))
         changes["trials"] = [(config, seconds, _message(error)) for config, seconds, error in trials]

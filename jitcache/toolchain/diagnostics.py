@@ -26,8 +26,6 @@ _PREPROCESSOR = re.compile(
 _MISSING = re.compile(r"fatal error: (.+?): No such file|cannot open source file \"(.+?)\"")
 _ARCH_SPECIFIC = re.compile(r"'(wgmma|setmaxnreg|tensormap|tcgen05)\b[^\n]*?\b(?:sm|compute)_(\d+)'")
 _DEVICE_LAUNCH = re.compile(r"error: (?:kernel launch from .* requires separate compilation|device-side kernel launch)")
-#: The warnings of gcc and of NVRTC. At a line of the pseudo-file `defines`, it is our define that replaces a header's.
-_REDEFINED = re.compile(r'(?m)^(?!defines[:(]\d).*: warning(?:: (?="\w+" redefined)| #47-D: .*? macro )"(\w+)"')
 _WIDTH = 160
 #: After a syntax error, the parser says where it resumed. That can be the wrapper's brace, where the source has ended.
 _RESTART_AT_WRAPPER = re.compile(rf"(?m)^.*: warning #12-D: .*\n  {re.escape(linkage.CLOSE)}\n *\^\n*")
@@ -85,11 +83,6 @@ def without_warnings(log: str, pattern: str) -> str:
     log = re.sub(rf"(?m)^(?=.*(?:{pattern})).*warning #\d+-D: .*\n(?:.+\n)*\n*", "", log)
     without_remark = re.sub(r"Remark: The warnings can be suppressed.*\n*", "", log)
     return log if "warning" in without_remark else without_remark
-
-
-def redefined_macros(log: str) -> set[str]:
-    """The macros that the user's code gave another value, as far as the compiler warned of that."""
-    return set(_REDEFINED.findall(log))
 
 
 def _excerpt(match: re.Match[str], line: str, column: int) -> str:

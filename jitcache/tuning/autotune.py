@@ -13,8 +13,10 @@ from jitcache.building.batches.many import check_executor
 from jitcache.building.options import BuildOptions
 from jitcache.errors import ArgumentError, UsageError
 from jitcache.tuning.candidates import Recipe
-from jitcache.tuning.kernel import TunedKernel, outside_lock
+from jitcache.tuning.kernel import TunedKernel
+from jitcache.tuning.macros import Macros
 from jitcache.tuning.problem import Problem
+from jitcache.tuning.reference import Reference
 from jitcache.tuning.search import LISTED_UP_TO
 from jitcache.tuning.space import Config, Space
 
@@ -46,12 +48,14 @@ def autotune(
     """Make a kernel that finds its fastest right config the first time that it sees such arguments on such a GPU.
 
     Each candidate runs on the call's own arrays, from the same data, and a call has the kernel's effect exactly once.
-    The timings are kept in the cache. Nothing is built before the first call.
+    The winner is checked again the first time that it meets other shapes, strides or integers. The timings and the
+    verdicts are kept in the cache. Nothing is built before the first call.
 
     Args:
         source: As for `build`.
         name: The kernel's name. A field such as `{TILE}` in `"matmul<{TILE}>"` takes its value from the config.
-        space: The values to try for each parameter. One that is not a field of `name` is a define.
+        space: The values to try for each parameter. One that is not a field of `name` is a define, unless the source
+            has a variable of that name.
         launch: Takes a config and a call's arguments, and returns the launch's keywords, such as `block` and `threads`.
         where: Takes a config, and returns whether to try it.
         key: Takes a call's arguments, and returns what tells one tuning from another, beside the arrays' dtypes. The
@@ -90,5 +94,6 @@ def autotune(
     ignored = (ignore,) if isinstance(ignore, str) or not isinstance(ignore, Iterable) else tuple(ignore)
     if not all(isinstance(each, str) for each in ignored):
         raise ArgumentError(f"ignore= must have the names of parameters, but it is {ignore!r}")
-    checks = (reference and outside_lock(reference), rtol, atol, ignored)
-    return TunedKernel(Problem(recipe, configs, launch, key, *checks, budget, bool(flush_cache), executor, options))
+    checks = (None if reference is None else Reference(reference), rtol, atol, ignored)
+    how = (budget, bool(flush_cache), executor, options)
+    return TunedKernel(Problem(recipe, Macros(recipe), configs, launch, key, *checks, *how))

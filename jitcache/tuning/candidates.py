@@ -5,7 +5,7 @@ from __future__ import annotations
 import collections
 import re
 import threading
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from concurrent.futures import FIRST_COMPLETED, Executor, Future, ThreadPoolExecutor, wait
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -57,12 +57,24 @@ class Recipe:
             self._base, self._arguments = name, ""
         #: The parameters that become defines.
         self.defines = [each for each in names if each not in fields]
+        #: Those of them that are left out after all, since the source has variables of their names. See `macros`.
+        self.launch_only: frozenset[str] = frozenset()
         if both := sorted(dict(options.defines or {}).keys() & self.defines):
             raise UsageError(f"{both[0]} is in both space and defines. Leave it out of one.")
 
-    def job(self, spelled: Spelled | None = None, expressions: Sequence[str] = (), flags: Sequence[str] = ()) -> Job:
-        """The job of a config, with some instances and the flags that they need. With None, what all jobs share."""
-        values = {name: _NUMBERS.get(spelled[name], spelled[name]) for name in self.defines} if spelled else {}
+    def job(
+        self,
+        spelled: Spelled | None = None,
+        expressions: Sequence[str] = (),
+        flags: Sequence[str] = (),
+        without: Collection[str] = (),
+    ) -> Job:
+        """The job of a config, with some instances and the flags that they need. With None, what all jobs share.
+
+        `without` has further parameters that do not become defines.
+        """
+        macros = [name for name in self.defines if name not in self.launch_only and name not in without]
+        values = {name: _NUMBERS.get(spelled[name], spelled[name]) for name in macros} if spelled else {}
         options = self._options._replace(defines={**(self._options.defines or {}), **values})
         job = options.job(self._source, config.settings())
         names = (*job.request.name_expressions, *expressions)
@@ -70,8 +82,14 @@ class Recipe:
             request=job.request._replace(options=(*job.request.options, *flags), name_expressions=names)
         )
 
-    def build(self, spelled: Spelled, expressions: Sequence[str] = (), flags: Sequence[str] = ()) -> Build:
-        job = self.job(spelled, expressions, flags)
+    def build(
+        self,
+        spelled: Spelled,
+        expressions: Sequence[str] = (),
+        flags: Sequence[str] = (),
+        without: Collection[str] = (),
+    ) -> Build:
+        job = self.job(spelled, expressions, flags, without)
         return Build(job, run_job(job, config.settings()))
 
     def _filled(self, text: str, spelled: Spelled) -> str:
@@ -112,10 +130,15 @@ class _Queued(NamedTuple):
 
 
 class BuildQueue:
-    """Builds configs in the background for a call's `args`, and gives them back. Call `close` at the end."""
+    """Builds configs in the background for a call's `args`, and gives them back. Call `close` at the end.
 
-    def __init__(self, recipe: Recipe, args: Sequence[Any], executor: Executor | None) -> None:
-        self._recipe, self._args, self._executor = recipe, args, executor
+    `resolve` takes a config and its job that did not compile, and returns whether to try another job for it.
+    """
+
+    def __init__(
+        self, recipe: Recipe, args: Sequence[Any], executor: Executor | None, resolve: Callable[[Spelled, Job], bool]
+    ) -> None:
+        self._recipe, self._args, self._executor, self._resolve = recipe, args, executor, resolve
         #: How many builds run at a time.
         self.width = _EXECUTOR_WIDTH if executor else cores()
         self._threads, self._cancel = ThreadPoolExecutor(self.width, "jitcache-build"), threading.Event()
@@ -167,6 +190,15 @@ class BuildQueue:
         planned = iter(self._plan([each.spelled for each in self._queue if each.job == job], 1))
         self._queue = collections.deque(next(planned) if each.job == job else each for each in self._queue)
 
+    def _start_again(self) -> None:
+        """Plan the builds in the queue anew."""
+        for job in {each.job for each in self._queue}:
+            if self._futures[job].cancel():
+                del self._futures[job]
+        self._waiting[:0] = [each.spelled for each in self._queue]
+        self._queue.clear()
+        self.add(())
+
     def take(self, timeout: float, in_order: bool) -> tuple[Spelled, Build | BuildError] | None:
         """The next config or else any, with its build or its error. None if none is ready within `timeout` seconds."""
         wanted = [self._queue[0]] if in_order else self._queue
@@ -181,13 +213,14 @@ class BuildQueue:
             if head.is_shared:
                 self._split(head.job)
                 return None
+            if isinstance(error, CompileError) and self._resolve(head.spelled, head.job):
+                self._start_again()
+                return None
             outcome = error
         if self._first is None and isinstance(outcome, Build):
             self._first = outcome
             if self._recipe.expression(outcome, head.spelled, self._args):
-                self._waiting[:0] = [each.spelled for each in self._queue]
-                self._queue.clear()
-                self.add(())
+                self._start_again()
                 return None
         self._queue.remove(head)
         self.add(())

@@ -1,4 +1,4 @@
-// Compares a kernel's outputs with the right ones, on the device. comparison.py launches these.
+// Compares a kernel's outputs with the right ones, on the device. comparers.py launches these.
 
 constexpr int MAX_RANK = 16;
 enum Kind { UNSIGNED, SIGNED, IEEE, BFLOAT };
@@ -35,6 +35,12 @@ struct Numbers {
         asm("cvt.f32.f16 %0, %1;" : "=f"(wide) : "h"((unsigned short)bits));
         return wide;
     }
+
+    __device__ bool agree(unsigned long long got, unsigned long long wanted, double rtol, double atol) const {
+        if (got == wanted || kind < IEEE) return got == wanted;
+        double a = value(got), b = value(wanted);
+        return (isfinite(a) && isfinite(b) && fabs(a - b) <= atol + rtol * fabs(b)) || (isnan(a) && isnan(b));
+    }
 };
 
 // Adds the number of mismatches to found[0], and raises found[1] to `count` less the index of the first.
@@ -42,11 +48,7 @@ __global__ void compare(Numbers got, Numbers wanted, long long count, double rto
                         unsigned long long* found) {
     unsigned long long mismatches = 0, first = 0;
     for (long long i = blockIdx.x * blockDim.x + threadIdx.x; i < count; i += gridDim.x * blockDim.x) {
-        unsigned long long got_bits = got.bits(i), wanted_bits = wanted.bits(i);
-        if (got_bits == wanted_bits) continue;
-        double a = got.value(got_bits), b = got.value(wanted_bits);
-        bool is_close = isfinite(a) && isfinite(b) && fabs(a - b) <= atol + rtol * fabs(b);
-        if (got.kind >= IEEE && (is_close || (isnan(a) && isnan(b)))) continue;
+        if (got.agree(got.bits(i), wanted.bits(i), rtol, atol)) continue;
         if (!mismatches++) first = count - i;
     }
     if (mismatches) {
@@ -61,7 +63,29 @@ __global__ void gather(Numbers numbers, const long long* indexes, double* values
     if (i < count) values[i] = numbers.value(numbers.bits(indexes[i]));
 }
 
-__global__ void clear(Numbers numbers, long long count) {
-    for (long long i = blockIdx.x * blockDim.x + threadIdx.x; i < count; i += gridDim.x * blockDim.x)
-        for (int byte = 0; byte < numbers.size; byte++) numbers.address(i)[byte] = 0;
+// Changes each number that would pass for the right one: to zero, or to the bits `fill` if zero would pass too.
+// Adds the number of those to found[0].
+__global__ void disturb(Numbers got, Numbers wanted, long long count, double rtol, double atol,
+                        unsigned long long fill, unsigned long long* found) {
+    unsigned long long changed = 0;
+    for (long long i = blockIdx.x * blockDim.x + threadIdx.x; i < count; i += gridDim.x * blockDim.x) {
+        unsigned long long right = wanted.bits(i);
+        if (!got.agree(got.bits(i), right, rtol, atol)) continue;
+        unsigned long long other = got.agree(0, right, rtol, atol) ? fill : 0;
+        char* at = got.address(i);
+        for (int byte = 0; byte < got.size; byte++) at[byte] = other >> 8 * byte;
+        changed++;
+    }
+    if (changed) atomicAdd(found, changed);
+}
+
+// Adds a hash of each word and its index to found[0].
+__global__ void checksum(const unsigned long long* words, long long count, unsigned long long* found) {
+    unsigned long long sum = 0;
+    for (long long i = blockIdx.x * blockDim.x + threadIdx.x; i < count; i += gridDim.x * blockDim.x) {
+        unsigned long long mixed = (words[i] + i * 0x9e3779b97f4a7c15ull) * 0xd6e8feb86659fd93ull;
+        mixed = (mixed ^ mixed >> 32) * 0xd6e8feb86659fd93ull;
+        sum += mixed ^ mixed >> 32;
+    }
+    atomicAdd(found, sum);
 }

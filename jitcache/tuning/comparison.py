@@ -1,36 +1,23 @@
-"""Holding a candidate's outputs against the right ones. That is done on the device, so it needs no third copy."""
+"""Compares a config's outputs with the right ones, number by number."""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator
-from pathlib import Path
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from jitcache.building.options import BuildOptions, Job
-from jitcache.core import config
 from jitcache.core.signature import Kernel
 from jitcache.errors import UsageError
-from jitcache.modules.module import Module
-from jitcache.runtime.cuda import api
-from jitcache.runtime.launch.outputs import Output, Snapshot
-from jitcache.runtime.memory.allocation import mem_alloc
+from jitcache.runtime.launch.outputs import Output, Snapshot, distinct, region_of
+from jitcache.runtime.launch.uses import ArrayUse
 from jitcache.runtime.memory.regions import Region
+from jitcache.tuning.comparers import BFLOAT, IEEE, MAX_RANK, MOST_READ, SIGNED, UNSIGNED, Comparer, Numbers, Pair
 from jitcache.tuning.problem import Problem
 
 #: The relative error that is allowed by default. It leaves room for sums that are taken in another order.
 _TOLERANCES = {"float64": 1e-9, "float32": 1e-4, "float16": 1e-2, "bfloat16": 4e-2}
-_SAMPLE, _MAX_RANK, _MOST_THREADS = 4096, 16, 1 << 18
-# The values of `Kind` in compare.cu.
-_UNSIGNED, _SIGNED, _IEEE, _BFLOAT = range(4)
-
-
-def comparison_job(options: BuildOptions) -> Job:
-    """The build of the kernels that compare, with the compiler and the cache of a tuned kernel."""
-    ours = BuildOptions(options.nvcc, (), cache_dir=options.cache_dir, backend=options.backend, arch="native")
-    return ours.job(Path(__file__).with_name("compare.cu").read_text(), config.settings())
 
 
 class _Column(NamedTuple):
@@ -46,18 +33,16 @@ class _Column(NamedTuple):
     def repeated(self, count: int, stride: int) -> _Column:
         return self._replace(shape=(count, *self.shape), strides=(stride, *self.strides))
 
-    def within(self, region: Region) -> dict[str, Any]:
-        """The `Numbers` of compare.cu."""
+    def within(self, region: Region) -> Numbers:
         axes = [
             axis for axis in zip(region.shape + self.shape, region.strides + self.strides, strict=True) if axis[0] > 1
         ]
-        if len(axes) > _MAX_RANK:
-            raise UsageError(f"an output with more than {_MAX_RANK} axes cannot be compared. Reshape it.")
-        shape, strides = zip(*axes, *[(1, 0)] * (_MAX_RANK - len(axes)), strict=True)
-        kind = _BFLOAT if self.element == "bfloat16" else _IEEE if self.element in _TOLERANCES else _UNSIGNED
-        kind = _SIGNED if self.element.startswith("int") else kind
-        layout = {"data": region.address + self.offset, "shape": shape, "strides": strides, "rank": max(len(axes), 1)}
-        return layout | {"kind": kind, "size": self.size}
+        if len(axes) > MAX_RANK:
+            raise UsageError(f"an output with more than {MAX_RANK} axes cannot be compared. Reshape it.")
+        shape, strides = zip(*axes or [(1, 0)], strict=True)
+        kind = BFLOAT if self.element == "bfloat16" else IEEE if self.element in _TOLERANCES else UNSIGNED
+        kind = SIGNED if self.element.startswith("int") else kind
+        return Numbers(Region(region.address + self.offset, shape, strides, self.size), kind)
 
 
 def _columns(element: str, size: int, dtype: Any = None) -> Iterator[_Column]:
@@ -75,7 +60,7 @@ def _columns(element: str, size: int, dtype: Any = None) -> Iterator[_Column]:
             _Column(part, f"float{4 * size}", size // 2, at) for part, at in ((".real", 0), (".imag", size // 2))
         )
     else:
-        yield _Column("", element, size) if size <= 8 else _Column("", "uint8", 1).repeated(size, 1)
+        yield _Column("", element, size) if size in (1, 2, 4, 8) else _Column("", "uint8", 1).repeated(size, 1)
 
 
 def _typed(output: Output, copy: Region) -> tuple[Region, Region, list[_Column]]:
@@ -91,81 +76,125 @@ def _typed(output: Output, copy: Region) -> tuple[Region, Region, list[_Column]]
     return region, copy, list(_columns(view.element or "uint8", region.itemsize, dtype))
 
 
+def _bits(region: Region) -> Numbers:
+    return next(_columns("uint", region.itemsize)).within(region)
+
+
+def changed_outputs(snapshot: Snapshot, comparer: Comparer) -> list[Output]:
+    """The outputs of a snapshot that have changed since it was taken."""
+    pairs = (Pair(_bits(region), _bits(copy)) for region, copy in snapshot.pairs)
+    return [output for output, pair in zip(snapshot.outputs, pairs, strict=True) if comparer.compare(pair)[0]]
+
+
+def _all_zero(numbers: Numbers, comparer: Comparer) -> bool:
+    first = numbers._replace(region=numbers.region._replace(strides=(0,) * len(numbers.region.shape)))
+    return not (comparer.read(first, [0])[0] or comparer.compare(Pair(numbers, first))[0])
+
+
+def is_zero(region: Region, comparer: Comparer) -> bool:
+    """Whether all bits of an array are zero."""
+    return _all_zero(_bits(region), comparer)
+
+
+def _bits_of(value: float, numbers: Numbers) -> int:
+    """A positive value as one of these numbers. For an integer, it is 1."""
+    if numbers.kind < IEEE:
+        return 1
+    size = 4 if numbers.kind == BFLOAT else numbers.region.itemsize
+    bits = int(np.array(min(value, float(np.finfo(f"f{size}").max)), f"f{size}").view(f"u{size}"))
+    return bits >> 16 if numbers.kind == BFLOAT else bits
+
+
 class _Check(NamedTuple):
     name: str
     shape: tuple[int, ...]
-    got: dict[str, Any]
-    wanted: dict[str, Any]
-    rtol: float
-    atol: float
+    pair: Pair
+    #: The bits of a number that does not pass for zero.
+    fill: int
 
 
 class Expected:
-    """The right outputs: those in `copy`, but for the parameters that the problem ignores.
+    """The right outputs: those in `copy`, but for the parameters that the problem ignores. `uses` are all the arrays.
 
-    `module` has the kernels of `comparison_job`. A tolerance that is None follows the dtype, and for `atol`, the size
-    of the smaller values too, so that a sum that cancels to nearly zero can still agree. `slack` multiplies both.
+    A tolerance that is None follows the dtype, and for `atol`, the size of the smaller values too, so that a sum that
+    cancels to nearly zero can still agree.
     """
 
     def __init__(
-        self, problem: Problem, kernel: Kernel, copy: Snapshot, stream: int, module: Module, slack: float = 1
+        self, problem: Problem, kernel: Kernel, copy: Snapshot, uses: Sequence[ArrayUse], comparer: Comparer
     ) -> None:
-        self._copy, self._stream, self._scratch = copy, stream, mem_alloc(16 * _SAMPLE)
-        self._compare, self._gather, self._clear = map(module.get_function, ("compare", "gather", "clear"))
-        rtol, atol, names = problem.rtol, problem.atol, [param.name for param in kernel.params]
+        self._copy, self._comparer = copy, comparer
+        names = [param.name for param in kernel.params]
         for name in sorted(set(problem.ignore).difference(names)):
             raise UsageError(f"ignore= has {name!r}, which is not a parameter of {kernel.signature}")
-        self._checks = []
+        self._checks: list[_Check] = []
+        #: Those that `disturb` changes, and those of integers that it leaves alone.
+        self._disturbed: list[_Check] = []
+        self._spared: list[_Check] = []
         for output, (_, packed) in zip(copy.outputs, copy.pairs, strict=True):
             param = names[output.use.position] or f"argument {output.use.position + 1}"
-            if param in problem.ignore:
-                continue
-            region, packed, columns = _typed(output, packed)
-            name = f"{param}.{output.use.rule.param.name}" if output.use.rule.param.name not in (param, None) else param
-            for column in columns:
-                shape, wanted = region.shape + column.shape, column.within(packed)
-                default = _TOLERANCES.get(column.element, 0.0)
-                floor = default and default * self._typical(wanted, math.prod(shape)) if atol is None else atol
-                tolerances = (slack * (default if rtol is None else rtol), slack * floor)
-                self._checks.append(_Check(name + column.path, shape, column.within(region), wanted, *tolerances))
+            if param not in problem.ignore:
+                field = output.use.rule.param.name
+                checks = list(
+                    self._checks_of(problem, param if field in (param, None) else f"{param}.{field}", output, packed)
+                )
+                self._checks += checks
+                self._disturbed += [] if _holds_other_arrays(output, uses) else checks
         self.checks_anything = bool(self._checks)
 
-    def clear_outputs(self) -> None:
-        """Set the numbers that are checked to zero."""
-        for check in self._checks:
-            count = math.prod(check.shape)
-            self._clear(check.got, count, threads=min(count, _MOST_THREADS), stream=self._stream)
+    def _checks_of(self, problem: Problem, name: str, output: Output, copy: Region) -> Iterator[_Check]:
+        region, copy, columns = _typed(output, copy)
+        for column in columns:
+            wanted, default = column.within(copy), _TOLERANCES.get(column.element, 0.0)
+            typical = default and self._typical(wanted)
+            rtol = default if problem.rtol is None else problem.rtol
+            atol = default * typical if problem.atol is None else problem.atol
+            pair, fill = Pair(column.within(region), wanted, rtol, atol), _bits_of(max(typical or 1, 4 * atol), wanted)
+            yield _Check(name + column.path, region.shape + column.shape, pair, fill)
 
-    def _download(self, count: int, dtype: Any, offset: int = 0) -> Any:
-        values = np.empty(count, dtype)
-        api.call("cuMemcpyDtoHAsync", values.ctypes.data, int(self._scratch) + offset, values.nbytes, self._stream)
-        api.call("cuStreamSynchronize", self._stream)
-        return values
-
-    def _read(self, numbers: dict[str, Any], indexes: Any) -> Any:
-        indexes, start, count = np.asarray(indexes, np.int64), int(self._scratch), len(indexes)
-        api.call("cuMemcpyHtoDAsync", start, indexes.ctypes.data, indexes.nbytes, self._stream)
-        self._gather(numbers, start, start + indexes.nbytes, count, threads=count, stream=self._stream)
-        return self._download(count, np.float64, indexes.nbytes)
-
-    def _typical(self, numbers: dict[str, Any], count: int) -> float:
+    def _typical(self, numbers: Numbers) -> float:
         """The lower quartile of the magnitudes, zeros aside. A mean would follow huge values, such as a mask's."""
-        indexes = np.arange(count) if count <= _SAMPLE else np.random.default_rng(0).integers(count, size=_SAMPLE)
-        sizes = np.abs(self._read(numbers, indexes))
+        count = numbers.length
+        indexes = np.arange(count) if count <= MOST_READ else np.random.default_rng(0).integers(count, size=MOST_READ)
+        sizes = np.abs(self._comparer.read(numbers, indexes))
         sizes = np.sort(sizes[np.isfinite(sizes) & (sizes != 0)])
         return float(sizes[len(sizes) // 4]) if len(sizes) else 0.0
 
+    def is_blank(self) -> bool:
+        """Whether all the right outputs are zeros."""
+        return all(_all_zero(check.pair.wanted, self._comparer) for check in self._checks)
+
+    def spare_integers(self, locks: bool, tables: bool) -> None:
+        """Keep `disturb` from integers that a kernel might wait on for ever: all of `tables`, and `locks` of zeros."""
+        for check in list(self._disturbed):
+            if check.pair.got.kind < IEEE and (tables or (locks and _all_zero(check.pair.wanted, self._comparer))):
+                self._disturbed.remove(check)
+                self._spared.append(check)
+
+    def stop_sparing_what_is_overwritten(self, write: Callable[[], None]) -> None:
+        """Disturb the spared integers after all, if `write` makes them right whatever they held."""
+        if sum(self._comparer.disturb(check.pair, check.fill) for check in self._spared):
+            write()
+            self._disturbed += [check for check in self._spared if not self._comparer.compare(check.pair)[0]]
+
+    def disturb(self) -> bool:
+        """Change each number in the outputs that is right already, and return whether there was one."""
+        return bool(sum(self._comparer.disturb(check.pair, check.fill) for check in self._disturbed))
+
     def mismatch(self) -> str | None:
         """How the outputs now differ from the right ones, or None if they agree."""
-        for name, shape, got, wanted, rtol, atol in self._checks:
-            count, found = math.prod(shape), int(self._scratch)
-            api.call("cuMemsetD8Async", found, 0, 16, self._stream)
-            self._compare(got, wanted, count, rtol, atol, found, threads=min(count, _MOST_THREADS), stream=self._stream)
-            mismatches, from_end = map(int, self._download(2, np.uint64))
+        for name, shape, pair, _ in self._checks:
+            mismatches, first = self._comparer.compare(pair)
             if mismatches:
-                index = ", ".join(map(str, np.unravel_index(count - from_end, shape)))
-                ours, right = (self._read(numbers, [count - from_end])[0] for numbers in (got, wanted))
-                return (
-                    f"{mismatches} of {count} values of {name} differ. At [{index}] it has {ours:.9g} for {right:.9g}"
-                )
+                index = ", ".join(map(str, np.unravel_index(first, shape)))
+                ours, right = (self._comparer.read(numbers, [first])[0] for numbers in (pair.got, pair.wanted))
+                count = f"{mismatches} of {math.prod(shape)}"
+                return f"{count} values of {name} differ. At [{index}] it has {ours:.9g} for {right:.9g}"
         return None
+
+
+def _holds_other_arrays(output: Output, uses: Sequence[ArrayUse]) -> bool:
+    """Whether an output is a whole allocation that has other arguments in it, which may be indexes."""
+    own, whole = region_of(output.use), output.region
+    others = (each.region for each in distinct(uses) if each.region != own)
+    return whole != own and any(whole.lowest <= each.lowest < whole.end for each in others)

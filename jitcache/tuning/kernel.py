@@ -6,7 +6,6 @@ import collections
 import contextlib
 import functools
 import itertools
-import threading
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeVar
 
@@ -23,35 +22,35 @@ from jitcache.runtime.cuda.stream import handle_of, is_capturing
 from jitcache.runtime.interop.views import context_for
 from jitcache.tuning import keys, verdicts
 from jitcache.tuning.candidates import Build, Spelled
+from jitcache.tuning.choosing import MOST_CALLS, Call, Chooser
 from jitcache.tuning.problem import Choice, Problem, Trial
+from jitcache.tuning.ranking import Ranking
+from jitcache.tuning.reference import tuning_lock
 from jitcache.tuning.search import Evolution
 from jitcache.tuning.space import Config
 from jitcache.tuning.stored import Store
+from jitcache.tuning.summaries import Summaries, TracedValue
 
 T = TypeVar("T")
 #: The model of the GPU, and the key of the arguments.
 _Key = tuple[str, str]
 
-_MOST_SUMMARIES = 4096
 #: How many configs are built in the hope of one that shows the kernel's signature.
 _MOST_PROBES = 100
 
-# Held during a tuning, since two at once would spoil each other's timings.
-_tuning = threading.RLock()
+
+def _load_kernels(problem: Problem, loaded: dict[str, dict[str, Any]], gpu: str) -> dict[str, Any]:
+    from jitcache.tuning.comparers import load_kernels
+
+    if gpu not in loaded:
+        loaded[gpu] = load_kernels(problem.options)
+    return loaded[gpu]
 
 
-def outside_lock(reference: Callable[..., object]) -> Callable[..., object]:
-    """A reference that lets other tunings run meanwhile, since it may wait for a thread that needs one."""
-
-    @functools.wraps(reference)
-    def call(*args: Any) -> object:
-        _tuning.release()
-        try:
-            return reference(*args)
-        finally:
-            _tuning.acquire()
-
-    return call
+def _warn_once(given: set[str], message: str) -> None:
+    if message not in given:
+        log.warn(message, TuningWarning)
+        given.add(message)
 
 
 @functools.cache
@@ -68,7 +67,8 @@ class TunedKernel:
         problem: The arguments of `autotune`, which is how to make one.
 
     A call raises what a `Function` raises, and:
-        TuningError: No config works.
+        TuningError: No config works, or one must be checked against `reference` during a graph capture.
+        UsageError: The source has its own `#define` of a parameter.
         KernelError: A config faulted. The next process skips it.
         ArgumentError: The kernel may write through a raw address, which cannot be restored.
         CacheMissError: A timing is missing while `JITCACHE_REQUIRE_HIT` is on.
@@ -76,13 +76,16 @@ class TunedKernel:
 
     def __init__(self, problem: Problem) -> None:
         self._problem, self._launch, self._key = problem, problem.launch, problem.key
-        self._summaries = keys.Summaries(sizes=problem.key is None)
-        #: The choices by their keys, and again by the quick summary of a call.
-        self._choices: dict[_Key, Choice] = {}
+        self._summaries = Summaries(problem.key)
+        #: The final choices by the quick summary of a call.
         self._by_summary: dict[object, Choice] = {}
-        #: What stands in for a choice while a tuning is postponed, and the calls that could have made it.
-        self._untuned: dict[_Key, Choice] = {}
+        #: For each key, what chooses among its configs. Its ranking has no result while the tuning is postponed.
+        self._choosers: dict[_Key, Chooser] = {}
+        #: The calls that could have made a tuning that is postponed.
         self._calls: collections.Counter[_Key] = collections.Counter()
+        #: The kernels that compare, by the GPU's model.
+        self._comparing: dict[str, dict[str, Any]] = {}
+        self._warn = functools.partial(_warn_once, set())
         self._ignores_stored = False
         self._last: Choice | None = None
         recipe = problem.recipe
@@ -101,19 +104,14 @@ class TunedKernel:
 
     def retune(self) -> None:
         """Discard what is known of this kernel's configs. Later calls tune again, and replace what is stored."""
-        with _tuning:
+        with tuning_lock:
             self._ignores_stored = True
-            self._choices, self._by_summary, self._untuned = {}, {}, {}
-
-    def _summary(self, args: Sequence[Any]) -> object:
-        summaries = self._summaries
-        summary = tuple([summaries[type(value)](value) for value in args])
-        return summary if self._key is None else (summary, self._key(*args))
+            self._choosers, self._by_summary = {}, {}
 
     def __call__(self, /, *args: Any, **options: Any) -> Any:
         try:
-            choice = self._last = self._by_summary[self._summary(args)]
-        except (KeyError, TypeError, RecursionError, keys.TracedValue):  # The user's key need not be hashable.
+            choice = self._last = self._by_summary[self._summaries.of(args)]
+        except (KeyError, TypeError, RecursionError, TracedValue):  # The user's key need not be hashable.
             choice = None
         if choice is None:
             return self._call(*args, **options)
@@ -133,15 +131,15 @@ class TunedKernel:
         """Make a call whose summary is new."""
         self._check_keywords(options)
         try:
-            summary = self._summary(args)
-        except keys.TracedValue as traced:
+            summary = self._summaries.of(args)
+        except TracedValue as traced:
             raise ArgumentError(f"{self._problem.recipe.name} got a value that has no data. {traced}.") from None
         except RecursionError:
             keys.exact_sizes(args)  # This explains it, unless the user's key is the cause.
             raise
-        choice, is_tuned = self._choose(args, options)
-        if is_tuned and len(set(_gpu_models())) == 1:  # A summary does not tell one GPU from another.
-            if len(self._by_summary) >= _MOST_SUMMARIES:
+        choice, is_final = self._choose(args, options)
+        if is_final and len(set(_gpu_models())) == 1:  # A summary does not tell one GPU from another.
+            if len(self._by_summary) >= MOST_CALLS:
                 self._by_summary.clear()
             with contextlib.suppress(TypeError):
                 self._by_summary[summary] = choice
@@ -154,61 +152,96 @@ class TunedKernel:
         make_real: Callable[[], Sequence[Any]] | None = None,
         is_made_up: bool = False,
     ) -> tuple[Choice, bool]:
-        """The choice for a call, and whether it is tuned.
+        """The choice for a call, and whether it holds for every call with the same summary.
 
-        `make_real` gives arrays to tune on for abstract ones. If their data `is_made_up`, the tuning gets a key of its
-        own, so that it never stands for one on real data.
+        `make_real` gives arrays to tune and check on for abstract ones. If their data `is_made_up`, the outcome gets a
+        key of its own, so that it never stands for one on real data.
         """
         device = context_for(args).device.ordinal
         key = (_gpu_models()[device], keys.stored_key(args, self._key))
-        if key not in self._choices:
-            in_capture = is_capturing(handle_of(options.get("stream"))) or is_capturing_here(device)
-            with _tuning, relaxed_capture():
-                if is_made_up and not self._recall(key, args):
-                    key = (key[0], f"{key[1]}, on made-up data")
-                if self._is_due(key, in_capture) and not self._recall(key, args):
-                    self._tune(key, make_real() if make_real else args, options, in_capture)
-        choice = self._last = self._choices.get(key) or self._untuned[key]
-        return choice, key in self._choices
+        real_args = functools.cache(make_real) if make_real else lambda: args
+        call = Call(args, options, real_args, self._scalars(args, device), is_made_up, in_capture=False)
+        if (chooser := self._choosers.get(key)) and (choice := chooser.settled(call)):
+            self._last = choice
+            return choice, not call.scalars
+        call = call._replace(in_capture=is_capturing(handle_of(options.get("stream"))) or is_capturing_here(device))
+        with tuning_lock, relaxed_capture():
+            self._problem.macros.recall()
+            if is_made_up and not self._recall(key, args):
+                key = (key[0], f"{key[1]}, on made-up data")
+            reason = None
+            if self._is_due(key, call.in_capture) and not self._recall(key, args):
+                reason = self._tune(key, call)
+            choice, is_final = self._choosers[key].choose(call)
+        self._last = choice
+        if reason:
+            self._warn(verdicts.postponed(self._problem.recipe.name, reason))
+        return choice, is_final and not call.scalars
+
+    def _scalars(self, args: Sequence[Any], device: int) -> bytes:
+        """The integers that a call passes by value, but gives as arrays with no axes. A summary does not show them."""
+        if not (positions := keys.integer_scalars(args)):
+            return b""
+        arguments = self._any_instance(args)._recorded_arguments(args, device)
+        return b"".join(arguments.data[at] for at in positions if all(use.position != at for use in arguments.uses))
 
     def _store(self, key: _Key) -> Store:
         return Store(self._problem, *key, is_fresh=self._ignores_stored)
 
+    def _kernels(self, key: _Key) -> Callable[[], dict[str, Any]]:
+        return functools.partial(_load_kernels, self._problem, self._comparing, key[0])
+
+    def _keep(self, key: _Key, store: Store, ranking: Ranking) -> Chooser:
+        for warning in ((ranking.result and ranking.result.warning) or "").splitlines():
+            self._warn(warning)
+        chooser = self._choosers[key] = Chooser(self._problem, store, ranking, self._kernels(key), self._warn)
+        return chooser
+
+    def _is_tuned(self, key: _Key) -> bool:
+        return key in self._choosers and self._choosers[key].ranking.result is not None
+
     def _recall(self, key: _Key, args: Sequence[Any]) -> bool:
-        """Whether there is a choice for a key, in memory or stored."""
-        if key not in self._choices and (choice := self._store(key).choice(args)):
-            self._choices[key] = choice
-        return key in self._choices
+        """Whether there is a tuning for a key, in memory or stored."""
+        if not self._is_tuned(key) and (ranking := (store := self._store(key)).ranking(args)):
+            self._keep(key, store, ranking)
+        return self._is_tuned(key)
 
     def _is_due(self, key: _Key, in_capture: bool) -> bool:
         """Whether to try to tune. A tuning that was postponed is tried again after twice as many calls each time."""
         if in_capture:
-            return key not in self._untuned
+            return key not in self._choosers
         self._calls[key] += 1
-        return key not in self._untuned or self._calls[key].bit_count() == 1
+        return key not in self._choosers or self._calls[key].bit_count() == 1
 
-    def _tune(self, key: _Key, args: Sequence[Any], options: Mapping[str, Any], in_capture: bool) -> None:
+    def _tune(self, key: _Key, call: Call) -> tuple[str, str] | None:
+        """Tune, or else rank the configs in the user's order and return why."""
         from jitcache.tuning.session import Session
 
-        when, advice = verdicts.IN_CAPTURE
-        if not in_capture:
+        store, reason = self._store(key), verdicts.IN_CAPTURE
+        session = functools.partial(Session, self._problem, store, call.real_args(), call.options, self._kernels(key))
+        self._problem.macros.forget()
+        if not call.in_capture:
             try:
-                self._choices[key] = Session(self._problem, self._store(key), args, options).tune()
-                return
+                ranking, is_checked = session().tune()
             except verdicts.Postponed as postponed:
-                when, advice = postponed.args[0]
-        if key not in self._untuned:
-            choice = self._untuned[key] = Session(self._problem, self._store(key), args, options).first_that_fits()
-            what = f"{self._problem.recipe.name} cannot be tuned {when}. It launches the first config that fits"
-            log.warn(f"{what}, {choice.config}. {advice}", TuningWarning)
+                reason = postponed.args[0]
+            else:
+                chooser = self._keep(key, store, ranking)
+                if is_checked:
+                    chooser.accept_winner(call)
+                return None
+        if key not in self._choosers:
+            self._keep(key, store, session().untuned())
+        return reason
 
     def _first(self, look_up: Callable[[Build, Spelled], T]) -> T:
         """What `look_up` makes of the first config that compiles, from its build with no instance of a template."""
         space, failed, missing = self._problem.space, [], None
+        self._problem.macros.recall()
         points = space.points() if self._problem.budget is None else Evolution(space).propose(_MOST_PROBES)
         for spelled in map(space.spell, itertools.islice(points, _MOST_PROBES)):
             try:
-                return look_up(self._problem.recipe.build(spelled), spelled)
+                return look_up(self._problem.macros.build(spelled), spelled)
             except CompileError as error:
                 failed.append(StoredTrial(spelled, None, verdicts.of_compile(error)))
             except ToolchainError as error:  # A later config may have been shipped.
@@ -222,6 +255,12 @@ class TunedKernel:
     def _any_instance(self, args: Sequence[Any]) -> Function:
         """Some config's kernel for a call. A framework reads from it what the call writes."""
         return self._first(lambda build, spelled: self._problem.recipe.function(build, spelled, args))
+
+    def _written_by_any(self, args: Sequence[Any]) -> set[tuple[int, int]]:
+        """The position and the offset of each array in a call that some config may write. Nothing is launched."""
+        from jitcache.tuning.writes import written_by_any
+
+        return written_by_any(self._problem, args, self._any_instance(args))
 
     def __repr__(self) -> str:
         state = f"best {self.best} of {len(self.trials)} trials" if self._last else "not called yet"

@@ -1,30 +1,46 @@
-"""The key of a call's arguments. Calls with equal keys share a tuning."""
+"""The keys of a call's arguments. Calls with one stored key share a tuning, and with one exact call, a check."""
 
 from __future__ import annotations
 
-import functools
 import json
-import operator
-from collections.abc import Callable, Mapping, Sequence
+import math
+import re
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
 
 from jitcache.cache.storage.format import make_key
 from jitcache.errors import ArgumentError
-from jitcache.runtime.interop.classes import find_by_class
+from jitcache.runtime.interop.array_view import ArrayView
 from jitcache.runtime.interop.errors import ArgumentMismatch
-from jitcache.runtime.interop.traced import TRACED_CLASSES
-from jitcache.runtime.interop.views import ArrayWrapper, array_kind, values_in
+from jitcache.runtime.interop.views import values_in
 from jitcache.runtime.launch.arrays import read_array
 from jitcache.runtime.launch.fields import check_depth
 
+#: Addresses that are multiples of this count as equally well aligned.
+ALIGNED = 16
+#: The most bytes that a kernel's parameters can have.
+_MOST_BY_VALUE = 32764
 
-@functools.lru_cache(maxsize=1024)  # Every call of a tuned kernel asks, and a hit runs no Python.
+
 def _rounded(value: Any) -> int:
     """An integer, rounded away from zero to a power of two."""
     number = int(value)
     return number and (1 if number > 0 else -1) << (abs(number) - 1).bit_length()
+
+
+def _parts_of(value: Any, depth: int) -> Sequence[Any]:
+    if parts := values_in(value):
+        check_depth(depth)
+    return [value[name] for name in sorted(value, key=str)] if isinstance(value, dict) else parts
+
+
+def _view_of(value: Any) -> ArrayView | None:
+    try:
+        return read_array(value)
+    except ArgumentMismatch:  # Checking the call will explain it.
+        return None
 
 
 def _describe(value: Any, size: Callable[[Any], object] | None, depth: int = 0) -> str:
@@ -34,23 +50,69 @@ def _describe(value: Any, size: Callable[[Any], object] | None, depth: int = 0) 
         return str(size(value)) if size else ""
     if isinstance(value, (float, complex, np.generic)):
         return "real" if isinstance(value, float) else type(value).__name__
-    if parts := values_in(value):
-        check_depth(depth)
-        parts = [value[name] for name in sorted(value, key=str)] if isinstance(value, dict) else parts
+    if parts := _parts_of(value, depth):
         return f"({', '.join(_describe(part, size, depth + 1) for part in parts)})"
-    try:
-        view = read_array(value)
-    except ArgumentMismatch:  # Checking the call will explain it.
-        view = None
-    if view is None:
+    if (view := _view_of(value)) is None:
         return type(value).__name__
     shape = (view.nbytes or 0,) if view.shape is None else view.shape
     return (view.element or "bytes") + (f"[{', '.join(str(size(extent)) for extent in shape)}]" if size else "")
 
 
+def _leaves(values: Sequence[Any], depth: int = 0) -> Iterator[Any]:
+    for value in values:
+        parts = _parts_of(value, depth)
+        yield from _leaves(parts, depth + 1) if parts else [value]
+
+
 def exact_sizes(args: Sequence[Any]) -> str:
     """A digest of the dtypes, the shapes and the integers of a call."""
     return make_key(_describe(value, int) for value in args)
+
+
+def integers_in(value: Any) -> object:
+    """The integers in what may be passed by value: NumPy's scalars and small arrays, ctypes data, and bytes."""
+    if isinstance(value, np.ndarray) and value.ndim and not (value.flags.owndata and value.nbytes <= _MOST_BY_VALUE):
+        return None
+    if isinstance(value, (np.generic, np.ndarray)):
+        return _without_floats(np.asarray(value))
+    return bytes(value) if isinstance(value, (bytes, bytearray)) or hasattr(value, "_b_base_") else None
+
+
+def _without_floats(data: Any) -> object:
+    if data.dtype.names:
+        return tuple(_without_floats(data[name]) for name in data.dtype.names)
+    return data.tobytes() if data.dtype.kind in "biu" else None
+
+
+def describe_exactly(value: Any) -> str:
+    """What a config's result may depend on in a value that holds no others, apart from floats and an array's data."""
+    if isinstance(value, (int, np.integer, np.bool_)):
+        return hex(int(value))
+    if (view := _view_of(value)) is None:
+        return str(integers_in(value))
+    layout = (view.element, view.nbytes, tuple(view.shape or ()), tuple(view.strides or ()))
+    return str((*layout, math.gcd(view.pointer, ALIGNED), integers_in(value)))
+
+
+def exact_call(args: Sequence[Any]) -> str:
+    """A digest of the dtypes, the shapes, the strides, the alignments and the integers of a call."""
+    return make_key(map(describe_exactly, _leaves(args)))
+
+
+def integer_scalars(args: Sequence[Any]) -> list[int]:
+    """The positions of the integer arrays with no axes whose values `exact_call` does not read."""
+    views = ((at, _view_of(value)) for at, value in enumerate(args) if not isinstance(value, np.ndarray))
+    return [at for at, view in views if view and view.shape == () and re.match("u?int|bool", view.element or "")]
+
+
+def alignments(args: Sequence[Any], rows: bool = True) -> list[int]:
+    """For each array of a call, the power of two up to `ALIGNED` that divides its address, and that of its `rows`."""
+    found = []
+    for view in filter(None, map(_view_of, _leaves(args))):
+        axes = zip(view.shape or (), view.byte_strides(), strict=False) if rows else ()
+        steps = (stride for extent, stride in axes if extent > 1 and stride != view.itemsize)
+        found.append(math.gcd(ALIGNED, view.pointer, *steps))
+    return found
 
 
 def as_text(value: Any) -> str:
@@ -71,57 +133,3 @@ def stored_key(args: Sequence[Any], key: Callable[..., Any] | None) -> str:
     if key is None:
         return ", ".join(_describe(value, _rounded) for value in args)
     return ", ".join([*filter(None, (_describe(value, None) for value in args)), as_text(key(*args))])
-
-
-def code_digest(function: Any) -> str:
-    """A digest that changes when a function's own code is edited."""
-    if hasattr(function, "__wrapped__"):
-        return code_digest(function.__wrapped__)
-    if isinstance(function, functools.partial):
-        bound = (*function.args, *function.keywords.values())
-        return make_key([code_digest(function.func), *(repr(v) for v in bound if isinstance(v, (int, float, str)))])
-    code = getattr(function, "__code__", function)
-    if not hasattr(code, "co_code"):
-        return str(getattr(function, "__name__", type(function).__qualname__))
-    constants = (
-        code_digest(c) if hasattr(c, "co_code") else repr(c) for c in code.co_consts if not isinstance(c, frozenset)
-    )
-    return make_key([code.co_code, *code.co_names, *constants])
-
-
-class TracedValue(Exception):
-    """A value is being traced. The message has advice."""
-
-
-class Summaries(dict[type, Callable[[Any], object]]):
-    """For each class, a quick function whose results are equal only for values that have the same stored key.
-
-    That spares most calls the work of `stored_key`. Without `sizes`, shapes and integers are left out.
-    """
-
-    def __init__(self, sizes: bool) -> None:
-        self._sizes = sizes
-
-    def _of_parts(self, value: Any) -> object:
-        names = tuple(value) if isinstance(value, Mapping) else ()
-        return type(value), names, *[self[type(part)](part) for part in values_in(value)]
-
-    def __missing__(self, cls: Any) -> Callable[[Any], object]:
-        summarize: Callable[[Any], object]
-        kind = array_kind(cls)
-        if kind in ("torch", "cupy", "gpuarray", "jax", "numpy"):
-            summarize = operator.attrgetter("dtype", "shape") if self._sizes else operator.attrgetter("dtype")
-        elif cls in (bool, np.bool_) and self._sizes:
-            summarize = str
-        elif issubclass(cls, (int, np.integer)) and self._sizes:
-            summarize = _rounded
-        elif issubclass(cls, (int, float, complex, bytes, np.generic, type(None))):
-            summarize = type
-        elif issubclass(cls, (dict, tuple, list, ArrayWrapper)) or hasattr(cls, "__dataclass_fields__"):
-            summarize = self._of_parts
-        elif kind == "traced":
-            raise TracedValue(find_by_class(TRACED_CLASSES, cls))
-        else:
-            summarize = lambda value: _describe(value, _rounded if self._sizes else None)  # noqa: E731
-        self[cls] = summarize
-        return summarize

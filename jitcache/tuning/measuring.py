@@ -13,13 +13,10 @@ from typing import Any
 from jitcache.cache.storage.format import make_key
 from jitcache.cache.storage.timings import StoredTiming
 from jitcache.core import config
-from jitcache.errors import CacheMissError, KernelError, LaunchError, LogicError
-from jitcache.modules.module import Function, Module
-from jitcache.runtime.cuda.status import STICKY
-from jitcache.runtime.launch.python_path import Launch
+from jitcache.errors import CacheMissError
 from jitcache.toolchain.binary.binaries import code_of
 from jitcache.tuning import keys, verdicts
-from jitcache.tuning.bench import Bench, outputs_for
+from jitcache.tuning.bench import Bench, Run, RunFailed
 from jitcache.tuning.problem import Problem
 from jitcache.tuning.stored import Store
 
@@ -36,12 +33,10 @@ class Candidate:
 
     key: str
     code: str
-    label: str
-    function: Function
-    launch: Launch
+    run: Run
     timing: StoredTiming
-    #: Whether its outputs have been checked in this tuning.
-    is_checked: bool = False
+    #: The bench's generation when its outputs were checked, or None if that was not in this tuning.
+    checked_in: int | None = None
 
     @property
     def seconds(self) -> float:
@@ -52,23 +47,26 @@ class Candidate:
 
 
 class Measurements:
-    """The candidates for one call. `comparing` gives the module of `comparison_job`. Call `close` at the end."""
+    """The candidates for one call. `kernels` gives those of `load_kernels`. Call `close` at the end."""
 
-    def __init__(self, problem: Problem, store: Store, args: Sequence[Any], comparing: Callable[[], Module]) -> None:
-        self._problem, self._store, self._args, self._comparing = problem, store, args, comparing
-        self._sizes = keys.exact_sizes(args)
+    def __init__(
+        self, problem: Problem, store: Store, args: Sequence[Any], kernels: Callable[[], dict[str, Any]]
+    ) -> None:
+        self._problem, self._store, self._args, self._kernels = problem, store, args, kernels
+        self._sizes, self._checks = keys.exact_sizes(args), problem.checks()
         self._candidates: dict[str, Candidate] = {}
         self._bench: Bench | None = None
         #: Without a reference, the first candidate that ran, whose outputs are taken for the right ones.
         self.baseline: Candidate | None = None
+        #: Whether all candidates depend on what the outputs held, where the reference does not.
+        self.are_all_dependent = False
 
-    def candidate(self, label: str, function: Function, launch: Launch) -> Candidate:
+    def candidate(self, run: Run) -> Candidate:
         """The candidate that a config gives, with what is stored about it."""
-        code = make_key(code_of(function.module.artifact.image, function.kernel.symbol))
-        key = self._store.timing_key(code, launch.config)
+        code = make_key(code_of(run.function.module.artifact.image, run.function.kernel.symbol))
+        key = self._store.timing_key(code, run.launch.config)
         if key not in self._candidates:
-            timing = self._store.timing(key) or StoredTiming()
-            self._candidates[key] = Candidate(key, code, label, function, launch, timing)
+            self._candidates[key] = Candidate(key, code, run, self._store.timing(key) or StoredTiming())
         return self._candidates[key]
 
     def _usable(self) -> list[Candidate]:
@@ -82,69 +80,58 @@ class Measurements:
         self._store.put_timing(candidate.key, candidate.timing)
 
     @contextlib.contextmanager
-    def _running(self, candidate: Candidate) -> Iterator[None]:
-        """Record a launch that the driver refuses as the candidate's error, and name the candidate if it faults."""
+    def _recording_failures(self) -> Iterator[None]:
+        """Record a run that fails as its candidate's error. Only a fault is raised."""
         try:
             yield
-        except (LaunchError, LogicError) as error:
-            if isinstance(error, KernelError) and error.code is None:  # Debug mode has caught a stray write.
-                self._record(candidate, error=f"{verdicts.STRAYED}: {str(error).splitlines()[0]}")
-                return
-            if error.code not in STICKY:
-                self._record(candidate, error=f"{verdicts.UNFIT}: {error}")
-                return
-            self._record(candidate, error=f"{verdicts.FAULTED}: {str(error).splitlines()[0].partition('. ')[0]}")
-            raise verdicts.fault(self._problem.recipe.name, candidate.label, error) from None
+        except RunFailed as failed:
+            self._record(next(each for each in self._candidates.values() if each.run is failed.run), error=failed.error)
+            if failed.fault:
+                raise failed.fault from None
 
     def _bench_for(self, candidate: Candidate) -> Bench:
-        if candidate.launch.capturing:  # As when `launch=` names the stream.
+        run = candidate.run
+        if run.launch.capturing:  # As when `launch=` names the stream.
             raise verdicts.Postponed(verdicts.IN_CAPTURE)
         if config.settings().require_hit:
-            reason = f"it has no timing of {candidate.label} on {self._store.gpu} for ({self._store.arguments})"
+            reason = f"it has no timing of {run.label} on {self._store.gpu} for ({self._store.arguments})"
             name = self._problem.recipe.name
             raise CacheMissError(f"{name} must be tuned, but JITCACHE_REQUIRE_HIT is on: {reason}", reason)
         if self._bench is None:
-            first = self.baseline or candidate
-            self._bench = Bench(self._problem, first.function, first.launch, self._args, self._comparing)
+            self._bench = Bench(self._problem, self._args, run, self._kernels())
         return self._bench
+
+    def _checked_by(self, candidate: Candidate) -> str:
+        return make_key([self._checks, "" if self._problem.reference else (self.baseline or candidate).code])
 
     def measure(self, candidate: Candidate) -> None:
         """Check a candidate's outputs and time it. Raises `Postponed` if this call cannot tell right from wrong."""
-        reference, timing = self._problem.reference, candidate.timing
-        checked_by = make_key([self._store.checks, "" if reference else (self.baseline or candidate).code])
-        is_checked = timing.checked_by == checked_by or (timing.checked_by and config.settings().require_hit)
-        if not timing.error and not is_checked:
-            self._check(candidate, checked_by)
-        if not (reference or self.baseline or candidate.timing.error):
+        checked_by = candidate.timing.checked_by
+        is_checked = checked_by == self._checked_by(candidate) or (checked_by and config.settings().require_hit)
+        if not candidate.timing.error and not is_checked:
+            self._check(candidate)
+        if not (self._problem.reference or self.baseline or candidate.timing.error):
             self.baseline = candidate
 
-    def _check(self, candidate: Candidate, checked_by: str) -> None:
-        bench, reference = self._bench_for(candidate), self._problem.reference
-        if not bench.covers(outputs_for(candidate.function, candidate.launch, self._args)):
-            candidate.timing = StoredTiming(error=f"{verdicts.UNFIT}: it may write more arguments than the first")
-            return
-        if not bench.knows_outputs and reference:
-            bench.learn_outputs(lambda: bench.run_reference(reference))
-        elif not bench.knows_outputs:
-            first = self.baseline or candidate
-            with self._running(first):
-                bench.learn_outputs(lambda: bench.run(first.launch))
-            if first.timing.error:
-                self.baseline = None
-                self.measure(candidate)
-                return
-        with self._running(candidate):
-            mismatch = bench.mismatch(candidate.launch) if reference or self.baseline else None
-            if not mismatch and bench.proves_nothing:
+    def _check(self, candidate: Candidate) -> None:
+        bench = self._bench_for(candidate)
+        with self._recording_failures():
+            standard = None if self._problem.reference else (self.baseline or candidate).run
+            mismatch = bench.mismatch(candidate.run, standard)
+            if not mismatch and bench.proves_nothing and bench.has_outputs:  # A later candidate may bring outputs.
                 raise verdicts.Postponed(verdicts.NO_EFFECT)
             if not mismatch and candidate.timing.seconds is None:
-                self._screen(candidate)
-            self._record(candidate, checked_by=checked_by, mismatch=mismatch)
-        candidate.is_checked = True
+                with bench.running(candidate.run):
+                    self._screen(candidate)
+            self._record(candidate, checked_by=self._checked_by(candidate), mismatch=mismatch)
+        candidate.checked_in = bench.generation
+        if self.baseline and self.baseline.timing.error:
+            self.baseline = None
+            self.measure(candidate)
 
     def _screen(self, candidate: Candidate) -> None:
         """Time a candidate with a few runs."""
-        graph = self._bench_for(candidate).graph(candidate.launch)
+        graph = self._bench_for(candidate).graph(candidate.run)
         best = min((each.seconds for each in self._usable() if each.timing.sizes == self._sizes), default=math.inf)
         times = [graph.sample()]
         for runs in (2, _FIRST_RUNS):  # A graph's first run can be slow, so a loser gets two unless it is far behind.
@@ -153,17 +140,44 @@ class Measurements:
         self._record(candidate, seconds=statistics.median_low(times), final_seconds=None, sizes=self._sizes)
 
     def winner(self) -> Candidate | None:
+        """The fastest right candidate. If any candidate has run, so has this one, with all the outputs compared."""
+        for each in self._usable():
+            if self._bench and each.checked_in not in (None, self._bench.generation):
+                self._check(each)
+        while True:
+            if not self._usable():
+                self._reconsider()
+            best = self._fastest()
+            if not (best and self._bench) or best.checked_in == self._bench.generation:
+                break
+            self._check(best)
+        if best and self._bench and self._bench.proves_nothing:
+            raise verdicts.Postponed(verdicts.NO_EFFECT)
+        return best
+
+    def _reconsider(self) -> None:
+        """Look again at the candidates with wrong results, since there are no others."""
+        for each in self._candidates.values():
+            is_wrong = each.timing.mismatch or (each.timing.error or "").startswith(verdicts.STRAYED)
+            if is_wrong and each.checked_in is None:  # A stored verdict may have come from a mistake in the call.
+                each.timing = each.timing._replace(error=None, checked_by=None)
+                self.measure(each)
+        dependent = [each for each in self._candidates.values() if verdicts.is_dependent(each.timing.mismatch)]
+        if dependent and self._problem.reference and not (self._usable() or self.are_all_dependent):
+            self.are_all_dependent = True
+            self._checks += " by a stand-in"  # Or a later tuning with a better config would trust these verdicts.
+            self._bench_for(dependent[0]).follow(dependent[0].run)
+            for each in dependent:
+                self._check(each)
+
+    def _fastest(self) -> Candidate | None:
         """Time the contenders in turns, until the fastest is one that was timed so. Then return it."""
-        if not self._usable():  # The stored mismatches may have come from a mistake in the call or in the reference.
-            for each in self._candidates.values():
-                if each.timing.mismatch and not each.is_checked:
-                    self._check(each, each.timing.checked_by or "")
         usable = self._usable()
         # Times that were taken at different sizes do not compare.
         if len({each.timing.sizes for each in usable}) > 1:
             for each in usable:
                 if each.timing.sizes != self._sizes:
-                    with self._running(each):
+                    with self._recording_failures(), self._bench_for(each).running(each.run):
                         self._screen(each)
         ranked = sorted(self._usable(), key=lambda each: each.timing.seconds or 0)[:_MOST_FINALISTS]
         finalists = [
@@ -179,13 +193,17 @@ class Measurements:
 
     def _time_in_turns(self, finalists: Sequence[Candidate]) -> None:
         bench, deadline = self._bench_for(finalists[0]), time.monotonic() + _FINAL_SECONDS
-        graphs = [bench.graph(each.launch) for each in finalists]
+        graphs = []
+        with self._recording_failures():
+            graphs = [bench.graph(each.run) for each in finalists]
+        if not graphs:
+            return
         times: list[list[float]] = [[] for _ in finalists]
         for rounds in range(_MOST_ROUNDS):
             if rounds >= _FEWEST_ROUNDS and time.monotonic() > deadline:
                 break
             for candidate, graph, its_times in zip(finalists, graphs, times, strict=True):
-                with self._running(candidate):
+                with self._recording_failures(), bench.running(candidate.run):
                     its_times.append(graph.sample())
         for candidate, its_times in zip(finalists, times, strict=True):
             if its_times:

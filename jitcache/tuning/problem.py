@@ -9,8 +9,14 @@ from typing import Any, NamedTuple
 
 from jitcache.building.options import BuildOptions
 from jitcache.errors import ArgumentError
+from jitcache.tuning import keys
 from jitcache.tuning.candidates import Recipe
+from jitcache.tuning.macros import Macros
+from jitcache.tuning.reference import Reference
 from jitcache.tuning.space import Config, Space
+
+#: Raise this when a check gets stricter, so that no stored verdict is trusted.
+_REVISION = 2
 
 
 @dataclass(frozen=True)
@@ -18,10 +24,11 @@ class Problem:
     """The arguments of `autotune`, which documents them."""
 
     recipe: Recipe
+    macros: Macros
     space: Space
     launch: Callable[..., Mapping[str, Any]]
     key: Callable[..., Any] | None
-    reference: Callable[..., object] | None
+    reference: Reference | None
     rtol: float | None
     atol: float | None
     ignore: tuple[str, ...]
@@ -29,6 +36,10 @@ class Problem:
     flush_cache: bool
     executor: Executor | None
     options: BuildOptions
+
+    def checks(self) -> str:
+        """A digest of how outputs are checked."""
+        return keys.as_text([_REVISION, self.reference and self.reference.digest(), self.rtol, self.atol, self.ignore])
 
     def launch_keywords(self, spelled: Mapping[str, str], args: Sequence[Any]) -> dict[str, Any]:
         """The keywords that launch a config on these arguments."""

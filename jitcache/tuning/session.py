@@ -3,16 +3,15 @@
 from __future__ import annotations
 
 import contextlib
-import functools
 import math
 import time
-from collections.abc import Generator, Mapping, Sequence
+from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from jitcache.building.batches.progress import progress
 from jitcache.cache.storage.timings import StoredTrial
-from jitcache.core import config, log
+from jitcache.core import config
 from jitcache.core.deadline import POLL
 from jitcache.errors import (
     ArgumentError,
@@ -22,16 +21,15 @@ from jitcache.errors import (
     LaunchError,
     LogicError,
     ToolchainError,
-    TuningWarning,
 )
-from jitcache.modules.module import Module
 from jitcache.runtime.cuda.status import STICKY
-from jitcache.toolchain.diagnostics import redefined_macros
 from jitcache.tuning import verdicts
+from jitcache.tuning.bench import Run
 from jitcache.tuning.candidates import Build, BuildError, BuildQueue, Spelled
-from jitcache.tuning.comparison import comparison_job
+from jitcache.tuning.comparers import comparison_job
 from jitcache.tuning.measuring import Candidate, Measurements
-from jitcache.tuning.problem import Choice, Problem
+from jitcache.tuning.problem import Problem
+from jitcache.tuning.ranking import Ranking
 from jitcache.tuning.search import Evolution, Exhaustive
 from jitcache.tuning.space import Point, label
 from jitcache.tuning.stored import Store
@@ -59,29 +57,32 @@ class _Attempt:
         return StoredTrial(dict(self.spelled), None if error else self.candidate.seconds, error)
 
 
-def _comparing(builds: BuildQueue, problem: Problem) -> Module:
-    try:
-        return Module(builds.start(comparison_job(problem.options)).result())
-    except ToolchainError as error:
-        if not error._lacks_compiler:
-            raise
-        raise verdicts.Postponed(verdicts.NO_COMPILER) from None
-
-
 class Session:
-    """The tuning of a problem for one call, whose own keywords, such as `stream`, are `options`."""
+    """The tuning of a problem for one call, whose own keywords, such as `stream`, are `options`.
 
-    def __init__(self, problem: Problem, store: Store, args: Sequence[Any], options: Mapping[str, Any]) -> None:
+    `kernels` gives those of `load_kernels`.
+    """
+
+    def __init__(
+        self,
+        problem: Problem,
+        store: Store,
+        args: Sequence[Any],
+        options: Mapping[str, Any],
+        kernels: Callable[[], dict[str, Any]],
+    ) -> None:
         self._problem, self._store, self._args, self._options = problem, store, args, options
         self._attempts: list[_Attempt] = []
         self._call_errors: list[Error] = []
         self._toolchain_errors: list[Error] = []
-        builds = self._builds = BuildQueue(problem.recipe, args, problem.executor)
-        # A method here would make a cycle, which would keep the arguments' memory until a collection.
-        self._measurements = Measurements(problem, store, args, functools.partial(_comparing, builds, problem))
+        self._builds = BuildQueue(problem.recipe, args, problem.executor, problem.macros.resolve)
+        self._measurements = Measurements(problem, store, args, kernels)
 
-    def tune(self) -> Choice:
-        """Find, store and return the best config. The arguments are left as they were. It may raise `Postponed`."""
+    def tune(self) -> tuple[Ranking, bool]:
+        """Rank the configs and store that. Also returns whether the winner was checked on this very call.
+
+        The arguments are left as they were. It may raise `Postponed`.
+        """
         with contextlib.closing(self._builds), contextlib.closing(self._measurements) as measurements:
             if not config.settings().require_hit:
                 self._builds.start(comparison_job(self._problem.options))
@@ -90,28 +91,36 @@ class Session:
                     if attempt.candidate:
                         measurements.measure(attempt.candidate)
             winner = measurements.winner()
-        warning = verdicts.overriding(self._problem.recipe.name, self._overridden())
         if winner is None:
-            if warning:
-                log.warn(warning, TuningWarning)
             raise self._nothing_works()
         winner_first = sorted(self._attempts, key=lambda attempt: attempt.candidate is not winner)
         builds = [(attempt.spelled, attempt.build) for attempt in winner_first if attempt.build]
         trials = [attempt.trial() for attempt in self._attempts]
         failures = [attempt.trial() for attempt in self._attempts if attempt.will_not_compile]
-        baseline = measurements.baseline.label if measurements.baseline else None
-        warning = warning or verdicts.doubt(self._problem.recipe.name, baseline, trials)
-        return self._store.put_result(
-            self._args, trials, builds, failures, warning, is_complete=not self._toolchain_errors
-        )
+        warnings, is_complete = list(self._warnings(trials)), not self._toolchain_errors
+        ranking = self._store.put_result(self._args, trials, builds, failures, warnings, is_complete)
+        return ranking, winner.checked_in is not None
 
-    def first_that_fits(self) -> Choice:
-        """The first config that compiles, takes these arguments and is not known to be faulty. Nothing is run."""
+    def _warnings(self, trials: Sequence[StoredTrial]) -> Iterator[str]:
+        name, baseline = self._problem.recipe.name, self._measurements.baseline
+        yield from verdicts.doubts(name, baseline.run.label if baseline else None, trials)
+        if self._measurements.are_all_dependent:
+            yield verdicts.all_dependent(name)
+        for parameter in sorted(self._problem.recipe.launch_only):
+            groups: dict[str, list[Candidate | None]] = {}
+            for attempt in self._attempts:
+                groups.setdefault(label({**attempt.spelled, parameter: ""}), []).append(attempt.candidate)
+            compared = [group for group in groups.values() if len(group) > 1 and any(group)]
+            if compared and all(len(set(group)) == 1 for group in compared):
+                yield verdicts.without_effect(name, parameter)
+
+    def untuned(self) -> Ranking:
+        """The configs in order, built up to the first that takes these arguments and is not known to be faulty."""
         with contextlib.closing(self._builds), contextlib.closing(self._search()) as attempts:
             for attempt in attempts:
                 if attempt.build and not attempt.trial().error:
-                    kernel = self._problem.recipe.kernel(attempt.build, attempt.spelled)
-                    return Choice(self._problem.space.config(attempt.spelled), kernel, [])
+                    builds = {label(each.spelled): each.build for each in self._attempts if each.build}
+                    return Ranking(self._problem, [each.trial() for each in self._attempts], builds, None)
         raise self._nothing_works()
 
     def _search(self) -> Generator[_Attempt, None, None]:
@@ -154,6 +163,7 @@ class Session:
             return _Attempt(spelled, None, verdicts.of_compile(build))
         if isinstance(build, CompileError):
             return _Attempt(spelled, None, verdicts.of_compile(build), not isinstance(build, CompileTimeoutError))
+        self._problem.macros.check(spelled, build)
         keywords = {**self._problem.launch_keywords(spelled, self._args), **self._options}
         keywords.pop("time_kernel", None)
         try:
@@ -165,13 +175,9 @@ class Session:
             if isinstance(error, ArgumentError) or (isinstance(error, LogicError) and error.code is None):
                 self._call_errors.append(error)
             return _Attempt(spelled, build, f"{verdicts.UNFIT}: {error}")
-        return _Attempt(spelled, build, candidate=self._measurements.candidate(label(spelled), function, launch))
-
-    def _overridden(self) -> list[str]:
-        """The parameters whose defines the source replaced with its own, in any config."""
-        logs = {attempt.build.artifact.log for attempt in self._attempts if attempt.build}
-        redefined = {name for each in logs for name in redefined_macros(each)}
-        return [name for name in self._problem.recipe.defines if name in redefined]
+        return _Attempt(
+            spelled, build, candidate=self._measurements.candidate(Run(label(spelled), build, function, launch))
+        )
 
     def _nothing_works(self) -> Error:
         """The error to raise. If every build refuses the arguments or lacks the kernel, it is the call's mistake."""

@@ -3,24 +3,35 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 from jitcache.building import pipeline, shipped
 from jitcache.building.builds import warn_about_log
 from jitcache.cache.storage import timings
 from jitcache.cache.storage.format import make_key
-from jitcache.cache.storage.timings import Record, StoredFailures, StoredResult, StoredTiming, StoredTrial, Witness
-from jitcache.core import config, log
+from jitcache.cache.storage.timings import (
+    Record,
+    StoredCheck,
+    StoredFailures,
+    StoredResult,
+    StoredTiming,
+    StoredTrial,
+    Witness,
+)
+from jitcache.core import config
 from jitcache.core.request import Request
-from jitcache.errors import CompileError, ToolchainError, TuningWarning
+from jitcache.errors import CompileError, ToolchainError
 from jitcache.runtime.launch.config import LaunchConfig
-from jitcache.tuning import keys
+from jitcache.tuning import digests, keys
 from jitcache.tuning.candidates import Build, Spelled
-from jitcache.tuning.problem import Choice, Problem, Trial
+from jitcache.tuning.problem import Problem
+from jitcache.tuning.ranking import Ranking
 from jitcache.tuning.space import label
 
 _PYTHON = sys.implementation.cache_tag
+#: It is not the records' version, so that those of version 1 are still found.
+_KEY_VERSION = 1
 
 
 def _portable(request: Request) -> Request:
@@ -30,6 +41,10 @@ def _portable(request: Request) -> Request:
 
 def _headers_of(build: Build) -> Mapping[Any, str]:
     return pipeline.user_headers(build.job, build.artifact.key, config.settings())
+
+
+def _timed(trials: Sequence[StoredTrial]) -> list[Spelled]:
+    return [trial.config for trial in trials if trial.seconds is not None]
 
 
 class Store:
@@ -42,15 +57,18 @@ class Store:
         self._problem, self.gpu, self.arguments, self._is_fresh = problem, gpu, arguments, is_fresh
         job = problem.recipe.job()
         self._tiers, self._request = pipeline.tiers_of(job, config.settings()), job.request
-        self._failures_key = self._key("failures", problem.recipe.name, _portable(job.request))
         self._result_key = self._result_key_of(job.request)
-        #: A digest of how outputs are checked.
-        self.checks = keys.as_text([keys.code_digest(problem.reference), problem.rtol, problem.atol, problem.ignore])
-        where = keys.code_digest(problem.budget and problem.space.where)
-        self._rules = make_key([self.checks, str(problem.options.timeout), where])
+        where = digests.digest(problem.budget and problem.space.where)
+        self._rules = make_key([problem.checks(), str(problem.options.timeout), where])
+        self._launch_code = digests.digest(problem.launch)
 
     def _key(self, *fields: object) -> str:
-        return make_key([keys.as_text([timings.VERSION, self.gpu, self.arguments, self._problem.flush_cache, *fields])])
+        return make_key([keys.as_text([_KEY_VERSION, self.gpu, self.arguments, self._problem.flush_cache, *fields])])
+
+    @property
+    def _failures_key(self) -> str:
+        recipe = self._problem.recipe
+        return self._key("failures", recipe.name, _portable(self._request), *sorted(recipe.launch_only))
 
     def _result_key_of(self, request: Request) -> str:
         problem = self._problem
@@ -72,11 +90,14 @@ class Store:
     def put_timing(self, key: str, timing: StoredTiming) -> None:
         self._put(key, timing)
 
-    def _witness(self, spelled: Spelled, build: Build, headers: Mapping[Any, str]) -> Witness:
-        digest = make_key([build.artifact.key, *sorted(headers.values())])
+    def _how_built(self, spelled: Spelled, build: Build) -> Witness:
         request, shared = build.job.request, self._request
         expressions = request.name_expressions[len(shared.name_expressions) :]
-        return Witness(dict(spelled), list(expressions), list(request.options[len(shared.options) :]), digest)
+        return Witness(dict(spelled), list(expressions), list(request.options[len(shared.options) :]), "")
+
+    def _witness(self, spelled: Spelled, build: Build, headers: Mapping[Any, str]) -> Witness:
+        digest = make_key([build.artifact.key, *sorted(headers.values())])
+        return self._how_built(spelled, build)._replace(digest=digest)
 
     def _witnesses(self, builds: Sequence[tuple[Spelled, Build]]) -> list[Witness]:
         """The first build, and each later one that read a header which none before it did."""
@@ -102,8 +123,8 @@ class Store:
                 return None
         return builds[0]
 
-    def _launches(self, trials: Sequence[StoredTrial], args: Sequence[Any]) -> str:
-        launches = (self._problem.launch_keywords(trial.config, args) for trial in trials if trial.seconds is not None)
+    def _launches(self, configs: Iterable[Spelled], args: Sequence[Any]) -> str:
+        launches = (self._problem.launch_keywords(spelled, args) for spelled in configs)
         return make_key(keys.as_text({**keywords, "stream": None}) for keywords in launches)
 
     def _holds(self, result: StoredResult, args: Sequence[Any], is_shipped: bool) -> bool:
@@ -116,12 +137,12 @@ class Store:
             return False
         if config.settings().require_hit:  # The digest of a function's code differs between versions of Python.
             return True
-        trusts_code = is_shipped and result.python != _PYTHON
+        trusts_code = is_shipped and (result.python != _PYTHON or result.builds is None)  # Version 1 had other digests.
         if not (trusts_code or result.rules == self._rules):
             return False
         if result.sizes != keys.exact_sizes(args):  # Launch keywords can be compared only at the same sizes.
-            return trusts_code or result.launch_code == keys.code_digest(self._problem.launch)
-        return result.launches == self._launches(result.trials, args)
+            return trusts_code or result.launch_code == self._launch_code
+        return result.launches == self._launches(_timed(result.trials), args)
 
     def _results(self) -> Iterator[tuple[StoredResult | None, bool]]:
         """The result in the caches, and then those in the bundles that the program added. Each says which it is."""
@@ -135,20 +156,53 @@ class Store:
             for request in dict.fromkeys([job.request, *(own._replace(backend=each) for each in backends)]):
                 yield timings.decode(shipped.added.get("timings", self._result_key_of(request)), StoredResult), True
 
-    def choice(self, args: Sequence[Any]) -> Choice | None:
+    def ranking(self, args: Sequence[Any]) -> Ranking | None:
         """The stored result, if it holds. That builds the winner, and another config only if it read other headers."""
         for result, is_shipped in self._results():
             if result and self._holds(result, args, is_shipped) and (build := self._rebuild(result.witnesses)):
-                return self._choice_of(result, build)
+                return self._ranking_of(result, build)
         return None
 
-    def _choice_of(self, result: StoredResult, build: Build) -> Choice:
-        space, winner = self._problem.space, result.witnesses[0].config
+    def _ranking_of(self, result: StoredResult, build: Build) -> Ranking:
         warn_about_log(build.artifact)
-        if result.warning:
-            log.warn(result.warning, TuningWarning)
-        trials = [Trial(space.config(spelled), seconds, error) for spelled, seconds, error in result.trials]
-        return Choice(space.config(winner), self._problem.recipe.kernel(build, winner), trials)
+        return Ranking(self._problem, result.trials, {label(result.witnesses[0].config): build}, result)
+
+    def _check_key(self, ranking: Ranking, result: StoredResult, call: str) -> str:
+        """The key of a verdict. The witnesses stand for the options, so that a bundle's is found under any settings."""
+        request, debug = self._request, config.settings().debug
+        code = (request.source, request.headers, request.defines, self._problem.recipe.name, result.witnesses)
+        return self._key("check", call, self._problem.checks(), debug, code, ranking.in_order[0])
+
+    def _checked_launches(self, ranking: Ranking, trials: Sequence[StoredTrial], args: Sequence[Any]) -> str:
+        return self._launches([ranking.in_order[0], *(trial.config for trial in trials)], args)
+
+    def check(self, ranking: Ranking, call: str, args: Sequence[Any], is_shared: bool) -> StoredCheck | None:
+        """The verdict on a ranking for an exact call, if it holds. The remote is asked only if it `is_shared`."""
+        if self._is_fresh or ranking.result is None:
+            return None
+        key, get = (
+            self._check_key(ranking, ranking.result, call),
+            self._tiers.get_shared if is_shared else self._tiers.get,
+        )
+        content = get("timings", key) or (shipped.added.get("timings", key) if shipped.added else None)
+        stored = timings.decode(content, StoredCheck)
+        if stored is None or not all(trial.config in ranking.by_speed for trial in stored.trials):
+            return None
+        return stored if stored.launches == self._checked_launches(ranking, stored.trials, args) else None
+
+    def put_check(
+        self,
+        ranking: Ranking,
+        call: str,
+        args: Sequence[Any],
+        trials: list[StoredTrial],
+        warning: str | None,
+        is_shared: bool,
+    ) -> None:
+        if ranking.result:
+            record = StoredCheck(trials, self._checked_launches(ranking, trials, args), warning)
+            put = self._tiers.put_shared if is_shared else self._tiers.put_if_room
+            put("timings", self._check_key(ranking, ranking.result, call), timings.encode(record))
 
     def failures(self) -> dict[str, str]:
         """The errors of the configs that are known not to compile, by their labels."""
@@ -162,19 +216,22 @@ class Store:
         trials: list[StoredTrial],
         builds: Sequence[tuple[Spelled, Build]],
         failures: list[StoredTrial],
-        warning: str | None,
+        warnings: Sequence[str],
         is_complete: bool,
-    ) -> Choice:
-        """Store a tuning, and return its choice. `builds` has each config that compiled, with the winner first.
+    ) -> Ranking:
+        """Store a tuning, and return its ranking. `builds` has each config that compiled, with the winner first.
 
         A tuning that could not get every config is not stored, since a later process may have a compiler.
         """
         witnesses = self._witnesses(builds)
         about = (self._problem.recipe.name, self.gpu, self.arguments)
-        launches = (keys.exact_sizes(args), self._launches(trials, args), keys.code_digest(self._problem.launch))
-        result = StoredResult(*about, trials, witnesses, self._rules, *launches, warning, _PYTHON)
+        launches = (keys.exact_sizes(args), self._launches(_timed(trials), args), self._launch_code)
+        how = ([self._how_built(*each) for each in builds], keys.alignments(args))
+        result = StoredResult(
+            *about, trials, witnesses, self._rules, *launches, "\n".join(warnings) or None, _PYTHON, *how
+        )
         if is_complete:
             self._put(self._result_key, result)
         if failures or self._is_fresh:  # An empty record counts as missing.
             self._put(self._failures_key, StoredFailures(failures, witnesses))
-        return self._choice_of(result, builds[0][1])
+        return self._ranking_of(result, builds[0][1])

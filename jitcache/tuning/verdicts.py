@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 from jitcache.cache.storage.timings import StoredTrial
 from jitcache.errors import CompileError, Error, KernelError, ToolchainError, TuningError
@@ -13,23 +13,25 @@ from jitcache.tuning.space import label
 UNCOMPILED, UNFIT, WRONG, FAULTED = "does not compile", "does not fit", "wrong result", "faulted"
 STRAYED, UNAVAILABLE = "stray write", "cannot be built here"
 
-# Why a tuning is postponed, and what to do about it.
-IN_CAPTURE = "during a capture", "Call it once with such arguments before the capture."
+#: How a mismatch ends that shows only when the outputs are changed first.
+WHEN_DISTURBED = ", when the outputs that were right already start with other values"
+
+# Why a tuning or a check is postponed, and what to do about it.
+_BEFORE_CAPTURE = "Call it once with such arguments before the capture."
+IN_CAPTURE = "during a capture", _BEFORE_CAPTURE
 NO_EFFECT = (
-    "on this data, since the right outputs are no different from the data and a wrong config would pass",
+    "on this data, since the right outputs are zeros or the same as the data, and a wrong config would pass",
     "A later call will try again. Warm up on real data, and check that any reference= writes into its arguments.",
 )
-NO_COMPILER = (
-    "with no compiler, since the kernel that compares results was not shipped",
-    "Install a compiler, or ship a bundle from a cache in which some kernel has been tuned.",
-)
+NEW_IN_CAPTURE = "for new shapes or integers during a capture", _BEFORE_CAPTURE
+NEW_ON_MADE_UP = "for new shapes or integers on the data that is made up for a trace", "Make an eager call first."
 _RETUNE = "If the cause lay elsewhere, as in the call's arguments, .retune() discards what was stored."
 
 _SHOWN_GROUPS, _SHOWN_CONFIGS = 10, 3
 
 
 class Postponed(Exception):
-    """A call cannot be tuned. The one argument is `IN_CAPTURE`, `NO_EFFECT` or `NO_COMPILER`."""
+    """A call cannot be tuned. The one argument is `IN_CAPTURE` or `NO_EFFECT`."""
 
 
 def of_compile(error: CompileError | ToolchainError) -> str:
@@ -42,35 +44,62 @@ def of_compile(error: CompileError | ToolchainError) -> str:
 
 def fault(name: str, config: str, cause: Error) -> KernelError:
     """The error for a candidate that has ended the context."""
-    what = f"{name} faulted with {config} while it was tuned. The next process skips that config."
+    what = f"{name} faulted with {config} while it was tuned or checked. The next process skips that config."
     error = KernelError(f"{what} {_RETUNE} {cause}", name)
     error.code = cause.code
     return error
 
 
-def overriding(name: str, macros: Sequence[str]) -> str | None:
-    """A warning if the source has its own definitions of these parameters."""
-    if not macros:
-        return None
-    return (
-        f"{name}: the source defines {', '.join(macros)} itself, so the values in space do not reach the code. "
-        f"Remove each such #define, or put it between #ifndef {macros[0]} and #endif."
+def postponed(name: str, reason: tuple[str, str]) -> str:
+    """The warning that a call gets no tuned config."""
+    return f"{name} cannot be tuned {reason[0]}. It launches the first config that fits. {reason[1]}"
+
+
+def unchecked_capture(name: str) -> TuningError:
+    return TuningError(
+        f"no config of {name} has been checked against reference= for these shapes and integers, and that cannot be "
+        "done during a capture. Call it once with the same shapes and integers before the capture."
     )
 
 
-def doubt(name: str, baseline: str | None, trials: Sequence[StoredTrial]) -> str | None:
-    """A warning if configs write astray, or if half of those that ran disagree with the first, labelled `baseline`."""
+def is_dependent(error: str | None) -> bool:
+    """Whether a config was right for a call's data, and wrong only once the outputs had been changed."""
+    return bool(error and error.endswith(WHEN_DISTURBED))
+
+
+def all_dependent(name: str) -> str:
+    return (
+        f"{name}: every config skips or adds to some outputs that reference= overwrites. They agree only because of "
+        "what those outputs held, such as zeros. If that is intended, have reference= do the same."
+    )
+
+
+def without_effect(name: str, parameter: str) -> str:
+    return (
+        f"{name}: the source has a variable named {parameter}, so that parameter is not a macro, and launch= makes no "
+        "use of it either. To tune the variable, give the parameter another name and assign that to it."
+    )
+
+
+def disagreement(name: str, first: str, other: str) -> str:
+    return (
+        f"{name}: for some shapes and integers, {other} disagrees with the first config, {first}. The first is "
+        "launched for those, but may be the wrong one. See .trials, and pass reference=."
+    )
+
+
+def doubts(name: str, baseline: str | None, trials: Sequence[StoredTrial]) -> Iterator[str]:
+    """Warnings that configs write astray, and that half of those that ran disagree with the first, `baseline`."""
     if strayed := [trial for trial in trials if (trial.error or "").startswith(STRAYED)]:
         example = f"With {label(strayed[0].config)}, it made a {strayed[0].error}"
-        return f"{name}: {len(strayed)} of {len(trials)} configs write where they must not, and cannot win. {example}"
+        yield f"{name}: {len(strayed)} of {len(trials)} configs write where they must not, and cannot win. {example}"
     wrong = sum((trial.error or "").startswith(WRONG) for trial in trials)
     ran = wrong + sum(trial.error is None for trial in trials)
-    if baseline is None or 2 * wrong < ran:
-        return None
-    return (
-        f"{name}: {wrong} of {ran} configs disagree with the first, {baseline}, so the first may be the wrong one. "
-        "Only those that agree with it could win. See .trials, and pass reference=, or wider rtol= and atol=."
-    )
+    if baseline is not None and 2 * wrong >= ran:
+        yield (
+            f"{name}: {wrong} of {ran} configs disagree with the first, {baseline}, so the first may be the wrong one. "
+            "Only those that agree with it could win. See .trials, and pass reference=, or wider rtol= and atol=."
+        )
 
 
 def nothing_works(name: str, trials: Sequence[StoredTrial]) -> TuningError:
@@ -87,7 +116,10 @@ def nothing_works(name: str, trials: Sequence[StoredTrial]) -> TuningError:
     if len(groups) > _SHOWN_GROUPS:
         lines.append(f"  and {len(groups) - _SHOWN_GROUPS} more reasons")
     advice = {
-        UNCOMPILED: 'Each name of space is a define, unless the kernel\'s name has it as a field, as in "add<{N}>".',
+        UNCOMPILED: (
+            'Each name of space is a define, unless the kernel\'s name has it as a field, as in "add<{N}>". '
+            "Rename a constant or a template's parameter that has the same name."
+        ),
         WRONG: "Check that reference= writes into the outputs that it is given, and does not return new ones.",
         FAULTED: _RETUNE,
     }

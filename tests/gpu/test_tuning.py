@@ -10,6 +10,9 @@ from support import python
 
 import jitcache
 from jitcache import InOut, autotune, driver, gpuarray
+from jitcache.building.options import BuildOptions
+from jitcache.runtime.memory.regions import Region
+from jitcache.tuning import comparers, verdicts
 
 pytestmark = [pytest.mark.gpu, pytest.mark.usefixtures("cache")]
 
@@ -85,7 +88,7 @@ def test_a_change_below_the_tolerance_is_still_checked(torch):
     add, y = tuned({"BUG": [0, 1], "SLOW": [0]}, reference=lambda y, n: y.add_(1)), torch.full((1000,), 1e6).cuda()
     add(y, 1000)
     assert (y == 1e6 + 1).all()
-    assert add.trials[1].error.endswith("At [999] it has 0 for 1, when the outputs start as zeros")
+    assert add.trials[1].error.endswith("At [999] it has 0 for 1" + verdicts.WHEN_DISTURBED)
 
 
 def test_data_that_proves_nothing_postpones_the_tuning(torch):
@@ -107,6 +110,166 @@ def test_a_reference_that_raises_loses_nothing(torch):
     with pytest.raises(KeyError, match="mine"):
         tuned(reference=reference)(y, 8)
     assert (y == 0).all()
+
+
+#: Config 0 is right, and slow. The others are right for some calls: 1 drops the tail, 2 overruns, and 3 uses vectors.
+COPY = """
+__global__ void copy(float* x, float* y, int n) {
+    int i = blockIdx.x * blockDim.x + threadIdx.x;
+    if (K == 0) for (long long end = clock64() + 60000; clock64() < end;) {}
+    if (K == 3 && i < n / 4) ((float4*)y)[i] = ((float4*)x)[i];
+    if (K != 3 && i < (K == 0 ? n : K == 1 ? n / 4 * 4 : (n + 3) / 4 * 4)) y[i] = x[i];
+}"""
+standards = pytest.mark.parametrize("reference", [None, lambda x, y, n: y.copy_(x)], ids=["the first", "a reference"])
+disagreeing = pytest.mark.filterwarnings("ignore:.*disagree")
+
+
+def copying(fast, reference=None, launch=lambda config, x, y, n: {"block": 128, "threads": n}):
+    return autotune(COPY, "copy", {"K": [0, fast]}, launch, reference=reference)
+
+
+def best(copy, x, y):
+    """The config that a call launches, whose result must be right."""
+    copy(x, y, len(x))
+    assert y.tolist() == x.tolist()
+    return copy.best["K"]
+
+
+@standards
+@disagreeing
+def test_a_winner_that_drops_the_tail_is_not_used_where_there_is_one(torch, reference):
+    x = torch.rand(1024, device="cuda") + 1
+    for copy in (copying(1, reference), copying(1, reference)):  # The second finds the verdicts stored.
+        found = [best(copy, x[:n], torch.zeros(n, device="cuda")) for n in (1024, 1020, 1023, 1024, 1023)]
+        assert found == [1, 1, 0, 1, 0]
+        assert copy.trials[1].error.startswith("wrong result: 3 of 1023 values of y differ. At [1020]")
+
+
+@standards
+@disagreeing
+def test_a_winner_that_overruns_does_no_harm(torch, reference):
+    copy, x, whole = copying(2, reference), torch.rand(1024, device="cuda") + 1, torch.zeros(1024, device="cuda")
+    assert best(copy, x, torch.zeros(1024, device="cuda")) == 2
+    assert best(copy, x[:1023], torch.zeros(1023, device="cuda")) == 0
+    assert copy.trials[1].error.startswith("stray write")
+    assert best(copy, x[:1022], whole[:1022]) == 0
+    assert not whole[1022:].any()
+
+
+@standards
+def test_a_winner_that_does_not_fit_gives_way(torch, reference):
+    def too_tall_for_1000(config, x, y, n):
+        return {"block": 128, "grid": (8, 1 << 16 if config["K"] and n == 1000 else 1)}
+
+    copy, x = copying(3, reference, too_tall_for_1000), torch.rand(1025, device="cuda") + 1
+    views = (x[:1024], x[1:], x[4:1024], x[:1000])
+    assert [best(copy, view, torch.zeros(len(view), device="cuda")) for view in views] == [3, 0, 3, 0]
+    assert copy.trials[1].error.startswith("does not fit")
+
+
+@standards
+@disagreeing
+@pytest.mark.parametrize("case", ["all", "the tail", "zeros"])
+def test_skipping_outputs_that_were_right_already_is_noticed(torch, reference, case):
+    copy, x = copying(1, reference), torch.rand(1023, device="cuda") + 1
+    if case == "zeros":
+        x[1020:] = 0
+    y = x.clone()
+    if case != "all":
+        y[:1020] = 0
+    assert best(copy, x, y) == 0
+    assert copy.trials[1].error.startswith("wrong result: 3 of 1023")
+
+
+def test_new_sizes_in_a_capture(torch):
+    copy, x, y = copying(1), torch.rand(1024, device="cuda") + 1, torch.zeros(1023, device="cuda")
+    assert best(copy, x, torch.zeros(1024, device="cuda")) == 1
+    graph = torch.cuda.CUDAGraph()
+    with pytest.warns(jitcache.TuningWarning, match="during a capture"), torch.cuda.graph(graph):
+        copy(x[:1023], y, 1023)
+    graph.replay()
+    assert y.tolist() == x[:1023].tolist()
+
+
+@disagreeing
+def test_new_sizes_in_a_jax_trace():
+    jax, copy = pytest.importorskip("jax"), copying(1)
+    for n, config in ((1024, 1), (1023, 0)):
+        x = jax.numpy.arange(1, n + 1, dtype="float32")
+        outputs = jax.jit(lambda x: jitcache.jax.call(copy, x, jax.ShapeDtypeStruct(x.shape, x.dtype), x.size))(x)
+        assert (jax.tree.leaves(outputs)[-1].tolist(), copy.best["K"]) == (x.tolist(), config)
+
+
+def test_memory_beyond_a_view_is_restored(torch):
+    whole = torch.zeros(1002, device="cuda")
+    tuned()(whole[1:2], 1000)
+    assert whole.tolist() == [0] + [1] * 1000 + [0]
+
+
+LOCKED = """
+__global__ void total(int* lock, volatile int* sum) {
+    while (atomicCAS(lock, 0, 1)) {}
+    *sum = *sum + 1;
+    __threadfence();
+    atomicExch(lock, 0);
+}"""
+
+
+def test_a_lock_is_not_disturbed(torch):
+    kernel = autotune(
+        LOCKED, "total", {"SHARED": [0, 16]}, lambda c, *_: {"block": 1, "grid": 4, "shared": c["SHARED"]}
+    )
+    lock, total = (torch.zeros(1, dtype=torch.int32, device="cuda") for _ in range(2))
+    kernel(lock, total)
+    assert (lock.item(), total.item(), [trial.error for trial in kernel.trials]) == (0, 4, [None, None])
+
+
+SIZED = """
+__global__ void add(float* y, int n) {
+    int block_size = blockDim.x, i = blockIdx.x * block_size + threadIdx.x;
+    if (i < n) y[i] += STEP;
+}"""
+
+
+@pytest.mark.parametrize("backend", ["nvcc", "nvrtc"])
+def test_the_names_of_parameters(torch, backend):
+    def call(source):
+        space, y = {"STEP": [2], "block_size": [64, 128]}, torch.zeros(1000, device="cuda")
+        add = autotune(source, "add", space, lambda c, y, n: {"block": c["block_size"], "threads": n}, backend=backend)
+        add(y, 1000)
+        return set(y.tolist()), [trial.error for trial in add.trials]
+
+    assert call(SIZED) == ({2}, [None, None])
+    with pytest.raises(jitcache.UsageError, match="defines STEP itself"):
+        call("#undef STEP\n#define STEP 3\n" + SIZED)
+
+
+def test_a_stored_tuning_follows_the_reference(torch):
+    def adding(value):
+        step = torch.full((1,), value, device="cuda")
+        return lambda y, n: y.add_(step)
+
+    y = torch.zeros(1000, device="cuda")
+    tuned(reference=adding(1.0))(y, 1000)
+    with pytest.raises(jitcache.TuningError, match="wrong result"):
+        tuned(reference=adding(2.0))(y, 1000)
+    assert (y == 1).all()
+
+
+@pytest.mark.parametrize("dtype", ["u1", "i2", "i8", "f2", "f4", "f8"])
+def test_the_host_compares_as_the_device_does(dtype):
+    random, size = np.random.default_rng(0), np.dtype(dtype).itemsize
+    values = [0, 1, 100, 101] + [np.nan, np.inf] * (dtype[0] == "f")
+    data, found = random.choice(values, (2, 600)).astype(dtype), []
+    for comparer in (comparers.DeviceComparer(comparers.load_kernels(BuildOptions()), 0), comparers.HostComparer(0)):
+        both = gpuarray.to_gpu(data)
+        regions = (Region(row.ptr, (10, 20), (60 * size, 2 * size), size) for row in (both[0], both[1]))
+        pair = comparers.Pair(*(comparers.Numbers(each, "uif".index(dtype[0])) for each in regions), rtol=0.05)
+        before = comparer.checksum(both.ptr, both.nbytes)
+        found.append((comparer.compare(pair), comparer.disturb(pair, 1 << 8 * size - 2), both.get().tobytes()))
+        assert comparer.compare(pair) == (200, 0)
+        assert before != comparer.checksum(both.ptr, both.nbytes)
+    assert found[0] == found[1]
 
 
 SET = "template <class T> __global__ void set(T* y, const double* values) { y[1] = T(values[WHICH]); }"

@@ -1,7 +1,8 @@
-"""The kernels of jitcache/tuning/compare.cu for arrays of floats, so that the stand-in can judge candidates."""
+"""The kernels of jitcache/tuning/compare.cu for all but bfloat16, so that the stand-in can judge candidates."""
 
 import ctypes
 import struct
+import zlib
 
 import numpy as np
 
@@ -12,9 +13,13 @@ _BYTES = f"{struct.calcsize(_NUMBERS + '0q')}s"
 
 
 def _array(numbers):
-    address, *axes, rank, _, size = struct.unpack_from(_NUMBERS, numbers)
-    first = np.frombuffer((ctypes.c_char * size).from_address(address), f"f{size}")
+    address, *axes, rank, kind, size = struct.unpack_from(_NUMBERS, numbers)
+    first = np.frombuffer((ctypes.c_char * size).from_address(address), f"{'uif'[kind]}{size}")
     return np.lib.stride_tricks.as_strided(first, axes[:rank], axes[16 : 16 + rank])
+
+
+def _agree(got, wanted, rtol, atol):
+    return np.isclose(got, wanted, rtol, atol, equal_nan=True) if wanted.dtype.kind == "f" else got == wanted
 
 
 def _words(address, count, dtype):
@@ -22,12 +27,23 @@ def _words(address, count, dtype):
 
 
 def _compare(got, wanted, count, rtol, atol, found):
-    (differing,) = np.nonzero(~np.isclose(_array(got), _array(wanted), rtol, atol, equal_nan=True).ravel())
+    (differing,) = np.nonzero(~_agree(_array(got), _array(wanted), rtol, atol).ravel())
     _words(found, 2, np.int64)[:] = len(differing), count - min(differing, default=count)
 
 
 def _gather(numbers, indexes, values, count):
     _words(values, count, np.float64)[:] = _array(numbers).flat[_words(indexes, count, np.int64)]
+
+
+def _disturb(got, wanted, count, rtol, atol, fill, found):
+    got, wanted = _array(got), _array(wanted)
+    right, fill = _agree(got, wanted, rtol, atol), np.array(fill, f"u{got.itemsize}").view(got.dtype)
+    got[right] = np.where(_agree(0, wanted, rtol, atol), fill, 0)[right]
+    _words(found, 1, np.int64)[:] = right.sum()
+
+
+def _checksum(words, count, found):
+    _words(found, 1, np.int64)[:] = zlib.crc32(_words(words, count, np.uint64))
 
 
 def add_one(y):
@@ -39,6 +55,7 @@ def emulate(**kernels):
     standin.emulate(
         compare=([_BYTES, _BYTES, *"qddQ"], _compare),
         gather=([_BYTES, *"QQi"], _gather),
-        clear=([_BYTES], lambda numbers: _array(numbers).fill(0)),
+        disturb=([_BYTES, _BYTES, *"qddQQ"], _disturb),
+        checksum=("QqQ", _checksum),
         **(kernels or {"add": ("Q", add_one)}),
     )

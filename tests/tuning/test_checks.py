@@ -15,11 +15,11 @@ import jitcache
 from jitcache import autotune, gpuarray
 from jitcache.runtime.launch.outputs import Snapshot
 from jitcache.toolchain.binary.binaries import code_of
-from jitcache.tuning import keys
 
 SOURCE = """
 template <int BUG> __global__ void axpy(float a, const float* x, float* y, float* scratch, int n) {
     if (threadIdx.x < n / (1 + BUG)) y[threadIdx.x] += a * x[threadIdx.x];
+    if (n < 0) *scratch = 0;
 }"""
 
 
@@ -69,7 +69,7 @@ def test_a_warm_up_on_zeros_settles_nothing(tmp_path):
 def test_an_update_below_the_tolerance_is_still_checked(tmp_path):
     kernel = tuned(tmp_path, reference=reference)
     assert (call(kernel, a=5e-5, y=1) == np.float32(1.00005)).all()
-    assert kernel.trials[1].error.endswith("when the outputs start as zeros")
+    assert kernel.trials[1].error.endswith("start with other values")
 
     def overwrites(bug, a, x, y, scratch, n):
         floats(y, n)[:] = (0 if bug else floats(y, n)) + np.float32(a) * floats(x, n)
@@ -193,11 +193,3 @@ def test_code_counts_where_addresses_lead(arch):
         return code_of(jitcache.compile(source, arch=arch), "k")
 
     assert code("a") == code("a", "// A comment.\n") != code("b")
-
-
-def test_references_that_differ_have_different_digests():
-    def wrapped(function):
-        return functools.wraps(function)(lambda *args: function(*args))
-
-    functions = [np.sin, np.cos, functools.partial(work, 0), functools.partial(work, 1), wrapped(work), wrapped(call)]
-    assert len(set(map(keys.code_digest, functions))) == len(functions)

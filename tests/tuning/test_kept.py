@@ -3,7 +3,6 @@
 import json
 import os
 import threading
-import warnings
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from unittest import mock
@@ -54,23 +53,11 @@ def test_a_later_tuning_builds_and_loads_only_the_winner(tmp_path):
     assert (first.best, tried(first), timed > 0) == ({"N": 1}, [3, 13, 1, 2], True)
     assert "unlucky" in first.trials[1].error
     with mock.patch("subprocess.Popen", side_effect=AssertionError("a process was started")):
-        later, timed, loaded = tune(tmp_path, (3, 13, 1, 2), n=120)
-    assert (later.best, later.trials, timed, loaded) == (first.best, first.trials, 0, 1)
+        # For new sizes, the first config and the kernels that compare are loaded too, but only once.
+        for n, modules in ((100, 1), (120, 3), (120, 1)):
+            later, timed, loaded = tune(tmp_path, (3, 13, 1, 2), n=n)
+            assert (later.best, later.trials, timed, loaded) == (first.best, first.trials, 0, modules)
     assert tune(tmp_path, (3, 13, 1, 2), n=200)[1] > 0
-
-
-@pytest.mark.parametrize("backend", ["nvcc", "nvrtc"])
-@standin.isolated
-def test_a_source_that_overrides_a_tuned_define(tmp_path, backend):
-    for _ in ("tuned", "stored"):  # The winner has the source's own value, so the compiler says nothing about it.
-        with pytest.warns(jitcache.TuningWarning, match="defines N itself.*#ifndef N"):
-            tune(tmp_path, source="#define N 3\n" + SOURCE, backend=backend)
-    with pytest.warns(jitcache.TuningWarning, match="defines N itself"), pytest.raises(jitcache.TuningError):
-        tune(tmp_path, source="#define N 3\n" + SOURCE, backend=backend, reference=lambda y, n: y.set(np.ones(n, "f")))
-    with warnings.catch_warnings():
-        warnings.simplefilter("error")
-        source = "#ifndef N\n#define N 3\n#endif\n" + SOURCE
-        assert tune(tmp_path / "mended", source=source, backend=backend)[0].best == {"N": 1}
 
 
 @standin.isolated
@@ -125,6 +112,8 @@ def test_timings_travel_and_can_be_required(tmp_path):
     os.environ.update(JITCACHE_READONLY_DIRS=str(tmp_path / "bundle.zip"), JITCACHE_REQUIRE_HIT="1")
     later, timed, _ = tune(tmp_path, (3, 13, 1), cache_dir=tmp_path / "empty")
     assert (later.trials, timed) == (first.trials, 0)
+    later, timed, loaded = tune(tmp_path, (3, 13, 1), n=99, cache_dir=tmp_path / "empty")
+    assert (later.best, timed, loaded) == ({"N": 1}, 0, 3)
     with pytest.raises(jitcache.CacheMissError, match=r"no timing of N=3 on .* for \(float32\[1024\], 1024\)"):
         tune(tmp_path, (3, 1), n=1000, cache_dir=tmp_path / "empty")
     assert cli("clear", "--cache-dir", tmp_path / "cache").returncode == 0
@@ -142,10 +131,11 @@ def test_a_tuning_ships_to_a_machine_with_no_compiler(tmp_path):
         with (
             mock.patch.dict(os.environ, settings),
             mock.patch("jitcache.tuning.stored._PYTHON", "another"),
-            mock.patch("jitcache.tuning.keys.code_digest", lambda _: "another"),
+            mock.patch("jitcache.tuning.digests.digest", lambda _: "another"),
         ):
-            later, timed, loaded = tune(tmp_path, (3, 13, 1), n=120, cache_dir=tmp_path / "empty")
-        assert (later.trials, timed, loaded) == (first.trials, 0, 1)
+            for n, modules in ((100, 1), (110 + len(settings), 3)):
+                later, timed, loaded = tune(tmp_path, (3, 13, 1), n=n, cache_dir=tmp_path / "empty")
+                assert (later.trials, timed, loaded) == (first.trials, 0, modules)
 
     # For other sizes, it is tuned among the configs that were shipped, and their timings are kept.
     for is_timed in (True, False):
@@ -180,12 +170,12 @@ def test_a_broken_toolchain_ends_the_tuning(tmp_path):
 
 
 @standin.isolated
-def test_with_only_its_configs_shipped_the_first_is_launched(tmp_path):
+def test_with_only_its_configs_shipped_it_is_tuned_among_those(tmp_path):
     write(tmp_path / "step.h", "#define STEP 5\n")
     jitcache.build(SOURCE, defines={"N": 1}, include_dirs=[tmp_path], cache_dir=tmp_path / "cache")
     os.environ.update(HIDE_NVCC)
-    with pytest.warns(jitcache.TuningWarning, match="cannot be tuned with no compiler"):
-        assert tune(tmp_path)[0].best == {"N": 1}
+    kernel, timed, _ = tune(tmp_path)
+    assert (kernel.best, timed > 0) == ({"N": 1}, True)
 
 
 @standin.isolated
@@ -265,27 +255,32 @@ def test_every_candidate_gets_the_memory_of_a_host_array(tmp_path):
     source, y = "__global__ void add(float* y, int n) { *y += N; }", jitcache.InOut(np.zeros(8, np.float32))
     emulate()
     autotune(source, "add", {"N": [1, 2]}, launch, cache_dir=tmp_path)(y, 8)
-    addresses = {call["params"][0] for call in standin.calls("launch") if call["kernel"] == "add"}
-    assert addresses == {int(y.get_device_alloc()).to_bytes(8, "little")}
+    addresses = [call["params"][0] for call in standin.calls("launch") if call["kernel"] == "add"]
+    # Each config first runs once on a copy, to find out whether it writes outside the array.
+    assert addresses.count(int(y.get_device_alloc()).to_bytes(8, "little")) == len(addresses) - 2
+    assert y.array.tolist() == [1, 1, 0, 0, 0, 0, 0, 0]
 
 
 @standin.isolated
 def test_what_cannot_be_tuned(tmp_path):
-    def call(parameter, *args, **keywords):
-        source = f"struct Job {{ const float* x; float* y; }}; __global__ void k({parameter}) {{}}"
-        autotune(source, "k", {"N": [1]}, lambda *_: {"block": 1}, cache_dir=tmp_path)(*args, **keywords)
+    def call(parameter, *args, body="", **keywords):
+        source = f"struct Job {{ const float* x; float* y; }}; __global__ void k({parameter}) {{ {body}; }}"
+        autotune(source, "k", {"N": [1]}, lambda *_: {"block": 1}, backend="nvrtc")(*args, **keywords)
 
     y = gpuarray.zeros(8, np.float32)
     addresses, address = gpuarray.zeros(2, np.uint64), int(y.gpudata)
-    for parameter, value in [
-        ("float* y", address),
-        ("Job j", (y, address)),
-        ("Job j", bytes(16)),
-        ("float** y", addresses),
-        ("cudaSurfaceObject_t s", type("SurfaceObject", (), {"__module__": "cupy", "ptr": 1})()),
+    surface = type("SurfaceObject", (), {"__module__": "cupy", "ptr": 1})()
+    for parameters, args, body in [
+        ("float* y", [address], "*y = 1"),
+        ("Job j", [(y, address)], "*j.y = 1"),
+        ("Job j", [bytes(16)], "*j.y = 1"),
+        ("float** y", [addresses], "**y = 1"),
+        ("cudaSurfaceObject_t s", [surface], "surf1Dwrite(1, s, 0)"),
+        ("cudaSurfaceObject_t s, float* y", [1, y], "surf1Dwrite(*y += 1, s, 0)"),
+        ("size_t address, float* y", [address, y], "*(float*)address += *y"),
     ]:
         with pytest.raises(jitcache.ArgumentError, match=r"argument 1 .* is or holds a raw address"):
-            call(parameter, value)
+            call(parameters, *args, body=body)
     for parameter, value in [("const float* x", address), ("Job j", (address, y)), ("float* y", None)]:
         call(parameter, value)
     with pytest.raises(jitcache.ArgumentError, match="needs int32 elements"):
@@ -321,22 +316,23 @@ def test_bad_arguments(changes, message):
         autotune(**{"source": SOURCE, "name": "add", "space": {"N": [1]}, "launch": launch, **changes})
 
 
-def test_the_stored_sample_opens():
-    kinds = (timings.StoredTiming, timings.StoredResult, timings.StoredFailures)
+def test_the_samples_of_version_1_open():
+    kinds = (timings.StoredTiming, timings.StoredResult, timings.StoredFailures, timings.StoredResult)
     lines = (ROOT / "tests/samples/timings-v1.jsonl").read_bytes().splitlines()
-    timing, result, failures = records = list(map(timings.decode, lines, kinds))
-    assert (timing.final_seconds, result.witnesses[0].config, failures.trials[0].config) == (
-        1e-4,
-        {"N": "1"},
-        {"N": "13"},
-    )
-    assert [timings.encode(record).replace(b',"python":null', b"") for record in records] == lines
+    lines.append((ROOT / "tests/samples/timings-v1-with-python.json").read_bytes())
+    records = list(map(timings.decode, lines, kinds))
+    assert [record.python for record in records[1::2]] == [None, "cpython-311"]
+    for line, record in zip(lines, records, strict=True):
+        assert (json.loads(line) | {"version": 2}).items() <= json.loads(timings.encode(record)).items()
+
+
+def test_the_sample_of_version_2_opens():
+    names = ("Timing", "Result", "Failures", "Check", "Macros")
+    kinds = [getattr(timings, f"Stored{name}") for name in names]
+    lines = (ROOT / "tests/samples/timings-v2.jsonl").read_bytes().splitlines()
+    _, result, _, check, macros = records = list(map(timings.decode, lines, kinds))
+    assert (result.alignments, check.trials[-1].config, macros.launch_only) == ([16], {"N": "2"}, ["block"])
+    assert list(map(timings.encode, records)) == lines
     for line, kind in zip(lines, kinds, strict=True):
         fields = json.loads(line)
-        assert [name for name in fields if timings.decode(json.dumps(fields | {name: [7]}).encode(), kind)] == []
-
-
-def test_the_stored_sample_that_names_its_python_opens():
-    content = (ROOT / "tests/samples/timings-v1-with-python.json").read_bytes()
-    result = timings.decode(content, timings.StoredResult)
-    assert (result.python, result.witnesses[0].config, timings.encode(result)) == ("cpython-311", {"N": "1"}, content)
+        assert [name for name in fields if timings.decode(json.dumps(fields | {name: [7.5]}).encode(), kind)] == []

@@ -7,6 +7,7 @@ import pytest
 
 from jitcache.tuning import keys, search
 from jitcache.tuning.space import Space
+from jitcache.tuning.summaries import Summaries
 
 
 def best_of(space, cost, seed, trials=160):
@@ -43,14 +44,17 @@ def test_a_search_ends_if_nothing_is_allowed():
     assert search.Evolution(Space(dict.fromkeys("ABCDEFG", range(10)), lambda _: False)).propose(4) == []
 
 
-def test_summaries_agree_with_stored_keys():
+def test_summaries_agree_with_the_keys():
     arrays = [np.zeros(shape, dtype) for shape in (3, 4, 5, (2, 2)) for dtype in "fd"]
     values = [0, 1, -1, 3, 4, 5, -4, True, False, 1.5, 2.5, None, np.int64(4), np.float32(1), *arrays]
     values += [{"a": 1, "b": 4}, {"b": 1, "a": 4}, (1, arrays[0]), (1, arrays[1])]
-    summaries, found = keys.Summaries(sizes=True), {}
-    for value in values:
-        key = keys.stored_key([value], None)
-        assert found.setdefault(summaries[type(value)](value), key) == key
+    values += [arrays[6].T, arrays[4][1:], arrays[4][:4], np.array(3), np.array(4), b"a", b"b", (3,), (4,)]
+    values += [np.array((n, x), "i,f")[()] for n, x in ((1, 1), (2, 1))]
+    summaries, found = Summaries(), {}
+    for value in values * 2:
+        key = (keys.stored_key([value], None), keys.exact_call([value]))
+        assert found.setdefault(summaries.of([value]), key) == key
+    assert len(found) == len(values) - 2  # The two floats are alike, and so are the two aligned arrays of four.
     assert keys.stored_key([arrays[4], 1000, 2.5, -3], None) == "float32[8], 1024, real, -4"
     assert keys.stored_key([arrays[4], 1000], lambda x, n: (x.shape, np.int32(n))) == "float32, [[5], 1000]"
     with pytest.raises(TypeError, match="a tuning is stored by numbers"):

@@ -1,8 +1,9 @@
-"""The records of tuning. Each is a JSON object with "version": 1, a "type", and the fields of that type's class.
+"""The records of tuning. Each is a JSON object with "version": 2, a "type", and the fields of that type's class.
 
-A record of another version, or one that does not follow this grammar, counts as missing.
+A record of an unknown version, or one that does not follow this grammar, counts as missing. Version 1 has only the
+first three types, and its result lacks `builds` and `alignments`.
 
-    type    = "timing" | "result" | "failures"
+    type    = "timing" | "result" | "failures" | "check" | "macros"
     config  = {name: C++ text}
     trial   = [config, seconds or null, error or null]
     witness = [config, [name expression], [flag that those need], digest of its result key and of the user's headers]
@@ -14,7 +15,7 @@ from typing import Any, NamedTuple, TypeVar
 from jitcache.cache.storage import format
 from jitcache.cache.storage.format import MalformedRecord, expect, expect_each, expect_mapping, expect_records
 
-VERSION = 1
+VERSION = 2
 
 
 class StoredTrial(NamedTuple):
@@ -63,9 +64,14 @@ class StoredResult(NamedTuple):
     launches: str
     #: A digest of the code that gave those keywords.
     launch_code: str
+    #: Each warning is one line.
     warning: str | None
     #: The version of Python, on which the digests of code depend. A record from before version 0.5 has none.
     python: str | None = None
+    #: How each config that compiled was built. These have no digests.
+    builds: list[Witness] | None = None
+    #: How well each array was aligned, in bytes.
+    alignments: list[int] | None = None
 
 
 class StoredFailures(NamedTuple):
@@ -75,9 +81,33 @@ class StoredFailures(NamedTuple):
     witnesses: list[Witness]
 
 
-Record = TypeVar("Record", StoredTiming, StoredResult, StoredFailures)
+class StoredCheck(NamedTuple):
+    """The configs of a tuning that were checked for one exact call. Only the last can have passed."""
 
-_TYPES = {StoredTiming: "timing", StoredResult: "result", StoredFailures: "failures"}
+    trials: list[StoredTrial]
+    #: A digest of the launch keywords of these configs, and of the first config.
+    launches: str
+    warning: str | None
+
+
+class StoredMacros(NamedTuple):
+    """The parameters of a source that cannot be macros, and a config that compiled without them."""
+
+    launch_only: list[str]
+    config: dict[str, str]
+    #: A digest of the user's headers that it read.
+    headers: str
+
+
+Record = TypeVar("Record", StoredTiming, StoredResult, StoredFailures, StoredCheck, StoredMacros)
+
+_TYPES = {
+    StoredTiming: "timing",
+    StoredResult: "result",
+    StoredFailures: "failures",
+    StoredCheck: "check",
+    StoredMacros: "macros",
+}
 _NUMBER, _TEXT = (float, NoneType), (str, NoneType)
 # The types of the fields that are not plain text.
 _FIELDS = {"seconds": _NUMBER, "final_seconds": _NUMBER} | dict.fromkeys(
@@ -90,7 +120,15 @@ def encode(record: Record) -> bytes:
 
 
 def _field(name: str, value: Any) -> Any:
-    if name not in ("trials", "witnesses"):
+    if value is None and name in ("builds", "alignments"):
+        return None
+    if name in ("launch_only", "alignments"):
+        expect_each(expect(value, list), str if name == "launch_only" else int)
+        return value
+    if name == "config":
+        expect_mapping(value, str)
+        return value
+    if name not in ("trials", "witnesses", "builds"):
         expect_each([value], *_FIELDS.get(name, (str,)))
         return value
     rows: list[Any]
@@ -110,7 +148,7 @@ def decode(content: bytes | None, kind: type[Record]) -> Record | None:
     """The record of this class that `content` holds, or None."""
     try:
         fields = expect(format.parse(content or b""), dict)
-        if (fields.get("version"), fields.get("type")) != (VERSION, _TYPES[kind]):
+        if fields.get("version") not in (1, VERSION) or fields.get("type") != _TYPES[kind]:
             return None
         return kind(*(_field(name, fields.get(name)) for name in kind._fields))
     except MalformedRecord:

@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from typing import NamedTuple
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple, SupportsInt
 
+from jitcache import errors
 from jitcache.errors import ArgumentError
 from jitcache.runtime.cuda import api
 from jitcache.runtime.launch.arrays import is_handler
 from jitcache.runtime.launch.uses import ArrayUse, RecordedArguments
 from jitcache.runtime.memory.allocation import mem_alloc
+from jitcache.runtime.memory.host import managed_empty
 from jitcache.runtime.memory.regions import Region, copy_region
 
 
@@ -30,33 +32,59 @@ def outputs_of(arguments: RecordedArguments) -> list[Output]:
             "the kernel writes there has no known size and cannot be restored between runs. Pass an array, and a "
             "struct by its fields. If the kernel only reads there, declare the pointer const."
         )
+    return distinct(uses)
+
+
+def region_of(use: ArrayUse) -> Region:
+    """The memory of an array's elements."""
+    view = use.view
+    address = int(use.array.get_device_alloc()) if is_handler(use.array) else view.pointer
+    if view.shape is None:
+        return Region(address, (view.nbytes or 0,), (1,), 1)
+    return Region(address, tuple(view.shape), tuple(view.byte_strides()), view.itemsize)
+
+
+def distinct(uses: Iterable[ArrayUse]) -> list[Output]:
+    """The first use of each array that has elements."""
     found: dict[Region, Output] = {}
     for use in uses:
-        view = use.view
-        if nbytes := view.nbytes:
-            address = int(use.array.get_device_alloc()) if is_handler(use.array) else view.pointer
-            region = Region(address, (nbytes,), (1,), 1)
-            if view.shape is not None:
-                region = Region(address, tuple(view.shape), tuple(view.byte_strides()), view.itemsize)
-            found.setdefault(region, Output(use, region))
+        if use.view.nbytes:
+            found.setdefault(region := region_of(use), Output(use, region))
     return list(found.values())
+
+
+def scratch_memory(nbytes: int) -> SupportsInt:
+    """Memory for a copy. If the device is full it is managed memory, which the driver can keep on the host."""
+    try:
+        return mem_alloc(nbytes)
+    except errors.MemoryError:
+        memory: SupportsInt = managed_empty(nbytes, "uint8").base  # type: ignore[assignment]
+        return memory
 
 
 class Snapshot:
     """A copy of some outputs, as they are after the work that is now on `stream`."""
 
     def __init__(self, outputs: Sequence[Output], stream: int) -> None:
-        self.outputs = outputs
-        self._memory = [mem_alloc(output.region.packed_size) for output in outputs]
+        self.outputs: list[Output] = []
         #: Each output's region, and that of its copy.
-        self.pairs = [(o.region, o.region.packed_at(int(at))) for o, at in zip(outputs, self._memory, strict=True)]
-        for region, copy in self.pairs:
-            copy_region(copy, region, stream)
+        self.pairs: list[tuple[Region, Region]] = []
+        self._memory: list[SupportsInt] = []
+        for output in outputs:
+            self.add(output, stream)
 
-    def restore(self, stream: int) -> None:
-        """Enqueue the copies that put the outputs back."""
+    def add(self, output: Output, stream: int) -> None:
+        """Copy one more output."""
+        self._memory.append(memory := scratch_memory(output.region.packed_size))
+        copy_region(copy := output.region.packed_at(int(memory)), output.region, stream)
+        self.outputs.append(output)
+        self.pairs.append((output.region, copy))
+
+    def restore(self, stream: int, only: Sequence[Output] | None = None) -> None:
+        """Enqueue the copies that put the outputs back, or `only` some of them."""
         for region, copy in self.pairs:
-            copy_region(region, copy, stream)
+            if only is None or any(region == output.region for output in only):
+                copy_region(region, copy, stream)
 
     def restore_and_wait(self, stream: int) -> None:
         """Put the outputs back for good, unless a fault has ended the context."""
