@@ -3,7 +3,7 @@
     python benchmarks/writes.py [FILE.cu ...] [-- NVCC FLAG ...]
 
 The first figure is the reader's time over that of the rest of the miss. The second needs a GPU and torch, and compares
-two kernels that take eight tensors, of which one writes them all and the other writes none.
+two kernels that take one tensor or eight, of which one writes them all and the other writes none.
 """
 
 import functools
@@ -21,7 +21,7 @@ from jitcache.toolchain.ptx.writes import with_writes
 EXAMPLES = Path(__file__).parents[1] / "examples"
 SAXPY = "__global__ void saxpy(float a, const float *x, float *y) { y[threadIdx.x] += a * x[threadIdx.x]; }"
 TILES = [f"-D{each}" for each in ("BM=64", "BN=64", "BK=8", "TM=4", "TN=4")]
-TENSORS, BATCH = 8, 400
+BATCH = 400
 
 
 def share_of_a_miss(source, flags, backend):
@@ -38,8 +38,8 @@ def share_of_a_miss(source, flags, backend):
     return min(misses), min(reads) / (min(misses) - min(reads))
 
 
-def microseconds_for_a_bump(torch):
-    names = [f"x{at}" for at in range(TENSORS)]
+def microseconds_for_a_bump(torch, count):
+    names = [f"x{at}" for at in range(count)]
     head = f"({', '.join(f'float *{name}' for name in names)})"
     body = f"{{ if (threadIdx.x) *{' = *'.join(names)} = 1; }}"
     module = jitcache.SourceModule(f"__global__ void reads{head} {{}} __global__ void writes{head} {body}")
@@ -52,7 +52,7 @@ def microseconds_for_a_bump(torch):
             its_times.append(timeit.timeit(call, number=BATCH) / BATCH * 1e6)
     assert tensors[0]._version == 2 * 200 * BATCH
     medians = list(map(statistics.median, times))
-    return {path: (medians[2 + at] - medians[at]) / TENSORS for at, path in enumerate(("compiled", "Python"))}
+    return {path: (medians[2 + at] - medians[at]) / count for at, path in enumerate(("compiled", "Python"))}
 
 
 def main():
@@ -70,8 +70,9 @@ def main():
         import torch
     except ImportError:
         return
-    for path, microseconds in microseconds_for_a_bump(torch).items() if torch.cuda.is_available() else ():
-        print(f"a bump on the {path} path: {microseconds:.3f} µs for each tensor; target 0.15")
+    for count in (1, 8) if torch.cuda.is_available() else ():
+        for path, microseconds in microseconds_for_a_bump(torch, count).items():
+            print(f"bumping {count} on the {path} path: {microseconds:.3f} µs for each tensor; target 0.15")
 
 
 if __name__ == "__main__":

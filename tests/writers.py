@@ -7,7 +7,6 @@ import random
 
 HEAD = r"""
 #include <cuda_fp16.h>
-#include <mma.h>
 #define I threadIdx.x
 #define SHARED(p) (unsigned)__cvta_generic_to_shared(p)
 typedef unsigned long long Word;
@@ -89,8 +88,8 @@ CASES = {
         }.items()
     },
     "matrix": (
-        """using namespace nvcuda::wmma; fragment<accumulator, 16, 16, 16, float> f;
-        load_matrix_sync(f, a, 16, mem_row_major); store_matrix_sync(b, f, 16, mem_col_major)""",
+        """asm volatile("{.reg .f32 t<8>; wmma.load.c.sync.aligned.row.m16n16k16.f32 {t0,t1,t2,t3,t4,t5,t6,t7}, [%0], 16;"
+                        "wmma.store.d.sync.aligned.col.m16n16k16.f32 [%1], {t0,t1,t2,t3,t4,t5,t6,t7}, 16;}" ::"l"(a), "l"(b))""",
         "b",
     ),
 }

@@ -26,7 +26,7 @@ from jitcache.runtime.interop.layout import (
     order_of,
     reshaped_strides,
 )
-from jitcache.runtime.interop.versions import bump_version
+from jitcache.runtime.interop.tensors import bump_version
 from jitcache.runtime.interop.views import address_of, context_for
 from jitcache.runtime.launch.arrays import describe, device_address, read_array
 from jitcache.runtime.launch.dispatch import quick_context_id

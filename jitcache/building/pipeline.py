@@ -33,6 +33,26 @@ def run(
     `deadline` defaults to the job's timeout. `recompile` is a reason to compile even on a cache hit. With `exact`,
     no binary for another arch or with other flags may stand in.
     """
+    is_refused = False
+    try:
+        return _run(job, settings, deadline, recompile, exact)
+    except CompileError as error:
+        is_refused = not isinstance(error, CompileTimeoutError)
+        raise
+    finally:
+        if not is_refused:  # What does not compile would only make `warm` fail.
+            record(job, settings)
+
+
+def record(job: Job, settings: Settings) -> None:
+    """Add a job's request to the recording, if there is one."""
+    if settings.record:
+        from jitcache.building import recording
+
+        recording.record(job.request, settings.record)
+
+
+def _run(job: Job, settings: Settings, deadline: Deadline | None, recompile: str | None, exact: bool) -> BuildResult:
     request, tiers, memory_key = _start(job, settings)
     keep = job.keep or config.debugging
     if keep:
@@ -76,10 +96,12 @@ def _stored(job: Job, lookup: Lookup) -> BuildResult | None:
 def cached_or_reason(job: Job, settings: Settings) -> BuildResult | str:
     """A job's result if it can be found without starting a tool, and otherwise the reason for the miss."""
     request, tiers, memory_key = _start(job, settings)
-    if result := memory.get(memory_key, settings.environ, tiers.local):
-        return result
-    lookup = _lookup(request, tiers, memory_key, settings, Deadline())
-    return _stored(job, lookup) or lookup.miss_reason()
+    if (result := memory.get(memory_key, settings.environ, tiers.local)) is None:
+        lookup = _lookup(request, tiers, memory_key, settings, Deadline())
+        if (result := _stored(job, lookup)) is None:
+            return lookup.miss_reason()
+    record(job, settings)
+    return result
 
 
 def user_headers(job: Job, key: str, settings: Settings) -> dict[tuple[str, str], str]:
@@ -102,12 +124,8 @@ def tiers_of(job: Job, settings: Settings) -> Tiers:
 
 
 def _start(job: Job, settings: Settings) -> tuple[Request, Tiers, tuple[object, ...]]:
-    """Record the request if that is asked for. Returns it, its caches, and its key in the in-memory cache."""
+    """A job's request, its caches, and its key in the in-memory cache."""
     request, tiers = job.request, tiers_of(job, settings)
-    if settings.record:
-        from jitcache.building.recording import record
-
-        record(request, settings.record)
     # What an added bundle may serve depends on which parts of the request came from the settings.
     from_settings = shipped.added and job.from_settings
     return request, tiers, (request, tiers, query.variables(settings, request.backend), from_settings)

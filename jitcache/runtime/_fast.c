@@ -275,7 +275,30 @@ static PyObject *bypass_call(PyObject *Py_UNUSED(module), PyObject *cls)
     Py_RETURN_NONE;
 }
 
+/* Where a torch tensor's version is. `_find_version` in tensors.py explains these. */
+static Py_ssize_t implementation_index, counter_index, version_index;
+
+static PyObject *locate_versions(PyObject *Py_UNUSED(module), PyObject *args)
+{
+    int ok = PyArg_ParseTuple(args, "nnn", &implementation_index, &counter_index, &version_index);
+    return ok ? Py_NewRef(Py_None) : NULL;
+}
+
+static PyObject *bump_versions(PyObject *Py_UNUSED(module), PyObject *tensors)
+{
+    if (!is_sequence(tensors) || !implementation_index)
+        return PyErr_Format(PyExc_TypeError, "this needs a tuple or a list of tensors, after locate_versions");
+    for (Py_ssize_t i = 0; i < Py_SIZE(tensors); i++) {
+        uint32_t **implementation = ((uint32_t ***)PySequence_Fast_GET_ITEM(tensors, i))[implementation_index];
+        if (implementation[counter_index])
+            __atomic_fetch_add(implementation[counter_index] + version_index, 1, __ATOMIC_RELAXED);
+    }
+    Py_RETURN_NONE;
+}
+
 static PyMethodDef module_methods[] = {
+    {"locate_versions", locate_versions, METH_VARARGS, NULL},
+    {"bump_versions", bump_versions, METH_O, NULL},
     {"bypass_call", bypass_call, METH_O, NULL},
     {"quick_context_id", quick_context_id, METH_NOARGS, NULL},
     {"xla_handler", get_xla_handler, METH_NOARGS, NULL},

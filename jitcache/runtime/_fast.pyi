@@ -1,6 +1,6 @@
 """The C extension of the compiled launch path. csrc/types.h explains its constants."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 MAX_BYTES: int
@@ -112,3 +112,9 @@ def add_xla_kernel(key: bytes, context: int, function: int, /) -> None:
 
 def disable() -> None:
     """Send every call to Python from now on, as a forked child must."""
+
+def locate_versions(implementation: int, counter: int, version: int, /) -> None:
+    """Tell `bump_versions` the indexes that lead from a torch tensor to its version."""
+
+def bump_versions(tensors: Sequence[Any], /) -> None:
+    """Bump the version of each item of a tuple or a list. They must be torch tensors, which is not checked."""

@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 from support import ARCH, HIDE_NVCC, SAXPY, STORE, build_elsewhere, cli, code, files_in, fresh, python, store, write
 
-from jitcache import build
+from jitcache import BuildManyError, build, build_many
 from jitcache.cli import main
 from jitcache.toolchain.binary import binaries
 
@@ -188,3 +188,10 @@ def test_a_source_that_only_a_compiler_can_find_is_named():
     build(source, arch=ARCH)
     assert "cannot get dated.cu from this bundle" in cli("export", "k.zip").stderr
     assert "it uses __TIME__, __DATE__" in build_elsewhere(source, env=HIDE_NVCC).message
+
+
+def test_a_request_that_does_not_compile_is_not_recorded(tmp_path, monkeypatch):
+    monkeypatch.setenv("JITCACHE_RECORD", str(recording := tmp_path / "calls.jsonl"))
+    with pytest.raises(BuildManyError):
+        build_many([{"source": source, "arch": ARCH} for source in ("broken", SAXPY)])
+    assert [json.loads(line)["source"] for line in recording.read_text().splitlines()] == [SAXPY]

@@ -6,7 +6,6 @@ import pytest
 from support import ARCH, STORE, build_elsewhere, code, fresh, preprocessor_runs, processes, store, wrapper, write
 
 from jitcache import CompilerWarning, ToolchainError, build
-from jitcache.toolchain.diagnostics import redefined_macros
 
 backends = pytest.mark.parametrize("backend", ["nvcc", "nvrtc"])
 DEFAULT = "#ifndef N\n#define N 16\n#endif\nenum { V = N };\n"
@@ -126,15 +125,7 @@ def test_ordinary_defines_cost_one_preprocessing_run():
     assert preprocessor_runs(started) == 1
 
 
-@backends
-def test_the_defines_that_a_source_overrides_are_read_from_the_log(backend):
-    source = "#define N 1\n#define TILE 1\n#define SAME 2\n__global__ void k(int* x) { *x = N + TILE + SAME + KEPT; }"
-    with pytest.warns(CompilerWarning):
-        log = build(source, arch=ARCH, backend=backend, defines=dict.fromkeys(["N", "TILE", "SAME", "KEPT"], 2)).log
-    assert redefined_macros(log) == {"N", "TILE"}
-
-
 def test_a_define_that_replaces_a_headers_macro_is_not_overridden():
     with pytest.warns(CompilerWarning, match='"I" redefined'):
         artifact = build("#include <complex.h>\n#define V I" + STORE, arch=ARCH, defines={"I": 3})
-    assert (code(artifact.image), redefined_macros(artifact.log)) == (code(fresh(store(3))), set())
+    assert code(artifact.image) == code(fresh(store(3)))

@@ -87,6 +87,7 @@ def receive(reply: WorkerReply, job: Job, deadline: Deadline) -> Artifact:
     tiers = tiers_for(job.cache_dir, settings)
     theirs = artifact_of(reply.result, time.perf_counter() - reply.seconds, job)
     if tiers.local is None:
+        pipeline.record(job, settings)
         return theirs
     for kind, key, content in reply.records:
         if kind != "entries":

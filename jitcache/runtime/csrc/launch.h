@@ -224,9 +224,9 @@ static void note_writes(const Uses *uses)
     PyObject *tensors = PyTuple_New(uses->tensor_count);
     for (int i = 0; tensors && i < uses->tensor_count; i++)
         PyTuple_SET_ITEM(tensors, i, Py_NewRef(uses->tensors[i]));
-    PyObject *result = tensors ? PyObject_CallOneArg(bump_versions, tensors) : NULL;
+    PyObject *result = tensors ? PyObject_CallOneArg(version_bumper, tensors) : NULL;
     if (!result)
-        PyErr_WriteUnraisable(bump_versions); /* The call must not go to Python, which would launch again. */
+        PyErr_WriteUnraisable(version_bumper); /* The call must not go to Python, which would launch again. */
     Py_XDECREF(result);
     Py_XDECREF(tensors);
 }

@@ -32,7 +32,7 @@ static const Reader *add_reader(PyTypeObject *type)
         PyObject *capsule, *bumper;
         if (PyArg_ParseTuple(reader.detail, "OOnnK", &capsule, &bumper, &reader.object_index, &reader.keys_index,
                              &reader.negation)) {
-            Py_XSETREF(bump_versions, Py_NewRef(bumper));
+            Py_XSETREF(version_bumper, Py_NewRef(bumper));
             reader.exchange = PyCapsule_GetPointer(capsule, "dlpack_exchange_api");
         }
         known = reader.exchange && reader.exchange->major == 1 && reader.exchange->describe;

@@ -128,7 +128,7 @@ typedef struct {
     int kind; /* One of READERS. */
     PyObject *detail;
     size_t size; /* Of a NumPy number. */
-    /* The rest is for torch. `_find_negation_bit` in compiled_path.py explains the last three. */
+    /* The rest is for torch. `find_negation_bit` in tensors.py explains the last three. */
     const ExchangeApi *exchange;
     Py_ssize_t object_index, keys_index;
     unsigned long long negation;
@@ -236,6 +236,6 @@ static PyObject *check_variable, *classify, *element_bit_of, *stream_source, *al
 static PyObject *marks, *busy, *busy_with_unknown, *foreign_state, *unknown_state, *order_work;
 static uint8_t dlpack_bits[DL_CODES][DL_SIZES]; /* The bit of an element type, by DLPack's code and size in bytes. */
 
-static PyObject *bump_versions; /* `version_bumper()` of versions.py, once a torch tensor has been met. */
+static PyObject *version_bumper; /* `version_bumper()` of tensors.py, once a torch tensor has been met. */
 static PyObject *modules;    /* sys.modules */
 static PyObject *dtype_bits; /* A dict of the answers of element_bit_of. */

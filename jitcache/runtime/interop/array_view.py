@@ -40,6 +40,8 @@ class ArrayView:
     keep_alive: object = None
     #: Why the bytes in memory are not the array's values, worded to follow "This one". None if they are.
     value_problem: str | None = None
+    #: Whether it is a torch tensor, whose version must be bumped when it is written.
+    has_version: bool = False
     readonly: bool = False
     #: Whether its library exported a copy, so that anything written to it is lost.
     is_copy: bool = False

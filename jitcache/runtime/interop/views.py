@@ -84,7 +84,7 @@ def _torch(tensor: Any) -> ArrayView:
     # The fields go by position, which is measurably quicker on this, the most used reader.
     return ArrayView(
         pointer, element, nbytes, shape, strides, itemsize, device, stream, stream_device, chooses_stream, keep_alive,
-        problem,
+        problem, True,
     )  # fmt: skip
 
 

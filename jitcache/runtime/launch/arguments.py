@@ -52,8 +52,6 @@ class Arguments:
     has_raw_memory = False
     #: Each `In` and `Out` object, after its argument's position and its offset there. See `set_address`.
     handlers: Sequence[tuple[int, int, Any]] = ()
-    #: The torch tensors that the kernel may write.
-    written_tensors: tuple[Any, ...] = ()
     #: The way from the current argument to the field that is being converted: labels, members and their values.
     _path: Sequence[tuple[str, Member, Any]] = ()
 
@@ -66,6 +64,8 @@ class Arguments:
         self._values, self._stream = values, stream
         #: A view of each array, apart from those in `handlers`.
         self.views: list[ArrayView] = []
+        #: The torch tensors that the kernel may write.
+        self.written_tensors: list[Any] = []
         #: The bytes of each parameter.
         self.data: list[bytes] = []
         add = self.data.append
@@ -187,8 +187,8 @@ class Arguments:
             self.views.append(view)
             if rule.may_write and (not view.readonly or rule.needs_writable):
                 view.is_written = True
-                if array_kind(array.__class__) == "torch":
-                    self.written_tensors += (array,)
+                if view.has_version:
+                    self.written_tensors.append(array)
             if view.is_raw:
                 self.has_raw_memory = True
         if not self._check:

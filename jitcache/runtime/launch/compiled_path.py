@@ -20,7 +20,7 @@ from jitcache.runtime.interop import dlpack
 from jitcache.runtime.interop.elements import element_name, record_of
 from jitcache.runtime.interop.handles import handle_reader
 from jitcache.runtime.interop.strided import Strided
-from jitcache.runtime.interop.versions import version_bumper
+from jitcache.runtime.interop.tensors import find_negation_bit, version_bumper
 from jitcache.runtime.interop.views import array_kind
 from jitcache.runtime.launch.fields import attributes_of
 from jitcache.runtime.launch.plans import ELEMENT_BITS
@@ -51,8 +51,6 @@ _NUMPY_NUMBERS = {
 }
 # For each library, the attribute of its streams that holds the handle.
 _STREAM_FIELDS = {"jitcache": "handle", "pycuda": "handle", "torch": "cuda_stream", "cupy": "ptr"}
-# The largest size of torch's `TensorImpl`, in 8-byte words.
-_TENSOR_WORDS = 26
 
 
 @functools.cache
@@ -76,36 +74,6 @@ def _element_bit(dtype: Any) -> int:
     return ELEMENT_BITS.get(element_name(dtype), _fast.OTHER_ELEMENT) + (
         0 if record_of(dtype) is None else _fast.RECORD
     )
-
-
-@functools.cache
-def _find_negation_bit() -> tuple[int, int, int]:
-    """Find where in memory torch records that a tensor is lazily negated.
-
-    DLPack does not report negation, and calling `is_neg()` adds 5% to a launch for each tensor. So the flag is located
-    once, by searching the memory of a plain and a negated tensor for the values that torch reports for them.
-
-    Returns:
-        The index of the word in the Python object that points to the C++ `TensorImpl`, the index of the word in that
-            which holds the dispatch keys, and the mask of the negation bit. If they cannot be found, all are zero, and
-            the compiled path calls `is_neg()`.
-    """
-    torch = sys.modules["torch"]
-    try:
-        plain = torch.empty(1, device="cpu")
-        tensors = (plain, torch._neg_view(plain))
-        keys = [torch._C._dispatch_keys(tensor).raw_repr() for tensor in tensors]
-        objects = [tensor._cdata for tensor in tensors]
-    except (AttributeError, RuntimeError, TypeError):  # These are torch's internals, which may change.
-        return 0, 0, 0
-
-    def find(values: list[int], addresses: list[int], words: int) -> int | None:
-        read = ctypes.c_uint64.from_address
-        return next((i for i in range(words) if [read(a + 8 * i).value for a in addresses] == values), None)
-
-    pointer = find(objects, list(map(id, tensors)), type(plain).__basicsize__ // 8)
-    flags, bit = find(keys, objects, _TENSOR_WORDS), keys[1] & ~keys[0]
-    return (0, 0, 0) if pointer is None or flags is None or bit.bit_count() != 1 else (pointer, flags, bit)
 
 
 @functools.lru_cache(maxsize=256)
@@ -134,7 +102,7 @@ def _reader_for(cls: Any) -> tuple[int, object] | None:
         exchange = getattr(cls, "__dlpack_c_exchange_api__", None)
         if type(exchange).__name__ != "PyCapsule":
             return None
-        return _fast.READ_TENSOR, (exchange, version_bumper(), *_find_negation_bit())
+        return _fast.READ_TENSOR, (exchange, version_bumper(), *find_negation_bit())
     if library == group == "cupy":
         return _fast.READ_CUPY, None
     if library in ("jitcache", "pycuda") and group == "gpuarray":

@@ -16,7 +16,7 @@ from jitcache.runtime.cuda.module import ModuleLoader
 from jitcache.runtime.cuda.ordering import StreamOrdering, order_streams
 from jitcache.runtime.cuda.stream import Event, handle_of, is_capturing
 from jitcache.runtime.cuda.stream_state import UNKNOWN, busy, order_work
-from jitcache.runtime.interop.versions import version_bumper
+from jitcache.runtime.interop.tensors import version_bumper
 from jitcache.runtime.interop.views import context_for
 from jitcache.runtime.launch.arguments import Arguments
 from jitcache.runtime.launch.config import LaunchConfig

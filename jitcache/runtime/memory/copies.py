@@ -28,7 +28,7 @@ from jitcache.runtime.interop.elements import element_rule
 from jitcache.runtime.interop.errors import ArgumentMismatch
 from jitcache.runtime.interop.layout import order_of
 from jitcache.runtime.interop.pointers import address_in, is_pinned
-from jitcache.runtime.interop.versions import bump_version
+from jitcache.runtime.interop.tensors import bump_version
 from jitcache.runtime.interop.views import context_for, view_of
 from jitcache.runtime.memory.allocation import DeviceAllocation, mem_alloc
 

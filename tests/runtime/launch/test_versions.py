@@ -6,6 +6,7 @@ import standin
 from standin import libraries
 from standin.kernels import BothPaths
 from standin.libraries import Tensor
+from support import python
 
 import jitcache
 from jitcache import ArgumentError, Strided, TensorMap, driver
@@ -90,3 +91,23 @@ def test_copies_and_array_operations():
     jitcache.cumath.sin(jitcache.gpuarray.zeros(4, "f"), out=y)
     jitcache.elementwise.ElementwiseKernel("float* x, float* y", "y[i] = x[i]")(x, y)
     assert versions(x, y) == [0, 5]
+
+
+@pytest.mark.parametrize(
+    "mode", ["contextlib.nullcontext()", "torch.inference_mode()", "torch._subclasses.FakeTensorMode()"]
+)
+def test_the_real_torch_sees_each_bump(framework, mode):
+    framework("torch")
+    python(f"""
+import contextlib, torch
+from jitcache.runtime.interop.tensors import find_negation_bit, version_bumper
+from jitcache.runtime.launcher import COMPILED
+with {mode}:
+    bump, bit = version_bumper(), find_negation_bit()
+assert all(bit) and (bump is not torch._C._increment_version) == COMPILED
+with torch.inference_mode():
+    inference = torch.ones(2)
+x, y, parameter = torch.ones(2), torch.ones(2), torch.nn.Parameter(torch.ones(2))
+bump([x, x[1:], inference, y.data, parameter])
+assert (x._version, y._version, parameter._version) == (2, 0, 1)
+""")
