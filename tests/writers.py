@@ -17,6 +17,7 @@ __device__ __noinline__ void put(float* p, int i, float v) { p[i] = v; }
 __device__ __noinline__ void move(Pair p) { put(p.to, p.at, get(p.from, p.at) + 1); }
 __device__ __noinline__ float* after(float* p, int i) { return p + i; }
 __device__ __noinline__ void down(float* p, float* q, int i) { if (i > 0) { down(q, p, i - 1); __syncwarp(); } else p[I] = 5; }
+__device__ __noinline__ void put_far(float* p, size_t i) { *(float*)((char*)p + (i << 2) + i / 4096) = 7; }
 __device__ __noinline__ void other(float* p, int i, float v) { p[i] = v + 1; }
 """
 #: By its name, each kernel's body, the arrays that a run changes, and any others that cannot be ruled out.
@@ -41,6 +42,25 @@ CASES = {
     "chosen": ("(n ? a : b)[I] = 7", "a", "b"),
     "never": ("if (n > 1) a[I] = 7", "", "a"),
     "swapped": ("for (int i = 0; i <= n; i++) { b[I] = a[I] + 1; float* t = a; a = b; b = t; }", "ab"),
+    "one_register_for_two": (
+        "const float* s = c; if (n) { float* d = a + n * blockIdx.x; d[I] = c[I] + 2; __syncthreads(); s = d; } b[I] = s[I ^ 1]",
+        "ab",
+    ),
+    "ping_pong": (
+        "const float* s = c; for (int i = 0; i <= n; i++) { float* d = i & 1 ? a : b; d[I] = s[I ^ 1] + 2; __syncwarp(); s = d; }",
+        "ab",
+    ),
+    "recurrent": (
+        "float* last = a; for (int i = 0; i <= n; i++) { float* d = b + 32 * i; d[I] = last[I] + 2; last = d; }",
+        "b",
+    ),
+    "reused_in_assembly": (
+        """asm volatile("{.reg .b64 p; .reg .f32 v; .reg .pred no; setp.eq.s32 no, %3, 0; mov.b64 p, %2; ld.f32 v, [p];"
+                        "mov.b64 p, %0; @no mov.b64 p, %1; add.s64 p, p, 4; st.f32 [p], v;}" ::"l"(a), "l"(b), "l"(c), "r"(n))""",
+        "a",
+        "b",
+    ),
+    "cast_with_a_wide_index": ("put_far((float*)c, I + n)", "c"),
     "cast": ("const_cast<float*>(c)[I] = a[I] + 1", "c"),
     "cast_in_a_call": ("put((float*)c, I, a[I] + 1)", "c"),
     "aligned": ("*(float*)((Word)(b + I + 4) & ~15ull) = *a + 1", "b"),

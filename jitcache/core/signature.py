@@ -24,8 +24,9 @@ class Writes(NamedTuple):
     Attributes:
         stored: The pointers, tensor maps, surfaces and integers that some instruction stores through.
         escaped: Those that could not be followed, as when one is put in memory or passed to unknown code.
-        indirect: The pointers to memory from which the kernel takes an address or a tensor map to store through.
-        elsewhere: Whether it may also store to memory that no parameter leads to, such as a `__device__` variable.
+        indirect: The pointers to memory from which the kernel takes an address or a tensor map to store through,
+            and the tensor maps among which it picks one to store through.
+        elsewhere: Whether it may store to a `__device__` variable, or to memory that one leads to.
     """
 
     stored: tuple[Range, ...] = ()

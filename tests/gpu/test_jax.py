@@ -343,6 +343,8 @@ __device__ void store_tile(const CUtensorMap* map) {
                  ::"l"(map), "r"((unsigned)__cvta_generic_to_shared(data)) : "memory");
 }
 __global__ void store(const __grid_constant__ CUtensorMap map) { store_tile(&map); }
+struct Maps { CUtensorMap maps[2]; };
+__global__ void picked(const __grid_constant__ Maps all, int at) { store_tile(all.maps + at); }
 __global__ void hidden(const __grid_constant__ CUtensorMap map) {
     __shared__ const CUtensorMap* volatile kept;
     kept = &map;
@@ -357,6 +359,10 @@ def test_a_kernel_never_changes_the_callers_array():
         call(source.get_function("cast"), x, block=1)
     with pytest.raises(jitcache.ArgumentError, match=r"read-only, but the kernel stores through map\. Make the"):
         call(source.get_function("store"), jitcache.TensorMap(x, (8, 32)), block=1)
+    maps = [jitcache.TensorMap(each, (8, 32)) for each in (x, like(x))]
+    with pytest.raises(jitcache.ArgumentError, match=r"read-only, but the kernel stores through all\.maps"):
+        call(source.get_function("picked"), [[maps[0]] * 2], 1, block=1)
+    assert (call(source.get_function("picked"), [maps], 1, block=1) == 7).all() or EMULATED
     for name, argument in (("cast", x), ("store", jitcache.TensorMap(x, (8, 32)))):
         with pytest.raises(jitcache.ArgumentError, match="read-only, and the kernel stores through it"):
             source.get_function(name)(argument, block=1)
@@ -398,7 +404,43 @@ def test_a_kernel_that_only_reads_variables_is_a_pure_function():
         return jax.make_jaxpr(lambda x: call(function, x, block=4))(rand(4)).effects
 
     assert not effects("*out = table[threadIdx.x]") and effects("*out = table[threadIdx.x]++")
-    assert jax.make_jaxpr(lambda x: call(twice, 256, x, 4, block=4))(rand(4)).effects
+    assert not effects("__shared__ float tile[4]; (threadIdx.x ? tile : out)[1] = table[0]; *out = tile[1]")
+
+
+def test_only_a_kernel_that_writes_variables_is_refused_under_checkpoint():
+    source = jitcache.SourceModule(STATEFUL + "__global__ void twice(const float* x, float* y, int) { *y = 2 * *x; }")
+
+    def gradient(launch):
+        function = jax.custom_vjp(launch)
+        function.defvjp(lambda x: (launch(x), None), lambda _, dy: (2 * dy,))
+        return jax.jit(jax.grad(lambda x: jax.checkpoint(lambda x: function(x) ** 2)(x).sum()))(rand(1))
+
+    def pure(x):
+        return call(source.get_function("twice"), x, like(x), 1, block=1)
+
+    assert_close(gradient(pure), 8 * rand(1))
+    mesh = jax.sharding.Mesh(jax.devices()[:1], "i")
+    assert_close(
+        jax.jit(jax.shard_map(pure, mesh=mesh, in_specs=jax.P("i"), out_specs=jax.P("i")))(rand(1)), 2 * rand(1)
+    )
+    with pytest.raises(NotImplementedError, match="Keep that state in an array"):
+        gradient(lambda x: call(source.get_function("withdraw"), x, block=1))
+
+
+def test_a_write_through_an_address_is_refused_in_a_trace():
+    x, out = rand(8), jitcache.gpuarray.zeros(8, np.float32)
+    table = jitcache.SourceModule("__global__ void k(const void* table) { **(float* const*)table = 1; }").get_function(
+        "k"
+    )
+    for launch in (lambda: call(twice, x, out.ptr, 8, block=8), lambda: call(table, x, block=1)):
+        with pytest.raises(
+            jitcache.ArgumentError, match=r"a raw address that the kernel stores through\. XLA cannot see"
+        ):
+            jax.jit(launch)()
+    call(twice, x, out.ptr, 8, block=8)
+    jax.effects_barrier()
+    jitcache.driver.Context.synchronize()
+    assert_close(jax.jit(lambda: call(twice, out.ptr, like(x), 8, block=8))(), 4 * x)
 
 
 def test_an_old_jax_is_told_which_version_is_needed():

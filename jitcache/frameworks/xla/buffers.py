@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable
+from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -79,7 +79,7 @@ class Buffers:
     lacks `const` is not copied, and an array that may be written never is the caller's own.
     """
 
-    def __init__(self, kernel: Kernel, uses: Iterable[ArrayUse]) -> None:
+    def __init__(self, kernel: Kernel, uses: Sequence[ArrayUse]) -> None:
         self.operands: list[Buffer] = []
         self.results: list[Buffer] = []
         #: What `call` returns. One that is not among the results is returned as it came.
@@ -87,10 +87,13 @@ class Buffers:
         #: For each operand that is updated, the position of its result.
         self.aliases: dict[int, int] = {}
         self.patches: list[Patch] = []
+        # If the kernel picks the tensor map to store through, and none is an output, it picks a read-only one.
+        stores_to_picked = not any(use.array.is_new for use in uses if use.is_tensor_map and use.rule.is_indirect)
         for use in uses:
             buffer = use.array
             is_returned = buffer.is_new or (use.is_writable and not use.is_tensor_map)
-            if problem := _problem_with(use, is_returned):
+            is_stored = use.rule.is_stored or (stores_to_picked and use.is_tensor_map and use.rule.is_indirect)
+            if problem := _problem_with(use, is_stored and not is_returned):
                 raise ArgumentError(
                     f"{kernel.name}: argument {use.position + 1} ({kernel.params[use.position]}) {problem}"
                 )
@@ -111,10 +114,10 @@ class Buffers:
         return 0 if buffer.is_new else len(self.operands), len(self.results) if is_result else 0
 
 
-def _problem_with(use: ArrayUse, is_returned: bool) -> str | None:
+def _problem_with(use: ArrayUse, is_store_lost: bool) -> str | None:
     if use.array.is_new and not use.is_writable:
         return f"has a ShapeDtypeStruct for {use.rule.param}, which the kernel only reads. Pass an array."
-    if not use.rule.is_stored or is_returned:
+    if not is_store_lost:
         return None
     if use.is_tensor_map:
         fix = "Make the TensorMap of a jax.ShapeDtypeStruct, which is a new output"

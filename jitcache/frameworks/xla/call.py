@@ -43,6 +43,11 @@ def _varying(value: Any, axes: set[Any]) -> Any:
     return jax.lax.pcast(value, missing, to="varying") if missing else value
 
 
+def _is_tracing() -> bool:
+    """Whether operations are being recorded, even those on arrays that have data."""
+    return is_traced(jax.lax.optimization_barrier(0))
+
+
 def _writes_variables(function: Function) -> bool:
     """Whether some kernel of a function's module may write the module's variables."""
     artifact = function.module.artifact
@@ -123,9 +128,14 @@ def call(kernel: Any, /, *args: Any, **launch: Any) -> Any:
     buffers = Buffers(function.kernel, arguments.uses)
     operands, results = buffers.operands, buffers.results
     axes = set().union(*(_varying_axes(each.value) for each in operands))
-    is_ordered = arguments.has_raw_pointer or bool(arguments.raw_outputs) or _writes_variables(function)
+    for position in arguments.raw_stores if arguments.raw_stores and _is_tracing() else ():
+        raise ArgumentError(
+            f"{name}: argument {position + 1} ({function.kernel.params[position]}) is or holds a raw address that the "
+            "kernel stores through. XLA cannot see such a write, and could reorder or drop it. Pass the array itself."
+        )
+    is_ordered = bool(arguments.raw_outputs) or _writes_variables(function)
     # XLA would otherwise drop a kernel that only prints, say.
-    has_side_effect = is_ordered or not set(results).intersection(buffers.returned)
+    has_side_effect = not (is_ordered or set(results).intersection(buffers.returned))
 
     def run_in_python(placed: Mapping[int, Any], stream: int) -> None:
         keywords: dict[str, Any] = launch | {"stream": stream}
@@ -148,7 +158,8 @@ def call(kernel: Any, /, *args: Any, **launch: Any) -> Any:
     elif is_ordered:
         from jitcache.frameworks.xla.ordering import fence
 
-        buffers.add(Buffer(fence()), is_result=True)
+        writes = function.kernel.writes
+        buffers.add(Buffer(fence(writes=bool(arguments.raw_outputs) or not writes or writes.elsewhere)), is_result=True)
         outputs = _on_own_buffers(custom_call, [_varying(each.value, axes) for each in operands])
         fence(outputs[-1])
     else:

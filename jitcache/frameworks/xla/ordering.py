@@ -17,39 +17,50 @@ from jax.interpreters import batching, mlir
 from jitcache.frameworks.xla import handler
 
 
-class _HiddenState(effects.Effect):  # type: ignore[misc]
-    def __str__(self) -> str:
-        return "a kernel's use of device variables or raw addresses"
+class _Order(effects.Effect):  # type: ignore[misc]
+    """Keeps a launch in its place among the others."""
+
+    def __repr__(self) -> str:
+        return "the order of kernels that share device variables"
 
 
-_HIDDEN_STATE = _HiddenState()
+class _Write(effects.Effect):  # type: ignore[misc]
+    """Keeps `jax.checkpoint` from running a launch twice."""
+
+    def __repr__(self) -> str:
+        return "a kernel's write to a device variable. Keep that state in an array, or launch the kernel outside"
+
+
+_ORDER, _WRITE = _Order(), _Write()
 _fence = Primitive("jitcache_fence")
 
 
-def _lower(context: Any, ticket: Any) -> list[Any]:
+def _lower(context: Any, ticket: Any, writes: bool) -> list[Any]:
     """Lower a fence to a launch of nothing that takes and gives both the ticket and JAX's token."""
     with_token = context.replace(
         avals_in=[*context.avals_in, core.abstract_token], avals_out=[*context.avals_out, core.abstract_token]
     )
     lower = jax.ffi.ffi_lowering(handler.target(), has_side_effect=True)
-    ticket, token = lower(with_token, ticket, context.tokens_in.get(_HIDDEN_STATE), kernel="a fence", launch=b"")
-    context.set_tokens_out(context.tokens_in.update_tokens(mlir.TokenSet({_HIDDEN_STATE: token})))
+    ticket, token = lower(with_token, ticket, context.tokens_in.get(_ORDER), kernel="a fence", launch=b"")
+    context.set_tokens_out(context.tokens_in.update_tokens(mlir.TokenSet({_ORDER: token})))
     return [ticket]
 
 
-for _allowed in (
-    effects.ordered_effects,
+for _kind in (
     effects.lowerable_effects,
     effects.control_flow_allowed_effects,
     effects.custom_derivatives_allowed_effects,
 ):
-    _allowed.add_type(_HiddenState)
-_fence.def_impl(lambda ticket: ticket)  # Eager calls are in order as they are.
-_fence.def_effectful_abstract_eval(lambda ticket: (ticket, {_HIDDEN_STATE}))
+    _kind.add_type(_Order)
+    _kind.add_type(_Write)
+for _kind in (effects.ordered_effects, effects.shardable_ordered_effects, effects.remat_allowed_effects):
+    _kind.add_type(_Order)
+_fence.def_impl(lambda ticket, writes: ticket)  # Eager calls are in order as they are.
+_fence.def_effectful_abstract_eval(lambda ticket, writes: (ticket, {_ORDER, _WRITE} if writes else {_ORDER}))
 batching.defvectorized(_fence)
 mlir.register_lowering(_fence, _lower)
 
 
-def fence(ticket: Any = None) -> Any:
-    """A ticket that is ready only after all earlier fences, and after `ticket` if that is given."""
-    return _fence.bind(jax.numpy.zeros((), np.uint8) if ticket is None else ticket)
+def fence(ticket: Any = None, writes: bool = False) -> Any:
+    """A ticket that is ready after all earlier fences and `ticket`. `writes` is for a launch that changes state."""
+    return _fence.bind(jax.numpy.zeros((), np.uint8) if ticket is None else ticket, writes=writes)

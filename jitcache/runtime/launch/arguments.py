@@ -52,6 +52,8 @@ class Arguments:
     has_raw_memory = False
     #: Each `In` and `Out` object, after its argument's position and its offset there. See `set_address`.
     handlers: Sequence[tuple[int, int, Any]] = ()
+    #: Whether each of the tensor maps is read-only among which the kernel picks one to store through.
+    _picked_maps: tuple[bool, ...] = ()
     #: The way from the current argument to the field that is being converted: labels, members and their values.
     _path: Sequence[tuple[str, Member, Any]] = ()
 
@@ -83,6 +85,9 @@ class Arguments:
                     add(self._convert(rule, value))
         except ArgumentMismatch as mismatch:
             raise ArgumentError(self._explain(mismatch)) from mismatch.__cause__
+        if self._picked_maps and all(self._picked_maps):
+            fix = "Leave out readonly=True for those that it writes"
+            raise ArgumentError(f"{kernel.name} stores through one of its tensor maps, but all are read-only. {fix}.")
 
     def set_address(self, position: int, offset: int, address: int) -> None:
         """Write the address of a handler's device memory, which it did not have when it was converted."""
@@ -173,8 +178,10 @@ class Arguments:
         if rule.is_stored and tensor_map._readonly:
             fix = "The kernel stores through this one, so leave out readonly=True"
             raise ArgumentMismatch("a tensor map that may be written", fix)
+        if rule.is_indirect:
+            self._picked_maps += (tensor_map._readonly,)
         may_write = rule.is_stored or (rule.escapes and not tensor_map._readonly)
-        self._take(array_rule(rule.is_stored, may_write), tensor_map.array, view, any_strides=True)
+        self._take(array_rule(rule.is_stored, rule.is_indirect, may_write), tensor_map.array, view, any_strides=True)
         return bytes(tensor_map)
 
     def _take(self, rule: ParamRule, array: Any, view: ArrayView, any_strides: bool) -> int:

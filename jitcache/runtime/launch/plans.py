@@ -122,7 +122,7 @@ def _pack(member: Member, distance: int, objects: list[object]) -> bytes:
     order = getattr(_fast, f"ORDER_{rule.view.order.upper()}") if rule.view else 0
     flags = (conversion, rule.alignment, rule.takes_array, rule.may_hold_address, order, rule.may_write)
     is_repeated = rule.conversion == "list" and len(rule.members or ()) == 1
-    more = (rule.is_stored, rule.escapes, is_repeated)
+    more = (rule.is_stored or rule.is_indirect, rule.escapes, is_repeated)
     return _PACKED_RULE.pack(elements, *limits, id(name), id(verdicts), *layout, *flags, *more)
 
 

@@ -39,9 +39,10 @@ _CHOICES: dict[str, tuple[object, ...]] = {
 
 
 @functools.cache
-def array_rule(is_stored: bool = False, may_write: bool = False) -> ParamRule:
+def array_rule(is_stored: bool = False, is_indirect: bool = False, may_write: bool = False) -> ParamRule:
     """What a tensor map asks of its array. The arguments say what the kernel does with the map."""
-    return replace(rules_for((MAPPED_ARRAY,))[0], param=MAPPED_ARRAY, is_stored=is_stored, may_write=may_write)
+    (rule,) = rules_for((MAPPED_ARRAY,))
+    return replace(rule, param=MAPPED_ARRAY, is_stored=is_stored, is_indirect=is_indirect, may_write=may_write)
 
 
 def _refuse(needs: str, found: str) -> NoReturn:

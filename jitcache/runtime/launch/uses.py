@@ -66,8 +66,8 @@ class RecordedArguments(Arguments):
         self.raw_outputs: list[int] = []
         #: Whether a raw address leads to memory that holds further addresses.
         self.has_raw_table = False
-        #: Whether a pointer gets an address with no array.
-        self.has_raw_pointer = False
+        #: Those of `raw_outputs` that the kernel's code is seen to store through.
+        self.raw_stores: list[int] = []
         self.kernel, self._only_abstract = kernel, only_abstract
         super().__init__(kernel, values, device, check, stream)
 
@@ -81,9 +81,9 @@ class RecordedArguments(Arguments):
             may_write = not fields.has_members(rule, value) and _may_write_through(rule, if_unknown=True)
         if self.has_raw_memory and may_write:
             self.raw_outputs.append(len(self.data))
+            self.raw_stores += [len(self.data)] * (rule.is_stored or rule.is_indirect)
         if self.has_raw_memory and (item := rule.param.pointee) and has_pointer([item]):
             self.has_raw_table = True
-        self.has_raw_pointer |= self.has_raw_memory and rule.takes_array
         self.has_raw_memory |= had_raw_memory
         return data
 
@@ -101,8 +101,11 @@ class RecordedArguments(Arguments):
         name = (self.kernel.params[position].name or f"arg{position}") + "".join(label for label, _, _ in self._path)
         is_writable = rule.is_writable or rule.conversion == "unknown"
         self.uses.append(ArrayUse(array, view, rule, position, self._field_offset(), rule.may_write, is_writable, name))
-        if rule.is_indirect or ((item := rule.param.pointee) and _holds_output_addresses(item)):
+        is_table = rule.is_indirect and rule.param is not MAPPED_ARRAY
+        if is_table or ((item := rule.param.pointee) and _holds_output_addresses(item)):
             self.raw_outputs.append(position)
+        if is_table:
+            self.raw_stores.append(position)
         return super()._take(rule, array, view, any_strides)
 
 

@@ -1,22 +1,25 @@
 """Follows the bytes of a function's parameters through its registers.
 
-The order of the instructions is ignored, so a register may hold anything that any instruction puts in it. A set of
-bytes is a mask with one bit for each byte of the parameters, laid end to end.
+The order of the instructions is ignored, so a register may hold anything that any instruction puts in it. `renaming`
+makes up for that. A set of bytes is a mask with one bit for each byte of the parameters, laid end to end.
 """
 
 from __future__ import annotations
 
 import heapq
 import itertools
-from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
+from jitcache.core.cxx.types import POINTER_SIZE
 from jitcache.toolchain.ptx.opcodes import Opcode, describe
 from jitcache.toolchain.ptx.parser import Instruction, Operand, Parameter
 
 #: An `and` with a smaller number than this only asks about alignment, and leaves nothing of an address.
 _MAX_ALIGNMENT = 128
+#: The origins of a value other than the parameters. It is a variable's address or was loaded from a variable; it is an
+#: address in shared or local memory; or it was loaded from such memory, or returned by a call.
+VARIABLE, SCRATCH, STAGED = 1, 2, 4
 
 
 class Value(NamedTuple):
@@ -28,17 +31,20 @@ class Value(NamedTuple):
     derived: int = 0
     #: The bytes through which it may have been loaded from memory, apart from an offset.
     loaded: int = 0
+    #: The bytes that it may be a copy of, if it was read from a parameter at an index that is not constant.
+    picked: int = 0
     #: The bytes whose own address it may be, and those of the parameters that it may point anywhere into.
     at: int = 0
     within: int = 0
-    #: Whether it may be a variable's address, or have been loaded from memory that no parameter leads to.
-    is_foreign: int = False
+    #: A combination of `VARIABLE`, `SCRATCH` and `STAGED`.
+    origins: int = 0
 
 
-NOTHING, _FOREIGN = Value(), Value(is_foreign=True)
+NOTHING = Value()
 
 
-def _join(one: Value, other: Value) -> Value:
+def join(one: Value, other: Value) -> Value:
+    """A value that may be either of two."""
     if one is NOTHING or other is NOTHING:
         return other if one is NOTHING else one
     return tuple.__new__(Value, map(int.__or__, one, other))
@@ -60,20 +66,21 @@ class Flow:
         starts = list(itertools.accumulate((parameter.size for parameter in parameters), initial=0))
         #: The bytes of each parameter.
         self.spans = [span(start, parameter.size) for start, parameter in zip(starts, parameters, strict=False)]
+        self._definitions: dict[str, list[int]] = {}
         self._values = {each.name: Value(at=1 << start) for start, each in zip(starts, parameters, strict=False)}
 
     def solve(self, instructions: Sequence[Instruction], names: Iterable[str]) -> None:
         """Find the values of some names. `instructions` are those of the function that have a result."""
-        definitions = defaultdict(list)
+        definitions = self._definitions
         for index, instruction in enumerate(instructions):
             for name in instruction.destinations():
-                definitions[name].append(index)
+                definitions.setdefault(name, []).append(index)
         values, wanted = self._values, list(names)
         needed: dict[int, tuple[Opcode, list[Operand]]] = {}
         users: dict[str, list[int]] = {name: [] for name in wanted}
         for name in wanted:  # The list grows.
-            if name not in definitions and name[0] != "%":
-                values.setdefault(name, _FOREIGN)
+            if name not in definitions and name[0] != "%" and "@" not in name:
+                values.setdefault(name, Value(origins=VARIABLE))
             for index in definitions.get(name, ()):
                 if index not in needed:
                     _, operands = needed[index] = _parse(instructions[index])
@@ -88,18 +95,28 @@ class Flow:
             waiting.remove(index := heapq.heappop(queue))
             for name, value in self._results(*needed[index]):
                 old = values.get(name, NOTHING)
-                if (new := _join(old, value)) != old:
+                if (new := join(old, value)) != old:
                     values[name] = new
                     for user in users.get(name, ()):
                         if user not in waiting:
                             waiting.add(user)
                             heapq.heappush(queue, user)
 
+    def reused_registers(self, pointers: int) -> list[str]:
+        """The registers that are assigned more than once, and may hold one of these pointers or another address."""
+        found = []
+        for name, value in self._values.items():
+            held = (value.copied | value.derived) & self._pointers
+            is_mixed = held.bit_count() > POINTER_SIZE or value.origins or value.loaded or value.picked
+            if held & pointers and is_mixed and len(self._definitions.get(name, ())) > 1:
+                found.append(name)
+        return found
+
     def value_of(self, names: Iterable[str]) -> Value:
         """What any of these names may hold."""
         value = NOTHING
         for name in names:
-            value = _join(value, self._values.get(name, NOTHING))
+            value = join(value, self._values.get(name, NOTHING))
         return value
 
     def reach(self, value: Value) -> int:
@@ -124,8 +141,10 @@ class Flow:
 
     def _mixed(self, value: Value) -> Value:
         """The result of arbitrary arithmetic on a value."""
-        derived = (value.copied | value.derived) & self._pointers
-        return Value(derived=derived, within=self.reach(value)) if derived or value.at or value.within else NOTHING
+        derived, origins = (value.copied | value.derived) & self._pointers, value.origins & SCRATCH
+        if not (derived or origins or value.at or value.within):
+            return NOTHING
+        return Value(derived=derived, within=self.reach(value), origins=origins)
 
     def _results(self, opcode: Opcode, operands: Sequence[Operand]) -> Iterable[tuple[str, Value]]:
         names, sources = operands[0].names, operands[1:]
@@ -133,12 +152,16 @@ class Flow:
             return zip(names, itertools.repeat(self._computed(opcode, sources)))
         address = self.operand(sources[0]) if sources else NOTHING
         through = (address.copied & self._pointers) | address.loaded
-        size, places = opcode.size or 8, _places(address.at)
-        is_foreign = address.is_foreign or not (through or places or address.within)
-        value = Value(derived=address.within & self._tracked, loaded=through, is_foreign=is_foreign)
-        if not places:
+        origins = VARIABLE if opcode.space == "const" else address.origins & VARIABLE
+        if opcode.space in ("shared", "local", "param") or address.origins & (SCRATCH | STAGED):
+            origins = 0 if address.at or address.within else STAGED
+        value = Value(
+            loaded=through | (address.picked & self._pointers), picked=address.within & self._tracked, origins=origins
+        )
+        if not address.at:
             return zip(names, itertools.repeat(value))
         # In a vector, `_` counts as a name, and keeps the place of an item that is not wanted.
+        size, places = (opcode.size or POINTER_SIZE) * (opcode.lanes if len(names) == 1 else 1), _places(address.at)
         copied = (_union(span(place + item * size, size) for place in places) for item in range(len(names)))
         return zip(names, (value._replace(copied=each & self._tracked) for each in copied), strict=True)
 
@@ -150,15 +173,19 @@ class Flow:
             values[:2] = map(self._mixed, values[:2])
         value = NOTHING
         for each in values:
-            value = _join(value, each)
+            value = join(value, each)
         if opcode.role == "compute":
             return self._mixed(value)
+        if name == "cvta" and opcode.space in ("shared", "local"):
+            return value._replace(origins=SCRATCH)
         if name in ("mov", "cvta", "selp", "shfl"):
             return value
         has_pointer = [bool((each.copied | each.derived) & self._pointers) for each in values]
         # A difference of pointers is an offset, and where two pointers meet, neither is known to be the base.
         if sum(has_pointer) > 1 or (name.startswith("sub") and has_pointer[-1]):
-            return self._mixed(value)
+            return self._mixed(value)._replace(picked=value.picked)
+        if value.picked and any(each.copied & self._pointers and not each.picked for each in values):
+            value = value._replace(picked=0)  # What is added to a pointer is an offset.
         return self._moved(value, sources[-1].number if name == "add" else None)
 
 

@@ -51,6 +51,8 @@ class Opcode(NamedTuple):
     space: str
     #: The bytes in one value of its last type, or 0 if it has none.
     size: int
+    #: How many values it moves at once.
+    lanes: int
     #: Whether it moves enough bytes at once for an address.
     is_wide: bool
     #: Whether its first address is that of a tensor map, which tells where the data is.
@@ -67,7 +69,6 @@ def describe(opcode: str) -> Opcode:
         role = "unknown" if words[-1] in ("u64", "s64") else "none"  # An address that is made a float has escaped.
     space, (bits, is_pair) = _SPACE.search(opcode), [("0", ""), *_TYPE.findall(opcode)][-1]
     size = int(bits) // 8 * (2 if is_pair else 1)
-    is_wide = size >= POINTER_SIZE or (
-        any(word in ("v2", "v4", "v8") for word in words) and not _NOT_INTEGER.search(opcode)
-    )
-    return Opcode(words[0], role, space[1] if space else "", size, is_wide, "tensor" in words)
+    lanes = next((int(word[1]) for word in words if word in ("v2", "v4", "v8")), 1)
+    is_wide = size >= POINTER_SIZE or (lanes > 1 and not _NOT_INTEGER.search(opcode))
+    return Opcode(words[0], role, space[1] if space else "", size, lanes, is_wide, "tensor" in words)

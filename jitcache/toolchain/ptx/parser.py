@@ -17,9 +17,10 @@ _HEADER = re.compile(
     r"(?:\(([^()]*)\))?([^{;()]*)\{"
 )
 _PARAMETER = re.compile(r"\.(?:[busf]|bf)(\d+)(x2)?\b.*?([\w$%]+)\s*(?:\[\s*(\d*)\s*\])?\s*$", re.DOTALL)
+_LOCATION = r"\.loc\s[\d\s]+(?:,\s*function_name\s+[\w$]+(?:\s*\+\s*\d+)?\s*,\s*inlined_at\s[\d\s]+)?"
 # A brace, a guarded or plain statement, a label, or a `.loc`, which has no semicolon.
 _STATEMENT = re.compile(
-    r"\s*(?:([{}])|\.loc\s[^\n]*|(?:@\s*(!?\s*[\w$%]+)\s+)?([a-z.][\w.]*(?:::[\w.]+)*)(?![\w$]|\s*:)([^;]*);?"
+    rf"\s*(?:([{{}}])|{_LOCATION}|(?:@\s*(!?\s*[\w$%]+)\s+)?([a-z.][\w.]*(?:::[\w.]+)*)(?![\w$]|\s*:)([^;]*);?"
     r"|([\w$%]+)\s*:?|\S|$)"
 )
 _OPERAND = re.compile(r"\[[^\]]*\]?|\{[^}]*\}?|\([^)]*\)?|[^,\s][^,]*")

@@ -12,61 +12,82 @@ from typing import NamedTuple
 from jitcache.core.cxx.params import Param
 from jitcache.core.cxx.types import POINTER_SIZE
 from jitcache.core.signature import Kernel, Range, Writes
-from jitcache.toolchain.ptx.flow import Flow, Value, span
+from jitcache.toolchain.ptx.flow import NOTHING, STAGED, VARIABLE, Flow, Value, span
 from jitcache.toolchain.ptx.opcodes import Opcode, describe
-from jitcache.toolchain.ptx.parser import Function, Operand
+from jitcache.toolchain.ptx.parser import Function, Instruction, Operand
+from jitcache.toolchain.ptx.renaming import renamed
 
 #: A call that is nested deeper than this, or is recursive, counts as a call of unknown code.
 _MAX_DEPTH = 32
+#: For how many patterns of pointers a function is analysed. After that, any wide parameter is taken for one.
+_MAX_SUMMARIES = 4
+#: The most instructions and registers for which a second pass is made. Beyond that, pointers that share a register
+#: count as escaped.
+_MAX_INSTRUCTIONS, _MAX_REGISTERS = 2000, 32
 #: The driver's functions behind `printf` and `assert`.
 _ONLY_PRINT = ("vprintf", "__assertfail")
 
 
-class _Masks(NamedTuple):
-    """The fields of `Writes`, as the masks that `flow` describes."""
+class _Effects(NamedTuple):
+    """What a function does. The first three are the fields of `Writes`, as the masks that `flow` describes."""
 
     stored: int = 0
     escaped: int = 0
     indirect: int = 0
-    elsewhere: int = False
+    #: The origins of the addresses that it stores to, and of the values that it lets escape.
+    targets: int = 0
+    sources: int = 0
+    #: The bytes through which those values were loaded.
+    staged: int = 0
 
 
 class _Module:
-    """The functions of one arch. Each device function is analysed once, when a call of it is first met."""
+    """The functions of one arch. A device function is analysed when a call of it is first met."""
 
     def __init__(self, functions: Iterable[Function]) -> None:
         self.functions = {function.name: function for function in functions}
-        self._summaries: dict[str, _Masks | None] = {}
-        self._depth = 0
+        self._summaries: dict[str, dict[int, _Effects]] = defaultdict(dict)
+        self._calling: list[str] = []
 
-    def summary(self, name: str) -> _Masks | None:
-        """What a device function does with its parameters, or None if that is not known."""
-        if name not in self._summaries and name in self.functions and self._depth < _MAX_DEPTH:
-            function, self._summaries[name] = self.functions[name], None
-            wide = _laid_out(
-                (each.size, span(0, each.size) * (each.size >= POINTER_SIZE)) for each in function.parameters
-            )
-            self._depth += 1
-            self._summaries[name] = _Analysis(self, function, wide, wide).run()
-            self._depth -= 1
-        return self._summaries.get(name)
+    def summary(self, name: str, pointers: int) -> _Effects | None:
+        """What a device function does if those bytes of its parameters are pointers. None if that is not known."""
+        if name not in self.functions or name in self._calling or len(self._calling) >= _MAX_DEPTH:
+            return None
+        function, known = self.functions[name], self._summaries[name]
+        wide = _laid_out((each.size, span(0, each.size) * (each.size >= POINTER_SIZE)) for each in function.parameters)
+        pointers = pointers & wide if pointers & wide in known or len(known) < _MAX_SUMMARIES else wide
+        if pointers not in known:
+            self._calling.append(name)
+            known[pointers] = self.analyse(function, pointers, wide)
+            self._calling.pop()
+        return known[pointers]
+
+    def analyse(self, function: Function, pointers: int, tracked: int) -> _Effects:
+        """What a function does. Its branches are followed only if a register holds several pointers in turn."""
+        instructions, flow = function.instructions(), Flow(function.parameters, pointers, tracked)
+        effects = _Analysis(self, flow, pointers).run(instructions, function.is_kernel)
+        if not (registers := flow.reused_registers(effects.stored | effects.escaped)):
+            return effects
+        if len(instructions) <= _MAX_INSTRUCTIONS and len(registers) <= _MAX_REGISTERS:
+            again = _Analysis(self, Flow(function.parameters, pointers, tracked), pointers)
+            return again.run(renamed(instructions, registers), function.is_kernel)
+        unsure = effects.stored & flow.value_of(registers).copied
+        return effects._replace(stored=effects.stored & ~unsure, escaped=effects.escaped | unsure)
 
 
 class _Analysis:
-    """The analysis of one function. `pointers` and `tracked` are as for a `Flow`."""
+    """One pass over a function's stores, calls and unknown instructions. `pointers` are those of the `Flow`."""
 
-    def __init__(self, module: _Module, function: Function, pointers: int, tracked: int) -> None:
-        self._module, self._function, self._pointers = module, function, pointers
-        self._flow = Flow(function.parameters, pointers, tracked)
-        self._stored = self._escaped = self._indirect = self._elsewhere = 0
+    def __init__(self, module: _Module, flow: Flow, pointers: int) -> None:
+        self._module, self._flow, self._pointers = module, flow, pointers
+        self._stored = self._escaped = self._indirect = self._targets = self._sources = self._staged = 0
         #: For each variable that passes an argument or a result: the offset, size and register of each part of it.
         self._passed: dict[str, list[tuple[int | None, int, str]]] = defaultdict(list)
 
-    def run(self) -> _Masks:
-        instructions = self._function.instructions()
+    def run(self, instructions: Sequence[Instruction], is_kernel: bool) -> _Effects:
         opcodes = {name: describe(name) for name in {instruction.opcode for instruction in instructions}}
         # Any load can read a parameter that has a generic address, or the local one that a device function gives it.
-        reads_anyhow = not self._function.is_kernel or any(name.startswith("cvta.param") for name in opcodes)
+        reads_anyhow = not is_kernel or any(name.startswith("cvta.param") for name in opcodes)
         followed = {name for name, opcode in opcodes.items() if _may_give_address(opcode, reads_anyhow)}
         acting = {name for name, opcode in opcodes.items() if opcode.role in ("store", "call", "unknown")}
         with_results = [each for each in instructions if each.opcode in followed]
@@ -83,76 +104,81 @@ class _Analysis:
                 self._escape(self._flow.value_of(name for operand in operands for name in operand.names))
         # What no call has taken is the function's own result, or was written into one of its parameters.
         self._escape(self._flow.value_of(name for parts in self._passed.values() for _, _, name in parts))
-        return _Masks(self._stored, self._escaped & ~self._stored, self._indirect, self._elsewhere)
+        escaped = self._escaped & ~self._stored
+        return _Effects(self._stored, escaped, self._indirect, self._targets, self._sources, self._staged)
 
     def _escape(self, value: Value) -> None:
-        self._escaped |= value.copied | value.derived | self._flow.reach(value)
+        if value is not NOTHING:
+            self._escaped |= value.copied | value.derived | value.picked | self._flow.reach(value)
+            self._sources |= value.origins
 
     def _store(self, opcode: Opcode, target: Operand, others: Sequence[Operand]) -> None:
         flow = self._flow
         if opcode.space == "param" and target.names and others:
-            offset, size = target.offset, opcode.size
-            items = others[0].text.split(",")  # A vector may have numbers among its registers.
-            for item, name in enumerate(others[0].names):
-                is_placed = offset is not None and size and len(items) == len(others[0].names)
-                self._passed[target.names[0]].append(((offset or 0) + item * size if is_placed else None, size, name))
+            offset, size, names = target.offset, opcode.size, others[0].names
+            for item, name in enumerate(names):  # A vector may have numbers among its registers.
+                place = offset + item * size if offset is not None and len(names) == opcode.lanes else None
+                self._passed[target.names[0]].append((place, size, name))
             return
         address = flow.operand(target)
         if opcode.uses_tensor_map:
             self._stored |= address.at
             self._escaped |= address.within
+            self._indirect |= address.within & ~self._pointers
             self._store_through_loaded(address)
         elif target.names:
-            self._store_through(address, may_be_integer=True)
+            self._store_through(address)
         for other in others:
             value = flow.operand(other)
             self._escape(Value(within=flow.reach(value)) if other.is_address else value)
+            if opcode.space in ("shared", "local") and opcode.size == POINTER_SIZE:
+                self._staged |= value.loaded
 
-    def _store_through(self, address: Value, may_be_integer: bool = False) -> None:
+    def _store_through(self, address: Value) -> None:
         """Record a store to an address. Integers and loaded values that are added to a pointer are only offsets."""
         self._stored |= address.copied & self._pointers & ~address.derived
-        self._escaped |= address.derived
-        if (address.copied | address.derived) & self._pointers:
-            self._elsewhere |= address.is_foreign
-        elif address.copied and may_be_integer and not (address.loaded or address.is_foreign):
-            self._stored |= address.copied
-        else:
+        self._escaped |= address.derived | address.picked
+        self._targets |= address.origins
+        if (address.copied | address.derived | address.picked) & self._pointers or address.origins:
+            self._escaped |= 0 if address.copied & self._pointers else address.copied
+        elif address.loaded:
+            self._indirect |= address.loaded
             self._escaped |= address.copied
-            self._indirect |= 0 if address.is_foreign else address.loaded
-            self._elsewhere |= address.is_foreign or not address.loaded
+        else:
+            self._stored |= address.copied  # An integer is the address.
+            self._targets |= 0 if address.copied or address.at or address.within else VARIABLE
 
     def _store_through_loaded(self, address: Value) -> None:
         """Record a store through a pointer or a tensor map that lies at an address."""
-        self._indirect |= (address.copied & self._pointers) | address.loaded
-        self._elsewhere |= address.is_foreign
+        self._indirect |= ((address.copied | address.picked) & self._pointers) | address.loaded
+        self._targets |= (address.origins & VARIABLE) | (STAGED if address.origins & ~VARIABLE else 0)
 
     def _call(self, operands: Sequence[Operand]) -> None:
         """Record what a call does with its arguments. Those of unknown code escape."""
         name = operands[0].text.strip() if operands else ""
-        arguments = operands[1].names if operands[1:] else []
-        callee, summary = self._module.functions.get(name), self._module.summary(name)
+        callee, parts, pointers = self._module.functions.get(name), [], 0
         starts = itertools.accumulate((each.size for each in callee.parameters) if callee else (), initial=0)
-        self._elsewhere |= summary.elsewhere if summary else name not in _ONLY_PRINT
-        for argument in arguments:
+        for argument in operands[1].names if operands[1:] else ():
             start = next(starts, None)
-            self._escape(self._flow.value_of([argument]))  # That is for a register, which may be passed as it is.
+            self._escape(self._flow.value_of([argument])._replace(origins=0))  # A register may be passed as it is.
             for offset, size, register in self._passed.pop(argument, ()):
                 value = self._flow.value_of([register])
-                if summary and start is not None and offset is not None and offset >= 0 and size >= POINTER_SIZE:
-                    self._pass(value, summary, span(start + offset, size))
-                else:
+                if start is None or offset is None or offset < 0 or size < POINTER_SIZE:
                     self._escape(value)
-
-    def _pass(self, value: Value, summary: _Masks, part: int) -> None:
-        """Record what a callee does with the value that it gets in the bytes `part` of its parameters."""
-        self._escaped |= self._flow.reach(value)
-        if summary.escaped & part:
-            self._escape(value)
-            self._elsewhere |= value.is_foreign
-        if summary.stored & part:
-            self._store_through(value)
-        if summary.indirect & part:
-            self._store_through_loaded(value)
+                    continue
+                parts.append((value, part := span(start + offset, size)))
+                pointers |= part if any(value._replace(copied=value.copied & self._pointers)) else 0
+        summary = self._module.summary(name, pointers)
+        if summary is None:
+            summary = _Effects(escaped=-1, targets=0 if name in _ONLY_PRINT else VARIABLE)
+        self._targets |= summary.targets
+        self._sources |= summary.sources
+        for value, part in parts:
+            self._escape(value if summary.escaped & part else Value(within=self._flow.reach(value)))
+            if summary.stored & part:
+                self._store_through(value)
+            if summary.indirect & part:
+                self._store_through_loaded(value)
 
 
 def _may_give_address(opcode: Opcode, reads_anyhow: bool) -> bool:
@@ -205,7 +231,7 @@ def _ranges(mask: int, params: Sequence[Param]) -> Iterator[Range]:
 
 
 def _writes_of(kernel: Kernel, modules: Sequence[_Module]) -> Writes | None:
-    params, masks = kernel.params, _Masks()
+    params, total = kernel.params, _Effects()
     pointers = _laid_out((param.size, _pointer_bytes(param)) for param in params)
     is_wide = (param.size >= POINTER_SIZE and param.kind != "float" for param in params)
     tracked = _laid_out((param.size, span(0, param.size) * wide) for param, wide in zip(params, is_wide, strict=True))
@@ -213,9 +239,13 @@ def _writes_of(kernel: Kernel, modules: Sequence[_Module]) -> Writes | None:
     for module, function in found:
         if [each.size for each in function.parameters] != [param.size for param in params]:
             return None
-        masks = _Masks._make(map(int.__or__, masks, _Analysis(module, function, pointers, tracked).run()))
-    stored, escaped, indirect = (tuple(_ranges(mask, params)) for mask in masks[:3])
-    return Writes(stored, escaped, indirect, bool(masks.elsewhere)) if found else None
+        total = _Effects._make(map(int.__or__, total, module.analyse(function, pointers, tracked)))
+    elsewhere = total.targets & VARIABLE
+    if total.targets & STAGED:  # The address was put in memory, from a variable, a parameter or a table of addresses.
+        elsewhere |= total.sources & VARIABLE
+        total = total if total.escaped & pointers else total._replace(indirect=total.indirect | total.staged)
+    stored, escaped, indirect = (tuple(_ranges(mask, params)) for mask in total[:3])
+    return Writes(stored, escaped, indirect, bool(elsewhere)) if found else None
 
 
 def with_writes(kernels: Iterable[Kernel], archs: Sequence[Sequence[Function]]) -> list[Kernel]:

@@ -23,6 +23,9 @@ __global__ void address(size_t x, size_t y) { *(float*)y = *(float*)x; }
 __global__ void maps(const __grid_constant__ Maps all) {
     asm volatile("cp.async.bulk.tensor.1d.global.shared::cta.bulk_group [%0, {0}], [%1];" ::"l"(all.maps + 1), "r"(0));
 }
+__global__ void picked(const __grid_constant__ Maps all, int at) {
+    asm volatile("cp.async.bulk.tensor.1d.global.shared::cta.bulk_group [%0, {0}], [%1];" ::"l"(all.maps + at), "r"(0));
+}
 __global__ void hidden(const __grid_constant__ Map map, Map* copy) { *copy = map; }
 """
 
@@ -81,6 +84,15 @@ def test_tensor_maps():
         call([[TensorMap(x, 4), TensorMap(y, 4, readonly=True)]])
     hidden(TensorMap(x, 4, readonly=True), None), hidden(TensorMap(y, 4), None)
     assert versions(x, y) == [0, 6]
+
+
+@standin.isolated
+def test_a_tensor_map_that_is_picked_at_run_time():
+    call, x, y = both("picked"), Tensor(), Tensor()
+    call([[TensorMap(x, 4, readonly=True), TensorMap(y, 4)]], 1)
+    assert versions(x, y) == [0, 2]
+    with pytest.raises(ArgumentError, match="stores through one of its tensor maps, but all are read-only"):
+        call([[TensorMap(each, 4, readonly=True) for each in (x, y)]], 1)
 
 
 @standin.isolated

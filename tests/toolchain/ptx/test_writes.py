@@ -72,6 +72,7 @@ FIELDS = r"""
 struct __align__(64) Map { unsigned long long words[16]; };
 struct Job { float* x; long long step; struct { float *y, *z; } inner; float* list[3]; };
 struct Lists { const float* in[2]; float* out[2]; int at; };
+struct Copy { float *in, *out; int shape[8]; long long strides[8]; int rank; };
 struct Maps { int n; Map maps[3]; };
 #define STORE(map) asm volatile("cp.async.bulk.tensor.1d.global.shared::cta.bulk_group [%0, {-4}], [%1];" ::"l"(map), "r"(0))
 #define LOAD(map) asm volatile("prefetch.tensormap [%0];" \
@@ -96,6 +97,22 @@ __global__ void far_map(const Map* map) { STORE(map); }
 __global__ void table(const long long* addresses, float* x) { *(float*)addresses[1] = *x; }
 __global__ void integer(size_t address, size_t n, float* x) { ((float*)address)[n] = *x; }
 __global__ void surface(cudaSurfaceObject_t out, cudaTextureObject_t in) { surf1Dwrite(tex1Dfetch<float>(in, 0), out, 0); }
+__global__ void staged(const long long* addresses) {
+    __shared__ long long kept[32];
+    kept[threadIdx.x] = addresses[threadIdx.x];
+    __syncthreads();
+    *(float*)kept[3] = 1;
+}
+__global__ void strided(const __grid_constant__ Copy p, int at) {
+    long long from = 0;
+    for (int axis = 0; axis < p.rank; at /= p.shape[axis++]) from += at % p.shape[axis] * p.strides[axis];
+    *(float*)((char*)p.out + p.strides[at]) = p.in[from];
+}
+__global__ void scratch(float* x, size_t n) {
+    __shared__ float tile[64];
+    (n & 1 ? (float*)((size_t)tile ^ 16) : x)[n] = 1;
+    *((char*)((size_t)tile ^ 32) + n) = 1;
+}
 __global__ void variable(float* x) { total += *x; }
 __global__ void unknown(float* x, const float* y, float* z) {
     asm volatile("stackrestore.u64 %0; stackrestore.u64 %1;" ::"l"(x + (int)*z), "l"(y));
@@ -118,13 +135,16 @@ def test_fields_views_maps_and_addresses(backend):
         "table": set(),
         "integer": {"address"},
         "surface": {"out"},
+        "staged": set(),
+        "strided": {"p.out"},
+        "scratch": {"x"},
         "variable": set(),
         "unknown": {"x"},
     }
     assert {name: written(kernels[name]) for name in expected} == expected
     assert kernels["maps"].writes == Writes(stored=((1, 320, 321),))
-    assert kernels["any_map"].writes == Writes(escaped=((0, 0, 448),))
-    assert {name for name in expected if kernels[name].writes.indirect} == {"far_map", "table"}
+    assert kernels["any_map"].writes == Writes(escaped=((0, 0, 448),), indirect=((0, 0, 448),))
+    assert {name for name in expected if kernels[name].writes.indirect} == {"far_map", "table", "staged"}
     assert {name for name in expected if kernels[name].writes.elsewhere} == {"variable"}
 
 
@@ -160,6 +180,22 @@ def test_the_answer_is_stored(tmp_path, cache):
         assert copy.kernels["saxpy"].writes == Writes(stored=((2, 0, 8),))
 
 
+@pytest.mark.parametrize(
+    "body",
+    [
+        "ld.param.u64 %rd1, [s+8]; .loc 1 2 3 st.global.u32 [%rd1], 0;",
+        "ld.param.u64 %rd1, [s+8]; .loc 1 2 3, function_name $L+4, inlined_at 1 2 3 st.global.u32 [%rd1], 0;",
+        ".reg .v2 .u64 w; ld.param.v2.u64 w, [s]; st.global.u32 [w.y], 0;",
+        "ld.param.u64 p, [s]; bra test; loop: st.u32 [p], 0; ld.param.u64 p, [s+8]; test: @q bra loop;",
+        "ld.param.u64 p, [s]; bra last; first: st.u32 [p], 0; ret; last: ld.param.u64 p, [s+8]; brx.idx n, targets;",
+    ],
+)
+def test_unusual_ptx(body):
+    functions = parser.functions(f".entry k(.param .align 8 .b8 s[16]) {{ {body} }}")
+    (kernel,) = with_writes([Kernel("k", "k", (Param("s", "?", 16),))], [functions])
+    assert any(kernel.writes.overlap(0, 8, 16))
+
+
 def test_the_parser():
     text = """.visible .entry k(.param .u64 .ptr .align 16 p, .param .align 8 .b8 s[24]) .maxntid 32, 1, 1 {
         .reg .b64 %rd<3>; .loc 1 2 3
@@ -175,55 +211,13 @@ def test_the_parser():
     assert (end.opcode, end.operands()) == ("ret", [])
 
 
-WORDS = [
-    "p",
-    "q",
-    "%rd1",
-    "%rd2",
-    "f",
-    "k",
-    "[p]",
-    "[%rd1]",
-    "[%rd1+8]",
-    "[q+-99]",
-    "{%rd1,%rd2}",
-    "(p)",
-    ",",
-    ",",
-    ";",
-    ";",
-    ";",
-    "{",
-    "}",
-    "[",
-    "]",
-    "(",
-    ")",
-    ":",
-    "@",
-    "8",
-    "-1",
-    ".reg",
-    ".param",
-    "ld.param.u64",
-    "ld.v2.u64",
-    "st.u64",
-    "st.param.b64",
-    "atom.add.u64",
-    "add.s64",
-    "sub.s64",
-    "and.b64",
-    "mad.lo.s64",
-    "mov.b64",
-    "cvta.param.u64",
-    "call",
-    "cp.async.bulk.tensor.1d.global",
-    "new.thing",
-]
+WORDS = """p q %rd1 %rd2 f k [p] [%rd1] [%rd1+8] [q+-99] {%rd1,%rd2} (p) , , ; ; ; { } [ ] ( ) : @ 8 -1 .reg .param
+    ld.param.u64 ld.v2.u64 st.u64 st.param.b64 atom.add.u64 add.s64 sub.s64 and.b64 mad.lo.s64 mov.b64 cvta.param.u64
+    bra brx.idx ret L L: call cp.async.bulk.tensor.1d.global new.thing"""
 
 
 @settings(derandomize=True, max_examples=500, deadline=None, database=None)
-@given(st.lists(st.sampled_from(WORDS), max_size=40).map(" ".join))
+@given(st.lists(st.sampled_from(WORDS.split()), max_size=40).map(" ".join))
 def test_any_text_gives_an_answer_within_the_parameters(body):
     text = f".func f(.param .b64 q) {{ {body} }} .entry k(.param .u64 p) {{ ld.param.u64 %rd1, [p]; {body} }}"
     (kernel,) = with_writes([Kernel("k", "k", (Param("p", "float*", 8, "pointer"),))], [parser.functions(text)])
