@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import contextlib
 import functools
-from collections.abc import Callable, Iterator, Sequence
+import math
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -15,15 +16,16 @@ from jitcache.runtime.cuda import api
 from jitcache.runtime.cuda.library_streams import current_streams
 from jitcache.runtime.cuda.status import STICKY
 from jitcache.runtime.launch.arrays import is_handler
-from jitcache.runtime.launch.outputs import Output, Snapshot, distinct, outputs_of
+from jitcache.runtime.launch.outputs import Output, Snapshot, distinct, has_room_for, outputs_of, region_of
 from jitcache.runtime.launch.python_path import Launch
 from jitcache.runtime.launch.timing import Reset, TimedGraph
 from jitcache.runtime.launch.uses import ArrayUse
 from jitcache.runtime.memory.allocation import mem_alloc
 from jitcache.tuning import comparison, verdicts
 from jitcache.tuning.candidates import Build
-from jitcache.tuning.comparers import Comparer, DeviceComparer, HostComparer
+from jitcache.tuning.comparers import Comparer, DeviceComparer, HostComparer, checksum_of
 from jitcache.tuning.comparison import Expected
+from jitcache.tuning.feedback import Place
 from jitcache.tuning.hazards import Hazards, hazards_of
 from jitcache.tuning.overruns import written_around
 from jitcache.tuning.problem import Problem
@@ -70,7 +72,10 @@ class Bench:
         self._reset: Reset | None = None
         #: For each run that was admitted, its module's device variables and a copy of each.
         self._variables: dict[Run, list[tuple[range, Any]]] = {}
-        self._synchronizes = self._swaps = False
+        #: What `Expected.spare` takes, for all those runs.
+        self._spared: tuple[frozenset[Place], bool, bool] = (frozenset(), False, False)
+        #: The arguments of `Expected.disturb`.
+        self._disturbance: tuple[int, set[Place]] = (0, set())
         #: The right outputs for the call's data, and for that data with the numbers changed that were right already.
         self._expected: Expected | None = None
         self._disturbed: Expected | None = None
@@ -79,6 +84,8 @@ class Bench:
         self._stand_in: Run | None = None
         #: It goes up when a run that has passed might no longer do so.
         self.generation = 0
+        #: Whether the standard's outputs were the same from the changed data.
+        self._overwrites = False
         #: Whether a wrong config would pass too, on this data.
         self.proves_nothing = False
 
@@ -121,13 +128,45 @@ class Bench:
         self._variables[run] = [(each, mem_alloc(len(each))) for each in variables_of(run.function._loader)]
         for variable, copy in self._variables[run]:
             api.call("cuMemcpyAsync", int(copy), variable.start, len(variable), self._stream)
-        _, synchronizes, swaps = run.hazards
-        self._synchronizes, self._swaps = self._synchronizes or synchronizes, self._swaps or swaps
+        steering, synchronizes, swaps = before = self._spared
+        hazards = run.hazards
+        steering |= self._overlapping(hazards.feedback.steering if hazards.feedback else ())
+        self._spared = (steering, synchronizes or hazards.synchronizes, swaps or hazards.swaps)
+        if self._spared != before:
+            self._forget_outputs()
         run.launch.place_handlers()
         with self.running(run):
-            around = written_around(run.launch, arguments.uses, self._comparer, self._stream)
+            around, skipped = written_around(run.launch, arguments.uses, self._comparer, self._stream)
         self._original.restore(self._stream)
         self._add(around)
+        if skipped:
+            self._refuse_far_writes(run, arguments.uses, skipped)
+
+    def _overlapping(self, places: Collection[Place]) -> set[Place]:
+        """The outputs that share memory with these arguments, as when one array is both the input and the output."""
+        regions = [region_of(use) for use in self._uses if (use.position, use.offset) in places and use.view.nbytes]
+        return {
+            output.place
+            for output in self._original.outputs
+            if any(each.lowest < output.region.end and output.region.lowest < each.end for each in regions)
+        }
+
+    def _refuse_far_writes(self, run: Run, uses: Sequence[ArrayUse], allocations: Sequence[range]) -> None:
+        """Raise `UsageError` if a config writes far from its arrays, in allocations that there is no room to copy."""
+        before = [checksum_of(each, self._comparer) for each in allocations]
+        self._write(run)
+        self._original.restore(self._stream)
+        if before == [checksum_of(each, self._comparer) for each in allocations]:
+            return
+        with self.running(run):  # It may have been another stream's work, which only a copy can show.
+            around, _ = written_around(run.launch, uses, self._comparer, self._stream, may_skip=False)
+        self._original.restore(self._stream)
+        for output in around:
+            if any(output.region.lowest in each for each in allocations):
+                raise UsageError(
+                    f"{self._kernel.name}: with {run.label}, it wrote far beyond the view {output.use.name}. There was "
+                    "no room to save the rest of that allocation, so it has changed. Pass all that the kernel writes."
+                )
 
     def _restore_variables(self, run: Run) -> None:
         for variable, copy in self._variables[run]:
@@ -147,6 +186,16 @@ class Bench:
                 for stream in {0, self._stream, *current_streams(self._device)}:
                     api.call("cuStreamSynchronize", stream)
 
+    def _try_to_write(self, run: Run | None) -> bool:
+        """As `_write`, on changed data. Returns False if the reference refuses it, as a factorization may."""
+        try:
+            self._write(run)
+        except Exception:
+            if run or not api.is_usable():
+                raise
+            return False
+        return True
+
     def _outputs_now(self) -> Expected:
         copy = Snapshot(self._original.outputs, self._stream)
         return Expected(self._problem, self._kernel, copy, self._uses, self._comparer)
@@ -159,8 +208,15 @@ class Bench:
         """Learn the right outputs. An array that the reference changes is an output, even if no config writes it."""
         while not self._expected:
             self._original.restore(self._stream)
-            exposed = [each for each in self._inputs() if not (each.use.view.readonly or is_handler(each.use.array))]
-            inputs = Snapshot(exposed, self._stream)
+            inputs, watched = Snapshot([], self._stream), {}
+            for each in self._inputs():
+                use, span = each.use, range(each.region.lowest, each.region.end)
+                if use.view.readonly or is_handler(use.array):
+                    continue
+                if use.is_writable or len(span) != each.region.packed_size or has_room_for(len(span)):
+                    inputs.add(each, self._stream)
+                else:
+                    watched[use.name, span] = checksum_of(span, self._comparer)
             try:
                 self._learn(None)
             finally:
@@ -168,6 +224,9 @@ class Bench:
                 if api.is_usable() and (changed := comparison.changed_outputs(inputs, self._comparer)):
                     inputs.restore(self._stream, changed)
                     self._add(changed)
+            for (name, span), checksum in watched.items():
+                if checksum != checksum_of(span, self._comparer):
+                    raise UsageError(f"reference= has changed {name}, which is const, and was too large to save first")
 
     def _learn(self, standard: Run | None) -> None:
         """Learn the right outputs from a config, or else from the reference.
@@ -177,19 +236,15 @@ class Bench:
         self._original.restore(self._stream)
         self._write(standard)
         expected = self._outputs_now()
-        expected.spare_integers(self._synchronizes, self._swaps)
         self._original.restore(self._stream)
         is_idle = not expected.mismatch()
+        expected.spare(*self._spared)
         if not standard:
-            expected.stop_sparing_what_is_overwritten(functools.partial(self._write, None))
-            self._original.restore(self._stream)
-        disturbed = None
-        if expected.disturb():
-            self._write(self._stand_in or standard)
-            disturbed = self._outputs_now()
-            self._original.restore(self._stream)
-            expected.disturb()
-            is_idle = is_idle and not disturbed.mismatch()
+            expected.stop_sparing_what_is_overwritten(functools.partial(self._try_to_write, None))
+        disturbed = self._learn_disturbed(expected, self._stand_in or standard)
+        if is_idle and disturbed:
+            self._disturb(expected)
+            is_idle = not disturbed.mismatch()
         self._expected, self._disturbed, self._standard = expected, disturbed, standard
         if expected.checks_anything:
             is_blank = expected.is_blank() and (not disturbed or disturbed.is_blank())
@@ -197,6 +252,37 @@ class Bench:
             self.proves_nothing = is_idle or (is_blank and any(is_zero(each.region) for each in self._inputs()))
         else:
             self.proves_nothing = any(map(self._could_be_compared, self._uses))
+
+    def _disturb(self, expected: Expected) -> bool:
+        self._original.restore(self._stream)
+        return expected.disturb(*self._disturbance)
+
+    def _learn_disturbed(self, expected: Expected, standard: Run | None) -> Expected | None:
+        """Choose how to change the numbers that are right already, and return the right outputs for that data.
+
+        A kernel that works in place may leave zeros alone too, as a clamp does. Then far numbers of each sign are
+        tried, and the change is taken that leaves the fewest numbers right already.
+        """
+        feedbacks = [run.hazards.feedback for run in self._variables]
+        loaded = self._overlapping({at for each in feedbacks for at in (each.loaded if each else expected.floats())})
+        best, fewest, found = (0, loaded), math.inf, None
+        for sign in (0, 1, -1) if loaded else (0,):
+            self._disturbance = (sign, loaded)
+            if not self._disturb(expected):
+                break
+            if not self._try_to_write(standard):
+                continue
+            outputs, overwrites, count = self._outputs_now(), not expected.mismatch(), 0
+            if loaded and not overwrites:
+                self._disturb(expected)
+                count = outputs.count_right(loaded)
+            if count < fewest:
+                best, fewest, found, self._overwrites = self._disturbance, count, outputs, overwrites
+            del outputs
+            if not count:
+                break
+        self._disturbance = best
+        return found
 
     def _could_be_compared(self, use: ArrayUse) -> bool:
         name = self._kernel.params[use.position].name
@@ -211,26 +297,32 @@ class Bench:
             self._admit(each)
         if standard is not self._standard:
             self._forget_outputs()
-        if not self._expected:
-            learn: Callable[[], None] = (
-                functools.partial(self._learn, standard) if standard else self._learn_with_reference
-            )
-            learn()
+        if standard and not self._expected:
+            self._learn(standard)
+        elif not self._expected:
+            self._learn_with_reference()
         if run is standard or not self._expected:
             return None
         self._original.restore(self._stream)
         self._write(run)
         if (found := self._expected.mismatch()) or not self._disturbed:
             return found
-        self._original.restore(self._stream)
-        self._expected.disturb()
+        self._disturb(self._expected)
         self._write(run)
         return (found := self._disturbed.mismatch()) and found + verdicts.WHEN_DISTURBED
 
-    def follow(self, run: Run) -> None:
-        """Let a config stand in for the reference on changed outputs, since all configs depend on what those held."""
+    def follow(self, run: Run) -> bool:
+        """Let a config stand in for the reference on changed outputs, since all configs depend on what those held.
+
+        Returns whether it skips outputs. If it adds to those that the reference overwrites, it only needs them cleared.
+        """
+        feedback = run.hazards.feedback
+        self.mismatch(run, None)
+        wrong = self._disturbed.wrong_places() if self._disturbed else set()
+        adds = feedback and self._overwrites and wrong <= self._overlapping(feedback.loaded | feedback.accumulated)
         self._stand_in = run
         self._forget_outputs()
+        return not adds
 
     def graph(self, run: Run) -> TimedGraph:
         """A graph that times one run of a config on the original data."""
@@ -243,4 +335,6 @@ class Bench:
         for run in self._variables if api.is_usable() else ():
             self._restore_variables(run)
         self._original.restore_and_wait(self._stream)
+        if self._problem.reference:
+            self._problem.reference.ignore_own_changes()
         vars(self).clear()  # A traceback may keep this object.

@@ -123,9 +123,9 @@ class Check:
         dependent = [name for name, each in self.rejected.items() if verdicts.is_dependent(each.error)]
         if found is None and dependent and self._problem.reference:
             order = [name for name in map(label, ranking.in_order) if name in dependent]
-            bench.follow(self._runs[(order or dependent)[0]])
+            if bench.follow(self._runs[(order or dependent)[0]]):
+                self.warning = verdicts.all_skip(self._problem.recipe.name)
             self.rejected = {name: each for name, each in self.rejected.items() if name not in dependent}
-            self.warning = verdicts.all_dependent(self._problem.recipe.name)
             found = self._first_right(bench, ranking.by_speed)
         if found is None:
             raise self._nothing_works()

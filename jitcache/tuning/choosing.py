@@ -8,14 +8,17 @@ from typing import Any, NamedTuple
 
 from jitcache.cache.storage.timings import StoredTrial
 from jitcache.errors import KernelError
-from jitcache.tuning import keys, verdicts
+from jitcache.tuning import verdicts
 from jitcache.tuning.candidates import Spelled
 from jitcache.tuning.problem import Choice, Problem
 from jitcache.tuning.ranking import Ranking
+from jitcache.tuning.space import Config
 from jitcache.tuning.stored import Store
 
 #: How many exact calls are remembered in memory. The cache has the others.
 MOST_CALLS = 4096
+#: How many verdicts a process stores for one key.
+_MOST_STORED = 1024
 
 
 class Call(NamedTuple):
@@ -26,8 +29,8 @@ class Call(NamedTuple):
     options: Mapping[str, Any]
     #: Gives arguments that have memory. Under a framework's trace, those of `args` have none.
     real_args: Callable[[], Sequence[Any]]
-    #: The bytes of the integers that are read from arrays and passed by value.
-    scalars: bytes
+    #: What tells it from other calls. See `keys.exact_call`.
+    name: str
     is_made_up: bool
     in_capture: bool
 
@@ -48,6 +51,7 @@ class Chooser:
         #: The choices that hold only until a call's data can prove more, and how often each has been asked for.
         self._provisional: dict[str, Choice] = {}
         self._calls: collections.Counter[str] = collections.Counter()
+        self._stored = 0
 
     def settled(self, call: Call) -> Choice | None:
         """The choice for a call, if it is final and in memory."""
@@ -64,8 +68,10 @@ class Chooser:
         self._settled[name] = self.ranking.choice(spelled, rejected)
 
     def _put(self, call: Call, name: str, trials: list[StoredTrial], warning: str | None) -> None:
-        # Only a process's first verdict goes to a remote, which a program with ever new integers would flood.
-        self._store.put_check(self.ranking, name, call.args, trials, warning, is_shared=not self._settled)
+        # A program with ever new integers must not flood the remote, or push binaries out of the cache.
+        self._stored += 1
+        if self._stored <= _MOST_STORED or trials[-1].error:
+            self._store.put_check(self.ranking, name, call.args, trials, warning, is_shared=not self._settled)
 
     def choose(self, call: Call) -> tuple[Choice, bool]:
         """The choice for a call, and whether it is final."""
@@ -85,7 +91,12 @@ class Chooser:
         name = names[-1]
         if name not in self._provisional or self._is_due(call, name):
             self._check(call, name, faulty)
+        elif call.in_capture and self.ranking.result and self._provisional[name].config != self._winner():
+            self._warn(verdicts.postponed(self._problem.recipe.name, verdicts.NEW_IN_CAPTURE))
         return (self._settled[name], True) if name in self._settled else (self._provisional[name], False)
+
+    def _winner(self) -> Config:
+        return self._problem.space.config(self.ranking.by_speed[0])
 
     def _is_due(self, call: Call, name: str) -> bool:
         """Whether to check a provisional choice again. With no reference it is the standard, so that can wait."""
@@ -96,6 +107,8 @@ class Chooser:
         from jitcache.tuning.checking import Check
 
         problem, is_tuned = self._problem, self.ranking.result is not None
+        if is_tuned:  # The program may have changed what `reference` uses.
+            self._store.checks = problem.checks()
         check = Check(problem, self.ranking, call.real_args(), call.options, faulty)
         try:
             if call.in_capture:
@@ -123,5 +136,4 @@ class Chooser:
 
 def _names(call: Call) -> list[str]:
     """The names under which a call's verdict may be kept, best first. One from made-up data has its own."""
-    name = keys.exact_call(call.args) + call.scalars.hex()
-    return [name, f"{name} on made-up data"] if call.is_made_up else [name]
+    return [call.name, f"{call.name} on made-up data"] if call.is_made_up else [call.name]

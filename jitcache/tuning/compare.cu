@@ -63,15 +63,15 @@ __global__ void gather(Numbers numbers, const long long* indexes, double* values
     if (i < count) values[i] = numbers.value(numbers.bits(indexes[i]));
 }
 
-// Changes each number that would pass for the right one: to zero, or to the bits `fill` if zero would pass too.
+// Changes each number that would pass for the right one: to the bits `first`, or to `fill` if those would pass too.
 // Adds the number of those to found[0].
 __global__ void disturb(Numbers got, Numbers wanted, long long count, double rtol, double atol,
-                        unsigned long long fill, unsigned long long* found) {
+                        unsigned long long fill, unsigned long long first, unsigned long long* found) {
     unsigned long long changed = 0;
     for (long long i = blockIdx.x * blockDim.x + threadIdx.x; i < count; i += gridDim.x * blockDim.x) {
         unsigned long long right = wanted.bits(i);
         if (!got.agree(got.bits(i), right, rtol, atol)) continue;
-        unsigned long long other = got.agree(0, right, rtol, atol) ? fill : 0;
+        unsigned long long other = got.agree(first, right, rtol, atol) ? fill : first;
         char* at = got.address(i);
         for (int byte = 0; byte < got.size; byte++) at[byte] = other >> 8 * byte;
         changed++;

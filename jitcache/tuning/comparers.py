@@ -21,7 +21,7 @@ from jitcache.runtime.memory.regions import Region
 # The values of `Kind` in compare.cu.
 UNSIGNED, SIGNED, IEEE, BFLOAT = range(4)
 MAX_RANK, MOST_READ = 16, 4096
-_MOST_THREADS = 1 << 18
+_MOST_THREADS, _MOST_DOWNLOADED = 1 << 18, 1 << 26
 
 
 class Numbers(NamedTuple):
@@ -95,11 +95,11 @@ class DeviceComparer:
         mismatches, from_end = self._found_by("compare", count, *numbers, count, pair.rtol, pair.atol)
         return mismatches, count - from_end
 
-    def disturb(self, pair: Pair, fill: int) -> int:
-        """Change the numbers that agree to zero, or to the bits `fill` if zero agrees too. Returns their count."""
+    def disturb(self, pair: Pair, fill: int, first: int = 0) -> int:
+        """Change the numbers that agree to the bits `first`, or to `fill` if those agree too. Returns their count."""
         count = pair.got.length
         numbers = (pair.got.as_struct(), pair.wanted.as_struct())
-        return self._found_by("disturb", count, *numbers, count, pair.rtol, pair.atol, fill)[0]
+        return self._found_by("disturb", count, *numbers, count, pair.rtol, pair.atol, fill, first)[0]
 
     def read(self, numbers: Numbers, indexes: Any) -> Any:
         """The numbers at up to `MOST_READ` indexes, as doubles."""
@@ -144,10 +144,11 @@ class HostComparer:
         differs = ~_agree(self._bits(pair.got), self._bits(pair.wanted), pair)
         return int(differs.sum()), int(differs.argmax())
 
-    def disturb(self, pair: Pair, fill: int) -> int:
+    def disturb(self, pair: Pair, fill: int, first: int = 0) -> int:
         got, wanted = self._bits(pair.got), self._bits(pair.wanted)
         if (agrees := _agree(got, wanted, pair)).any():
-            got[agrees] = (_agree(np.zeros_like(wanted), wanted, pair) * got.dtype.type(fill))[agrees]
+            firsts = np.full_like(wanted, first)
+            got[agrees] = np.where(_agree(firsts, wanted, pair), got.dtype.type(fill), firsts)[agrees]
             api.call("cuMemcpyHtoDAsync", pair.got.region.lowest, got.base.ctypes.data, got.base.nbytes, self._stream)
             api.call("cuStreamSynchronize", self._stream)
         return int(agrees.sum())
@@ -156,7 +157,17 @@ class HostComparer:
         return _values(self._bits(numbers).flat[indexes], numbers)
 
     def checksum(self, address: int, nbytes: int) -> int:
-        return zlib.crc32(_download(address, nbytes, np.uint8, self._stream))
+        found = 0
+        for start in range(0, nbytes, _MOST_DOWNLOADED):
+            piece = _download(address + start, min(nbytes - start, _MOST_DOWNLOADED), np.uint8, self._stream)
+            found = zlib.crc32(piece, found)
+        return found
 
 
 Comparer = DeviceComparer | HostComparer
+
+
+def checksum_of(span: range, comparer: Comparer) -> int:
+    """A hash of the whole words in some memory."""
+    start, stop = -(-span.start // 8) * 8, span.stop // 8 * 8
+    return comparer.checksum(start, stop - start) if start < stop else 0

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -14,10 +14,13 @@ from jitcache.runtime.launch.outputs import Output, Snapshot, distinct, region_o
 from jitcache.runtime.launch.uses import ArrayUse
 from jitcache.runtime.memory.regions import Region
 from jitcache.tuning.comparers import BFLOAT, IEEE, MAX_RANK, MOST_READ, SIGNED, UNSIGNED, Comparer, Numbers, Pair
+from jitcache.tuning.feedback import Place
 from jitcache.tuning.problem import Problem
 
 #: The relative error that is allowed by default. It leaves room for sums that are taken in another order.
 _TOLERANCES = {"float64": 1e-9, "float32": 1e-4, "float16": 1e-2, "bfloat16": 4e-2}
+#: A number is far from an output's usual ones if it is this many times as large as the smaller of those.
+_FAR = 100
 
 
 class _Column(NamedTuple):
@@ -80,10 +83,21 @@ def _bits(region: Region) -> Numbers:
     return next(_columns("uint", region.itemsize)).within(region)
 
 
+def _words(region: Region) -> Region:
+    """An array as words if it is made of such with no gaps. The device compares those most quickly."""
+    nbytes = region.end - region.lowest
+    is_words = nbytes == region.packed_size and not (region.lowest % 4 or nbytes % 4)
+    return Region(region.lowest, (nbytes // 4,), (4,), 4) if is_words else region
+
+
 def changed_outputs(snapshot: Snapshot, comparer: Comparer) -> list[Output]:
     """The outputs of a snapshot that have changed since it was taken."""
-    pairs = (Pair(_bits(region), _bits(copy)) for region, copy in snapshot.pairs)
-    return [output for output, pair in zip(snapshot.outputs, pairs, strict=True) if comparer.compare(pair)[0]]
+    changed = []
+    for output, (region, copy) in zip(snapshot.outputs, snapshot.pairs, strict=True):
+        if (words := _words(region)) is not region:
+            region, copy = words, _words(copy)
+        changed += [output] * bool(comparer.compare(Pair(_bits(region), _bits(copy)))[0])
+    return changed
 
 
 def _all_zero(numbers: Numbers, comparer: Comparer) -> bool:
@@ -93,15 +107,17 @@ def _all_zero(numbers: Numbers, comparer: Comparer) -> bool:
 
 def is_zero(region: Region, comparer: Comparer) -> bool:
     """Whether all bits of an array are zero."""
-    return _all_zero(_bits(region), comparer)
+    return _all_zero(_bits(_words(region)), comparer)
 
 
 def _bits_of(value: float, numbers: Numbers) -> int:
-    """A positive value as one of these numbers. For an integer, it is 1."""
+    """The bits of the nearest of these numbers to a value."""
+    size = numbers.region.itemsize
     if numbers.kind < IEEE:
-        return 1
-    size = 4 if numbers.kind == BFLOAT else numbers.region.itemsize
-    bits = int(np.array(min(value, float(np.finfo(f"f{size}").max)), f"f{size}").view(f"u{size}"))
+        return int(value) % (1 << 8 * size)
+    size = 4 if numbers.kind == BFLOAT else size
+    largest = float(np.finfo(f"f{size}").max)
+    bits = int(np.array(max(-largest, min(value, largest)), f"f{size}").view(f"u{size}"))
     return bits >> 16 if numbers.kind == BFLOAT else bits
 
 
@@ -109,8 +125,9 @@ class _Check(NamedTuple):
     name: str
     shape: tuple[int, ...]
     pair: Pair
-    #: The bits of a number that does not pass for zero.
-    fill: int
+    place: Place
+    #: A number of the usual size that does not pass for zero.
+    usual: float
 
 
 class Expected:
@@ -128,7 +145,7 @@ class Expected:
         for name in sorted(set(problem.ignore).difference(names)):
             raise UsageError(f"ignore= has {name!r}, which is not a parameter of {kernel.signature}")
         self._checks: list[_Check] = []
-        #: Those that `disturb` changes, and those of integers that it leaves alone.
+        #: Those that `disturb` changes, and those that it leaves alone.
         self._disturbed: list[_Check] = []
         self._spared: list[_Check] = []
         for output, (_, packed) in zip(copy.outputs, copy.pairs, strict=True):
@@ -149,8 +166,8 @@ class Expected:
             typical = default and self._typical(wanted)
             rtol = default if problem.rtol is None else problem.rtol
             atol = default * typical if problem.atol is None else problem.atol
-            pair, fill = Pair(column.within(region), wanted, rtol, atol), _bits_of(max(typical or 1, 4 * atol), wanted)
-            yield _Check(name + column.path, region.shape + column.shape, pair, fill)
+            pair, usual = Pair(column.within(region), wanted, rtol, atol), max(typical or 1, 4 * atol) if default else 1
+            yield _Check(name + column.path, region.shape + column.shape, pair, output.place, usual)
 
     def _typical(self, numbers: Numbers) -> float:
         """The lower quartile of the magnitudes, zeros aside. A mean would follow huge values, such as a mask's."""
@@ -164,26 +181,57 @@ class Expected:
         """Whether all the right outputs are zeros."""
         return all(_all_zero(check.pair.wanted, self._comparer) for check in self._checks)
 
-    def spare_integers(self, locks: bool, tables: bool) -> None:
-        """Keep `disturb` from integers that a kernel might wait on for ever: all of `tables`, and `locks` of zeros."""
+    def spare(self, steering: Collection[Place], locks: bool, tables: bool) -> None:
+        """Keep `disturb` from what could make a kernel fault or hang.
+
+        Those are the `steering` arrays, all integers if there may be `tables`, and zeros if there may be `locks`.
+        """
         for check in list(self._disturbed):
-            if check.pair.got.kind < IEEE and (tables or (locks and _all_zero(check.pair.wanted, self._comparer))):
+            if check.place in steering or (
+                check.pair.got.kind < IEEE and (tables or (locks and _all_zero(check.pair.wanted, self._comparer)))
+            ):
                 self._disturbed.remove(check)
                 self._spared.append(check)
 
-    def stop_sparing_what_is_overwritten(self, write: Callable[[], None]) -> None:
-        """Disturb the spared integers after all, if `write` makes them right whatever they held."""
-        if sum(self._comparer.disturb(check.pair, check.fill) for check in self._spared):
-            write()
-            self._disturbed += [check for check in self._spared if not self._comparer.compare(check.pair)[0]]
+    def stop_sparing_what_is_overwritten(self, write: Callable[[], bool]) -> None:
+        """Disturb spared outputs after all, if `write` succeeds and makes them right whatever they held.
 
-    def disturb(self) -> bool:
-        """Change each number in the outputs that is right already, and return whether there was one."""
-        return bool(sum(self._comparer.disturb(check.pair, check.fill) for check in self._disturbed))
+        Only those are tried that start or end as zeros. Any other may be a structure in which `write` gets lost too.
+        """
+        blank = [each for each in self._spared if any(_all_zero(side, self._comparer) for side in each.pair[:2])]
+        if sum(self._disturb(check, 0) for check in blank) and write():
+            self._disturbed += [check for check in blank if not self._comparer.compare(check.pair)[0]]
+
+    def _disturb(self, check: _Check, sign: int) -> int:
+        fill, first = (_bits_of(check.usual * factor, check.pair.got) for factor in (1, sign * _FAR))
+        return self._comparer.disturb(check.pair, fill, first)
+
+    def disturb(self, sign: int = 0, loaded: Collection[Place] = ()) -> bool:
+        """Change each number in the outputs that is right already, and return whether there was one.
+
+        It becomes zero, or a usual number if it is zero. With a `sign`, signed numbers in the `loaded` arrays become
+        far ones instead.
+        """
+        signs = (sign * (check.place in loaded and check.pair.got.kind != UNSIGNED) for check in self._disturbed)
+        return bool(sum(map(self._disturb, self._disturbed, signs)))
+
+    def count_right(self, places: Collection[Place]) -> int:
+        """How many numbers of these arrays are right now, of those that `disturb` could change."""
+        pairs = [check.pair for check in self._disturbed if check.place in places]
+        return sum(pair.got.length - self._comparer.compare(pair)[0] for pair in pairs)
+
+    def floats(self) -> set[Place]:
+        """The arrays that hold only floats."""
+        integers = {check.place for check in self._checks if check.pair.got.kind < IEEE}
+        return {check.place for check in self._checks} - integers
+
+    def wrong_places(self) -> set[Place]:
+        """The arrays that now differ from the right ones."""
+        return {check.place for check in self._checks if self._comparer.compare(check.pair)[0]}
 
     def mismatch(self) -> str | None:
         """How the outputs now differ from the right ones, or None if they agree."""
-        for name, shape, pair, _ in self._checks:
+        for name, shape, pair, *_ in self._checks:
             mismatches, first = self._comparer.compare(pair)
             if mismatches:
                 index = ", ".join(map(str, np.unravel_index(first, shape)))

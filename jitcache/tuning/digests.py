@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import array
 import collections
 import contextlib
 import dis
@@ -12,19 +13,19 @@ import os
 import sys
 import types
 from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import is_dataclass
 from importlib.machinery import ModuleSpec
 from typing import Any
 
 import numpy as np
 
 from jitcache.cache.storage.format import make_key
-from jitcache.errors import Error
 from jitcache.runtime.cuda import api
 from jitcache.runtime.cuda.context import is_capturing_here
 from jitcache.runtime.cuda.stream import Stream
-from jitcache.runtime.interop.errors import ArgumentMismatch
 from jitcache.runtime.interop.views import array_kind
 from jitcache.runtime.launch.arrays import read_array
+from jitcache.runtime.memory.regions import Region, copy_region
 
 _OURS = __name__.partition(".")[0]
 _ARRAY_LIBRARIES = (_OURS, "numpy", "torch", "cupy", "jax", "jaxlib")
@@ -34,6 +35,9 @@ _SMALL_ARRAY = 1024
 _MAX_DEPTH = 60
 _NON_BLOCKING = 1
 _PLAIN = (type(None), bool, int, float, complex, str, bytes, range, slice, np.generic, np.dtype, type(...))
+_SEQUENCES = (list, tuple, collections.deque, collections.UserList)
+_MAPPINGS = (dict, types.MappingProxyType, collections.ChainMap, collections.UserDict)
+_FOLLOWED = (*_SEQUENCES, *_MAPPINGS, set, frozenset, classmethod, types.CodeType)
 #: The attributes in which the standard library's wrappers and descriptors hold what they call.
 _INNER = ("__wrapped__", "__func__", "__self__", "func", "args", "keywords", "fget", "pyfunc")
 
@@ -91,23 +95,26 @@ def _codes_in(code: types.CodeType) -> Iterator[types.CodeType]:
 
 
 def _array_fields(value: Any) -> list[str | bytes]:
-    if isinstance(value, np.ndarray):
-        return [str((value.dtype, value.shape)), b"" if value.dtype.hasobject else value.tobytes()]
-    try:
-        view = read_array(value)
-        if view is None:
-            return []
-        nbytes = view.nbytes or 0
-        data = np.zeros(nbytes if nbytes <= _SMALL_ARRAY and view.strides is None else 0, np.uint8)
-        if data.size:
-            stream = Stream(_NON_BLOCKING)  # This cannot end a capture.
-            if view.stream is not None and not is_capturing_here(view.stream_device or 0):
-                api.call("cuStreamSynchronize", view.stream)
-            api.call("cuMemcpyAsync", data.ctypes.data, view.pointer, data.nbytes, stream.handle)
-            api.call("cuStreamSynchronize", stream.handle)
-    except (ArgumentMismatch, Error):
+    kind = array_kind(value.__class__)
+    if kind == "numpy" or (kind == "jax" and value.nbytes <= _SMALL_ARRAY):
+        return [str((value.dtype, value.shape)), np.asarray(value).tobytes()]
+    if kind == "torch" and value.device.type == "cpu":
+        is_small = value.numel() * value.element_size() <= _SMALL_ARRAY
+        return [str((value.dtype, value.shape, is_small and value.tolist()))]
+    if (view := read_array(value)) is None:
         return []
-    return [str((view.element, tuple(view.shape or ()))), data.tobytes()]
+    shape, nbytes = tuple(view.shape or ()), view.nbytes or 0
+    region = Region(view.pointer, (nbytes,), (1,), 1)
+    if view.shape is not None:
+        region = Region(view.pointer, shape, tuple(view.byte_strides()), view.itemsize)
+    data = np.zeros(region.packed_size if 0 < nbytes <= _SMALL_ARRAY else 0, np.uint8)
+    if data.size:
+        stream = Stream(_NON_BLOCKING)  # This cannot end a capture.
+        if view.stream is not None and not is_capturing_here(view.stream_device or 0):
+            api.call("cuStreamSynchronize", view.stream)
+        copy_region(region.packed_at(data.ctypes.data), region, stream.handle)
+        api.call("cuStreamSynchronize", stream.handle)
+    return [str((view.element, shape, region.strides)), data.tobytes()]
 
 
 class _Walk:
@@ -123,17 +130,33 @@ class _Walk:
     def _is_library(self, module: str | None) -> bool:
         return _is_library(module) and (module or "").partition(".")[0] != self._home
 
+    def _is_passive(self, value: Any) -> bool:
+        """Whether a value is a library's object that computes nothing. Most of a logger's state does not matter."""
+        cls: type = type(value)
+        if callable(value) or isinstance(value, _FOLLOWED) or cls.__name__.endswith(("Namespace", "property")):
+            return False
+        return self._is_library(cls.__module__) and array_kind(cls) in ("other", "traced")
+
     def digest(self, value: Any, names: tuple[str, ...] = ()) -> str:
-        """`names` are those in the code that reached the value. Of a module, only these attributes count."""
+        """`names` are those in the code that reached the value. Of a module or a library's data, only those count."""
+        depth = self._depth
+        try:
+            return self._digest(value, names)
+        except Exception:  # Any object may refuse to be read, as a dead weak proxy or a lazy module's weight does.
+            return type(value).__qualname__
+        finally:
+            self._depth = depth
+
+    def _digest(self, value: Any, names: tuple[str, ...]) -> str:
         if isinstance(value, _PLAIN):
             return hex(value) if type(value) is int else repr(value)
-        key = (id(value), names) if isinstance(value, types.ModuleType) else id(value)
+        is_by_name = isinstance(value, types.ModuleType) or self._is_passive(value)
+        key = (id(value), names) if is_by_name else id(value)
         if key not in self._seen:
             self._seen[key] = (value, "a cycle")
             self._depth += 1
             fields = self._fields(value, names) if self._depth < _MAX_DEPTH else ()
             self._seen[key] = (value, make_key([type(value).__qualname__, *fields]))
-            self._depth -= 1
         return self._seen[key][1]
 
     def _named(self, values: Mapping[str, Any], names: Iterable[str], used: tuple[str, ...] = ()) -> list[str]:
@@ -152,15 +175,20 @@ class _Walk:
                 return [value.__module__, value.__qualname__]
             own = [name for name, each in vars(value).items() if not name.startswith("__") or callable(each)]
             return [*self._named(vars(value), own), *map(self.digest, value.__bases__)]
-        if isinstance(value, (set, frozenset)):
-            return sorted(map(self.digest, value))
-        if isinstance(value, (list, tuple, collections.deque)):
-            return map(self.digest, list(value))
-        if isinstance(value, dict):
-            return [self.digest(each) for item in list(value.items()) for each in item]
+        if isinstance(value, (bytearray, array.array)):
+            return [bytes(value)]
+        if isinstance(value, np.ndarray) and value.dtype.hasobject:
+            return [self.digest(value.tolist())]
         if array_kind(cls) not in ("other", "traced"):
             return _array_fields(value)
-        return self._of_object(value)
+        items: list[str] = []
+        if isinstance(value, (set, frozenset)):
+            items = sorted(map(self.digest, value))
+        elif isinstance(value, _SEQUENCES):
+            items = [self.digest(each, names) for each in list(value)]
+        elif isinstance(value, _MAPPINGS):
+            items = [self.digest(each, names) for item in list(value.items()) for each in item]
+        return items if cls in (list, tuple, dict) else [*items, *self._of_object(value, names)]
 
     def _of_function(self, function: types.FunctionType) -> list[str]:
         code, closure = function.__code__, {}
@@ -170,13 +198,19 @@ class _Walk:
             except ValueError:  # It has no value yet.
                 continue
         if self._is_library(function.__globals__.get("__name__")):  # It may be a decorator's, around one of the user's.
-            inner = [each for each in (*closure.values(), *vars(function).values()) if inspect.isfunction(each)]
+            inner = [each for each in (*closure.values(), *vars(function).values()) if self._is_wrapped(each)]
             return [str(function.__module__), function.__qualname__, *map(self.digest, inner)]
         names, loaded, _ = _references(code)
         defaults = (function.__defaults__, function.__kwdefaults__, vars(function))
         reached = self._named(closure, closure, names) + self._named(function.__globals__, loaded, names)
         reached += self._of_imports(code, function.__globals__.get("__package__"))
-        return [self.digest(code), *map(self.digest, defaults), *reached]
+        return [self.digest(code), *(self.digest(each, names) for each in defaults), *reached]
+
+    def _is_wrapped(self, value: Any) -> bool:
+        """Whether something that a library's function holds may be the user's code."""
+        if isinstance(value, (types.FunctionType, types.MethodType, functools.partial)):
+            return True
+        return callable(value) and not self._is_library(type(value).__module__)
 
     def _of_imports(self, code: types.CodeType, package: str | None) -> list[str]:
         """The digests of the user's modules that some code imports when it runs, and of those that they import."""
@@ -190,36 +224,48 @@ class _Walk:
                     left += [f"{module[1].name}.{each}" for each in names if each.isidentifier()]
         return found
 
-    def _of_object(self, value: Any) -> list[str]:
+    def _of_object(self, value: Any, names: tuple[str, ...]) -> list[str]:
         cls: type = type(value)
         fields, state = [self.digest(cls)], dict(getattr(value, "__dict__", ()))
         if cls.__module__.partition(".")[0] == _OURS:
             return [*fields, *_ours(value)]
+        if self._is_passive(value):
+            hashed_by = inspect.getattr_static(cls, "__hash__")
+            is_value = hashed_by not in (None, object.__hash__) or cls.__name__ == "dtype" or is_dataclass(cls)
+            fields += [text] if is_value and " at 0x" not in (text := repr(value)) else []
+            return fields + self._named(state, names, names)
         if self._is_library(cls.__module__):
-            # A library's object is followed if it computes. A logger or a lock has only state that does not matter.
-            if not (
-                callable(value) or isinstance(value, (property, classmethod)) or cls.__name__.endswith("Namespace")
-            ):
-                is_value = (
-                    inspect.getattr_static(cls, "__hash__") not in (None, object.__hash__) or cls.__name__ == "dtype"
-                )
-                return [*fields, text] if is_value and " at 0x" not in (text := repr(value)) else fields
             state |= {name: getattr(value, name) for name in _INNER if hasattr(cls, name)}
             fields.append(str(getattr(value, "__name__", "")))
-        slots = (name for base in cls.__mro__ for name, each in vars(base).items() if inspect.ismemberdescriptor(each))
-        if not self._is_library(cls.__module__):
-            state |= {name: getattr(value, name, None) for name in slots}
-        return fields + self._named(state, sorted(state, key=str))
+        else:
+            members = [item for base in cls.__mro__ for item in vars(base).items()]
+            state |= {name: getattr(value, name, None) for name, each in members if inspect.ismemberdescriptor(each)}
+            names += _names_in_methods(cls)
+        return fields + self._named(state, sorted(state, key=str), tuple(dict.fromkeys(names)))
+
+
+@functools.lru_cache(maxsize=1024)
+def _names_in_methods(cls: Any) -> tuple[str, ...]:
+    """The names in the code of a class's methods, apart from those that it inherits from a library."""
+    own = [base for base in cls.__mro__ if base is cls or not _is_library(base.__module__)]
+    methods = (each for base in own for each in vars(base).values() if inspect.isfunction(each))
+    return tuple(name for each in methods for name in _references(each.__code__)[0])
 
 
 def _ours(value: Any) -> list[str]:
     """What tells one of jitcache's kernels or modules from another."""
     state = getattr(value, "__dict__", {})
     if problem := state.get("_problem"):
-        return [problem.recipe.source_text, problem.recipe.name]
+        return [problem.recipe.source_text, problem.recipe.name, str(problem.options.defines)]
     if artifact := getattr(state.get("module", value), "artifact", None):
         return [artifact.key, *map(str, state["_identity"][1:] if "module" in state else ())]
     return [f"{name}={each}" for name, each in state.items() if isinstance(each, str)]
+
+
+def code_digest(function: Any) -> str:
+    """A digest of a function's own code."""
+    inner = inspect.unwrap(function.func if isinstance(function, functools.partial) else function)
+    return _Walk("").digest(getattr(inner, "__code__", type(inner)))
 
 
 def digest(function: Any) -> str:

@@ -10,6 +10,7 @@ from jitcache.core import config
 from jitcache.core.lru import LruCache
 from jitcache.toolchain.ptx import parser
 from jitcache.tuning.candidates import Build
+from jitcache.tuning.feedback import Feedback, feedback_of
 from jitcache.tuning.keys import ALIGNED
 
 _ACCESS = re.compile(r"(?:ldu?|st|red|atom)\.(?!.*\b(?:param|shared|local|const)\b).*?(?:\bv(\d)\.)?[a-z]+(\d+)(x2)?$")
@@ -22,6 +23,8 @@ class Hazards(NamedTuple):
     #: Whether its threads may wait on integers in global memory, and whether they may search those for a free slot.
     synchronizes: bool
     swaps: bool
+    #: It is None if there is no PTX.
+    feedback: Feedback | None
 
 
 _known: LruCache[tuple[str, str], Hazards] = LruCache(1024)
@@ -38,15 +41,22 @@ def _read(build: Build, symbol: str) -> Hazards:
     ptx = binary.ptx or pipeline.tiers_of(build.job, config.settings()).stored_ptx(build.artifact.key)
     if not ptx:
         text = " ".join([request.source, *dict(request.headers).values()])
-        return Hazards(ALIGNED, bool(re.search("atomic|volatile|acquire", text)), "CAS" in text or "exchange" in text)
-    opcodes, tests_address = set(), False
-    functions = (
-        each for each in parser.functions(parser.without_comments(ptx)) if each.name == symbol or not each.is_kernel
-    )
-    for instruction in (instruction for each in functions for instruction in each.instructions()):
-        opcodes.add(instruction.opcode)
-        tests_address |= instruction.opcode == "and.b64" and instruction.operands()[-1].number in (7, 15)
+        swaps = bool(re.search(r"CAS|exchange|\bwhile\b", text))
+        return Hazards(ALIGNED, bool(re.search("atomic|volatile|acquire", text)), swaps, None)
+    functions = parser.functions(parser.without_comments(ptx))
+    code = {each.name: each.instructions() for each in functions if each.name == symbol or not each.is_kernel}
+    opcodes, tests_address, has_reading_callee = set(), False, False
+    for name, instructions in code.items():
+        own = {each.opcode for each in instructions}
+        opcodes |= own
+        masks = (each.operands()[-1].number for each in instructions if each.opcode == "and.b64")
+        tests_address |= any(mask in (7, 15) for mask in masks)
+        if name != symbol and not name.startswith("__internal"):  # The math library's functions read only its tables.
+            has_reading_callee |= any(_ACCESS.match(each) for each in own if each.startswith(("ld", "atom")))
     accesses = filter(None, map(_ACCESS.match, opcodes))
     widest = max((int(each[1] or 1) * int(each[2]) * (2 if each[3] else 1) // 8 for each in accesses), default=1)
     synchronizing = list(filter(_SYNCHRONIZING.match, opcodes))
-    return Hazards(1 if tests_address else widest, bool(synchronizing), any(".cas" in each for each in synchronizing))
+    swaps = any(".cas" in each for each in synchronizing)
+    kernel = next((each for each in functions if each.name == symbol), None)
+    feedback = kernel and feedback_of(kernel, code[symbol], has_reading_callee)
+    return Hazards(1 if tests_address else widest, bool(synchronizing), swaps, feedback)

@@ -6,13 +6,17 @@ import collections
 import contextlib
 import functools
 import itertools
+import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeVar
+
+import numpy as np
 
 from jitcache.building.artifact import Artifact
 from jitcache.cache.storage.format import make_key
 from jitcache.cache.storage.timings import StoredTrial
 from jitcache.core import log
+from jitcache.core.lru import LruCache
 from jitcache.errors import ArgumentError, CompileError, ToolchainError, TuningWarning
 from jitcache.modules import identity
 from jitcache.modules.module import Function
@@ -85,6 +89,8 @@ class TunedKernel:
         self._calls: collections.Counter[_Key] = collections.Counter()
         #: The kernels that compare, by the GPU's model.
         self._comparing: dict[str, dict[str, Any]] = {}
+        #: Some config's kernel for each key whose calls can be told apart only by its signature.
+        self._instances: LruCache[_Key, Function] = LruCache(64)
         self._warn = functools.partial(_warn_once, set())
         self._ignores_stored = False
         self._last: Choice | None = None
@@ -160,10 +166,11 @@ class TunedKernel:
         device = context_for(args).device.ordinal
         key = (_gpu_models()[device], keys.stored_key(args, self._key))
         real_args = functools.cache(make_real) if make_real else lambda: args
-        call = Call(args, options, real_args, self._scalars(args, device), is_made_up, in_capture=False)
+        name, is_summarized = self._name_of(args, key, device)
+        call = Call(args, options, real_args, name, is_made_up, in_capture=False)
         if (chooser := self._choosers.get(key)) and (choice := chooser.settled(call)):
             self._last = choice
-            return choice, not call.scalars
+            return choice, is_summarized
         call = call._replace(in_capture=is_capturing(handle_of(options.get("stream"))) or is_capturing_here(device))
         with tuning_lock, relaxed_capture():
             self._problem.macros.recall()
@@ -176,14 +183,25 @@ class TunedKernel:
         self._last = choice
         if reason:
             self._warn(verdicts.postponed(self._problem.recipe.name, reason))
-        return choice, is_final and not call.scalars
+        return choice, is_final and is_summarized
 
-    def _scalars(self, args: Sequence[Any], device: int) -> bytes:
-        """The integers that a call passes by value, but gives as arrays with no axes. A summary does not show them."""
-        if not (positions := keys.integer_scalars(args)):
-            return b""
-        arguments = self._any_instance(args)._recorded_arguments(args, device)
-        return b"".join(arguments.data[at] for at in positions if all(use.position != at for use in arguments.uses))
+    def _name_of(self, args: Sequence[Any], key: _Key, device: int) -> tuple[str, bool]:
+        """What tells a call from others, and whether its summary shows all of that.
+
+        The signature decides whether a large integer is an address, of which only the alignment counts, and whether an
+        integer array with no axes is passed by value, which a summary does not show.
+        """
+        addresses = [at for at, value in enumerate(args) if isinstance(value, (int, np.integer)) and value >= 1 << 32]
+        if not (scalars := keys.integer_scalars(args)) and not addresses:
+            return keys.exact_call(args), True
+        function = self._instances.get(key) or self._instances.put(key, self._any_instance(args))
+        values = b""
+        if scalars:
+            arguments = function._recorded_arguments(args, device)
+            values = b"".join(arguments.data[at] for at in scalars if all(use.position != at for use in arguments.uses))
+        pointers = {at for at, param in enumerate(function.kernel.params) if param.kind == "pointer"} & set(addresses)
+        masked = [math.gcd(value, keys.ALIGNED) if at in pointers else value for at, value in enumerate(args)]
+        return keys.exact_call(masked) + values.hex(), not values
 
     def _store(self, key: _Key) -> Store:
         return Store(self._problem, *key, is_fresh=self._ignores_stored)

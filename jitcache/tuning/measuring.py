@@ -53,13 +53,13 @@ class Measurements:
         self, problem: Problem, store: Store, args: Sequence[Any], kernels: Callable[[], dict[str, Any]]
     ) -> None:
         self._problem, self._store, self._args, self._kernels = problem, store, args, kernels
-        self._sizes, self._checks = keys.exact_sizes(args), problem.checks()
+        self._sizes, self._checks = keys.exact_sizes(args), store.checks
         self._candidates: dict[str, Candidate] = {}
         self._bench: Bench | None = None
         #: Without a reference, the first candidate that ran, whose outputs are taken for the right ones.
         self.baseline: Candidate | None = None
-        #: Whether all candidates depend on what the outputs held, where the reference does not.
-        self.are_all_dependent = False
+        #: Whether all candidates depend on what the outputs held where the reference does not, and do so by skipping.
+        self._are_all_dependent = self.all_skip = False
 
     def candidate(self, run: Run) -> Candidate:
         """The candidate that a config gives, with what is stored about it."""
@@ -163,10 +163,11 @@ class Measurements:
                 each.timing = each.timing._replace(error=None, checked_by=None)
                 self.measure(each)
         dependent = [each for each in self._candidates.values() if verdicts.is_dependent(each.timing.mismatch)]
-        if dependent and self._problem.reference and not (self._usable() or self.are_all_dependent):
-            self.are_all_dependent = True
+        if dependent and self._problem.reference and not (self._usable() or self._are_all_dependent):
+            self._are_all_dependent = True
             self._checks += " by a stand-in"  # Or a later tuning with a better config would trust these verdicts.
-            self._bench_for(dependent[0]).follow(dependent[0].run)
+            with self._recording_failures():
+                self.all_skip = self._bench_for(dependent[0]).follow(dependent[0].run)
             for each in dependent:
                 self._check(each)
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 from jitcache.core.cxx.types import POINTER_SIZE
@@ -11,7 +11,7 @@ from jitcache.errors import Error, KernelError
 from jitcache.runtime.cuda import api
 from jitcache.runtime.interop.views import array_kind, view_of
 from jitcache.runtime.launch.arrays import is_handler
-from jitcache.runtime.launch.outputs import Output, region_of, scratch_memory
+from jitcache.runtime.launch.outputs import Output, has_room_for, managed_memory, region_of, scratch_memory
 from jitcache.runtime.launch.python_path import Launch
 from jitcache.runtime.launch.uses import ArrayUse
 from jitcache.runtime.memory.allocation import mem_get_address_range
@@ -22,6 +22,7 @@ from jitcache.tuning.comparers import Comparer
 _LEAST_GUARD, _MOST_GUARD, _ALIGNMENT = 1 << 16, 1 << 22, 256
 #: As a float this is tiny, so that adding to it shows.
 _POISON = 0xA5
+_TENSOR_MAP_SIZE = 128
 
 
 def _allocation_of(array: Any) -> tuple[int, int] | None:
@@ -51,7 +52,7 @@ def _reach_of(use: ArrayUse) -> range:
     return range(start, start + size) if is_inside else range(region.lowest, region.end)
 
 
-def _merged(spans: Sequence[range]) -> list[range]:
+def _merged(spans: Iterable[range]) -> list[range]:
     merged: list[range] = []
     for span in sorted(spans, key=lambda span: span.start):
         if merged and span.start < merged[-1].stop:
@@ -61,13 +62,14 @@ def _merged(spans: Sequence[range]) -> list[range]:
     return merged
 
 
-def _other_words(data: Sequence[bytes], uses: Sequence[ArrayUse]) -> Iterator[int]:
-    """The words of a launch's parameters that could be raw addresses."""
-    arrays = {(use.position, use.offset) for use in uses}
+def _other_words(data: Sequence[bytes], uses: Sequence[ArrayUse]) -> Iterator[tuple[int, int, int]]:
+    """The words of a launch's parameters that could be raw addresses, each after its position and its offset."""
+    sizes = ((use, _TENSOR_MAP_SIZE if use.is_tensor_map else 1) for use in uses)
+    arrays = {(use.position, use.offset + at) for use, size in sizes for at in range(0, size, POINTER_SIZE)}
     for position, each in enumerate(data):
         for offset in range(0, len(each) - POINTER_SIZE + 1, POINTER_SIZE):
             if (position, offset) not in arrays:
-                yield int.from_bytes(each[offset : offset + POINTER_SIZE], "little")
+                yield position, offset, int.from_bytes(each[offset : offset + POINTER_SIZE], "little")
 
 
 def _whole(use: ArrayUse, span: range) -> Output:
@@ -78,66 +80,89 @@ def _whole(use: ArrayUse, span: range) -> Output:
 
 
 class _Copy:
-    """A copy of some memory between guard bands."""
+    """A copy of some memory between guard bands.
 
-    def __init__(self, span: range, comparer: Comparer, stream: int) -> None:
+    If `parts` are given, only they and their surroundings are copied and watched. The rest has addresses but no room.
+    """
+
+    def __init__(self, span: range, parts: Sequence[Region], comparer: Comparer, stream: int) -> None:
         self._span, self._comparer, self._stream = span, comparer, stream
         guard = min(max(len(span), _LEAST_GUARD), _MOST_GUARD) // _ALIGNMENT * _ALIGNMENT
-        self._size = (len(span) // _ALIGNMENT + 3) * _ALIGNMENT + 2 * guard
-        self._memory = scratch_memory(self._size)
-        self._start = int(self._memory)
+
+        def widened(start: int, stop: int) -> range:
+            return range(start - start % _ALIGNMENT - guard, stop + -stop % _ALIGNMENT + guard)
+
+        whole = widened(span.start, span.stop)
+        self._windows = _merged(widened(part.lowest, part.end) for part in parts) or [whole]
+        self._memory = (managed_memory if parts else scratch_memory)(len(whole))
         #: What to add to an address in the memory to get that of its copy.
-        self.shift = self._start + guard + (span.start - self._start) % _ALIGNMENT - span.start
-        self._poison(self._start, self._size)
-        api.call("cuMemcpyAsync", span.start + self.shift, span.start, len(span), stream)
-        self._original = self._checksum()
+        self.shift = int(self._memory) - whole.start
+        for window in self._windows:
+            start, stop = max(window.start, span.start), min(window.stop, span.stop)
+            self._poison(range(window.start, start), range(stop, window.stop))
+            api.call("cuMemcpyAsync", start + self.shift, start, stop - start, stream)
+        self._original = self._checksums()
 
-    def _poison(self, address: int, nbytes: int) -> None:
-        api.call("cuMemsetD8Async", address, _POISON, nbytes, self._stream)
+    def _poison(self, *spans: range) -> None:
+        for span in filter(None, spans):
+            api.call("cuMemsetD8Async", span.start + self.shift, _POISON, len(span), self._stream)
 
-    def _checksum(self) -> int:
-        return self._comparer.checksum(self._start, self._size)
+    def _checksums(self) -> list[int]:
+        return [self._comparer.checksum(window.start + self.shift, len(window)) for window in self._windows]
 
-    def has_changed_outside(self, regions: Sequence[Region]) -> bool:
+    def has_changed_outside(self, regions: Iterable[Region]) -> bool:
         for region in regions:
             copy_region(region._replace(address=region.address + self.shift), region, self._stream)
-        return self._checksum() != self._original
+        return self._checksums() != self._original
 
     def has_changed_guards(self) -> bool:
-        self._poison(self._span.start + self.shift, len(self._span))
-        found = self._checksum()
-        self._poison(self._start, self._size)
-        return found != self._checksum()
+        """Whether the guard bands of a whole copy have changed. This spoils the copy."""
+        self._poison(self._span)
+        found = self._checksums()
+        self._poison(*self._windows)
+        return found != self._checksums()
 
 
-def written_around(launch: Launch, uses: Sequence[ArrayUse], comparer: Comparer, stream: int) -> list[Output]:
+def written_around(
+    launch: Launch, uses: Sequence[ArrayUse], comparer: Comparer, stream: int, may_skip: bool = True
+) -> tuple[list[Output], list[range]]:
     """The allocations in which a launch writes more than its arrays. Raises `KernelError` if it writes beyond one.
 
-    The kernel runs on copies. In the real memory, another stream's work on the rest would look like the kernel's.
+    The kernel runs on copies. In the real memory, another stream's work on the rest would look like the kernel's. With
+    `may_skip`, an allocation that is too large to copy is watched only near its arrays. Those are returned too.
     """
     arguments, name = launch._arguments, launch.loaded_kernel.name
     arrays = [use for use in uses if use.view.nbytes and not use.is_tensor_map]
-    words, data = list(_other_words(arguments.data, arrays)), list(arguments.data)
+    words, data = list(_other_words(arguments.data, uses)), list(arguments.data)
     found: list[Output] = []
     copies: list[tuple[range, _Copy, list[ArrayUse]]] = []
+    skipped: list[range] = []
     try:
-        for span in _merged([_reach_of(use) for use in arrays if use.may_write]):
+        for span in _merged(_reach_of(use) for use in arrays if use.may_write):
             inside = [use for use in arrays if region_of(use).lowest in span and region_of(use).end <= span.stop]
             written = [use for use in inside if use.may_write]
-            if any(span.start <= word <= span.stop for word in words):  # A kernel may compare the two addresses.
+            if any(word == span.stop for *_, word in words):  # It may be this array's end, or the start of the next.
                 found += [_whole(written[0], span)] if region_of(written[0]).packed_size < len(span) else []
                 continue
-            copies.append((span, copy := _Copy(span, comparer, stream), written))
-            for use in inside:
-                arguments.set_address(use.position, use.offset, region_of(use).address + copy.shift)
+            # A kernel may compare two addresses in one allocation, so all of them move.
+            moved = [(use.position, use.offset, region_of(use).address) for use in inside]
+            moved += (raw := [each for each in words if each[2] in span])
+            parts = [*map(region_of, inside), *(Region(word, (1,), (1,), 1) for *_, word in raw)]
+            is_mostly_other = 2 * sum(part.end - part.lowest for part in parts) < len(span)
+            skipped += [span] * (may_skip and is_mostly_other and not has_room_for(len(span)))
+            copies.append((span, copy := _Copy(span, parts if span in skipped else (), comparer, stream), written))
+            for position, offset, address in moved:
+                arguments.set_address(position, offset, address + copy.shift)
         if copies:
-            launch.enqueue(stream)
+            launch.enqueue(stream)  # In debug mode, `enqueue_and_wait` would look at the arrays themselves.
             api.call("cuStreamSynchronize", stream)
     finally:
         arguments.data[:] = data
     for span, copy, written in copies:
-        if copy.has_changed_outside(list(map(region_of, written))):
+        if copy.has_changed_outside(map(region_of, written)):
+            if span in skipped:
+                return written_around(launch, uses, comparer, stream, may_skip=False)
             if copy.has_changed_guards():
                 raise KernelError(f"{name} wrote outside the memory of {written[0].name}", name)
             found.append(_whole(written[0], span))
-    return found
+    return found, skipped

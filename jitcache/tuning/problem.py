@@ -37,9 +37,10 @@ class Problem:
     executor: Executor | None
     options: BuildOptions
 
-    def checks(self) -> str:
-        """A digest of how outputs are checked."""
-        return keys.as_text([_REVISION, self.reference and self.reference.digest(), self.rtol, self.atol, self.ignore])
+    def checks(self, with_reference: bool = True) -> str:
+        """A digest of how outputs are checked. Without `with_reference`, it shows only whether there is a reference."""
+        reference = self.reference and (not with_reference or self.reference.digest())
+        return keys.as_text([_REVISION, reference, self.rtol, self.atol, self.ignore])
 
     def launch_keywords(self, spelled: Mapping[str, str], args: Sequence[Any]) -> dict[str, Any]:
         """The keywords that launch a config on these arguments."""

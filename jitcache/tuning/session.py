@@ -104,8 +104,8 @@ class Session:
     def _warnings(self, trials: Sequence[StoredTrial]) -> Iterator[str]:
         name, baseline = self._problem.recipe.name, self._measurements.baseline
         yield from verdicts.doubts(name, baseline.run.label if baseline else None, trials)
-        if self._measurements.are_all_dependent:
-            yield verdicts.all_dependent(name)
+        if self._measurements.all_skip:
+            yield verdicts.all_skip(name)
         for parameter in sorted(self._problem.recipe.launch_only):
             groups: dict[str, list[Candidate | None]] = {}
             for attempt in self._attempts:

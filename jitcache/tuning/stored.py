@@ -23,7 +23,7 @@ from jitcache.core import config
 from jitcache.core.request import Request
 from jitcache.errors import CompileError, ToolchainError
 from jitcache.runtime.launch.config import LaunchConfig
-from jitcache.tuning import digests, keys
+from jitcache.tuning import digests, keys, verdicts
 from jitcache.tuning.candidates import Build, Spelled
 from jitcache.tuning.problem import Problem
 from jitcache.tuning.ranking import Ranking
@@ -58,9 +58,11 @@ class Store:
         job = problem.recipe.job()
         self._tiers, self._request = pipeline.tiers_of(job, config.settings()), job.request
         self._result_key = self._result_key_of(job.request)
-        where = digests.digest(problem.budget and problem.space.where)
-        self._rules = make_key([problem.checks(), str(problem.options.timeout), where])
-        self._launch_code = digests.digest(problem.launch)
+        self._where = digests.digest(problem.budget and problem.space.where)
+        #: How outputs are checked, as it was before the latest tuning or check.
+        self.checks = problem.checks()
+        # Each verdict has the launch's keywords. So what `launch` can reach, such as a model, need not end a tuning.
+        self._launch_code = digests.code_digest(problem.launch)
 
     def _key(self, *fields: object) -> str:
         return make_key([keys.as_text([_KEY_VERSION, self.gpu, self.arguments, self._problem.flush_cache, *fields])])
@@ -127,6 +129,12 @@ class Store:
         launches = (self._problem.launch_keywords(spelled, args) for spelled in configs)
         return make_key(keys.as_text({**keywords, "stream": None}) for keywords in launches)
 
+    def _rules(self, trials: Sequence[StoredTrial], warning: str | None) -> str:
+        """A digest of what a result depends on. If no config was wrong, a new reference checks only the winner."""
+        has_doubts = warning or any((trial.error or "").startswith(verdicts.WRONG) for trial in trials)
+        checks = self.checks if has_doubts else self._problem.checks(with_reference=False)
+        return make_key([checks, str(self._problem.options.timeout), self._where])
+
     def _holds(self, result: StoredResult, args: Sequence[Any], is_shipped: bool) -> bool:
         """Whether a result is that of these configs, checked and launched in this way."""
         space = self._problem.space
@@ -138,7 +146,7 @@ class Store:
         if config.settings().require_hit:  # The digest of a function's code differs between versions of Python.
             return True
         trusts_code = is_shipped and (result.python != _PYTHON or result.builds is None)  # Version 1 had other digests.
-        if not (trusts_code or result.rules == self._rules):
+        if not (trusts_code or result.rules == self._rules(result.trials, result.warning)):
             return False
         if result.sizes != keys.exact_sizes(args):  # Launch keywords can be compared only at the same sizes.
             return trusts_code or result.launch_code == self._launch_code
@@ -171,7 +179,7 @@ class Store:
         """The key of a verdict. The witnesses stand for the options, so that a bundle's is found under any settings."""
         request, debug = self._request, config.settings().debug
         code = (request.source, request.headers, request.defines, self._problem.recipe.name, result.witnesses)
-        return self._key("check", call, self._problem.checks(), debug, code, ranking.in_order[0])
+        return self._key("check", call, self.checks, debug, code, ranking.in_order[0])
 
     def _checked_launches(self, ranking: Ranking, trials: Sequence[StoredTrial], args: Sequence[Any]) -> str:
         return self._launches([ranking.in_order[0], *(trial.config for trial in trials)], args)
@@ -227,9 +235,8 @@ class Store:
         about = (self._problem.recipe.name, self.gpu, self.arguments)
         launches = (keys.exact_sizes(args), self._launches(_timed(trials), args), self._launch_code)
         how = ([self._how_built(*each) for each in builds], keys.alignments(args))
-        result = StoredResult(
-            *about, trials, witnesses, self._rules, *launches, "\n".join(warnings) or None, _PYTHON, *how
-        )
+        rules = self._rules(trials, warning := "\n".join(warnings) or None)
+        result = StoredResult(*about, trials, witnesses, rules, *launches, warning, _PYTHON, *how)
         if is_complete:
             self._put(self._result_key, result)
         if failures or self._is_fresh:  # An empty record counts as missing.

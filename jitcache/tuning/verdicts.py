@@ -23,7 +23,7 @@ NO_EFFECT = (
     "on this data, since the right outputs are zeros or the same as the data, and a wrong config would pass",
     "A later call will try again. Warm up on real data, and check that any reference= writes into its arguments.",
 )
-NEW_IN_CAPTURE = "for new shapes or integers during a capture", _BEFORE_CAPTURE
+NEW_IN_CAPTURE = "for new shapes or integers during a capture", f"{_BEFORE_CAPTURE} Use real data, not zeros."
 NEW_ON_MADE_UP = "for new shapes or integers on the data that is made up for a trace", "Make an eager call first."
 _RETUNE = "If the cause lay elsewhere, as in the call's arguments, .retune() discards what was stored."
 
@@ -67,7 +67,7 @@ def is_dependent(error: str | None) -> bool:
     return bool(error and error.endswith(WHEN_DISTURBED))
 
 
-def all_dependent(name: str) -> str:
+def all_skip(name: str) -> str:
     return (
         f"{name}: every config skips or adds to some outputs that reference= overwrites. They agree only because of "
         "what those outputs held, such as zeros. If that is intended, have reference= do the same."

@@ -12,7 +12,7 @@ import jitcache
 from jitcache import InOut, autotune, driver, gpuarray
 from jitcache.building.options import BuildOptions
 from jitcache.runtime.memory.regions import Region
-from jitcache.tuning import comparers, verdicts
+from jitcache.tuning import comparers, overruns, verdicts
 
 pytestmark = [pytest.mark.gpu, pytest.mark.usefixtures("cache")]
 
@@ -204,6 +204,24 @@ def test_memory_beyond_a_view_is_restored(torch):
     whole = torch.zeros(1002, device="cuda")
     tuned()(whole[1:2], 1000)
     assert whole.tolist() == [0] + [1] * 1000 + [0]
+
+
+def test_a_small_view_of_an_allocation_that_there_is_no_room_to_copy(monkeypatch):
+    monkeypatch.setattr(overruns, "has_room_for", lambda _: False)
+    source = "__global__ void add(float* y, int n) { if (threadIdx.x < n + OVER) y[threadIdx.x] += 1; }"
+    add, whole = autotune(source, "add", {"OVER": [0, 1]}, lambda *_: {"block": 32}), gpuarray.zeros(1 << 23, "f")
+    with pytest.warns(jitcache.TuningWarning, match="disagree"):
+        add(whole[1 << 22 :][:8], 8)
+    assert (add.best, whole.get().sum()) == ({"OVER": 0}, 8)
+
+
+def test_a_clamp_that_skips_values_which_it_would_leave_alone_is_noticed():
+    source = "__global__ void relu(float* y, int n) { int i = threadIdx.x; if (i < n / V * V) y[i] = fmaxf(y[i], 0); }"
+    relu = autotune(
+        source, "relu", {"V": [4, 1]}, lambda *_: {"block": 32}, reference=lambda y, n: y.set(y.get().clip(0))
+    )
+    relu(y := gpuarray.to_gpu(np.array([-1, 2, 3, 4, 5], "f")), 5)
+    assert (relu.best, y.get().tolist()) == ({"V": 1}, [0, 2, 3, 4, 5])
 
 
 LOCKED = """

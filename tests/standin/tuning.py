@@ -35,10 +35,10 @@ def _gather(numbers, indexes, values, count):
     _words(values, count, np.float64)[:] = _array(numbers).flat[_words(indexes, count, np.int64)]
 
 
-def _disturb(got, wanted, count, rtol, atol, fill, found):
+def _disturb(got, wanted, count, rtol, atol, fill, first, found):
     got, wanted = _array(got), _array(wanted)
-    right, fill = _agree(got, wanted, rtol, atol), np.array(fill, f"u{got.itemsize}").view(got.dtype)
-    got[right] = np.where(_agree(0, wanted, rtol, atol), fill, 0)[right]
+    right, (fill, first) = _agree(got, wanted, rtol, atol), np.array([fill, first], f"u{got.itemsize}").view(got.dtype)
+    got[right] = np.where(_agree(first, wanted, rtol, atol), fill, first)[right]
     _words(found, 1, np.int64)[:] = right.sum()
 
 
@@ -55,7 +55,7 @@ def emulate(**kernels):
     standin.emulate(
         compare=([_BYTES, _BYTES, *"qddQ"], _compare),
         gather=([_BYTES, *"QQi"], _gather),
-        disturb=([_BYTES, _BYTES, *"qddQQ"], _disturb),
+        disturb=([_BYTES, _BYTES, *"qddQQQ"], _disturb),
         checksum=("QqQ", _checksum),
         **(kernels or {"add": ("Q", add_one)}),
     )

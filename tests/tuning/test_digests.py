@@ -29,6 +29,16 @@ PROGRAMS = [
     "import collections\nks = collections.deque([{}])\ndef f(x): return ks[0]",
     "import types\nm = types.ModuleType('m')\nm.k = {}\ndef f(x): return m.k",
     "import contextlib\n@contextlib.contextmanager\ndef g(): yield {}\ndef f(x): return g()",
+    "import logging\nconfig = logging.makeLogRecord(dict(k={}))\ndef f(x): return config.k",
+    "import logging\nclass F:\n def __call__(self): return self.c.k\nf = F()\nf.c = logging.makeLogRecord(dict(k={}))",
+    "import functools\nclass F:\n k = functools.cached_property(lambda self: {})\ndef f(x): return F().k",
+    "import types\nks = types.MappingProxyType(dict(k={}))\ndef f(x): return ks['k']",
+    "import array\nks = array.array('i', [{}])\ndef f(x): return ks[0]",
+    "ks = bytearray([{}])\ndef f(x): return ks[0]",
+    "import numpy as np\nks = np.array([{}], object)\ndef f(x): return ks[0]",
+    "class F(dict):\n def __call__(self, x): return {}\nf = F(a=0)",
+    "import contextlib, functools\nf = contextlib.contextmanager(functools.partial(max, {}))",
+    "import weakref\ngone = weakref.proxy(set())\ndef f(x): return {} or gone",
 ]
 
 
@@ -40,6 +50,13 @@ def digest_of(program):
 @pytest.mark.parametrize("program", PROGRAMS)
 def test_a_change_changes_the_digest(program):
     first, again, changed = (digest_of(program.format(value)) for value in (1, 1, 2))
+    assert first == again != changed
+
+
+@pytest.mark.parametrize("library", ["torch", "jax.numpy"])
+def test_small_arrays_on_the_host_count(library):
+    asarray = pytest.importorskip(library).asarray
+    first, again, changed = (digest(functools.partial(max, asarray([value]))) for value in (1.0, 1.0, 2.0))
     assert first == again != changed
 
 

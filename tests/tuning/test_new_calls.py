@@ -15,7 +15,7 @@ import jitcache
 from jitcache import Strided, autotune, gpuarray
 from jitcache.frameworks.abstract import AbstractArray
 from jitcache.runtime.launch.outputs import Snapshot
-from jitcache.tuning import choosing, comparers
+from jitcache.tuning import choosing, comparers, overruns
 
 #: The compiler's view of each config. What it does on the stand-in is up to the test.
 SOURCE = """
@@ -181,8 +181,13 @@ def test_zeros_settle_no_new_size(tmp_path, standard):
 @standin.isolated
 def test_endless_integers_take_bounded_memory(tmp_path):
     kernel = tuned(tmp_path, key=lambda *_: 0)
-    with mock.patch.object(choosing, "MOST_CALLS", 5), mock.patch("jitcache.tuning.kernel.MOST_CALLS", 5):
+    with (
+        mock.patch.multiple(choosing, MOST_CALLS=5, _MOST_STORED=3),
+        mock.patch("jitcache.tuning.kernel.MOST_CALLS", 5),
+        mock.patch.object(choosing.Store, "put_check") as stored,
+    ):
         assert [best(kernel, n) for n in range(20, 4, -1)] == [1, 0, 0, 0] * 4
+    assert stored.call_count == 3
     (chooser,) = kernel._choosers.values()
     assert max(len(kernel._by_summary), len(chooser._settled)) <= 5
 
@@ -302,6 +307,11 @@ def test_other_work_on_the_rest_of_an_allocation_is_kept(tmp_path):
 
     assert best(tuned(tmp_path, works=dict.fromkeys((0, 1), beside_another_stream)), 8, y=whole[:8]) == 1
     assert whole.get()[8] == len(done)
+    # The same holds when the input is a raw address in that allocation.
+    kernel = tuned(tmp_path / "raw", works=dict.fromkeys((0, 1), beside_another_stream))
+    whole[4:8].set(np.arange(1, 5, dtype="f"))
+    kernel(whole.ptr + 16, whole[:4], None, 4)
+    assert whole.get().tolist() == [1, 2, 3, 4] * 2 + [len(done)]
 
 
 @standin.isolated
@@ -384,3 +394,55 @@ def test_a_stored_tuning_follows_the_reference(tmp_path):
         assert ([best(kernel, n) for n in (8, 7, 6)], not calls) == ([1, 0, 0], is_stored)
     with pytest.raises(jitcache.TuningError, match="wrong result"):
         best(tuned(tmp_path, reference=scaled(2, [])), 8)
+    # As with a model's random weights, another reference that agrees costs only a check of the winner.
+    assert best(tuned(tmp_path, reference=scaled(1.0, [])), 8) == 1
+    assert not [call for call in standin.calls("launch", "graph") if "Li0" in call.get("kernel", "Li0")]
+
+
+@standin.isolated
+def test_what_launch_can_reach_does_not_end_a_tuning(tmp_path):
+    for step, n in enumerate((8, 7)):
+        best(tuned(tmp_path, works={1: right}, launch=lambda config, *_, step=step: launch(config)), n)
+        assert bool(standin.calls("graph")) == (step == 0)
+
+
+@standin.isolated
+def test_another_address_is_not_another_size(tmp_path):
+    kernel, inputs = tuned(tmp_path), [data(9) for _ in range(2)]
+    for address, is_checked in ((inputs[0].ptr, True), (inputs[1].ptr, False), (inputs[1].ptr + 4, True)):
+        kernel(address, gpuarray.zeros(8, "f"), None, 8)
+        assert (runs() > 1) == is_checked
+
+
+@standin.isolated
+def test_a_capture_after_a_warm_up_on_zeros_says_that_it_is_not_tuned(tmp_path):
+    kernel, zeros = tuned(tmp_path, works={1: right}), data(7)
+    assert (best(kernel, 8), best(kernel, 7, zeros.fill(0))) == (1, 0)
+    with pytest.warns(jitcache.TuningWarning, match="Use real data"):
+        best(kernel, 7, zeros, stream=standin.CAPTURING)
+
+
+@standin.isolated
+def test_a_small_view_of_an_allocation_that_there_is_no_room_to_copy(tmp_path):
+    def writing(index):
+        def work(x, y, extra, n):
+            right(x, y, extra, n)
+            floats(y, index + 1)[index] += 1
+
+        return work
+
+    whole, far = gpuarray.zeros(1 << 18, "f"), 1 << 17
+    with mock.patch.object(overruns, "has_room_for", lambda _: False), mock.patch.object(overruns, "_MOST_GUARD", 256):
+        with mock.patch.object(overruns.api, "call", wraps=overruns.api.call) as called:
+            assert best(tuned(tmp_path), 8, y=whole[:8]) == 1
+        assert max(call.args[3] for call in called.call_args_list if call.args[0] == "cuMemcpyAsync") <= 512
+        assert best(tuned(tmp_path / "near", works={1: writing(8)}), 8, y=whole[:8]) == 0
+        assert not whole.get()[8:].any()
+
+        def beside_another_stream(*args):
+            right(*args)
+            floats(whole.ptr, far + 1)[far] += 1
+
+        assert best(tuned(tmp_path / "busy", works={1: beside_another_stream}), 8, y=whole[:8]) == 1
+        with pytest.raises(jitcache.UsageError, match="far beyond the view y"):
+            best(tuned(tmp_path / "far", works={1: writing(far)}), 8, y=whole[:8])

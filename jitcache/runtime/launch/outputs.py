@@ -14,12 +14,19 @@ from jitcache.runtime.memory.allocation import mem_alloc
 from jitcache.runtime.memory.host import managed_empty
 from jitcache.runtime.memory.regions import Region, copy_region
 
+_SMALL = 1 << 26
+
 
 class Output(NamedTuple):
     """An array that a launch may write, and its memory."""
 
     use: ArrayUse
     region: Region
+
+    @property
+    def place(self) -> tuple[int, int]:
+        """The position of its parameter, and the offset of its address there."""
+        return self.use.position, self.use.offset
 
 
 def outputs_of(arguments: RecordedArguments) -> list[Output]:
@@ -53,13 +60,23 @@ def distinct(uses: Iterable[ArrayUse]) -> list[Output]:
     return list(found.values())
 
 
+def has_room_for(nbytes: int) -> bool:
+    """Whether a copy of this size is small, or leaves the program half of the device's free memory."""
+    return nbytes <= _SMALL or 2 * nbytes <= api.call("cuMemGetInfo")[0]
+
+
+def managed_memory(nbytes: int) -> SupportsInt:
+    """Memory that the driver can keep on the host, and that takes no room until it is used."""
+    memory: SupportsInt = managed_empty(nbytes, "uint8").base  # type: ignore[assignment]
+    return memory
+
+
 def scratch_memory(nbytes: int) -> SupportsInt:
-    """Memory for a copy. If the device is full it is managed memory, which the driver can keep on the host."""
+    """Memory for a copy. It is managed memory if the device is full."""
     try:
         return mem_alloc(nbytes)
     except errors.MemoryError:
-        memory: SupportsInt = managed_empty(nbytes, "uint8").base  # type: ignore[assignment]
-        return memory
+        return managed_memory(nbytes)
 
 
 class Snapshot:

@@ -1,0 +1,125 @@
+"""Reads from a kernel's PTX which arrays it loads from, and in which of them other values could send it astray."""
+
+from __future__ import annotations
+
+import collections
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+from jitcache.core.cxx.types import POINTER_SIZE
+from jitcache.toolchain.ptx.flow import Flow
+from jitcache.toolchain.ptx.opcodes import describe
+from jitcache.toolchain.ptx.parser import Function, Instruction
+
+#: The position of a parameter, and the offset of an array's address in it.
+Place = tuple[int, int]
+#: This stands for the source of any value that an atomic instruction returns.
+_ATOMIC = (-1, 0)
+_SCRATCH = ("shared", "local", "param")
+_JUMPS = ("bra", "ret", "exit", "trap")
+
+
+class Feedback(NamedTuple):
+    #: The arrays that the kernel loads from, and those that it changes atomically.
+    loaded: frozenset[Place]
+    accumulated: frozenset[Place]
+    #: Those whose values reach an address, or decide whether a loop ever ends.
+    steering: frozenset[Place]
+
+
+def feedback_of(kernel: Function, code: Sequence[Instruction], has_reading_callee: bool) -> Feedback:
+    """The feedback of a kernel with these instructions. `has_reading_callee` says that a function may load too."""
+    places = [(at, offset) for at, each in enumerate(kernel.parameters) for offset in range(each.size)]
+    wide = sum(1 << bit for bit, (at, _) in enumerate(places) if kernel.parameters[at].size >= POINTER_SIZE)
+    flow, parsed = Flow(kernel.parameters, wide, wide), [(describe(each.opcode), each.operands()) for each in code]
+    computing = [each for each in code if describe(each.opcode).role in ("move", "compute", "load")]
+    accesses = (operands for opcode, operands in parsed if opcode.role in ("load", "store"))
+    flow.solve(computing, {name for operands in accesses for each in operands for name in each.names})
+
+    aligned = [(bit, place) for bit, place in enumerate(places) if not place[1] % POINTER_SIZE]
+
+    def arrays_behind(names: Sequence[str]) -> set[Place]:
+        value = flow.value_of(names)
+        mask = value.copied | value.derived
+        return {place for bit, place in aligned if mask >> bit & 1}
+
+    # The edges lead from an array, a register or a kind of scratch memory to what gets a value from it.
+    edges: dict[object, list[object]] = collections.defaultdict(list)
+    addresses: set[object] = set()
+    loaded: set[Place] = set()
+    accumulated: set[Place] = set()
+    passed: set[Place] = set()
+    for opcode, operands in parsed:
+        names = [each.names for each in operands if not each.is_address]
+        address = [name for each in operands if each.is_address for name in each.names]
+        has_result = bool(operands) and not operands[0].is_address
+        targets: list[object] = list(names.pop(0)) if has_result else []
+        sources: list[object] = [name for each in names for name in each]
+        if opcode.space in _SCRATCH and address:
+            if not has_result:
+                copied = arrays_behind(address) if opcode.name == "cp" else set()
+                loaded |= copied
+                sources += copied
+                targets.append(opcode.space)
+                passed |= arrays_behind(names[0]) if names and opcode.space == "param" else set()
+            elif opcode.space != "param" or "#" in address[0]:  # Only the result of a call is declared in a block.
+                sources.append(opcode.space)
+        elif address:
+            arrays = arrays_behind(address)
+            is_atomic = opcode.name in ("atom", "red")
+            if is_atomic or has_result:
+                (accumulated if is_atomic else loaded).update(arrays)
+                sources += [*arrays, _ATOMIC] if is_atomic else arrays
+        if opcode.space not in ("local", "param"):
+            addresses.update(address)
+        for source in sources:
+            edges[source] += targets
+
+    for table in [each for each in edges if str(each).startswith("__cudart")]:  # The math library takes any value.
+        addresses -= _reached(edges, table)
+    synchronizing, steering = _reached(edges, _ATOMIC), passed if has_reading_callee else set()
+    for place in loaded | accumulated:
+        reached = _reached(edges, place)
+        # A loop around an atomic instruction ends when no other thread is in the way, whatever the values are.
+        if not addresses.isdisjoint(reached) or _may_never_end(code, reached - synchronizing):
+            steering.add(place)
+    return Feedback(frozenset(loaded), frozenset(accumulated), frozenset(steering))
+
+
+def _reached(edges: dict[object, list[object]], start: object) -> set[object]:
+    found, left = {start}, [start]
+    while left:
+        new = set(edges.get(left.pop(), ())) - found
+        found |= new
+        left += new
+    return found
+
+
+def _may_never_end(code: Sequence[Instruction], steered: set[object]) -> bool:
+    """Whether some values of the `steered` predicates keep a thread in a loop, if every other one changes at last."""
+    labels = {each.text: at for at, each in enumerate(code) if each.opcode == ":"}
+    chosen = {
+        at
+        for at, each in enumerate(code)
+        if describe(each.opcode).name in _JUMPS and each.scope.get(guard := each.guard.lstrip("! "), guard) in steered
+    }
+
+    def successors(at: int) -> Iterator[int]:
+        name = describe(code[at].opcode).name
+        if name in _JUMPS:
+            yield labels.get(code[at].text.strip(), len(code))
+        if code[at].guard or name not in _JUMPS:
+            yield at + 1
+
+    # Work back from the end, to all the instructions from which it is sure to be reached.
+    predecessors, ways_on = collections.defaultdict(list), collections.Counter[int]()
+    for at in range(len(code) if chosen else 0):
+        for successor in successors(at):
+            predecessors[successor].append(at)
+            ways_on[at] = ways_on[at] + 1 if at in chosen else 1
+    ending = [len(code)]
+    while ending:
+        for at in predecessors[ending.pop()]:
+            ways_on[at] -= 1
+            ending += [at] * (ways_on[at] == 0)
+    return any(ways_on[at] > 0 for at in chosen)
