@@ -40,7 +40,7 @@ def feedback_of(kernel: Function, code: Sequence[Instruction], has_reading_calle
 
     def arrays_behind(names: Sequence[str]) -> set[Place]:
         value = flow.value_of(names)
-        mask = value.copied | value.derived
+        mask = value.copied | value.derived | value.picked
         return {place for bit, place in aligned if mask >> bit & 1}
 
     # The edges lead from an array, a register or a kind of scratch memory to what gets a value from it.
