@@ -3,12 +3,21 @@
 On fake tensors, a launch then checks its arguments and does nothing. This module has no names of its own.
 """
 
-from jitcache.frameworks.pytorch import dynamo, ops
+import torch as _torch
+
+if _torch.__version__ < (2, 10):
+    raise ImportError(
+        f"jitcache.torch needs torch 2.10 or later, and this is {_torch.__version__}. Update torch. Eager launches "
+        "work without this import."
+    )
+
+from jitcache.frameworks.pytorch import addresses, closures, dynamo, graphs, ops, tracers
 from jitcache.notebook.names import KernelFamily
 
 __all__: list[str] = []
 
 if "_library" not in globals():  # A reload, as by a notebook's autoreload, must not define the operators again.
     _library = ops.define()
-    dynamo.install()
+    for _part in (dynamo, graphs, addresses, closures, tracers):
+        _part.install()
     dynamo.trace_family(KernelFamily)

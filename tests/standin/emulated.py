@@ -26,6 +26,14 @@ __global__ void loose(float* x, float* out, int n) { ONCE(i, n) out[i] = 2 * x[i
 __global__ void axpy(float a, const float* x, float* y, int n) { ONCE(i, n) y[i] += a * x[i]; }
 __global__ void chain(const float* x, float* out, int n) { for (int i = 1; i < n; i++) out[i] = x[i - 1] + 1; }
 __global__ void gather(const float* x, int step, float* out, int n) { ONCE(i, n) out[i] = x[i * step]; }
+// One thread does it all in order, so the result is defined, and shows, however the arguments overlap.
+__global__ void mix(const float* x, int dx, float* y, int dy, float* z, int dz, int n) {
+    for (int i = 0; i < n; i++) {
+        y[i * dy] += x[(n - 1 - i) * dx] + 1;
+        z[i * dz] -= y[i / 2 * dy];
+    }
+}
+__global__ void double_in_place(float* x, int n) { ONCE(i, n) x[i] *= 2; }
 template <class T, int K = 2> __global__ void times(const T* x, T* out, int n) { ONCE(i, n) out[i] = K * x[i]; }
 
 struct Job { const float* x; float* out; int n; float scale; };
@@ -91,6 +99,13 @@ def _gather(x, step, out, n):
     floats(out, n)[:] = floats(x, n * step)[::step]
 
 
+def _mix(x, dx, y, dy, z, dz, n):
+    x, y, z = (floats(start, (n - 1) * step + 1)[::step] for start, step in ((x, dx), (y, dy), (z, dz)))
+    for i in range(n):
+        y[i] += x[n - 1 - i] + 1
+        z[i] -= y[i // 2]
+
+
 def _run(job):
     x, out, n, scale = struct.unpack("QQif", job)
     _scale(scale, x, out, n)
@@ -123,6 +138,8 @@ def module():
             axpy=("fQQi", _axpy),
             chain=("QQi", _chain),
             gather=("QiQi", _gather),
+            mix=("QiQiQii", _mix),
+            double_in_place=("Qi", lambda x, n: _scale(2, x, x, n)),
             timesIfLi2=("QQi", functools.partial(_scale, 2)),
             timesIfLi3=("QQi", functools.partial(_scale, 3)),
             run=(["24s"], _run),

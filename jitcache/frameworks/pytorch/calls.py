@@ -1,8 +1,8 @@
 """A launch as text, which is how torch's graphs, caches and exported programs hold it.
 
-The text is a JSON object, and this is version 1 of it:
+The text is a JSON object, and this is version 2 of it:
 
-    format    1.
+    format    2. Version 1 lacked only the leaf "read view".
     revision  `REVISION`, which only torch's caches look at.
     kernel    The kernel's identity: its module's, its symbol or a template's name, whether arrays are checked, and the
               leading arguments of a template or else null.
@@ -25,6 +25,8 @@ Those that only the text of a `launch` has:
     ["written", i]                  Tensor i of those that the kernel may write.
     ["view", i, dtype, offset, shape, strides]
                                     A view of that, `offset` bytes after its start. Each number is a leaf.
+    ["read view", i, dtype, offset, shape, strides]
+                                    The same for a tensor that is read.
 """
 
 from __future__ import annotations
@@ -38,6 +40,7 @@ from typing import Any
 import numpy as np
 import torch
 from numpy.lib.format import descr_to_dtype
+from torch._C._dynamo.guards import _reinterpret_tensor
 
 from jitcache.errors import LogicError, UnsupportedError
 from jitcache.frameworks.patterns import BUILDERS, Pattern
@@ -45,9 +48,9 @@ from jitcache.modules.identity import find_owner
 from jitcache.modules.template import Template
 from jitcache.tuning.kernel import TunedKernel
 
-FORMAT = 1
+FORMAT = 2
 #: Raise this when a launch is decomposed or generated differently, so that torch does not use the code that it cached.
-REVISION = 1
+REVISION = 2
 
 #: The source of each leaf that names an operand by its position.
 _OPERANDS = {
@@ -108,7 +111,8 @@ def write_call(name: str, pattern: Pattern) -> str:
 
 def with_pattern(text: str, pattern: Pattern) -> str:
     """The text of the same launch from other operands."""
-    return json.dumps({**json.loads(text), "call": pattern}, separators=(",", ":"))
+    fields = {**json.loads(text), "format": FORMAT, "revision": REVISION, "call": pattern}
+    return json.dumps(fields, separators=(",", ":"))
 
 
 def read_call(text: str) -> tuple[Any, Pattern]:
@@ -119,9 +123,9 @@ def read_call(text: str) -> tuple[Any, Pattern]:
         LogicError: The kernel has not been built in this process.
     """
     fields = json.loads(text)
-    if fields["format"] != FORMAT:
+    if fields["format"] > FORMAT:
         raise UnsupportedError(
-            f"this program's launches are in format {fields['format']}, and this jitcache reads {FORMAT}. "
+            f"this program's launches are in format {fields['format']}, and this jitcache reads up to {FORMAT}. "
             "Update jitcache, or export the program again."
         )
     name = json.dumps(fields["kernel"])
@@ -150,6 +154,13 @@ def _view(base: Any, dtype: Any, offset: int, shape: Sequence[int], strides: Seq
     return base.new_empty(0, dtype=dtype).set_(base.untyped_storage(), start, shape, strides)
 
 
+def _read_view(base: Any, dtype: Any, offset: int, shape: Sequence[int], strides: Sequence[int]) -> Any:
+    """The same view, made sooner. It does not share its base's version, so it must not be written."""
+    if dtype == base.dtype:
+        return _reinterpret_tensor(base, shape, strides, offset // dtype.itemsize)
+    return _view(base, dtype, offset, shape, strides)
+
+
 @functools.cache
 def launcher(text: str) -> Callable[[Sequence[Any], Sequence[Any], Sequence[Any]], None]:
     """A function that makes this launch from the tensors that are read, those that are written, and the numbers.
@@ -158,7 +169,7 @@ def launcher(text: str) -> Callable[[Sequence[Any], Sequence[Any], Sequence[Any]
     into its source. All else in the text is passed as data.
     """
     kernel, pattern = read_call(text)
-    names: dict[str, Any] = {"kernel": kernel, "view": _view}
+    names: dict[str, Any] = {"kernel": kernel, "view": _view, "read_view": _read_view}
 
     def named(value: Any) -> str:
         names[name := f"value{len(names)}"] = value
@@ -170,11 +181,12 @@ def launcher(text: str) -> Callable[[Sequence[Any], Sequence[Any], Sequence[Any]
             return named(constant_of(pattern))
         if kind in BUILDERS:
             return f"{named(BUILDERS[kind])}({named(pattern[1])}, [{', '.join(map(source, pattern[2]))}])"
-        if kind != "view":
+        if kind in _OPERANDS:
             return _OPERANDS[kind].format(int(pattern[1]))
         _, at, dtype, offset, *sizes = pattern
-        shape, strides = (f"[{', '.join(map(source, each))}]" for each in sizes)
-        return f"view(written[{int(at)}], {named(getattr(torch, dtype))}, {source(offset)}, {shape}, {strides})"
+        shape, strides = (f"({''.join(f'{source(size)},' for size in each)})" for each in sizes)
+        start = "view(written" if kind == "view" else "read_view(read"
+        return f"{start}[{int(at)}], {named(getattr(torch, dtype))}, {source(offset)}, {shape}, {strides})"
 
     (_, _, args), (_, keywords, options) = pattern[2]
     by_name = ", ".join(f"{named(name)}: {source(value)}" for name, value in zip(keywords, options, strict=True))

@@ -12,13 +12,14 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
+from torch._dynamo.comptime import comptime
 from torch._subclasses.functional_tensor import FunctionalTensor
 from torch.fx.experimental.proxy_tensor import get_proxy_mode
 from torch.fx.experimental.symbolic_shapes import guard_scalar
 
 from jitcache.errors import UnsupportedError
 from jitcache.frameworks.patterns import Pattern
-from jitcache.frameworks.pytorch import calls, ops, tracing
+from jitcache.frameworks.pytorch import addresses, calls, ops, tracers, tracing
 from jitcache.modules.module import Function, Module
 from jitcache.modules.template import Template
 from jitcache.runtime.interop.views import values_in
@@ -75,6 +76,7 @@ class _TracedKernel:
 
     def __call__(self, /, *args: Any, **options: Any) -> Any:
         if torch.compiler.is_dynamo_compiling():
+            comptime(addresses.break_on_address)
             parts = tracing.Parts(args, options)
             if not parts.obstacles:
                 return ops.record(_write_call(self._name, parts.pattern), parts.tensors, parts.numbers)
@@ -104,16 +106,23 @@ def _holds_fake(values: Sequence[Any], depth: int = 0) -> bool:
     return False
 
 
-def _launch_on_fakes(kernel: Any, args: Sequence[Any], options: dict[str, Any]) -> None:
+def _launch_traced(kernel: Any, args: Sequence[Any], options: dict[str, Any]) -> None:
     """Record the launch if a graph is being made. Otherwise only check it."""
     parts = tracing.Parts(args, options)
     if get_proxy_mode() is None and not any(isinstance(tensor, FunctionalTensor) for tensor in parts.tensors):
-        tracing.check(kernel, parts.pattern, parts.tensors, parts.numbers, in_graph=False)
-    elif parts.obstacles:
+        effects = tracing.check(kernel, parts.pattern, parts.tensors, parts.numbers, in_graph=False)
+        return ops.note_writes([parts.tensors[at] for at in effects.written if ops.is_fake(parts.tensors[at])])
+    is_real = not parts.obstacles and torch._guards.detect_fake_mode(parts.tensors) is None
+    if is_real and tracing.check(kernel, parts.pattern, parts.tensors, parts.numbers, in_graph=True).has_addresses:
+        parts.obstacles.append("a raw address, such as a data_ptr(), in place of a tensor")
+    if parts.obstacles:
         raise UnsupportedError(_cannot_trace(parts))
-    else:
-        text = calls.write_call(calls.name_of(kernel), parts.pattern)
-        ops.record(text, parts.tensors, parts.numbers)
+    return ops.record(calls.write_call(calls.name_of(kernel), parts.pattern), parts.tensors, parts.numbers)
+
+
+def _is_recorded() -> bool:
+    """Whether this thread is making a graph with `make_fx`, as `torch.export` also does."""
+    return bool(tracers.running) and get_proxy_mode() is not None
 
 
 def _take_fakes(cls: Any) -> None:
@@ -122,7 +131,9 @@ def _take_fakes(cls: Any) -> None:
 
     @functools.wraps(python_path)
     def _call(self: Any, /, *args: Any, **options: Any) -> Any:
-        return _launch_on_fakes(self, args, options) if _holds_fake(args) else python_path(self, *args, **options)
+        if _is_recorded() or _holds_fake(args):
+            return _launch_traced(self, args, options)
+        return python_path(self, *args, **options)
 
     cls._call, cls._look_up = _untraced(_call), _look_up
 
@@ -133,7 +144,10 @@ def _trace_calls_of(cls: Any) -> None:
     def __call__(self: Any, /, *args: Any, **options: Any) -> Any:
         if torch.compiler.is_dynamo_compiling():
             return _traced(self)(*args, **options)
-        if type(self).__call__ is __call__:  # The class is new, or its `__call__` was replaced and has been put back.
+        if _is_recorded() or torch._C._is_tracing():
+            return self._call(*args, **options)
+        # The class is new, or its `__call__` was replaced and has been put back.
+        if type(self).__call__ is __call__ and not tracers.running:
             bypass_call(type(self))
         return eager_call(self, *args, **options)
 
@@ -163,4 +177,6 @@ def install() -> None:
     _trace_as(Template.__getitem__, lambda self, arguments: _traced(self)[arguments])
     Module._look_up = _look_up  # type: ignore[attr-defined]
     _trace_as(Module.get_function, lambda self, name, check=True: _traced(self, "get_function", name, check))
+    encode = TensorMap._encode_unless_traced
+    TensorMap._encode_unless_traced = lambda self: None if _is_recorded() else encode(self)  # type: ignore[method-assign]
     _trace_as(TensorMap._encode_unless_traced, lambda self: None)

@@ -1,7 +1,8 @@
 """Turning a checked launch into the operands of the `launch` operator, in forms that torch compiles correctly.
 
 torch may hand the operator a copy of a tensor that it writes. It does not keep the place of a view in such a copy when
-the view's offset changes from run to run. So each written storage goes in as one base, and the launch makes its views.
+the view's offset changes from run to run. Of a tensor that is read, it may compute only the view, while a kernel may
+reach beyond that. So a view goes in as its base, and the launch makes the view.
 """
 
 from __future__ import annotations
@@ -11,45 +12,55 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
-from torch.fx.experimental.symbolic_shapes import guard_scalar, has_static_value
-from torch.multiprocessing.reductions import StorageWeakRef
+from torch._subclasses.functional_tensor import FunctionalTensor
+from torch.fx.experimental.symbolic_shapes import guard_scalar, has_static_value, statically_known_true
 from torch.utils._sympy.symbol import SymT, free_symbol_is_type
 
 from jitcache.errors import UnsupportedError
 from jitcache.frameworks.patterns import Pattern, with_leaves
-from jitcache.frameworks.pytorch.tracing import position_in
+from jitcache.frameworks.pytorch.memory import base_of, span, storage_of
+from jitcache.frameworks.pytorch.tracing import hint, position_in
 
 
-def _base_of(tensor: Any) -> Any:
-    base = getattr(tensor, "_inference_mode_base", None) if torch.is_inference_mode_enabled() else tensor._base
-    return tensor if base is None else base
+class CannotLower(UnsupportedError):
+    """torch's functional graph cannot hold a launch. Under `torch.compile`, the graph then runs uncompiled."""
 
 
-def _span(tensor: Any) -> tuple[Any, Any]:
-    """The bytes of its storage from a tensor's first element to the end of its last."""
-    start = tensor.storage_offset()
-    end = start + 1 + sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
-    return start * tensor.element_size(), end * tensor.element_size()
+def _check_strides(tensor: Any) -> None:
+    """Raise `CannotLower` if the value that stands for a tensor in the functional graph has other strides."""
+    value = tensor.from_functional() if isinstance(tensor, FunctionalTensor) else tensor
+    steps = zip(tensor.shape, tensor.stride(), value.stride(), strict=True)
+    if any(hint(size) > 1 and hint(one) != hint(other) for size, one, other in steps):
+        raise CannotLower(
+            "torch loses the strides of a kernel's argument that one of its operators has changed in place. "
+            "Make that tensor contiguous, or use the operator's out-of-place form."
+        )
 
 
 def _holds(base: Any, other: Any) -> bool:
     """Whether every element of `other` is surely one of `base`."""
-    (start, end), (its_start, its_end) = _span(base), _span(other)
+    (start, end), (its_start, its_end) = span(base), span(other)
     is_alike = (start, base.shape, base.stride()) == (its_start, other.shape, other.stride())
     return bool(
         (is_alike or end - start == base.numel() * base.element_size()) and start <= its_start <= its_end <= end
     )
 
 
+def _covers(view: Any, base: Any) -> bool:
+    """Whether a view surely has all the elements of its base."""
+    pairs = zip((view.numel(), *span(view)), (base.numel(), *span(base)), strict=True)
+    return view is base or all(statically_known_true(its == whole) for its, whole in pairs)
+
+
 def _bases_of(tensors: Sequence[Any]) -> list[Any]:
     """A base for each of some tensors that share a storage. `detach` makes a tensor forget its own."""
-    bases = list(map(_base_of, tensors))
+    bases = list(map(base_of, tensors))
     for base in bases:
         if all(other is base or _holds(base, other) for other in bases):
             return [base] * len(bases)
     for one, other in itertools.combinations(bases, 2):
-        if one is not other and _span(one)[0] < _span(other)[1] and _span(other)[0] < _span(one)[1]:
-            raise UnsupportedError(
+        if one is not other and span(one)[0] < span(other)[1] and span(other)[0] < span(one)[1]:
+            raise CannotLower(
                 "torch cannot trace a kernel launch whose arguments overlap but are not views of one tensor. "
                 "Call detach() once, and take the views from its result."
             )
@@ -67,10 +78,14 @@ class Operands:
         #: Whether a number has become a tensor, whose value is read on the host.
         self.reads_values = False
         self._bases: dict[int, Any] = {}
-        storages = [StorageWeakRef(tensor.untyped_storage()) for tensor in tensors]
+        for tensor in tensors:
+            _check_strides(tensor)
+            _check_strides(base_of(tensor))
+        storages = [storage_of(tensor) for tensor in tensors]
         for storage in {storages[position] for position in written}:
             sharing = [position for position, other in enumerate(storages) if other == storage]
             self._bases.update(zip(sharing, _bases_of([tensors[position] for position in sharing]), strict=True))
+        self._written_ids = {id(self._bases[position]) for position in written}
         self.pattern = with_leaves(pattern, self._leaf)
 
     def _leaf(self, leaf: Pattern) -> Pattern:
@@ -79,15 +94,18 @@ class Operands:
         if leaf[0] not in ("tensor", "numpy"):
             return leaf
         tensor = self._tensors[leaf[1]]
-        if leaf[1] not in self._bases:
+        base = self._bases[leaf[1]] if leaf[1] in self._bases else base_of(tensor)
+        if id(base) in self._written_ids:
+            kind, position = "view", position_in(self.written, base)
+            if base is tensor:
+                return "written", position
+        elif leaf[0] == "numpy" or _covers(tensor, base):
             return leaf[0], position_in(self.read, tensor)
-        base = self._bases[leaf[1]]
-        position = position_in(self.written, base)
-        if base is tensor:
-            return "written", position
-        offset = self._number(_span(tensor)[0] - _span(base)[0])
+        else:
+            kind, position = "read view", position_in(self.read, base)
+        offset = self._number(span(tensor)[0] - span(base)[0])
         shape, strides = ([self._number(each) for each in sizes] for sizes in (tensor.shape, tensor.stride()))
-        return "view", position, str(tensor.dtype).removeprefix("torch."), offset, shape, strides
+        return kind, position, str(tensor.dtype).removeprefix("torch."), offset, shape, strides
 
     def _number(self, number: Any) -> Pattern:
         if has_static_value(number):

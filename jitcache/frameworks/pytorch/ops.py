@@ -1,7 +1,7 @@
 """The operators that stand for launches in torch's graphs.
 
 A trace records `call`, which takes all the tensors as one list, since Dynamo cannot run the checks that tell which are
-written. torch decomposes it before it does anything with the graph. That runs the checks, and records `launch`.
+written. torch decomposes it when it makes the graph functional. That runs the checks, and records `launch`.
 """
 
 from __future__ import annotations
@@ -12,14 +12,18 @@ from typing import Any
 
 import torch
 from torch._library.effects import EffectType
+from torch._subclasses.functional_tensor import FunctionalTensor
+from torch.fx.experimental.proxy_tensor import disable_proxy_modes_tracing, get_proxy_mode
+from torch.utils._pytree import tree_map
 
-from jitcache.frameworks.pytorch import calls, tracing
+from jitcache.frameworks.pytorch import calls, reinplacing, tracing
 from jitcache.frameworks.pytorch.lowering import Operands
 from jitcache.runtime.interop.views import array_kind
 
 _LAUNCH = "(str call, Tensor[] read, Tensor(a!)[] written, Scalar[] numbers) -> ()"
 #: torch cannot save an exported program that has an empty list of numbers.
 _NO_NUMBERS = [0]
+_MODES = torch._C._TorchDispatchModeKey
 
 
 def is_fake(value: Any) -> bool:
@@ -37,12 +41,34 @@ def _launch(text: str, read: Sequence[Any], written: Sequence[Any], numbers: Seq
 
 
 def _call(text: str, tensors: Sequence[Any], numbers: Sequence[Any]) -> None:
-    if not torch._C._len_torch_dispatch_stack() and not any(map(is_fake, tensors)):
+    has_fakes = any(map(is_fake, tensors))
+    if not torch._C._len_torch_dispatch_stack() and not has_fakes:
         return _launch(text, tensors, (), numbers)
-    kernel, pattern = calls.read_call(text)
-    effects = tracing.check(kernel, pattern, tensors, numbers, in_graph=True)
-    with torch.no_grad():  # As for an eager launch, autograd does not see the write.
-        operands, operators = Operands(pattern, tensors, numbers, effects.written), torch.ops.jitcache
+    effects = tracing.check(*calls.read_call(text), tensors, numbers, in_graph=True)
+    if torch._C._get_dispatch_mode(_MODES.FUNCTIONAL) or any(isinstance(each, FunctionalTensor) for each in tensors):
+        return _lower(text, tensors, numbers, effects)
+    if mode := get_proxy_mode():  # The views' bases need not be in such a graph, so it gets the `call` itself.
+        operands = tree_map(mode.tracer.unwrap_proxy, (text, list(tensors), list(numbers)))
+        mode.tracer.create_proxy("call_function", torch.ops.jitcache.call.default, operands, {})
+    if has_fakes or torch._C._get_dispatch_mode(_MODES.FAKE):
+        return note_writes([tensors[position] for position in effects.written])
+    with disable_proxy_modes_tracing():
+        return _launch(text, tensors, (), numbers)
+
+
+def note_writes(tensors: Sequence[Any]) -> None:
+    """Tell torch that fake tensors have changed, so that neither autograd nor a trace relies on their old values."""
+    torch.autograd.graph.increment_version(tensors)
+    for tensor in tensors:
+        if getattr(tensor, "constant", None) is not None:
+            tensor.fake_mode.fake_tensor_converter.invalidate_constant_aliases(tensor.constant)
+
+
+def _lower(text: str, tensors: Sequence[Any], numbers: Sequence[Any], effects: tracing.Effects) -> None:
+    """Record the `launch` for a `call`."""
+    with torch.no_grad():  # As for an eager launch, autograd does not differentiate the write.
+        operands = Operands(calls.read_call(text)[1], tensors, numbers, effects.written)
+        operators = torch.ops.jitcache
         # With no tensor, the launch does not go to torch's stream, and so not into its capture either.
         is_uncaptured = effects.reads_values or operands.reads_values or not tensors
         launch = operators.launch.uncaptured if is_uncaptured else operators.launch.default
@@ -54,7 +80,11 @@ def _call(text: str, tensors: Sequence[Any], numbers: Sequence[Any]) -> None:
         launch(calls.with_pattern(text, operands.pattern), operands.read, written, operands.numbers or _NO_NUMBERS)
         if is_fenced:
             operators.fence(written[-1])
-    return None
+    note_writes([tensors[position] for position in effects.written])
+
+
+def _launch_on_fakes(*_: Any) -> None:
+    reinplacing.install()  # Inductor is slow to import, and cannot meet a launch before this has.
 
 
 def _generate_launch(node: Any, write_line: Callable[[str], None]) -> None:
@@ -76,7 +106,7 @@ def define() -> object:
         library.define(name + _LAUNCH, tags=(torch.Tag.needs_exact_strides, *tags))
         library.impl(name, _launch, "CompositeExplicitAutograd")
         library.impl(name, torch.library.fallthrough_kernel, "Autograd")
-        torch.library.register_fake(f"jitcache::{name}", lambda *_: None, lib=library)
+        torch.library.register_fake(f"jitcache::{name}", _launch_on_fakes, lib=library)
 
     # torch drops or moves a launch whose effect it cannot see. It keeps fences in order, so such a launch is put
     # between two: it is said to write a token that the first one makes and the second one reads.

@@ -13,12 +13,15 @@ import torch
 from numpy.lib.format import dtype_to_descr
 from torch.fx.experimental.symbolic_shapes import guard_scalar, has_static_value
 
+from jitcache.errors import ArgumentError
 from jitcache.frameworks.abstract import AbstractArray
 from jitcache.frameworks.patterns import Pattern, pattern_of, rebuild
 from jitcache.frameworks.pytorch.calls import constant_of
 from jitcache.modules.module import Function
 from jitcache.runtime.interop.errors import ArgumentMismatch
+from jitcache.runtime.interop.views import LAZY_TENSOR, wrapper_mismatch
 from jitcache.runtime.launch.config import LaunchConfig
+from jitcache.runtime.launch.rules import has_pointer
 from jitcache.tuning.kernel import TunedKernel
 
 _SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
@@ -77,7 +80,7 @@ def position_in(tensors: list[Any], tensor: Any) -> int:
     return len(tensors) - 1
 
 
-def _hint(number: Any) -> Any:
+def hint(number: Any) -> Any:
     """The value that a symbolic number has in the example being traced. Asking does not tie the graph to it."""
     if not isinstance(number, _SYMBOLIC):
         return number
@@ -88,15 +91,19 @@ class _AbstractTensor(AbstractArray):
     """The tensor at `position` among an operator's."""
 
     def __init__(self, tensor: Any, position: int) -> None:
+        if mismatch := wrapper_mismatch(tensor):
+            raise ArgumentError(f"a kernel needs {mismatch.needs}. {mismatch.fix}.")
         element, sizes = str(tensor.dtype).removeprefix("torch."), (*tensor.shape, *tensor.stride())
         # A size that depends on data has no example, so the strides tell nothing. The launch itself checks them.
         is_known = all(size.node.hint is not None for size in sizes if isinstance(size, _SYMBOLIC))
-        strides = list(map(_hint, tensor.stride())) if is_known else None
+        strides = list(map(hint, tensor.stride())) if is_known else None
         offset = tensor.storage_offset()
         offset = offset.node.hint or 0 if isinstance(offset, _SYMBOLIC) else offset
-        shape = list(map(_hint, tensor.shape))
+        shape = list(map(hint, tensor.shape))
         super().__init__(f"a torch.Tensor of {element}", element, tensor.element_size(), shape, strides, offset)
         self.position, self._dtype = position, tensor.dtype
+        if tensor.is_neg() or tensor.is_conj():
+            self.view.value_problem = LAZY_TENSOR
 
     def item(self) -> Any:
         """A number of the right type, for a parameter that takes this tensor's value."""
@@ -112,7 +119,9 @@ class Effects(NamedTuple):
 
     #: The positions of the tensors that the kernel may write.
     written: set[int]
-    #: Whether it may use memory that is not a tensor's: a raw address, or its module's variables.
+    #: Whether an argument is, or may hold, a raw address.
+    has_addresses: bool
+    #: Whether it may use memory that is not an operand's: through such an address, or its module's variables.
     is_opaque: bool
     #: Whether a tensor's value is read on the host, which a CUDA graph would not do again.
     reads_values: bool
@@ -125,7 +134,7 @@ def check(kernel: Any, pattern: Pattern, tensors: Sequence[Any], numbers: Sequen
     def value_of(leaf: Pattern) -> Any:
         kind = leaf[0]
         if kind == "number":
-            return _hint(numbers[leaf[1]])
+            return hint(numbers[leaf[1]])
         if kind not in ("tensor", "numpy"):
             return leaf[1] if kind == "object" else constant_of(leaf)
         abstract.append(tensor := _AbstractTensor(tensors[leaf[1]], leaf[1]))
@@ -141,8 +150,11 @@ def check(kernel: Any, pattern: Pattern, tensors: Sequence[Any], numbers: Sequen
     only = ArgumentMismatch("a torch.Tensor", "Under torch.compile, every array must be one") if in_graph else None
     arguments = function._recorded_arguments(args, only_abstract=only)
     uses = [use for use in arguments.uses if isinstance(use.array, _AbstractTensor)]
+    has_table = any((item := use.rule.param.pointee) and has_pointer([item]) for use in uses)
+    has_addresses = arguments.has_raw_memory or has_table
     return Effects(
         {use.array.position for use in uses if use.may_write},
-        arguments.has_raw_memory or bool(function.module.artifact.state),
+        has_addresses,
+        has_addresses or bool(function.module.artifact.state),
         len(uses) < len(abstract),
     )

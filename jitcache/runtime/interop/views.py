@@ -19,7 +19,7 @@ from jitcache.runtime.interop import dlpack
 from jitcache.runtime.interop.array_view import ArrayView
 from jitcache.runtime.interop.classes import find_by_class
 from jitcache.runtime.interop.elements import element_name, record_of
-from jitcache.runtime.interop.errors import raise_unless_repeated
+from jitcache.runtime.interop.errors import ArgumentMismatch, raise_unless_repeated
 from jitcache.runtime.interop.layout import is_c_contiguous
 from jitcache.runtime.interop.pointers import PointerHolderBase, is_pinned, pointer_device
 from jitcache.runtime.interop.traced import TRACED_CLASSES, refuse_traced
@@ -60,7 +60,52 @@ def _torch_element_name(dtype: object) -> str:
     return str(dtype).removeprefix("torch.")
 
 
+LAZY_TENSOR = "is conjugated or negated only lazily. Pass tensor.resolve_conj().resolve_neg()"
+
+
+def wrapper_mismatch(tensor: Any) -> ArgumentMismatch | None:
+    """The mismatch of a torch tensor that only stands for other tensors, or None for one that has memory."""
+    torch, cls = sys.modules["torch"], type(tensor)
+    if torch._C._functorch.is_functorch_wrapped_tensor(tensor):
+        fix = (
+            "This one belongs to a transform of torch.func, such as vmap or grad. Launch the kernel in an "
+            "autograd.Function or a custom_op that has a rule for that transform"
+        )
+    elif cls.__torch_dispatch__ is not torch.Tensor.__torch_dispatch__ and array_kind(cls) == "torch":
+        if _has_memory(tensor):
+            return None
+        fix = f"A {cls.__name__} only wraps other tensors. Pass the one that holds the data, as DTensor.to_local() gives"
+    else:
+        return None
+    return ArgumentMismatch("a tensor that has memory of its own", fix)
+
+
+def _has_memory(tensor: Any) -> bool:
+    try:
+        return bool(tensor.untyped_storage().data_ptr() or not tensor.numel())
+    except RuntimeError:
+        return False
+
+
+def _refuse_if_traced(torch: Any) -> None:
+    """Raise `ArgumentMismatch` if a tracer is recording real tensors, since its graph would lack this use of one."""
+    # TorchScript does not look inside an `autograd.Function`, whose forward pass runs with forward-mode AD off.
+    if torch._C._is_tracing() and (torch._C._is_fwd_grad_enabled() or torch.is_inference_mode_enabled()):
+        fix = "torch.jit.trace would leave this out of its graph. Use torch.export, or launch in a custom_op"
+    elif (tracer := sys.modules.get("torch.fx.experimental.proxy_tensor")) and tracer.get_proxy_mode():
+        fix = "make_fx records only plain calls of a kernel, and only after import jitcache.torch"
+    else:
+        return
+    raise ArgumentMismatch("a tensor that is not being traced", fix)
+
+
 def _torch(tensor: Any) -> ArrayView:
+    if core := sys.modules.get("torch._C"):
+        if core._len_torch_dispatch_stack() or core._len_torch_function_stack() or core._is_tracing():
+            _refuse_if_traced(sys.modules["torch"])
+        may_wrap = type(tensor).__name__ != "Tensor" or core._are_functorch_transforms_active()
+        if may_wrap and (mismatch := wrapper_mismatch(tensor)):
+            raise mismatch
     if tensor.is_cuda:
         device = stream_device = tensor.get_device()
         keep_alive = None
@@ -71,7 +116,7 @@ def _torch(tensor: Any) -> ArrayView:
     stream = None if stream_device is None else current_stream("torch", stream_device)
     element, problem = _torch_element_name(tensor.dtype), None
     if tensor.is_neg() or ("complex" in element and tensor.is_conj()):
-        problem = "is conjugated or negated only lazily. Pass tensor.resolve_conj().resolve_neg()"
+        problem = LAZY_TENSOR
     pointer, itemsize = tensor.data_ptr(), tensor.element_size()
     try:
         shape = tensor.shape

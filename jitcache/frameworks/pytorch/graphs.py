@@ -1,0 +1,142 @@
+"""Running a graph of Dynamo's without its backend, where the backend would get a launch wrong.
+
+Every backend but "eager" takes each input for memory of its own, and believes that it sees every use of a tensor. The
+graph itself makes no such assumption: it runs torch's operators and the launches one by one, as eager mode does.
+"""
+
+from __future__ import annotations
+
+import copy
+import functools
+from collections.abc import Callable, Collection, Iterator, Sequence
+from typing import Any
+
+import torch
+from torch._C._dynamo.guards import compute_overlapping_tensors
+from torch._dynamo.exc import BackendCompilerFailed
+from torch._dynamo.guards import _get_closure_vars, install_guard
+from torch._dynamo.output_graph import OutputGraph
+from torch.utils._python_dispatch import is_traceable_wrapper_subclass
+
+from jitcache.core import log
+from jitcache.frameworks.pytorch import calls, tracing
+from jitcache.frameworks.pytorch.lowering import CannotLower
+from jitcache.frameworks.pytorch.memory import base_of, extent, storage_of
+
+
+def _example(node: Any) -> Any:
+    return node.meta.get("example_value")
+
+
+def _launches(module: Any) -> Iterator[Any]:
+    """The nodes of jitcache's operators, in a graph and in its subgraphs."""
+    for each in module.modules():
+        for node in each.graph.nodes if isinstance(each, torch.fx.GraphModule) else ():
+            if any(getattr(part, "namespace", None) == "jitcache" for part in (node.target, *node.args[:1])):
+                yield node
+
+
+def _is_whole(tensor: Any) -> bool:
+    """Whether a tensor runs from the start of its storage to the end, in the example that is being traced."""
+    return tracing.hint(extent(tensor)) >= tracing.hint(tensor.untyped_storage().nbytes())
+
+
+def _hidden_memory(launch: Any, inputs: Collection[object]) -> str | None:
+    """How a launch may reach memory that a backend would not connect with it. `inputs` has the inputs' storages."""
+    if launch.target is not torch.ops.jitcache.call.default:
+        return None
+    text, tensors, numbers = torch.fx.node.map_arg(launch.args, _example)
+    if tracing.check(*calls.read_call(text), tensors, numbers, in_graph=True).has_addresses:
+        return "A kernel takes a raw address."
+    if any(storage_of(tensor) not in inputs and not _is_whole(base_of(tensor)) for tensor in tensors):
+        return "A kernel takes a view that was detached from its base."
+    return None
+
+
+def _overlapping(tensors: Sequence[Any], changed: Collection[int]) -> tuple[int, ...]:
+    """The positions of two tensors whose memory overlaps, of which one is in `changed`, or () if there are none."""
+    last = last_changed = (0, 0)  # Of the tensors so far, and of the changed ones: the furthest end, and whose it is.
+    for start, position in sorted(zip(map(torch.Tensor.data_ptr, tensors), range(len(tensors)), strict=True)):
+        tensor, is_changed = tensors[position], position in changed
+        if size := tensor.nbytes:
+            end, other = last if is_changed else last_changed
+            if start < end:
+                return other, position
+            this = start + (size if tensor.is_contiguous() else extent(tensor)), position
+            last = max(last, this)
+            if is_changed:
+                last_changed = max(last_changed, this)
+    return ()
+
+
+def _entangled(tensors: Sequence[Any], changed: Collection[int]) -> Sequence[int]:
+    """The positions of inputs for which no graph can be compiled: they overlap, or torch would merge them into one."""
+    if pair := _overlapping(tensors, changed):
+        return pair
+    storages = list(map(storage_of, tensors))
+    for storage in {storages[position] for position in changed}:
+        sharing = [position for position, other in enumerate(storages) if other == storage]
+        if len(compute_overlapping_tensors([tensors[position] for position in sharing], symbolic=False)) > 1:
+            return sharing
+    return ()
+
+
+def _recompile_when_apart(nodes: Sequence[Any], changed: Collection[int]) -> None:
+    """Have Dynamo use the graph that it is making only while these inputs are entangled."""
+    sources = [node.meta["grapharg"].source for node in nodes]
+
+    def inputs_share_memory(builder: Any, _: object) -> None:
+        code = [f"___share_memory({', '.join(source.name for source in sources)})"]
+        names = {**_get_closure_vars(), "___share_memory": lambda *tensors: bool(_entangled(tensors, changed))}
+        builder.add_python_lambda_leaf_guard_to_root(code, code, closure_vars=names)
+
+    install_guard(sources[0].make_guard(inputs_share_memory))
+
+
+def _uncompiled(module: Any, reason: str) -> Callable[..., Any]:
+    log.info("a graph of torch.compile runs uncompiled. %s", reason)
+    return module.forward  # type: ignore[no-any-return]
+
+
+def _compile(module: Any, examples: Sequence[Any], backend: Callable[[], Callable[..., Any]]) -> Callable[..., Any]:
+    """What to run for a graph that has launches. `backend` compiles it."""
+    nodes = module.graph.find_nodes(op="placeholder")
+    storages = {storage_of(_example(node)) for node in nodes}
+    for launch in _launches(module):
+        if reason := _hidden_memory(launch, storages):
+            return _uncompiled(module, reason)
+
+    places = [at for at, each in enumerate(examples) if storage_of(each) and not is_traceable_wrapper_subclass(each)]
+    # A fake tensor starts at version 0. One that was detached through `data` shares only the storage.
+    values = [_example(node) for node in module.graph.nodes]
+    written = {storage_of(value) for value in values if storage_of(value) and value._version}
+    changed = {position for position, at in enumerate(places) if storage_of(_example(nodes[at])) in written}
+    if entangled := _entangled([examples[at] for at in places], changed):
+        its_changed = [index for index, position in enumerate(entangled) if position in changed]
+        _recompile_when_apart([nodes[places[position]] for position in entangled], its_changed)
+        return _uncompiled(module, "It changes an input that shares memory with another.")
+
+    original = torch.fx.GraphModule(module, copy.deepcopy(module.graph))  # A backend may edit the graph.
+    try:
+        compiled = backend()
+    except BackendCompilerFailed as error:
+        if not isinstance(error.inner_exception, CannotLower):
+            raise
+        return _uncompiled(original, str(error.inner_exception).partition("\n")[0])
+
+    def run(*inputs: Any) -> Any:
+        return (original.forward if _overlapping([inputs[at] for at in places], changed) else compiled)(*inputs)
+
+    return run if changed and len(places) > 1 else compiled
+
+
+def install() -> None:
+    """Come between Dynamo and its backend, for graphs that have launches."""
+    call_backend = OutputGraph.call_user_compiler
+
+    @functools.wraps(call_backend)
+    def call_user_compiler(self: Any, module: Any, examples: Sequence[Any]) -> Any:
+        backend = functools.partial(call_backend, self, module, examples)
+        return backend() if self.export or not any(_launches(module)) else _compile(module, examples, backend)
+
+    OutputGraph.call_user_compiler = call_user_compiler  # type: ignore[method-assign,assignment]

@@ -1,0 +1,60 @@
+"""Sending launches to Python while `make_fx` or `torch.jit.trace` runs.
+
+Those can trace real tensors, which the compiled path would launch on unseen. Assigning to a class's `__call__` takes it
+off that path at no cost to other times, and `dynamo` puts it back at the first call after the last tracer has ended.
+"""
+
+from __future__ import annotations
+
+import functools
+import weakref
+from typing import Any
+
+import torch
+from torch.fx.experimental.proxy_tensor import ProxyTorchDispatchMode
+
+from jitcache.modules.module import Function
+from jitcache.modules.template import Template
+
+#: One item for each tracer that is running, in any thread.
+running: list[None] = []
+
+
+def _start() -> None:
+    running.append(None)
+    for cls in (Function, Template):
+        cls.__call__ = cls.__call__  # type: ignore[method-assign]
+    for name in ("prepared_call", "prepared_async_call"):
+        setattr(Function, name, getattr(Function, f"_{name}"))
+
+
+def _end() -> None:
+    running.pop()
+    for name in () if running else ("prepared_call", "prepared_async_call"):
+        if name in vars(Function):
+            delattr(Function, name)
+
+
+def install() -> None:
+    """Have torch's tracers say when they start and end."""
+    mode: Any = ProxyTorchDispatchMode
+    enter, leave, make_namer = mode.__enter__, mode.__exit__, torch.jit._trace._create_interpreter_name_lookup_fn
+
+    @functools.wraps(enter)
+    def __enter__(self: Any) -> Any:
+        _start()
+        return enter(self)
+
+    @functools.wraps(leave)
+    def __exit__(self: Any, *error: Any) -> Any:
+        _end()
+        return leave(self, *error)
+
+    @functools.wraps(make_namer)
+    def for_one_trace(*args: Any) -> Any:  # Every way into TorchScript's tracer makes one, and holds it to the end.
+        _start()
+        weakref.finalize(namer := make_namer(*args), _end)
+        return namer
+
+    mode.__enter__, mode.__exit__ = __enter__, __exit__
+    torch.jit._trace._create_interpreter_name_lookup_fn = for_one_trace

@@ -1,0 +1,118 @@
+"""Random programs of views, copies and launches, whose compiled runs are judged by eager ones.
+
+For a longer search, give the first and the last seed: PYTHONPATH=tests python tests/gpu/test_torch_programs.py 0 500
+"""
+
+import itertools
+import random
+import sys
+
+import pytest
+from standin.emulated import EMULATED, kernel
+
+import jitcache
+
+pytestmark = pytest.mark.gpu
+DEVICE = "cpu" if EMULATED else "cuda"
+
+#: Every tensor in a program has 4 elements. These give a new one from `a` and `b`, or another view of the same memory.
+VALUES = [
+    *["{a}.clone()"] * 4,
+    "{a} * 1",
+    "{a} + 0",
+    "{a} * torch.ones_like({a})",
+    "{a}.contiguous()",
+    "{a}.to(copy=True)",
+    "{a}.double().float()",
+    "torch.cat([{a}])",
+    "torch.empty_like({a}).copy_({a})",
+    "torch.zeros_like({a})",
+    "{a} + {b}",
+    "{a}.flip(0)",
+    "{a}.view(2, 2).view(4)",
+    "{a}.detach()",
+]
+#: These give a tensor of 8 elements, and then views of it.
+WIDE_VALUES = ["torch.cat([{a}, {b}])", "{a}.repeat(2) + 1", "{w}.clone()", "{w} + 1"]
+VIEWS = ["{w}[:4]", "{w}[1:5]", "{w}[4:]", "{w}[1::2]", "{w}.view(2, 4)[1]", "{w}.chunk(2)[0]", "{w}[2:6].clone()"]
+CHANGES = [
+    *["launch({a}, {b}, {c})"] * 6,
+    *["chain({a}.contiguous(), {w}[2:], 4, block=1)"] * 2,
+    "chain(({w} + 1)[1:3], {w}, 8, block=1)",  # This reads beyond the view.
+    "{a}.add_(1)",
+    "{a}.copy_({b}.clone())",
+    "{a}.zero_()",
+    "{a}[1:3] = 7",
+    "{a}.index_fill_(0, torch.arange(2, device={a}.device), 5)",
+    "{w}.mul_(2)",
+]
+
+
+def program(chance):
+    """The source of a function of three narrow tensors and a wide one."""
+    narrow, wide, lines = ["p", "q", "r"], ["s"], []
+    for step in range(chance.randint(2, 9)):
+        a, b, c = (chance.choice(narrow + narrow[-2:]) for _ in range(3))
+        forms, names = chance.choices([(VALUES, narrow), (WIDE_VALUES, wide), (VIEWS, narrow), (CHANGES, None)], [4, 1, 2, 6])[0]
+        line = chance.choice(forms).format(a=a, b=b, c=c, w=chance.choice(wide))
+        if names:
+            names.append(f"t{step}")
+        lines.append(f"t{step} = {line}" if names else line)
+    lines.insert(chance.randint(len(lines) // 2, len(lines)), "launch(p, q, q)")
+    results = chance.sample(narrow + wide, chance.randint(0, 3))
+    return "def function(p, q, r, s):\n    " + "\n    ".join([*lines, f"return [{', '.join(results)}]"])
+
+
+def places(chance, steps):
+    """For each input: which of four buffers holds it, and its slice. In half the calls no two share a buffer."""
+    buffers = chance.choice([range(4), [chance.randrange(2) for _ in range(4)]])
+    starts = chance.choice([[0, 8, 16, 24], [0] * 4, [chance.randrange(12) for _ in range(4)]])
+    sizes = zip(buffers, starts, steps, (4, 4, 4, 8), strict=True)
+    return [(buffer, slice(start, start + size * step, step)) for buffer, start, step, size in sizes]
+
+
+def outcome(function, inputs):
+    """The values of the results and of the buffers, and which of all those share memory."""
+    import torch
+
+    buffers = [torch.arange(32.0, device=DEVICE) ** 2 % (17 + each) for each in range(4)]
+    tensors = function(*[buffers[buffer][part] for buffer, part in inputs]) + buffers
+    pairs = itertools.combinations([each.untyped_storage().data_ptr() for each in tensors], 2)
+    return [each.tolist() for each in tensors], [one == other for one, other in pairs]
+
+
+def compare(seed):
+    import torch
+
+    import jitcache.torch
+
+    mix, chance = kernel("mix"), random.Random(seed)
+
+    def launch(x, y, z):
+        x_, y_, z_ = [jitcache.Strided(each) for each in (x, y, z)]
+        mix(x_, x.stride(0), y_, y.stride(0), z_, z.stride(0), 4, block=1)
+
+    source, names = program(chance), {"torch": torch, "launch": launch, "chain": kernel("chain")}
+    exec(source, names)
+    options = {"backend": chance.choice(["inductor"] * 3 + ["aot_eager"]), "dynamic": chance.random() < 0.25}
+    mode, steps = chance.choice([torch.enable_grad, torch.inference_mode]), [1, chance.choice([1, 1, 2]), 1, 1]
+    torch._dynamo.reset()
+    compiled = torch.compile(names["function"], fullgraph=True, **options)
+    for inputs in [places(chance, steps) for _ in range(4)]:
+        with mode():
+            ours, theirs = outcome(compiled, inputs), outcome(names["function"], inputs)
+        assert ours == theirs, f"seed {seed}, {options}, {mode.__name__}, {inputs}\n{source}\n{ours}\n{theirs}"
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_a_random_program(seed):
+    pytest.importorskip("torch")
+    compare(seed)
+
+
+if __name__ == "__main__":
+    for number in range(int(sys.argv[1]), int(sys.argv[2]) + 1):
+        try:
+            compare(number)
+        except Exception as error:
+            print(f"{number}: {error}\n", flush=True)
