@@ -20,20 +20,23 @@ from torch.utils._python_dispatch import is_traceable_wrapper_subclass
 
 from jitcache.core import log
 from jitcache.frameworks.pytorch import calls, tracing
-from jitcache.frameworks.pytorch.lowering import CannotLower
+from jitcache.frameworks.pytorch.lowering import CannotLower, eager_layouts, layout_of
 from jitcache.frameworks.pytorch.memory import base_of, extent, storage_of
+
+#: How Dynamo starts the names of the subgraphs that a backend inlines: those of `autograd.Function` and `checkpoint`.
+_INLINED = ("fwd_body", "bwd_body", "wrap_body")
 
 
 def _example(node: Any) -> Any:
     return node.meta.get("example_value")
 
 
-def _launches(module: Any) -> Iterator[Any]:
-    """The nodes of jitcache's operators, in a graph and in its subgraphs."""
-    for each in module.modules():
+def _launches(module: Any) -> Iterator[tuple[str, Any]]:
+    """The nodes of jitcache's operators in a graph and its subgraphs, each after the dotted name of its subgraph."""
+    for name, each in module.named_modules():
         for node in each.graph.nodes if isinstance(each, torch.fx.GraphModule) else ():
             if any(getattr(part, "namespace", None) == "jitcache" for part in (node.target, *node.args[:1])):
-                yield node
+                yield name, node
 
 
 def _is_whole(tensor: Any) -> bool:
@@ -41,11 +44,11 @@ def _is_whole(tensor: Any) -> bool:
     return tracing.hint(extent(tensor)) >= tracing.hint(tensor.untyped_storage().nbytes())
 
 
-def _hidden_memory(launch: Any, inputs: Collection[object]) -> str | None:
-    """How a launch may reach memory that a backend would not connect with it. `inputs` has the inputs' storages."""
-    if launch.target is not torch.ops.jitcache.call.default:
-        return None
-    text, tensors, numbers = torch.fx.node.map_arg(launch.args, _example)
+def _obstacle(subgraph: str, operands: Sequence[Any], inputs: Collection[object]) -> str | None:
+    """Why no backend can be given a `call`, or None. `inputs` has the storages of the graph's inputs."""
+    text, tensors, numbers = operands
+    if subgraph and not all(name.startswith(_INLINED) for name in subgraph.split(".")):
+        return "A kernel is launched inside torch.cond, nested_compile_region or the like."
     if tracing.check(*calls.read_call(text), tensors, numbers, in_graph=True).has_addresses:
         return "A kernel takes a raw address."
     if any(storage_of(tensor) not in inputs and not _is_whole(base_of(tensor)) for tensor in tensors):
@@ -101,33 +104,47 @@ def _uncompiled(module: Any, reason: str) -> Callable[..., Any]:
 def _compile(module: Any, examples: Sequence[Any], backend: Callable[[], Callable[..., Any]]) -> Callable[..., Any]:
     """What to run for a graph that has launches. `backend` compiles it."""
     nodes = module.graph.find_nodes(op="placeholder")
-    storages = {storage_of(_example(node)) for node in nodes}
-    for launch in _launches(module):
-        if reason := _hidden_memory(launch, storages):
-            return _uncompiled(module, reason)
+    input_storages = [storage_of(_example(node)) for node in nodes]
+    layouts: dict[str, set[tuple[Any, ...]]] = {}
+    for subgraph, launch in _launches(module):
+        if launch.target is torch.ops.jitcache.call.default:
+            text, tensors, _ = operands = torch.fx.node.map_arg(launch.args, _example)
+            if reason := _obstacle(subgraph, operands, input_storages):
+                return _uncompiled(module, reason)
+            if '["strided",' in text and "bwd_body" not in subgraph:  # A backward pass cannot ask for strides.
+                layouts.setdefault(text, set()).add(layout_of(tensors))
 
     places = [at for at, each in enumerate(examples) if storage_of(each) and not is_traceable_wrapper_subclass(each)]
     # A fake tensor starts at version 0. One that was detached through `data` shares only the storage.
     values = [_example(node) for node in module.graph.nodes]
     written = {storage_of(value) for value in values if storage_of(value) and value._version}
-    changed = {position for position, at in enumerate(places) if storage_of(_example(nodes[at])) in written}
+    changed = {position for position, at in enumerate(places) if input_storages[at] in written}
     if entangled := _entangled([examples[at] for at in places], changed):
         its_changed = [index for index, position in enumerate(entangled) if position in changed]
         _recompile_when_apart([nodes[places[position]] for position in entangled], its_changed)
         return _uncompiled(module, "It changes an input that shares memory with another.")
 
     original = torch.fx.GraphModule(module, copy.deepcopy(module.graph))  # A backend may edit the graph.
+    token = eager_layouts.set(layouts)
     try:
         compiled = backend()
     except BackendCompilerFailed as error:
         if not isinstance(error.inner_exception, CannotLower):
             raise
         return _uncompiled(original, str(error.inner_exception).partition("\n")[0])
+    finally:
+        eager_layouts.reset(token)
+    # torch misplaces a view that it returns of a changed input, if that input starts inside its storage.
+    results = [_example(node) for node in original.graph.output_node().all_input_nodes if node.op != "placeholder"]
+    returned = set(map(storage_of, results)) & written
+    viewed = [at for at in places if input_storages[at] in returned]
 
     def run(*inputs: Any) -> Any:
-        return (original.forward if _overlapping([inputs[at] for at in places], changed) else compiled)(*inputs)
+        if _overlapping([inputs[at] for at in places], changed) or any(inputs[at].storage_offset() for at in viewed):
+            return original.forward(*inputs)
+        return compiled(*inputs)
 
-    return run if changed and len(places) > 1 else compiled
+    return run if changed else compiled
 
 
 def install() -> None:

@@ -9,37 +9,50 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Sequence
+from contextvars import ContextVar
 from typing import Any
 
 import torch
-from torch._subclasses.functional_tensor import FunctionalTensor
 from torch.fx.experimental.symbolic_shapes import guard_scalar, has_static_value, statically_known_true
 from torch.utils._sympy.symbol import SymT, free_symbol_is_type
 
 from jitcache.errors import UnsupportedError
 from jitcache.frameworks.patterns import Pattern, with_leaves
-from jitcache.frameworks.pytorch.memory import base_of, span, storage_of
+from jitcache.frameworks.pytorch.memory import base_of, span, storage_of, value_of
 from jitcache.frameworks.pytorch.tracing import hint, position_in
+
+#: While a backend compiles: for the text of each launch that takes a `Strided`, the layouts that Dynamo saw it get.
+eager_layouts: ContextVar[dict[str, set[tuple[Any, ...]]]] = ContextVar("eager_layouts")
 
 
 class CannotLower(UnsupportedError):
     """torch's functional graph cannot hold a launch. Under `torch.compile`, the graph then runs uncompiled."""
 
 
-def _check_strides(tensor: Any) -> None:
-    """Raise `CannotLower` if the value that stands for a tensor in the functional graph has other strides."""
-    value = tensor.from_functional() if isinstance(tensor, FunctionalTensor) else tensor
-    steps = zip(tensor.shape, tensor.stride(), value.stride(), strict=True)
-    if any(hint(size) > 1 and hint(one) != hint(other) for size, one, other in steps):
+def _span(tensor: Any) -> tuple[Any, Any]:
+    return span(value_of(tensor))
+
+
+def layout_of(tensors: Sequence[Any]) -> tuple[Any, ...]:
+    """The strides that some tensors have in the example being traced, but for axes with one element."""
+    return tuple([hint(step) for x in tensors for size, step in zip(x.shape, x.stride(), strict=True) if hint(size) > 1])
+
+
+def check_strides(text: str, tensors: Sequence[Any]) -> None:
+    """Raise `CannotLower` if the functional graph would give a launch other strides than eager mode does."""
+    tensors_and_bases = [*tensors, *map(base_of, tensors)]
+    is_kept = layout_of(tensors_and_bases) == layout_of(list(map(value_of, tensors_and_bases)))
+    expected = eager_layouts.get({}).get(text)
+    if not is_kept or (expected and layout_of(tensors) not in expected):
         raise CannotLower(
-            "torch loses the strides of a kernel's argument that one of its operators has changed in place. "
-            "Make that tensor contiguous, or use the operator's out-of-place form."
+            "torch loses the strides of a kernel's argument when one of its operators changes a strided tensor in "
+            "place. Make that tensor contiguous, or use the operator's out-of-place form."
         )
 
 
 def _holds(base: Any, other: Any) -> bool:
     """Whether every element of `other` is surely one of `base`."""
-    (start, end), (its_start, its_end) = span(base), span(other)
+    (start, end), (its_start, its_end) = _span(base), _span(other)
     is_alike = (start, base.shape, base.stride()) == (its_start, other.shape, other.stride())
     return bool(
         (is_alike or end - start == base.numel() * base.element_size()) and start <= its_start <= its_end <= end
@@ -48,7 +61,7 @@ def _holds(base: Any, other: Any) -> bool:
 
 def _covers(view: Any, base: Any) -> bool:
     """Whether a view surely has all the elements of its base."""
-    pairs = zip((view.numel(), *span(view)), (base.numel(), *span(base)), strict=True)
+    pairs = zip((view.numel(), *_span(view)), (base.numel(), *_span(base)), strict=True)
     return view is base or all(statically_known_true(its == whole) for its, whole in pairs)
 
 
@@ -59,7 +72,7 @@ def _bases_of(tensors: Sequence[Any]) -> list[Any]:
         if all(other is base or _holds(base, other) for other in bases):
             return [base] * len(bases)
     for one, other in itertools.combinations(bases, 2):
-        if one is not other and span(one)[0] < span(other)[1] and span(other)[0] < span(one)[1]:
+        if one is not other and _span(one)[0] < _span(other)[1] and _span(other)[0] < _span(one)[1]:
             raise CannotLower(
                 "torch cannot trace a kernel launch whose arguments overlap but are not views of one tensor. "
                 "Call detach() once, and take the views from its result."
@@ -78,9 +91,6 @@ class Operands:
         #: Whether a number has become a tensor, whose value is read on the host.
         self.reads_values = False
         self._bases: dict[int, Any] = {}
-        for tensor in tensors:
-            _check_strides(tensor)
-            _check_strides(base_of(tensor))
         storages = [storage_of(tensor) for tensor in tensors]
         for storage in {storages[position] for position in written}:
             sharing = [position for position, other in enumerate(storages) if other == storage]
@@ -103,7 +113,7 @@ class Operands:
             return leaf[0], position_in(self.read, tensor)
         else:
             kind, position = "read view", position_in(self.read, base)
-        offset = self._number(span(tensor)[0] - span(base)[0])
+        offset = self._number(_span(tensor)[0] - _span(base)[0])
         shape, strides = ([self._number(each) for each in sizes] for sizes in (tensor.shape, tensor.stride()))
         return kind, position, str(tensor.dtype).removeprefix("torch."), offset, shape, strides
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 import torch
+from torch._subclasses.functional_tensor import FunctionalTensor
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 
@@ -18,6 +19,11 @@ def base_of(tensor: Any) -> Any:
     """The tensor of which torch knows this one to be a view, or else the tensor itself."""
     base = getattr(tensor, "_inference_mode_base", None) if torch.is_inference_mode_enabled() else tensor._base
     return tensor if base is None else base
+
+
+def value_of(tensor: Any) -> Any:
+    """The value that stands for a tensor in a functional graph. After an operator in place, it may lie elsewhere."""
+    return tensor.from_functional() if isinstance(tensor, FunctionalTensor) else tensor
 
 
 def extent(tensor: Any) -> Any:

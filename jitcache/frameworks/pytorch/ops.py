@@ -17,7 +17,8 @@ from torch.fx.experimental.proxy_tensor import disable_proxy_modes_tracing, get_
 from torch.utils._pytree import tree_map
 
 from jitcache.frameworks.pytorch import calls, reinplacing, tracing
-from jitcache.frameworks.pytorch.lowering import Operands
+from jitcache.frameworks.pytorch.lowering import Operands, check_strides
+from jitcache.frameworks.pytorch.memory import value_of
 from jitcache.runtime.interop.views import array_kind
 
 _LAUNCH = "(str call, Tensor[] read, Tensor(a!)[] written, Scalar[] numbers) -> ()"
@@ -59,13 +60,14 @@ def _call(text: str, tensors: Sequence[Any], numbers: Sequence[Any]) -> None:
 def note_writes(tensors: Sequence[Any]) -> None:
     """Tell torch that fake tensors have changed, so that neither autograd nor a trace relies on their old values."""
     torch.autograd.graph.increment_version(tensors)
-    for tensor in tensors:
+    for tensor in map(value_of, tensors):
         if getattr(tensor, "constant", None) is not None:
             tensor.fake_mode.fake_tensor_converter.invalidate_constant_aliases(tensor.constant)
 
 
 def _lower(text: str, tensors: Sequence[Any], numbers: Sequence[Any], effects: tracing.Effects) -> None:
     """Record the `launch` for a `call`."""
+    check_strides(text, tensors)
     with torch.no_grad():  # As for an eager launch, autograd does not differentiate the write.
         operands = Operands(calls.read_call(text)[1], tensors, numbers, effects.written)
         operators = torch.ops.jitcache

@@ -148,14 +148,23 @@ def _is_needed_copy(node: Any, source: Any) -> bool:
 @functools.cache
 def install() -> None:
     """Add these steps to Inductor, once. They change no graph that has no launch."""
-    from torch._inductor.fx_passes import post_grad
+    from torch._inductor.fx_passes import joint_graph, post_grad
 
     decompose, is_alike = post_grad.decompose_auto_functionalized, post_grad.same_meta
+
+    simplify = joint_graph.remove_no_ops
+
+    @functools.wraps(simplify)
+    def keeping_copies(module: Any, zeros: Any, ones: Any) -> None:  # It takes `x * ones` for `x` itself.
+        nodes = module.graph.nodes
+        is_risky = any(map(_is_launch, nodes)) and any(map(_is_input_update, nodes))
+        simplify(module, *((set(), set()) if is_risky else (zeros, ones)))
 
     @functools.wraps(decompose)
     def with_copies(graph: Any) -> None:
         _insert_copies(graph)
         decompose(graph)
 
+    joint_graph.remove_no_ops = keeping_copies
     post_grad.decompose_auto_functionalized = with_copies
     post_grad.same_meta = lambda node, source: is_alike(node, source) and not _is_needed_copy(node, source)
