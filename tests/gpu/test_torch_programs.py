@@ -46,21 +46,25 @@ CHANGES = [
     "{a}.index_fill_(0, torch.arange(2, device={a}.device), 5)",
     "{w}.mul_(2)",
 ]
+#: The gradient of `loss` is what `seen` adds up.
+USES = ["loss, seen = loss + weight * {a}, seen + {a}", "loss, seen = loss + weight * {a}.clone(), seen + {a}"]
 
 
 def program(chance):
-    """The source of a function of three narrow tensors and a wide one."""
+    """The source of a function of three narrow tensors, a wide one and a weight."""
     narrow, wide, lines = ["p", "q", "r"], ["s"], []
-    for step in range(chance.randint(2, 9)):
+    kinds = [(VALUES, narrow), (WIDE_VALUES, wide), (VIEWS, narrow), (CHANGES, None), (USES, None)]
+    for step in range(chance.randint(2, 10)):
         a, b, c = (chance.choice(narrow + narrow[-2:]) for _ in range(3))
-        forms, names = chance.choices([(VALUES, narrow), (WIDE_VALUES, wide), (VIEWS, narrow), (CHANGES, None)], [4, 1, 2, 6])[0]
+        ((forms, names),) = chance.choices(kinds, [4, 1, 2, 6, 1])
         line = chance.choice(forms).format(a=a, b=b, c=c, w=chance.choice(wide))
         if names:
             names.append(f"t{step}")
         lines.append(f"t{step} = {line}" if names else line)
     lines.insert(chance.randint(len(lines) // 2, len(lines)), "launch(p, q, q)")
-    results = chance.sample(narrow + wide, chance.randint(0, 3))
-    return "def function(p, q, r, s):\n    " + "\n    ".join([*lines, f"return [{', '.join(results)}]"])
+    results = ", ".join(chance.sample(narrow + wide, chance.randint(0, 3)))
+    lines = ["loss, seen = weight * 0, 0", *lines, f"return loss, seen, [{results}]"]
+    return "\n    ".join(["def function(p, q, r, s, weight):", *lines])
 
 
 def places(chance, steps):
@@ -72,11 +76,21 @@ def places(chance, steps):
 
 
 def outcome(function, inputs):
-    """The values of the results and of the buffers, and which of all those share memory."""
+    """The values of the results and of the buffers, and which of all those share memory. None if autograd refuses."""
     import torch
 
     buffers = [torch.arange(32.0, device=DEVICE) ** 2 % (17 + each) for each in range(4)]
-    tensors = function(*[buffers[buffer][part] for buffer, part in inputs]) + buffers
+    weight = torch.ones(4, device=DEVICE, requires_grad=torch.is_grad_enabled())
+    try:
+        loss, seen, results = function(*[buffers[buffer][part] for buffer, part in inputs], weight)
+        if loss.requires_grad:
+            loss.sum().backward()
+            assert (weight.grad == seen).all(), f"the gradient is {weight.grad}, and not {seen}"
+    except Exception as error:
+        if "modified by an inplace operation" not in str(error):
+            raise
+        return None
+    tensors = results + buffers
     pairs = itertools.combinations([each.untyped_storage().data_ptr() for each in tensors], 2)
     return [each.tolist() for each in tensors], [one == other for one, other in pairs]
 
@@ -101,7 +115,7 @@ def compare(seed):
     for inputs in [places(chance, steps) for _ in range(4)]:
         with mode():
             ours, theirs = outcome(compiled, inputs), outcome(names["function"], inputs)
-        assert ours == theirs, f"seed {seed}, {options}, {mode.__name__}, {inputs}\n{source}\n{ours}\n{theirs}"
+        assert theirs is None or ours == theirs, f"seed {seed}, {options}, {mode.__name__}, {inputs}\n{source}\n{ours}\n{theirs}"
 
 
 @pytest.mark.parametrize("seed", range(4))

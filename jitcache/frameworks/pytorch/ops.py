@@ -16,7 +16,7 @@ from torch._subclasses.functional_tensor import FunctionalTensor
 from torch.fx.experimental.proxy_tensor import disable_proxy_modes_tracing, get_proxy_mode
 from torch.utils._pytree import tree_map
 
-from jitcache.frameworks.pytorch import calls, reinplacing, tracing
+from jitcache.frameworks.pytorch import calls, passes, tracing
 from jitcache.frameworks.pytorch.lowering import Operands, check_strides
 from jitcache.frameworks.pytorch.memory import value_of
 from jitcache.runtime.interop.views import array_kind
@@ -86,7 +86,7 @@ def _lower(text: str, tensors: Sequence[Any], numbers: Sequence[Any], effects: t
 
 
 def _launch_on_fakes(*_: Any) -> None:
-    reinplacing.install()  # Inductor is slow to import, and cannot meet a launch before this has.
+    passes.install()  # Inductor is slow to import, and cannot meet a launch before this has.
 
 
 def _generate_launch(node: Any, write_line: Callable[[str], None]) -> None:

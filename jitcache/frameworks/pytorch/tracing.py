@@ -151,7 +151,7 @@ def check(kernel: Any, pattern: Pattern, tensors: Sequence[Any], numbers: Sequen
     arguments = function._recorded_arguments(args, only_abstract=only)
     uses = [use for use in arguments.uses if isinstance(use.array, _AbstractTensor)]
     has_table = any((item := use.rule.param.pointee) and has_pointer([item]) for use in uses)
-    has_addresses = arguments.has_raw_memory or has_table
+    has_addresses = arguments.has_raw_memory or bool(arguments.raw_outputs) or has_table
     return Effects(
         {use.array.position for use in uses if use.may_write},
         has_addresses,

@@ -1,0 +1,108 @@
+"""Correcting the steps of torch's compiler that lose track of what a kernel changes.
+
+Each function here takes the step that it replaces as its first argument, and changes nothing in a graph with no launch.
+"""
+
+from __future__ import annotations
+
+import functools
+import operator
+from collections.abc import Callable
+from typing import Any
+
+from jitcache.frameworks.pytorch import reinplacing
+from jitcache.frameworks.pytorch.nodes import (
+    clone_before,
+    is_input_update,
+    is_launch,
+    is_updated_input,
+    is_wrapper,
+    storage_in,
+    viewed,
+)
+
+_Step = Callable[..., Any]
+
+
+def _has_launch(graph: Any) -> bool:
+    return any(map(is_launch, graph.nodes))
+
+
+def _may_be_in_updated_input(node: Any) -> bool:
+    """Whether Inductor may keep a value in the memory of an input that the graph changes."""
+    from torch._inductor.fx_passes.reinplace import inplaceable_ops
+
+    node = viewed(node)
+    if node.target is operator.getitem and is_wrapper(wrapper := node.args[0]):
+        bases, from_end = wrapper.kwargs.get("_all_bases", ()), len(wrapper.meta["val"]) - node.args[1]
+        return from_end <= len(bases) and _may_be_in_updated_input(bases[-from_end])
+    if node.target in inplaceable_ops or str(node.target).endswith("_scatter.default"):
+        return _may_be_in_updated_input(node.args[0])
+    return is_updated_input(node)
+
+
+def _can_drop(is_alike: _Step, node: Any, source: Any) -> bool:
+    """Whether `source` can stand for a node that passes on its value. A copy stays if the two may change separately."""
+    if not is_alike(node, source):
+        return False
+    if storage_in(node) == storage_in(source):
+        return True
+    is_needed = any(user.op == "output" for user in node.users) or _may_be_in_updated_input(source)
+    return not (is_needed and _has_launch(node.graph))
+
+
+def _simplify(simplify: _Step, module: Any, zeros: Any, ones: Any) -> None:
+    """Take `x * ones` and `x + zeros` for `x` itself, unless inputs change."""
+    is_unsafe = _has_launch(module.graph) and any(map(is_input_update, module.graph.nodes))
+    simplify(module, *((set(), set()) if is_unsafe else (zeros, ones)))
+
+
+def _split(split: _Step, joint: Any, *args: Any, num_fwd_outputs: int, **options: Any) -> tuple[Any, Any]:
+    """Make the forward and the backward graph. If the latter needs an input as it was before a change, save a copy."""
+    forward, backward = split(joint, *args, num_fwd_outputs=num_fwd_outputs, **options)
+    if _has_launch(joint.graph):
+        output = forward.graph.output_node()
+        results = list(output.args[0])
+        for at, node in enumerate(results[num_fwd_outputs:], num_fwd_outputs):
+            if storage_in(node) and is_updated_input(viewed(node)):
+                first = next(each for each in forward.graph.nodes if each > node and each.op != "placeholder")
+                results[at] = clone_before(first, node)
+        output.args = (type(output.args[0])(results),)
+        forward.recompile()
+    return forward, backward
+
+
+def _make_in_place(decompose: _Step, graph: Any) -> None:
+    """Replace the functional form of each operator with the operator itself."""
+    reinplacing.insert_copies(graph)
+    decompose(graph)
+
+
+def _lower(create: _Step, cls: type, target: Any, *args: Any, **options: Any) -> Any:
+    """Lower an operator. Inductor computes values lazily, and must first compute those that need what a launch writes."""
+    from torch._inductor.virtualized import V
+
+    if getattr(target, "namespace", None) == "jitcache" and target._schema.is_mutable:
+        for tensor in options["written"] if "written" in options else args[2]:
+            tensor.realize()
+            V.graph.mark_buffer_mutated(tensor.get_name())
+    return create(cls, target, *args, **options)
+
+
+@functools.cache
+def install() -> None:
+    """Put these functions in the place of torch's, once."""
+    from torch._functorch import partitioners
+    from torch._inductor.fx_passes import joint_graph, post_grad
+    from torch._inductor.ir import FallbackKernel
+
+    replacements: list[tuple[Any, str, _Step]] = [
+        (post_grad, "same_meta", _can_drop),
+        (joint_graph, "remove_no_ops", _simplify),
+        (partitioners, "_extract_fwd_bwd_modules", _split),
+        (post_grad, "decompose_auto_functionalized", _make_in_place),
+    ]
+    for owner, name, replacement in replacements:
+        setattr(owner, name, functools.partial(replacement, getattr(owner, name)))
+    kernel: Any = FallbackKernel
+    kernel.create = classmethod(functools.partial(_lower, kernel.create.__func__))
