@@ -5,7 +5,7 @@ On fake tensors, a launch then checks its arguments and does nothing. This modul
 
 import torch as _torch
 
-if _torch.__version__ < (2, 10):
+if [int(part) for part in _torch.__version__.split(".")[:2]] < [2, 10]:
     raise ImportError(
         f"jitcache.torch needs torch 2.10 or later, and this is {_torch.__version__}. Update torch. Eager launches "
         "work without this import."

@@ -14,7 +14,8 @@ def test_on_the_stand_in(name, framework, tmp_path):
     log = tmp_path / "calls"
     log.touch()
     variables = {"JAX_PLATFORMS": "cpu", "TORCHINDUCTOR_CACHE_DIR": str(tmp_path / "inductor")}
-    command = [sys.executable, "-m", "pytest", "-q", "--tb=short", "--require-gpu", f"tests/gpu/test_{name}.py"]
+    files = sorted(ROOT.glob(f"tests/gpu/test_{name}*.py"))
+    command = [sys.executable, "-m", "pytest", "-q", "--tb=short", "--require-gpu", *files]
     done = subprocess.run(command, env=standin.environment(log) | variables, cwd=ROOT, capture_output=True, text=True)
     assert done.returncode == 0, done.stdout + done.stderr
     assert " passed" in done.stdout
@@ -32,15 +33,30 @@ print([name for name in ("torch", "jax", "jitcache.frameworks") if name in sys.m
     assert done.stdout == "[]\n", done.stderr
 
 
-def test_a_fake_tensor_without_the_import_points_to_it(framework):
+def test_a_traced_tensor_without_the_import_points_to_it(framework):
     framework("torch")
     code = f"""
 import torch, jitcache
 saxpy = jitcache.SourceModule({SAXPY!r}).get_function("saxpy")
-with torch._subclasses.FakeTensorMode():
-    saxpy(2.0, torch.ones(8), torch.ones(8), 8, block=8)
+from torch.fx.experimental.proxy_tensor import make_fx
+for mode in ("fake", "real"):
+    try:
+        make_fx(lambda x: saxpy(2.0, x, x, 8, block=8), tracing_mode=mode)(torch.ones(8))
+    except jitcache.ArgumentError as error:
+        print(error)
 """
-    assert "on fake tensors, import jitcache.torch first" in standin.run(code).stderr
+    fake, real = standin.run(code).stdout.splitlines()
+    assert "on fake tensors, import jitcache.torch first" in fake
+    assert "only after import jitcache.torch" in real
+
+
+def test_an_old_torch_is_told_which_version_is_needed():
+    code = """
+import sys, types
+sys.modules["torch"] = types.SimpleNamespace(__version__="2.9.1+cu130")
+import jitcache.torch
+"""
+    assert "ImportError: jitcache.torch needs torch 2.10 or later, and this is 2.9.1" in standin.run(code).stderr
 
 
 def test_jax_on_the_cpu_is_told_so(framework):

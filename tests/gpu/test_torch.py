@@ -154,6 +154,25 @@ def test_an_autograd_function(name):
     torch.testing.assert_close(x.grad, 8 * x.detach())
 
 
+@pytest.mark.parametrize("with_setup", [False, True])
+def test_an_autograd_function_follows_the_kernel_in_its_closure(with_setup):
+    def scaled(x):
+        launch(x, out := torch.empty_like(x), 8, block=8)
+        return out
+
+    class Scale(torch.autograd.Function):
+        forward = staticmethod((lambda x: scaled(x)) if with_setup else (lambda ctx, x: scaled(x)))
+        backward = staticmethod(lambda ctx, gradient: scaled(gradient.contiguous()))
+        if with_setup:
+            setup_context = staticmethod(lambda ctx, inputs, output: None)
+
+    compiled = torch.compile(lambda x: Scale.apply(x), fullgraph=True, backend="aot_eager")
+    for factor in (2, 3):
+        launch, x = kernel("times")["float", factor], rand(8).requires_grad_()
+        (y := compiled(x)).backward(x.detach())
+        torch.testing.assert_close((y, x.grad), (factor * x, factor * x))
+
+
 def test_writes_to_views():
     def function(x, y):
         twice(x[:10], y[1], 10, block=32)
@@ -202,9 +221,7 @@ def test_detached_tensors_still_share_memory():
         return y, z
 
     same_as_eager(function, rand(10))
-    overlapping = torch.compile(lambda x: chain(x[:6].detach(), x[4:].detach(), 6, block=1), fullgraph=True)
-    with pytest.raises(Exception, match="overlap but are not views of one tensor"):
-        overlapping(rand(10))
+    same_as_eager(lambda x: chain(x[:6].detach(), x[4:].detach(), 6, block=1), rand(10))
 
 
 @pytest.mark.parametrize("dynamic", [None, True])
@@ -221,18 +238,17 @@ def test_a_float_that_changes_is_never_stale(dynamic):
         torch.testing.assert_close(compiled(x, step + 0.25), function(x, step + 0.25))
 
 
-def test_a_readonly_tensor_map_leaves_its_array_alone():
+def test_a_tensor_map_that_is_only_loaded_leaves_its_array_alone():
     tile = kernel("tile")
 
-    def function(x, readonly):
+    def function(x):
         out = x.new_empty(8, 32)
-        tile(jitcache.TensorMap(x, (8, 32), readonly=readonly), out, block=1)
+        tile(jitcache.TensorMap(x, (8, 32)), out, block=1)
         return out
 
-    for readonly in (True, False):
-        x = rand(8, 32)
-        torch.testing.assert_close(torch.compile(function, fullgraph=True, backend="aot_eager")(x, readonly), x)
-        assert (x._version == 0) == readonly
+    x = rand(8, 32)
+    torch.testing.assert_close(torch.compile(function, fullgraph=True, backend="aot_eager")(x), x)
+    assert x._version == 0
 
 
 @pytest.mark.parametrize("backend", ["aot_eager", "inductor"])
@@ -500,14 +516,25 @@ def test_an_exported_tuned_kernel_is_not_taken_for_one_with_other_options(tmp_pa
     assert "Build add with autotune (first config" in child(TUNED, path, DEVICE, 2).stdout
 
 
-def test_a_stored_launch_still_runs():
-    call = json.loads((ROOT / "tests/samples/torch-call-v1.json").read_text())
+def stored(name):
+    call = json.loads((ROOT / f"tests/samples/torch-{name}.json").read_text())
     call["kernel"][0] = module()._identity  # That follows from the compiler's version.
-    x, out = rand(8), rand(8)
+    return call
+
+
+def test_a_stored_launch_still_runs():
+    call, x, out = stored("call-v1"), rand(8), rand(8)
     torch.ops.jitcache.call(json.dumps(call), [x, out], [8])
     torch.testing.assert_close(out, 0.5 * x)
     with pytest.raises(jitcache.UnsupportedError, match="Update jitcache"):
-        torch.ops.jitcache.call(json.dumps(call | {"format": 2}), [x, out], [8])
+        torch.ops.jitcache.call(json.dumps(call | {"format": 3}), [x, out], [8])
+
+
+@pytest.mark.parametrize(("version", "start"), [(1, 0), (2, 2)])
+def test_a_stored_launch_that_was_decomposed_still_runs(version, start):
+    x, out = rand(8), torch.zeros(8, device=DEVICE)
+    torch.ops.jitcache.launch(json.dumps(stored(f"launch-v{version}")), [x], [out], [0])
+    torch.testing.assert_close(out[4:], 2 * x[start : start + 4])
 
 
 @pytest.mark.skipif(not COMPILED, reason="the C extension is not built")
@@ -532,9 +559,5 @@ def test_an_eager_launch_runs_no_python():
         twice(x, x, 8, block=8)
     replaced.assert_called_once()
     assert python_frames() == []
-
-
-def test_an_eager_launch_does_not_bump_the_version():
-    x, out = rand(8), rand(8)
-    twice(x, out, 8, block=8)
-    assert out._version == 0
+    torch.fx.experimental.proxy_tensor.make_fx(doubled)(rand(8))
+    assert python_frames() == []

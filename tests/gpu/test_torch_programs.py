@@ -10,8 +10,6 @@ import sys
 import pytest
 from standin.emulated import EMULATED, kernel
 
-import jitcache
-
 pytestmark = pytest.mark.gpu
 DEVICE = "cpu" if EMULATED else "cuda"
 
@@ -115,7 +113,9 @@ def compare(seed):
     for inputs in [places(chance, steps) for _ in range(4)]:
         with mode():
             ours, theirs = outcome(compiled, inputs), outcome(names["function"], inputs)
-        assert theirs is None or ours == theirs, f"seed {seed}, {options}, {mode.__name__}, {inputs}\n{source}\n{ours}\n{theirs}"
+        assert theirs is None or ours == theirs, (
+            f"seed {seed}, {options}, {mode.__name__}, {inputs}\n{source}\n{ours}\n{theirs}"
+        )
 
 
 @pytest.mark.parametrize("seed", range(4))

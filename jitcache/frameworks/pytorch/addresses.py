@@ -40,4 +40,4 @@ def install() -> None:
             tx.output.root_tx.should_compile_partial_graph = lambda: False
         return call_method(self, tx, name, *args, **keywords)
 
-    TensorVariable.call_method = noting_addresses  # type: ignore[method-assign]
+    TensorVariable.call_method = noting_addresses

@@ -35,4 +35,4 @@ def install() -> None:
             _track_cells(tx, getattr(self.fn_cls, name), AttrSource(self.source, name))
         return call_apply(self, tx, *args, **keywords)
 
-    AutogradFunctionVariable.call_apply = with_cells  # type: ignore[method-assign]
+    AutogradFunctionVariable.call_apply = with_cells

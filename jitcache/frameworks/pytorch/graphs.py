@@ -41,7 +41,7 @@ def _launches(module: Any) -> Iterator[tuple[str, Any]]:
 
 def _is_whole(tensor: Any) -> bool:
     """Whether a tensor runs from the start of its storage to the end, in the example that is being traced."""
-    return tracing.hint(extent(tensor)) >= tracing.hint(tensor.untyped_storage().nbytes())
+    return bool(tracing.hint(extent(tensor)) >= tracing.hint(tensor.untyped_storage().nbytes()))
 
 
 def _obstacle(subgraph: str, operands: Sequence[Any], inputs: Collection[object]) -> str | None:
@@ -156,4 +156,4 @@ def install() -> None:
         backend = functools.partial(call_backend, self, module, examples)
         return backend() if self.export or not any(_launches(module)) else _compile(module, examples, backend)
 
-    OutputGraph.call_user_compiler = call_user_compiler  # type: ignore[method-assign,assignment]
+    OutputGraph.call_user_compiler = call_user_compiler

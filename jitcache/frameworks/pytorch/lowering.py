@@ -35,7 +35,9 @@ def _span(tensor: Any) -> tuple[Any, Any]:
 
 def layout_of(tensors: Sequence[Any]) -> tuple[Any, ...]:
     """The strides that some tensors have in the example being traced, but for axes with one element."""
-    return tuple([hint(step) for x in tensors for size, step in zip(x.shape, x.stride(), strict=True) if hint(size) > 1])
+    return tuple(
+        [hint(step) for x in tensors for size, step in zip(x.shape, x.stride(), strict=True) if hint(size) > 1]
+    )
 
 
 def check_strides(text: str, tensors: Sequence[Any]) -> None:

@@ -79,7 +79,7 @@ def _make_in_place(decompose: _Step, graph: Any) -> None:
 
 
 def _lower(create: _Step, cls: type, target: Any, *args: Any, **options: Any) -> Any:
-    """Lower an operator. Inductor computes values lazily, and must first compute those that need what a launch writes."""
+    """Lower an operator. Before a launch, compute the deferred values that read the tensors that it writes."""
     from torch._inductor.virtualized import V
 
     if getattr(target, "namespace", None) == "jitcache" and target._schema.is_mutable:

@@ -7,6 +7,7 @@ off that path at no cost to other times, and `dynamo` puts it back at the first 
 from __future__ import annotations
 
 import functools
+import threading
 import weakref
 from typing import Any
 
@@ -18,20 +19,24 @@ from jitcache.modules.template import Template
 
 #: One item for each tracer that is running, in any thread.
 running: list[None] = []
+_lock = threading.RLock()
+_PREPARED = ("prepared_call", "prepared_async_call")
 
 
 def _start() -> None:
-    running.append(None)
-    for cls in (Function, Template):
-        cls.__call__ = cls.__call__  # type: ignore[method-assign]
-    for name in ("prepared_call", "prepared_async_call"):
-        setattr(Function, name, getattr(Function, f"_{name}"))
+    with _lock:
+        running.append(None)
+        if len(running) == 1:
+            for cls in (Function, Template):
+                cls.__call__ = cls.__call__  # type: ignore[method-assign]
+            for name in _PREPARED:
+                setattr(Function, name, getattr(Function, f"_{name}"))
 
 
 def _end() -> None:
-    running.pop()
-    for name in () if running else ("prepared_call", "prepared_async_call"):
-        if name in vars(Function):
+    with _lock:
+        running.pop()
+        for name in () if running else _PREPARED:
             delattr(Function, name)
 
 

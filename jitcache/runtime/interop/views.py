@@ -71,10 +71,12 @@ def wrapper_mismatch(tensor: Any) -> ArgumentMismatch | None:
             "This one belongs to a transform of torch.func, such as vmap or grad. Launch the kernel in an "
             "autograd.Function or a custom_op that has a rule for that transform"
         )
-    elif cls.__torch_dispatch__ is not torch.Tensor.__torch_dispatch__ and array_kind(cls) == "torch":
+    elif cls.__torch_dispatch__ is not torch.Tensor.__torch_dispatch__ and array_kind(tensor.__class__) == "torch":
         if _has_memory(tensor):
             return None
-        fix = f"A {cls.__name__} only wraps other tensors. Pass the one that holds the data, as DTensor.to_local() gives"
+        fix = (
+            f"A {cls.__name__} only wraps other tensors. Pass the one that holds the data, as DTensor.to_local() gives"
+        )
     else:
         return None
     return ArgumentMismatch("a tensor that has memory of its own", fix)
