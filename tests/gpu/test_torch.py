@@ -204,7 +204,8 @@ def test_a_view_whose_place_changes_between_runs(backend, mode):
 def test_a_view_with_another_dtype():
     def function(x):
         raw = torch.arange(48, dtype=torch.uint8, device=x.device)
-        twice(x, raw[8:].view(torch.float32), 10, block=32)
+        twice(x, raw.view(torch.float32)[2:], 10, block=32)
+        twice(raw.view(torch.float32)[7:], raw.view(torch.int32).view(torch.float32)[1:], 5, block=32)
         return raw + 0
 
     same_as_eager(function, rand(10))

@@ -39,9 +39,11 @@ CHANGES = [
     "chain(({w} + 1)[1:3], {w}, 8, block=1)",  # This reads beyond the view.
     "{a}.add_(1)",
     "{a}.copy_({b}.clone())",
+    "{a}.copy_({b}.roll(1))",
+    "torch.add({a}.clone(), 1, out={b})",
     "{a}.zero_()",
     "{a}[1:3] = 7",
-    "{a}.index_fill_(0, torch.arange(2, device={a}.device), 5)",
+    "{a}[torch.arange(2, device={a}.device)] = 5",
     "{w}.mul_(2)",
 ]
 #: The gradient of `loss` is what `seen` adds up.

@@ -124,6 +124,16 @@ def test_the_backward_pass_sees_an_input_as_it_was(backend):
     torch.testing.assert_close((weight.grad, state, later), (squares(), 2 * squares(), 2 * squares() + 2))
 
 
+def test_the_backward_pass_leaves_a_written_input_alone():
+    def function(weight, state):
+        double(state)
+        return weight * state
+
+    weight, state = torch.ones(16, device=DEVICE, requires_grad=True), squares()
+    torch.compile(function, fullgraph=True)(weight, state).backward(squares())
+    torch.testing.assert_close((weight.grad, state), (2 * squares() ** 2, 2 * squares()))
+
+
 @pytest.mark.parametrize("checkpointed", [False, True])
 def test_a_backward_pass_can_run_twice(checkpointed):
     from torch.utils.checkpoint import checkpoint
@@ -167,6 +177,14 @@ def test_a_copy_outlives_a_change_to_its_source():
         snapshot = x.clone()
         x.add_(1)
         return snapshot
+
+    check(function)
+
+
+def test_a_written_input_can_then_be_permuted_in_place():
+    def function(x):
+        double(x)
+        x.copy_(x.flip(0))
 
     check(function)
 
@@ -254,6 +272,8 @@ def test_a_trace_forgets_the_value_of_a_constant_that_is_written():
 
     with torch._dynamo.config.patch(capture_scalar_outputs=True):
         check(function, backend="aot_eager")
+    model = type("Model", (torch.nn.Module,), {"forward": lambda _, x: function(x)})()
+    torch.testing.assert_close(torch.export.export(model, (squares(),)).module()(squares()), 18 * squares())
 
 
 def test_a_lazily_negated_view_is_refused():

@@ -117,6 +117,7 @@ def _launch_traced(kernel: Any, args: Sequence[Any], options: dict[str, Any]) ->
         parts.obstacles.append("a raw address, such as a data_ptr(), in place of a tensor")
     if parts.obstacles:
         raise UnsupportedError(_cannot_trace(parts))
+    tracers.forget_constants(parts.tensors)
     return ops.record(calls.write_call(calls.name_of(kernel), parts.pattern), parts.tensors, parts.numbers)
 
 

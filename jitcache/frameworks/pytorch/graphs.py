@@ -8,11 +8,12 @@ from __future__ import annotations
 
 import copy
 import functools
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
 from torch._C._dynamo.guards import compute_overlapping_tensors
+from torch._dynamo.eval_frame import innermost_fn
 from torch._dynamo.exc import BackendCompilerFailed
 from torch._dynamo.guards import _get_closure_vars, install_guard
 from torch._dynamo.output_graph import OutputGraph
@@ -52,48 +53,57 @@ def _obstacle(subgraph: str, operands: Sequence[Any], inputs: Collection[object]
     if tracing.check(*calls.read_call(text), tensors, numbers, in_graph=True).has_addresses:
         return "A kernel takes a raw address."
     if any(storage_of(tensor) not in inputs and not _is_whole(base_of(tensor)) for tensor in tensors):
-        return "A kernel takes a view that was detached from its base."
+        return "A kernel takes a slice that was then detached, or viewed as another dtype."
     return None
 
 
-def _overlapping(tensors: Sequence[Any], changed: Collection[int]) -> tuple[int, ...]:
-    """The positions of two tensors whose memory overlaps, of which one is in `changed`, or () if there are none."""
-    last = last_changed = (0, 0)  # Of the tensors so far, and of the changed ones: the furthest end, and whose it is.
-    for start, position in sorted(zip(map(torch.Tensor.data_ptr, tensors), range(len(tensors)), strict=True)):
-        tensor, is_changed = tensors[position], position in changed
-        if size := tensor.nbytes:
-            end, other = last if is_changed else last_changed
-            if start < end:
-                return other, position
-            this = start + (size if tensor.is_contiguous() else extent(tensor)), position
-            last = max(last, this)
-            if is_changed:
-                last_changed = max(last_changed, this)
+def _size(tensor: Any) -> Any:
+    return tensor.nbytes if tensor.is_contiguous() else extent(tensor)
+
+
+def _overlapping(inputs: Any, sizes: Mapping[int, int | None], changed: Collection[int]) -> tuple[int, ...]:
+    """The positions of two inputs whose memory overlaps, of which one is in `changed`, or () if there are none.
+
+    `sizes` has the position of each tensor among the inputs, with its size in bytes if that is fixed.
+    """
+    # Of the tensors so far, and of the changed ones: the furthest end, and whose it is.
+    end = owner = changed_end = changed_owner = 0
+    for start, at in sorted([(inputs[at].data_ptr(), at) for at in sizes]):
+        if its_size := sizes[at] or _size(inputs[at]):
+            if start < changed_end:
+                return changed_owner, at
+            if at in changed:
+                if start < end:
+                    return owner, at
+                changed_end, changed_owner = start + its_size, at
+            if start + its_size > end:
+                end, owner = start + its_size, at
     return ()
 
 
-def _entangled(tensors: Sequence[Any], changed: Collection[int]) -> Sequence[int]:
+def _entangled(tensors: Mapping[int, Any], changed: Collection[int]) -> Sequence[int]:
     """The positions of inputs for which no graph can be compiled: they overlap, or torch would merge them into one."""
-    if pair := _overlapping(tensors, changed):
+    if pair := _overlapping(tensors, dict.fromkeys(tensors), changed):
         return pair
-    storages = list(map(storage_of, tensors))
-    for storage in {storages[position] for position in changed}:
-        sharing = [position for position, other in enumerate(storages) if other == storage]
-        if len(compute_overlapping_tensors([tensors[position] for position in sharing], symbolic=False)) > 1:
+    storages = {at: storage_of(tensor) for at, tensor in tensors.items()}
+    for storage in {storages[at] for at in tensors if at in changed}:
+        sharing = [at for at in tensors if storages[at] == storage]
+        if len(compute_overlapping_tensors([tensors[at] for at in sharing], symbolic=False)) > 1:
             return sharing
     return ()
 
 
-def _recompile_when_apart(nodes: Sequence[Any], changed: Collection[int]) -> None:
-    """Have Dynamo use the graph that it is making only while these inputs are entangled."""
-    sources = [node.meta["grapharg"].source for node in nodes]
+def _recompile_when_apart(nodes: Sequence[Any], entangled: Sequence[int], changed: Collection[int]) -> None:
+    """Have Dynamo use the graph that it is making only while the inputs at these positions are entangled."""
+    sources = {at: nodes[at].meta["grapharg"].source for at in entangled}
 
     def inputs_share_memory(builder: Any, _: object) -> None:
-        code = [f"___share_memory({', '.join(source.name for source in sources)})"]
-        names = {**_get_closure_vars(), "___share_memory": lambda *tensors: bool(_entangled(tensors, changed))}
+        items = ", ".join(f"{at}: {source.name}" for at, source in sources.items())
+        code = [f"bool(___entangled({{{items}}}, {sorted(changed)}))"]
+        names = {**_get_closure_vars(), "___entangled": _entangled}
         builder.add_python_lambda_leaf_guard_to_root(code, code, closure_vars=names)
 
-    install_guard(sources[0].make_guard(inputs_share_memory))
+    install_guard(sources[entangled[0]].make_guard(inputs_share_memory))
 
 
 def _uncompiled(module: Any, reason: str) -> Callable[..., Any]:
@@ -118,12 +128,12 @@ def _compile(module: Any, examples: Sequence[Any], backend: Callable[[], Callabl
     # A fake tensor starts at version 0. One that was detached through `data` shares only the storage.
     values = [_example(node) for node in module.graph.nodes]
     written = {storage_of(value) for value in values if storage_of(value) and value._version}
-    changed = {position for position, at in enumerate(places) if input_storages[at] in written}
-    if entangled := _entangled([examples[at] for at in places], changed):
-        its_changed = [index for index, position in enumerate(entangled) if position in changed]
-        _recompile_when_apart([nodes[places[position]] for position in entangled], its_changed)
+    changed = {at for at in places if input_storages[at] in written}
+    if entangled := _entangled({at: examples[at] for at in places}, changed):
+        _recompile_when_apart(nodes, entangled, changed)
         return _uncompiled(module, "It changes an input that shares memory with another.")
 
+    sizes = {at: _size(examples[at]) if isinstance(extent(_example(nodes[at])), int) else None for at in places}
     original = torch.fx.GraphModule(module, copy.deepcopy(module.graph))  # A backend may edit the graph.
     token = eager_layouts.set(layouts)
     try:
@@ -138,11 +148,12 @@ def _compile(module: Any, examples: Sequence[Any], backend: Callable[[], Callabl
     results = [_example(node) for node in original.graph.output_node().all_input_nodes if node.op != "placeholder"]
     returned = set(map(storage_of, results)) & written
     viewed = [at for at in places if input_storages[at] in returned]
+    direct = innermost_fn(compiled)  # Dynamo turns itself off round `run`, and once is enough.
 
     def run(*inputs: Any) -> Any:
-        if _overlapping([inputs[at] for at in places], changed) or any(inputs[at].storage_offset() for at in viewed):
+        if _overlapping(inputs, sizes, changed) or (viewed and any(inputs[at].storage_offset() for at in viewed)):
             return original.forward(*inputs)
-        return compiled(*inputs)
+        return direct(*inputs)
 
     return run if changed else compiled
 

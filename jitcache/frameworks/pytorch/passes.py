@@ -58,13 +58,16 @@ def _simplify(simplify: _Step, module: Any, zeros: Any, ones: Any) -> None:
 
 
 def _split(split: _Step, joint: Any, *args: Any, num_fwd_outputs: int, **options: Any) -> tuple[Any, Any]:
-    """Make the forward and the backward graph. If the latter needs an input as it was before a change, save a copy."""
+    """Make the forward and the backward graph, and save a copy of any value that lies in a changed input.
+
+    The forward graph may go on to overwrite that value, and the backward graph may reuse its memory.
+    """
     forward, backward = split(joint, *args, num_fwd_outputs=num_fwd_outputs, **options)
     if _has_launch(joint.graph):
         output = forward.graph.output_node()
         results = list(output.args[0])
         for at, node in enumerate(results[num_fwd_outputs:], num_fwd_outputs):
-            if storage_in(node) and is_updated_input(viewed(node)):
+            if storage_in(node) and _may_be_in_updated_input(node):
                 first = next(each for each in forward.graph.nodes if each > node and each.op != "placeholder")
                 results[at] = clone_before(first, node)
         output.args = (type(output.args[0])(results),)
@@ -89,20 +92,45 @@ def _lower(create: _Step, cls: type, target: Any, *args: Any, **options: Any) ->
     return create(cls, target, *args, **options)
 
 
+def _can_fuse(can_fuse: _Step, scheduler: Any, dependency: Any, reader: Any, writer: Any) -> bool:
+    """Whether one loop can read a buffer and overwrite it. That is so only if it does both at the same index.
+
+    A launch gives the buffer a new name, and Inductor looks only at the reads that have the first one.
+    """
+    from torch._inductor.dependencies import MemoryDep
+    from torch._inductor.virtualized import V
+
+    if not can_fuse(scheduler, dependency, reader, writer):
+        return False
+    first_names, name = scheduler.mutation_real_name, dependency.mutating_buf
+    write = next(each for each in writer.read_writes.writes if each.name == name)
+    reads = [each for each in reader.read_writes.reads if first_names.get(each.name) == first_names[name]]
+    if all((each.index, each.size) == (write.index, write.size) for each in reads if isinstance(each, MemoryDep)):
+        return True
+    return not any(getattr(node.target, "namespace", None) == "jitcache" for node in V.graph.graph.nodes)
+
+
+def _replace(owner: Any, name: str, replacement: _Step) -> None:
+    step = getattr(owner, name)
+    function = getattr(step, "__func__", step)
+
+    @functools.wraps(function)
+    def replaced(*args: Any, **options: Any) -> Any:
+        return replacement(function, *args, **options)
+
+    setattr(owner, name, replaced if function is step else classmethod(replaced))
+
+
 @functools.cache
 def install() -> None:
     """Put these functions in the place of torch's, once."""
     from torch._functorch import partitioners
+    from torch._inductor import ir, scheduler
     from torch._inductor.fx_passes import joint_graph, post_grad
-    from torch._inductor.ir import FallbackKernel
 
-    replacements: list[tuple[Any, str, _Step]] = [
-        (post_grad, "same_meta", _can_drop),
-        (joint_graph, "remove_no_ops", _simplify),
-        (partitioners, "_extract_fwd_bwd_modules", _split),
-        (post_grad, "decompose_auto_functionalized", _make_in_place),
-    ]
-    for owner, name, replacement in replacements:
-        setattr(owner, name, functools.partial(replacement, getattr(owner, name)))
-    kernel: Any = FallbackKernel
-    kernel.create = classmethod(functools.partial(_lower, kernel.create.__func__))
+    _replace(post_grad, "same_meta", _can_drop)
+    _replace(joint_graph, "remove_no_ops", _simplify)
+    _replace(partitioners, "_extract_fwd_bwd_modules", _split)
+    _replace(post_grad, "decompose_auto_functionalized", _make_in_place)
+    _replace(ir.FallbackKernel, "create", _lower)
+    _replace(scheduler.Scheduler, "fusable_weak_dep", _can_fuse)

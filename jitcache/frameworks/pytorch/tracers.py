@@ -9,11 +9,14 @@ from __future__ import annotations
 import functools
 import threading
 import weakref
+from collections.abc import Sequence
 from typing import Any
 
 import torch
-from torch.fx.experimental.proxy_tensor import ProxyTorchDispatchMode
+from torch.fx.experimental.proxy_tensor import ProxyTorchDispatchMode, get_proxy_mode
 
+from jitcache.frameworks.pytorch.memory import storage_of
+from jitcache.frameworks.pytorch.tracing import hint
 from jitcache.modules.module import Function
 from jitcache.modules.template import Template
 
@@ -38,6 +41,14 @@ def _end() -> None:
         running.pop()
         for name in () if running else _PREPARED:
             delattr(Function, name)
+
+
+def forget_constants(tensors: Sequence[Any]) -> None:
+    """Keep `make_fx` from using the value that a launch's tensors were made with. It keeps that for one element."""
+    mode, storages = get_proxy_mode(), {storage_of(each) for each in tensors if hint(each.numel()) == 1}
+    for tensor, record in mode.tracer.tensor_tracker.items() if mode and storages else ():
+        if record.constant is not None and storage_of(tensor) in storages:
+            record.constant = None
 
 
 def install() -> None:
