@@ -2,6 +2,7 @@
 
 import ctypes
 import dataclasses
+import gc
 import logging
 import weakref
 from unittest import mock
@@ -389,6 +390,8 @@ def test_torchscript_refuses_a_launch_that_it_would_leave_out():
     with pytest.raises(jitcache.ArgumentError, match=r"torch\.jit\.trace would leave this out"):
         torch.jit.trace(lambda x: twice(x, x, 8, block=8) or x, x)
     torch.testing.assert_close(torch.jit.trace(lambda x: Double.apply(x), x * 0)(x), 2 * x)
+    gc.collect()
+    assert not jitcache.frameworks.pytorch.tracers.running  # So launches are back on the compiled path.
 
 
 def test_a_wrapper_is_told_apart_from_host_memory():
