@@ -9,7 +9,7 @@ from unittest import mock
 
 import numpy as np
 import pytest
-from standin.emulated import EMULATED, kernel
+from standin.emulated import EMULATED, child, kernel
 
 import jitcache
 
@@ -347,6 +347,47 @@ def test_an_address_from_outside_sees_the_graphs_changes(caplog):
     with caplog.at_level(logging.INFO, "jitcache"):
         check(function, lambda buffer: (buffer, buffer.data_ptr()))
     assert "runs uncompiled. A kernel takes a raw address" in caplog.text
+
+
+def test_an_address_in_an_integer_parameter_is_recognised(caplog):
+    source = "__global__ void fetch(size_t address, float* out) { *out = *(float*)address; }"
+    fetch = jitcache.SourceModule(source).get_function("fetch")
+
+    def function(x, address):
+        out = torch.zeros_like(x.add_(1))
+        fetch(address, out, block=1)
+        return out, x.add_(1)
+
+    with caplog.at_level(logging.INFO, "jitcache"):
+        check(function, lambda buffer: (buffer, buffer.data_ptr()), backend="aot_eager")
+    assert "runs uncompiled. A kernel takes a raw address" in caplog.text
+
+
+def test_a_tuned_kernel_writes_what_any_of_its_configs_does():
+    source = "__global__ void k(float* x, float* work, float* y) { if (SPLIT) *work = *x; *y = *x; }"
+    tuned = jitcache.autotune(source, "k", {"SPLIT": [0, 1]}, lambda *_: {"block": 1}, ignore="work")
+    with torch._subclasses.FakeTensorMode():
+        tensors = [torch.empty(4, device=DEVICE) for _ in range(3)]
+        torch.fx.experimental.proxy_tensor.make_fx(lambda *each: tuned(*each))(*tensors)
+    assert [each._version > 0 for each in tensors] == [False, True, True]
+
+
+@pytest.mark.skipif(EMULATED, reason="tensors on the CPU never take the compiled path")
+def test_a_tracer_is_refused_without_the_import():
+    program = """
+import torch, jitcache
+from standin.emulated import kernel
+from torch.fx.experimental.proxy_tensor import make_fx
+twice, x = kernel("twice"), torch.ones(8, device="cuda")
+launch = lambda x: twice(x, x, 8, block=8) or x
+for trace in (lambda: make_fx(launch)(x), lambda: torch.jit.trace(launch, x)):
+    launch(x), launch(x)
+    try:
+        trace()
+    except jitcache.ArgumentError as error:
+        print(error)
+"""
+    assert child(program).stdout.count("needs a tensor that is not being traced") == 2
 
 
 @pytest.mark.parametrize("mode", ["real", "symbolic"])

@@ -19,7 +19,8 @@ from jitcache.frameworks.patterns import Pattern, pattern_of, rebuild
 from jitcache.frameworks.pytorch.calls import constant_of
 from jitcache.modules.module import Function
 from jitcache.runtime.interop.errors import ArgumentMismatch
-from jitcache.runtime.interop.views import LAZY_TENSOR, wrapper_mismatch
+from jitcache.runtime.interop.pointers import device_pointer
+from jitcache.runtime.interop.views import LAZY_TENSOR, context_for, wrapper_mismatch
 from jitcache.runtime.launch.config import LaunchConfig
 from jitcache.runtime.launch.rules import has_pointer
 from jitcache.tuning.kernel import TunedKernel
@@ -127,16 +128,26 @@ class Effects(NamedTuple):
     reads_values: bool
 
 
+def _is_address(value: Any) -> bool:
+    """Whether a number is the address of memory that a kernel can reach, whatever the type of its parameter."""
+    if not isinstance(value, int) or not 1 << 32 <= value < 1 << 57:
+        return False
+    context_for(())
+    return device_pointer(value) is not None
+
+
 def check(kernel: Any, pattern: Pattern, tensors: Sequence[Any], numbers: Sequence[Any], in_graph: bool) -> Effects:
     """Check a launch without making it, or raise `ArgumentError`. Only a graph refuses other libraries' arrays."""
     abstract: list[_AbstractTensor] = []
+    plain: list[Any] = []
 
     def value_of(leaf: Pattern) -> Any:
         kind = leaf[0]
-        if kind == "number":
-            return hint(numbers[leaf[1]])
         if kind not in ("tensor", "numpy"):
-            return leaf[1] if kind == "object" else constant_of(leaf)
+            plain.append(
+                hint(numbers[leaf[1]]) if kind == "number" else leaf[1] if kind == "object" else constant_of(leaf)
+            )
+            return plain[-1]
         abstract.append(tensor := _AbstractTensor(tensors[leaf[1]], leaf[1]))
         return tensor if kind == "tensor" else np.ones(tensor.shape, tensor.view.element)[()]
 
@@ -152,8 +163,10 @@ def check(kernel: Any, pattern: Pattern, tensors: Sequence[Any], numbers: Sequen
     uses = [use for use in arguments.uses if isinstance(use.array, _AbstractTensor)]
     has_table = any((item := use.rule.param.pointee) and has_pointer([item]) for use in uses)
     has_addresses = arguments.has_raw_memory or bool(arguments.raw_outputs) or has_table
+    has_addresses = has_addresses or (in_graph and any(map(_is_address, plain)))
+    by_any_config = kernel._written_by_any(args) if in_graph and isinstance(kernel, TunedKernel) else ()
     return Effects(
-        {use.array.position for use in uses if use.may_write},
+        {use.array.position for use in uses if use.may_write or (use.position, use.offset) in by_any_config},
         has_addresses,
         has_addresses or bool(function.module.artifact.state),
         len(uses) < len(abstract),

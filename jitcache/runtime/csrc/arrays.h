@@ -91,6 +91,9 @@ ALWAYS_INLINE int read_tensor(Call *call, const ParamRule *rule, const Reader *r
     }
     if (call->last_asked == reader)
         return 1;
+    for (int i = 0; reader->has_dispatch_key && i < 3; i++)
+        if (reader->has_dispatch_key(reader->tracer_keys[i]))
+            return 0;
     void *stream;
     call->last_asked = reader;
     call->stream_chosen = 1;

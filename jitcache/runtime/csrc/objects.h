@@ -30,8 +30,11 @@ static const Reader *add_reader(PyTypeObject *type)
     }
     if (known && reader.kind == READ_TENSOR) {
         PyObject *capsule, *bumper;
-        if (PyArg_ParseTuple(reader.detail, "OOnnK", &capsule, &bumper, &reader.object_index, &reader.keys_index,
-                             &reader.negation)) {
+        unsigned long long test;
+        unsigned short *keys = reader.tracer_keys;
+        if (PyArg_ParseTuple(reader.detail, "OO(KHHH)nnK", &capsule, &bumper, &test, &keys[0], &keys[1], &keys[2],
+                             &reader.object_index, &reader.keys_index, &reader.negation)) {
+            *(void **)&reader.has_dispatch_key = (void *)(uintptr_t)test;
             Py_XSETREF(version_bumper, Py_NewRef(bumper));
             reader.exchange = PyCapsule_GetPointer(capsule, "dlpack_exchange_api");
         }

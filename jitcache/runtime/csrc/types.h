@@ -51,7 +51,7 @@ enum {
     X(READ_FLOAT)        /* A NumPy float32 or float64. Its size. */ \
     X(READ_BYTES)        /* Bytes, or a ctypes structure. None, or the class ctypes.Structure. */ \
     X(READ_NUMPY_STRUCT) /* NumPy data that is passed by value. Whether the type is ndarray. */ \
-    X(READ_TENSOR)       /* A torch tensor. Its DLPack capsule, `version_bumper()`, and where its negation flag is. */ \
+    X(READ_TENSOR)       /* A torch tensor. Its DLPack capsule, and what tensors.py has found. */ \
     X(READ_CUPY)         /* A CuPy array. None. */ \
     X(READ_GPUARRAY)     /* A GPUArray. Whether it is jitcache's, and not PyCUDA's. */ \
     X(READ_ALLOCATION)   /* Untyped device memory. Whether it is pooled, or None if it is PyCUDA's. */ \
@@ -128,10 +128,13 @@ typedef struct {
     int kind; /* One of READERS. */
     PyObject *detail;
     size_t size; /* Of a NumPy number. */
-    /* The rest is for torch. `find_negation_bit` in tensors.py explains the last three. */
+    /* The rest is for torch. `find_negation_bit` in tensors.py explains the three after `exchange`. */
     const ExchangeApi *exchange;
     Py_ssize_t object_index, keys_index;
     unsigned long long negation;
+    /* A launch goes to Python while a tracer runs. See `find_tracer_test` in tensors.py. */
+    _Bool (*has_dispatch_key)(uint16_t);
+    unsigned short tracer_keys[3];
 } Reader;
 
 /* How to ask torch or CuPy for its current stream. The first launch that finds the library imported fills this in. */

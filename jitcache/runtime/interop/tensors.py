@@ -63,6 +63,17 @@ def find_negation_bit() -> tuple[int, int, int]:
     return 0, 0, 0
 
 
+def find_tracer_test() -> tuple[int, ...]:
+    """The address of torch's test for a dispatch key of this thread, and the keys of its tracers. Or else zeros."""
+    torch = sys.modules["torch"]
+    try:
+        test = ctypes.CDLL("libc10.so")._ZN3c104impl28tls_is_dispatch_key_includedENS_11DispatchKeyE
+        keys = [int(torch._C._dispatch_key_parse(name)) for name in ("Python", "PreDispatch", "Tracer")]
+    except (AttributeError, OSError, RuntimeError):  # These are torch's internals, which may change.
+        return 0, 0, 0, 0
+    return ctypes.cast(test, ctypes.c_void_p).value or 0, *keys
+
+
 def _find_version(torch: Any, bump: Callable[[Sequence[Any]], object]) -> tuple[int, int, int] | None:
     """The indexes that lead to a tensor's version: in its Python object, in its `TensorImpl`, and in its counter."""
     with _searching(torch):

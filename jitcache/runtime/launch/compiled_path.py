@@ -20,7 +20,7 @@ from jitcache.runtime.interop import dlpack
 from jitcache.runtime.interop.elements import element_name, record_of
 from jitcache.runtime.interop.handles import handle_reader
 from jitcache.runtime.interop.strided import Strided
-from jitcache.runtime.interop.tensors import find_negation_bit, version_bumper
+from jitcache.runtime.interop.tensors import find_negation_bit, find_tracer_test, version_bumper
 from jitcache.runtime.interop.views import array_kind
 from jitcache.runtime.launch.fields import attributes_of
 from jitcache.runtime.launch.plans import ELEMENT_BITS
@@ -102,7 +102,7 @@ def _reader_for(cls: Any) -> tuple[int, object] | None:
         exchange = getattr(cls, "__dlpack_c_exchange_api__", None)
         if type(exchange).__name__ != "PyCapsule":
             return None
-        return _fast.READ_TENSOR, (exchange, version_bumper(), *find_negation_bit())
+        return _fast.READ_TENSOR, (exchange, version_bumper(), find_tracer_test(), *find_negation_bit())
     if library == group == "cupy":
         return _fast.READ_CUPY, None
     if library in ("jitcache", "pycuda") and group == "gpuarray":
