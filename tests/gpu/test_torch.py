@@ -562,3 +562,8 @@ def test_an_eager_launch_runs_no_python():
     assert python_frames() == []
     torch.fx.experimental.proxy_tensor.make_fx(doubled)(rand(8))
     assert python_frames() == []
+
+
+def test_a_meta_tensor_beside_a_real_one_is_refused():
+    with pytest.raises(jitcache.ArgumentError, match=r"argument 1 .* needs device, pinned or managed memory"):
+        twice(torch.empty(8, device="meta"), rand(8), 8, block=8)

@@ -22,7 +22,7 @@ from jitcache.frameworks.patterns import Pattern
 from jitcache.frameworks.pytorch import addresses, calls, ops, tracers, tracing
 from jitcache.modules.module import Function, Module
 from jitcache.modules.template import Template
-from jitcache.runtime.interop.views import values_in
+from jitcache.runtime.interop.views import array_kind, values_in
 from jitcache.runtime.launch.dispatch import bypass_call
 from jitcache.runtime.launch.tensor_map import TensorMap
 from jitcache.tuning.kernel import TunedKernel
@@ -97,13 +97,24 @@ def _traced(owner: Any, method: str | None = None, *args: Any) -> _TracedKernel:
     return _TracedKernel(owner._look_up(owner._identity, method, *args))
 
 
-def _holds_fake(values: Sequence[Any], depth: int = 0) -> bool:
+def _holds(is_wanted: Callable[[Any], bool], values: Sequence[Any], depth: int = 0) -> bool:
     for value in values:
         if type(value) in (int, float):
             continue
-        if ops.is_fake(value) or (depth < _MAX_NESTING and _holds_fake(values_in(value), depth + 1)):
+        if is_wanted(value) or (depth < _MAX_NESTING and _holds(is_wanted, values_in(value), depth + 1)):
             return True
     return False
+
+
+def _has_data(value: Any) -> bool:
+    return array_kind(value.__class__) in ("cupy", "gpuarray") or (
+        isinstance(value, torch.Tensor) and not ops.is_fake(value) and value.dim() > 0
+    )
+
+
+def _is_only_checked(args: Sequence[Any]) -> bool:
+    """Whether a call has fake tensors. One that also has real arrays is a mistake, unless a fake mode is on."""
+    return _holds(ops.is_fake, args) and bool(torch._C._len_torch_dispatch_stack() or not _holds(_has_data, args))
 
 
 def _launch_traced(kernel: Any, args: Sequence[Any], options: dict[str, Any]) -> None:
@@ -132,7 +143,7 @@ def _take_fakes(cls: Any) -> None:
 
     @functools.wraps(python_path)
     def _call(self: Any, /, *args: Any, **options: Any) -> Any:
-        if _is_recorded() or _holds_fake(args):
+        if _is_recorded() or _is_only_checked(args):
             return _launch_traced(self, args, options)
         return python_path(self, *args, **options)
 
