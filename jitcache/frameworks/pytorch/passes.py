@@ -13,7 +13,6 @@ from typing import Any
 from jitcache.frameworks.pytorch import reinplacing
 from jitcache.frameworks.pytorch.nodes import (
     clone_before,
-    is_input_update,
     is_launch,
     is_updated_input,
     is_wrapper,
@@ -51,10 +50,10 @@ def _can_drop(is_alike: _Step, node: Any, source: Any) -> bool:
     return not (is_needed and _has_launch(node.graph))
 
 
-def _simplify(simplify: _Step, module: Any, zeros: Any, ones: Any) -> None:
-    """Take `x * ones` and `x + zeros` for `x` itself, unless inputs change."""
-    is_unsafe = _has_launch(module.graph) and any(map(is_input_update, module.graph.nodes))
-    simplify(module, *((set(), set()) if is_unsafe else (zeros, ones)))
+def _simplify(simplify: _Step, module: Any, *constants: Any) -> None:
+    """Take `x * 1` and `x + 0` for `x` itself, unless a launch could tell the two apart."""
+    if not _has_launch(module.graph):
+        simplify(module, *constants)
 
 
 def _split(split: _Step, joint: Any, *args: Any, num_fwd_outputs: int, **options: Any) -> tuple[Any, Any]:
