@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import math
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -128,12 +128,8 @@ class Bench:
         self._variables[run] = [(each, mem_alloc(len(each))) for each in variables_of(run.function._loader)]
         for variable, copy in self._variables[run]:
             api.call("cuMemcpyAsync", int(copy), variable.start, len(variable), self._stream)
-        steering, synchronizes, swaps = before = self._spared
-        hazards = run.hazards
-        steering |= self._overlapping(hazards.feedback.steering if hazards.feedback else ())
-        self._spared = (steering, synchronizes or hazards.synchronizes, swaps or hazards.swaps)
-        if self._spared != before:
-            self._forget_outputs()
+        if self._disturbed:  # Reading a config's PTX is slow, and is needless while no output is changed.
+            self._note_hazards([run])
         run.launch.place_handlers()
         with self.running(run):
             around, skipped = written_around(run.launch, arguments.uses, self._comparer, self._stream)
@@ -141,6 +137,16 @@ class Bench:
         self._add(around)
         if skipped:
             self._refuse_far_writes(run, arguments.uses, skipped)
+
+    def _note_hazards(self, runs: Iterable[Run]) -> None:
+        """Spare the outputs in which other values could make one of these configs fault or hang."""
+        steering, synchronizes, swaps = before = self._spared
+        for hazards in (run.hazards for run in runs):
+            steering |= self._overlapping(hazards.feedback.steering if hazards.feedback else ())
+            synchronizes, swaps = synchronizes or hazards.synchronizes, swaps or hazards.swaps
+        self._spared = (steering, synchronizes, swaps)
+        if self._spared != before:
+            self._forget_outputs()
 
     def _overlapping(self, places: Collection[Place]) -> set[Place]:
         """The outputs that share memory with these arguments, as when one array is both the input and the output."""
@@ -233,6 +239,7 @@ class Bench:
 
         A config could skip a number that is right already. So those are changed for a second run, if there are any.
         """
+        self._note_hazards(self._variables)
         self._original.restore(self._stream)
         self._write(standard)
         expected = self._outputs_now()

@@ -33,8 +33,15 @@ def feedback_of(kernel: Function, code: Sequence[Instruction], has_reading_calle
     wide = sum(1 << bit for bit, (at, _) in enumerate(places) if kernel.parameters[at].size >= POINTER_SIZE)
     flow, parsed = Flow(kernel.parameters, wide, wide), [(describe(each.opcode), each.operands()) for each in code]
     computing = [each for each in code if describe(each.opcode).role in ("move", "compute", "load")]
-    accesses = (operands for opcode, operands in parsed if opcode.role in ("load", "store"))
-    flow.solve(computing, {name for operands in accesses for each in operands for name in each.names})
+    accesses = ((opcode, operands) for opcode, operands in parsed if opcode.role in ("load", "store"))
+    pointers = (
+        each.names
+        for opcode, operands in accesses
+        if opcode.space not in ("shared", "local") or opcode.name == "cp"
+        for each in operands
+        if each.is_address or opcode.space == "param"
+    )
+    flow.solve(computing, {name for names in pointers for name in names})
 
     aligned = [(bit, place) for bit, place in enumerate(places) if not place[1] % POINTER_SIZE]
 
