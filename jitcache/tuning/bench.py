@@ -42,7 +42,7 @@ class Run:
 
     @property
     def hazards(self) -> Hazards:
-        return hazards_of(self.build, self.function.kernel.symbol)
+        return hazards_of(self.build, self.function.kernel.symbol, is_exact=False)
 
 
 class RunFailed(Exception):
@@ -141,8 +141,11 @@ class Bench:
     def _note_hazards(self, runs: Iterable[Run]) -> None:
         """Spare the outputs in which other values could make one of these configs fault or hang."""
         steering, synchronizes, swaps = before = self._spared
-        for hazards in (run.hazards for run in runs):
-            steering |= self._overlapping(hazards.feedback.steering if hazards.feedback else ())
+        for run in runs:
+            hazards = run.hazards
+            if hazards.feedback and self._overlapping(hazards.feedback.steering):
+                exact = hazards_of(run.build, run.function.kernel.symbol).feedback or hazards.feedback
+                steering |= self._overlapping(exact.steering)
             synchronizes, swaps = synchronizes or hazards.synchronizes, swaps or hazards.swaps
         self._spared = (steering, synchronizes, swaps)
         if self._spared != before:

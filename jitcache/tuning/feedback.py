@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from jitcache.core.cxx.types import POINTER_SIZE
 from jitcache.toolchain.ptx.flow import Flow
-from jitcache.toolchain.ptx.opcodes import describe
+from jitcache.toolchain.ptx.opcodes import Opcode, describe
 from jitcache.toolchain.ptx.parser import Function, Instruction
 
 #: The position of a parameter, and the offset of an array's address in it.
@@ -27,17 +27,23 @@ class Feedback(NamedTuple):
     steering: frozenset[Place]
 
 
-def feedback_of(kernel: Function, code: Sequence[Instruction], has_reading_callee: bool) -> Feedback:
-    """The feedback of a kernel with these instructions. `has_reading_callee` says that a function may load too."""
+def feedback_of(kernel: Function, code: Sequence[Instruction], has_reading_callee: bool, is_exact: bool) -> Feedback:
+    """The feedback of a kernel with these instructions. `has_reading_callee` says that a function may load too.
+
+    Unless it `is_exact`, every array that is read counts as steering. That is several times quicker to find.
+    """
     places = [(at, offset) for at, each in enumerate(kernel.parameters) for offset in range(each.size)]
     wide = sum(1 << bit for bit, (at, _) in enumerate(places) if kernel.parameters[at].size >= POINTER_SIZE)
-    flow, parsed = Flow(kernel.parameters, wide, wide), [(describe(each.opcode), each.operands()) for each in code]
+    chosen = (
+        code if is_exact else [each for each in code if "[" in each.text and _may_reach_array(describe(each.opcode))]
+    )
+    flow, parsed = Flow(kernel.parameters, wide, wide), [(describe(each.opcode), each.operands()) for each in chosen]
     computing = [each for each in code if describe(each.opcode).role in ("move", "compute", "load")]
     accesses = ((opcode, operands) for opcode, operands in parsed if opcode.role in ("load", "store"))
     pointers = (
         each.names
         for opcode, operands in accesses
-        if opcode.space not in ("shared", "local") or opcode.name == "cp"
+        if _may_reach_array(opcode)
         for each in operands
         if each.is_address or opcode.space == "param"
     )
@@ -82,6 +88,9 @@ def feedback_of(kernel: Function, code: Sequence[Instruction], has_reading_calle
         for source in sources:
             edges[source] += targets
 
+    if not is_exact:
+        read = loaded | accumulated | (passed if has_reading_callee else set())
+        return Feedback(frozenset(loaded), frozenset(accumulated), frozenset(read))
     for table in [each for each in edges if str(each).startswith("__cudart")]:  # The math library takes any value.
         addresses -= _reached(edges, table)
     synchronizing, steering = _reached(edges, _ATOMIC), passed if has_reading_callee else set()
@@ -91,6 +100,10 @@ def feedback_of(kernel: Function, code: Sequence[Instruction], has_reading_calle
         if not addresses.isdisjoint(reached) or _may_never_end(code, reached - synchronizing):
             steering.add(place)
     return Feedback(frozenset(loaded), frozenset(accumulated), frozenset(steering))
+
+
+def _may_reach_array(opcode: Opcode) -> bool:
+    return opcode.space not in ("shared", "local") or opcode.name == "cp"
 
 
 def _reached(edges: dict[object, list[object]], start: object) -> set[object]:

@@ -27,16 +27,19 @@ class Hazards(NamedTuple):
     feedback: Feedback | None
 
 
-_known: LruCache[tuple[str, str], Hazards] = LruCache(1024)
+_known: LruCache[tuple[str, str, bool], Hazards] = LruCache(1024)
 
 
-def hazards_of(build: Build, symbol: str) -> Hazards:
-    """The hazards of a kernel in a build. A bundle has no PTX, so its source is searched for words instead."""
-    key = (build.artifact.key, symbol)
-    return _known.get(key) or _known.put(key, _read(build, symbol))
+def hazards_of(build: Build, symbol: str, is_exact: bool = True) -> Hazards:
+    """The hazards of a kernel in a build. A bundle has no PTX, so its source is searched for words instead.
+
+    `is_exact` is as for `feedback_of`.
+    """
+    key = (build.artifact.key, symbol, is_exact)
+    return _known.get(key) or _known.put(key, _read(build, symbol, is_exact))
 
 
-def _read(build: Build, symbol: str) -> Hazards:
+def _read(build: Build, symbol: str, is_exact: bool) -> Hazards:
     binary, request = build.artifact._result.binary, build.job.request
     ptx = binary.ptx or pipeline.tiers_of(build.job, config.settings()).stored_ptx(build.artifact.key)
     if not ptx:
@@ -58,5 +61,5 @@ def _read(build: Build, symbol: str) -> Hazards:
     synchronizing = list(filter(_SYNCHRONIZING.match, opcodes))
     swaps = any(".cas" in each for each in synchronizing)
     kernel = next((each for each in functions if each.name == symbol), None)
-    feedback = kernel and feedback_of(kernel, code[symbol], has_reading_callee)
+    feedback = kernel and feedback_of(kernel, code[symbol], has_reading_callee, is_exact)
     return Hazards(1 if tests_address else widest, bool(synchronizing), swaps, feedback)
