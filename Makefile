@@ -25,7 +25,8 @@ docs: .venv/.docs
 	rm -rf build/docs build/doctrees
 	$(BIN)/python -m sphinx --quiet --fail-on-warning --conf-dir docs --doctree-dir build/doctrees . build/docs
 
-# This works on a copy, so that the checkout keeps its own extension. nvcc crashes under the preloaded sanitizer.
+# This works on a copy, so that the checkout keeps its own extension. nvcc crashes under the preloaded sanitizer,
+# so it runs behind a script. That leaves out one test, which counts processes.
 sanitize: .venv/.test
 	rm -rf build/sanitize && mkdir -p build/sanitize && cp -r jitcache tests pyproject.toml build/sanitize
 	cd build/sanitize && rm -f jitcache/runtime/*.so && gcc -O1 -g -shared -fPIC -fno-omit-frame-pointer \
@@ -36,7 +37,7 @@ sanitize: .venv/.test
 	cd build/sanitize && PYTHONPATH="$$PWD" JITCACHE_NVCC="$$PWD/nvcc" PYTHONMALLOC=malloc ASAN_OPTIONS=detect_leaks=0 \
 		LD_PRELOAD="$$(gcc -print-file-name=libasan.so) $$(gcc -print-file-name=libstdc++.so)" \
 		../../$(BIN)/python -m pytest tests/runtime/launch tests/runtime/cuda/test_lifetimes.py \
-			tests/modules/test_templates.py
+			tests/modules/test_templates.py -k 'not long_long'
 
 bench: .venv/.test
 	$(BIN)/python benchmarks
