@@ -34,9 +34,11 @@ VALUES = [
 WIDE_VALUES = ["torch.cat([{a}, {b}])", "{a}.repeat(2) + 1", "{w}.clone()", "{w} + 1"]
 VIEWS = ["{w}[:4]", "{w}[1:5]", "{w}[4:]", "{w}[1::2]", "{w}.view(2, 4)[1]", "{w}.chunk(2)[0]", "{w}[2:6].clone()"]
 CHANGES = [
-    *["launch({a}, {b}, {c})"] * 6,
+    *["launch({a}, {b}, {c})"] * 2,
+    *["blend({a}, {b}, {c}, block=1)"] * 4,
     *["chain({a}.contiguous(), {w}[2:], 4, block=1)"] * 2,
     "chain(({w} + 1)[1:3], {w}, 8, block=1)",  # This reads beyond the view.
+    "chain(p, {w}, 8, block=1)",  # And this beyond an input.
     "{a}.add_(1)",
     "{a}.copy_({b}.clone())",
     "{a}.copy_({b}.roll(1))",
@@ -61,7 +63,7 @@ def program(chance):
         if names:
             names.append(f"t{step}")
         lines.append(f"t{step} = {line}" if names else line)
-    lines.insert(chance.randint(len(lines) // 2, len(lines)), "launch(p, q, q)")
+    lines.insert(chance.randint(len(lines) // 2, len(lines)), "blend(p, q, q, block=1)")
     results = ", ".join(chance.sample(narrow + wide, chance.randint(0, 3)))
     lines = ["loss, seen = weight * 0, 0", *lines, f"return loss, seen, [{results}]"]
     return "\n    ".join(["def function(p, q, r, s, weight):", *lines])
@@ -106,7 +108,8 @@ def compare(seed):
         x_, y_, z_ = [jitcache.Strided(each) for each in (x, y, z)]
         mix(x_, x.stride(0), y_, y.stride(0), z_, z.stride(0), 4, block=1)
 
-    source, names = program(chance), {"torch": torch, "launch": launch, "chain": kernel("chain")}
+    source, names = program(chance), {"torch": torch, "launch": launch}
+    names |= {name: kernel(name) for name in ("chain", "blend")}
     exec(source, names)
     options = {"backend": chance.choice(["inductor"] * 3 + ["aot_eager"]), "dynamic": chance.random() < 0.25}
     mode, steps = chance.choice([torch.enable_grad, torch.inference_mode]), [1, chance.choice([1, 1, 2]), 1, 1]

@@ -192,11 +192,11 @@ def test_a_written_input_can_then_be_permuted_in_place():
 
 def test_no_copy_is_made_in_the_ordinary_case():
     def function(x, keys, values):
-        mix(x[1:], 1, keys, 1, values[1:], 1, 3, block=1)
+        blend(x[1:4], keys, values[1:], block=1)
         double(x)
         return x[:2]
 
-    x, (keys, values) = squares(), squares().view(2, 8)
+    blend, x, (keys, values) = kernel("blend"), squares(), squares().view(2, 8)
     (compiled := torch.compile(function, fullgraph=True))(x, keys, values)
     wanted = [(True, [each.data_ptr() for each in tensors]) for tensors in ([x[1:], keys, values[1:]], [x])]
     assert launches_of(compiled, x, keys, values) == wanted
@@ -212,7 +212,9 @@ def test_inputs_may_share_memory_in_any_call(backend, first):
         "reversed": lambda buffer: (buffer[6:10], buffer[3:7]),
         "detached": lambda buffer: (buffer[:4].detach(), buffer[2:6].detach()),
     }
+    blend = kernel("blend")
     check(lambda a, b: mix(a, 1, a, 1, b, 1, 4, block=1), calls[first], *calls.values(), backend=backend)
+    check(lambda a, b: blend(a, a, b, block=1), calls[first], *calls.values(), backend=backend)
 
 
 def test_a_graph_is_compiled_once_its_inputs_are_apart():
@@ -227,12 +229,17 @@ def test_a_graph_is_compiled_once_its_inputs_are_apart():
 
 @pytest.mark.parametrize("backend", ["aot_eager", "inductor"])
 def test_an_input_that_starts_inside_its_storage(backend):
+    blend = kernel("blend")
+
+    def change(x):
+        blend(x, x, x, block=1)
+
     def function(x):
         x.add_(1)
-        double(x[2:])
+        change(x[2:])
 
     def returning(x):
-        double(x)
+        change(x)
         x.add_(1)
         return x.chunk(2)[0]
 
@@ -263,6 +270,76 @@ def test_a_kernel_may_reach_beyond_a_view(part):
         return out, y
 
     check(function)
+
+
+@pytest.mark.parametrize("backend", ["aot_eager", "inductor"])
+@pytest.mark.parametrize("first", ["whole", "slice"])
+@pytest.mark.parametrize("case", ["write", "write beside a copy", "read after a change", "read a changed neighbour"])
+def test_a_kernel_may_reach_beyond_an_input(backend, first, case):
+    def function(x, other, n):
+        if case.startswith("write"):
+            result = x.clone() if case == "write beside a copy" else None
+            double_in_place(x, n, block=8)
+        else:
+            (x if case == "read after a change" else other).add_(1)
+            twice(x, result := x.new_zeros(8), n, block=8)
+            other.mul_(3)
+        return result
+
+    calls = {
+        "whole": lambda buffer: (squares(4), squares(4), torch.tensor(4)),
+        "slice": lambda buffer: (buffer[4:8], squares(4), torch.tensor(4 if case.endswith("neighbour") else 8)),
+        "neighbours": lambda buffer: (buffer[4:8], buffer[8:12], torch.tensor(8)),
+    }
+    check(function, calls[first], *calls.values(), backend=backend)
+
+
+def test_a_backward_pass_may_reach_beyond_a_saved_input():
+    class Scale(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, weight, x):
+            ctx.save_for_backward(x)
+            return weight * 1
+
+        @staticmethod
+        def backward(ctx, gradient):
+            twice(ctx.saved_tensors[0], slope := torch.empty_like(gradient), 8, block=8)
+            return slope, None
+
+    compiled, buffer = torch.compile(lambda weight, x: Scale.apply(weight, x), fullgraph=True), squares()
+    for start in (4, 1):
+        weight = squares(8).requires_grad_()
+        y = compiled(weight, buffer[start : start + 4])
+        assert ("Compiled" in y.grad_fn.name()) == (start == 4)
+        torch.testing.assert_close(torch.autograd.grad(y.sum(), weight)[0], 2 * buffer[start : start + 8])
+
+
+@pytest.mark.parametrize("mode", ["default", "reduce-overhead"])
+def test_a_slice_that_is_only_read_is_compiled_unless_torch_may_copy_it(mode):
+    def function(x):
+        twice(x, out := x.new_empty(8), 8, block=8)
+        return out
+
+    compiled, buffer = torch.compile(function, fullgraph=True, mode=mode), squares()
+    for start in (4, 1, 8):
+        x = buffer[start : start + 4]
+        torch.testing.assert_close(compiled(x), 2 * buffer[start : start + 8])
+        ((is_compiled, (address, _)),) = launches_of(compiled, x)
+        assert (is_compiled, address) == (mode == "default" and start != 1, x.data_ptr())
+
+
+@pytest.mark.parametrize(("name", "is_compiled"), [("mix", False), ("blend", True)])
+def test_a_written_slice_is_compiled_if_the_kernel_is_told_its_bounds(name, is_compiled, caplog):
+    launch = kernel(name)
+
+    def function(x):
+        launch(*((x, x, x) if is_compiled else (x, 1, x, 1, x, 1, 4)), block=1)
+
+    compiled, x = torch.compile(function, fullgraph=True), squares()[4:8]
+    with caplog.at_level(logging.INFO, "jitcache"):
+        compiled(x)
+    assert ("a kernel's pointer gets an input that is a slice" in caplog.text) != is_compiled
+    assert launches_of(compiled, x) == [(is_compiled, [x.data_ptr()] * 3)]
 
 
 def test_a_trace_forgets_the_value_of_a_constant_that_is_written():

@@ -33,6 +33,13 @@ __global__ void mix(const float* x, int dx, float* y, int dy, float* z, int dz, 
         z[i * dz] -= y[i / 2 * dy];
     }
 }
+template <class T> using Line = cs::mdspan<T, cs::dextents<int, 1>, cs::layout_stride>;
+__global__ void blend(Line<const float> x, Line<float> y, Line<float> z) {
+    for (int i = 0, n = x.extent(0); i < n; i++) {
+        y(i) += x(n - 1 - i) + 1;
+        z(i) -= y(i / 2);
+    }
+}
 __global__ void double_in_place(float* x, int n) { ONCE(i, n) x[i] *= 2; }
 template <class T, int K = 2> __global__ void times(const T* x, T* out, int n) { ONCE(i, n) out[i] = K * x[i]; }
 
@@ -106,6 +113,11 @@ def _mix(x, dx, y, dy, z, dz, n):
         z[i] -= y[i // 2]
 
 
+def _blend(*views):
+    (x, n, dx), (y, _, dy), (z, _, dz) = (struct.unpack("Qii", view) for view in views)
+    _mix(x, dx, y, dy, z, dz, n)
+
+
 def _run(job):
     x, out, n, scale = struct.unpack("QQif", job)
     _scale(scale, x, out, n)
@@ -138,6 +150,7 @@ def module():
             axpy=("fQQi", _axpy),
             chain=("QQi", _chain),
             gather=("QiQi", _gather),
+            blend=(["16s"] * 3, _blend),
             mix=("QiQiQii", _mix),
             double_in_place=("Qi", lambda x, n: _scale(2, x, x, n)),
             timesIfLi2=("QQi", functools.partial(_scale, 2)),

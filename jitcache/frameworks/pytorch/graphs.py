@@ -26,6 +26,8 @@ from jitcache.frameworks.pytorch.memory import base_of, extent, storage_of
 
 #: How Dynamo starts the names of the subgraphs that a backend inlines: those of `autograd.Function` and `checkpoint`.
 _INLINED = ("fwd_body", "bwd_body", "wrap_body")
+#: Inductor copies an input whose address is not a multiple of this.
+_ALIGNMENT = 16
 
 
 def _example(node: Any) -> Any:
@@ -45,12 +47,13 @@ def _is_whole(tensor: Any) -> bool:
     return bool(tracing.hint(extent(tensor)) >= tracing.hint(tensor.untyped_storage().nbytes()))
 
 
-def _obstacle(subgraph: str, operands: Sequence[Any], inputs: Collection[object]) -> str | None:
+def _obstacle(
+    subgraph: str, tensors: Sequence[Any], effects: tracing.Effects, inputs: Collection[object]
+) -> str | None:
     """Why no backend can be given a `call`, or None. `inputs` has the storages of the graph's inputs."""
-    text, tensors, numbers = operands
     if subgraph and not all(name.startswith(_INLINED) for name in subgraph.split(".")):
         return "A kernel is launched inside torch.cond, nested_compile_region or the like."
-    if tracing.check(*calls.read_call(text), tensors, numbers, in_graph=True).has_addresses:
+    if effects.has_addresses:
         return "A kernel takes a raw address."
     if any(storage_of(tensor) not in inputs and not _is_whole(base_of(tensor)) for tensor in tensors):
         return "A kernel takes a slice that was then detached, or viewed as another dtype."
@@ -93,6 +96,27 @@ def _entangled(tensors: Mapping[int, Any], changed: Collection[int]) -> Sequence
     return ()
 
 
+def _may_lose_surroundings(inputs: Any, unbounded: Sequence[int], changed: Collection[int], may_copy: bool) -> bool:
+    """Whether an input in `unbounded` is a slice, around which a compiled launch may not find what an eager one does.
+
+    A backend keeps only the elements of an input. So the slice must not be copied, and its storage must not change.
+    """
+    for at in unbounded:
+        tensor = inputs[at]
+        is_copied = may_copy or tensor.data_ptr() % _ALIGNMENT
+        if (is_copied or changed) and min(tensor.nbytes, _size(tensor)) < tensor.untyped_storage().nbytes():
+            storage = storage_of(tensor)
+            if is_copied or any(storage_of(inputs[other]) == storage for other in changed):
+                return True
+    return False
+
+
+def _may_copy_inputs(compiler: Any) -> bool:
+    """Whether a backend may copy an aligned input that is only read. Plain Inductor is known not to."""
+    config = compiler.get_compiler_config() if hasattr(compiler, "get_compiler_config") else {}
+    return any(config.get(name, True) for name in ("triton.cudagraphs", "freezing"))
+
+
 def _recompile_when_apart(nodes: Sequence[Any], entangled: Sequence[int], changed: Collection[int]) -> None:
     """Have Dynamo use the graph that it is making only while the inputs at these positions are entangled."""
     sources = {at: nodes[at].meta["grapharg"].source for at in entangled}
@@ -111,16 +135,21 @@ def _uncompiled(module: Any, reason: str) -> Callable[..., Any]:
     return module.forward  # type: ignore[no-any-return]
 
 
-def _compile(module: Any, examples: Sequence[Any], backend: Callable[[], Callable[..., Any]]) -> Callable[..., Any]:
-    """What to run for a graph that has launches. `backend` compiles it."""
+def _compile(
+    module: Any, examples: Sequence[Any], backend: Callable[[], Callable[..., Any]], may_copy: bool
+) -> Callable[..., Any]:
+    """What to run for a graph that has launches. `backend` compiles it, and `may_copy` is from `_may_copy_inputs`."""
     nodes = module.graph.find_nodes(op="placeholder")
     input_storages = [storage_of(_example(node)) for node in nodes]
     layouts: dict[str, set[tuple[Any, ...]]] = {}
+    reached = set()
     for subgraph, launch in _launches(module):
         if launch.target is torch.ops.jitcache.call.default:
-            text, tensors, _ = operands = torch.fx.node.map_arg(launch.args, _example)
-            if reason := _obstacle(subgraph, operands, input_storages):
+            text, tensors, numbers = torch.fx.node.map_arg(launch.args, _example)
+            effects = tracing.check(*calls.read_call(text), tensors, numbers, in_graph=True)
+            if reason := _obstacle(subgraph, tensors, effects, input_storages):
                 return _uncompiled(module, reason)
+            reached |= {storage_of(tensors[at]) for at in effects.unbounded}
             if '["strided",' in text and "bwd_body" not in subgraph:  # A backward pass cannot ask for strides.
                 layouts.setdefault(text, set()).add(layout_of(tensors))
 
@@ -148,14 +177,21 @@ def _compile(module: Any, examples: Sequence[Any], backend: Callable[[], Callabl
     results = [_example(node) for node in original.graph.output_node().all_input_nodes if node.op != "placeholder"]
     returned = set(map(storage_of, results)) & written
     viewed = [at for at in places if input_storages[at] in returned]
+    unbounded = [at for at in places if input_storages[at] in reached]
+    if _may_lose_surroundings(examples, unbounded, changed, may_copy):
+        log.info("a graph of torch.compile runs uncompiled while a kernel's pointer gets an input that is a slice")
     direct = innermost_fn(compiled)  # Dynamo turns itself off round `run`, and once is enough.
 
     def run(*inputs: Any) -> Any:
-        if _overlapping(inputs, sizes, changed) or (viewed and any(inputs[at].storage_offset() for at in viewed)):
+        if (
+            _may_lose_surroundings(inputs, unbounded, changed, may_copy)
+            or (changed and _overlapping(inputs, sizes, changed))
+            or (viewed and any(inputs[at].storage_offset() for at in viewed))
+        ):
             return original.forward(*inputs)
         return direct(*inputs)
 
-    return run if changed else compiled
+    return run if changed or unbounded else compiled
 
 
 def install() -> None:
@@ -165,6 +201,8 @@ def install() -> None:
     @functools.wraps(call_backend)
     def call_user_compiler(self: Any, module: Any, examples: Sequence[Any]) -> Any:
         backend = functools.partial(call_backend, self, module, examples)
-        return backend() if self.export or not any(_launches(module)) else _compile(module, examples, backend)
+        if self.export or not any(_launches(module)):
+            return backend()
+        return _compile(module, examples, backend, _may_copy_inputs(self.compiler_fn))
 
     OutputGraph.call_user_compiler = call_user_compiler

@@ -120,6 +120,8 @@ class Effects(NamedTuple):
 
     #: The positions of the tensors that the kernel may write.
     written: set[int]
+    #: The positions of those that it gets with no bounds, so that it may use the rest of their storage.
+    unbounded: set[int]
     #: Whether an argument is, or may hold, a raw address.
     has_addresses: bool
     #: Whether it may use memory that is not an operand's: through such an address, or its module's variables.
@@ -167,6 +169,7 @@ def check(kernel: Any, pattern: Pattern, tensors: Sequence[Any], numbers: Sequen
     by_any_config = kernel._written_by_any(args) if in_graph and isinstance(kernel, TunedKernel) else ()
     return Effects(
         {use.array.position for use in uses if use.may_write or (use.position, use.offset) in by_any_config},
+        {use.array.position for use in uses if use.rule.view is None and not use.is_tensor_map},
         has_addresses,
         has_addresses or bool(function.module.artifact.state),
         len(uses) < len(abstract),
