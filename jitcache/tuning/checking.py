@@ -53,8 +53,7 @@ class Check:
         """A config's run, or None if it has been rejected or does not fit."""
         name = label(spelled)
         if name not in self._runs and name not in self.rejected:
-            keywords = {**self._problem.launch_keywords(spelled, self._args), **self._options}
-            keywords.pop("time_kernel", None)
+            keywords = self._problem.trial_keywords(spelled, self._args, self._options)
             try:
                 kernel = self._ranking.kernel(spelled, for_check=True)
                 function = kernel.instance_for(*self._args) if isinstance(kernel, Template) else kernel

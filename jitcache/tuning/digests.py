@@ -25,7 +25,8 @@ from jitcache.runtime.cuda.context import is_capturing_here
 from jitcache.runtime.cuda.stream import Stream
 from jitcache.runtime.interop.views import array_kind
 from jitcache.runtime.launch.arrays import read_array
-from jitcache.runtime.memory.regions import Region, copy_region
+from jitcache.runtime.launch.outputs import region_at
+from jitcache.runtime.memory.regions import copy_region
 
 _OURS = __name__.partition(".")[0]
 _ARRAY_LIBRARIES = (_OURS, "numpy", "torch", "cupy", "jax", "jaxlib")
@@ -103,10 +104,7 @@ def _array_fields(value: Any) -> list[str | bytes]:
         return [str((value.dtype, value.shape, is_small and value.tolist()))]
     if (view := read_array(value)) is None:
         return []
-    shape, nbytes = tuple(view.shape or ()), view.nbytes or 0
-    region = Region(view.pointer, (nbytes,), (1,), 1)
-    if view.shape is not None:
-        region = Region(view.pointer, shape, tuple(view.byte_strides()), view.itemsize)
+    shape, nbytes, region = tuple(view.shape or ()), view.nbytes or 0, region_at(view.pointer, view)
     data = np.zeros(region.packed_size if 0 < nbytes <= _SMALL_ARRAY else 0, np.uint8)
     if data.size:
         stream = Stream(_NON_BLOCKING)  # This cannot end a capture.

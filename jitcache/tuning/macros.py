@@ -155,7 +155,8 @@ class Macros:
         code = ";".join([*(source.code for source in sources), *bodies])
         names = [name for name in self._recipe.defines if name not in self._recipe.launch_only]
         declared = [name for name in names if _is_declared(name, code) and not _is_constant(name, code)]
-        return [name for name in declared if name not in _tested(sources)]
+        tested = _tested(sources) if declared else ()
+        return [name for name in declared if name not in tested]
 
     def resolve(self, spelled: Spelled, job: Job) -> bool:
         """After a config's `job` has failed to compile, return whether to build it again with fewer macros.

@@ -9,6 +9,7 @@ from typing import Any
 from jitcache.core.cxx.types import POINTER_SIZE
 from jitcache.errors import Error, KernelError
 from jitcache.runtime.cuda import api
+from jitcache.runtime.interop.handles import TENSOR_MAP_BYTES
 from jitcache.runtime.interop.views import array_kind, view_of
 from jitcache.runtime.launch.arrays import is_handler
 from jitcache.runtime.launch.outputs import Output, has_room_for, managed_memory, region_of, scratch_memory
@@ -22,7 +23,6 @@ from jitcache.tuning.comparers import Comparer
 _LEAST_GUARD, _MOST_GUARD, _ALIGNMENT = 1 << 16, 1 << 22, 256
 #: As a float this is tiny, so that adding to it shows.
 _POISON = 0xA5
-_TENSOR_MAP_SIZE = 128
 
 
 def _allocation_of(array: Any) -> tuple[int, int] | None:
@@ -64,7 +64,7 @@ def _merged(spans: Iterable[range]) -> list[range]:
 
 def _other_words(data: Sequence[bytes], uses: Sequence[ArrayUse]) -> Iterator[tuple[int, int, int]]:
     """The words of a launch's parameters that could be raw addresses, each after its position and its offset."""
-    sizes = ((use, _TENSOR_MAP_SIZE if use.is_tensor_map else 1) for use in uses)
+    sizes = ((use, TENSOR_MAP_BYTES if use.is_tensor_map else 1) for use in uses)
     arrays = {(use.position, use.offset + at) for use, size in sizes for at in range(0, size, POINTER_SIZE)}
     for position, each in enumerate(data):
         for offset in range(0, len(each) - POINTER_SIZE + 1, POINTER_SIZE):

@@ -49,6 +49,14 @@ class Problem:
             raise ArgumentError(f"launch= must return a dict such as dict(block=256, threads=n), not {keywords!r}")
         return dict(keywords)
 
+    def trial_keywords(
+        self, spelled: Mapping[str, str], args: Sequence[Any], options: Mapping[str, Any]
+    ) -> dict[str, Any]:
+        """The keywords that try a config out for a call whose own keywords are `options`."""
+        keywords = {**self.launch_keywords(spelled, args), **options}
+        keywords.pop("time_kernel", None)
+        return keywords
+
 
 class Trial(NamedTuple):
     """One config of a tuning.

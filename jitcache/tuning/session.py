@@ -164,8 +164,7 @@ class Session:
         if isinstance(build, CompileError):
             return _Attempt(spelled, None, verdicts.of_compile(build), not isinstance(build, CompileTimeoutError))
         self._problem.macros.check(spelled, build)
-        keywords = {**self._problem.launch_keywords(spelled, self._args), **self._options}
-        keywords.pop("time_kernel", None)
+        keywords = self._problem.trial_keywords(spelled, self._args, self._options)
         try:
             function = self._problem.recipe.function(build, spelled, self._args)
             launch = function._new_launch(self._args, keywords)

@@ -1,7 +1,6 @@
 """Launches in torch's graphs. tests/frameworks runs this file on the stand-in too, with tensors on the CPU."""
 
 import collections
-import dataclasses
 import json
 import sys
 from unittest import mock
@@ -9,7 +8,7 @@ from unittest import mock
 import numpy as np
 import pytest
 import standin
-from standin.emulated import EMULATED, STATEFUL, child, edited, kernel, module
+from standin.emulated import EMULATED, STATEFUL, Job, child, edited, kernel, module
 from support import ROOT
 
 import jitcache
@@ -281,14 +280,6 @@ def test_the_kernel_gets_the_strides_that_were_checked():
     x = rand(6, 8)
     out, turned, _ = same_as_eager(function, x)
     torch.testing.assert_close((out, turned), (x[:, 1] + 1, 3 * x + torch.arange(6, device=DEVICE)[:, None]))
-
-
-@dataclasses.dataclass
-class Job:
-    x: object
-    out: object
-    n: int
-    scale: float
 
 
 JobTuple = collections.namedtuple("JobTuple", "scale n out x")

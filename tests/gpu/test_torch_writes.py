@@ -1,7 +1,6 @@
 """What torch's graphs must know about the memory of a launch. tests/frameworks runs this file on the stand-in too."""
 
 import ctypes
-import dataclasses
 import gc
 import logging
 import weakref
@@ -9,7 +8,7 @@ from unittest import mock
 
 import numpy as np
 import pytest
-from standin.emulated import EMULATED, child, kernel
+from standin.emulated import EMULATED, Job, child, kernel
 
 import jitcache
 
@@ -365,14 +364,6 @@ def test_a_lazily_negated_view_is_refused():
 def test_launches_in_branches_and_regions():
     region = torch.compiler.nested_compile_region(doubled)
     check(lambda x: torch.cond(x.sum() > 0, doubled, torch.neg, (x,)) + region(region(x)))
-
-
-@dataclasses.dataclass
-class Job:
-    x: object
-    out: object
-    n: int
-    scale: float
 
 
 def second_element(tensor):

@@ -1,5 +1,6 @@
 """Kernels for the tests of torch and JAX, each with a twin that does its work when the stand-in is the driver."""
 
+import dataclasses
 import functools
 import os
 import struct
@@ -73,6 +74,14 @@ __device__ float total;
 __global__ void deposit(const float* x) { total += *x; }
 __global__ void withdraw(float* out) { *out = total; total = 0; }
 """
+
+
+@dataclasses.dataclass
+class Job:
+    x: object
+    out: object
+    n: int
+    scale: float
 
 
 def edited(factor):

@@ -8,6 +8,7 @@ from typing import NamedTuple, SupportsInt
 from jitcache import errors
 from jitcache.errors import ArgumentError
 from jitcache.runtime.cuda import api
+from jitcache.runtime.interop.array_view import ArrayView
 from jitcache.runtime.launch.arrays import is_handler
 from jitcache.runtime.launch.uses import ArrayUse, RecordedArguments
 from jitcache.runtime.memory.allocation import mem_alloc
@@ -44,8 +45,11 @@ def outputs_of(arguments: RecordedArguments) -> list[Output]:
 
 def region_of(use: ArrayUse) -> Region:
     """The memory of an array's elements."""
-    view = use.view
-    address = int(use.array.get_device_alloc()) if is_handler(use.array) else view.pointer
+    return region_at(int(use.array.get_device_alloc()) if is_handler(use.array) else use.view.pointer, use.view)
+
+
+def region_at(address: int, view: ArrayView) -> Region:
+    """The memory of a view's elements, if the first is at this address."""
     if view.shape is None:
         return Region(address, (view.nbytes or 0,), (1,), 1)
     return Region(address, tuple(view.shape), tuple(view.byte_strides()), view.itemsize)
