@@ -341,6 +341,55 @@ def test_a_written_slice_is_compiled_if_the_kernel_is_told_its_bounds(name, is_c
     assert launches_of(compiled, x) == [(is_compiled, [x.data_ptr()] * 3)]
 
 
+@pytest.mark.parametrize("form", ["plain", "saved", "compiled"])
+def test_a_decomposed_program_refuses_inputs_that_it_would_get_wrong(form, tmp_path):
+    class Model(torch.nn.Module):
+        def forward(self, x, *, out):
+            chain(x, out, 4, block=1)
+            return x + 1
+
+    def reloaded(program):
+        torch.export.save(program, tmp_path / "model.pt2")
+        return torch.export.load(tmp_path / "model.pt2") if form == "saved" else program
+
+    program = torch.export.export(Model(), (squares(4),), {"out": squares(4)})
+    whole, decomposed = (reloaded(each).module() for each in (program, program.run_decompositions()))
+    if form == "compiled":
+        decomposed = torch.compile(decomposed)
+    for problem, arguments in [
+        (None, lambda buffer: (buffer[4:8], squares(4))),
+        ("overlaps another input", lambda buffer: (buffer[:4], buffer[1:5])),
+        ("overlaps another input", lambda _: [squares(4)] * 2),
+        ("is a slice", lambda buffer: (squares(4), buffer[4:8])),
+    ]:
+        (x, out), (their_x, their_out) = arguments(squares()), arguments(squares())
+        if problem:
+            with pytest.raises(jitcache.ArgumentError, match=rf"changes \w+, which {problem}.* run_decompositions"):
+                decomposed(x, out=out)
+        result = (whole if problem else decomposed)(x, out=out)
+        torch.testing.assert_close((result, out), (Model()(their_x, out=their_out), their_out))
+
+
+def test_a_decomposed_program_refuses_a_changed_buffer_that_is_a_slice():
+    class Model(torch.nn.Module):
+        def __init__(self, state):
+            super().__init__()
+            self.register_buffer("state", state)
+
+        def forward(self, x):
+            double(self.state)
+            return x + self.state
+
+    def run(state, wrap=lambda module: module):
+        module = torch.export.export(Model(state), (squares(4),)).run_decompositions().module()
+        return wrap(lambda x: module(x))(squares(4))
+
+    torch.testing.assert_close(run(squares(4)), 3 * squares(4))
+    torch.testing.assert_close(run(squares(4), torch.compile(fullgraph=True)), 3 * squares(4))
+    with pytest.raises(jitcache.ArgumentError, match="changes state, which is a slice"):
+        run(squares()[:4])
+
+
 def test_a_trace_forgets_the_value_of_a_constant_that_is_written():
     def function(x):
         flag = torch.tensor([0.0], device=DEVICE)

@@ -20,9 +20,10 @@ from torch._dynamo.output_graph import OutputGraph
 from torch.utils._python_dispatch import is_traceable_wrapper_subclass
 
 from jitcache.core import log
-from jitcache.frameworks.pytorch import calls, tracing
+from jitcache.frameworks.pytorch import calls, exported, tracing
 from jitcache.frameworks.pytorch.lowering import CannotLower, eager_layouts, layout_of
-from jitcache.frameworks.pytorch.memory import base_of, extent, storage_of
+from jitcache.frameworks.pytorch.memory import base_of, extent, is_slice, overlapping, size_of, storage_of
+from jitcache.frameworks.pytorch.nodes import is_launch
 
 #: How Dynamo starts the names of the subgraphs that a backend inlines: those of `autograd.Function` and `checkpoint`.
 _INLINED = ("fwd_body", "bwd_body", "wrap_body")
@@ -60,33 +61,9 @@ def _obstacle(
     return None
 
 
-def _size(tensor: Any) -> Any:
-    return tensor.nbytes if tensor.is_contiguous() else extent(tensor)
-
-
-def _overlapping(inputs: Any, sizes: Mapping[int, int | None], changed: Collection[int]) -> tuple[int, ...]:
-    """The positions of two inputs whose memory overlaps, of which one is in `changed`, or () if there are none.
-
-    `sizes` has the position of each tensor among the inputs, with its size in bytes if that is fixed.
-    """
-    # Of the tensors so far, and of the changed ones: the furthest end, and whose it is.
-    end = owner = changed_end = changed_owner = 0
-    for start, at in sorted([(inputs[at].data_ptr(), at) for at in sizes]):
-        if its_size := sizes[at] or _size(inputs[at]):
-            if start < changed_end:
-                return changed_owner, at
-            if at in changed:
-                if start < end:
-                    return owner, at
-                changed_end, changed_owner = start + its_size, at
-            if start + its_size > end:
-                end, owner = start + its_size, at
-    return ()
-
-
 def _entangled(tensors: Mapping[int, Any], changed: Collection[int]) -> Sequence[int]:
     """The positions of inputs for which no graph can be compiled: they overlap, or torch would merge them into one."""
-    if pair := _overlapping(tensors, dict.fromkeys(tensors), changed):
+    if pair := overlapping(tensors, dict.fromkeys(tensors), changed):
         return pair
     storages = {at: storage_of(tensor) for at, tensor in tensors.items()}
     for storage in {storages[at] for at in tensors if at in changed}:
@@ -104,7 +81,7 @@ def _may_lose_surroundings(inputs: Any, unbounded: Sequence[int], changed: Colle
     for at in unbounded:
         tensor = inputs[at]
         is_copied = may_copy or tensor.data_ptr() % _ALIGNMENT
-        if (is_copied or changed) and min(tensor.nbytes, _size(tensor)) < tensor.untyped_storage().nbytes():
+        if (is_copied or changed) and is_slice(tensor):
             storage = storage_of(tensor)
             if is_copied or any(storage_of(inputs[other]) == storage for other in changed):
                 return True
@@ -115,6 +92,12 @@ def _may_copy_inputs(compiler: Any) -> bool:
     """Whether a backend may copy an aligned input that is only read. Plain Inductor is known not to."""
     config = compiler.get_compiler_config() if hasattr(compiler, "get_compiler_config") else {}
     return any(config.get(name, True) for name in ("triton.cudagraphs", "freezing"))
+
+
+def _written_storages(module: Any) -> set[int | None]:
+    # A fake tensor starts at version 0. One that was detached through `data` shares only the storage.
+    values = map(_example, module.graph.nodes)
+    return {storage_of(value) for value in values if storage_of(value) and value._version}
 
 
 def _recompile_when_apart(nodes: Sequence[Any], entangled: Sequence[int], changed: Collection[int]) -> None:
@@ -154,15 +137,13 @@ def _compile(
                 layouts.setdefault(text, set()).add(layout_of(tensors))
 
     places = [at for at, each in enumerate(examples) if storage_of(each) and not is_traceable_wrapper_subclass(each)]
-    # A fake tensor starts at version 0. One that was detached through `data` shares only the storage.
-    values = [_example(node) for node in module.graph.nodes]
-    written = {storage_of(value) for value in values if storage_of(value) and value._version}
+    written = _written_storages(module)
     changed = {at for at in places if input_storages[at] in written}
     if entangled := _entangled({at: examples[at] for at in places}, changed):
         _recompile_when_apart(nodes, entangled, changed)
         return _uncompiled(module, "It changes an input that shares memory with another.")
 
-    sizes = {at: _size(examples[at]) if isinstance(extent(_example(nodes[at])), int) else None for at in places}
+    sizes = {at: size_of(examples[at]) if isinstance(extent(_example(nodes[at])), int) else None for at in places}
     original = torch.fx.GraphModule(module, copy.deepcopy(module.graph))  # A backend may edit the graph.
     token = eager_layouts.set(layouts)
     try:
@@ -185,13 +166,26 @@ def _compile(
     def run(*inputs: Any) -> Any:
         if (
             _may_lose_surroundings(inputs, unbounded, changed, may_copy)
-            or (changed and _overlapping(inputs, sizes, changed))
+            or (changed and overlapping(inputs, sizes, changed))
             or (viewed and any(inputs[at].storage_offset() for at in viewed))
         ):
             return original.forward(*inputs)
         return direct(*inputs)
 
     return run if changed or unbounded else compiled
+
+
+def _checking_inputs(module: Any, compile_graph: Callable[[], Callable[..., Any]]) -> Callable[..., Any]:
+    """What to run for a graph that holds a decomposed exported program, which even uncompiled works on copies."""
+    written, nodes = _written_storages(module), module.graph.find_nodes(op="placeholder")
+    changed = {at: node.name for at, node in enumerate(nodes) if storage_of(_example(node)) in written}
+    compiled = compile_graph()
+
+    def run(*inputs: Any) -> Any:
+        exported.check_inputs(inputs, changed)
+        return compiled(*inputs)
+
+    return run if changed else compiled
 
 
 def install() -> None:
@@ -203,6 +197,8 @@ def install() -> None:
         backend = functools.partial(call_backend, self, module, examples)
         if self.export or not any(_launches(module)):
             return backend()
-        return _compile(module, examples, backend, _may_copy_inputs(self.compiler_fn))
+        compile_graph = functools.partial(_compile, module, examples, backend, _may_copy_inputs(self.compiler_fn))
+        is_decomposed = any(is_launch(node) for _, node in _launches(module))
+        return _checking_inputs(module, compile_graph) if is_decomposed else compile_graph()
 
     OutputGraph.call_user_compiler = call_user_compiler

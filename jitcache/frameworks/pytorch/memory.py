@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Collection, Mapping
 from typing import Any
 
 import torch
@@ -44,3 +45,33 @@ def may_overlap(one: Any, other: Any) -> bool:
         return False
     (start, end), (its_start, its_end) = span(one), span(other)
     return not (statically_known_true(end <= its_start) or statically_known_true(its_end <= start))
+
+
+def size_of(tensor: Any) -> Any:
+    """The `extent` of a real tensor, found sooner."""
+    return tensor.nbytes if tensor.is_contiguous() else extent(tensor)
+
+
+def is_slice(tensor: Any) -> bool:
+    """Whether a real tensor's storage holds more than its elements."""
+    return bool(min(tensor.nbytes, size_of(tensor)) < tensor.untyped_storage().nbytes())
+
+
+def overlapping(inputs: Any, sizes: Mapping[int, int | None], changed: Collection[int]) -> tuple[int, ...]:
+    """The positions of two inputs whose memory overlaps, of which one is in `changed`, or () if there are none.
+
+    `sizes` has the position of each tensor among the inputs, with its size in bytes if that is fixed.
+    """
+    # Of the tensors so far, and of the changed ones: the furthest end, and whose it is.
+    end = owner = changed_end = changed_owner = 0
+    for start, at in sorted([(inputs[at].data_ptr(), at) for at in sizes]):
+        if its_size := sizes[at] or size_of(inputs[at]):
+            if start < changed_end:
+                return changed_owner, at
+            if at in changed:
+                if start < end:
+                    return owner, at
+                changed_end, changed_owner = start + its_size, at
+            if start + its_size > end:
+                end, owner = start + its_size, at
+    return ()
