@@ -14,6 +14,7 @@ NEEDS = {
     "debug": "torch",
     "memory": "torch, cupy",
     "arrays": "torch, cupy",
+    "operations": "torch, cupy",
     "frameworks": "torch, triton, jax",
     "tuning": "torch, triton",
 }
@@ -28,12 +29,12 @@ if folder:
     folder.mkdir(parents=True, exist_ok=True)
 
 failed = False
-for name in ("launch", "writes", "debug", "memory", "arrays", "frameworks", "tuning", "builds", "scale"):
+for name in ("launch", "writes", "debug", "memory", "arrays", "operations", "frameworks", "tuning", "builds", "scale"):
     print(f"\n== {name}", flush=True)
     if name in NEEDS and not can_run(name):
         print(f"left out: it needs a GPU, {NEEDS[name]}")
         continue
-    output = ["--json", folder / f"{name}.json"] if folder and name in ("builds", "launch") else []
+    output = ["--json", folder / f"{name}.json"] if folder and name in ("builds", "launch", "operations") else []
     failed |= bool(subprocess.run([sys.executable, HERE / f"{name}.py", *output]).returncode)
 if folder and not failed and can_run("launch"):
     failed = bool(subprocess.run([sys.executable, HERE / "chart.py", folder]).returncode)

@@ -1,4 +1,4 @@
-"""Array operations on float32 against torch, CuPy and PyCUDA, and the first use of each in an empty cache.
+"""Array operations on 2^27 float32 against torch, CuPy and PyCUDA, and the first use of each in an empty cache.
 
 python benchmarks/arrays.py
 """
@@ -34,11 +34,10 @@ def operations(tool):
 def rows_of(tool):
     """Each row's work, and how many calls of it are timed together."""
     ones, total, make_scan = operations(tool)
-    small, large, out, scan = ones(SMALL), ones(LARGE), ones(LARGE), make_scan()
+    large, out, scan = ones(LARGE), ones(LARGE), make_scan()
     found = total(large + large)
     assert (found.item() if tool == "torch" else found.get()) == 2 * LARGE
     return {
-        "a + a, 1,024": (lambda: small + small, 2000),
         "a + a, 2^27": (lambda: large + large, 20),
         "sum, 2^27": (lambda: total(large), 20),
         "inclusive scan, 2^27": (lambda: scan(large, out), 20),
