@@ -542,6 +542,7 @@ NOT_TIMED = {
         r"driver\.((device|function|pointer)_attribute|jit_(fallback|input_type|option|target))",
         r"driver\.(array_format|compute_mode|func_cache|limit|memory_type|Array\.handle)",
         r"gpuarray\.(vec|GPUArray\.(shape|stream))|Strided\.array|Function\.(check|handle)",
+        r"gpuarray\.GPUArray\.(allocator|base|dtype|flags|gpudata|itemsize|mem_size|nbytes|ndim|size|strides)",
         r"curandom\.(direction_vector_set|\w+\.(generator_bits|generators_per_block|has_box_muller|state|state_type))",
     ],
     "It is another name for something that is timed.": [

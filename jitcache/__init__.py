@@ -34,6 +34,7 @@ if TYPE_CHECKING:
     from jitcache.modules.module import Module as Module
     from jitcache.modules.source import SourceModule as SourceModule
     from jitcache.modules.template import Template as Template
+    from jitcache.runtime.graph import Graph as Graph
     from jitcache.runtime.interop.strided import Strided as Strided
     from jitcache.runtime.launch.tensor_map import TensorMap as TensorMap
     from jitcache.runtime.memory.transfer import In as In
@@ -62,6 +63,7 @@ _PUBLIC = {
     "modules.module": ("Module",),
     "modules.source": ("SourceModule",),
     "modules.template": ("Template",),
+    "runtime.graph": ("Graph",),
     "runtime.interop.strided": ("Strided",),
     "runtime.launch.tensor_map": ("TensorMap",),
     "runtime.memory.transfer": ("In", "InOut", "Out"),

@@ -8,12 +8,14 @@ from typing import TYPE_CHECKING, Any, NoReturn
 import numpy as np
 
 from jitcache.arrays import formulas, reductions
-from jitcache.arrays.base import DeviceArray, current_pool, new_result, result_attributes
+from jitcache.arrays.base import DeviceArray, new_result
 from jitcache.arrays.kernels.operation import NUMBERS, Operation, as_operand, assign, copy_into, copy_of
+from jitcache.arrays.layout import packed
 from jitcache.core.attributes import raises_attribute_errors
 from jitcache.core.unsupported import USE_CUPY
 from jitcache.errors import ArgumentError, UnsupportedError
 from jitcache.runtime.cuda.stream import Event
+from jitcache.runtime.memory.pools import default_pool
 
 if TYPE_CHECKING:
     from typing_extensions import Self
@@ -30,20 +32,21 @@ def _is_operand(value: Any) -> bool:
 
 def _operators(operation: Operation) -> tuple[Method, Method, Method]:
     """The plain, the reflected and the in-place method of an operator."""
+    apply = operation.__call__
 
     def plain(self: Any, other: Any) -> Any:
-        if isinstance(other, DeviceArray):
-            return operation.of_two_arrays(self, other)
-        return operation(self, other) if _is_operand(other) else NotImplemented
+        return apply(self, other) if isinstance(other, _OPERANDS) or _is_operand(other) else NotImplemented
 
     def reflected(self: Any, other: Any) -> Any:
-        return operation(other, self) if _is_operand(other) else NotImplemented
+        return apply(other, self) if _is_operand(other) else NotImplemented
 
     def in_place(self: Any, other: Any) -> Any:
-        if not _is_operand(other):
-            return NotImplemented
-        check_fits(self, other := as_operand(other))
-        return operation(self, other, out=self)
+        if not isinstance(other, DeviceArray):
+            if not _is_operand(other):
+                return NotImplemented
+            if self._layout.dtype.kind in "biu":
+                check_fits(self, other := as_operand(other))
+        return apply(self, other, out=self)
 
     return plain, reflected, in_place
 
@@ -64,13 +67,17 @@ def _widest(number: int) -> Any:
 
 
 def _comparison(symbol: str) -> Method:
+    with_array, with_number = (formulas.comparisons[symbol, has_number].__call__ for has_number in (False, True))
+
     def compare(self: Any, other: Any) -> Any:
+        if isinstance(other, DeviceArray):
+            return with_array(self, other)
         if not _is_operand(other):
             return NotImplemented
         other = as_operand(other)
         if isinstance(other, int) and self.dtype.kind in "biu":
             other = _widest(other)
-        return formulas.comparisons[symbol, not isinstance(other, DeviceArray)](self, other)
+        return (with_array if isinstance(other, DeviceArray) else with_number)(self, other)
 
     return compare
 
@@ -108,8 +115,8 @@ class ArithmeticMethods(DeviceArray):
 
     def _new_like_me(self, dtype: Any = None, order: str = "K", stream: Any = None) -> Any:
         """A new array for a result. Programs for PyCUDA call this too."""
-        attributes = result_attributes(self, self.dtype if dtype is None else np.dtype(dtype), order)
-        return new_result(attributes, self.allocator, current_pool([self]), stream)
+        layout = packed(self._layout, None if dtype is None else np.dtype(dtype), order)
+        return new_result(layout, self.allocator, default_pool((self,)), stream)
 
     def mul_add(
         self, selffac: Any, other: Any, otherfac: Any, add_timer: Any = None, stream: Any = None, out: Any = None
@@ -129,9 +136,9 @@ class ArithmeticMethods(DeviceArray):
 
     def astype(self, dtype: Any, stream: Any = None) -> Any:
         """Return a copy that is converted to `dtype` as NumPy converts, on `stream`."""
-        if np.dtype(dtype) == self.dtype:
+        if (dtype := np.dtype(dtype)) == self.dtype:
             return copy_of(self, stream)
-        formulas.common_dtype(self.dtype, np.dtype(dtype))
+        formulas.common_dtype(self.dtype, dtype)
         return assign(self, out=self._new_like_me(dtype, stream=stream), stream=stream)
 
     def reverse(self, stream: Any = None) -> Any:

@@ -2,76 +2,45 @@
 
 from __future__ import annotations
 
-import math
 import operator
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, cast
+from typing import TYPE_CHECKING, Any, ClassVar, TypeVar
 
 import numpy as np
 
+from jitcache.arrays import layout as layouts
+from jitcache.arrays.layout import DType as DType
+from jitcache.arrays.layout import Layout, layout_of, new_layout
 from jitcache.core.attributes import raises_attribute_errors
 from jitcache.core.unsupported import USE_CUPY
 from jitcache.errors import ArgumentError, UnsupportedError, UsageError
+from jitcache.runtime.cuda.api import quick_context_id
+from jitcache.runtime.cuda.capture import captures, current_capture
 from jitcache.runtime.cuda.device import current_context
 from jitcache.runtime.cuda.ordering import order_streams
-from jitcache.runtime.cuda.stream import handle_of, is_capturing
-from jitcache.runtime.cuda.stream_state import StreamState, order_work
+from jitcache.runtime.cuda.stream import Stream, handle_of, is_capturing
+from jitcache.runtime.cuda.stream_state import StreamState, busy, order_work
 from jitcache.runtime.device_data import splay
 from jitcache.runtime.interop.errors import ArgumentMismatch
-from jitcache.runtime.interop.readers import address_of, context_for
-from jitcache.runtime.interop.strides import (
-    check_order,
-    contiguous_strides,
-    is_c_contiguous,
-    is_f_contiguous,
-    order_of,
-    reshaped_strides,
-    shape_dtype_strides,
-)
+from jitcache.runtime.interop.readers import address_of
 from jitcache.runtime.interop.tensors import bump_version
 from jitcache.runtime.launch.arrays import describe, device_address, read_array
-from jitcache.runtime.launch.dispatch import quick_context_id
-from jitcache.runtime.memory.allocation import DeviceAllocation, default_pools, mem_alloc
-from jitcache.runtime.memory.host import Array, HostPointer
-from jitcache.runtime.memory.pools import DefaultPool, ResultAllocation, default_pool
+from jitcache.runtime.memory.allocation import DeviceAllocation, mem_alloc
+from jitcache.runtime.memory.pools import DefaultPool, default_pool, pool_for_results
 
 if TYPE_CHECKING:
     from typing_extensions import Self
 
-DType = np.dtype[Any]
 Allocator = Callable[[int], Any]
 
-# The address that NumPy is given for an empty array, since it takes a null address to mean that it should allocate.
-_EMPTY_ADDRESS = 256
-# Reads the arguments of `_view` from a `_numpy_proxy()`. It runs in C, so no Python frame holds the proxy.
-_view_arguments = operator.attrgetter("__array_interface__", "shape", "dtype", "strides")
+_Plan = TypeVar("_Plan")
+_new = object.__new__
+_geometry = operator.attrgetter("shape", "strides", "itemsize")
 
 
-class Flags(NamedTuple):
-    """A `GPUArray`'s `flags`: whether it is `c_contiguous`, `f_contiguous`, or either (`forc`)."""
-
-    c_contiguous: bool
-    f_contiguous: bool
-    forc: bool
-
-
-def _attributes(shape: tuple[int, ...], dtype: DType, strides: tuple[int, ...]) -> dict[str, Any]:
-    """The attributes of an array that has no memory yet."""
-    size, itemsize = math.prod(shape), dtype.itemsize
-    c_order, f_order = is_c_contiguous(shape, strides, itemsize), is_f_contiguous(shape, strides, itemsize)
-    return {
-        **{"shape": shape, "dtype": dtype, "strides": strides, "flags": Flags(c_order, f_order, c_order or f_order)},
-        **{"ndim": len(shape), "itemsize": itemsize, "size": size, "mem_size": size, "nbytes": size * itemsize},
-        **{"allocator": mem_alloc, "base": None, "gpudata": None, "stream_state": None},
-    }
-
-
-class _ShapeSetter:
-    """Assigning to `shape` reshapes an array in place. With no `__get__`, reading it runs no Python."""
-
-    def __set__(self, array: DeviceArray, shape: Any) -> None:
-        view = array.reshape(shape)
-        vars(array).update(shape=view.shape, strides=view.strides, flags=view.flags, ndim=view.ndim)
+def _from_layout(name: str, assign: Callable[[Any, Any], None] | None = None) -> Any:
+    """The property for a field of the array's layout. Reading it runs no Python."""
+    return property(operator.attrgetter(f"_layout.{name}"), assign, doc=f"As NumPy's `{name}`.")
 
 
 class DeviceArray:
@@ -80,15 +49,19 @@ class DeviceArray:
     #: `GPUArray` itself, which is the class of every view and result. It is set where that class is defined.
     _result_class: ClassVar[Any]
 
-    shape = cast("tuple[int, ...]", _ShapeSetter())
-    dtype: DType
-    strides: tuple[int, ...]
-    flags: Flags
-    ndim: int
-    itemsize: int
-    size: int
-    mem_size: int
-    nbytes: int
+    # Results and views skip the constructor, and set only the attributes that differ from these. csrc/arrays.h reads
+    # the private ones.
+    _layout: Layout
+    #: An allocation, an address, whatever else was given as `gpudata`, or None. Views share it.
+    _memory: Any = None
+    #: For a view, the bytes from the start of `_memory` to its first element.
+    _offset: int | None = None
+    #: For the runtime's own use: the array's GPU, and which streams have work pending on its memory.
+    stream_state: StreamState
+    #: What allocates the results of operations on this array. With `mem_alloc`, they come from the default pool.
+    allocator: Any = staticmethod(mem_alloc)
+    #: The array that this one is a view of, or another object that it keeps alive, or None.
+    base: Any = None
 
     def __init__(
         self,
@@ -100,32 +73,58 @@ class DeviceArray:
         strides: Any = None,
         order: str = "C",
     ) -> None:
-        shape, dtype, packed = shape_dtype_strides(shape, dtype, order)
-        strides = packed if strides is None else tuple(int(stride) for stride in strides)
-        if len(strides) != len(shape):
-            raise UsageError(f"the strides {strides} do not fit the shape {shape}")
-        vars(self).update(_attributes(shape, dtype, strides))
-        start, end = (0, self.nbytes) if self.flags.forc else self._reach()
-        if start and (gpudata is None or hasattr(gpudata, "nbytes")):
-            raise UsageError(f"with the strides {strides}, elements would lie before the start of the memory")
-        if getattr(gpudata, "nbytes", end) < end:
-            raise UsageError(f"this array needs {end:,} bytes, but gpudata holds {gpudata.nbytes:,}")
+        layout = self._layout = new_layout(shape, dtype, order)
+        if strides is not None:
+            self._set_strides(strides)
+            layout = self._layout
+        if allocator is not mem_alloc and allocator is not None:
+            self.allocator = allocator
+        elif gpudata is None and base is None and layout.end and not layout.start:
+            memory = self._memory = default_pool().allocate(layout.end)
+            self.stream_state, memory._is_blank = memory.stream_state, True
+            return
+        if layout.start and (gpudata is None or hasattr(gpudata, "nbytes")):
+            raise UsageError(f"with the strides {layout.strides}, elements would lie before the start of the memory")
+        if getattr(gpudata, "nbytes", layout.end) < layout.end:
+            raise UsageError(f"this array needs {layout.end:,} bytes, but gpudata holds {gpudata.nbytes:,}")
         if base is None and isinstance(gpudata, int) and (variable := current_context().variables.at(gpudata)):
-            variable.check_room(gpudata, end)
-        self.allocator, self.base = mem_alloc if allocator is None else allocator, base
-        self.gpudata = self.allocator(end) if gpudata is None and end else gpudata
-        owner = base if isinstance(base, (DeviceArray, DeviceAllocation)) else self.gpudata
-        is_ours = isinstance(owner, (DeviceArray, DeviceAllocation))
-        #: For the runtime's own use: the array's GPU, and which streams have work pending on its memory.
-        self.stream_state: StreamState = (
-            owner.stream_state if is_ours else StreamState(current_context().device.ordinal)
-        )
-        if not is_ours and owner is not None:
-            self.stream_state.is_shared = True
+            variable.check_room(gpudata, layout.end)
+        self.base = base
+        self._set_memory(self.allocator(layout.end) if gpudata is None and layout.end else gpudata, base)
+
+    def _set_memory(self, memory: Any, base: Any = None) -> None:
+        self._memory, self._offset = memory, None
+        owner = base if isinstance(base, (DeviceArray, DeviceAllocation)) else memory
+        if isinstance(owner, (DeviceArray, DeviceAllocation)):
+            self.stream_state = owner.stream_state
+        else:
+            self.stream_state = StreamState(current_context().device.ordinal)
+            self.stream_state.is_shared = owner is not None
+
+    def _set_shape(self, shape: Any) -> None:
+        self._layout = self.reshape(shape)._layout
+
+    def _set_dtype(self, dtype: Any) -> None:
+        self._layout = self.view(dtype)._layout
+
+    def _set_strides(self, strides: Any) -> None:
+        strides = tuple(map(int, strides))
+        if len(strides) != self.ndim:
+            raise UsageError(f"the strides {strides} do not fit the shape {self.shape}")
+        self._layout = layout_of(self.shape, self.dtype, strides)
 
     def _set_stream(self, stream: Any) -> None:
         self.stream_state.stream = stream
 
+    shape: tuple[int, ...] = _from_layout("shape", _set_shape)
+    dtype: DType = _from_layout("dtype", _set_dtype)
+    strides: tuple[int, ...] = _from_layout("strides", _set_strides)
+    flags: layouts.Flags = _from_layout("flags")
+    ndim: int = _from_layout("ndim")
+    itemsize: int = _from_layout("itemsize")
+    size: int = _from_layout("size")
+    mem_size = size
+    nbytes: int = _from_layout("nbytes")
     stream = property(
         operator.attrgetter("stream_state.stream"),
         _set_stream,
@@ -137,72 +136,87 @@ class DeviceArray:
     _block = property(lambda self: splay(self.size)[1])
 
     @property
+    def gpudata(self) -> Any:
+        """The array's memory, or None if it has none. For a view, it is the address of the first element."""
+        return self._memory if self._offset is None else self.ptr
+
+    @gpudata.setter
+    def gpudata(self, memory: Any) -> None:
+        self._set_memory(memory, None if isinstance(memory, DeviceAllocation) else self)
+
+    @property
     @raises_attribute_errors
     def ptr(self) -> int:
         """The address of the first element, or 0 if there is no memory. Raises `LogicError` if it has been freed."""
-        return 0 if self.gpudata is None else int(self.gpudata)
+        return 0 if self._memory is None else int(self._memory) + (self._offset or 0)
 
     @property
     @raises_attribute_errors
     def _address(self) -> int:
         """`ptr`, but a pool is not told that the address was read. Use it only for work that jitcache orders."""
-        return address_of(self.gpudata)
+        return address_of(self._memory) + (self._offset or 0)
 
-    def _reach(self) -> tuple[int, int]:
-        """The offsets from the first element of the lowest byte, and of the byte after the highest."""
-        ends = [(length - 1) * stride for length, stride in zip(self.shape, self.strides, strict=True)]
-        return sum(end for end in ends if end < 0), sum(end for end in ends if end > 0) + self.itemsize
+    def _plain_address(self, nbytes: int, stream: Any = None) -> int:
+        """As that of `DeviceAllocation`."""
+        memory, layout, own = self._memory, self._layout, self.stream_state.stream
+        if not isinstance(memory, DeviceAllocation) or not layout.forc or nbytes > layout.nbytes:
+            return 0
+        address = memory._plain_address(0, stream) if own is None or own is stream else 0
+        return address and address + (self._offset or 0)
 
-    def _overlaps_elsewhere(self, other: DeviceArray) -> bool:
-        """Whether the two may share memory in any other way than element for element."""
-        if self is other or not (self.size and other.size):
+    def _misalignment(self) -> int:
+        """How far the first element is past a multiple of 8 bytes."""
+        return ((self._offset or 0) if isinstance(self._memory, DeviceAllocation) else self._address) % 8
+
+    def _overlaps(self, other: DeviceArray, allow_same: bool = False) -> bool:
+        """Whether the two may share memory. With `allow_same`, sharing it element for element does not count."""
+        mine, theirs, memory = self._layout, other._layout, self._memory
+        if memory is other._memory:
+            distance = (other._offset or 0) - (self._offset or 0)
+        elif isinstance(memory, DeviceAllocation) and isinstance(other._memory, DeviceAllocation):
             return False
-        distance = other._address - self._address
-        if not distance and (self.shape, self.strides, self.itemsize) == (other.shape, other.strides, other.itemsize):
+        else:
+            distance = other._address - self._address
+        if allow_same and not distance and _geometry(mine) == _geometry(theirs):
             return False
-        (start, end), (other_start, other_end) = self._reach(), other._reach()
-        return start < other_end + distance and other_start + distance < end
+        return (
+            bool(mine.size and theirs.size)
+            and mine.start < theirs.end + distance
+            and theirs.start + distance < mine.end
+        )
 
     def _switch_stream(self, stream: Any) -> None:
         """Make `stream` the array's stream, and order it after the work on the previous one.
 
         A view of another library's array keeps that library's stream, which each launch and copy is ordered with.
         """
+        state = self.stream_state
         if quick_context_id() is None:
-            current_context(self._device)
-        if self.stream_state.has_fixed_stream:
+            current_context(state.device)
+        if state.stream is stream or state.has_fixed_stream or (captures and current_capture()):
             return
-        if self.stream is not None and handle_of(self.stream) != handle_of(stream):
-            order_streams(handle_of(self.stream), handle_of(stream))
-        self.stream = stream
+        handle = handle_of(stream)
+        if state.stream is not None and handle_of(state.stream) != handle:
+            order_streams(handle_of(state.stream), handle)
+        state.stream = stream
 
     def _write_on(self, stream: Any) -> None:
         """Prepare for an operation on `stream` that writes this array, after all work on the default stream."""
         if stream is not None:
             self._switch_stream(stream)
-            if not is_capturing(handle := handle_of(stream)):
+            needs_order = busy or not (type(stream) is Stream and stream._is_ordinary)
+            if needs_order and not is_capturing(handle := handle_of(stream)):
                 order_work(handle, [(self.stream_state, True)], after_default_stream=True)
 
-    def _numpy_proxy(self) -> Array:
-        """A NumPy array with this one's device address, shape and strides, so that NumPy can compute views.
-
-        Reading its elements would crash, and debuggers print local variables. So never bind it to a name, and never
-        pass it to a Python function.
-        """
-        return HostPointer(self.ptr or _EMPTY_ADDRESS, self).as_array(self.shape, self.dtype, self.strides, False)
-
-    def _view_at(self, address: int, shape: Any, dtype: Any, strides: Any, order: str = "C") -> Self:
-        memory = None if 0 in shape else address
-        view: Self = self._result_class(shape, dtype, self.allocator, self, memory, strides, order)
+    def _view(self, layout: Layout, offset: int = 0) -> Self:
+        """An array with this layout, whose first element is `offset` bytes after this one's."""
+        view: Self = _new(self._result_class)
+        view._layout, view.stream_state, view.base = layout, self.stream_state, self
+        if layout.size:
+            view._memory, view._offset = self._memory, (self._offset or 0) + offset
+        if self.allocator is not mem_alloc:
+            view.allocator = self.allocator
         return view
-
-    def _view(self, interface: dict[str, Any], shape: tuple[int, ...], dtype: Any, strides: Any) -> Self:
-        return self._view_at(interface["data"][0], shape, dtype, strides)
-
-    def _words(self, width: int, shape: tuple[int, ...]) -> Self:
-        """A view in which each element is a row of unsigned integers. An array with no axes is repeated to `shape`."""
-        strides = self.strides if self.shape else (0,) * len(shape)
-        return self._view_at(self._address, (*shape, self.itemsize // width), f"u{width}", (*strides, width))
 
     def reshape(self, *shape: Any, order: str = "C") -> Self:
         """Return a view with another `shape`, whose values are those of NumPy's `reshape`. One size may be -1.
@@ -210,126 +224,109 @@ class DeviceArray:
         `order` is "C" or "F", or "A" for the order in which the array is contiguous. It never copies: where NumPy
         would, it raises `ValueError`, as it does if the number of elements would change.
         """
-        check_order(order := order_of(self) if order == "A" else order)
-        sizes = np.broadcast_to(False, self.shape).reshape(*shape).shape
-        if sizes == self.shape:
-            return self
-        if self.flags.c_contiguous if order == "C" else self.flags.f_contiguous:
-            return self._view_at(self.ptr, sizes, self.dtype, None, order)
-        way = 1 if order == "C" else -1
-        strides = reshaped_strides(self.shape[::way], self.strides[::way], self.itemsize, sizes[::way])
-        if strides is None:
-            raise UsageError(
-                f"an array with the shape {self.shape} and the strides {self.strides} has no view with the shape "
-                f"{sizes} in {order} order. For NumPy's values, reshape a.copy(order={order!r})"
-                + (". For the elements as they lie in memory, reshape a.ravel(order='A')" if self.flags.forc else "")
-            )
-        return self._view_at(self.ptr, sizes, self.dtype, strides[::way])
+        if len(shape) == 1 and isinstance(shape[0], (tuple, list, np.ndarray)):
+            shape = shape[0] if type(shape[0]) is tuple else tuple(np.ravel(shape[0]).tolist())
+        layout = layouts.reshaped(self._layout, order, *shape)
+        return self if layout is self._layout else self._view(layout)
 
     def ravel(self, order: str = "C") -> Self:
         """Return `reshape(-1, order=order)`. `order` may also be "K", which sorts the axes by their strides."""
         if order == "K":
             return self.transpose(sorted(range(self.ndim), key=lambda axis: -abs(self.strides[axis]))).ravel()
-        return self.reshape(self.size, order=order)
+        layout = layouts.reshaped(self._layout, order, self._layout.size)
+        return self if layout is self._layout else self._view(layout)
 
     def view(self, dtype: Any = None) -> Self:
         """Return a view of the same memory with another `dtype`. If its size differs, so does the innermost axis.
 
         As in NumPy, that axis must have no gaps, and its bytes must divide evenly. Otherwise this raises `ValueError`.
         """
-        dtype = self.dtype if dtype is None else np.dtype(dtype)
-        inner = [axis for axis in range(self.ndim) if self.shape[axis] > 1 and self.strides[axis] == self.itemsize]
-        keeps_last = (
-            self.flags.c_contiguous and self.ndim and not self.shape[-1] * self.itemsize % (dtype.itemsize or 1)
-        )
-        if keeps_last or not inner:
-            return self._view(*_view_arguments(self._numpy_proxy().view(dtype)))
-        return self._view(
-            *_view_arguments(self._numpy_proxy().swapaxes(inner[0], -1).view(dtype).swapaxes(inner[0], -1))
-        )
+        if dtype is None:
+            return self._view(self._layout)
+        return self._view(layouts.retyped(self._layout, dtype if type(dtype) is type else np.dtype(dtype)))
 
     def squeeze(self) -> Self:
         """Return a view without the axes of length 1."""
-        return self._view(*_view_arguments(self._numpy_proxy().squeeze()))
+        return self._view(layouts.squeezed(self._layout))
 
     def transpose(self, axes: Any = None) -> Self:
         """Return a view with its `axes` permuted, by default reversed."""
-        return self._view(*_view_arguments(self._numpy_proxy().transpose(axes)))
+        given = () if axes is None else tuple(axes) if np.iterable(axes) else (axes,)
+        return self._view(layouts.transposed(self._layout, *given))
 
     @property
-    @raises_attribute_errors
     def T(self) -> Self:
-        """A view with the axes reversed. Raises `LogicError` if the memory has been freed."""
-        return self.transpose()
+        """A view with the axes reversed."""
+        return self._view(layouts.transposed(self._layout))
 
     def __getitem__(self, index: Any) -> Self:
-        parts = index if isinstance(index, tuple) else (index,)
-        basic = (int, np.integer, slice, type(None), type(...))
-        if any(isinstance(part, bool) or not isinstance(part, basic) for part in parts):
-            raise UnsupportedError(
-                f"A GPUArray takes only ints and slices as an index. Use gpuarray.take(), or {USE_CUPY}"
-            )
-        # With an ellipsis, NumPy answers with a view even for one element.
-        return self._view(*_view_arguments(self._numpy_proxy()[parts if ... in parts else (*parts, ...)]))
+        layout = self._layout
+        if type(index) is slice:
+            try:
+                view, offset = layouts.sliced(layout, index.start, index.stop, index.step)
+            except TypeError:  # A bound may be no key.
+                view, offset = layouts.indexed(layout, (index,))
+        elif type(index) is int and layout.ndim and 0 <= index < layout.shape[0]:
+            view, offset = layouts.row_of(layout), index * layout.strides[0]
+        else:
+            view, offset = layouts.indexed(layout, index if isinstance(index, tuple) else (index,))
+        return self._view(view, offset)
 
     def __len__(self) -> int:
         return self.shape[0] if self.shape else 1
 
 
-def current_pool(values: Sequence[Any] = ()) -> DefaultPool:
-    """The current context's pool for results. A thread with no context gets one on the GPU of the first array."""
-    pool: DefaultPool | None = default_pools.get(quick_context_id() or 0)
-    if pool is None:
-        context_for(values)
-        return default_pool()
-    return pool
-
-
 def current_device(values: Sequence[Any] = ()) -> int:
-    """The ordinal of the GPU that `current_pool(values)` is on."""
-    return current_pool(values).device
+    """The ordinal of the current context's GPU. A thread with no context gets one on the GPU of the first array."""
+    return default_pool(values).device
 
 
-def packed_strides(like: Any, itemsize: int, order: str = "K") -> tuple[int, ...]:
-    """Strides with no gaps for an array's shape, in the `order` "C" or "F", or with "K", in that of its own strides."""
-    axes = range(like.ndim)
-    if order == "K" and not like.flags.forc:
-        inner_first = sorted(axes, key=lambda axis: (abs(like.strides[axis]), -axis))
-    else:
-        inner_first = list(axes if order == "F" or (order == "K" and not like.flags.c_contiguous) else reversed(axes))
-    return contiguous_strides(like.shape, itemsize, inner_first)
-
-
-def result_attributes(like: DeviceArray, dtype: DType, order: str = "K") -> dict[str, Any]:
-    """The attributes of a new array of `dtype`, with the shape of another. `new_result` makes it."""
-    return _attributes(like.shape, dtype, packed_strides(like, dtype.itemsize, order))
-
-
-def new_result(prototype: dict[str, Any], allocator: Allocator | None, pool: DefaultPool, stream: Any = None) -> Any:
+def new_result(
+    layout: Layout, allocator: Allocator | None, pool: DefaultPool, stream: Any = None, is_written: bool = True
+) -> Any:
     """A new array for work on `stream` to write. Where `mem_alloc` would allocate it, it comes from `pool`.
 
-    This skips the constructor, which would take longer than the launch.
+    Unless it `is_written` at once, it takes no block of a graph's, which a replay would overwrite.
     """
-    if stream is not None and is_capturing(handle_of(stream)):  # The graph would outlive the memory.
+    if captures and current_capture():
+        pool = pool_for_results(pool) if is_written else pool
+    elif stream is not None and is_capturing(handle_of(stream)):  # The graph would outlive the memory.
         raise UsageError(
-            "this operation needs a new array, which cannot be allocated while its stream is being captured. Allocate "
-            "before the capture, pass out=, and use contiguous arrays that do not overlap"
+            "this operation needs a new array, which cannot be allocated while its stream is being captured. Capture "
+            "with jitcache.Graph, or pass out= and use contiguous arrays that do not overlap"
         )
-    nbytes = prototype["nbytes"]
-    if not nbytes or (allocator is not mem_alloc and allocator is not None):
-        return DeviceArray._result_class(
-            prototype["shape"], prototype["dtype"], allocator, strides=prototype["strides"]
-        )
-    memory = ResultAllocation(pool, pool.context(), nbytes, pool.block_sizes.get(nbytes) or pool.block_size(nbytes))
-    array = object.__new__(DeviceArray._result_class)
-    array.__dict__ = attributes = prototype.copy()
-    attributes["gpudata"], attributes["stream_state"] = memory, memory.stream_state
+    array = _new(DeviceArray._result_class)
+    array._layout = layout
+    if allocator is not mem_alloc and allocator is not None:
+        array.allocator = allocator
+        array._set_memory(allocator(layout.nbytes) if layout.nbytes else None)
+    elif layout.nbytes:
+        memory = array._memory = pool.allocate(layout.nbytes)
+        array.stream_state, memory._is_blank = memory.stream_state, not is_written
+    else:
+        array._set_memory(None)
     return array
 
 
 def new_array(shape: Any, dtype: Any, allocator: Allocator | None = None, order: str = "C", stream: Any = None) -> Any:
     """`new_result`, for a shape and a dtype."""
-    return new_result(_attributes(*shape_dtype_strides(shape, dtype, order)), allocator, current_pool(), stream)
+    return new_result(new_layout(shape, dtype, order), allocator, default_pool(), stream)
+
+
+def key_of(values: Sequence[Any]) -> tuple[Any, ...]:
+    """The layout of each `GPUArray`, and the class of each other value. A plan for a call depends on nothing else."""
+    key: tuple[Any, ...] = ()
+    for value in values:
+        key += (value._layout if isinstance(value, DeviceArray) else type(value),)
+    return key
+
+
+def remember(plans: dict[Any, _Plan], key: Any, plan: _Plan) -> _Plan:
+    """Store a plan in a table that must stay small, and return it."""
+    if len(plans) >= layouts.REMEMBERED:
+        plans.clear()
+    plans[key] = plan
+    return plan
 
 
 def as_array(value: Any, is_written: bool = False, describe_only: bool = False) -> Any:

@@ -3,39 +3,60 @@
 from __future__ import annotations
 
 import functools
+import itertools
 import math
+import operator
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from jitcache.arrays.base import Allocator, DType, as_array, current_device, new_array, packed_strides, shapes_error
+from jitcache.arrays.base import Allocator, DType, as_array, key_of, new_array, new_result, shapes_error
 from jitcache.arrays.dtypes import dtype_to_ctype
+from jitcache.arrays.fills import fill
 from jitcache.arrays.formulas import common_dtype, real_dtype
 from jitcache.arrays.gpuarray import GPUArray
 from jitcache.arrays.kernels.elementwise import elementwise_source
-from jitcache.arrays.kernels.operation import assign, computed_as, converted
+from jitcache.arrays.kernels.operation import assign, computed_as, converted, copy_into
 from jitcache.arrays.kernels.source import BuildSettings, build_module
+from jitcache.arrays.layout import Layout, indexed, new_layout, packed
 from jitcache.errors import ArgumentError, UsageError
 from jitcache.runtime.device_data import splay
-from jitcache.runtime.interop.readers import context_for
 from jitcache.runtime.interop.strides import order_of
 from jitcache.runtime.memory.allocation import mem_alloc
+from jitcache.runtime.memory.copies import memcpy_dtod_async
+from jitcache.runtime.memory.pools import default_pool
 
 if TYPE_CHECKING:
     from jitcache.modules.function import Function
 
 
-def _like(other: Any, dtype: Any, order: str, allocator: Allocator | None = None) -> GPUArray:
+def _layout_like(other: Any, dtype: Any, order: str) -> Layout:
+    if isinstance(other, GPUArray):
+        return packed(
+            other._layout, None if dtype is None else np.dtype(dtype), other._layout.order if order == "A" else order
+        )
     if not hasattr(other, "flags"):
         raise ArgumentError(f"this needs a NumPy array or a GPUArray, but it got {type(other).__name__}")
-    dtype = np.dtype(other.dtype if dtype is None else dtype)
-    strides = packed_strides(other, dtype.itemsize) if order == "K" and isinstance(other, GPUArray) else None
-    if order in ("K", "A"):
-        order = order_of(other)
-    context_for([other])  # A thread with no context allocates on the other array's GPU.
-    allocator = allocator or getattr(other, "allocator", mem_alloc)
-    return GPUArray(other.shape, dtype, allocator, strides=strides, order=order)
+    return new_layout(
+        other.shape, other.dtype if dtype is None else dtype, order_of(other) if order in ("K", "A") else order
+    )
+
+
+def _like(
+    other: Any, dtype: Any, order: str, allocator: Allocator | None = None, stream: Any = None, is_written: bool = True
+) -> GPUArray:
+    """`new_result`, for an array like another. A thread with no context uses the other's GPU."""
+    allocator = allocator or getattr(other, "allocator", None)
+    array: GPUArray = new_result(
+        _layout_like(other, dtype, order), allocator, default_pool((other,)), stream, is_written
+    )
+    return array
+
+
+def _zeroed(array: GPUArray) -> GPUArray:
+    fill(array, bytes(array._layout.itemsize), None)
+    return array
 
 
 def to_gpu(ary: Any, allocator: Allocator = mem_alloc) -> GPUArray:
@@ -51,19 +72,20 @@ def to_gpu(ary: Any, allocator: Allocator = mem_alloc) -> GPUArray:
 
 def to_gpu_async(ary: Any, allocator: Allocator = mem_alloc, stream: Any = None) -> GPUArray:
     """Like `to_gpu(ary, allocator)`, but the copy is queued on `stream`, which becomes the array's `stream`."""
-    array = _like(ary, None, "K", allocator)
-    array.set_async(ary, stream)
+    array = _like(ary, None, "K", allocator, stream)
+    array.set(ary, True, stream)
     return array
 
 
 def zeros(shape: Any, dtype: Any = np.float64, allocator: Allocator = mem_alloc, order: str = "C") -> GPUArray:
     """Return `GPUArray(shape, dtype, allocator, order=order)`, filled with zeros. It raises what that raises."""
-    return GPUArray(shape, dtype, allocator, order=order).fill(0)
+    return _zeroed(new_result(new_layout(shape, dtype, order), allocator, default_pool()))
 
 
 def ones(shape: Any, dtype: Any = np.float64, allocator: Allocator = mem_alloc, order: str = "C") -> GPUArray:
     """Return `GPUArray(shape, dtype, allocator, order=order)`, filled with ones. It raises what that raises."""
-    return GPUArray(shape, dtype, allocator, order=order).fill(1)
+    array: GPUArray = new_array(shape, dtype, allocator, order)
+    return array.fill(1)
 
 
 def empty_like(other_ary: Any, dtype: Any = None, order: str = "K") -> GPUArray:
@@ -78,12 +100,12 @@ def empty_like(other_ary: Any, dtype: Any = None, order: str = "K") -> GPUArray:
         ArgumentError: `other_ary` is not an array.
         MemoryError: The device has too little free memory.
     """
-    return _like(other_ary, dtype, order)
+    return _like(other_ary, dtype, order, is_written=False)
 
 
 def zeros_like(other_ary: Any, dtype: Any = None, order: str = "K") -> GPUArray:
     """Return `empty_like(other_ary, dtype, order)`, filled with zeros."""
-    return _like(other_ary, dtype, order).fill(0)
+    return _zeroed(_like(other_ary, dtype, order))
 
 
 def ones_like(other_ary: Any, dtype: Any = None, order: str = "K") -> GPUArray:
@@ -116,6 +138,23 @@ def arange(*args: Any, dtype: Any = None, stream: Any = None, **bounds: Any) -> 
     Raises:
         UsageError: `stop` is missing, a number is given twice, or the step is 0 in the dtype.
     """
+    try:
+        layout, first, step = _arange(dtype, *args, **bounds)
+    except TypeError:  # An array with no axes cannot be a key.
+        layout, first, step = _arange.__wrapped__(dtype, *args, **bounds)
+    pool = default_pool()
+    result: GPUArray = new_result(layout, None, pool, stream)
+    result._write_on(stream)
+    grid, block = splay(size := layout.size)
+    _arange_kernel(layout.dtype, pool.device)(
+        result, first, step, size, block=block, grid=grid if size else 0, stream=stream
+    )
+    return result
+
+
+@functools.lru_cache(maxsize=256, typed=True)
+def _arange(dtype: Any, /, *args: Any, **bounds: Any) -> tuple[Layout, Any, Any]:
+    """The layout of `arange`'s result, and its first value and its step as the kernel takes them."""
     if args and isinstance(args[-1], (np.dtype, type, str)) and dtype is None:
         args, dtype = args[:-1], args[-1]
     names = ("stop",) if len(args) == 1 and "stop" not in bounds else ("start", "stop", "step")
@@ -135,30 +174,46 @@ def arange(*args: Any, dtype: Any = None, stream: Any = None, **bounds: Any) -> 
     else:  # As in PyCUDA, the size is computed in the dtype.
         rounded = real_dtype(computed_as(dtype)).type
         size = max(0, math.ceil((rounded(stop) - rounded(start)) / rounded(step)))
-    result: GPUArray = new_array(size, dtype, stream=stream)
-    result._write_on(stream)
+    start += 0  # As a key, -0.0 is 0.0, so it must give the same.
     first, step = (n % (1 << 64) if dtype.kind in "biu" else computed_as(dtype).type(n) for n in (start, step))
-    grid, block = splay(size)
-    _arange_kernel(dtype, current_device())(
-        result, first, step, size, block=block, grid=grid if size else 0, stream=stream
-    )
-    return result
+    return new_layout(size, dtype), first, step
 
 
-def _joined(name: str, arrays: list[GPUArray], axis: int, allocator: Allocator | None, order: str) -> GPUArray:
-    first = arrays[0]
-    if any(a.ndim != first.ndim or _without(a.shape, axis) != _without(first.shape, axis) for a in arrays):
+@functools.lru_cache(maxsize=256)
+def _parts(layouts: tuple[Layout, ...], axis: int, is_stacked: bool) -> tuple[Layout, list[tuple[Layout, int]]] | None:
+    """The layout of joined arrays, and the layout and offset of each one's place. None if the shapes do not fit."""
+    first, before = layouts[0].shape, (slice(None),) * axis
+    if any(
+        each.ndim != len(first)
+        or (each.shape != first if is_stacked else _without(each.shape, axis) != _without(first, axis))
+        for each in layouts
+    ):
+        return None
+    ends = [0, *itertools.accumulate(1 if is_stacked else each.shape[axis] for each in layouts)]
+    dtypes = {each.dtype for each in layouts}
+    dtype = layouts[0].dtype if len(dtypes) == 1 else common_dtype(*dtypes)
+    shape = (*first[:axis], ends[-1], *first[axis + (not is_stacked) :])
+    whole = new_layout(shape, dtype, "F" if is_stacked and axis else "C")
+    places = (start if is_stacked else slice(start, end) for start, end in itertools.pairwise(ends))
+    return whole, [indexed(whole, (*before, place)) for place in places]
+
+
+def _joined(name: str, values: Sequence[Any], axis: int, allocator: Allocator | None) -> GPUArray:
+    arrays = [as_array(value) for value in values]
+    if not arrays:
+        raise UsageError(f"{name} needs at least one array")
+    rank = arrays[0].ndim + (name == "stack")
+    if not -rank <= axis < rank:
+        raise UsageError(f"{name}: the result has {rank} axes, so there is no axis {axis}")
+    if not (found := _parts(key_of(arrays), operator.index(axis) % rank, name == "stack")):
         raise shapes_error(name, arrays)
-    dtypes = {array.dtype for array in arrays}
-    shape = (*first.shape[:axis], sum(array.shape[axis] for array in arrays), *first.shape[axis + 1 :])
-    context_for(arrays)
-    dtype = first.dtype if len(dtypes) == 1 else common_dtype(*dtypes)
-    result: GPUArray = new_array(shape, dtype, allocator or first.allocator, order)
-    start = 0
-    for array in arrays:
-        part = result[(*[slice(None)] * axis, slice(start, start := start + array.shape[axis]))]
-        if array.dtype == dtype:
-            part.set(array)
+    result: GPUArray = new_result(found[0], allocator or arrays[0].allocator, default_pool(arrays))
+    for array, (layout, offset) in zip(arrays, found[1], strict=True):
+        part = result._view(layout, offset)
+        if layout is array._layout and layout.forc:
+            memcpy_dtod_async(part, array, layout.nbytes)
+        elif layout.dtype == array.dtype:
+            copy_into(part, array)
         else:
             assign(array, out=part)
     return result
@@ -168,22 +223,12 @@ def _without(shape: tuple[int, ...], axis: int) -> tuple[int, ...]:
     return shape[:axis] + shape[axis + 1 :]
 
 
-def _arrays_and_axis(name: str, values: Sequence[Any], axis: int, new_axes: int) -> tuple[list[GPUArray], int]:
-    arrays = [as_array(value) for value in values]
-    if not arrays:
-        raise UsageError(f"{name} needs at least one array")
-    rank = arrays[0].ndim + new_axes
-    if not -rank <= axis < rank:
-        raise UsageError(f"{name}: the result has {rank} axes, so there is no axis {axis}")
-    return arrays, axis % rank
-
-
 def concatenate(arrays: Sequence[Any], axis: int = 0, allocator: Allocator | None = None) -> GPUArray:
     """Return `arrays` joined along an existing `axis`, in C order and in their common dtype.
 
     The memory comes from `allocator`, or from that of the first array. Raises `UsageError` if the other axes differ.
     """
-    return _joined("concatenate", *_arrays_and_axis("concatenate", arrays, axis, 0), allocator, "C")
+    return _joined("concatenate", arrays, axis, allocator)
 
 
 def stack(arrays: Sequence[Any], axis: int = 0, allocator: Allocator | None = None) -> GPUArray:
@@ -191,7 +236,4 @@ def stack(arrays: Sequence[Any], axis: int = 0, allocator: Allocator | None = No
 
     The memory comes from `allocator`, or from that of the first array. Raises `UsageError` if the shapes differ.
     """
-    found, axis = _arrays_and_axis("stack", arrays, axis, 1)
-    if any(array.shape != found[0].shape for array in found):
-        raise shapes_error("stack", found)
-    return _joined("stack", [a[(*[slice(None)] * axis, None)] for a in found], axis, allocator, "F" if axis else "C")
+    return _joined("stack", arrays, axis, allocator)

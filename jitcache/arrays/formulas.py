@@ -22,6 +22,7 @@ Kind = Any
 BOOL, INT64, UINT64, FLOAT64, COMPLEX128 = map(np.dtype, ("?", "i8", "u8", "f8", "c16"))
 
 
+@functools.lru_cache(maxsize=256, typed=True)
 def common_dtype(*kinds: Kind) -> DType:
     """The dtype that NumPy 2 computes in. A Python number takes that of the arrays, unless it is of a higher kind."""
     for kind in kinds:
@@ -36,6 +37,7 @@ def common_dtype(*kinds: Kind) -> DType:
     return np.result_type(np.zeros(1, strong), *(base() for base in weak))
 
 
+@functools.lru_cache(maxsize=64)
 def real_dtype(dtype: DType) -> DType:
     """The dtype of one part of a complex number, and any other dtype itself."""
     return np.zeros((), dtype).real.dtype

@@ -6,7 +6,7 @@ from typing import Any, NoReturn
 
 from jitcache.arrays.arithmetic import ArithmeticMethods
 from jitcache.arrays.base import DeviceArray
-from jitcache.arrays.base import Flags as Flags  # Pickles name it here.
+from jitcache.arrays.layout import Flags as Flags  # Pickles name it here.
 from jitcache.arrays.transfers import ExportMethods
 from jitcache.core.unsupported import NO_TEXTURE_REFERENCES
 from jitcache.errors import ArgumentError, UnsupportedError, UsageError
@@ -24,7 +24,8 @@ class GPUArray(ArithmeticMethods, ExportMethods):
     Args:
         shape: An int or a sequence of ints.
         dtype: The element type, which cannot hold Python objects.
-        allocator: Takes a number of bytes, and returns device memory whose `int()` is its address.
+        allocator: Takes a number of bytes, and returns device memory whose `int()` is its address. With `mem_alloc`
+            itself, the memory comes from the default pool.
         base: An object to keep alive along with the array, such as the array that this one is a view of.
         gpudata: Existing memory or its address. By default, uninitialised memory comes from `allocator`.
         strides: The strides in bytes. They take precedence over `order`.

@@ -5,32 +5,46 @@ from __future__ import annotations
 import functools
 import math
 from collections.abc import Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from jitcache.arrays.base import DeviceArray, DType, as_array, current_device, new_array
+from jitcache.arrays.base import DeviceArray, DType, as_array, new_result
 from jitcache.arrays.dtypes import dtype_to_ctype
-from jitcache.arrays.kernels.elementwise import ElementwiseKernel
+from jitcache.arrays.kernels.elementwise import elementwise_source
+from jitcache.arrays.kernels.indices import PLACE_OF, Report, as_indices, out_of_range
 from jitcache.arrays.kernels.operation import contiguous, copy_of
-from jitcache.arrays.reductions import checked_indices
+from jitcache.arrays.kernels.source import build_built_in
+from jitcache.arrays.layout import new_layout, packed
 from jitcache.errors import ArgumentError, UsageError
-from jitcache.runtime.interop.strides import order_of
+from jitcache.runtime.cuda.stream import handle_of
+from jitcache.runtime.memory.pools import default_pool
+
+if TYPE_CHECKING:
+    from jitcache.modules.function import Function
+
+_BLOCK, _MOST_BLOCKS = 256, (1 << 31) - 1
 
 
 @functools.lru_cache(maxsize=256)
-def _kernel(width: int, to_dtype: DType | None, from_dtype: DType | None) -> ElementwiseKernel:
-    """The kernel that copies elements in words of `width` bytes. The dtypes are those of any indices."""
-    word = dtype_to_ctype(np.dtype(f"u{width}"))
-    parameters = [f"{word} *out, long out_size, const {word} *in, long in_size, long offset, int words"]
-    places = []
+def _kernel(width: int, to_dtype: DType | None, from_dtype: DType | None, device: int) -> Function:
+    """The kernel that copies elements in words of `width` bytes, or with no words, only checks the indices.
+
+    The dtypes are those of any indices.
+    """
+    word, parameters, places = dtype_to_ctype(np.dtype(f"u{width}")), [], []
     for name, dtype, offset in (("out", to_dtype, "0"), ("in", from_dtype, "offset")):
-        if dtype is not None:
-            parameters.append(f"const {dtype_to_ctype(dtype)} *{name}_indices")
-        places.append(f"long {name}_at = {'i' if dtype is None else f'{name}_indices[i]'} + {offset};")
-        places.append(f"{name}_at += {name}_at < 0 ? {name}_size : 0;")
-    operation = " ".join(places) + " for (int k = 0; k < words; k++) out[out_at * words + k] = in[in_at * words + k]"
-    return ElementwiseKernel(", ".join(parameters), operation, "gpuarray_move")
+        parameters += [] if dtype is None else [f"const {dtype_to_ctype(dtype)} *{name}_indices"]
+        place = "i" if dtype is None else f"place_of({name}_indices[i], {offset}, {name}_size, report, -1)"
+        places.append(f"long {name}_at = {place};")
+    parameters.append("void *out, long out_size, const void *in, long in_size, long offset, long *report, int words")
+    operation = " ".join(places) + (
+        " for (int k = 0; k < words && (out_at | in_at) >= 0; k++)"
+        f" (({word} *)out)[out_at * words + k] = ((const {word} *)in)[in_at * words + k]"
+    )
+    source = elementwise_source("gpuarray_move", ", ".join(parameters), operation, preamble=PLACE_OF)
+    kernel: Function = build_built_in(source, "pack.cuh").get_function("gpuarray_move")
+    return kernel
 
 
 def _move(
@@ -43,59 +57,97 @@ def _move(
     offsets: Sequence[int] | None = None,
 ) -> list[Any]:
     """For each array, do `out[dest_indices[i]] = array[src_indices[i] + offset]`. Indices of None stand for `i`."""
-    sources = [contiguous(as_array(array), stream) for array in arrays]
-    offsets = [0] * len(sources) if offsets is None else [int(offset) for offset in offsets]
-    if len(offsets) != len(sources) or (outs is not None and len(outs) != len(sources)):
+    count = len(arrays)
+    if (offsets is not None and len(offsets) != count) or (outs is not None and len(outs) != count):
         raise UsageError("out and src_offsets must each have one item for each array")
-    if not sources:
+    if not count:
         return []
-    current_device(sources)
-    if outs is None:
-        outs = _new_outputs(sources, dest_indices, src_indices, dest_shape, stream)
-    targets = [as_array(out, is_written=True) for out in outs]
-    if any(source.dtype != out.dtype or not out.flags.forc for source, out in zip(sources, targets, strict=True)):
-        raise ArgumentError("out must be contiguous, and have the dtype of the array that it is filled from")
-    if dest_indices is not None:
-        dest_indices = checked_indices(dest_indices, min(target.size for target in targets), stream)
-    if src_indices is not None:
-        reach = range(min(offsets), max(offsets) + 1)
-        src_indices = checked_indices(src_indices, min(source.size for source in sources), stream, reach)
-    for source, target, offset in zip(sources, targets, offsets, strict=True):
-        _move_one(target, dest_indices, source, src_indices, offset, stream)
-    return list(outs)
-
-
-def _new_outputs(sources: list[Any], dest_indices: Any, src_indices: Any, shape: Any, stream: Any) -> list[Any]:
-    order = "C"
-    if dest_indices is None:
-        shape, order = as_array(src_indices).shape, order_of(as_array(src_indices))
-    elif shape is None:
+    if outs is None and dest_indices is not None and dest_shape is None:
         raise UsageError("pass dest_shape, or the arrays to write to as out")
-    return [new_array(shape, source.dtype, source.allocator, order, stream) for source in sources]
+    pool, handle, results = default_pool(arrays), handle_of(stream), []
+    moves: list[tuple[Any, Any, int]] = []
+    dest = None if dest_indices is None else as_indices(dest_indices, stream)
+    src = None if src_indices is None else as_indices(src_indices, stream)
+    for at, array in enumerate(arrays):
+        source = contiguous(as_array(array), stream)
+        dtype = source._layout.dtype
+        if outs is None:
+            layout = packed(src._layout, dtype) if dest is None and src is not None else new_layout(dest_shape, dtype)
+            results.append(target := new_result(layout, source.allocator, pool, stream))
+        else:
+            results.append(outs[at])
+            target = as_array(outs[at], is_written=True)
+            if dtype != target.dtype or not target._layout.forc:
+                raise ArgumentError("out must be contiguous, and have the dtype of the array that it is filled from")
+        moves.append((target, source, 0 if offsets is None else int(offsets[at])))
+    report = Report(pool, handle)
+    # New arrays are filled while the indices are checked. The user's must not change if an index is bad.
+    if outs is None or report.address:
+        for move in moves:
+            _move_one(dest, src, *move, pool.device, stream, report.address, outs is None)
+        if bad := report.wait():
+            is_unsigned = all(indices.dtype.kind == "u" for indices in (dest, src) if indices is not None)
+            indexed = [
+                each for move in moves for each, indices in ((move[0], dest), (move[1], src)) if indices is not None
+            ]
+            raise out_of_range(f"the index {bad % (1 << 64) if is_unsigned else bad}", {each.size for each in indexed})
+    if outs is not None:
+        for target, source, offset in moves:
+            to, of, source = (_apart_from(target, each, stream) for each in (dest, src, source))
+            _move_one(to, of, target, source, offset, pool.device, stream)
+    return results
 
 
-def _move_one(target: Any, dest_indices: Any, source: Any, src_indices: Any, offset: int, stream: Any) -> None:
+def _move_one(
+    dest: Any,
+    src: Any,
+    target: Any,
+    source: Any,
+    offset: int,
+    device: int,
+    stream: Any,
+    report: int = 0,
+    copies: bool = True,
+) -> None:
     # On each side, `i` walks the indices, or else the array itself. The two must pair up element for element.
-    written, read = target if dest_indices is None else dest_indices, source if src_indices is None else src_indices
+    written, read = (target if dest is None else dest)._layout, (source if src is None else src)._layout
     if written.size != read.size:
         raise UsageError(f"the sizes {written.size:,} and {read.size:,} do not match")
-    if written.shape == read.shape:
-        read = contiguous(read, stream, order_of(written))
-    source, src_indices = (read, None) if src_indices is None else (source, read)
-    source = _apart_from(target, source, stream)
-    indices = [_apart_from(target, each, stream) for each in (dest_indices, src_indices) if each is not None]
-    width = math.gcd(8, source.itemsize, source._address, target._address)
-    out, words = (a._view_at(a._address, (a.nbytes // width,), f"u{width}", None) for a in (target, source))
+    if not written.size:
+        return
+    mine, theirs = target._layout, source._layout
+    if not (mine.size and theirs.size):
+        raise out_of_range("every index", {0})
+    if written.order != read.order and written.shape == read.shape and copies:
+        source, src = (
+            (copy_of(source, stream, written.order), None)
+            if src is None
+            else (source, copy_of(src, stream, written.order))
+        )
+    width = math.gcd(8, theirs.itemsize, source._misalignment(), target._misalignment())
+    indices = (src,) if dest is None else (dest,) if src is None else (dest, src)
+    kernel = _kernel(width, None if dest is None else dest.dtype, None if src is None else src.dtype, device)
+    words, grid = theirs.itemsize // width if copies else 0, min(-(-written.size // _BLOCK), _MOST_BLOCKS)
     target._write_on(stream)
-    kernel = _kernel(width, *(None if each is None else each.dtype for each in (dest_indices, src_indices)))
-    args = (out, target.size, words, source.size, offset, source.itemsize // width, *indices)
-    kernel(*args, range=range(written.size), stream=stream)
+    kernel(
+        *indices,
+        target,
+        mine.size,
+        source,
+        theirs.size,
+        offset,
+        report,
+        words,
+        written.size,
+        block=_BLOCK,
+        grid=grid,
+        stream=0 if stream is None else stream,
+    )
 
 
-def _apart_from(target: DeviceArray, array: DeviceArray, stream: Any) -> Any:
+def _apart_from(target: DeviceArray, array: DeviceArray | None, stream: Any) -> Any:
     """The array, or a copy of it if writing to `target` could change it."""
-    is_shared = array.size and target.size and (array._address == target._address or array._overlaps_elsewhere(target))
-    return copy_of(array, stream) if is_shared else array
+    return copy_of(array, stream) if array is not None and array._overlaps(target) else array
 
 
 def take(a: Any, indices: Any, out: Any = None, stream: Any = None) -> Any:

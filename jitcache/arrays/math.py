@@ -12,19 +12,18 @@ from jitcache.errors import ArgumentError
 
 
 def _check_out(out: Any, array: Any) -> None:
-    if out is not None and (wanted := as_array(array).dtype) != (found := as_array(out).dtype):
+    if (wanted := as_array(array).dtype) != (found := as_array(out).dtype):
         raise ArgumentError(f"out must be an array of {wanted}, but it is one of {found}")
 
 
 def _function(name: str) -> Callable[..., Any]:
-    operation = formulas.library_function(name)
+    operation = formulas.library_function(name).__call__
 
     def function(array: Any, stream_or_out: Any = None, *, out: Any = None, stream: Any = None) -> Any:
-        if hasattr(stream_or_out, "shape"):
-            out = stream_or_out
-        elif stream_or_out is not None:
-            stream = stream_or_out
-        _check_out(out, array)
+        if stream_or_out is not None:
+            out, stream = (stream_or_out, stream) if hasattr(stream_or_out, "shape") else (out, stream_or_out)
+        if out is not None:
+            _check_out(out, array)
         return operation(array, out=out, stream=stream)
 
     function.__name__ = function.__qualname__ = name

@@ -4,23 +4,26 @@ from __future__ import annotations
 
 import functools
 import random
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any, ClassVar
 
 import numpy as np
 
 from jitcache.arrays import curand, reductions
-from jitcache.arrays.base import DType, as_array, current_device, new_array
+from jitcache.arrays.base import DType, as_array, current_device, new_array, new_result
 from jitcache.arrays.creation import to_gpu
 from jitcache.arrays.curand import direction_vector_set
 from jitcache.arrays.dtypes import dtype_to_ctype
 from jitcache.arrays.gpuarray import GPUArray
 from jitcache.arrays.kernels.elementwise import elementwise_source
 from jitcache.arrays.kernels.operation import contiguous, copy_into
+from jitcache.arrays.layout import new_layout
 from jitcache.errors import ArgumentError, UnsupportedError, UsageError
 from jitcache.runtime.cuda.api import count_of
 from jitcache.runtime.cuda.attributes import fixed_attribute
+from jitcache.runtime.cuda.capture import refuse_in_graph
 from jitcache.runtime.cuda.stream import handle_of, is_capturing
+from jitcache.runtime.memory.pools import default_pool
 
 if TYPE_CHECKING:
     from jitcache.modules.function import Function
@@ -40,9 +43,22 @@ def _kernel(name: str, parameters: str, operation: str, before: str, after: str,
     return function
 
 
+@functools.lru_cache(maxsize=256)  # A dtype's name is slow to read.
 def _check_dtype(dtype: DType, what: str, allowed: tuple[str, ...]) -> None:
     if dtype.name not in allowed or not dtype.isnative:
         raise UnsupportedError(f"{what} can be of {', '.join(allowed)}, but not of {dtype}. Convert them with astype()")
+
+
+@functools.cache
+def _rand_kernel(dtype: DType, device: int) -> Function:
+    _check_dtype(dtype, "random numbers", ("float32", "float64", *_INTEGERS))
+    value = {
+        "float32": "(curand(&state) >> 8) * 0x1p-24f",
+        "float64": "[&] { double x = curand(&state); return (x + (curand(&state) >> 11) * 0x1p-21) * 0x1p-32; }()",
+    }.get(dtype.name, "curand(&state)")
+    start = "curandStatePhilox4_32_10_t state; curand_init(seed, i, 0, &state)"
+    parameters = f"{dtype_to_ctype(dtype)} *data, size_t seed"
+    return _kernel("curandom_rand", parameters, f"data[i] = {value}", start, "", device)
 
 
 def rand(shape: Any, dtype: Any = np.float32, stream: Any = None) -> GPUArray:
@@ -50,15 +66,12 @@ def rand(shape: Any, dtype: Any = np.float32, stream: Any = None) -> GPUArray:
 
     With the `dtype` float32 or float64, the numbers are uniform in [0, 1). With int32 or uint32, all bits are random.
     """
-    _check_dtype(dtype := np.dtype(dtype), "random numbers", ("float32", "float64", *_INTEGERS))
-    value = {
-        "float32": "(curand(&state) >> 8) * 0x1p-24f",
-        "float64": "[&] { double x = curand(&state); return (x + (curand(&state) >> 11) * 0x1p-21) * 0x1p-32; }()",
-    }.get(dtype.name, "curand(&state)")
-    start = "curandStatePhilox4_32_10_t state; curand_init(seed, i, 0, &state)"
-    parameters = f"{dtype_to_ctype(dtype)} *data, size_t seed"
-    function = _kernel("curandom_rand", parameters, f"data[i] = {value}", start, "", current_device())
-    result: GPUArray = new_array(shape, dtype, stream=stream)
+    refuse_in_graph(
+        "rand", "Each replay would give the same numbers, so use a generator that was made before the block"
+    )
+    pool, layout = default_pool(), new_layout(shape, dtype)
+    function = _rand_kernel(layout.dtype, pool.device)
+    result: GPUArray = new_result(layout, None, pool, stream)
     result._write_on(stream)
     # Each thread has a sequence of its own, so the number of threads decides which numbers a seed gives.
     threads = min(-(-result.size // 4), _BLOCK * _MOST_BLOCKS)
@@ -66,6 +79,19 @@ def rand(shape: Any, dtype: Any = np.float32, stream: Any = None) -> GPUArray:
     seed = int(np.random.randint(1 << 63, dtype=np.int64))
     function(result, seed, result.size, block=block, threads=threads, stream=stream)
     return result
+
+
+def _stateful_kernel(state_type: str, device: int, parameters: str, operation: str) -> Function:
+    """The kernel that runs `operation` for each `i`, with its thread's `state`."""
+    before = f"auto &kept = (({state_type} *)states)[i]; auto state = kept"
+    return _kernel("curandom", f"void *states, {parameters}", operation, before, "kept = state", device)
+
+
+@functools.lru_cache(maxsize=256)
+def _fill_kernel(state_type: str, device: int, dtype: DType, value: str, in_pairs: bool, *numbers: str) -> Function:
+    parameters = ", ".join([f"{dtype_to_ctype(dtype)} *data", *(f"double {name}" for name in numbers)])
+    pair = f"auto pair = {value}; data[2 * i] = pair.x; data[2 * i + 1] = pair.y"
+    return _stateful_kernel(state_type, device, parameters, pair if in_pairs else f"data[i] = {value}")
 
 
 def seed_getter_uniform(n: int) -> GPUArray:
@@ -113,25 +139,19 @@ class _Generator:
         function = module.get_function("curandom_init")
         function(*args, count_of(offset, "offset"), self._states, self._count, block=_BLOCK, threads=self._count)
 
-    def _run(self, parameters: str, operation: str, args: list[Any], count: int, stream: Any) -> None:
-        """Run `operation` for `count` values of `i`, each with its thread's `state`."""
-        before = f"auto &kept = (({self.state_type} *)states)[i]; auto state = kept"
-        function = _kernel("curandom", f"void *states, {parameters}", operation, before, "kept = state", self._device)
-        self._states._write_on(stream)
-        function(self._states, *args, count, block=_BLOCK, threads=self._count, stream=stream)
+    def _run(self, function: Function, args: Sequence[Any], count: int, stream: Any) -> None:
+        """Run a `_stateful_kernel` for `count` values of `i`."""
+        if stream is not None:
+            self._states._write_on(stream)
+        function(self._states, *args, count, block=_BLOCK, threads=min(count, self._count), stream=stream)
 
     def _fill(self, data: Any, value: str, numbers: dict[str, float], stream: Any, in_pairs: bool = False) -> None:
         """Set each element of `data` to `value`, which may use the `numbers` by their names."""
         target = as_array(data, is_written=True)
-        array, ctype = contiguous(target, stream), dtype_to_ctype(target.dtype)
-        parameters = ", ".join([f"{ctype} *data", *(f"double {name}" for name in numbers)])
-        operation = (
-            f"auto pair = {value}; data[2 * i] = pair.x; data[2 * i + 1] = pair.y" if in_pairs else f"data[i] = {value}"
-        )
+        array, layout = contiguous(target, stream), target._layout
+        function = _fill_kernel(self.state_type, self._device, layout.dtype, value, in_pairs, *numbers)
         array._write_on(stream)
-        self._run(
-            parameters, operation, [array, *numbers.values()], array.size // 2 if in_pairs else array.size, stream
-        )
+        self._run(function, (array, *numbers.values()), layout.size // 2 if in_pairs else layout.size, stream)
         if array is not target:
             copy_into(target, array, stream)
 
@@ -139,7 +159,7 @@ class _Generator:
         array = as_array(data)
         _check_dtype(array.dtype, "normal numbers", ("float32", "float64"))
         in_pairs = self.has_box_muller and array.size % 2 == 0
-        name = function + ("2" if in_pairs else "") + ("_double" if array.dtype == np.float64 else "")
+        name = function + ("2" if in_pairs else "") + ("_double" if array.itemsize == 8 else "")
         self._fill(data, f"{name}({', '.join(['&state', *numbers])})", numbers, stream, in_pairs)
 
     def fill_uniform(self, data: Any, stream: Any = None) -> None:
@@ -149,8 +169,8 @@ class _Generator:
         """
         dtype, wide = as_array(data).dtype, ("int64", "uint64") if self.generator_bits == 64 else ()
         _check_dtype(dtype, "uniform numbers", ("float32", "float64", *_INTEGERS, *wide))
-        function = {"float32": "curand_uniform", "float64": "curand_uniform_double"}.get(dtype.name, "curand")
-        shift = " >> 32" if wide and dtype.name in _INTEGERS else ""  # A Sobol number's low bits change last.
+        function = {"f": "curand_uniform", "d": "curand_uniform_double"}.get(dtype.char, "curand")
+        shift = " >> 32" if wide and dtype.char in "iI" else ""  # A Sobol number's low bits change last.
         self._fill(data, f"{function}(&state){shift}", {}, stream)
 
     def fill_normal(self, data: Any, stream: Any = None) -> None:
@@ -205,14 +225,17 @@ class _Generator:
     def _skip(self, function: str, count: Any, stream: Any) -> None:
         cast = "(unsigned)" if self.generator_bits == 32 and not self.has_box_muller else "(unsigned long long)"
         if not isinstance(count, GPUArray):
-            self._run("size_t count", f"{function}({cast}count, &state)", [count_of(count, "i")], self._count, stream)
+            parameter, step, count = "size_t count", "count", count_of(count, "i")
         elif count.dtype.kind in "iu" and count.size == self._count:
-            parameter = f"const {dtype_to_ctype(count.dtype)} *counts"
-            self._run(
-                parameter, f"{function}({cast}counts[i], &state)", [contiguous(count, stream)], self._count, stream
+            parameter, step, count = (
+                f"const {dtype_to_ctype(count.dtype)} *counts",
+                "counts[i]",
+                contiguous(count, stream),
             )
         else:
             raise UsageError(f"i must hold {self._count:,} integers, but it holds {count.size:,} of {count.dtype}")
+        kernel = _stateful_kernel(self.state_type, self._device, parameter, f"{function}({cast}{step}, &state)")
+        self._run(kernel, (count,), self._count, stream)
 
     def call_skip_ahead(self, i: int, stream: Any = None) -> None:
         """Make every thread's generator skip `i` numbers, on `stream`."""

@@ -8,22 +8,21 @@ from typing import Any
 
 import numpy as np
 
-from jitcache.arrays.base import DeviceArray, DType, as_array, current_device
+from jitcache.arrays.base import DType, as_array, key_of, remember
 from jitcache.arrays.dtypes import dtype_to_ctype
 from jitcache.arrays.formulas import BOOL, INT64, common_dtype, require_real
+from jitcache.arrays.kernels.indices import PLACE_OF, Report, as_indices, out_of_range
 from jitcache.arrays.kernels.operation import computed_as, contiguous, converted
 from jitcache.arrays.kernels.tiles import ReductionKernel
-from jitcache.core.config import settings
-from jitcache.errors import ArgumentError, UsageError
-from jitcache.runtime.cuda.stream import handle_of, is_capturing
-from jitcache.runtime.interop.strides import order_of
+from jitcache.errors import UsageError
+from jitcache.runtime.cuda.stream import handle_of
+from jitcache.runtime.memory.pools import default_pool
 
 # The dtype of a sum, by the kind of its elements. As in NumPy, only sums widen, and `dot` does not.
 _WIDENED = {"b": INT64, "i": INT64, "u": np.dtype(np.uint64)}
 
-
-class OutOfRangeError(UsageError, IndexError):
-    """An array of indices holds one that is outside the array that it indexes."""
+# By a reduction's name, dtype and layouts: its kernel, its result's dtype, and the order to copy its arrays to, if any.
+_plans: dict[tuple[Any, ...], tuple[ReductionKernel, DType, str | None]] = {}
 
 
 def _combination(name: str, dtype: DType) -> tuple[str, str]:
@@ -45,59 +44,57 @@ def _kernel(name: str, dtype: DType, inputs: tuple[DType, ...], index: DType | N
     parameters = [f"const {dtype_to_ctype(each)} *{variable}" for variable, each in zip("xy", inputs, strict=False)]
     at = "i"
     if index is not None:
-        parameters = [f"const {dtype_to_ctype(index)} *subset", *parameters, "long size"]
-        at = "subset[i] < 0 ? subset[i] + size : subset[i]" if index.kind == "i" else "subset[i]"
+        parameters = [f"const {dtype_to_ctype(index)} *subset", *parameters, "long size, long *report"]
+        at = "place_of(subset[i], 0, size, report, 0)"
     factors = [converted(f"{variable}[{at}]", each, used) for variable, each in zip("xy", inputs, strict=False)]
     value = converted(" * ".join(factors), used, dtype)
-    return ReductionKernel(dtype, *_combination(name, dtype), value, ", ".join(parameters), f"gpuarray_{name}")
+    arguments, preamble = ", ".join(parameters), "" if index is None else PLACE_OF
+    return ReductionKernel(dtype, *_combination(name, dtype), value, arguments, f"gpuarray_{name}", preamble=preamble)
 
 
-def _reduce(name: str, values: list[Any], dtype: Any, stream: Any, allocator: Any, subset: Any = None) -> Any:
-    arrays = [as_array(value) for value in values]
-    first = arrays[0]
+def _plan(name: str, arrays: list[Any], dtype: Any, index: DType | None) -> tuple[ReductionKernel, DType, str | None]:
+    first = arrays[0]._layout
     if dtype is None and name == "sum":
         dtype = _WIDENED.get(first.dtype.kind)
-    dtype = common_dtype(*(array.dtype for array in arrays)) if dtype is None else np.dtype(dtype)
+    dtype = common_dtype(*(array.dtype for array in arrays)) if dtype is None else dtype
     common_dtype(dtype, *(array.dtype for array in arrays))
     if builtins.any(array.size != first.size for array in arrays):
         raise UsageError(f"{name}: the sizes {' and '.join(f'{array.size:,}' for array in arrays)} do not match")
-    current_device(arrays)
     # Elements pair up by index if the shapes are equal, and otherwise in C order.
-    is_alike = first.flags.forc and builtins.all(array.shape == first.shape for array in arrays)
-    args = [contiguous(array, stream, order_of(first) if is_alike else "C") for array in arrays]
-    index = None
-    if subset is not None:
-        subset = checked_indices(subset, first.size, stream)
-        index, args = subset.dtype, [subset, *args, first.size]
-    if name in ("min", "max") and not args[0].size:
-        raise UsageError(f"an empty array has no {name}")
+    order = first.order if builtins.all(array.shape == first.shape for array in arrays) else "C"
+    fits = builtins.all(array.flags.f_contiguous if order == "F" else array.flags.c_contiguous for array in arrays)
     kernel = _kernel(name, computed_as(dtype), tuple(array.dtype for array in arrays), index)
-    result = kernel(*args, stream=stream, allocator=allocator or first.allocator)
-    return result if result.dtype == dtype else result.astype(dtype, stream)
+    return kernel, dtype, None if fits else order
 
 
-@functools.cache
-def _outside_kernel(dtype: DType) -> ReductionKernel:
-    is_outside = f"index[i] >= high{' || index[i] < low' if dtype.kind == 'i' else ''}"
-    bound = "long" if dtype.kind == "i" else "size_t"
-    parameters = f"const {dtype_to_ctype(dtype)} *index, long low, {bound} high"
-    return ReductionKernel(INT64, 0, "a + b", is_outside, parameters, "gpuarray_check_indices")
-
-
-def checked_indices(indices: Any, size: int, stream: Any, offsets: range = range(1)) -> DeviceArray:
-    """Check that each index is inside an array of `size` elements, and return the indices as a contiguous array.
-
-    That needs a wait for the stream, so it is skipped in a capture, and if `JITCACHE_CHECK` is off. With `offsets`,
-    the indices must be inside after adding the first of those and after adding the last.
-    """
-    array: DeviceArray = contiguous(as_array(indices), stream)
-    if array.dtype.kind not in "iu":
-        raise ArgumentError(f"indices must be integers, but they are {array.dtype}")
-    if array.size and settings().check != "off" and not is_capturing(handle_of(stream)):
-        low, high = -size - offsets[0], builtins.max(size - offsets[-1], 0)
-        if count := _outside_kernel(array.dtype)(array, low, high, stream=stream).item():
-            raise OutOfRangeError(f"{count:,} of the indices are outside the array, which has {size:,} elements")
-    return array
+def _reduce(name: str, values: list[Any], dtype: Any, stream: Any, allocator: Any, subset: Any = None) -> Any:
+    arrays = list(map(as_array, values))
+    first, index = arrays[0], None
+    if subset is not None:
+        pool, subset = default_pool(arrays), as_indices(subset, stream)
+        index = subset.dtype
+    if name in ("min", "max") and not (first if subset is None else subset)._layout.size:
+        raise UsageError(f"an empty array has no {name}")
+    dtype = None if dtype is None else np.dtype(dtype)
+    key = (name, dtype, index, key_of(arrays))
+    if (plan := _plans.get(key)) is None:
+        default_pool(arrays)  # The kernel is built for the arrays' GPU.
+        plan = remember(_plans, key, _plan(name, arrays, dtype, index))
+    kernel, dtype, order = plan
+    if order:
+        arrays = [contiguous(array, stream, order) for array in arrays]
+    if subset is None:
+        result = kernel(*arrays, stream=stream, allocator=allocator)
+    else:
+        if subset.size and not first.size:
+            raise out_of_range("every index", {0})
+        report = Report(pool, handle_of(stream))
+        result = kernel(
+            subset, *arrays, first.size, report.address, stream=stream, allocator=allocator or first.allocator
+        )
+        if bad := report.wait():
+            raise out_of_range(f"the index {bad % (1 << 64) if subset.dtype.kind == 'u' else bad}", {first.size})
+    return result if kernel.dtype_out == dtype else result.astype(dtype, stream)
 
 
 def sum(a: Any, dtype: Any = None, stream: Any = None, allocator: Any = None) -> Any:

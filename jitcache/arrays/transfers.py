@@ -5,15 +5,16 @@ A contiguous array needs no kernel for any of this, and so no compiler.
 
 from __future__ import annotations
 
-import math
 from collections.abc import Iterable
 from contextlib import AbstractContextManager
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from jitcache.arrays.base import DeviceArray, new_array, packed_strides
-from jitcache.arrays.kernels.operation import contiguous, copy_into, copy_of, is_plain_copy
+from jitcache.arrays.base import DeviceArray, new_array
+from jitcache.arrays.fills import fill
+from jitcache.arrays.kernels.operation import NUMBERS, contiguous, copy_into, copy_of, is_plain_copy
+from jitcache.arrays.layout import NOWHERE
 from jitcache.core import log
 from jitcache.core.attributes import raises_attribute_errors
 from jitcache.errors import ArgumentError, UsageError
@@ -26,10 +27,9 @@ from jitcache.runtime.cuda.ordering import on_device, order_streams
 from jitcache.runtime.cuda.stream import handle_of
 from jitcache.runtime.cuda.stream_state import order_work
 from jitcache.runtime.interop import dlpack
-from jitcache.runtime.interop.array_info import ArrayInfo
-from jitcache.runtime.interop.strides import check_order, order_of
+from jitcache.runtime.interop.strides import order_of
 from jitcache.runtime.memory import copies
-from jitcache.runtime.memory.host import Array, pagelocked_empty
+from jitcache.runtime.memory.host import Array, HostPointer, pagelocked_empty
 
 if TYPE_CHECKING:
     from typing_extensions import Self
@@ -42,14 +42,14 @@ class TransferMethods(DeviceArray):
         """Check that `other` has this array's size and dtype, and return it in this array's shape."""
         if not isinstance(other, (np.ndarray, np.generic, DeviceArray)):
             raise ArgumentError(f"this needs a NumPy array or a GPUArray, but it got {type(other).__name__}")
+        if other.shape == (layout := self._layout).shape and other.dtype == layout.dtype:
+            return other
         if other.size != self.size or other.dtype != self.dtype:
             raise UsageError(
                 f"the GPUArray holds {self.size} of {self.dtype}, and the other array {other.size} of {other.dtype}"
             )
-        if other.shape != self.shape:
-            log.warn(f"copying between the shapes {self.shape} and {other.shape}")
-            return (contiguous(other, order="C") if isinstance(other, DeviceArray) else other).reshape(self.shape)
-        return other
+        log.warn(f"copying between the shapes {self.shape} and {other.shape}")
+        return (contiguous(other, order="C") if isinstance(other, DeviceArray) else other).reshape(self.shape)
 
     def set(self, ary: Any, async_: bool = False, stream: Any = None) -> None:
         """Copy another array into this one.
@@ -63,8 +63,8 @@ class TransferMethods(DeviceArray):
             ArgumentError: `ary` is not an array.
             UsageError: Its size or its dtype differs.
         """
-        ary, stream = self._match_shape(ary), stream if async_ else None
-        if not self.flags.forc and not isinstance(ary, DeviceArray):
+        ary, stream, layout = self._match_shape(ary), stream if async_ else None, self._layout
+        if not layout.forc and not isinstance(ary, DeviceArray):
             current_context(self._device)
             staged = new_array(self.shape, self.dtype, self.allocator, order_of(ary), stream)
             staged.set(ary, async_, stream)
@@ -72,14 +72,14 @@ class TransferMethods(DeviceArray):
         self._switch_stream(stream)
         if isinstance(ary, DeviceArray):
             ary._switch_stream(stream)
-            if is_plain_copy(self, ary) and not self._overlaps_elsewhere(ary):
-                copies.memcpy_dtod_async(self, ary, self.nbytes, stream)
+            if is_plain_copy(self, ary) and not self._overlaps(ary, allow_same=True):
+                copies.memcpy_dtod_async(self, ary, layout.nbytes, stream)
             else:
                 copy_into(self, ary, stream)
         elif async_:
-            copies.memcpy_htod_async(self, np.asarray(ary, order=order_of(self)), stream)
+            copies.memcpy_htod_async(self, np.asarray(ary, None, layout.order), stream)
         else:
-            copies.memcpy_htod(self, np.asarray(ary, order=order_of(self)))
+            copies.memcpy_htod(self, np.asarray(ary, None, layout.order))
 
     def set_async(self, ary: Any, stream: Any = None) -> None:
         """Queue a copy of `ary` into this array on `stream`. This is `set` with `async_=True`."""
@@ -101,26 +101,26 @@ class TransferMethods(DeviceArray):
             ArgumentError: `ary` is not a NumPy array.
             UsageError: Its size or its dtype differs, or the copy is asynchronous and its memory order differs.
         """
-        current_context(self._device)
-        if not self.flags.forc:
+        layout, target = self._layout, ary
+        if pagelocked or not layout.forc:
+            current_context(self._device)
+        if not layout.forc:
             return self._get_strided(ary, pagelocked, async_, stream if async_ else None)
         if ary is None:
-            ary = (pagelocked_empty if pagelocked else np.empty)(self.shape, self.dtype, order_of(self))
-        target: Array = self._match_shape(ary)
-        if isinstance(target, DeviceArray):
+            target = (pagelocked_empty if pagelocked else np.empty)(layout.shape, layout.dtype, layout.order)
+        elif isinstance(target := self._match_shape(ary), DeviceArray):
             raise ArgumentError("get() copies to a NumPy array. Between GPUArrays, use set()")
-        direct = target.flags[order_of(self)] and (target is ary or np.may_share_memory(target, ary))
-        if not direct and self.size:
+        elif layout.size and not (target.flags[layout.order] and (target is ary or np.may_share_memory(target, ary))):
             if async_:
-                raise UsageError(f"an asynchronous get() needs an array that is contiguous in {order_of(self)} order")
+                raise UsageError(f"an asynchronous get() needs an array that is contiguous in {layout.order} order")
             ary[...] = self.get().reshape(ary.shape)
-            return target
+            return target  # type: ignore[no-any-return]
         self._switch_stream(stream if async_ else None)
         if async_:
             copies.memcpy_dtoh_async(target, self, stream)
         else:
             copies.memcpy_dtoh(target, self)
-        return target
+        return target  # type: ignore[no-any-return]
 
     def _get_strided(self, ary: Any, pagelocked: bool, async_: bool, stream: Any) -> Array:
         if ary is not None:
@@ -142,44 +142,29 @@ class TransferMethods(DeviceArray):
 
         `order` is "C" or "F", or "K" for that of this array's strides. Raises `MemoryError` if the device is full.
         """
-        current_context(self._device)
-        if order != "K":
-            check_order(order)
-        strides = packed_strides(self, self.itemsize, order)
-        new: Self = self._result_class(self.shape, self.dtype, self.allocator, strides=strides)
-        new.set(self)
-        return new
+        return copy_of(self, None, order)
 
     def fill(self, value: Any, stream: Any = None) -> Self:
         """Set every element to `value`, and return this array. The work is queued on `stream`, or the default stream.
 
         `value` is converted to the dtype as in an assignment to a NumPy array, and raises the same errors.
         """
-        element = np.zeros((), self.dtype)
+        element = np.zeros((), self._layout.dtype)
         element[()] = value
-        if not self.flags.forc:
+        if not self._layout.forc:
             current_context(self._device)
             one = new_array((), self.dtype, self.allocator, stream=stream)
             copy_into(self, one.fill(element, stream), stream)
             return self
-        pattern, start = element.tobytes(), self._address
         self._switch_stream(stream)
-        width = math.gcd(4, self.itemsize, start)
-        words = [int.from_bytes(pattern[at : at + width], "little") for at in range(0, self.itemsize, width)]
-        target = ArrayInfo(start, stream=handle_of(stream) or None, stream_state=self.stream_state, is_written=True)
-        if len(set(words)) == 1:
-            getattr(copies, f"memset_d{8 * width}_async")(target, words[0], self.nbytes // width, stream)
-        else:  # Treat each element as a row of a 2D region, and set each of its words as one column.
-            for word in words:
-                getattr(copies, f"memset_d2d{8 * width}_async")(target, self.itemsize, word, 1, self.size, stream)
-                target.pointer += width
+        fill(self, element.tobytes(), stream)
         return self
 
     def __setitem__(self, index: Any, value: Any) -> None:
         target = self[index]
         if isinstance(value, DeviceArray) and not value.shape and value.dtype == self.dtype:
             copy_into(target, value)
-        elif isinstance(value, DeviceArray) or np.ndim(value):
+        elif isinstance(value, DeviceArray) or (not isinstance(value, NUMBERS) and np.ndim(value)):
             target.set(value)
         else:
             target.fill(value)
@@ -191,6 +176,13 @@ class ExportMethods(TransferMethods):
     def _on_own_device(self) -> AbstractContextManager[None]:
         """Make a context on this array's GPU current inside a `with` block, unless one is current already."""
         return on_device(None if current_context(self._device).device.ordinal == self._device else self._device)
+
+    def _numpy_proxy(self) -> Array:
+        """A NumPy array with this one's device address, shape and strides.
+
+        Reading its elements would crash, and debuggers print local variables. So never bind it to a name.
+        """
+        return HostPointer(self.ptr or NOWHERE, self).as_array(self.shape, self.dtype, self.strides, False)
 
     def _make_streams_wait(self, streams: Iterable[int]) -> None:
         """Make these streams wait for all pending work on this array."""

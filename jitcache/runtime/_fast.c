@@ -83,6 +83,13 @@ static PyObject *dispatcher_vectorcall(PyObject *self, PyObject *const *args, si
     return result;
 }
 
+static PyObject *try_call(PyObject *self, PyObject *const *args, Py_ssize_t count, PyObject *keywords)
+{
+    if (launch_plain((Launcher *)self, args, count, keywords, NULL))
+        Py_RETURN_TRUE;
+    return clear_argument_error() ? Py_NewRef(Py_False) : NULL;
+}
+
 static PyObject *prepared_call(PyObject *self, PyObject *const *args, Py_ssize_t count, PyObject *keywords)
 {
     if (launch_prepared(self, args, count, keywords, 2))
@@ -177,6 +184,7 @@ static PyMethodDef launcher_methods[] = {
     {"prepared_async_call", (PyCFunction)(void (*)(void))prepared_async_call, METH_FASTCALL | METH_KEYWORDS,
      "prepared_async_call($self, grid, block, stream, *args, shared_size=0)\n--\n\n"
      "Launch as `prepared_call(grid, block, *args, shared_size=shared_size)` does, but on `stream`."},
+    {"_try_call", (PyCFunction)(void (*)(void))try_call, METH_FASTCALL | METH_KEYWORDS, NULL},
     {"_set_plan", set_plan, METH_VARARGS, NULL},
     {"_bind", bind, METH_VARARGS, NULL},
     {NULL, NULL, 0, NULL},
@@ -204,22 +212,31 @@ static PyTypeObject DispatcherType = {
     .tp_new = dispatcher_new,
 };
 
+static PyObject *set_driver(PyObject *Py_UNUSED(module), PyObject *functions)
+{
+    void *addresses[sizeof driver / sizeof(void *)];
+    for (size_t i = 0; i < Py_ARRAY_LENGTH(addresses); i++) {
+        PyObject *value = PyTuple_GetItem(functions, i);
+        if (!value || !(addresses[i] = PyLong_AsVoidPtr(value)))
+            return PyErr_Occurred() ? NULL : Py_NewRef(Py_None);
+    }
+    memcpy(&driver, addresses, sizeof driver);
+    has_driver = PY_LITTLE_ENDIAN && sizeof(void *) == 8;
+    Py_RETURN_NONE;
+}
+
 static PyObject *enable(PyObject *Py_UNUSED(module), PyObject *args)
 {
     /* The globals that are set, in the order of the arguments. */
     PyObject **globals[] = {&classify, &element_bit_of, &stream_source, &allocations, &recent, &marks, &busy,
-                            &busy_with_unknown, &foreign_state, &unknown_state, &order_work, &jitcache_error,
-                            &check_variable};
-    PyObject *given[sizeof globals / sizeof *globals], *functions, *table, *key, *value;
-    void *addresses[sizeof driver / sizeof(void *)];
-    if (!PyArg_ParseTuple(args, "O!OOO!OO!O!(O!O!O!OOO)OS", &PyTuple_Type, &functions, &given[0], &given[1],
-                          &PyDict_Type, &table, &given[2], &PySet_Type, &given[3], &PyList_Type, &given[4],
-                          &PyDict_Type, &given[5], &PySet_Type, &given[6], &PySet_Type, &given[7], &given[8],
-                          &given[9], &given[10], &given[11], &given[12]))
+                            &busy_with_unknown, &captures, &foreign_state, &unknown_state, &order_work,
+                            &jitcache_error, &check_variable};
+    PyObject *given[sizeof globals / sizeof *globals], *table, *key, *value;
+    if (!PyArg_ParseTuple(args, "OOO!OO!O!(O!O!O!O!OOO)OS", &given[0], &given[1], &PyDict_Type, &table, &given[2],
+                          &PySet_Type, &given[3], &PyList_Type, &given[4], &PyDict_Type, &given[5], &PySet_Type,
+                          &given[6], &PySet_Type, &given[7], &PyDict_Type, &given[8], &given[9], &given[10],
+                          &given[11], &given[12], &given[13]))
         return NULL;
-    for (size_t i = 0; i < Py_ARRAY_LENGTH(addresses); i++)
-        if (!(value = PyTuple_GetItem(functions, i)) || (!(addresses[i] = PyLong_AsVoidPtr(value)) && PyErr_Occurred()))
-            return NULL;
     memset(dlpack_bits, NO_ELEMENT, sizeof dlpack_bits);
     for (Py_ssize_t position = 0; PyDict_Next(table, &position, &key, &value);) {
         unsigned char code, bits;
@@ -227,24 +244,31 @@ static PyObject *enable(PyObject *Py_UNUSED(module), PyObject *args)
             return NULL;
         dlpack_bits[code % DL_CODES][bits / 8] = (uint8_t)PyLong_AsLong(value);
     }
-    memcpy(&driver, addresses, sizeof driver);
     Py_XSETREF(modules, Py_NewRef(PyImport_GetModuleDict()));
     for (size_t i = 0; i < Py_ARRAY_LENGTH(globals); i++)
         Py_XSETREF(*globals[i], Py_NewRef(given[i]));
-    enabled = PY_LITTLE_ENDIAN && sizeof(void *) == 8;
+    enabled = has_driver;
     Py_RETURN_NONE;
 }
 
 static PyObject *disable(PyObject *Py_UNUSED(module), PyObject *Py_UNUSED(args))
 {
-    enabled = 0;
+    enabled = has_driver = 0;
     Py_RETURN_NONE;
 }
 
 static PyObject *quick_context_id(PyObject *Py_UNUSED(module), PyObject *Py_UNUSED(args))
 {
     unsigned long long id;
-    return enabled && current_context_id(&id) ? PyLong_FromUnsignedLongLong(id) : Py_NewRef(Py_None);
+    return has_driver && current_context_id(&id) ? PyLong_FromUnsignedLongLong(id) : Py_NewRef(Py_None);
+}
+
+static PyObject *memory_at(PyObject *Py_UNUSED(module), PyObject *value)
+{
+    uint64_t address, seen;
+    unsigned type;
+    int ok = has_driver && unsigned_of(value, &address) && find_memory(address, &seen, &type);
+    return ok ? Py_BuildValue("KI", (unsigned long long)seen, type) : Py_NewRef(Py_None);
 }
 
 static PyObject *bypass_call(PyObject *Py_UNUSED(module), PyObject *cls)
@@ -283,6 +307,8 @@ static PyMethodDef module_methods[] = {
     {"bump_versions", bump_versions, METH_O, NULL},
     {"bypass_call", bypass_call, METH_O, NULL},
     {"quick_context_id", quick_context_id, METH_NOARGS, NULL},
+    {"memory_at", memory_at, METH_O, NULL},
+    {"set_driver", set_driver, METH_O, NULL},
     {"xla_handler", get_xla_handler, METH_NOARGS, NULL},
     {"add_xla_kernel", add_xla_kernel, METH_VARARGS, NULL},
     {"enable", enable, METH_VARARGS, NULL},

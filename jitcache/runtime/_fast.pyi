@@ -50,6 +50,9 @@ class Launcher:
     ) -> Any: ...
     def prepared_call(self, grid: Any, block: Any, *args: Any, shared_size: int = 0) -> None: ...
     def prepared_async_call(self, grid: Any, block: Any, stream: Any, *args: Any, shared_size: int = 0) -> None: ...
+    def _try_call(self, *args: Any, **options: Any) -> bool:
+        """Make a plain call if the compiled path can, and say whether it did."""
+
     def _set_plan(self, prepared: bool, plan: tuple[bytes, int, object] | None, check: bool, /) -> None:
         """Set the plan for plain or for prepared calls. With None, those calls go to Python."""
 
@@ -70,8 +73,10 @@ class Launcher:
     ) -> None:
         """Give the kernel's `CUfunction` for the context with that id. Calls in other contexts go to Python."""
 
+def set_driver(functions: tuple[int, ...], /) -> None:
+    """Give the addresses of the driver's functions. If one is 0, the extension stays off."""
+
 def enable(
-    driver_functions: tuple[int, ...],
     classify: Callable[[type], tuple[int, object] | None],
     element_bit_of: Callable[[Any], int],
     dlpack_bits: dict[tuple[int, int], int],
@@ -86,14 +91,13 @@ def enable(
     """Turn the compiled path on.
 
     Args:
-        driver_functions: The addresses of the driver's functions.
         classify: Gives a type's `READ_*` constant and its detail, or None if only Python can read the type.
         element_bit_of: Gives a NumPy dtype's bit in a rule's mask of element types.
         dlpack_bits: The same bits for torch's tensors, by DLPack's (type code, bits).
         stream_source: Gives the `StreamSource` of "torch" or "cupy".
         allocations: A set that is empty exactly while jitcache holds no memory.
         recent: The names of the kernels that were launched last, as `api.note_launch` keeps them.
-        stream_state: `marks`, `busy`, `busy_with_unknown`, `FOREIGN`, `UNKNOWN` and `order_work`, all of that module.
+        stream_state: `marks`, `busy`, `busy_with_unknown`, `captures`, `FOREIGN`, `UNKNOWN` and `order_work`.
         jitcache_error: The base class of jitcache's errors.
         check_variable: The name of the environment variable that can turn the checks off.
     """
@@ -102,7 +106,10 @@ def bypass_call(cls: type, /) -> None:
     """Make calls of a subclass's instances skip its Python `__call__`, until that attribute is next assigned."""
 
 def quick_context_id() -> int | None:
-    """The id of the current context. None if there is none, or if the compiled path is off."""
+    """The id of the current context. None if there is none, or if the extension has no driver."""
+
+def memory_at(address: int, /) -> tuple[int, int] | None:
+    """A pointer's attributes `DEVICE_POINTER` and `MEMORY_TYPE`. None if the driver fails, or if there is none."""
 
 def xla_handler() -> object:
     """A capsule of the function through which XLA launches kernels."""

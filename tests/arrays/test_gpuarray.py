@@ -74,11 +74,13 @@ def test_gpuarray_exports():
     assert {(call["stream"], call["after"]) for call in standin.calls("wait")} == {(0x500, 0), (0x500, stream.handle)}
     del array
     gc.collect()
+    driver.mem_get_info()
     assert not standin.calls("free")
     for tensor, _ in map(dlpack.open_capsule, capsules):
         assert (tensor.data, tensor.device_type, tensor.code, tensor.bits) == (fields["data"][0], 2, 2, 32)
         assert (tensor.shape[:2], tensor.strides[:2]) == ([2, 3], [1, 2])
     capsules.clear()
+    driver.mem_get_info()
     assert len(standin.calls("free")) == 1
 
 

@@ -6,6 +6,7 @@ import re
 import numpy as np
 import pytest
 import support
+from cuda.bindings import driver as cuda
 from numpy.testing import assert_array_equal
 
 import jitcache
@@ -64,6 +65,44 @@ def test_a_result_is_not_reused_while_another_stream_reads_it(argument):
         later = [a * a for _ in range(40)]
         stream.synchronize()
         assert (out.item(), later[0].item()) == (2, 1)
+
+
+@pytest.mark.parametrize("make", [lambda a: gpuarray.empty(1, "f"), gpuarray.empty_like], ids=["empty", "empty_like"])
+def test_a_new_arrays_address_is_free_of_its_blocks_last_owner(make):
+    late_copy = jitcache.SourceModule(LATE_COPY).get_function("late_copy")
+    a, stream = gpuarray.ones(1, "f"), driver.Stream(driver.stream_flags.NON_BLOCKING)
+    old = gpuarray.zeros(1, "f")
+    late_copy(a, old, block=1)
+    address, old = old._address, None
+    new = make(a)
+    assert new.ptr == address
+    cuda.cuMemsetD32Async(new.ptr, 0, 1, stream.handle)  # As another library would, unseen by jitcache.
+    driver.Context.synchronize()
+    assert new.item() == 0
+
+
+@pytest.mark.parametrize("flags", [None, 0, 1])
+def test_large_copies_keep_their_order(flags):
+    late_copy = jitcache.SourceModule(LATE_COPY).get_function("late_copy")
+    stream, size = None if flags is None else driver.Stream(flags), (40 << 18) + 3
+    host, one = np.random.default_rng(0).random(size, "f"), gpuarray.ones(1, "f")
+    a = gpuarray.zeros(size, "f")
+    for is_async in (False, True):
+        late_copy(one, a[-1:], block=1, stream=stream)
+        a.set(host, is_async, stream)
+        late_copy(one, a[:1], block=1, stream=stream)
+        found = a.get(None, False, is_async, stream)
+        assert found[0] == 1 and (found[1:] == host[1:]).all()
+    result, double = (
+        np.empty_like(host),
+        "__global__ void k(const float *x, float *y) { int i = blockIdx.x; y[i] = 2 * x[i]; }",
+    )
+    for _ in range(2):
+        jitcache.SourceModule(double).get_function("k")(
+            driver.In(host), driver.Out(result), block=1, grid=size, stream=stream
+        )
+        assert (result == 2 * host).all()
+        host += 1
 
 
 def test_indexes_have_64_bits():

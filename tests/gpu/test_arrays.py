@@ -1,5 +1,6 @@
 """`GPUArray`'s arithmetic, views and functions, against NumPy. Without a GPU, tests/arrays runs this on the CPU."""
 
+import functools
 import operator
 import pickle
 
@@ -270,8 +271,40 @@ def test_indices():
     check(gpuarray.subset_dot(indices, a, a), x[at] @ x[at])
     check(gpuarray.subset_min(indices, a), x[at].min())
     for action in (lambda: gpuarray.take(a[:8], indices), lambda: gpuarray.subset_max(indices, a[:8])):
-        with pytest.raises(IndexError, match="1 of the indices are outside"):
+        with pytest.raises(IndexError, match=r"the index -?\d+ is outside the array, which has 8 elements"):
             action()
+
+
+def test_a_bad_index_is_named_and_changes_nothing():
+    a, out = gpuarray.arange(4, dtype="f"), gpuarray.zeros(4, "f")
+    for dtype, bad in (("i4", 4), ("i4", -5), ("u8", (1 << 64) - 1)):
+        indices = to_gpu(np.array([1, 2, bad, 3], dtype))
+        for action in (
+            functools.partial(gpuarray.take, a, indices),
+            functools.partial(gpuarray.take, a, indices, out),
+            functools.partial(gpuarray.multi_put, [a], indices, out=[out]),
+            functools.partial(gpuarray.subset_sum, indices, a),
+        ):
+            with pytest.raises(IndexError, match=f"the index {bad} is outside the array, which has 4 elements"):
+                action()
+    for action in (lambda: gpuarray.take(a[:0], indices), lambda: gpuarray.subset_sum(indices, a[:0])):
+        with pytest.raises(IndexError, match="which has 0 elements"):
+            action()
+    assert not out.get().any() and gpuarray.take(a, indices[:2]).get().tolist() == [1, 2]
+
+
+@pytest.mark.parametrize("dtype", ["u1", "f2", "f4", "f8", "c8", "c16", "M8[s]", "S3", "i4,i4,i4", "i8,i8,i8"])
+def test_fills_and_copies_of_any_dtype_size_and_alignment(dtype):
+    itemsize = np.dtype(dtype).itemsize
+    value = np.arange(1, 1 + itemsize, dtype="u1").view(dtype)[0]
+    for size, skipped in ((1, 0), (1, 4), (2051, 0), (2051, 1), (2051, 8)):
+        host = np.zeros(size * itemsize + 16, "u1")
+        whole = to_gpu(host)
+        for each in (host, whole):
+            each[skipped : skipped + size * itemsize].view(dtype).fill(value)
+        assert_array_equal(whole.get(), host)
+        assert to_gpu(np.full(size, value)).copy().get().tobytes() == value.tobytes() * size
+    assert gpuarray.zeros((), dtype).get().tobytes() == bytes(itemsize)
 
 
 def test_refusals():

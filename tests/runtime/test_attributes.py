@@ -1,6 +1,7 @@
 """`hasattr` never raises, whatever state an object or the driver is in."""
 
 import importlib
+import itertools
 import os
 import pickle
 
@@ -84,13 +85,14 @@ def test_after_a_fault_and_after_a_fork():
 @standin.isolated
 def test_gpuarrays_that_cannot_answer():
     freed, bad_stream = gpuarray.zeros(4, "f"), gpuarray.zeros(4, "f")
+    view = freed[1:]
     freed.gpudata.free()
     bad_stream.stream = "text"
     overlapping = gpuarray.empty(4, {"names": ["a", "b"], "formats": ["f4", "i4"], "offsets": [0, 0]})
     probe(freed, freed.gpudata, bad_stream, overlapping)
-    for name in ("ptr", "T", "__cuda_array_interface__"):
+    for array, name in itertools.product((freed, freed.T, view), ("ptr", "__cuda_array_interface__")):
         with pytest.raises(LogicError, match="has been freed"):
-            getattr(freed, name)
+            getattr(array, name)
 
 
 @standin.isolated

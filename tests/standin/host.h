@@ -85,6 +85,7 @@ void run(const unsigned *sizes, void **arguments)
 }
 }  // namespace host
 
+inline void __trap() { abort(); }
 inline void __syncthreads() { host::wait(); }
 inline unsigned __shfl_sync(unsigned, unsigned word, unsigned lane)
 {

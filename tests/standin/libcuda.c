@@ -27,6 +27,7 @@ enum {
     OUT_OF_RESOURCES = 701,
     CONTEXT_IS_DESTROYED = 709,
     COOPERATIVE_LAUNCH_TOO_LARGE = 720,
+    CAPTURE_IMPLICIT = 906,
     INVALID_CLUSTER_SIZE = 912,
     UNKNOWN = 999
 };
@@ -64,6 +65,7 @@ static int sticky, refusals;
 static uintptr_t clock_microseconds; /* The device's clock, which only kernels advance. */
 static unsigned long long counter = 0x1000;
 static Context primaries[DEVICES];
+static void *captured_stream; /* An ordinary stream that is capturing, during which the default one cannot be used. */
 static Range ranges[MAX_RANGES];
 static __thread Context *stack[64];
 static __thread int depth, capture_mode;
@@ -415,6 +417,12 @@ int cuPointerGetAttributes(unsigned count, int *attributes, void **out, void *po
     }
     return OK;
 }
+int cuMemGetAddressRange(void **start, size_t *size, void *pointer)
+{
+    IN_CONTEXT;
+    Range *range = range_of(pointer);
+    return range ? (*start = range->start, *size = range->size, OK) : NOT_FOUND;
+}
 int cuMemHostGetDevicePointer(void **out, void *pointer, unsigned flags)
 {
     return cuPointerGetAttribute(out, 3, pointer);
@@ -423,6 +431,7 @@ static int copy(void *to, const void *from, size_t size, int valid, void *stream
 {
     IN_CONTEXT;
     if (!valid) return INVALID_VALUE;
+    if (!stream && captured_stream) return CAPTURE_IMPLICIT;
     record("copy", "\"size\": %zu, \"stream\": %lu", size, stream);
     memmove(to, from, size);
     return OK;
@@ -520,7 +529,7 @@ int cuStreamSynchronize(void *stream)
 int cuStreamQuery(void *stream)
 {
     IN_CONTEXT;
-    return OK;
+    return setting("STANDIN_BUSY", 0) ? NOT_READY : OK;
 }
 int cuStreamAttachMemAsync(void *stream, void *pointer, size_t size, unsigned flags)
 {
@@ -531,8 +540,8 @@ int cuStreamAttachMemAsync(void *stream, void *pointer, size_t size, unsigned fl
 int cuStreamIsCapturing(void *stream, int *out)
 {
     IN_CONTEXT;
-    *out = (uintptr_t)stream == CAPTURING;
-    return OK;
+    *out = (uintptr_t)stream == CAPTURING || (stream && stream == captured_stream);
+    return !stream && captured_stream ? CAPTURE_IMPLICIT : OK;
 }
 int cuEventCreate(void ***out, unsigned flags)
 {
@@ -557,8 +566,8 @@ int cuEventRecord(void **event, void *stream)
 }
 /* Captured work is done at once, so launching a graph has nothing left to do, and its events keep their times. */
 int cuEventRecordWithFlags(void **event, void *stream, unsigned flags) { return cuEventRecord(event, stream); }
-int cuStreamBeginCapture(void *stream, int mode) { return OK; }
-int cuStreamEndCapture(void *stream, void **graph) { return *graph = stream, OK; }
+int cuStreamBeginCapture(void *stream, int mode) { return captured_stream = (uintptr_t)stream >> 4 & 1 ? NULL : stream, OK; }
+int cuStreamEndCapture(void *stream, void **graph) { return captured_stream = NULL, *graph = stream, OK; }
 int cuGraphInstantiateWithFlags(void **out, void *graph, unsigned long long flags) { return *out = graph, OK; }
 int cuGraphInstantiate(void **out, void *graph, unsigned long long flags) { return *out = graph, OK; }
 int cuGraphDestroy(void *graph) { return OK; }
@@ -820,12 +829,21 @@ static int find_differences(void **params)
     return OK;
 }
 
+/* The work of the kernel in fill.ptx, which is recorded as a fill. */
+static int fill_words(void **params, void *stream)
+{
+    record("fill", "\"stream\": %lu", stream);
+    for (size_t i = 0; i < *(size_t *)params[3]; i++) (*(uint64_t **)params[0])[i] = *(uint64_t *)params[1 + i % 2];
+    return OK;
+}
+
 static int launch(Function *function, const unsigned *size, unsigned shared, void *stream, void **params,
                   const unsigned *cluster, int cooperative, int pdl)
 {
     IN_CONTEXT;
     unsigned long threads = (unsigned long)size[3] * size[4] * size[5];
     if (function->context != current()) return INVALID_HANDLE;
+    if (!stream && captured_stream) return CAPTURE_IMPLICIT;
     if (!size[0] || !size[1] || !size[2] || size[1] > 65535 || size[2] > 65535 || !threads || threads > 1024 ||
         size[5] > 64 || shared > (unsigned)function->attributes[8])
         return INVALID_VALUE;
@@ -836,6 +854,7 @@ static int launch(Function *function, const unsigned *size, unsigned shared, voi
     if (cooperative && size[0] * size[1] * size[2] > MULTIPROCESSORS * resident_blocks(function, threads, shared))
         return COOPERATIVE_LAUNCH_TOO_LARGE;
     if (!strcmp(function->name, "jitcache_difference")) return find_differences(params);
+    if (!strcmp(function->name, "jitcache_fill")) return fill_words(params, stream);
     launched_image = function->image;
     if (standin_on_launch) standin_on_launch(function->name, size, params);
     run_clock();

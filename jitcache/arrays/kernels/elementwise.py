@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any, NoReturn
 
 import numpy as np
 
-from jitcache.arrays.base import current_device
+from jitcache.arrays.base import current_device, key_of, remember
 from jitcache.arrays.dtypes import Argument
 from jitcache.arrays.kernels.sizes import SizeCheck
 from jitcache.arrays.kernels.source import (
@@ -23,10 +23,13 @@ from jitcache.arrays.kernels.source import (
 from jitcache.core.unsupported import NO_TEXTURE_REFERENCES
 from jitcache.errors import ArgumentError, UnsupportedError, UsageError
 from jitcache.runtime.device_data import splay
+from jitcache.runtime.memory.pools import default_pool
 
 if TYPE_CHECKING:
     from jitcache.modules.function import Function
     from jitcache.modules.source import SourceModule
+
+_PLAIN_BOUNDS = {int, type(None)}
 
 
 def elementwise_source(
@@ -84,14 +87,18 @@ def _user_source(
     return elementwise_source(name, parameters, operation, loop, preamble, before, after, index)
 
 
-def with_complex_scalars(function: Function, args: Sequence[Any]) -> list[Any]:
-    """The arguments, with each real number for a complex parameter made complex. A plain launch would refuse it."""
+def real_scalars(function: Function, args: Sequence[Any]) -> list[int]:
+    """The position of each real number that is for a complex parameter. A plain launch would refuse it."""
     return [
-        complex(value)
+        at
+        for at, (param, value) in enumerate(zip(function.kernel.params, args, strict=False))
         if "complex<" in param.type and param.kind != "pointer" and isinstance(value, (int, float, np.number))
-        else value
-        for param, value in zip(function.kernel.params, args, strict=False)
     ]
+
+
+def made_complex(args: Sequence[Any], positions: Sequence[int]) -> tuple[Any, ...]:
+    """The arguments, with those at these positions converted to complex numbers."""
+    return tuple(complex(value) if at in positions else value for at, value in enumerate(args))
 
 
 class ElementwiseKernel:
@@ -128,6 +135,7 @@ class ElementwiseKernel:
         }
         #: By the device's ordinal and the kind of loop.
         self._built: dict[tuple[int, str], tuple[Function, SizeCheck]] = {}
+        self._plans: dict[tuple[Any, ...], tuple[Any, ...]] = {}
 
     def __call__(
         self, *args: Any, range: slice | range | None = None, slice: slice | None = None, stream: Any = None
@@ -144,6 +152,13 @@ class ElementwiseKernel:
             ArgumentError: An argument does not fit its parameter, or the arrays' sizes do not match.
             CompileError: The code does not compile.
         """
+        is_whole = range is None and slice is None
+        key = (default_pool(args).device, key_of(args), is_whole or (_key_of_bounds(range), _key_of_bounds(slice)))
+        function, reals, bounds, block, grid = self._plans.get(key) or self._plan(key, args, range, slice)
+        function(*(made_complex(args, reals) if reals else args), *bounds, block=block, grid=grid, stream=stream)
+
+    def _plan(self, key: tuple[Any, ...], args: Sequence[Any], range: Any, slice: Any) -> tuple[Any, ...]:
+        """Check a call's sizes. Return its function, its `real_scalars`, its last arguments, its block and its grid."""
         if range is None and slice is None:
             function, sizes = self._build("n", args)
             indices = builtins.range(sizes.size_of(args))
@@ -152,11 +167,11 @@ class ElementwiseKernel:
             function, sizes = self._build("range", args)
             indices = _indices(range, slice, sizes, args)
             bounds = (indices.start, indices.stop, indices.step)
-        sizes.check(args, indices, is_whole=len(bounds) == 1)
         grid, block = splay(len(indices))
-        function(
-            *with_complex_scalars(function, args), *bounds, block=block, grid=grid if indices else 0, stream=stream
-        )
+        plan = function, real_scalars(function, args), bounds, block[0], grid[0] if indices else 0
+        if sizes.check(args, indices, is_whole=len(bounds) == 1):
+            remember(self._plans, key, plan)
+        return plan
 
     def _build(self, loop: str, args: Sequence[Any] = ()) -> tuple[Function, SizeCheck]:
         key = (current_device(args), loop)
@@ -169,6 +184,14 @@ class ElementwiseKernel:
     def get_texref(self, name: str, use_range: bool = False) -> NoReturn:
         """Raise `UnsupportedError` for any `name` and `use_range`, since CUDA 12 removed texture references."""
         raise UnsupportedError(NO_TEXTURE_REFERENCES)
+
+
+def _key_of_bounds(given: Any) -> Any:
+    """A key for `range=` or `slice=`. One that has other bounds than ints gets a key that equals no other."""
+    if type(given) not in (slice, range):
+        return given if given is None else object()
+    bounds = given.start, given.stop, given.step
+    return bounds if _PLAIN_BOUNDS.issuperset(map(type, bounds)) else object()
 
 
 def _indices(as_given: Any, of_first: Any, sizes: SizeCheck, args: Sequence[Any]) -> range:

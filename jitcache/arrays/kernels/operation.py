@@ -10,17 +10,15 @@ from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
 import numpy as np
 
-from jitcache.arrays.base import DeviceArray, DType, as_array, current_pool, new_result, result_attributes, shapes_error
+from jitcache.arrays.base import DeviceArray, DType, as_array, key_of, new_result, remember, shapes_error
 from jitcache.arrays.dtypes import dtype_to_ctype
 from jitcache.arrays.kernels.elementwise import elementwise_source
 from jitcache.arrays.kernels.source import build_built_in
+from jitcache.arrays.layout import REMEMBERED, Layout, in_words, packed
 from jitcache.errors import ArgumentError
-from jitcache.runtime.cuda.stream_state import busy
 from jitcache.runtime.interop.strided import Strided
-from jitcache.runtime.interop.strides import order_of
-from jitcache.runtime.launch.dispatch import quick_context_id
-from jitcache.runtime.memory.allocation import DeviceAllocation, default_pools, mem_alloc
 from jitcache.runtime.memory.copies import memcpy_dtod_async
+from jitcache.runtime.memory.pools import default_pool
 
 if TYPE_CHECKING:
     from jitcache.modules.function import Function
@@ -32,7 +30,7 @@ NUMBERS = (int, float, complex, np.number, np.bool_)
 
 # The threads in a block. Over contiguous arrays, each does this many vector loads of this many bytes for each array.
 _BLOCK, _LOADS, _VECTOR_BYTES = 128, 2, 16
-_MOST_BLOCKS, _MOST_PLANS = (1 << 31) - 1, 1024
+_MOST_BLOCKS = (1 << 31) - 1
 
 
 class Formula(NamedTuple):
@@ -58,15 +56,14 @@ class _Plan(NamedTuple):
     """How to launch an operation for operands of certain shapes, dtypes and strides."""
 
     function: Function
-    #: For each operand, what makes the kernel's argument of it. None if they all go as they are.
-    converters: Sequence[Callable[[Any], Any]] | None
+    #: The position of each argument that cannot go as it is, counting the output as 0, and what converts it.
+    converters: Sequence[tuple[int, Callable[[Any], Any]]]
     #: The arguments that follow the operands.
     sizes: tuple[Any, ...]
     grid: int
-    is_strided: bool
-    #: The position of the operand whose allocator a new result takes, and that result's attributes.
+    #: The position of the operand whose allocator a new result takes, and that result's layout.
     like: int
-    attributes: dict[str, Any]
+    layout: Layout
 
 
 class Operation:
@@ -79,119 +76,87 @@ class Operation:
     """
 
     def __init__(self, name: str, formula: Callable[..., Formula]) -> None:
-        self._name, self._formula = name, formula
+        self._name, self._formula = name, functools.lru_cache(REMEMBERED, typed=True)(formula)
+        self._kernel = functools.lru_cache(REMEMBERED, typed=True)(self._find_kernel)
         self._plans: dict[tuple[Any, ...], _Plan] = {}
 
     def __call__(self, *operands: Any, out: Any = None, stream: Any = None, allocator: Any = None) -> Any:
         """Queue the operation on `stream`, or on the default stream, and return `out` or a new array."""
-        if out is not None:
-            self._write(as_array(out, is_written=True), operands, stream)
-            return out
-        pool = current_pool(operands)
-        key: tuple[Any, ...] = (pool.device,)
-        for each in operands:
-            key += (each.shape, each.dtype, each.strides) if isinstance(each, DeviceArray) else (type(each),)
+        target: Any = out if out is None or isinstance(out, DeviceArray) else as_array(out, is_written=True)
+        pool = default_pool(operands if out is None else (target,))
+        key = (pool.device, None if out is None else target._layout, key_of(operands))
         plan = self._plans.get(key)
         if plan is None:
             if not all(isinstance(each, (DeviceArray, *NUMBERS)) for each in operands):
-                return self(*map(as_operand, operands), stream=stream, allocator=allocator)
-            plan = self._plan(key, operands, None)
-        allocator = operands[plan.like].allocator if allocator is None else allocator
-        result = new_result(plan.attributes, allocator, pool, stream)
-        _launch(plan, result, operands, stream)
-        return result
+                result = self(*map(as_operand, operands), out=target, stream=stream, allocator=allocator)
+                return result if out is None else out
+            plan = remember(self._plans, key, self._plan(operands, target, pool.device))
+        function, converters, sizes, grid, like, layout = plan
+        if out is None:
+            out = target = new_result(
+                layout, operands[like].allocator if allocator is None else allocator, pool, stream
+            )
+        else:
+            # A thread may read only what no other writes, so an operand that overlaps `out` in another way is copied.
+            for at, each in enumerate(operands):
+                if each is not target and isinstance(each, DeviceArray) and each._overlaps(target, allow_same=True):
+                    self(*operands[:at], copy_of(each, stream), *operands[at + 1 :], out=target, stream=stream)
+                    return out
+        args = [target, *operands, *sizes]
+        for at, convert in converters:
+            args[at] = convert(args[at])
+        if stream is not None:
+            target._write_on(stream)
+        function(*args, block=_BLOCK, grid=grid, stream=0 if stream is None else stream)
+        return out
 
-    def of_two_arrays(self, x: DeviceArray, y: DeviceArray) -> Any:
-        """The same as `self(x, y)`. For a small array, the time is all overhead, and this halves it."""
-        pool = default_pools.get(quick_context_id() or 0)
-        plan = pool and self._plans.get((pool.device, x.shape, x.dtype, x.strides, y.shape, y.dtype, y.strides))
-        if not (pool and plan and plan.grid and x.allocator is y.allocator is mem_alloc) or plan.is_strided:
-            return self(x, y)
-        function, _, (size, count), grid, _, _, attributes = plan
-        result = new_result(attributes, None, pool)
-        memory = result.gpudata
-        if busy:  # Bare addresses would have to wait for all the work of non-blocking streams.
-            function(memory, x, y, size, count, block=_BLOCK, grid=grid, stream=0)
-            return result
-        first, second = _quick_argument(x, memory.context), _quick_argument(y, memory.context)
-        function(memory._pointer, first, second, size, count, block=_BLOCK, grid=grid, stream=0)
-        return result
-
-    def _write(self, out: DeviceArray, values: Sequence[Any], stream: Any) -> None:
-        operands = [as_operand(each) for each in values]
-        # A thread may read only what no other writes, so an operand that overlaps `out` in another way is copied.
-        operands = [
-            copy_of(each, stream) if isinstance(each, DeviceArray) and each._overlaps_elsewhere(out) else each
-            for each in operands
-        ]
-        described = ((x.shape, x.dtype, x.strides) if isinstance(x, DeviceArray) else type(x) for x in (out, *operands))
-        key = ("out", current_pool([out]).device, *described)
-        _launch(self._plans.get(key) or self._plan(key, operands, out), out, operands, stream)
-
-    def _plan(self, key: tuple[Any, ...], operands: Sequence[Any], out: DeviceArray | None) -> _Plan:
+    def _plan(self, operands: Sequence[Any], out: DeviceArray | None, device: int) -> _Plan:
         arrays = [each for each in (out, *operands) if isinstance(each, DeviceArray)]
         if not arrays:
             raise ArgumentError(f"{self._name} needs a GPUArray, but it got only numbers")
         model = out if out is not None else next((array for array in arrays if array.shape), arrays[0])
         if any(array.shape not in (model.shape, ()) for array in arrays):
             raise shapes_error(self._name, arrays)
-        formula = self._formula(*(getattr(each, "dtype", type(each)) for each in operands))
-        if out is None:
-            attributes = result_attributes(model, formula.result)
-            dtype, strides = formula.result, attributes["strides"]
-        else:
-            attributes, dtype, strides = {}, out.dtype, out.strides
-        if formula.result.kind == "c" != dtype.kind and self is not assign:
-            raise ArgumentError(f"{self._name} gives {formula.result}, which an array of {dtype} cannot hold")
-        has_axes = [isinstance(each, DeviceArray) and bool(each.shape) for each in operands]
-        walked = [each for each, flag in zip(operands, has_axes, strict=True) if flag]
-        axes = _merged_axes(model.shape, [strides, *(array.strides for array in walked)])
-        itemsizes = [dtype.itemsize, *(array.itemsize for array in walked)]
-        is_strided = [steps for _, *steps in axes] not in ([], [itemsizes]) or not all(a.flags.forc for a in arrays)
-        axes = axes or [[1, *itemsizes]]
-        lanes = 1 if is_strided or any(_VECTOR_BYTES % size for size in itemsizes) else _VECTOR_BYTES // max(itemsizes)
-        kinds = tuple(
-            _Operand(each.dtype, used, flag, True) if isinstance(each, DeviceArray) else _Operand(used, used)
-            for each, used, flag in zip(operands, formula.dtypes, has_axes, strict=True)
+        kinds: list[Any] = [getattr(each, "dtype", type(each)) for each in operands]
+        result = self._formula(*kinds).result
+        layout = packed(model._layout, result) if out is None else out._layout
+        if result.kind == "c" != layout.dtype.kind and self is not assign:
+            raise ArgumentError(f"{self._name} gives {result}, which an array of {layout.dtype} cannot hold")
+        ranks = tuple([min(each.ndim, 1) if isinstance(each, DeviceArray) else None for each in operands])
+        walked = [layout, *(each._layout for each, rank in zip(operands, ranks, strict=True) if rank)]
+        sizes: list[Any] = []
+        if not all(each.forc and each.order == layout.order for each in walked):
+            axes = _merged_axes(model.shape, [each.strides for each in walked])
+            sizes = [struct.pack(f"{len(axes)}q", *each) for each in zip(*axes, strict=True)]
+        function, converters, lanes = self._kernel(device, layout.dtype, len(axes) if sizes else 0, ranks, *kinds)
+        count = layout.size if sizes else -(-layout.size // (lanes * _LOADS * _BLOCK)) * _BLOCK
+        like = next((at for at, each in enumerate(operands) if each is model), 0)
+        grid = min(-(-count // _BLOCK), _MOST_BLOCKS)
+        return _Plan(function, converters, (*(sizes or [layout.size]), count), grid, like, layout)
+
+    def _find_kernel(
+        self, device: int, dtype: DType, rank: int, ranks: tuple[int | None, ...], *kinds: Any
+    ) -> tuple[Function, list[tuple[int, Callable[[Any], Any]]], int]:
+        """The part of a plan that holds for any size: its function, its converters, and the elements in a vector.
+
+        `rank` counts the strided axes. In `ranks`, an array with axes has 1, one without has 0, and a number None.
+        """
+        formula = self._formula(*kinds)
+        operands = tuple(
+            _Operand(used, used) if own is None else _Operand(kind, used, bool(own), True)
+            for kind, used, own in zip(kinds, formula.dtypes, ranks, strict=True)
         )
-        traversal = _Traversal(len(axes) if is_strided else 0, lanes)
-        function = _kernel(self._name, formula.written_as(dtype), kinds, dtype, traversal, current_pool(arrays).device)
-        count = model.size if is_strided else -(-model.size // (lanes * _LOADS * _BLOCK)) * _BLOCK
-        sizes = (
-            [struct.pack(f"{len(axes)}q", *each) for each in zip(*axes, strict=True)] if is_strided else [model.size]
+        itemsizes = [dtype.itemsize, *(each.stored.itemsize for each in operands if each.has_axes)]
+        lanes = 1 if rank or any(_VECTOR_BYTES % size for size in itemsizes) else _VECTOR_BYTES // max(itemsizes)
+        converters: list[tuple[int, Callable[[Any], Any]]] = [(0, Strided)] if rank else []
+        for at, (kind, operand) in enumerate(zip(kinds, operands, strict=True), 1):
+            convert = (Strided if rank else None) if operand.is_array else _number_as(operand.stored, kind)
+            converters += [(at, convert)] if convert else []
+        return (
+            _kernel(self._name, formula.written_as(dtype), operands, dtype, _Traversal(rank, lanes), device),
+            converters,
+            lanes,
         )
-        converters = [
-            (Strided if is_strided else _as_it_is) if kind.is_array else _number_as(kind.stored) for kind in kinds
-        ]
-        plan = _Plan(
-            function,
-            converters if is_strided or not all(kind.is_array for kind in kinds) else None,
-            (*sizes, count),
-            min(-(-count // _BLOCK), _MOST_BLOCKS),
-            is_strided,
-            next((at for at, each in enumerate(operands) if each is model), 0),
-            attributes,
-        )
-        if len(self._plans) >= _MOST_PLANS:
-            self._plans.clear()
-        self._plans[key] = plan
-        return plan
-
-
-def _quick_argument(array: DeviceArray, context: object) -> Any:
-    """The address of an array that fits a plan, if a launch has nothing else to check or order. If not, the array."""
-    memory = array.gpudata
-    if isinstance(memory, DeviceAllocation) and memory.context is context and array.stream_state.stream is None:
-        return memory._pointer or array
-    return array
-
-
-def _launch(plan: _Plan, out: DeviceArray, operands: Sequence[Any], stream: Any) -> None:
-    if plan.converters:
-        operands = [convert(each) for convert, each in zip(plan.converters, operands, strict=True)]
-    out._write_on(stream)
-    target = Strided(out) if plan.is_strided else out
-    plan.function(target, *operands, *plan.sizes, block=_BLOCK, grid=plan.grid, stream=0 if stream is None else stream)
 
 
 def as_operand(value: Any) -> Any:
@@ -201,13 +166,13 @@ def as_operand(value: Any) -> Any:
     return value if isinstance(value, NUMBERS) else as_array(value)
 
 
-def _as_it_is(value: Any) -> Any:
-    return value
-
-
-def _number_as(dtype: DType) -> Callable[[Any], Any]:
-    # NumPy before version 2 lets an int wrap round, so the launch checks the range.
-    return int if dtype.kind in "iu" else bool if dtype.kind == "b" else dtype.type
+def _number_as(dtype: DType, kind: Any) -> Callable[[Any], Any] | None:
+    """What converts a number of this kind for a parameter of `dtype`. None if the launch does the same itself."""
+    if dtype.kind in "iu":  # NumPy before version 2 lets an int wrap round, so the launch checks the range.
+        return None if kind is int else int
+    if dtype.char in "fd" and (kind is float or (isinstance(kind, np.dtype) and kind == dtype)):
+        return None
+    return bool if dtype.kind == "b" else dtype.type
 
 
 def _merged_axes(shape: tuple[int, ...], strides: list[tuple[int, ...]]) -> list[list[int]]:
@@ -258,7 +223,7 @@ def computed_as(dtype: DType) -> DType:
     return np.dtype(np.float32) if dtype == np.float16 else dtype
 
 
-@functools.lru_cache(maxsize=_MOST_PLANS)
+@functools.lru_cache(maxsize=REMEMBERED)
 def _kernel(
     name: str, expression: str, operands: tuple[_Operand, ...], dtype: DType, traversal: _Traversal, device: int
 ) -> Function:
@@ -301,36 +266,40 @@ assign = Operation("assign", _conversion)
 
 def is_plain_copy(target: DeviceArray, source: DeviceArray) -> bool:
     """Whether both are contiguous in the same order, so that the driver can copy them with no kernel."""
-    is_alike = target.size == source.size and order_of(target) == order_of(source)
-    return is_alike and target.flags.forc and source.flags.forc
+    mine, theirs = target._layout, source._layout
+    return mine.forc and theirs.forc and mine.size == theirs.size and mine.order == theirs.order
 
 
 def copy_into(target: DeviceArray, source: DeviceArray, stream: Any = None) -> None:
     """Copy between arrays of one dtype, which may be any, and of any strides. `source` may have no axes."""
-    if not target.size:
+    layout = target._layout
+    if not layout.size:
         return
     if is_plain_copy(target, source):
-        source = copy_of(source, stream) if source._overlaps_elsewhere(target) else source
+        source = copy_of(source, stream) if source._overlaps(target, allow_same=True) else source
         if stream is None:
             target._switch_stream(None)
         target._write_on(stream)
-        memcpy_dtod_async(target, source, target.nbytes, stream)
+        memcpy_dtod_async(target, source, layout.nbytes, stream)
     else:
-        width = math.gcd(8, target.itemsize, target._address, source._address, *target.strides, *source.strides)
-        assign(source._words(width, target.shape), out=target._words(width, target.shape), stream=stream)
+        width = math.gcd(8, layout.itemsize, target._address, source._address, *layout.strides, *source.strides)
+        words, out = (each._view(in_words(each._layout, width, layout.shape)) for each in (source, target))
+        assign(words, out=out, stream=stream)
 
 
 def copy_of(array: _Array, stream: Any = None, order: str = "K") -> _Array:
     """A copy with no gaps, in the `order` "C" or "F", or with "K", in that of the array's own strides."""
-    copy: _Array = new_result(
-        result_attributes(array, array.dtype, order), array.allocator, current_pool([array]), stream
-    )
-    copy_into(copy, array, stream)
+    layout = packed(array._layout, None, order)
+    copy: _Array = new_result(layout, array.allocator, default_pool((array,)), stream)
+    if stream is None and layout is array._layout and layout.forc:
+        memcpy_dtod_async(copy, array, layout.nbytes)
+    else:
+        copy_into(copy, array, stream)
     return copy
 
 
 def contiguous(array: _Array, stream: Any = None, order: str | None = None) -> _Array:
     """The array itself if it is contiguous in `order`, or in either if that is None, and otherwise a copy that is."""
-    flags = array.flags
+    flags = array._layout.flags
     fits = flags.forc if order is None else flags.f_contiguous if order == "F" else flags.c_contiguous
     return array if fits else copy_of(array, stream, order or "C")

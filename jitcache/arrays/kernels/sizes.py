@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 from jitcache.arrays.base import DeviceArray
@@ -84,6 +84,8 @@ class SizeCheck:
         ]
         if not self._arrays:
             raise UsageError(f"{name} needs an array among its arguments, such as 'float *x'")
+        #: The position of the first array.
+        self.first = self._arrays[0].position
 
     def arrays_in(self, args: Sequence[Any]) -> list[Any]:
         """The arguments for the pointer parameters. Raises `ArgumentError` unless there is one for each parameter."""
@@ -104,8 +106,19 @@ class SizeCheck:
             )
         return math.prod(extent.shape)
 
-    def check(self, args: Sequence[Any], indices: range, is_whole: bool) -> None:
-        """Check the arrays for these values of `i`, which are all of the first array's if `is_whole`."""
+    def check(self, args: Sequence[Any], indices: range, is_whole: bool) -> bool:
+        """Check the arrays for these values of `i`, which are all of the first array's if `is_whole`.
+
+        Returns whether the answer can be remembered: they fit, and so would any arguments with the same `key_of`.
+        """
+        problems = list(self._problems(args, indices, is_whole))
+        for problem in problems:
+            self._report(problem)
+        return not problems and all(
+            each is None or isinstance(each, (DeviceArray, int)) for each in self.arrays_in(args)
+        )
+
+    def _problems(self, args: Sequence[Any], indices: range, is_whole: bool) -> Iterator[str]:
         needed = max(indices[0], indices[-1]) + 1 if indices else 0
         first: tuple[str, _Extent] | None = None
         for array, value in zip(self._arrays, self.arrays_in(args), strict=True):
@@ -115,15 +128,15 @@ class SizeCheck:
             room = extent.nbytes // array.element_size if array.element_size else size
             first = first or (array.name, extent)
             if indices and min(indices[0], indices[-1]) < 0:
-                self._report(f"i is negative in {indices}, and {array.name}[i] is used. For that, pass slice=")
+                yield (f"i is negative in {indices}, and {array.name}[i] is used. For that, pass slice=")
             elif room < needed or (is_whole and array.is_only_indexed and needed not in (size, room)):
                 reach = (
                     f"{self._arrays[0].name} has {needed:,} elements" if is_whole else f"i goes up to {needed - 1:,}"
                 )
                 fix = "Pass arrays of one size, or choose the indices with range=slice(start, stop)"
-                self._report(f"the sizes do not match: {reach}, but {array.name} has {room:,}. {fix}")
+                yield (f"the sizes do not match: {reach}, but {array.name} has {room:,}. {fix}")
             elif extent.shape == first[1].shape and extent.is_fortran != first[1].is_fortran:
-                self._report(
+                yield (
                     f"one of {first[0]} and {array.name} is in C order and the other in Fortran order, so [i] would "
                     "pair other elements. Copy one into the other's order"
                 )

@@ -6,15 +6,16 @@ reduced or scanned in the same way, level by level. `tiles.cuh` has the device c
 
 from __future__ import annotations
 
-import contextlib
-from collections.abc import Callable, Iterable, Iterator, Sequence
+import functools
+import itertools
+from collections.abc import Callable, Iterable, Sequence
 from typing import TYPE_CHECKING, Any, ClassVar
 
 import numpy as np
 
-from jitcache.arrays.base import DeviceArray, DType, as_array, current_device, new_array
+from jitcache.arrays.base import DeviceArray, DType, as_array, current_device, key_of, new_array, new_result, remember
 from jitcache.arrays.dtypes import Argument, dtype_to_ctype
-from jitcache.arrays.kernels.elementwise import with_complex_scalars
+from jitcache.arrays.kernels.elementwise import made_complex, real_scalars
 from jitcache.arrays.kernels.sizes import SizeCheck
 from jitcache.arrays.kernels.source import (
     BuildSettings,
@@ -25,10 +26,11 @@ from jitcache.arrays.kernels.source import (
     parameter_list,
     user_code,
 )
+from jitcache.arrays.layout import new_layout
 from jitcache.errors import ArgumentError, UsageError
 from jitcache.runtime.cuda.stream import handle_of
 from jitcache.runtime.launch.arrays import try_read_array
-from jitcache.runtime.memory.pools import Scratch
+from jitcache.runtime.memory.pools import Scratch, default_pool
 
 if TYPE_CHECKING:
     from jitcache.modules.function import Function
@@ -36,6 +38,7 @@ if TYPE_CHECKING:
 # A block has 8 warps, and each thread has 4 vectors of elements. tiles.cuh has the same numbers.
 _BLOCK, _ROWS = 8 * 32, 4
 _VECTOR_BYTES, _REDUCED_LANES = 16, 4
+_REDUCED_TILE = _BLOCK * _ROWS * _REDUCED_LANES
 
 
 def _type_definition(alias: str, dtype: DType) -> str:
@@ -63,36 +66,35 @@ def _neutral_value(neutral: Any) -> str:
     return user_code("neutral", _literal(neutral), after=";")
 
 
-def _tile_counts(count: int, tile: int, left_over: int) -> list[int]:
-    """The number of totals at each level. A level makes one for each of its tiles, less `left_over`."""
+@functools.lru_cache(maxsize=256)
+def _levels(count: int, tile: int, left_over: int, itemsize: int) -> tuple[list[int], list[int]]:
+    """The number of totals at each level, and where each level starts in their memory, followed by that memory's size.
+
+    A level makes one total for each of its tiles, less `left_over`.
+    """
     counts = []
     while count > tile:
         count = -(-count // tile) - left_over
         counts.append(count)
-    return counts
-
-
-@contextlib.contextmanager
-def _levels(counts: list[int], itemsize: int, stream: int) -> Iterator[list[int]]:
-    """Scratch memory for each level's totals, as addresses."""
-    sizes = [-(-count * itemsize // 256) * 256 for count in counts]
-    with Scratch(sum(sizes), stream) as start:
-        yield [start + sum(sizes[:level]) for level in range(len(sizes))]
+    return counts, [0, *itertools.accumulate(-(-count * itemsize // 256) * 256 for count in counts)]
 
 
 def _stream_of(stream: Any, arrays: Sequence[Any]) -> int:
     """The stream that one launch with these arrays would choose."""
     if stream is not None:
         return handle_of(stream)
-    foreign = [array for array in arrays if not (array is None or isinstance(array, DeviceArray))]
-    return next((info.stream or 0 for info in map(try_read_array, foreign) if info and info.chooses_stream), 0)
+    for array in arrays:
+        is_foreign = not (array is None or isinstance(array, DeviceArray))
+        if is_foreign and (info := try_read_array(array)) and info.chooses_stream:
+            return info.stream or 0
+    return 0
 
 
 def _one_stream(stream: Any, arrays: Sequence[Any], out: Any) -> int:
     """Choose the stream for several launches that write `out`."""
-    if isinstance(out, DeviceArray):
+    if stream is not None and isinstance(out, DeviceArray):
         out._write_on(stream)
-    return _stream_of(stream, [*arrays, out])
+    return _stream_of(stream, (*arrays, out))
 
 
 class ReductionKernel:
@@ -145,6 +147,8 @@ extern "C" __global__ void __launch_bounds__({_BLOCK}) {name}({user_code("argume
 }}
 """
         self._built: dict[int, tuple[Function, SizeCheck]] = {}
+        self._plans: dict[tuple[Any, ...], tuple[Any, ...]] = {}
+        self._layout = new_layout((), self.dtype_out)
         self._build()
 
     def _build(self, args: Sequence[Any] = ()) -> tuple[Function, SizeCheck]:
@@ -171,23 +175,45 @@ extern "C" __global__ void __launch_bounds__({_BLOCK}) {name}({user_code("argume
             ArgumentError: An argument does not fit its parameter, or the arrays' sizes do not match.
             UsageError: `out` has another dtype or size.
         """
-        function, sizes = self._build(args)
-        arrays, count = sizes.arrays_in(args), sizes.size_of(args)
-        sizes.check(args, range(count), is_whole=True)
+        pool = default_pool(args)
+        key = (pool.device, key_of(args))
+        function, reals, count, first, foreign = self._plans.get(key) or self._plan(key, args)
         if out is None:
-            allocator = allocator or self._allocator or getattr(arrays[0], "allocator", None)
-            out = new_array((), self.dtype_out, allocator, stream=_stream_of(stream, arrays))
+            handle = _stream_of(stream, foreign) if foreign or stream is not None else 0
+            allocator = allocator or self._allocator or getattr(args[first], "allocator", None)
+            out = new_result(self._layout, allocator, pool, handle or None)
+            if stream is not None:
+                out._write_on(stream)
         elif (given := as_array(out, is_written=True)).dtype != self.dtype_out or given.size != 1:
             raise UsageError(f"out must hold one {self.dtype_out}, but it holds {given.size} of {given.dtype}")
-        values = with_complex_scalars(function, args)
-        counts = _tile_counts(count, _BLOCK * _ROWS * _REDUCED_LANES, 0)
-        handle = _one_stream(stream, arrays, out)
-        with _levels(counts, self.dtype_out.itemsize, handle) as totals:
-            for target, source, n, tiles in zip(
-                [*totals, out], [0, *totals], [count, *counts], [*counts, 1], strict=True
-            ):
-                function(*values, target, source, n, block=_BLOCK, grid=tiles, stream=handle)
+        else:
+            handle = _one_stream(stream, foreign, out)
+        if reals:
+            args = made_complex(args, reals)
+        if count <= _REDUCED_TILE:
+            function(*args, out, 0, count, block=_BLOCK, grid=1, stream=handle)
+            return out
+        counts, offsets = _levels(count, _REDUCED_TILE, 0, self._layout.itemsize)
+        with Scratch(offsets[-1], handle) as start:
+            source = 0
+            for tiles, offset in zip(counts, offsets, strict=False):
+                function(*args, start + offset, source, count, block=_BLOCK, grid=tiles, stream=handle)
+                source, count = start + offset, tiles
+            function(*args, out, source, count, block=_BLOCK, grid=1, stream=handle)
         return out
+
+    def _plan(self, key: tuple[Any, ...], args: Sequence[Any]) -> tuple[Any, ...]:
+        """Check a call's sizes.
+
+        Returns its function, its `real_scalars`, its count, the position of its first array, and any arrays that may
+        choose its stream.
+        """
+        function, sizes = self._build(args)
+        count = sizes.size_of(args)
+        plan = function, real_scalars(function, args), count, sizes.first
+        if sizes.check(args, range(count), is_whole=True):
+            return remember(self._plans, key, (*plan, ()))
+        return *plan, sizes.arrays_in(args)
 
 
 class _ScanKernel:
@@ -259,19 +285,22 @@ extern "C" __global__ void __launch_bounds__({_BLOCK})
             output_ary = new_array(source.shape, self.dtype, allocator, stream=_stream_of(stream, [input_ary]))
         output_ary = input_ary if output_ary is None else output_ary
         target = as_array(output_ary, describe_only=True)
-        if source.ndim != 1 or source.shape != target.shape:
+        mine, theirs = source._layout, target._layout
+        if mine.ndim != 1 or mine.shape != theirs.shape:
             raise UsageError(f"a scan needs one axis of one length, but it got {source.shape} and {target.shape}")
-        if not source.dtype == target.dtype == self.dtype:
+        if not mine.dtype == theirs.dtype == self.dtype:
             raise ArgumentError(f"this scan is for {self.dtype}, but it got {source.dtype} and {target.dtype}")
-        if source._overlaps_elsewhere(target):
+        if source._overlaps(target, allow_same=True):
             raise UsageError("the input and the output of a scan overlap in part. Scan a copy of the input")
-        tile = _BLOCK * _ROWS * self._lanes
-        counts = _tile_counts(source.size, tile, 1)
-        handle = _one_stream(stream, [input_ary], output_ary)
-        with _levels(counts, source.itemsize, handle) as totals:
-            levels = list(
-                zip([input_ary, *totals], [output_ary, *totals], [*totals, 0], [source.size, *counts], strict=True)
-            )
+        tile, n = _BLOCK * _ROWS * self._lanes, mine.size
+        handle = _one_stream(stream, (input_ary,), output_ary)
+        if n <= tile:
+            scan_tiles(input_ary, output_ary, 0, n, self._IS_EXCLUSIVE, block=_BLOCK, grid=min(n, 1), stream=handle)
+            return output_ary
+        counts, offsets = _levels(n, tile, 1, mine.itemsize)
+        with Scratch(offsets[-1], handle) as start:
+            totals = [start + offset for offset in offsets[:-1]]
+            levels = list(zip([input_ary, *totals], [output_ary, *totals], [*totals, 0], [n, *counts], strict=True))
             for (array, _, above, n), tiles in zip(levels, counts, strict=False):
                 total_tiles(array, above, n, block=_BLOCK, grid=tiles, stream=handle)
             for array, result, above, n in reversed(levels):

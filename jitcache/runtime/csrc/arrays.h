@@ -118,21 +118,27 @@ static int read_cupy(Call *call, const ParamRule *rule, const Reader *reader, Py
     return use_library_stream(call, &cupy, name_cupy);
 }
 
-/* Reads an allocation's address. It does not say which device it is on, so the driver is asked if it is reachable. */
+/* Asks where kernels see an address. `type` is 0 for ordinary host memory, which a GPU with ATS or HMM can reach. */
+static int find_memory(uint64_t address, uint64_t *seen, unsigned *type)
+{
+    int attributes[] = {CU_POINTER_ATTRIBUTE_DEVICE_POINTER, CU_POINTER_ATTRIBUTE_MEMORY_TYPE};
+    *seen = *type = 0;
+    return driver.pointer_attributes(2, attributes, (void *[]){seen, type}, address) == CUDA_SUCCESS;
+}
+
+/* Reads an allocation's address. The driver is asked if it is reachable, unless it is jitcache's, of this context. */
 static int read_memory(const Call *call, PyObject *memory, uint64_t *address)
 {
+    uint64_t context, seen;
+    unsigned type;
     const Reader *reader = PyLong_CheckExact(memory) ? NULL : reader_for(memory);
+    int is_ours = reader && reader->kind == READ_ALLOCATION && reader->detail == Py_True;
+    if (is_ours && take_unsigned(PyObject_GetAttr(memory, name__context_id), &context) && context == call->context)
+        return take_unsigned(PyObject_GetAttr(memory, name__pointer), address);
     /* int() would tell a pool that the address has been exported. */
-    int is_pooled = reader && reader->kind == READ_ALLOCATION && reader->detail == Py_True;
-    if (!take_unsigned(is_pooled ? PyObject_GetAttr(memory, name__address) : PyNumber_Index(memory), address))
-        return 0;
-    if (!call->check)
-        return 1;
-    uint64_t seen = 0;
-    unsigned type = 0; /* It stays 0 for ordinary host memory, which a GPU with ATS or HMM can reach. */
-    int attributes[] = {CU_POINTER_ATTRIBUTE_DEVICE_POINTER, CU_POINTER_ATTRIBUTE_MEMORY_TYPE};
-    int status = driver.pointer_attributes(2, attributes, (void *[]){&seen, &type}, *address);
-    return status == CUDA_SUCCESS && type && seen == *address;
+    return !PyErr_Occurred() &&
+           take_unsigned(is_ours ? PyObject_GetAttr(memory, name__address) : PyNumber_Index(memory), address) &&
+           (!call->check || (find_memory(*address, &seen, &type) && type && seen == *address));
 }
 
 /* Memory with no stream of its own is used on the default stream, unless the caller passed a stream. */
@@ -153,7 +159,7 @@ static int read_allocation(Call *call, const ParamRule *rule, const Reader *read
     int ok = read_memory(call, value, address) && use_default_stream(call);
     if (!ok || !may_need_order(call))
         return ok;
-    if (reader->detail == Py_None)
+    if (reader->detail != Py_True)
         return add_use(call, foreign_state, 1);
     PyObject *state = PyObject_GetAttr(value, name_stream_state);
     ok = use_state(call, rule, state, 0);
@@ -164,15 +170,24 @@ static int read_allocation(Call *call, const ParamRule *rule, const Reader *read
 static int read_gpuarray(Call *call, const ParamRule *rule, const Reader *reader, PyObject *value, int any_strides,
                          uint64_t *address)
 {
-    PyObject *memory = PyObject_GetAttr(value, name_gpudata);
+    int is_ours = reader->detail == Py_True;
+    PyObject *memory = PyObject_GetAttr(value, is_ours ? name__memory : name_gpudata);
     int ok = memory && read_memory(call, memory, address);
     Py_XDECREF(memory);
-    if (ok && call->check) {
-        PyObject *flags = PyObject_GetAttr(value, name_flags);
-        ok = flags && (any_strides || attribute_is(flags, name_forc, Py_True)) && takes_dtype(rule, value);
+    if (ok && is_ours) {
+        int64_t bytes = 0;
+        PyObject *offset = PyObject_GetAttr(value, name__offset);
+        ok = offset == Py_None || (offset && PyLong_CheckExact(offset) && integer_of(offset, &bytes));
+        *address += (uint64_t)bytes;
+        Py_XDECREF(offset);
+    }
+    if (ok && call->check) { /* Our layout has `forc` and `dtype`, and is quicker to read than the array's properties. */
+        PyObject *flags = PyObject_GetAttr(value, is_ours ? name__layout : name_flags);
+        ok = flags && (any_strides || attribute_is(flags, name_forc, Py_True)) &&
+             takes_dtype(rule, is_ours ? flags : value);
         Py_XDECREF(flags);
     }
-    if (!ok || reader->detail != Py_True) /* PyCUDA's GPUArray has no stream_state. */
+    if (!ok || !is_ours) /* PyCUDA's GPUArray has no stream_state. */
         return ok && use_default_stream(call) && add_use(call, foreign_state, 1);
     uint64_t handle;
     PyObject *state = PyObject_GetAttr(value, name_stream_state);

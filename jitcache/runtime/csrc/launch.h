@@ -157,13 +157,12 @@ static inline void note_launch(PyObject *name)
 /* Converts the arguments and launches the kernel. `call` already holds the sizes, and any stream that was passed. */
 static inline int convert_and_launch(Launcher *self, int prepared, Call *call, PyObject *const *args, Py_ssize_t count)
 {
-    unsigned long long context;
     const Binding *binding = NULL;
     Plan plan = self->plans[prepared];
-    if (!plan.owner || plan.count != count || !current_context_id(&context))
+    if (!plan.owner || plan.count != count || PyDict_GET_SIZE(captures) || !current_context_id(&call->context))
         return 0;
     for (unsigned i = 0; i < MAX_CONTEXTS && !binding; i++)
-        if (self->bindings[i].context == context && self->bindings[i].function)
+        if (self->bindings[i].context == call->context && self->bindings[i].function)
             binding = &self->bindings[i];
     if (!binding || (call->thread_axes && !cover_threads(call, binding)))
         return 0;

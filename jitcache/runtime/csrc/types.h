@@ -54,7 +54,7 @@ enum {
     X(READ_TENSOR)       /* A torch tensor. Its DLPack capsule, and what tensors.py has found. */ \
     X(READ_CUPY)         /* A CuPy array. None. */ \
     X(READ_GPUARRAY)     /* A GPUArray. Whether it is jitcache's, and not PyCUDA's. */ \
-    X(READ_ALLOCATION)   /* Untyped device memory. Whether it is pooled, or None if it is PyCUDA's. */ \
+    X(READ_ALLOCATION)   /* Untyped device memory. Whether it is jitcache's, and not PyCUDA's. */ \
     X(READ_STRIDED)      /* A Strided. None. */ \
     X(READ_TENSOR_MAP)   /* A TensorMap. None. */ \
     X(READ_HANDLE)       /* Another library's tensor map, texture or surface. The function that gives its bytes. */ \
@@ -66,7 +66,8 @@ enum {
     X(data) X(ptr) X(device_id) X(dtype) X(_c_contiguous) X(gpudata) X(flags) X(forc) X(names) \
     X(is_neg) X(_call) X(_prepared_call) X(_prepared_async_call) X(stream_state) X(untracked) X(torch) \
     X(cupy) X(pycuda) X(threads) X(pdl) X(texrefs) X(shape) X(strides) X(itemsize) X(array) X(_address) X(_data) \
-    X(_dispatch) X(instance_for) X(users) X(is_shared) X(event) X(has_moved) X(_readonly)
+    X(_dispatch) X(instance_for) X(users) X(is_shared) X(event) X(has_moved) X(_readonly) X(_memory) X(_offset) \
+    X(_layout) X(_pointer) X(_context_id)
 
 #define ENUMERATE(name) name,
 #define DECLARE(name) static PyObject *name_##name;
@@ -192,6 +193,7 @@ typedef struct {
     uint64_t threads[3];
     int thread_axes; /* How many sizes threads= has, or 0. */
     int cooperative, pdl, device;
+    unsigned long long context; /* The current context's id. */
     int check;         /* Whether arrays are checked. */
     void *stream;
     int stream_known;  /* Whether `stream` has been set. */
@@ -217,7 +219,7 @@ typedef struct {
     unsigned count;
 } LaunchConfig;
 
-/* The driver's functions, in the order of `_DRIVER_FUNCTIONS` in compiled_path.py. Each returns a CUresult. */
+/* The driver's functions, in the order of `_COMPILED_FUNCTIONS` in cuda/api.py. Each returns a CUresult. */
 static struct {
     int (*context_id)(void *, unsigned long long *);
     int (*launch)(void *, unsigned, unsigned, unsigned, unsigned, unsigned, unsigned, unsigned, void *, void **,
@@ -232,11 +234,12 @@ static struct {
     int (*stream_id)(void *, unsigned long long *);
     int (*record_event)(void *, void *);
 } driver;
+static int has_driver;
 
 /* What enable() was given. _fast.pyi describes it. */
 static int enabled;
 static PyObject *check_variable, *classify, *element_bit_of, *stream_source, *allocations, *recent, *jitcache_error;
-static PyObject *marks, *busy, *busy_with_unknown, *foreign_state, *unknown_state, *order_work;
+static PyObject *marks, *busy, *busy_with_unknown, *captures, *foreign_state, *unknown_state, *order_work;
 static uint8_t dlpack_bits[DL_CODES][DL_SIZES]; /* The bit of an element type, by DLPack's code and size in bytes. */
 
 static PyObject *version_bumper; /* `version_bumper()` of tensors.py, once a torch tensor has been met. */

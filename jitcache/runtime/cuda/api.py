@@ -12,8 +12,28 @@ from jitcache.core.config import settings
 from jitcache.core.fork import after_fork
 from jitcache.runtime.cuda.status import STICKY, Status, error_class
 
+try:
+    from jitcache.runtime import _fast
+
+    quick_context_id, quick_memory_at = _fast.quick_context_id, _fast.memory_at
+except ImportError:
+    _fast = None  # type: ignore[assignment]
+
+    def quick_context_id() -> int | None:
+        """With no extension, the current context must be found in the usual way."""
+        return None
+
+    def quick_memory_at(address: int, /) -> tuple[int, int] | None:
+        """With no extension, cuda.bindings must be asked."""
+        return None
+
+
 #: `CU_EVENT_DISABLE_TIMING`, the flag for an event that only orders work.
 EVENT_DISABLE_TIMING = 2
+#: `CU_EVENT_RECORD_EXTERNAL` and `CU_EVENT_WAIT_EXTERNAL`: a graph records or awaits the event at each replay.
+EVENT_IN_GRAPH = 1
+#: `CU_STREAM_NON_BLOCKING`.
+NON_BLOCKING = 1
 #: `CU_STREAM_LEGACY`, the default stream's explicit handle. The array protocols use it in place of 0.
 STREAM_LEGACY = 1
 #: The oldest CUDA version that the driver may have.
@@ -39,7 +59,34 @@ _ADVICE = {
     ),
 }
 
-_functions: dict[str, Callable[..., tuple[Any, ...]]] = {}
+# The functions that the C extension calls, in the order of the fields of `driver` in csrc/types.h.
+_COMPILED_FUNCTIONS = (
+    b"cuCtxGetId",
+    b"cuLaunchKernel",
+    b"cuStreamIsCapturing",
+    b"cuPointerGetAttributes",
+    b"cuLaunchKernelEx",
+    b"cuCtxGetCurrent",
+    b"cuTensorMapReplaceAddress",
+    b"cuGetErrorName",
+    b"cuStreamGetFlags",
+    b"cuStreamGetId",
+    b"cuEventRecord",
+)
+# Values of `CUdriverProcAddress_flags`.
+_PROC_ADDRESS_DEFAULT, _PROC_ADDRESS_PER_THREAD_DEFAULT_STREAM = 0, 2
+
+
+class _Functions(dict[str, Callable[..., tuple[Any, ...]]]):
+    def __missing__(self, name: str) -> Callable[..., tuple[Any, ...]]:
+        init()
+        function: Callable[..., tuple[Any, ...]] = getattr(bindings(), name)
+        return self.setdefault(name, function)
+
+
+#: The driver's functions by name. Each returns its status and its outputs. Only the quickest operations call one
+#: directly, and raise the `error` for its status themselves.
+functions = _Functions()
 _started = _forked = _fault_raised = False
 #: The sticky error that some call has returned, whether or not it was raised.
 _sticky_status = Status.SUCCESS
@@ -93,11 +140,15 @@ def init(flags: int = 0) -> None:
             f"Install one, or start the container with --gpus all. {_NO_GPU_NEEDED}"
         ) from problem
     if status:
-        raise error(int(status), "starting CUDA")
+        raise error(status, "starting CUDA")
     if driver.cuDriverGetVersion()[1] < OLDEST_DRIVER:
         raise _too_old(f"jitcache needs CUDA {version_text(OLDEST_DRIVER)} or later")
     if advice := bindings_advice():
         log.warn(advice)
+    if _fast:  # It takes the same variants of the functions as cuda.bindings, and so the same default stream.
+        kind = _PROC_ADDRESS_PER_THREAD_DEFAULT_STREAM if settings().has_per_thread_stream else _PROC_ADDRESS_DEFAULT
+        found = (driver.cuGetProcAddress(name, OLDEST_DRIVER, kind)[1] for name in _COMPILED_FUNCTIONS)
+        _fast.set_driver(tuple(int(address or 0) for address in found))
     _started = True
 
 
@@ -125,10 +176,7 @@ def _too_old(need: str) -> errors.ToolchainError:
 def attempt(name: str, *args: Any) -> tuple[int, Any]:
     """Call the driver function `name`. Return its status, and its output: None, a value, or a tuple of several."""
     global _sticky_status
-    function = _functions.get(name)
-    if function is None:
-        init()
-        function = _functions[name] = getattr(bindings(), name)
+    function = functions[name]
     try:
         result = function(*args)
     except RuntimeError as problem:
@@ -171,6 +219,7 @@ def status_text(status: int) -> str:
 def error(status: int, doing: str, advice: str = "") -> errors.Error:
     """Make the error for a failing status. `doing` names the action, and `advice` replaces the default advice."""
     global _fault_raised
+    status = int(status)
     if status in STICKY:
         _fault_raised, advice = True, _fault_advice()
     elif status in (Status.INSUFFICIENT_DRIVER, Status.CALL_REQUIRES_NEWER_DRIVER):
@@ -196,7 +245,9 @@ def _disable_in_child() -> None:
     """CUDA does not survive a fork. With no function cached, each call goes through `init`, which says so."""
     global _forked
     _forked = _started
-    _functions.clear()
+    functions.clear()
+    if _fast:
+        _fast.disable()
 
 
 def is_no_device(error: errors.Error) -> bool:
@@ -227,7 +278,7 @@ def ipc_handle_from(data: Any, type_name: str) -> Any:
 def count_of(value: Any, what: str) -> int:
     """Convert a size or a count to an int that the driver can take. `what` names it in errors."""
     try:
-        count = operator.index(value)
+        count = value if type(value) is int else operator.index(value)
     except TypeError:
         raise errors.ArgumentError(f"{what} must be an integer, but it is {value!r}") from None
     if not 0 <= count < 1 << 63:

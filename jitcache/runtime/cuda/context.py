@@ -8,6 +8,7 @@ from __future__ import annotations
 import atexit
 import bisect
 import contextlib
+import functools
 import operator
 import sys
 import threading
@@ -17,6 +18,7 @@ from typing import Any, NamedTuple
 
 from jitcache.errors import Error, LogicError
 from jitcache.runtime.cuda import api
+from jitcache.runtime.cuda.api import quick_context_id
 from jitcache.runtime.cuda.attributes import compute_capability, default_ordinal
 from jitcache.runtime.cuda.library_streams import current_streams
 from jitcache.runtime.cuda.status import STICKY, Status
@@ -136,6 +138,8 @@ def current_context_id() -> tuple[int, int | None]:
     It first asks whether there is a context, because `cuCtxGetId` fails without one and compute-sanitizer reports every
     failing call as an error.
     """
+    if identity := quick_context_id():
+        return Status.SUCCESS, identity
     status, handle = api.attempt("cuCtxGetCurrent")
     if status or not int(handle):
         return status, None
@@ -161,8 +165,11 @@ def _destroy_context(handle: int) -> None:
 
 def release_in(identity: int, function: str, handle: int) -> None:
     """Release a handle in the context `identity`, or postpone that if the context cannot be made current safely."""
-    context = known_contexts.get(identity)
-    if api.is_usable() and context and context.alive:
+    if not api.is_usable():
+        return
+    if quick_context_id() == identity:
+        _release_now(function, handle)
+    elif (context := known_contexts.get(identity)) and context.alive:
         with context._made_current() as is_current:
             if is_current:
                 _release_now(function, handle)
@@ -170,19 +177,29 @@ def release_in(identity: int, function: str, handle: int) -> None:
                 context._postponed.append((function, handle))
 
 
-@contextlib.contextmanager
-def relaxed_capture() -> Iterator[None]:
+class relaxed_capture:
     """Let this thread make calls that would otherwise break a graph capture in progress on any thread."""
-    relaxed = api.bindings().CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED
-    status, mode = api.attempt("cuThreadExchangeStreamCaptureMode", relaxed)
-    try:
-        yield
-    finally:
-        if not status:
-            api.attempt("cuThreadExchangeStreamCaptureMode", mode)
+
+    __slots__ = ("_answer",)
+
+    def __enter__(self) -> None:
+        self._answer = api.functions["cuThreadExchangeStreamCaptureMode"](relaxed_mode())
+
+    def __exit__(self, *problem: object) -> None:
+        if not self._answer[0]:
+            api.functions["cuThreadExchangeStreamCaptureMode"](self._answer[1])
+
+
+@functools.cache
+def relaxed_mode() -> Any:
+    """The capture mode that forbids only the calls that really conflict with a capture."""
+    return api.bindings().CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED
 
 
 def _release_now(function: str, handle: int) -> None:
+    if function == "cuEventDestroy":  # No capture minds this, and it is the commonest by far.
+        api.functions[function](handle)
+        return
     with relaxed_capture():  # The garbage collector can run during a capture.
         api.attempt(function, handle)
 

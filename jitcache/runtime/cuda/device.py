@@ -3,20 +3,31 @@
 from __future__ import annotations
 
 import operator
+import sys
 import threading
 from typing import Any, NoReturn
 
 from jitcache.core.attributes import raises_attribute_errors
 from jitcache.errors import ArgumentError, LogicError, UnsupportedError
 from jitcache.runtime.cuda import api
+from jitcache.runtime.cuda.api import quick_context_id
 from jitcache.runtime.cuda.attributes import compute_capability, default_ordinal, device_count
-from jitcache.runtime.cuda.context import TrackedContext, current_context_id, known_contexts, known_contexts_lock
+from jitcache.runtime.cuda.capture import captures, graphs_using, refuse_in_graph
+from jitcache.runtime.cuda.context import (
+    TrackedContext,
+    current_context_id,
+    known_contexts,
+    known_contexts_lock,
+    release_in,
+)
 from jitcache.runtime.cuda.lifetimes import release_finished
 from jitcache.runtime.cuda.status import Status
 
 # Primary contexts and other libraries' contexts, by handle. This keeps their `Context` objects alive.
 # A context that jitcache created is not here: it lives only while something refers to it.
 _borrowed: dict[int, Context] = {}
+# The primary contexts by id. They are never released, and a plain dict is quicker to read than `known_contexts`.
+_primaries: dict[int | None, Context] = {}
 
 
 class _PushedContexts(threading.local):
@@ -180,8 +191,11 @@ class Context(TrackedContext):
     @staticmethod
     def synchronize() -> None:
         """Wait for all work in the current context. Raises `LaunchError` if a kernel has faulted."""
+        if captures:
+            refuse_in_graph("a wait for the device")
         context = current_context()
-        api.call("cuCtxSynchronize")
+        if status := api.functions["cuCtxSynchronize"]()[0]:
+            raise api.error(status, "cuCtxSynchronize")
         release_finished(context)
 
     @staticmethod
@@ -265,10 +279,32 @@ def _peer_handle(peer: object) -> int:
 class Resource:
     """The base of objects that own a driver handle, which is released when the object is garbage collected."""
 
-    def _own(self, handle: int, release: str) -> None:
-        """Take ownership of `handle`, from the current context. `release` names the driver function that frees it."""
-        self.context = current_context()
-        self._release = self.context.release_with(self, release, handle)
+    #: The arguments of `release_in`, or None if there is no handle to release.
+    _owned: tuple[int, str, int] | None = None
+    #: Once Python exits, finalizers may find this module's names cleared. The handles go with the process anyway.
+    _is_exiting = staticmethod(sys.is_finalizing)
+
+    def _own(self, handle: int, release: str, context: Context | None = None) -> None:
+        """Take ownership of `handle`, from the current `context`. The driver's function `release` frees it."""
+        self.context = context = context or current_context()
+        self._owned = context.id, release, handle
+
+    def _release(self) -> None:
+        """Release the handle now, unless that has been done."""
+        owned, self._owned = self._owned, None
+        if owned and not self._is_exiting():
+            release_in(*owned)
+
+    __del__ = _release
+
+    def _release_unless_captured(self) -> None:
+        """`_release`, but if a graph uses the handle, it stays until that graph is collected."""
+        if (graphs := graphs_using(self)) and self._owned:
+            heir = Resource()
+            heir.context, heir._owned, self._owned = self.context, self._owned, None
+            for graph in graphs:
+                graph.keep(heir)
+        self._release()
 
     def __reduce__(self) -> NoReturn:
         raise ArgumentError(f"a {type(self).__name__} belongs to its process and cannot be pickled or copied")
@@ -283,6 +319,8 @@ def _register(handle: int, identity: int, ordinal: int, is_primary: bool) -> Con
                 _borrowed[handle].alive = False
             context = Context(handle, identity, Device(ordinal), is_primary)
             known_contexts[identity] = _borrowed[handle] = context
+            if is_primary:
+                _primaries[identity] = context
         return context
 
 
@@ -312,7 +350,9 @@ def _create_context(device: Device, flags: int) -> Context:
 
 def current_context(ordinal: int | None = None) -> Context:
     """The current context. A thread with none gets the primary context of `ordinal`, or of the default device."""
-    context = Context.get_current()
+    context = _primaries.get(quick_context_id())
+    if context is None or context._postponed:
+        context = Context.get_current()
     if context is None:
         context = primary_context(default_ordinal() if ordinal is None else ordinal)
         api.call("cuCtxSetCurrent", context.handle)

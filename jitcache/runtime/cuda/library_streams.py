@@ -52,11 +52,12 @@ def current_stream(library: str, device: int) -> int:
     return 0 if handle == STREAM_LEGACY else handle
 
 
+def is_started(library: str) -> bool:
+    """Whether one of `LIBRARIES` is using CUDA."""
+    source = stream_source(library)
+    return bool(source and (source.is_started is None or source.is_started()))
+
+
 def current_streams(device: int) -> list[int]:
     """The current stream of each library that is using CUDA."""
-    sources = ((library, stream_source(library)) for library in LIBRARIES)
-    return [
-        current_stream(library, device)
-        for library, source in sources
-        if source and (source.is_started is None or source.is_started())
-    ]
+    return [current_stream(library, device) for library in LIBRARIES if is_started(library)]

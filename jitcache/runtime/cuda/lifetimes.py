@@ -5,6 +5,7 @@ from __future__ import annotations
 import collections
 import threading
 from collections.abc import Sequence
+from typing import Any
 
 from jitcache.runtime.cuda import api
 from jitcache.runtime.cuda.context import TrackedContext, is_alive, relaxed_capture
@@ -12,20 +13,12 @@ from jitcache.runtime.cuda.context import TrackedContext, is_alive, relaxed_capt
 # What captured graphs use, by `id()`.
 _captured: dict[int, object] = {}
 _lock = threading.RLock()
-
-
-class _InUse:
-    """Objects that queued work uses, with an event that was recorded after that work."""
-
-    def __init__(self, context: TrackedContext, stream: int, objects: Sequence[object]) -> None:
-        self.objects = objects
-        self.event = int(api.call("cuEventCreate", api.EVENT_DISABLE_TIMING))
-        context.release_with(self, "cuEventDestroy", self.event)
-        api.call("cuEventRecord", self.event, stream)
-
-
-# For each context's id, what its unfinished work uses, oldest first.
-_in_use: dict[int, collections.deque[_InUse]] = {}
+#: For each context's id, what its unfinished work uses, oldest first, each with an event that comes after that work.
+in_use: dict[int, collections.deque[tuple[Any, Sequence[object]]]] = {}
+#: The pinned arrays of asynchronous copies that have no event, by their context's id, their `Stream` or None, and
+#: their own `id()`. Each stays until its stream is found idle, so copying a few buffers again and again needs no event.
+lingering: dict[tuple[Any, Any, int], object] = {}
+_MOST_LINGERING = 8
 
 
 def keep_forever(objects: Sequence[object]) -> None:
@@ -36,9 +29,33 @@ def keep_forever(objects: Sequence[object]) -> None:
 def keep_until_done(context: TrackedContext, stream: int, objects: Sequence[object]) -> None:
     """Keep `objects` alive until `release_finished` finds that the work now on `stream` has ended."""
     if objects:
-        in_use = _InUse(context, stream, objects)
+        event = api.call("cuEventCreate", api.EVENT_DISABLE_TIMING)
+        if status := api.attempt("cuEventRecord", event, stream)[0]:
+            api.attempt("cuEventDestroy", event)
+            raise api.error(status, "cuEventRecord")
         with _lock:
-            _in_use.setdefault(context.id, collections.deque()).append(in_use)
+            if context.id not in in_use:
+                in_use[context.id] = collections.deque()
+            in_use[context.id].append((event, objects))
+
+
+def is_lingering(key: tuple[Any, Any, int]) -> bool:
+    """Whether `lingering` will hold this key until the work that is now on its stream has ended."""
+    with _lock:  # Another thread may have found the stream idle just before that work was queued.
+        return key in lingering
+
+
+def _release_lingering(context: TrackedContext, finished: list[object]) -> None:
+    is_crowded = len(lingering) >= _MOST_LINGERING
+    for key in list(lingering):
+        identity, handle = key[0], key[1].handle if key[1] else 0
+        if not is_alive(identity):
+            finished.append(lingering.pop(key, None))
+        elif identity == context.id and not any(api.attempt("cuStreamIsCapturing", handle)):
+            if not api.attempt("cuStreamQuery", handle)[0]:
+                finished.append(lingering.pop(key, None))
+            elif is_crowded:
+                keep_until_done(context, handle, [lingering.pop(key, None)])
 
 
 def release_finished(context: TrackedContext) -> None:
@@ -46,12 +63,17 @@ def release_finished(context: TrackedContext) -> None:
 
     `context` must be current. No other context's events are queried, since another library may have destroyed it.
     """
-    if not _in_use:
+    if not (in_use or lingering):
         return
     finished: list[object] = []  # Dropped on return, outside the lock, since freeing memory can wait for the device.
     with _lock, relaxed_capture():
-        waiting = _in_use.get(context.id)
-        while waiting and not api.attempt("cuEventQuery", waiting[0].event)[0]:
-            finished.append(waiting.popleft())
-        for identity in [key for key, queue in _in_use.items() if not queue or not is_alive(key)]:
-            finished.append(_in_use.pop(identity))
+        if lingering:
+            _release_lingering(context, finished)
+        waiting = in_use.get(context.id)
+        while waiting and not api.attempt("cuEventQuery", waiting[0][0])[0]:
+            event, objects = waiting.popleft()
+            finished.append(objects)
+            api.attempt("cuEventDestroy", event)
+        if not waiting or len(in_use) > 1:  # The events of a context that is gone went with it.
+            for identity in [key for key, queue in in_use.items() if not queue or not is_alive(key)]:
+                finished.append(in_use.pop(identity))

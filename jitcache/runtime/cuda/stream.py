@@ -7,14 +7,20 @@ from typing import Any
 
 from jitcache.errors import ArgumentError
 from jitcache.runtime.cuda import api
+from jitcache.runtime.cuda.api import EVENT_IN_GRAPH, functions
+from jitcache.runtime.cuda.capture import captures, current_capture, refuse_in_graph
 from jitcache.runtime.cuda.device import Context, Resource, current_context
-from jitcache.runtime.cuda.lifetimes import release_finished
+from jitcache.runtime.cuda.lifetimes import in_use, lingering, release_finished
 from jitcache.runtime.cuda.status import Status
 
 
 def handle_of(stream: Any) -> int:
     """The driver's handle for any library's stream. The default stream, which None also means, is always 0."""
-    handle = 0 if stream is None else _find_handle(stream)
+    if stream is None:
+        return 0
+    if type(stream) is Stream:
+        return stream.handle
+    handle = _find_handle(stream)
     if handle is None or not 0 <= handle < 1 << 64:
         raise ArgumentError(
             "stream must be a Stream of jitcache, PyCUDA, torch or CuPy, a CUstream, an object with "
@@ -42,13 +48,31 @@ def _find_handle(stream: Any) -> int | None:
 
 
 def is_capturing(handle: int) -> bool:
-    """Whether work on this stream goes into a CUDA graph."""
-    return bool(handle and api.call("cuStreamIsCapturing", handle))
+    """Whether work for this stream goes into a CUDA graph, as all does inside a `Graph`'s block."""
+    return bool((captures and current_capture()) or (handle and api.call("cuStreamIsCapturing", handle)))
 
 
-def _is_done(query: str, handle: int) -> bool:
-    status, _ = api.attempt(query, handle)
-    if status not in (Status.SUCCESS, Status.NOT_READY):
+def end_capture(stream: int, advice: str = "") -> int:
+    """End a stream's capture, and return the handle of a graph that can be launched."""
+    graph = api.call_with_advice("capturing a graph", advice, "cuStreamEndCapture", stream)
+    try:
+        return int(api.call("cuGraphInstantiate", graph, 0))
+    finally:
+        api.attempt("cuGraphDestroy", graph)
+
+
+def abandon_capture(stream: int) -> None:
+    """End a stream's capture, and discard what it holds."""
+    status, graph = api.attempt("cuStreamEndCapture", stream)
+    if not status:
+        api.attempt("cuGraphDestroy", graph)
+
+
+def _is_done(query: str, handle: Any) -> bool:
+    if captures:
+        refuse_in_graph("asking whether work has ended")
+    status = functions[query](handle)[0]
+    if status and int(status) != Status.NOT_READY:
         raise api.error(status, query)
     return not status
 
@@ -61,23 +85,37 @@ class Stream(Resource):
     """
 
     def __init__(self, flags: int = 0) -> None:
-        current_context()
-        self.handle = int(api.call("cuStreamCreate", int(flags)))
-        self._own(self.handle, "cuStreamDestroy")
+        context = current_context()
+        #: The handle as cuda.bindings has it, which is quicker to pass than an int.
+        self._stream = api.call("cuStreamCreate", int(flags))
+        #: Whether CUDA orders it with the default stream.
+        self._is_ordinary = not flags
+        self.handle = int(self._stream)
+        self._own(self.handle, "cuStreamDestroy", context)
 
     def synchronize(self) -> None:
         """Wait for all work on this stream. Raises `LaunchError` if a kernel has faulted."""
-        api.call("cuStreamSynchronize", self.handle)
-        if context := Context.get_current():
+        if captures:
+            refuse_in_graph("a wait for a stream")
+        if status := functions["cuStreamSynchronize"](self._stream)[0]:
+            raise api.error(status, "cuStreamSynchronize")
+        if (in_use or lingering) and (context := Context.get_current()):
             release_finished(context)
 
     def is_done(self) -> bool:
         """Return whether all work on this stream has ended. Raises `LaunchError` if a kernel has faulted."""
-        return _is_done("cuStreamQuery", self.handle)
+        return _is_done("cuStreamQuery", self._stream)
 
     def wait_for_event(self, evt: Event) -> None:
         """Make later work on this stream wait for `evt`. Raises `ArgumentError` if that is not an `Event`."""
-        api.call("cuStreamWaitEvent", self.handle, _event_handle(evt), 0)
+        if not isinstance(evt, Event):
+            raise _not_an_event(evt)
+        if captures and (capture := current_capture()):
+            if id(evt) not in capture.kept:  # A graph runs its work in order, so it need not wait for its own events.
+                api.call("cuStreamWaitEvent", capture.stream, evt.handle, EVENT_IN_GRAPH)
+                capture.keep([evt])
+        elif status := functions["cuStreamWaitEvent"](self._stream, evt._event, 0)[0]:
+            raise api.error(status, "cuStreamWaitEvent")
 
     def __cuda_stream__(self) -> tuple[int, int]:
         return 0, self.handle
@@ -94,36 +132,51 @@ class Event(Resource):
     """
 
     def __init__(self, flags: int = 0) -> None:
-        current_context()
-        self.handle = int(api.call("cuEventCreate", int(flags)))
-        self._own(self.handle, "cuEventDestroy")
+        context = current_context()
+        status, self._event = functions["cuEventCreate"](int(flags))
+        if status:
+            raise api.error(status, "cuEventCreate")
+        self.handle = int(self._event)
+        self._own(self.handle, "cuEventDestroy", context)
 
     def record(self, stream: Any = None) -> Event:
         """Place this event after the work that is now on `stream`, and return the event.
 
         `stream` is a stream of any library, a handle, or None for the default stream. Others raise `ArgumentError`.
         """
-        current_context()
-        api.call("cuEventRecord", self.handle, handle_of(stream))
+        if captures and (capture := current_capture()):
+            api.call("cuEventRecordWithFlags", self.handle, capture.stream, EVENT_IN_GRAPH)
+            capture.keep(self)
+        elif functions["cuEventRecord"](self._event, 0 if stream is None else handle_of(stream))[0]:
+            current_context()  # The thread may have had none.
+            api.call("cuEventRecord", self._event, handle_of(stream))
         return self
 
     def synchronize(self) -> Event:
         """Wait for the work before this event, and return the event. Raises `LaunchError` if a kernel has faulted."""
-        api.call("cuEventSynchronize", self.handle)
+        if captures:
+            refuse_in_graph("a wait for an event")
+        if status := functions["cuEventSynchronize"](self._event)[0]:
+            raise api.error(status, "cuEventSynchronize")
         return self
 
     def query(self) -> bool:
         """Return whether the work before this event has ended. Raises `LaunchError` if a kernel has faulted."""
-        return _is_done("cuEventQuery", self.handle)
+        return _is_done("cuEventQuery", self._event)
 
     def time_since(self, event: Event) -> float:
         """Return the milliseconds from `event` to this event. Raises `LogicError` unless both have completed."""
-        advice = "Record both events, with timing on, and synchronize the later one."
-        return float(api.call_with_advice("timing", advice, "cuEventElapsedTime", _event_handle(event), self.handle))
+        if not isinstance(event, Event):
+            raise _not_an_event(event)
+        status, milliseconds = functions["cuEventElapsedTime"](event._event, self._event)
+        if status:
+            raise api.error(status, "timing", "Record both events, with timing on, and synchronize the later one.")
+        return milliseconds  # type: ignore[no-any-return]
 
     def time_till(self, event: Event) -> float:
         """Return the milliseconds from this event to `event`. Raises `LogicError` unless both have completed."""
-        _event_handle(event)
+        if not isinstance(event, Event):
+            raise _not_an_event(event)
         return event.time_since(self)
 
     def ipc_handle(self) -> bytes:
@@ -138,12 +191,11 @@ class Event(Resource):
         shared = api.ipc_handle_from(handle, "CUipcEventHandle")
         advice = "It must come from another process that is running."
         event = Event.__new__(Event)
-        event.handle = int(api.call_with_advice("opening a shared event", advice, "cuIpcOpenEventHandle", shared))
+        event._event = api.call_with_advice("opening a shared event", advice, "cuIpcOpenEventHandle", shared)
+        event.handle = int(event._event)
         event._own(event.handle, "cuEventDestroy")
         return event
 
 
-def _event_handle(event: object) -> int:
-    if not isinstance(event, Event):
-        raise ArgumentError(f"this needs a jitcache.driver.Event, but it got {event!r}")
-    return event.handle
+def _not_an_event(value: object) -> ArgumentError:
+    return ArgumentError(f"this needs a jitcache.driver.Event, but it got {value!r}")

@@ -154,7 +154,7 @@ def _before_non_blocking_work(
     for other in awaited:
         other.delay(stream)
     if needs_default_stream:
-        if _can_use_default_stream():
+        if can_use_default_stream():
             order_streams(0, stream)
         # Record the mark now, so that it covers the awaited work even if the new work is never queued.
         _after_non_blocking_work(stream, mark, uses, is_shared=False)
@@ -182,7 +182,7 @@ def _mark_of(stream: int) -> StreamMark:
     return marks[identity]
 
 
-def _can_use_default_stream() -> bool:
+def can_use_default_stream() -> bool:
     """False while an ordinary stream is capturing a graph, which any use of the default stream would end."""
     return not api.attempt("cuStreamIsCapturing", 0)[0]
 
@@ -197,7 +197,7 @@ def _delay_default_stream(awaited: Iterable[StreamMark], stream: int) -> None:
         mark.has_moved = False
         if context:
             with contextlib.nullcontext(True) if is_here else context._made_current() as is_current:
-                if not (is_current and _can_use_default_stream()):
+                if not (is_current and can_use_default_stream()):
                     continue
                 mark.delay(0)
         # Once `busy` is empty, default-stream work no longer updates `users`. A new mark makes the old entries stale.

@@ -59,6 +59,10 @@ class ArrayInfo:
     needs_host_wait: bool = False
     #: Whether the work that it was read for may write it.
     is_written: bool = False
+    #: Whether it is the host's side of a copy.
+    is_host_buffer: bool = False
+    #: The object that it describes, once it has been read for a launch or a copy. A `Graph` keeps that alive.
+    array: Any = None
 
     def is_ordered_by_owner(self) -> bool:
         """Whether its owner waits for the device's work on it, even if it is ordinary host memory.

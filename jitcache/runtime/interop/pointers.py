@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ctypes
 import functools
+from collections.abc import Sequence
 from typing import Any, NoReturn
 
 import numpy as np
@@ -85,19 +86,25 @@ def _pointer_attributes(address: int, names: tuple[str, ...]) -> list[Any]:
     return [0] * len(names) if status else values
 
 
+def memory_at(address: int) -> Sequence[int]:
+    """The address at which kernels of the current context see this memory, and its `CUmemorytype`. Either may be 0."""
+    found = api.quick_memory_at(address)
+    return found or [int(value) for value in _pointer_attributes(address, ("DEVICE_POINTER", "MEMORY_TYPE"))]
+
+
 def device_pointer(address: int, allow_pageable: bool = False) -> int | None:
     """The address at which kernels of the current context see this memory, or None if they cannot reach it.
 
     With ATS or HMM, kernels reach ordinary host memory too, but its owner would not wait for them. The driver gives
     such memory no type, and it counts only with `allow_pageable`.
     """
-    values = _pointer_attributes(address, ("DEVICE_POINTER",) if allow_pageable else ("DEVICE_POINTER", "MEMORY_TYPE"))
-    return (int(values[0]) or None) if allow_pageable or values[1] else None
+    seen, memory_type = memory_at(address)
+    return (seen or None) if allow_pageable or memory_type else None
 
 
 def is_pinned(address: int) -> bool:
     """Whether this is host memory that the device reads and writes in place."""
-    return int(_pointer_attributes(address, ("MEMORY_TYPE",))[0]) == _MEMORYTYPE_HOST
+    return memory_at(address)[1] == _MEMORYTYPE_HOST
 
 
 def pointer_device(address: int) -> int | None:

@@ -10,7 +10,8 @@ from typing import Any, Literal
 import numpy as np
 
 from jitcache.errors import Error
-from jitcache.runtime.cuda.api import STREAM_LEGACY
+from jitcache.runtime.cuda.api import STREAM_LEGACY, quick_context_id
+from jitcache.runtime.cuda.capture import current_capture
 from jitcache.runtime.cuda.device import Context, Resource, current_context
 from jitcache.runtime.cuda.library_streams import current_stream
 from jitcache.runtime.cuda.stream import handle_of
@@ -160,8 +161,9 @@ def _cupy(array: Any) -> ArrayInfo:
 
 def address_of(memory: Any) -> int:
     """The address of a `GPUArray`'s `gpudata`, for jitcache's own use. Unlike `int()`, it never counts as an export."""
-    is_pooled = isinstance(memory, PointerHolderBase) and hasattr(memory, "_is_device_block")
-    return 0 if memory is None else memory._address if is_pooled else int(memory)
+    if isinstance(memory, Resource) and isinstance(memory, PointerHolderBase):  # A `DeviceAllocation`.
+        return memory._address  # type: ignore[attr-defined,no-any-return]
+    return 0 if memory is None else int(memory)
 
 
 def _allocation(memory: Any) -> ArrayInfo:
@@ -173,7 +175,7 @@ def _gpuarray(array: Any) -> ArrayInfo:
     """Read jitcache's `GPUArray`, or PyCUDA's, which has no `stream_state`."""
     dtype, stream, state = array.dtype, getattr(array, "stream", None), getattr(array, "stream_state", FOREIGN)
     return ArrayInfo(
-        address_of(array.gpudata),
+        address_of(array.gpudata) if state is FOREIGN else array._address,
         element_name(dtype),
         array.nbytes,
         array.shape,
@@ -228,7 +230,9 @@ def _cuda_array_interface(array: Any, interface: dict[str, Any]) -> ArrayInfo:
 def _dlpack(array: Any) -> ArrayInfo:
     # The exporter makes the default stream wait for the data, and the launch is ordered after that stream.
     on_gpu = array.__dlpack_device__()[0] in (dlpack.CUDA, dlpack.CUDA_MANAGED)
-    stream = STREAM_LEGACY if on_gpu else None
+    stream = None
+    if on_gpu:  # A graph's capture would end if the default stream were used.
+        stream = capture.side_stream if (capture := current_capture()) else STREAM_LEGACY
     try:
         capsule = array.__dlpack__(stream=stream, max_version=(1, 0))
     except TypeError:  # An exporter from before DLPack 1.0 does not know `max_version`.
@@ -340,7 +344,7 @@ def info_of(value: object) -> ArrayInfo | None:
 
 def context_for(values: Sequence[Any]) -> Context:
     """The current context. A thread with none gets the primary context of the first value that is on a known GPU."""
-    return Context.get_current() or current_context(_device_of(values))
+    return current_context() if quick_context_id() else Context.get_current() or current_context(_device_of(values))
 
 
 def values_in(value: Any) -> Sequence[Any]:

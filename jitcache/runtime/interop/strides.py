@@ -44,7 +44,16 @@ def is_f_contiguous(shape: tuple[int, ...], strides: tuple[int, ...], itemsize: 
 
 def shape_dtype_strides(shape: Any, dtype: Any, order: str) -> tuple[tuple[int, ...], np.dtype[Any], tuple[int, ...]]:
     """Check a user's description of a new array, and return its shape, its dtype and its contiguous strides."""
-    sizes = tuple(count_of(size, "a dimension") for size in (shape if np.iterable(shape) else (shape,)))
+    sizes = shape if type(shape) is tuple else (shape,) if type(shape) is int or not np.iterable(shape) else shape
+    try:
+        return _described(dtype, order, *sizes)
+    except TypeError:  # A list of fields, for one, cannot be a key.
+        return _described.__wrapped__(dtype, order, *sizes)
+
+
+@functools.lru_cache(maxsize=1024, typed=True)
+def _described(dtype: Any, order: str, *shape: Any) -> tuple[tuple[int, ...], np.dtype[Any], tuple[int, ...]]:
+    sizes = tuple([count_of(size, "a dimension") for size in shape])
     dtype = np.dtype(dtype)
     if dtype.hasobject:
         raise ArgumentError("Python objects cannot be stored in CUDA's memory; choose a numeric dtype")

@@ -198,6 +198,7 @@ class Arguments:
             self.handlers = (*self.handlers, (len(self.data), self._field_offset(), array))
         else:
             self.infos.append(info)
+            info.array = array
             if rule.may_write and (not info.readonly or rule.needs_writable):
                 info.is_written = True
                 if info.has_version:

@@ -16,15 +16,15 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from jitcache.core.config import DECLARED, settings
+from jitcache.core.config import DECLARED
 from jitcache.core.cxx.parameter import Param, dtype_name
 from jitcache.core.cxx.template import Aspect, DeductionSite
 from jitcache.core.cxx.types import POINTER_SIZE
-from jitcache.core.fork import after_fork
 from jitcache.core.kernel import Writes
 from jitcache.errors import Error
 from jitcache.runtime import _fast
 from jitcache.runtime.cuda import api
+from jitcache.runtime.cuda.capture import captures
 from jitcache.runtime.cuda.library_streams import stream_source
 from jitcache.runtime.cuda.stream_state import FOREIGN, UNKNOWN, busy, busy_with_unknown, marks, order_work
 from jitcache.runtime.interop import dlpack
@@ -40,23 +40,6 @@ from jitcache.runtime.launch.rules import Member, ParamRule, rules_for
 from jitcache.runtime.launch.tensor_map import TensorMap
 from jitcache.runtime.launch.values import attributes_of
 from jitcache.runtime.memory.allocation import allocations
-
-# In the order of the fields of `driver` in csrc/types.h.
-_DRIVER_FUNCTIONS = (
-    b"cuCtxGetId",
-    b"cuLaunchKernel",
-    b"cuStreamIsCapturing",
-    b"cuPointerGetAttributes",
-    b"cuLaunchKernelEx",
-    b"cuCtxGetCurrent",
-    b"cuTensorMapReplaceAddress",
-    b"cuGetErrorName",
-    b"cuStreamGetFlags",
-    b"cuStreamGetId",
-    b"cuEventRecord",
-)
-# Values of `CUdriverProcAddress_flags`.
-_PROC_ADDRESS_DEFAULT, _PROC_ADDRESS_PER_THREAD_DEFAULT_STREAM = 0, 2
 
 _NUMPY_NUMBERS = {
     **{np.dtype(char).type: _fast.READ_SIGNED for char in "bhilq"},
@@ -86,19 +69,13 @@ _ASPECTS: dict[Aspect, int] = {
 
 @functools.cache
 def enable() -> None:
-    """Set up the extension, once. If the driver lacks a function that it needs, it stays disabled."""
-    # Take the same variants of the functions as cuda.bindings does, so that both paths use the same default stream.
-    flags = _PROC_ADDRESS_PER_THREAD_DEFAULT_STREAM if settings().has_per_thread_stream else _PROC_ADDRESS_DEFAULT
-    functions = tuple(
-        int(api.call("cuGetProcAddress", name, api.OLDEST_DRIVER, flags)[0]) for name in _DRIVER_FUNCTIONS
-    )
+    """Set up the compiled path, once. If the driver lacks a function that it needs, it stays disabled."""
     # DLPack does not say whether a complex tensor is lazily conjugated, so those go to Python.
     tensor_bits = {dlpack.TYPES[name]: bit for name, bit in ELEMENT_BITS.items() if "complex" not in name}
-    if all(functions):
-        variable = DECLARED["check"].variables[0].encode()
-        state = (allocations, api.recent_kernels, (marks, busy, busy_with_unknown, FOREIGN, UNKNOWN, order_work))
-        _fast.enable(functions, _reader_for, _element_bit, tensor_bits, stream_source, *state, Error, variable)
-        after_fork(_fast.disable)
+    variable = DECLARED["check"].variables[0].encode()
+    streams = (marks, busy, busy_with_unknown, captures, FOREIGN, UNKNOWN, order_work)
+    state = (allocations, api.recent_kernels, streams)
+    _fast.enable(_reader_for, _element_bit, tensor_bits, stream_source, *state, Error, variable)
 
 
 def _element_bit(dtype: Any) -> int:
@@ -138,7 +115,7 @@ def _reader_for(cls: Any) -> tuple[int, object] | None:
     if library in ("jitcache", "pycuda") and group == "gpuarray":
         return _fast.READ_GPUARRAY, library == "jitcache"
     if library in ("jitcache", "pycuda") and name in ("DeviceAllocation", "PooledDeviceAllocation", "ResultAllocation"):
-        return _fast.READ_ALLOCATION, name != "DeviceAllocation" if library == "jitcache" else None
+        return _fast.READ_ALLOCATION, library == "jitcache"
     if library in _STREAM_FIELDS and name in ("Stream", "ExternalStream"):
         return _fast.READ_STREAM, sys.intern(_STREAM_FIELDS[library])
     return None

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import functools
 import threading
+from collections.abc import Callable
 from typing import Any
 
 from jitcache.core.kernel import Kernel
@@ -38,17 +40,12 @@ try:
     from jitcache.runtime._fast import Dispatcher as Dispatcher
     from jitcache.runtime._fast import Launcher as _Base
     from jitcache.runtime._fast import bypass_call as bypass_call
-    from jitcache.runtime._fast import quick_context_id as quick_context_id
 except ImportError:
     Dispatcher = _PythonDispatcher  # type: ignore[assignment,misc]
     _Base = _PythonLauncher  # type: ignore[assignment,misc]
 
     def bypass_call(cls: type, /) -> None:
         """With no extension, there is no quicker way in than `__call__`."""
-
-    def quick_context_id() -> int | None:
-        """With no extension, the current context must be found in the usual way."""
-        return None
 
 
 #: Whether the compiled path was built.
@@ -69,6 +66,8 @@ class Launcher(_Base):
     _installed_for: tuple[int | None, int | None] = (None, None)
     #: The kernel, with the parameter types that `prepare` last gave it. Pickles store it under this name.
     _prepared: Kernel | None = None
+    #: The function of `shortcut.py` for this kernel, once the compiled path has been set up.
+    _shortcut: Callable[..., bool] | None = None
 
     def _install_plan(
         self, loader: ModuleLoader, context: Context, loaded: LoadedKernel, kernel: Kernel, check: bool, prepared: bool
@@ -76,6 +75,8 @@ class Launcher(_Base):
         """Set up the compiled path to take later calls, either plain or prepared ones, in `context`."""
         if COMPILED and self._installed_for[prepared] != context.id:
             from jitcache.runtime.launch.compiled_path import enable, plan_for
+            from jitcache.runtime.launch.rules import rules_for
+            from jitcache.runtime.launch.shortcut import launch_with_addresses
 
             enable()
             plan = plan_for(kernel.params, kernel.writes)
@@ -90,13 +91,17 @@ class Launcher(_Base):
                 for_plain, for_prepared = self._installed_for
                 self._installed_for = (for_plain, context.id) if prepared else (context.id, for_prepared)
             if not prepared:
-                loader.last_installed[kernel.symbol] = (kernel, plan, binding)
+                self._shortcut = (
+                    functools.partial(launch_with_addresses, rules_for(kernel.params, kernel.writes)) if plan else None
+                )
+                loader.last_installed[kernel.symbol] = (kernel, plan, binding, self._shortcut)
 
     def _reuse_plan(self, loader: ModuleLoader, kernel: Kernel, check: bool) -> None:
         """Reuse the plan of the last `Function` for this kernel, so that even the first call is compiled."""
         if (last := loader.last_installed.get(kernel.symbol)) and last[0] is kernel:
             self._set_plan(False, last[1], check)
             self._bind(*last[2])
+            self._shortcut = last[3]
 
     def _set_prepared(self, kernel: Kernel) -> None:
         """Change the signature of prepared calls, and discard the plan that was made for the old one."""

@@ -111,6 +111,8 @@ class KernelFunction(Launcher):
 
     def _call(self, /, *args: Any, time_kernel: bool = False, **options: Any) -> float | None:
         """Launch through the Python path. The compiled path calls this for every call that it cannot take."""
+        if self._shortcut and not time_kernel and self._shortcut(self._try_call, args, options):
+            return None
         launch = self._new_launch(args, options)
         if time_kernel:
             return launch.run_timed()()

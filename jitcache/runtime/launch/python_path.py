@@ -10,13 +10,14 @@ from jitcache.core.kernel import Kernel
 from jitcache.errors import UsageError
 from jitcache.runtime.cuda import api
 from jitcache.runtime.cuda.api import note_launch
+from jitcache.runtime.cuda.capture import current_capture
 from jitcache.runtime.cuda.library_streams import current_streams
 from jitcache.runtime.cuda.lifetimes import keep_forever, keep_until_done, release_finished
 from jitcache.runtime.cuda.module import ModuleLoader
 from jitcache.runtime.cuda.ordering import StreamOrdering, order_streams
 from jitcache.runtime.cuda.stream import Event, handle_of, is_capturing
 from jitcache.runtime.cuda.stream_state import UNKNOWN, busy, order_work
-from jitcache.runtime.interop.readers import context_for
+from jitcache.runtime.interop.readers import address_of, context_for
 from jitcache.runtime.interop.tensors import version_bumper
 from jitcache.runtime.launch.arguments import Arguments
 from jitcache.runtime.launch.config import LaunchConfig
@@ -68,6 +69,9 @@ class Launch:
     def _choose_stream(self, given: Any) -> StreamOrdering:
         """Pick the launch's stream, and the other streams that it must be ordered with."""
         device, infos = self.loaded_kernel.device, self._arguments.infos
+        if capture := current_capture():
+            handle_of(given)
+            return StreamOrdering(capture.stream_in(self.context.id), device, ())
         if infos and given is None:  # Most often, one library's stream serves all the arrays.
             stream = infos[0].stream
             for info in infos:
@@ -114,7 +118,7 @@ class Launch:
     def place_handlers(self) -> None:
         """Give the kernel the addresses of the device memory of `In` and `Out` arrays."""
         for position, offset, handler in self._arguments.handlers:
-            self._arguments.set_address(position, offset, int(handler.get_device_alloc()))
+            self._arguments.set_address(position, offset, address_of(handler.get_device_alloc()))
 
     def before(self) -> None:
         """Copy `In` arrays to the device, and make the launch's stream wait for earlier work on the arrays."""
@@ -146,7 +150,7 @@ class Launch:
             version_bumper()(arguments.written_tensors)
         keep_alive = []
         for info in arguments.infos:
-            if info.stream_state:
+            if info.stream_state and not current_capture():
                 info.note_work_on(self.stream)
             if info.keep_alive is not None:
                 keep_alive.append(info.keep_alive)
@@ -155,14 +159,19 @@ class Launch:
         if not (self.capturing or keep_alive or arguments.handlers):
             return
         outputs = [handler for *_, handler in arguments.handlers if hasattr(handler, "post_call")]
-        if self.capturing:
+        if capture := current_capture():
+            capture.keep(self._loader)
+            capture.has_raw_address |= arguments.has_raw_address
+            for info in arguments.infos:
+                capture.add(info)
+        elif self.capturing:
             keep_forever([self._loader, *keep_alive])
         elif outputs and copy_back and 0 not in self.config.grid:
             api.call("cuStreamSynchronize", self.stream)
             for handler in outputs:
                 handler.post_call(self.config.stream)
         else:
-            # Freeing a handler's device memory would wait for the kernel, so that memory is kept alive too.
+            # Freeing a handler's device memory could wait for the kernel, so that memory is kept alive too.
             keep_alive += [handler.get_device_alloc() for *_, handler in arguments.handlers]
             keep_until_done(self.context, self.stream, keep_alive)
             if arguments.handlers and self.stream:

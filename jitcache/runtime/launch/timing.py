@@ -10,8 +10,9 @@ from jitcache.errors import UsageError
 from jitcache.runtime.cuda import api
 from jitcache.runtime.cuda.api import count_of
 from jitcache.runtime.cuda.attributes import fixed_attribute
+from jitcache.runtime.cuda.context import relaxed_mode
 from jitcache.runtime.cuda.device import Resource
-from jitcache.runtime.cuda.stream import Event, Stream
+from jitcache.runtime.cuda.stream import Event, Stream, abandon_capture, end_capture
 from jitcache.runtime.launch.uses import RecordedArguments, Snapshot, outputs_of
 from jitcache.runtime.memory.allocation import mem_alloc
 
@@ -22,8 +23,6 @@ _BUDGET_SECONDS = 0.1
 _FEWEST_RUNS, _MOST_RUNS = 5, 1000
 #: A short kernel that needs no reset runs this many times in one graph, to spread the cost of the two events.
 _RUNS_IN_A_GRAPH = 20
-# `CU_STREAM_NON_BLOCKING` and `CU_EVENT_RECORD_EXTERNAL`.
-_NON_BLOCKING, _RECORD_IN_GRAPH = 1, 1
 
 
 class Timing(NamedTuple):
@@ -64,23 +63,19 @@ class TimedGraph(Resource):
     """A CUDA graph that resets, and then launches a kernel `runs` times between two events."""
 
     def __init__(self, launch: Launch, reset: Reset, runs: int = 1) -> None:
-        driver, stream = api.bindings(), Stream(_NON_BLOCKING)
+        stream = Stream(api.NON_BLOCKING)
         self._launch, self._reset, self._runs, self._events = launch, reset, runs, (Event(), Event())
-        api.call("cuStreamBeginCapture", stream.handle, driver.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED)
+        api.call("cuStreamBeginCapture", stream.handle, relaxed_mode())
         try:
             reset.enqueue(stream.handle)
-            api.call("cuEventRecordWithFlags", self._events[0].handle, stream.handle, _RECORD_IN_GRAPH)
+            api.call("cuEventRecordWithFlags", self._events[0].handle, stream.handle, api.EVENT_IN_GRAPH)
             for _ in range(runs):
                 launch.enqueue(stream.handle)
-            api.call("cuEventRecordWithFlags", self._events[1].handle, stream.handle, _RECORD_IN_GRAPH)
-        finally:
-            status, graph = api.attempt("cuStreamEndCapture", stream.handle)
-        if status:
-            raise api.error(status, "capturing a graph to time")
-        try:
-            self._handle = int(api.call("cuGraphInstantiate", graph, 0))
-        finally:
-            api.attempt("cuGraphDestroy", graph)
+            api.call("cuEventRecordWithFlags", self._events[1].handle, stream.handle, api.EVENT_IN_GRAPH)
+        except BaseException:
+            abandon_capture(stream.handle)
+            raise
+        self._handle = end_capture(stream.handle)
         self._own(self._handle, "cuGraphExecDestroy")
 
     def sample(self) -> float:

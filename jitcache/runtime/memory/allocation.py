@@ -6,13 +6,16 @@ import sys
 import weakref
 from typing import Any
 
+from jitcache.core.attributes import raises_attribute_errors
 from jitcache.errors import LogicError
 from jitcache.runtime.cuda import api
-from jitcache.runtime.cuda.api import count_of
+from jitcache.runtime.cuda.api import count_of, quick_context_id
+from jitcache.runtime.cuda.capture import captures
 from jitcache.runtime.cuda.device import Resource, current_context
 from jitcache.runtime.cuda.lifetimes import release_finished
 from jitcache.runtime.cuda.status import Status
-from jitcache.runtime.cuda.stream_state import StreamState
+from jitcache.runtime.cuda.stream import Stream
+from jitcache.runtime.cuda.stream_state import StreamState, busy
 from jitcache.runtime.interop.pointers import PointerHolderBase
 
 #: A weak reference to each live allocation of jitcache's. The compiled launch path checks whether this is empty.
@@ -21,8 +24,8 @@ allocations: set[weakref.ref[Any]] = set()
 
 #: Every memory pool. They give their unused blocks back before an allocation fails.
 pools: weakref.WeakSet[Any] = weakref.WeakSet()
-#: By the id of its context, each pool that array operations take their results from.
-default_pools: dict[int, Any] = {}
+#: By the id of its context, each pool that arrays take their memory from by default.
+default_pools: dict[int | None, Any] = {}
 
 
 def track(allocation: object) -> None:
@@ -50,6 +53,7 @@ class DeviceAllocation(Resource, PointerHolderBase):
         self._pointer: int | None = pointer
         self.nbytes = nbytes
         self._own(pointer, self._FREE)
+        self._context_id = self.context.id
         #: For the runtime's own use: which streams may have work on this memory.
         self.stream_state = StreamState(self.context.device.ordinal)
         track(self)
@@ -63,13 +67,26 @@ class DeviceAllocation(Resource, PointerHolderBase):
         return self._pointer
 
     __index__ = get_pointer
+    #: The address for work that jitcache itself orders. The default pool does not count this as an export.
+    _address = property(raises_attribute_errors(get_pointer))
+
+    def _plain_address(self, nbytes: int, stream: Any = None) -> int:
+        """The address, if a copy of `nbytes` on `stream` has nothing to order, to keep or to refuse. Otherwise 0."""
+        if busy or captures or nbytes > self.nbytes or self._context_id != quick_context_id():
+            return 0
+        if stream is not None:
+            if type(stream) is not Stream or not stream._is_ordinary:
+                return 0
+            if self.stream_state.stream is not stream:
+                self.stream_state.untracked = True
+        return self._pointer or 0
 
     def free(self) -> None:
         """Free the memory now. Raises `LogicError` if it has been freed already."""
         if self._pointer is None:
             raise LogicError("this device allocation has been freed already")
         self._pointer = None
-        self._release()
+        self._release_unless_captured()
 
     def __repr__(self) -> str:
         where = "freed" if self._pointer is None else f"at {self._pointer:#x}"
@@ -83,7 +100,8 @@ def allocate(function: str, nbytes: int, *args: Any) -> Any:
     if status == Status.OUT_OF_MEMORY:
         import gc
 
-        api.attempt("cuCtxSynchronize")  # Allocations may be waiting for their kernels, or in reference cycles.
+        if not captures:  # Allocations may be waiting for their kernels, or in reference cycles.
+            api.attempt("cuCtxSynchronize")
         release_finished(context)
         gc.collect()
         for pool in list(pools):
@@ -97,7 +115,7 @@ def allocate(function: str, nbytes: int, *args: Any) -> Any:
 
 
 def empty_default_pools() -> None:
-    """Give back the memory that array operations keep for their results."""
+    """Give back the memory that the default pools keep unused."""
     for pool in list(default_pools.values()):
         pool.free_held()
 
@@ -148,7 +166,7 @@ def mem_alloc_pitch(width: int, height: int, access_size: int) -> tuple[DeviceAl
 def mem_get_info() -> tuple[int, int]:
     """Return the free bytes and the total bytes of the current context's device.
 
-    The unused memory that array operations keep for their results is given back first.
+    The unused memory that the default pool keeps for arrays is given back first.
     """
     if pool := default_pools.get(current_context().id):
         pool.free_held()

@@ -1,7 +1,8 @@
 """Copies and fills. One that would run past the end of a known allocation, array or variable is refused.
 
 Each is ordered with the streams that its arrays' libraries work on. The private helpers take `*stream`, which is empty
-for the synchronous form of a call, and holds the stream's handle for the asynchronous form.
+for the synchronous form of a call, and holds the user's stream for the asynchronous form. Each goes straight to the
+driver if `_plain_address` finds nothing to order, to keep or to refuse.
 """
 
 from __future__ import annotations
@@ -12,16 +13,17 @@ from typing import Any
 
 import numpy as np
 
-from jitcache.errors import ArgumentError, LogicError, UsageError
+from jitcache.errors import ArgumentError, Error, LogicError, UsageError
 from jitcache.runtime.cuda import api
-from jitcache.runtime.cuda.api import count_of
+from jitcache.runtime.cuda.api import count_of, functions, quick_context_id
+from jitcache.runtime.cuda.capture import captures, current_capture, refuse_in_graph
 from jitcache.runtime.cuda.context import Variable
 from jitcache.runtime.cuda.device import Context, current_context
 from jitcache.runtime.cuda.library_streams import current_streams
-from jitcache.runtime.cuda.lifetimes import keep_forever, keep_until_done, release_finished
+from jitcache.runtime.cuda.lifetimes import is_lingering, keep_forever, keep_until_done, lingering, release_finished
 from jitcache.runtime.cuda.ordering import StreamOrdering
 from jitcache.runtime.cuda.status import Status
-from jitcache.runtime.cuda.stream import handle_of
+from jitcache.runtime.cuda.stream import Stream, handle_of
 from jitcache.runtime.cuda.stream_state import UNKNOWN, busy, order_work
 from jitcache.runtime.interop.array_info import ArrayInfo
 from jitcache.runtime.interop.elements import element_rule
@@ -30,6 +32,7 @@ from jitcache.runtime.interop.pointers import address_in, is_pinned
 from jitcache.runtime.interop.readers import context_for, info_of
 from jitcache.runtime.interop.strides import order_of
 from jitcache.runtime.interop.tensors import bump_version
+from jitcache.runtime.memory import staging
 from jitcache.runtime.memory.allocation import DeviceAllocation, mem_alloc
 
 __all__ = [
@@ -57,6 +60,8 @@ __all__ = [
     "memset_d32_async",
     "to_device",
 ]
+
+_ADVICE = "Check that the device memory is allocated and aligned, and holds {:,} bytes."
 
 
 def host_array(buffer: Any, *, writable: bool = False) -> np.ndarray[Any, Any]:
@@ -95,7 +100,7 @@ def device_info(memory: Any, nbytes: int, role: str, other: Any = None) -> Array
     info = info_of(memory)
     if info is None:
         raise ArgumentError(f"{role} must be device memory or its address, but it is {type(memory).__name__}")
-    info.is_written = role == "dest"
+    info.is_written, info.array = role == "dest", memory
     if not info.is_contiguous():
         raise UsageError(f"{role} is not contiguous")
     if info.readonly and role == "dest":
@@ -127,7 +132,7 @@ def _variable_info(variable: Variable, address: int, nbytes: int, context: Conte
 
 def host_info(array: np.ndarray[Any, Any]) -> ArrayInfo:
     """Describe a contiguous host array as untyped memory."""
-    return ArrayInfo(array.ctypes.data, None, array.nbytes, keep_alive=array)
+    return ArrayInfo(array.ctypes.data, None, array.nbytes, keep_alive=array, is_host_buffer=True, array=array)
 
 
 def run_ordered(function: str, args: Sequence[Any], infos: Sequence[ArrayInfo], advice: str) -> None:
@@ -135,16 +140,22 @@ def run_ordered(function: str, args: Sequence[Any], infos: Sequence[ArrayInfo], 
 
     `advice` goes into the error for an invalid value.
     """
-    is_async = function.endswith("Async")
+    is_async = function.endswith("Async") or function == "cuGraphLaunch"
     stream = args[-1] if is_async else 0
     context = current_context()
+    if capture := current_capture():
+        _call(_captured_form(function, infos), [*args[: len(args) - is_async], capture.stream_in(context.id)], advice)
+        for info in infos:
+            capture.add(info)
+        return
     array_streams = [(info.stream, info.stream_device) for info in infos if info.stream is not None]
     ordering = StreamOrdering(stream, context.device.ordinal, array_streams)
     ordering.before()
     finish = None
     if (stream or busy) and not ordering.capturing:
         finish = order_work(stream, [(info.stream_state, info.is_written) for info in infos if info.stream_state])
-    _call(function, args, advice)
+    if ordering.capturing or not _stage(function, args):
+        _call(function, args, advice)
     ordering.after()
     if finish:
         finish()
@@ -163,36 +174,83 @@ def run_ordered(function: str, args: Sequence[Any], infos: Sequence[ArrayInfo], 
             keep_until_done(context, stream, owners)
 
 
+def _captured_form(function: str, infos: Sequence[ArrayInfo]) -> str:
+    """The driver's function that does the work of `function` in a graph. Raises `UsageError` if a replay cannot."""
+    is_async = function.endswith("Async")
+    for info in infos:
+        if info.is_host_buffer and not (is_async and is_pinned(info.pointer)):
+            fix = "Copy outside the block, or use an asynchronous copy and an array from pagelocked_empty"
+            refuse_in_graph("this copy of host memory", fix)
+    if "Ato" in function or function.endswith("toA"):
+        refuse_in_graph("this copy of a CUDA array", "Use Memcpy2D")
+    return function if is_async else f"{function.removesuffix('Unaligned')}Async"
+
+
 def _call(function: str, args: Sequence[Any], advice: str) -> None:
     if status := api.attempt(function, *args)[0]:
         raise api.error(status, function, advice if status == Status.INVALID_VALUE else "")
 
 
-def _run(function: str, nbytes: int, *args: int | ArrayInfo) -> None:
+def _stage(function: str, args: Sequence[Any]) -> bool:
+    """Do the work of the driver's `function` by a staged copy if that is quicker, and say whether it was done."""
+    if not function.startswith(("cuMemcpyHtoD", "cuMemcpyDtoH")) or args[2] < staging.LEAST_BYTES:
+        return False
+    (target, source, nbytes, *stream), is_upload = args, "HtoD" in function
+    return staging.copy(is_upload, *((target, source) if is_upload else (source, target)), nbytes, sum(stream))
+
+
+def _run(function: str, nbytes: int, stream: tuple[Any, ...], *args: int | ArrayInfo) -> None:
+    numbers = [arg.pointer if isinstance(arg, ArrayInfo) else arg for arg in args] + [*map(handle_of, stream)]
     if nbytes:
-        numbers = [arg.pointer if isinstance(arg, ArrayInfo) else arg for arg in args]
-        advice = f"Check that the device memory is allocated and aligned, and holds {nbytes:,} bytes."
-        infos = [arg for arg in args if isinstance(arg, ArrayInfo)]
-        # A plain copy on the default stream has nothing to be ordered with.
-        if busy or function.endswith("Async") or any(info.stream is not None or info.needs_host_wait for info in infos):
-            run_ordered(function, numbers, infos, advice)
-        else:
-            _call(function, numbers, advice)
+        run_ordered(function, numbers, [arg for arg in args if isinstance(arg, ArrayInfo)], _ADVICE.format(nbytes))
 
 
-def _htod(function: str, dest: Any, src: Any, *stream: int) -> None:
-    host = host_array(src)
-    _run(function, host.nbytes, device_info(dest, host.nbytes, "dest", src), host_info(host), host.nbytes, *stream)
+def _failure(status: int, function: str, nbytes: int) -> Error:
+    return api.error(status, function, _ADVICE.format(nbytes) if int(status) == Status.INVALID_VALUE else "")
 
 
-def _dtoh(function: str, dest: Any, src: Any, *stream: int) -> None:
-    host = host_array(dest, writable=True)
-    _run(function, host.nbytes, host_info(host), device_info(src, host.nbytes, "src", dest), host.nbytes, *stream)
+def _plain_address(memory: Any, nbytes: int, stream: Any = None) -> int:
+    """The address of jitcache's own memory, or a raw one, if the driver's bare call does all that is needed. Else 0."""
+    if type(memory) is int:
+        is_plain = not (busy or captures or stream is not None) and 0 < memory < 1 << 64
+        return memory if is_plain and not current_context().variables.at(memory) else 0
+    find = getattr(memory, "_plain_address", None)
+    return find(nbytes, stream) if find else 0
 
 
-def _dtod(function: str, dest: Any, src: Any, size: int, *stream: int) -> None:
+def _copy_host(function: str, is_upload: bool, device: Any, host: Any, *stream: Any) -> None:
+    """Copy all of the buffer `host`, to the device or from it."""
+    if type(host) is np.ndarray and 0 < (nbytes := host.nbytes) < staging.LEAST_BYTES and host.dtype.kind in "fiubc":
+        flags = host.flags
+        if flags.forc and (is_upload or flags.writeable) and (address := _plain_address(device, nbytes, *stream)):
+            # cuda.bindings would take an array of one integer for an address, so it gets a memoryview.
+            args = (address, host.data, nbytes) if is_upload else (host.data, address, nbytes)
+            if not (stream and stream[0] and functions["cuStreamIsCapturing"](stream[0]._stream)[1]):
+                if status := functions[function](*args, *map(handle_of, stream))[0]:
+                    raise _failure(status, function, nbytes)
+                if stream:
+                    _keep_if_pinned(stream[0], host)
+                return
+    array = host_array(host, writable=not is_upload)
+    sides = device_info(device, array.nbytes, "dest" if is_upload else "src", host), host_info(array)
+    _run(function, array.nbytes, stream, *sides[:: 1 if is_upload else -1], array.nbytes)
+
+
+def _keep_if_pinned(stream: Stream | None, host: np.ndarray[Any, Any]) -> None:
+    """Keep a host array alive for the copy that is now on a stream. The driver has finished with any pageable one."""
+    key = (quick_context_id(), stream, id(owner := host if host.base is None else host.base))
+    if not is_lingering(key) and is_pinned(host.ctypes.data):
+        release_finished(current_context())
+        lingering[key] = owner
+
+
+def _dtod(function: str, dest: Any, src: Any, size: int, *stream: Any) -> None:
     size = count_of(size, "size")
-    _run(function, size, device_info(dest, size, "dest", src), device_info(src, size, "src", dest), size, *stream)
+    if size and (target := _plain_address(dest, size, *stream)) and (source := _plain_address(src, size, *stream)):
+        if status := functions[function](target, source, size, *map(handle_of, stream))[0]:
+            raise _failure(status, function, size)
+    else:
+        _run(function, size, stream, device_info(dest, size, "dest", src), device_info(src, size, "src", dest), size)
 
 
 def memcpy_htod(dest: Any, src: Any) -> None:
@@ -207,7 +265,7 @@ def memcpy_htod(dest: Any, src: Any) -> None:
         UsageError: One side is not contiguous, or the destination is read-only.
         ArgumentError: One side is not memory of the right kind, or is a variable whose type the other's dtype is not.
     """
-    _htod("cuMemcpyHtoD", dest, src)
+    _copy_host("cuMemcpyHtoD", True, dest, src)
 
 
 def memcpy_htod_async(dest: Any, src: Any, stream: Any = None) -> None:
@@ -216,17 +274,17 @@ def memcpy_htod_async(dest: Any, src: Any, stream: Any = None) -> None:
     `stream` is a stream of any library, a handle, or None for the default stream. The copy can overlap with the host
     only if `src` is pinned, and `src` is then kept alive until the copy ends.
     """
-    _htod("cuMemcpyHtoDAsync", dest, src, handle_of(stream))
+    _copy_host("cuMemcpyHtoDAsync", True, dest, src, stream)
 
 
 def memcpy_dtoh(dest: Any, src: Any) -> None:
     """Fill the whole host buffer `dest` from the device memory `src`, with the checks and errors of `memcpy_htod`."""
-    _dtoh("cuMemcpyDtoH", dest, src)
+    _copy_host("cuMemcpyDtoH", False, src, dest)
 
 
 def memcpy_dtoh_async(dest: Any, src: Any, stream: Any = None) -> None:
     """Queue `memcpy_dtoh(dest, src)` on `stream`. Synchronize that stream before reading a pinned `dest`."""
-    _dtoh("cuMemcpyDtoHAsync", dest, src, handle_of(stream))
+    _copy_host("cuMemcpyDtoHAsync", False, src, dest, stream)
 
 
 def memcpy_dtod(dest: Any, src: Any, size: int) -> None:
@@ -236,7 +294,7 @@ def memcpy_dtod(dest: Any, src: Any, size: int) -> None:
 
 def memcpy_dtod_async(dest: Any, src: Any, size: int, stream: Any = None) -> None:
     """Queue `memcpy_dtod(dest, src, size)` on `stream`, which is the default stream if it is None."""
-    _dtod("cuMemcpyDtoDAsync", dest, src, size, handle_of(stream))
+    _dtod("cuMemcpyDtoDAsync", dest, src, size, stream)
 
 
 def memcpy_peer(dest: Any, src: Any, size: int, dest_context: Any = None, src_context: Any = None) -> None:
@@ -251,7 +309,7 @@ def memcpy_peer_async(
     dest: Any, src: Any, size: int, dest_context: Any = None, src_context: Any = None, stream: Any = None
 ) -> None:
     """Queue `memcpy_peer(dest, src, size, dest_context, src_context)` on `stream`, or on the default stream."""
-    _dtod("cuMemcpyAsync", dest, src, size, handle_of(stream))
+    _dtod("cuMemcpyAsync", dest, src, size, stream)
 
 
 def _fill_value(data: Any, bits: int) -> int:
@@ -265,18 +323,28 @@ def _fill_value(data: Any, bits: int) -> int:
     return number % (1 << bits)
 
 
-def _fill(bits: int, dest: Any, data: int, size: int, *stream: int) -> None:
+def _fill(function: str, bits: int, dest: Any, data: int, size: int, *stream: Any) -> None:
     size = count_of(size, "size")
-    nbytes = size * bits // 8
-    function = f"cuMemsetD{bits}Async" if stream else f"cuMemsetD{bits}"
-    _run(function, nbytes, device_info(dest, nbytes, "dest"), _fill_value(data, bits), size, *stream)
+    nbytes = size * bits >> 3
+    if type(data) is not int or data >> bits:
+        data = _fill_value(data, bits)
+    if nbytes and (address := _plain_address(dest, nbytes, *stream)):
+        if status := functions[function](address, data, size, *map(handle_of, stream))[0]:
+            raise _failure(status, function, nbytes)
+    else:
+        _run(function, nbytes, stream, device_info(dest, nbytes, "dest"), data, size)
 
 
-def _fill_rows(bits: int, dest: Any, pitch: int, data: int, width: int, height: int, *stream: int) -> None:
+def _fill_rows(
+    function: str, bits: int, dest: Any, pitch: int, data: int, width: int, height: int, *stream: Any
+) -> None:
     pitch, width, height = count_of(pitch, "pitch"), count_of(width, "width"), count_of(height, "height")
-    nbytes = pitch * (height - 1) + width * bits // 8 if width and height else 0
-    function = f"cuMemsetD2D{bits}Async" if stream else f"cuMemsetD2D{bits}"
-    _run(function, nbytes, device_info(dest, nbytes, "dest"), pitch, _fill_value(data, bits), width, height, *stream)
+    nbytes, data = pitch * (height - 1) + width * bits // 8 if width and height else 0, _fill_value(data, bits)
+    if nbytes and (address := _plain_address(dest, nbytes, *stream)):
+        if status := functions[function](address, pitch, data, width, height, *map(handle_of, stream))[0]:
+            raise _failure(status, function, nbytes)
+    else:
+        _run(function, nbytes, stream, device_info(dest, nbytes, "dest"), pitch, data, width, height)
 
 
 def memset_d8(dest: Any, data: int, size: int) -> None:
@@ -284,12 +352,12 @@ def memset_d8(dest: Any, data: int, size: int) -> None:
 
     Raises `LogicError` if that would overrun `dest`, and `UsageError` if `data` does not fit in 8 bits.
     """
-    _fill(8, dest, data, size)
+    _fill("cuMemsetD8", 8, dest, data, size)
 
 
 def memset_d8_async(dest: Any, data: int, size: int, stream: Any = None) -> None:
     """Queue `memset_d8(dest, data, size)` on `stream`, which is the default stream if it is None."""
-    _fill(8, dest, data, size, handle_of(stream))
+    _fill("cuMemsetD8Async", 8, dest, data, size, stream)
 
 
 def memset_d2d8(dest: Any, pitch: int, data: int, width: int, height: int) -> None:
@@ -297,12 +365,12 @@ def memset_d2d8(dest: Any, pitch: int, data: int, width: int, height: int) -> No
 
     It raises what `memset_d8` raises.
     """
-    _fill_rows(8, dest, pitch, data, width, height)
+    _fill_rows("cuMemsetD2D8", 8, dest, pitch, data, width, height)
 
 
 def memset_d2d8_async(dest: Any, pitch: int, data: int, width: int, height: int, stream: Any = None) -> None:
     """Queue `memset_d2d8(dest, pitch, data, width, height)` on `stream`, or on the default stream if it is None."""
-    _fill_rows(8, dest, pitch, data, width, height, handle_of(stream))
+    _fill_rows("cuMemsetD2D8Async", 8, dest, pitch, data, width, height, stream)
 
 
 def memset_d16(dest: Any, data: int, size: int) -> None:
@@ -310,12 +378,12 @@ def memset_d16(dest: Any, data: int, size: int) -> None:
 
     Raises `LogicError` if that would overrun `dest`, and `UsageError` if `data` does not fit in 16 bits.
     """
-    _fill(16, dest, data, size)
+    _fill("cuMemsetD16", 16, dest, data, size)
 
 
 def memset_d16_async(dest: Any, data: int, size: int, stream: Any = None) -> None:
     """Queue `memset_d16(dest, data, size)` on `stream`, which is the default stream if it is None."""
-    _fill(16, dest, data, size, handle_of(stream))
+    _fill("cuMemsetD16Async", 16, dest, data, size, stream)
 
 
 def memset_d2d16(dest: Any, pitch: int, data: int, width: int, height: int) -> None:
@@ -323,12 +391,12 @@ def memset_d2d16(dest: Any, pitch: int, data: int, width: int, height: int) -> N
 
     It raises what `memset_d16` raises.
     """
-    _fill_rows(16, dest, pitch, data, width, height)
+    _fill_rows("cuMemsetD2D16", 16, dest, pitch, data, width, height)
 
 
 def memset_d2d16_async(dest: Any, pitch: int, data: int, width: int, height: int, stream: Any = None) -> None:
     """Queue `memset_d2d16(dest, pitch, data, width, height)` on `stream`, or on the default stream if it is None."""
-    _fill_rows(16, dest, pitch, data, width, height, handle_of(stream))
+    _fill_rows("cuMemsetD2D16Async", 16, dest, pitch, data, width, height, stream)
 
 
 def memset_d32(dest: Any, data: int, size: int) -> None:
@@ -336,12 +404,12 @@ def memset_d32(dest: Any, data: int, size: int) -> None:
 
     Raises `LogicError` if that would overrun `dest`, and `UsageError` if `data` does not fit in 32 bits.
     """
-    _fill(32, dest, data, size)
+    _fill("cuMemsetD32", 32, dest, data, size)
 
 
 def memset_d32_async(dest: Any, data: int, size: int, stream: Any = None) -> None:
     """Queue `memset_d32(dest, data, size)` on `stream`, which is the default stream if it is None."""
-    _fill(32, dest, data, size, handle_of(stream))
+    _fill("cuMemsetD32Async", 32, dest, data, size, stream)
 
 
 def memset_d2d32(dest: Any, pitch: int, data: int, width: int, height: int) -> None:
@@ -349,12 +417,12 @@ def memset_d2d32(dest: Any, pitch: int, data: int, width: int, height: int) -> N
 
     It raises what `memset_d32` raises.
     """
-    _fill_rows(32, dest, pitch, data, width, height)
+    _fill_rows("cuMemsetD2D32", 32, dest, pitch, data, width, height)
 
 
 def memset_d2d32_async(dest: Any, pitch: int, data: int, width: int, height: int, stream: Any = None) -> None:
     """Queue `memset_d2d32(dest, pitch, data, width, height)` on `stream`, or on the default stream if it is None."""
-    _fill_rows(32, dest, pitch, data, width, height, handle_of(stream))
+    _fill_rows("cuMemsetD2D32Async", 32, dest, pitch, data, width, height, stream)
 
 
 def to_device(bf_obj: Any) -> DeviceAllocation:

@@ -90,15 +90,15 @@ class Array(Resource):
     @raises_attribute_errors
     def handle(self) -> int:
         """The `CUarray`, as an int. Raises `LogicError` if the array has been freed."""
-        if not (self._release.alive and self.context.alive):
+        if not (self._owned and self.context.alive):
             raise LogicError("this Array has been freed")
         return self._handle
 
     def free(self) -> None:
         """Free the array now. Raises `LogicError` if it has been freed already."""
-        if not self._release.alive:
+        if not self._owned:
             raise LogicError("this Array has been freed already")
-        self._release()
+        self._release_unless_captured()
 
     def get_descriptor_3d(self) -> ArrayDescriptor3D:
         """Return the array's descriptor, whatever its dimensions."""

@@ -86,9 +86,9 @@ class _DriverHostMemory(HostPointer, Resource):
 
     def free(self) -> None:
         """Release the memory now. Arrays over it must not be used afterwards. A second call raises `LogicError`."""
-        if not self._release.alive:
+        if not self._owned:
             raise LogicError("this memory has been released already")
-        self._release()
+        self._release_unless_captured()
 
 
 class PagelockedHostAllocation(_DriverHostMemory):

@@ -22,6 +22,8 @@ def mem_get_ipc_handle(devptr: Any) -> bytes:
         device_info(devptr, 0, "devptr").pointer,
         "Only live memory from mem_alloc or a pool can be shared.",
     )
+    if isinstance(memory := getattr(devptr, "_memory", devptr), DeviceAllocation):
+        memory.get_pointer()  # The default pool must know that others use the block.
     return api.ipc_bytes(api.call_with_advice("sharing memory", advice, "cuIpcGetMemHandle", address))
 
 

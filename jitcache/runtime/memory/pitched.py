@@ -7,6 +7,7 @@ from typing import Any, ClassVar
 from jitcache.errors import ArgumentError, LogicError, UsageError
 from jitcache.runtime.cuda import api
 from jitcache.runtime.cuda.api import count_of
+from jitcache.runtime.cuda.capture import current_capture
 from jitcache.runtime.cuda.device import Context
 from jitcache.runtime.cuda.stream import handle_of
 from jitcache.runtime.interop.array_info import ArrayInfo
@@ -138,6 +139,8 @@ class Memcpy2D:
         info = None
         if kind == "ARRAY":
             fields["Array"] = handle_of_array(memory)
+            if capture := current_capture():
+                capture.keep(memory)
         else:
             info = self._info(side, kind, memory)
             pitch, rows = (

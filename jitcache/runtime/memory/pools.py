@@ -8,23 +8,25 @@ from __future__ import annotations
 
 import collections
 import contextlib
+import copy
 import math
 import sys
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, ClassVar
 
-from jitcache.core.attributes import raises_attribute_errors
 from jitcache.core.config import settings
 from jitcache.errors import LogicError, UsageError
 from jitcache.runtime.cuda import api
-from jitcache.runtime.cuda.api import count_of
-from jitcache.runtime.cuda.context import release_in
+from jitcache.runtime.cuda.api import count_of, quick_context_id
+from jitcache.runtime.cuda.capture import captures, current_capture, graphs_using
+from jitcache.runtime.cuda.context import relaxed_capture, release_in
 from jitcache.runtime.cuda.device import Context, Resource, current_context
-from jitcache.runtime.cuda.stream_state import StreamState
+from jitcache.runtime.cuda.stream_state import StreamState, can_use_default_stream
+from jitcache.runtime.interop.readers import context_for
 from jitcache.runtime.interop.strides import shape_dtype_strides
 from jitcache.runtime.memory import allocation
-from jitcache.runtime.memory.allocation import DeviceAllocation
+from jitcache.runtime.memory.allocation import DeviceAllocation, default_pools
 from jitcache.runtime.memory.host import Array, HostPointer
 
 # A pool waits for the device, so as to reuse the blocks that other streams had, once it has this many or this much.
@@ -32,11 +34,40 @@ _BUSY_BLOCKS, _BUSY_BYTES = 16, 256 << 20
 # The default pool holds at most this share of the device's memory, since other libraries cannot ask it for any back.
 _DEFAULT_SHARE = 1 / 16
 _REMEMBERED_SIZES = 1024
+_ALREADY_INSIDE = contextlib.nullcontext()
 
 
 def bitlog2(number: int) -> int:
     """Return the position of the highest set bit of `number`, and 0 for 0."""
     return max(count_of(number, "the number").bit_length() - 1, 0)
+
+
+def _bin_number(size: int, bits: int) -> int:
+    last = max(size - 1, 0)
+    shift = max(last.bit_length() - 1 - bits, 0)
+    return (shift << bits) + (last >> shift)
+
+
+def _bin_size(number: int, bits: int) -> int:
+    shift = max((number >> bits) - 1, 0)
+    return (number - (shift << bits) + 1) << shift
+
+
+class _BlockSizes(dict[int, int]):
+    """The bytes of the block that serves each size, for a pool with these leading `bits`. It remembers the latest."""
+
+    #: A larger block would not be kept, and so is not rounded up.
+    exact_above = math.inf
+
+    def __init__(self, bits: int) -> None:
+        self._bits = bits
+
+    def __missing__(self, size: int) -> int:
+        if len(self) > _REMEMBERED_SIZES:
+            self.clear()
+        if count_of(size, "the size") > self.exact_above:
+            return size
+        return self.setdefault(size, _bin_size(_bin_number(size, self._bits), self._bits))
 
 
 class _Pool:
@@ -50,7 +81,7 @@ class _Pool:
     def __init__(self, context: Context, leading_bits_in_bin_id: int) -> None:
         self._context_id = context.id
         self._bits = count_of(leading_bits_in_bin_id, "leading_bits_in_bin_id")
-        self._limit = math.inf
+        self._limit, self._block_sizes = math.inf, _BlockSizes(self._bits)
         #: By block size, the addresses of the unused blocks.
         self._held: collections.defaultdict[int, list[int]] = collections.defaultdict(list)
         #: The address and the size of each unused block on which another stream may still have work.
@@ -83,14 +114,11 @@ class _Pool:
 
     def bin_number(self, size: int) -> int:
         """Return the number of the bin that serves `size` bytes. Sizes with the same leading bits share one."""
-        last = max(count_of(size, "the size") - 1, 0)
-        shift = max(last.bit_length() - 1 - self._bits, 0)
-        return (shift << self._bits) + (last >> shift)
+        return _bin_number(count_of(size, "the size"), self._bits)
 
     def alloc_size(self, bin_nr: int) -> int:
         """Return the bytes of a block in the bin `bin_nr`, which is the largest size that the bin serves."""
-        shift = max((count_of(bin_nr, "the bin") >> self._bits) - 1, 0)
-        return (bin_nr - (shift << self._bits) + 1) << shift
+        return _bin_size(count_of(bin_nr, "the bin"), self._bits)
 
     def free_held(self) -> None:
         """Give all unused blocks back to the driver."""
@@ -104,9 +132,6 @@ class _Pool:
         self._limit = 0
         self.free_held()
 
-    def _block_size(self, size: int) -> int:
-        return self.alloc_size(self.bin_number(size))
-
     def _new_block(self, size: int) -> int:
         raise NotImplementedError
 
@@ -115,7 +140,7 @@ class _Pool:
             address = self._held[size].pop()
             self._held_bytes -= size
         except IndexError:
-            if len(self._busy) < _BUSY_BLOCKS and sum(each for _, each in self._busy) < _BUSY_BYTES:
+            if captures or (len(self._busy) < _BUSY_BLOCKS and sum(each for _, each in self._busy) < _BUSY_BYTES):
                 address = self._new_block(size)
             else:
                 self._wait_for_busy_blocks()
@@ -181,19 +206,22 @@ class PooledDeviceAllocation(DeviceAllocation):
     """
 
     _pointer: int | None = None
-    # `address_of` knows by this that `_address` is the address for work that jitcache itself orders.
-    _is_device_block = True
-    _address = property(raises_attribute_errors(DeviceAllocation.get_pointer))
 
     def __init__(self, pool: _DevicePool, context: Context, nbytes: int, size: int) -> None:
         self._pool, self.context, self.nbytes = pool, context, nbytes
-        self.stream_state = StreamState(pool.device)
+        self._context_id, self.stream_state = context.id, StreamState(pool.device)
         self._pointer = pool._take(nbytes, size)
 
     def free(self) -> None:
         """Return the memory to its pool now. Raises `LogicError` if it has been freed already."""
         if self._pointer is None:
             raise LogicError("this device allocation has been freed already")
+        if graphs := graphs_using(self):
+            heir = object.__new__(PooledDeviceAllocation)
+            vars(heir).update(vars(self))
+            self._pointer = None
+            for graph in graphs:
+                graph.keep(heir)
         self.__del__()
 
     def __del__(self) -> None:
@@ -236,47 +264,76 @@ class DeviceMemoryPool(_DevicePool):
     def allocate(self, size: int) -> PooledDeviceAllocation:
         """Return an allocation of `size` bytes. It raises what `mem_alloc` raises."""
         nbytes = count_of(size, "the size")
+        if quick_context_id() == self._context_id:
+            return PooledDeviceAllocation(self, self._context, nbytes, self._block_sizes[nbytes])
         with _inside(self._context):
-            return PooledDeviceAllocation(self, self._context, nbytes, self._block_size(nbytes))
+            return PooledDeviceAllocation(self, self._context, nbytes, self._block_sizes[nbytes])
 
 
 class ResultAllocation(PooledDeviceAllocation):
     """Memory from the default pool. The user did not opt in to pooling, so its address must be safe on any stream."""
 
+    #: Whether it is uninitialised, so that the user has no reason to wait for the work of its block's last owner.
+    _is_blank = False
+
     def get_pointer(self) -> int:
         """Return the address. From now on, the block is reused only after a wait for the device."""
+        address: int = self._address
+        if self._is_blank and not self.stream_state.exported:
+            with self.context._made_current() as is_current, relaxed_capture():
+                if is_current and can_use_default_stream():
+                    api.call("cuStreamSynchronize", 0)
         self.stream_state.exported = True
-        return int(self._address)
+        return address
 
     __index__ = get_pointer
 
 
 class DefaultPool(_DevicePool):
-    """The pool from which array operations take their results, in one context. It does not keep that context alive."""
+    """The pool from which arrays take their memory by default, in one context. It does not keep that context alive."""
 
     def __init__(self, context: Context) -> None:
         super().__init__(context)
-        self.context: Callable[[], Any] = weakref.ref(context)
-        #: The latest answers of `block_size`.
-        self.block_sizes: dict[int, int] = {}
+        self._context: Callable[[], Any] = weakref.ref(context)
         # With a default stream for each thread, the default stream no longer orders a block's users.
         self._limit = 0 if settings().has_per_thread_stream else context.device.total_memory() * _DEFAULT_SHARE
+        self._block_sizes.exact_above = self._limit
+        #: Unused words of pinned memory, in which kernels can answer the host. They are freed with the context.
+        self.pinned_words: list[int] = []
 
-    def block_size(self, size: int) -> int:
-        """Return the bytes of the block that serves `size` bytes. A block too large to keep is not rounded up."""
-        if len(self.block_sizes) > _REMEMBERED_SIZES:
-            self.block_sizes.clear()
-        return self.block_sizes.setdefault(size, size if size > self._limit else self._block_size(size))
+    def allocate(self, nbytes: int) -> ResultAllocation:
+        """Return an allocation of `nbytes`. The pool's context must be current."""
+        return ResultAllocation(self, self._context(), nbytes, self._block_sizes[nbytes])
 
 
-def default_pool() -> DefaultPool:
-    """The current context's `DefaultPool`."""
-    context, pools = current_context(), allocation.default_pools
-    if context.id not in pools:
-        pools.setdefault(context.id, DefaultPool(context))
-        weakref.finalize(context, pools.pop, context.id, None).atexit = False
-    pool: DefaultPool = pools[context.id]
+class GraphPool(DefaultPool):
+    """The pool for the results in a `Graph`'s block. It frees nothing while the graph lives.
+
+    The graph runs its work in order, so a later result can take the block of one that has been dropped.
+    """
+
+    def __init__(self, context: Context) -> None:
+        super().__init__(context)
+        self._limit = math.inf
+        allocation.pools.discard(self)
+
+    def _give_back(self, address: int, is_busy: bool = False) -> None:
+        super()._give_back(address)
+
+
+def default_pool(values: Sequence[Any] = ()) -> DefaultPool:
+    """The current context's `DefaultPool`. A thread with no context gets one on the GPU of the first array."""
+    pool: DefaultPool | None = default_pools.get(quick_context_id())
+    if pool is None and (pool := default_pools.get((context := context_for(values)).id)) is None:
+        pool = default_pools.setdefault(context.id, DefaultPool(context))
+        weakref.finalize(context, default_pools.pop, context.id, None).atexit = False
     return pool
+
+
+def pool_for_results(pool: DefaultPool) -> DefaultPool:
+    """The pool of the `Graph` whose block this thread is in, or else `pool`."""
+    capture = current_capture()
+    return capture.pool if capture and capture.stream_in(pool._context_id) else pool
 
 
 class PageLockedAllocator:
@@ -297,13 +354,17 @@ class PooledHostAllocation(HostPointer):
     _is_active = False
 
     def __init__(self, pool: PageLockedMemoryPool, nbytes: int) -> None:
-        super().__init__(pool._take(nbytes, pool._block_size(nbytes)), pool)
+        super().__init__(pool._take(nbytes, pool._block_sizes[nbytes]), pool)
         self._pool, self._nbytes, self._is_active = pool, nbytes, True
 
     def free(self) -> None:
         """Return the memory to its pool now. Its arrays must not be used again. A second call raises `LogicError`."""
         if not self._is_active:
             raise LogicError("this memory has been released already")
+        if graphs := graphs_using(self):
+            heir, self._is_active = copy.copy(self), False
+            for graph in graphs:
+                graph.keep(heir)
         self.__del__()
 
     def __del__(self) -> None:
@@ -334,7 +395,7 @@ class PageLockedMemoryPool(_Pool):
     def allocate(self, shape: Any, dtype: Any, order: str = "C") -> Array:
         """Return an uninitialised NumPy array, as `pagelocked_empty(shape, dtype, order)` does."""
         shape, dtype, strides = shape_dtype_strides(shape, dtype, order)
-        with _inside(self._context):
+        with _ALREADY_INSIDE if quick_context_id() == self._context_id else _inside(self._context):
             memory = PooledHostAllocation(self, math.prod(shape) * dtype.itemsize)
         return memory.as_array(shape, dtype, strides, False)
 
@@ -345,11 +406,12 @@ class PageLockedMemoryPool(_Pool):
 class Scratch:
     """Device memory for the work that is queued on one stream inside a `with` block, which gives its address.
 
-    On any stream but the default one, it comes from the driver's stream-ordered pool, which a graph can capture.
+    On any stream but the default one, it comes from the driver's stream-ordered pool, which another library's graph
+    can capture.
     """
 
     def __init__(self, nbytes: int, stream: int) -> None:
-        self._nbytes, self._stream = nbytes, stream
+        self._nbytes, self._stream = nbytes, 0 if current_capture() else stream
         self._memory: Any = None
 
     def __enter__(self) -> int:
@@ -358,9 +420,8 @@ class Scratch:
         if self._stream:
             self._memory = allocation.allocate("cuMemAllocAsync", self._nbytes, self._nbytes, self._stream)
             return int(self._memory)
-        pool = default_pool()
-        self._memory = PooledDeviceAllocation(pool, current_context(), self._nbytes, pool.block_size(self._nbytes))
-        return int(self._memory)
+        self._memory = pool_for_results(default_pool()).allocate(self._nbytes)
+        return int(self._memory._pointer)
 
     def __exit__(self, *problem: object) -> None:
         if self._stream and self._nbytes:

@@ -4,9 +4,11 @@ from __future__ import annotations
 
 from typing import Any
 
-from jitcache.runtime.cuda.device import current_context
+import numpy as np
+
 from jitcache.runtime.memory.allocation import DeviceAllocation, mem_alloc
 from jitcache.runtime.memory.copies import host_array, memcpy_dtoh, memcpy_htod
+from jitcache.runtime.memory.pools import default_pool
 
 __all__ = ["ArgumentHandler", "In", "InOut", "Out"]
 
@@ -26,14 +28,14 @@ class ArgumentHandler:
         self.dev_alloc: DeviceAllocation | None = None
 
     def get_device_alloc(self) -> DeviceAllocation:
-        """Return the device memory, which is allocated on first use and again if the size or the context changes.
+        """Return the device memory, which the default pool gives on first use, and again for a new size or context.
 
         It raises what `mem_alloc` raises.
         """
-        nbytes = host_array(self.array).nbytes
-        held = self.dev_alloc
-        if held is None or held.nbytes != nbytes or held.context is not current_context():
-            held = self.dev_alloc = mem_alloc(nbytes)
+        array, held, pool = self.array, self.dev_alloc, default_pool()
+        nbytes = (array if type(array) is np.ndarray else host_array(array)).nbytes
+        if held is None or held.nbytes != nbytes or held._context_id != pool._context_id:
+            held = self.dev_alloc = pool.allocate(nbytes) if nbytes else mem_alloc(0)
         return held
 
     def pre_call(self, stream: Any) -> None:

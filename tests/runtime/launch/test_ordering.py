@@ -139,12 +139,12 @@ def test_host_memory_lives_until_the_device_is_done_with_it():
 @standin.isolated
 def test_a_call_with_only_in_neither_waits_nor_frees():
     take = module().get_function("take_floats")
-    for expected in (["copy", "launch"], ["copy", "free", "launch"]):
+    for _ in range(3):
         take(In(np.ones(4, "f")), block=1)
         calls = [call["call"] for call in standin.calls("copy", "launch", "free", "synchronize")]
-        assert calls == expected
+        assert calls == ["copy", "launch"]
     driver.Context.synchronize()
-    assert not lifetimes._in_use
+    assert not lifetimes.in_use
 
 
 @standin.isolated
@@ -208,7 +208,10 @@ def test_an_exception_of_a_signal_handler_is_never_lost(path):
     def ring(*_):
         raise Alarm
 
-    launch, array = getattr(module().get_function("take_floats"), path), gpuarray.empty(4, "f")
+    class Holder(driver.PointerHolderBase):
+        get_pointer = driver.mem_alloc(16).get_pointer
+
+    launch, array = getattr(module().get_function("take_floats"), path), gpuarray.empty(4, "f", gpudata=Holder())
     launch(array, block=1)
     signal.signal(signal.SIGALRM, ring)
     real = type(array.gpudata).__index__

@@ -67,7 +67,7 @@ def test_the_default_pool_keeps_little_and_mem_alloc_none():
     assert 6 <= len(standin.calls("free")) < 10
     assert driver.mem_get_info()[0] == free
     standin.calls()
-    driver.mem_alloc(8), a.copy()
+    driver.mem_alloc(8), gpuarray.empty(8, "f", lambda nbytes: driver.mem_alloc(nbytes))
     assert len(standin.calls("free")) == 2
 
 

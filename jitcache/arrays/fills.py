@@ -1,0 +1,58 @@
+"""Fills an array with an element of any size, with no compiler."""
+
+from __future__ import annotations
+
+import functools
+import math
+from pathlib import Path
+from typing import Any
+
+from jitcache.arrays.base import DeviceArray
+from jitcache.core.binary import Binary
+from jitcache.core.cxx.parameter import Param
+from jitcache.core.kernel import Kernel, Kernels
+from jitcache.runtime.cuda.module import ModuleLoader
+from jitcache.runtime.launch.function import KernelFunction
+from jitcache.runtime.memory import copies
+
+_BLOCK, _WORDS_PER_THREAD, _MOST_BLOCKS = 256, 4, (1 << 31) - 1
+_MEMSETS = {1: copies.memset_d8_async, 2: copies.memset_d16_async, 4: copies.memset_d32_async}
+
+
+@functools.cache
+def _kernel() -> KernelFunction:
+    loader = ModuleLoader(Binary(Path(__file__).with_name("fill.ptx").read_bytes(), "ptx", "PTX", Kernels(), {}))
+    words = (Param(name, "unsigned long", 8, "unsigned") for name in ("even", "odd", "count"))
+    return KernelFunction(
+        loader, Kernel("jitcache_fill", "jitcache_fill", (Param("out", "void*", 8, "pointer", "void"), *words))
+    )
+
+
+@functools.lru_cache(maxsize=256)
+def _words(pattern: bytes, misalignment: int) -> tuple[int, list[int]]:
+    """The size of the words to fill with, and a pattern's words. If those are all equal, it gives just one."""
+    for most in (4, 8):
+        width = math.gcd(most, len(pattern), misalignment)
+        words = [int.from_bytes(pattern[at : at + width], "little") for at in range(0, len(pattern), width)]
+        if len(set(words)) == 1 or (width == 8 and len(words) == 2):
+            return width, words[: len(set(words))]
+    width = math.gcd(4, width)
+    return width, [int.from_bytes(pattern[at : at + width], "little") for at in range(0, len(pattern), width)]
+
+
+def fill(array: DeviceArray, pattern: bytes, stream: Any) -> None:
+    """Queue on `stream` a fill of a contiguous array, whose elements each get these bytes."""
+    if not (nbytes := array._layout.nbytes):
+        return
+    width, words = _words(pattern, array._misalignment())
+    total = nbytes // width
+    if width == 8:
+        grid = min(-(-total // (_BLOCK * _WORDS_PER_THREAD)), _MOST_BLOCKS)
+        _kernel()(array, words[0], words[-1], total, block=_BLOCK, grid=grid, stream=0 if stream is None else stream)
+    elif len(words) == 1:
+        _MEMSETS[width](array, words[0], total, stream)
+    else:  # Treat each element as a row of a 2D region, and set each of its words as one column.
+        target = copies.device_info(array, 0, "dest")
+        for word in words:
+            getattr(copies, f"memset_d2d{8 * width}_async")(target, len(pattern), word, 1, array.size, stream)
+            target.pointer += width

@@ -1,0 +1,219 @@
+"""`Layout`: an array's shape, dtype and strides, and the layouts of its views.
+
+Arrays that are alike share one `Layout`, which is compared by identity. That makes an array cheap to create, and makes
+a layout a quick key for whatever an operation has worked out for it.
+"""
+
+from __future__ import annotations
+
+import functools
+import math
+import operator
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from jitcache.core.unsupported import USE_CUPY
+from jitcache.errors import UnsupportedError, UsageError
+from jitcache.runtime.interop.strides import (
+    check_order,
+    contiguous_strides,
+    is_c_contiguous,
+    reshaped_strides,
+    shape_dtype_strides,
+)
+from jitcache.runtime.memory.host import HostPointer
+
+DType = np.dtype[Any]
+
+#: How many answers each function here remembers, and how many plans each operation does.
+REMEMBERED = 2048
+#: The address that NumPy is given for an array with no memory. Given a null one, it would allocate.
+NOWHERE = 256
+_INTEGERS = (int, np.integer)
+
+
+class Flags(NamedTuple):
+    """A `GPUArray`'s `flags`: whether it is `c_contiguous`, `f_contiguous`, or either (`forc`)."""
+
+    c_contiguous: bool
+    f_contiguous: bool
+    forc: bool
+
+
+_FLAGS = {(c, f): Flags(c, f, c or f) for c in (False, True) for f in (False, True)}
+
+
+class Layout:
+    """All that describes an array but its memory. Get one from `layout_of`, and never change it."""
+
+    __slots__ = (
+        "dtype",
+        "end",
+        "flags",
+        "forc",
+        "itemsize",
+        "nbytes",
+        "ndim",
+        "order",
+        "shape",
+        "size",
+        "start",
+        "strides",
+    )
+
+    def __init__(self, shape: tuple[int, ...], dtype: DType, strides: tuple[int, ...]) -> None:
+        self.shape, self.dtype, self.strides, self.ndim = shape, dtype, strides, len(shape)
+        self.size, self.itemsize = size, itemsize = math.prod(shape), dtype.itemsize
+        self.nbytes = size * itemsize
+        is_c = is_c_contiguous(shape, strides, itemsize)
+        is_f = is_c if len(shape) < 2 else is_c_contiguous(shape[::-1], strides[::-1], itemsize)
+        self.flags, self.forc = _FLAGS[is_c, is_f], is_c or is_f
+        #: The order for a copy: "F" if it is contiguous in Fortran order only, and otherwise "C".
+        self.order: Any = "F" if is_f and not is_c else "C"
+        #: The offsets from the first element of the lowest byte, and of the byte after the highest.
+        self.start, self.end = 0, self.nbytes
+        if not self.forc:
+            ends = [(length - 1) * stride for length, stride in zip(shape, strides, strict=True)]
+            self.start, self.end = sum(end for end in ends if end < 0), sum(end for end in ends if end > 0) + itemsize
+
+
+#: The `Layout` with this shape, dtype and strides.
+layout_of = functools.lru_cache(4 * REMEMBERED, typed=True)(Layout)
+_remembered = functools.lru_cache(REMEMBERED, typed=True)
+
+
+def new_layout(shape: Any, dtype: Any, order: str = "C") -> Layout:
+    """Check a user's description of a new array, and return its layout, which has no gaps."""
+    try:
+        return _new_layout(dtype, order, *shape) if type(shape) is tuple else _new_layout(dtype, order, shape)
+    except TypeError:  # A list cannot be a key.
+        return layout_of(*shape_dtype_strides(shape, dtype, order))
+
+
+@_remembered
+def _new_layout(dtype: Any, order: str, *shape: Any) -> Layout:
+    return layout_of(*shape_dtype_strides(shape[0] if len(shape) == 1 else shape, dtype, order))
+
+
+@_remembered
+def packed(layout: Layout, dtype: DType | None = None, order: str = "K") -> Layout:
+    """The same shape with no gaps, for `dtype`, in the `order` "C" or "F", or with "K", in that of its own strides."""
+    axes, dtype = range(layout.ndim), layout.dtype if dtype is None else dtype
+    if order != "K":
+        check_order(order)
+    if order == "K" and not layout.forc:
+        inner_first = sorted(axes, key=lambda axis: (abs(layout.strides[axis]), -axis))
+    else:
+        inner_first = list(axes if (layout.order if order == "K" else order) == "F" else reversed(axes))
+    shape, dtype, _ = shape_dtype_strides(layout.shape, dtype, "C")
+    return layout_of(shape, dtype, contiguous_strides(shape, dtype.itemsize, inner_first))
+
+
+@_remembered
+def reshaped(layout: Layout, order: str, *shape: Any) -> Layout:
+    """The layout for `GPUArray.reshape`. It is `layout` itself if the shape is the same."""
+    check_order(order := layout.order if order == "A" else order)
+    sizes = np.broadcast_to(False, layout.shape).reshape(shape[0] if len(shape) == 1 else shape).shape
+    if sizes == layout.shape:
+        return layout
+    if layout.flags.c_contiguous if order == "C" else layout.flags.f_contiguous:
+        return new_layout(sizes, layout.dtype, order)
+    way = 1 if order == "C" else -1
+    strides = reshaped_strides(layout.shape[::way], layout.strides[::way], layout.itemsize, sizes[::way])
+    if strides is None:
+        raise UsageError(
+            f"an array with the shape {layout.shape} and the strides {layout.strides} has no view with the shape "
+            f"{sizes} in {order} order. For NumPy's values, reshape a.copy(order={order!r})"
+            + (". For the elements as they lie in memory, reshape a.ravel(order='A')" if layout.forc else "")
+        )
+    return layout_of(sizes, layout.dtype, tuple(strides[::way]))
+
+
+def _proxy(layout: Layout) -> Any:
+    """A NumPy array with this layout and no memory, so that NumPy can compute a view's.
+
+    Reading its elements would crash, and debuggers print local variables. So never bind it to a name, and never pass
+    it to a Python function.
+    """
+    return HostPointer(NOWHERE).as_array(layout.shape, layout.dtype, layout.strides, False)
+
+
+# Reads the arguments of `layout_of` from a `_proxy`. It runs in C, so no Python frame holds the proxy.
+_description = operator.attrgetter("shape", "dtype", "strides")
+
+
+@_remembered
+def retyped(layout: Layout, dtype: Any) -> Layout:
+    """The layout for `GPUArray.view`."""
+    dtype, shape, itemsize = np.dtype(dtype), layout.shape, layout.itemsize
+    inner = [axis for axis in range(layout.ndim) if shape[axis] > 1 and layout.strides[axis] == itemsize]
+    if not inner or (layout.flags.c_contiguous and not shape[-1] * itemsize % (dtype.itemsize or 1)):
+        return layout_of(*_description(_proxy(layout).view(dtype)))
+    return layout_of(*_description(_proxy(layout).swapaxes(inner[0], -1).view(dtype).swapaxes(inner[0], -1)))
+
+
+@_remembered
+def squeezed(layout: Layout) -> Layout:
+    """The layout without its axes of length 1."""
+    return layout_of(*_description(_proxy(layout).squeeze()))
+
+
+@_remembered
+def transposed(layout: Layout, *axes: Any) -> Layout:
+    """The layout with its axes permuted. With none given, they are reversed."""
+    return layout_of(*_description(_proxy(layout).transpose(*axes)))
+
+
+@_remembered
+def in_words(layout: Layout, width: int, shape: tuple[int, ...]) -> Layout:
+    """Each element as a row of unsigned integers of `width` bytes. A layout with no axes is repeated to `shape`."""
+    strides = layout.strides if layout.shape else (0,) * len(shape)
+    return layout_of((*shape, layout.itemsize // width), np.dtype(f"u{width}"), (*strides, width))
+
+
+@_remembered
+def sliced(layout: Layout, start: Any, stop: Any, step: Any) -> tuple[Layout, int]:
+    """`indexed`, for one slice."""
+    return indexed(layout, (slice(start, stop, step),))
+
+
+@_remembered
+def row_of(layout: Layout) -> Layout:
+    """The layout without its first axis."""
+    return layout_of(layout.shape[1:], layout.dtype, layout.strides[1:])
+
+
+def indexed(layout: Layout, parts: tuple[Any, ...]) -> tuple[Layout, int]:
+    """The layout of the view that NumPy gives for an index of ints, slices, None and `...`, and its offset in bytes."""
+    shape, strides = layout.shape, layout.strides
+    lengths: tuple[int, ...] = ()
+    steps: tuple[int, ...] = ()
+    offset, axis, has_ellipsis = 0, 0, False
+    for part in parts:
+        if part is None:
+            lengths, steps = (*lengths, 1), (*steps, 0)
+        elif part is ...:
+            if has_ellipsis:
+                raise IndexError("an index can have only one ellipsis")
+            end = axis + max(layout.ndim - sum(each is not None and each is not ... for each in parts), 0)
+            lengths, steps, axis, has_ellipsis = lengths + shape[axis:end], steps + strides[axis:end], end, True
+        elif type(part) is not slice and (type(part) is bool or not isinstance(part, _INTEGERS)):
+            raise UnsupportedError(
+                f"A GPUArray takes only ints and slices as an index. Use gpuarray.take(), or {USE_CUPY}"
+            )
+        elif axis == layout.ndim:
+            raise IndexError(f"too many indices for an array with the shape {shape}")
+        elif type(part) is slice:
+            chosen = range(shape[axis])[part]
+            length, stride = len(chosen), strides[axis]
+            lengths += (length,)
+            steps += (stride * chosen.step if length else stride,)
+            offset += stride * chosen.start
+            axis += 1
+        elif -shape[axis] <= (at := int(part)) < shape[axis]:
+            offset += strides[axis] * (at % shape[axis])
+            axis += 1
+        else:
+            raise IndexError(f"index {part} is out of bounds for axis {axis} with size {shape[axis]}")
+    return layout_of(lengths + shape[axis:], layout.dtype, steps + strides[axis:]), offset

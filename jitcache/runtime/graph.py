@@ -1,0 +1,175 @@
+"""`Graph`: work that is captured once, and replayed by one call of the driver."""
+
+from __future__ import annotations
+
+import dataclasses
+import operator
+import threading
+from types import TracebackType
+from typing import TYPE_CHECKING, Any
+
+from jitcache.errors import LogicError, UsageError
+from jitcache.runtime.cuda import api
+from jitcache.runtime.cuda.api import functions, quick_context_id
+from jitcache.runtime.cuda.capture import Capture, captures, current_capture, refuse_in_graph
+from jitcache.runtime.cuda.context import is_capturing_here, relaxed_mode
+from jitcache.runtime.cuda.device import Resource, current_context
+from jitcache.runtime.cuda.library_streams import LIBRARIES, current_stream, current_streams, is_started
+from jitcache.runtime.cuda.stream import Stream, abandon_capture, end_capture, handle_of
+from jitcache.runtime.cuda.stream_state import UNKNOWN, StreamState, busy
+from jitcache.runtime.interop.array_info import ArrayInfo
+from jitcache.runtime.interop.readers import array_kind
+from jitcache.runtime.interop.tensors import version_bumper
+from jitcache.runtime.memory.copies import run_ordered
+from jitcache.runtime.memory.pools import GraphPool
+
+if TYPE_CHECKING:
+    from typing_extensions import Self
+
+_ADVICE = (
+    "While a Graph captures, no other library and no other thread can use the default stream or wait for the device. "
+    "Move such work out of the block."
+)
+_stream_of = operator.attrgetter("stream")
+
+
+class Graph(Resource):
+    """A CUDA graph. `with Graph() as graph:` captures this thread's launches, copies and array operations.
+
+    Nothing in the block runs until `replay`. The work is captured in order, whatever streams it is given, and with the
+    addresses and the numbers that it has then. The graph keeps its arrays, temporaries and modules alive.
+
+    Entering raises `UsageError` if the graph has been used, or if a capture is in progress. Inside the block, so does
+    whatever needs a result on the host, such as `get`. After any error in the block, the graph cannot be replayed.
+    """
+
+    _capture: Capture | None = None
+    #: The graph that can be launched, as cuda.bindings has it.
+    _graph: Any = None
+
+    def __init__(self) -> None:
+        #: The state of each piece of jitcache's memory, and whether a replay may write it.
+        self._states: dict[StreamState, bool] = {}
+        #: Those of torch and CuPy whose current streams a replay follows.
+        self._libraries: list[str] = []
+        #: The arrays of other libraries, and host memory.
+        self._others: list[ArrayInfo] = []
+        self._written_tensors: list[Any] = []
+
+    def __enter__(self) -> Self:
+        if self._capture:
+            raise UsageError("a Graph captures only once. Make a new one")
+        context = current_context()
+        if current_capture() or is_capturing_here(context.device.ordinal):
+            raise UsageError("a Graph cannot start while another graph is being captured. End that capture first")
+        if context.is_primary and any(current_streams(context.device.ordinal)):
+            raise UsageError(
+                "a Graph cannot start while torch or CuPy has a current stream, on which their work would run once and "
+                "be missing from the graph. Capture outside that stream's block, and replay inside it"
+            )
+        # While an ordinary stream captures, the driver refuses work on the default stream, which a replay would lack.
+        self._streams = stream, side = Stream(), Stream(api.NON_BLOCKING)
+        self._capture = Capture(context.id, stream.handle, side.handle, GraphPool(context))
+        try:
+            api.call("cuStreamBeginCapture", stream.handle, relaxed_mode())
+            captures[threading.get_ident()] = self._capture
+        except BaseException:
+            self.__exit__(BaseException, None, None)
+            raise
+        return self
+
+    def __exit__(self, kind: type[BaseException] | None, error: object, traceback: TracebackType | None) -> None:
+        capture = self._capture
+        if capture is None or captures.get(threading.get_ident(), capture) is not capture:
+            raise UsageError("a Graph's block must end on the thread that entered it")
+        stream, side = self._streams
+        try:
+            with stream.context._made_current():
+                if kind:
+                    abandon_capture(stream.handle)
+                    return
+                self._own(handle := end_capture(stream.handle, _ADVICE), "cuGraphExecDestroy", stream.context)
+                api.call("cuStreamSynchronize", side.handle)
+            self._sort_memory(capture)
+            self._graph = api.bindings().CUgraphExec(handle)
+        finally:
+            captures.pop(threading.get_ident(), None)
+            del self._streams
+            if self._graph is None:
+                self._drop_memory()
+
+    def _sort_memory(self, capture: Capture) -> None:
+        """Work out what a replay must be ordered with."""
+        self._states = {state: writes for state, writes in capture.states.items() if not state.has_fixed_stream}
+        kinds, tensors, others = set(), {}, {}
+        for info in capture.foreign:
+            array = info.array
+            while array_kind(array.__class__) == "gpuarray" and array.base is not None:  # It wraps a library's array.
+                array = array.base
+            kind = array_kind(array.__class__).partition(" ")[0]
+            if kind == "torch" and info.is_written:
+                tensors[id(array)] = array
+            if kind in LIBRARIES:
+                kinds.add(kind)
+            if kind not in LIBRARIES or info.keep_alive is not None:
+                stream = None if kind in LIBRARIES else info.stream
+                others[info.pointer, info.is_written] = dataclasses.replace(info, stream=stream)
+        if capture.has_raw_address:
+            self._states[UNKNOWN] = True
+            kinds.update(library for library in LIBRARIES if self.context.is_primary and is_started(library))
+        self._libraries = [library for library in LIBRARIES if library in kinds]
+        self._others, self._written_tensors = list(others.values()), list(tensors.values())
+        capture.foreign.clear()
+
+    def replay(self, stream: Any = None) -> None:
+        """Queue the captured work on `stream`, ordered with other work on its arrays as a launch is.
+
+        `stream` is a stream of any library, or a handle. The default is the current stream of torch or CuPy if the
+        graph has their arrays, and otherwise the default stream. Raises `UsageError` unless the block has ended well.
+        """
+        if self._graph is None:
+            raise UsageError("this Graph holds nothing to replay, since its block has not ended, or ended in an error")
+        if quick_context_id() == self.context.id:
+            self._launch(stream)
+        else:
+            with self.context._made_current() as is_current:
+                if not is_current:
+                    raise LogicError("this graph's context has been detached, or is another library's and not current")
+                self._launch(stream)
+        if self._written_tensors:
+            version_bumper()(self._written_tensors)
+
+    def _launch(self, stream: Any) -> None:
+        states = self._states
+        theirs = [current_stream(each, self.context._ordinal) for each in self._libraries] if self._libraries else []
+        if not (busy or captures or self._others or any(theirs)):
+            if stream is None and not any(map(_stream_of, states)):
+                return self._launch_plainly(0)
+            is_ordinary = type(stream) is Stream and stream._is_ordinary
+            if is_ordinary and all(state.stream is None or state.stream is stream for state in states):
+                for state in states:
+                    state.untracked = True
+                return self._launch_plainly(stream._stream)
+        refuse_in_graph("the replay of another graph", "Call the code that made that graph instead")
+        infos = [*self._others, *(ArrayInfo(0, stream=each) for each in theirs)]
+        for state, writes in states.items():
+            own = None if state.stream is None else handle_of(state.stream)
+            infos.append(ArrayInfo(0, stream=own, stream_state=state, is_written=writes))
+        handle = next(filter(None, theirs), 0) if stream is None else handle_of(stream)
+        if stream is None and handle and states:
+            infos.append(ArrayInfo(0, stream=0))
+        run_ordered("cuGraphLaunch", [self._graph, handle], infos, "")
+
+    def _launch_plainly(self, stream: Any) -> None:
+        if status := functions["cuGraphLaunch"](self._graph, stream)[0]:
+            raise api.error(status, "replaying a graph")
+
+    def _drop_memory(self) -> None:
+        if self._capture and not self._is_exiting():
+            self._capture.kept.clear()
+            self._capture.foreign.clear()
+            self._capture.pool.stop_holding()  # An array that outlives the graph keeps only its own block.
+
+    def __del__(self) -> None:
+        self._release()
+        self._drop_memory()

@@ -1,0 +1,98 @@
+"""Where a `Graph` sends its work, and what it keeps. The stand-in does captured work at once, and replays nothing."""
+
+import gc
+import threading
+import weakref
+
+import numpy as np
+import pytest
+import standin
+from standin import kernels, libraries
+
+import jitcache
+from jitcache import UsageError, driver, gpuarray
+
+
+@standin.isolated
+def test_all_work_in_the_block_goes_to_one_stream():
+    take, a, stream = kernels.module().get_function("take_floats"), gpuarray.zeros(8, "f"), driver.Stream()
+    take(a, block=1)
+    standin.calls()
+    with jitcache.Graph() as graph:
+        take(a, block=1), take(a.ptr, block=1, stream=stream), take.prepare("P").prepared_call(1, 1, a.gpudata)
+        a[:4] = (a + 1)[4:].copy()
+        a.fill(2, stream), driver.memset_d8(a, 0, 4), gpuarray.ones(3, "d")
+    work = standin.calls("launch", "copy", "fill", "wait")
+    assert len(work) == 9 and len({call["stream"] for call in work} - {0, stream.handle}) == 1
+    assert len({call["stream"] for call in work}) == 1 and a.stream is None
+    graph.replay(), graph.replay(stream), take(a, block=1)
+    assert [call["stream"] for call in standin.calls("graph", "launch")] == [0, stream.handle, 0]
+
+
+@standin.isolated
+def test_memory_and_modules_live_as_long_as_the_graph():
+    a, b, memory = gpuarray.zeros(8, "f"), gpuarray.zeros(8, "f"), driver.mem_alloc(32)
+    function = jitcache.SourceModule("__global__ void k(float *x, float *y, float *z) {}").get_function("k")
+    with jitcache.Graph() as graph:
+        function(a[1:], b + b, memory, block=1)
+    alive = weakref.ref(a.gpudata)
+    memory.free(), b.gpudata.free()
+    del a, function
+    gc.collect(), driver.mem_get_info()
+    assert alive() and not standin.calls("free", "unload")
+    del graph
+    gc.collect(), driver.mem_get_info()
+    assert sorted(call["call"] for call in standin.calls("free", "unload")) == ["free"] * 4 + ["unload"]
+
+
+@standin.isolated
+def test_a_replay_follows_torchs_stream_and_waits_for_busy_ones():
+    libraries.install(cupy=False)
+    take, a, stream = kernels.module().get_function("take_floats"), gpuarray.zeros(8, "f"), driver.Stream(1)
+    with jitcache.Graph() as ours:
+        take(a, block=1)
+    with jitcache.Graph() as raw:
+        take(a.ptr, block=1)
+    take(a, block=1, stream=stream)
+    standin.calls()
+    ours.replay()
+    assert [(call["call"], call["stream"]) for call in standin.calls("wait", "graph")] == [("wait", 0), ("graph", 0)]
+    libraries.streams.torch = 0x100
+    ours.replay(), raw.replay()
+    assert [call["stream"] for call in standin.calls("graph")] == [0, 0x100]
+    with pytest.raises(UsageError, match="has a current stream"), jitcache.Graph():
+        pass
+
+
+@standin.isolated
+def test_misuse_is_refused():
+    a, graph = gpuarray.zeros(8, "f"), jitcache.Graph()
+    with pytest.raises(UsageError, match="nothing to replay"):
+        graph.replay()
+    with graph:
+        for action in (a.get, driver.Context.synchronize, lambda: a.set_async(np.zeros(8, "f"))):
+            with pytest.raises(UsageError, match="cannot be captured in a graph"):
+                action()
+        with pytest.raises(UsageError, match="another graph is being captured"), jitcache.Graph():
+            pass
+        context = driver.Device(1).make_context()
+        with pytest.raises(UsageError, match="one context"):
+            gpuarray.zeros(8, "f")
+        context.pop()
+    with pytest.raises(UsageError, match="only once"), graph:
+        pass
+    with pytest.raises(UsageError, match="replay of another graph"), jitcache.Graph() as failed:
+        graph.replay()
+    with pytest.raises(UsageError, match="ended in an error"):
+        failed.replay()
+    assert not a.get().any()
+
+
+@standin.isolated
+def test_another_threads_work_is_not_captured():
+    a, stream = gpuarray.zeros(8, "f"), driver.Stream()
+    standin.calls()
+    with jitcache.Graph():
+        thread = threading.Thread(target=a.fill, args=(1, stream))
+        thread.start(), thread.join()
+    assert [call["stream"] for call in standin.calls("fill")] == [stream.handle]
