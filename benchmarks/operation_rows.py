@@ -204,14 +204,15 @@ ROWS = [
             ("zeros_like", "host"),
         )
     ),
-    Row("drv.register_host_memory(aligned).base.unregister()", sizes=ONCE),
+    # PyCUDA 2026.1 raises SystemError in the next one.
+    Row("drv.register_host_memory(aligned).base.unregister()", sizes=ONCE, pycuda=None),
     Row("pool.allocate(nbytes)", "torch.empty(n, device=gpu)", "pool.malloc(nbytes)"),
     Row("pool.allocate(nbytes).free()", "torch.empty(n, device=gpu)", "pool.malloc(nbytes)", ONCE),
     Row("pool.allocate(nbytes); pool.free_held()", None, "pool.malloc(nbytes); pool.free_all_blocks()", ONCE),
     Row("gpuarray.empty(n, f32, pool.allocate)", "torch.empty(n, device=gpu)", "cupy.empty(n, f32)"),
     Row("pooled + pooled", "a + a", "a + a"),
-    Row("host_pool.allocate(n, f32)", "torch.empty(n, pin_memory=True)", "cupyx.empty_pinned(n, f32)"),
-    Row("host_pool.allocate(n, f32); host_pool.free_held()", sizes=ONCE),
+    Row("host_pool.allocate((n,), f32)", "torch.empty(n, pin_memory=True)", "cupyx.empty_pinned(n, f32)"),
+    Row("host_pool.allocate((n,), f32); host_pool.free_held()", sizes=ONCE),
     # Copies.
     Row("gpuarray.to_gpu(host)", "torch.from_numpy(host).cuda()", "cupy.asarray(host)", COPIES),
     Row("a.get()", "a.cpu().numpy()", SAME, COPIES),

@@ -10,7 +10,7 @@ import numpy as np
 from jitcache.arrays import formulas, reductions
 from jitcache.arrays.base import DeviceArray, new_result
 from jitcache.arrays.kernels.operation import NUMBERS, Operation, as_operand, assign, copy_into, copy_of
-from jitcache.arrays.layout import packed
+from jitcache.arrays.layout import packed, reversed_of
 from jitcache.core.attributes import raises_attribute_errors
 from jitcache.core.unsupported import USE_CUPY
 from jitcache.errors import ArgumentError, UnsupportedError
@@ -144,7 +144,7 @@ class ArithmeticMethods(DeviceArray):
     def reverse(self, stream: Any = None) -> Any:
         """Return a copy with every axis reversed, on `stream`."""
         result = self._new_like_me(stream=stream)
-        copy_into(result, self[(slice(None, None, -1),) * self.ndim], stream)
+        copy_into(result, self._view(*reversed_of(self._layout)), stream)
         return result
 
     @property

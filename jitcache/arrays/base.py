@@ -11,9 +11,9 @@ import numpy as np
 from jitcache.arrays import layout as layouts
 from jitcache.arrays.layout import DType as DType
 from jitcache.arrays.layout import Layout, layout_of, new_layout
-from jitcache.core.attributes import raises_attribute_errors
+from jitcache.core.attributes import as_attribute_error, raises_attribute_errors
 from jitcache.core.unsupported import USE_CUPY
-from jitcache.errors import ArgumentError, UnsupportedError, UsageError
+from jitcache.errors import ArgumentError, Error, UnsupportedError, UsageError
 from jitcache.runtime.cuda.api import quick_context_id
 from jitcache.runtime.cuda.capture import captures, current_capture
 from jitcache.runtime.cuda.device import current_context
@@ -25,7 +25,7 @@ from jitcache.runtime.interop.errors import ArgumentMismatch
 from jitcache.runtime.interop.readers import address_of
 from jitcache.runtime.interop.tensors import bump_version
 from jitcache.runtime.launch.arrays import describe, device_address, read_array
-from jitcache.runtime.memory.allocation import DeviceAllocation, mem_alloc
+from jitcache.runtime.memory.allocation import ArrayBase, DeviceAllocation, mem_alloc
 from jitcache.runtime.memory.pools import DefaultPool, default_pool, pool_for_results
 
 if TYPE_CHECKING:
@@ -34,6 +34,7 @@ if TYPE_CHECKING:
 Allocator = Callable[[int], Any]
 
 _Plan = TypeVar("_Plan")
+_OWNERS = (DeviceAllocation, ArrayBase)
 _new = object.__new__
 _geometry = operator.attrgetter("shape", "strides", "itemsize")
 
@@ -43,21 +44,13 @@ def _from_layout(name: str, assign: Callable[[Any, Any], None] | None = None) ->
     return property(operator.attrgetter(f"_layout.{name}"), assign, doc=f"As NumPy's `{name}`.")
 
 
-class DeviceArray:
+class DeviceArray(ArrayBase):
     """The base of `GPUArray`, which documents it. The classes between the two each add one group of methods."""
 
     #: `GPUArray` itself, which is the class of every view and result. It is set where that class is defined.
     _result_class: ClassVar[Any]
 
-    # Results and views skip the constructor, and set only the attributes that differ from these. csrc/arrays.h reads
-    # the private ones.
     _layout: Layout
-    #: An allocation, an address, whatever else was given as `gpudata`, or None. Views share it.
-    _memory: Any = None
-    #: For a view, the bytes from the start of `_memory` to its first element.
-    _offset: int | None = None
-    #: For the runtime's own use: the array's GPU, and which streams have work pending on its memory.
-    stream_state: StreamState
     #: What allocates the results of operations on this array. With `mem_alloc`, they come from the default pool.
     allocator: Any = staticmethod(mem_alloc)
     #: The array that this one is a view of, or another object that it keeps alive, or None.
@@ -94,8 +87,8 @@ class DeviceArray:
 
     def _set_memory(self, memory: Any, base: Any = None) -> None:
         self._memory, self._offset = memory, None
-        owner = base if isinstance(base, (DeviceArray, DeviceAllocation)) else memory
-        if isinstance(owner, (DeviceArray, DeviceAllocation)):
+        owner = base if base is not None and isinstance(base, _OWNERS) else memory
+        if isinstance(owner, _OWNERS):
             self.stream_state = owner.stream_state
         else:
             self.stream_state = StreamState(current_context().device.ordinal)
@@ -145,24 +138,22 @@ class DeviceArray:
         self._set_memory(memory, None if isinstance(memory, DeviceAllocation) else self)
 
     @property
-    @raises_attribute_errors
     def ptr(self) -> int:
         """The address of the first element, or 0 if there is no memory. Raises `LogicError` if it has been freed."""
-        return 0 if self._memory is None else int(self._memory) + (self._offset or 0)
+        memory = self._memory
+        try:
+            address = (
+                memory.get_pointer() if isinstance(memory, DeviceAllocation) else 0 if memory is None else int(memory)
+            )
+        except Error as error:
+            raise as_attribute_error(error) from None
+        return address + (self._offset or 0)
 
     @property
     @raises_attribute_errors
     def _address(self) -> int:
         """`ptr`, but a pool is not told that the address was read. Use it only for work that jitcache orders."""
         return address_of(self._memory) + (self._offset or 0)
-
-    def _plain_address(self, nbytes: int, stream: Any = None) -> int:
-        """As that of `DeviceAllocation`."""
-        memory, layout, own = self._memory, self._layout, self.stream_state.stream
-        if not isinstance(memory, DeviceAllocation) or not layout.forc or nbytes > layout.nbytes:
-            return 0
-        address = memory._plain_address(0, stream) if own is None or own is stream else 0
-        return address and address + (self._offset or 0)
 
     def _misalignment(self) -> int:
         """How far the first element is past a multiple of 8 bytes."""
@@ -224,8 +215,8 @@ class DeviceArray:
         `order` is "C" or "F", or "A" for the order in which the array is contiguous. It never copies: where NumPy
         would, it raises `ValueError`, as it does if the number of elements would change.
         """
-        if len(shape) == 1 and isinstance(shape[0], (tuple, list, np.ndarray)):
-            shape = shape[0] if type(shape[0]) is tuple else tuple(np.ravel(shape[0]).tolist())
+        if len(shape) == 1 and type(first := shape[0]) is not int:
+            shape = first if type(first) is tuple else tuple(first) if np.iterable(first) else (operator.index(first),)
         layout = layouts.reshaped(self._layout, order, *shape)
         return self if layout is self._layout else self._view(layout)
 
@@ -302,7 +293,9 @@ def new_result(
         array._set_memory(allocator(layout.nbytes) if layout.nbytes else None)
     elif layout.nbytes:
         memory = array._memory = pool.allocate(layout.nbytes)
-        array.stream_state, memory._is_blank = memory.stream_state, not is_written
+        array.stream_state = memory.stream_state
+        if not is_written:
+            memory._is_blank = True
     else:
         array._set_memory(None)
     return array

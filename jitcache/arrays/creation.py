@@ -24,7 +24,7 @@ from jitcache.errors import ArgumentError, UsageError
 from jitcache.runtime.device_data import splay
 from jitcache.runtime.interop.strides import order_of
 from jitcache.runtime.memory.allocation import mem_alloc
-from jitcache.runtime.memory.copies import memcpy_dtod_async
+from jitcache.runtime.memory.copies import memcpy_dtod_async, memset_d32_async
 from jitcache.runtime.memory.pools import default_pool
 
 if TYPE_CHECKING:
@@ -55,7 +55,11 @@ def _like(
 
 
 def _zeroed(array: GPUArray) -> GPUArray:
-    fill(array, bytes(array._layout.itemsize), None)
+    nbytes = array._layout.nbytes
+    if nbytes % 4 or array.allocator is not mem_alloc:
+        fill(array, bytes(array.itemsize), None)
+    else:
+        memset_d32_async(array, 0, nbytes >> 2)
     return array
 
 
@@ -199,10 +203,10 @@ def _parts(layouts: tuple[Layout, ...], axis: int, is_stacked: bool) -> tuple[La
 
 
 def _joined(name: str, values: Sequence[Any], axis: int, allocator: Allocator | None) -> GPUArray:
-    arrays = [as_array(value) for value in values]
+    arrays = list(map(as_array, values))
     if not arrays:
         raise UsageError(f"{name} needs at least one array")
-    rank = arrays[0].ndim + (name == "stack")
+    rank = arrays[0]._layout.ndim + (name == "stack")
     if not -rank <= axis < rank:
         raise UsageError(f"{name}: the result has {rank} axes, so there is no axis {axis}")
     if not (found := _parts(key_of(arrays), operator.index(axis) % rank, name == "stack")):

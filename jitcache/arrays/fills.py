@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import math
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -20,12 +21,11 @@ _MEMSETS = {1: copies.memset_d8_async, 2: copies.memset_d16_async, 4: copies.mem
 
 
 @functools.cache
-def _kernel() -> KernelFunction:
+def _kernel() -> Callable[..., None]:
     loader = ModuleLoader(Binary(Path(__file__).with_name("fill.ptx").read_bytes(), "ptx", "PTX", Kernels(), {}))
     words = (Param(name, "unsigned long", 8, "unsigned") for name in ("even", "odd", "count"))
-    return KernelFunction(
-        loader, Kernel("jitcache_fill", "jitcache_fill", (Param("out", "void*", 8, "pointer", "void"), *words))
-    )
+    params = (Param("out", "void*", 8, "pointer", "void"), *words)
+    return KernelFunction(loader, Kernel("jitcache_fill", "jitcache_fill", params))._queue()
 
 
 @functools.lru_cache(maxsize=256)
@@ -48,7 +48,7 @@ def fill(array: DeviceArray, pattern: bytes, stream: Any) -> None:
     total = nbytes // width
     if width == 8:
         grid = min(-(-total // (_BLOCK * _WORDS_PER_THREAD)), _MOST_BLOCKS)
-        _kernel()(array, words[0], words[-1], total, block=_BLOCK, grid=grid, stream=0 if stream is None else stream)
+        _kernel()(grid, _BLOCK, 0 if stream is None else stream, array, words[0], words[-1], total)
     elif len(words) == 1:
         _MEMSETS[width](array, words[0], total, stream)
     else:  # Treat each element as a row of a 2D region, and set each of its words as one column.

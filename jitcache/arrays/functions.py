@@ -26,10 +26,11 @@ def if_positive(criterion: Any, then_: Any, else_: Any, out: Any = None, stream:
 
 
 def _extreme(operation: Operation, a: Any, b: Any, out: Any, stream: Any) -> Any:
-    a, b = as_operand(a), as_operand(b)
-    if not isinstance(a, DeviceArray):
-        a, b = b, a
-    check_fits(a if out is None else out, b)
+    if not (isinstance(a, DeviceArray) and isinstance(b, DeviceArray)):
+        a, b = as_operand(a), as_operand(b)
+        if not isinstance(a, DeviceArray):
+            a, b = b, a
+        check_fits(a if out is None else out, b)
     return operation(a, b, out=out, stream=stream)
 
 
@@ -47,7 +48,7 @@ def minimum(a: Any, b: Any, out: Any = None, stream: Any = None) -> Any:
 
 
 def _logical(operation: Operation, operands: tuple[Any, ...], out: Any, allocator: Any) -> Any:
-    if out is None and all(isinstance(each, NUMBERS) for each in operands):
+    if out is None and isinstance(operands[0], NUMBERS) and isinstance(operands[-1], NUMBERS):
         out = new_array((), np.bool_, allocator)
     return operation(*operands, out=out, allocator=allocator)
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -27,8 +27,8 @@ _BLOCK, _MOST_BLOCKS = 256, (1 << 31) - 1
 
 
 @functools.lru_cache(maxsize=256)
-def _kernel(width: int, to_dtype: DType | None, from_dtype: DType | None, device: int) -> Function:
-    """The kernel that copies elements in words of `width` bytes, or with no words, only checks the indices.
+def _kernel(width: int, to_dtype: DType | None, from_dtype: DType | None, device: int) -> Callable[..., None]:
+    """What launches the kernel that copies elements in words of `width` bytes. With no words, it only checks indices.
 
     The dtypes are those of any indices.
     """
@@ -44,7 +44,7 @@ def _kernel(width: int, to_dtype: DType | None, from_dtype: DType | None, device
     )
     source = elementwise_source("gpuarray_move", ", ".join(parameters), operation, preamble=PLACE_OF)
     kernel: Function = build_built_in(source, "pack.cuh").get_function("gpuarray_move")
-    return kernel
+    return kernel._queue()
 
 
 def _move(
@@ -126,23 +126,11 @@ def _move_one(
         )
     width = math.gcd(8, theirs.itemsize, source._misalignment(), target._misalignment())
     indices = (src,) if dest is None else (dest,) if src is None else (dest, src)
-    kernel = _kernel(width, None if dest is None else dest.dtype, None if src is None else src.dtype, device)
+    launch = _kernel(width, None if dest is None else dest.dtype, None if src is None else src.dtype, device)
     words, grid = theirs.itemsize // width if copies else 0, min(-(-written.size // _BLOCK), _MOST_BLOCKS)
     target._write_on(stream)
-    kernel(
-        *indices,
-        target,
-        mine.size,
-        source,
-        theirs.size,
-        offset,
-        report,
-        words,
-        written.size,
-        block=_BLOCK,
-        grid=grid,
-        stream=0 if stream is None else stream,
-    )
+    args = (*indices, target, mine.size, source, theirs.size, offset, report, words, written.size)
+    launch(grid, _BLOCK, 0 if stream is None else stream, *args)
 
 
 def _apart_from(target: DeviceArray, array: DeviceArray | None, stream: Any) -> Any:

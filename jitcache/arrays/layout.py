@@ -166,10 +166,21 @@ def transposed(layout: Layout, *axes: Any) -> Layout:
 
 
 @_remembered
-def in_words(layout: Layout, width: int, shape: tuple[int, ...]) -> Layout:
-    """Each element as a row of unsigned integers of `width` bytes. A layout with no axes is repeated to `shape`."""
-    strides = layout.strides if layout.shape else (0,) * len(shape)
-    return layout_of((*shape, layout.itemsize // width), np.dtype(f"u{width}"), (*strides, width))
+def in_words(source: Layout, target: Layout, alignment: int) -> tuple[Layout, Layout]:
+    """The layouts of a copy's two sides, with each element as a row of the widest unsigned integers that fit.
+
+    Both addresses are multiples of `alignment`. A source with no axes is repeated.
+    """
+    width = math.gcd(alignment, target.itemsize, *source.strides, *target.strides)
+    shape, dtype = (*target.shape, target.itemsize // width), np.dtype(f"u{width}")
+    strides = source.strides if source.shape else (0,) * target.ndim
+    return layout_of(shape, dtype, (*strides, width)), layout_of(shape, dtype, (*target.strides, width))
+
+
+@_remembered
+def reversed_of(layout: Layout) -> tuple[Layout, int]:
+    """`indexed`, for the slices that reverse every axis."""
+    return indexed(layout, (slice(None, None, -1),) * layout.ndim)
 
 
 @_remembered

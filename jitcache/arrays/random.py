@@ -81,17 +81,37 @@ def rand(shape: Any, dtype: Any = np.float32, stream: Any = None) -> GPUArray:
     return result
 
 
-def _stateful_kernel(state_type: str, device: int, parameters: str, operation: str) -> Function:
-    """The kernel that runs `operation` for each `i`, with its thread's `state`."""
+def _stateful_kernel(state_type: str, device: int, parameters: str, operation: str) -> Callable[..., None]:
+    """What launches the kernel that runs `operation` for each `i`, with its thread's `state`."""
     before = f"auto &kept = (({state_type} *)states)[i]; auto state = kept"
-    return _kernel("curandom", f"void *states, {parameters}", operation, before, "kept = state", device)
+    return _kernel("curandom", f"void *states, {parameters}", operation, before, "kept = state", device)._queue()
 
 
 @functools.lru_cache(maxsize=256)
-def _fill_kernel(state_type: str, device: int, dtype: DType, value: str, in_pairs: bool, *numbers: str) -> Function:
+def _fill_kernel(
+    state_type: str, device: int, dtype: DType, value: str, in_pairs: bool, *numbers: str
+) -> Callable[..., None]:
     parameters = ", ".join([f"{dtype_to_ctype(dtype)} *data", *(f"double {name}" for name in numbers)])
     pair = f"auto pair = {value}; data[2 * i] = pair.x; data[2 * i + 1] = pair.y"
     return _stateful_kernel(state_type, device, parameters, pair if in_pairs else f"data[i] = {value}")
+
+
+@functools.cache
+def _uniform(dtype: DType, bits: int) -> str:
+    """The C++ for a uniform number, from a generator of so many bits."""
+    wide = ("int64", "uint64") if bits == 64 else ()
+    _check_dtype(dtype, "uniform numbers", ("float32", "float64", *_INTEGERS, *wide))
+    function = {"float32": "curand_uniform", "float64": "curand_uniform_double"}.get(dtype.name, "curand")
+    shift = " >> 32" if wide and dtype.name in _INTEGERS else ""  # A Sobol number's low bits change last.
+    return f"{function}(&state){shift}"
+
+
+@functools.cache
+def _normal(function: str, dtype: DType, in_pairs: bool, *numbers: str) -> str:
+    """The C++ for a normal or log-normal number, or for a pair of them."""
+    _check_dtype(dtype, "normal numbers", ("float32", "float64"))
+    name = function + ("2" if in_pairs else "") + ("_double" if dtype == np.float64 else "")
+    return f"{name}({', '.join(['&state', *numbers])})"
 
 
 def seed_getter_uniform(n: int) -> GPUArray:
@@ -139,39 +159,34 @@ class _Generator:
         function = module.get_function("curandom_init")
         function(*args, count_of(offset, "offset"), self._states, self._count, block=_BLOCK, threads=self._count)
 
-    def _run(self, function: Function, args: Sequence[Any], count: int, stream: Any) -> None:
+    def _run(self, launch: Callable[..., None], args: Sequence[Any], count: int, stream: Any) -> None:
         """Run a `_stateful_kernel` for `count` values of `i`."""
         if stream is not None:
             self._states._write_on(stream)
-        function(self._states, *args, count, block=_BLOCK, threads=min(count, self._count), stream=stream)
+        launch(-(-min(count, self._count) // _BLOCK), _BLOCK, stream, self._states, *args, count)
 
     def _fill(self, data: Any, value: str, numbers: dict[str, float], stream: Any, in_pairs: bool = False) -> None:
         """Set each element of `data` to `value`, which may use the `numbers` by their names."""
         target = as_array(data, is_written=True)
         array, layout = contiguous(target, stream), target._layout
         function = _fill_kernel(self.state_type, self._device, layout.dtype, value, in_pairs, *numbers)
-        array._write_on(stream)
+        if stream is not None:
+            array._write_on(stream)
         self._run(function, (array, *numbers.values()), layout.size // 2 if in_pairs else layout.size, stream)
         if array is not target:
             copy_into(target, array, stream)
 
     def _fill_normal(self, data: Any, function: str, numbers: dict[str, float], stream: Any) -> None:
-        array = as_array(data)
-        _check_dtype(array.dtype, "normal numbers", ("float32", "float64"))
-        in_pairs = self.has_box_muller and array.size % 2 == 0
-        name = function + ("2" if in_pairs else "") + ("_double" if array.itemsize == 8 else "")
-        self._fill(data, f"{name}({', '.join(['&state', *numbers])})", numbers, stream, in_pairs)
+        layout = as_array(data)._layout
+        in_pairs = self.has_box_muller and layout.size % 2 == 0
+        self._fill(data, _normal(function, layout.dtype, in_pairs, *numbers), numbers, stream, in_pairs)
 
     def fill_uniform(self, data: Any, stream: Any = None) -> None:
         """Fill the device array `data` on `stream`: floats with numbers in (0, 1], and integers with random bits.
 
         Raises `UnsupportedError` unless it is of float32, float64, or integers of 32 bits or of the generator's bits.
         """
-        dtype, wide = as_array(data).dtype, ("int64", "uint64") if self.generator_bits == 64 else ()
-        _check_dtype(dtype, "uniform numbers", ("float32", "float64", *_INTEGERS, *wide))
-        function = {"f": "curand_uniform", "d": "curand_uniform_double"}.get(dtype.char, "curand")
-        shift = " >> 32" if wide and dtype.char in "iI" else ""  # A Sobol number's low bits change last.
-        self._fill(data, f"{function}(&state){shift}", {}, stream)
+        self._fill(data, _uniform(as_array(data)._layout.dtype, self.generator_bits), {}, stream)
 
     def fill_normal(self, data: Any, stream: Any = None) -> None:
         """Fill `data`, a device array of float32 or float64, with standard normal numbers, on `stream`."""

@@ -5,15 +5,17 @@ A contiguous array needs no kernel for any of this, and so no compiler.
 
 from __future__ import annotations
 
+import functools
+import math
 from collections.abc import Iterable
 from contextlib import AbstractContextManager
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from jitcache.arrays.base import DeviceArray, new_array
+from jitcache.arrays.base import DeviceArray, DType, new_array
 from jitcache.arrays.fills import fill
-from jitcache.arrays.kernels.operation import NUMBERS, contiguous, copy_into, copy_of, is_plain_copy
+from jitcache.arrays.kernels.operation import NUMBERS, assign, contiguous, copy_into, copy_of, is_plain_copy
 from jitcache.arrays.layout import NOWHERE
 from jitcache.core import log
 from jitcache.core.attributes import raises_attribute_errors
@@ -25,7 +27,7 @@ from jitcache.runtime.cuda.device import Context, current_context
 from jitcache.runtime.cuda.library_streams import current_streams
 from jitcache.runtime.cuda.ordering import on_device, order_streams
 from jitcache.runtime.cuda.stream import handle_of
-from jitcache.runtime.cuda.stream_state import order_work
+from jitcache.runtime.cuda.stream_state import busy, can_use_default_stream, order_work
 from jitcache.runtime.interop import dlpack
 from jitcache.runtime.interop.strides import order_of
 from jitcache.runtime.memory import copies
@@ -33,6 +35,21 @@ from jitcache.runtime.memory.host import Array, HostPointer, pagelocked_empty
 
 if TYPE_CHECKING:
     from typing_extensions import Self
+
+
+@functools.lru_cache(maxsize=256)
+def _outer_first(strides: tuple[int, ...]) -> tuple[list[int], list[int]]:
+    """The axes from the largest stride to the smallest, and the permutation that undoes that order."""
+    axes = sorted(range(len(strides)), key=lambda axis: -abs(strides[axis]))
+    return axes, np.argsort(axes).tolist()
+
+
+@functools.lru_cache(maxsize=256)
+def _dlpack_type(dtype: DType) -> tuple[int, DType]:
+    """DLPack's code for a dtype, and a dtype of the same size that NumPy can export."""
+    if dtype.name not in dlpack.TYPES or not dtype.isnative:
+        raise BufferError(f"DLPack has no type for {dtype}")
+    return dlpack.TYPES[dtype.name][0], np.dtype("c16" if dtype.itemsize == 16 else f"u{dtype.itemsize}")
 
 
 class TransferMethods(DeviceArray):
@@ -125,9 +142,9 @@ class TransferMethods(DeviceArray):
     def _get_strided(self, ary: Any, pagelocked: bool, async_: bool, stream: Any) -> Array:
         if ary is not None:
             return copy_of(self, stream, order_of(self._match_shape(ary))).get(ary, pagelocked, async_, stream)
-        outer_first = sorted(range(self.ndim), key=lambda axis: -abs(self.strides[axis]))
-        host: Array = contiguous(self.transpose(outer_first), stream, "C").get(None, pagelocked, async_, stream)
-        return host.transpose(np.argsort(outer_first))
+        axes, back = _outer_first(self.strides)
+        host: Array = contiguous(self.transpose(axes), stream, "C").get(None, pagelocked, async_, stream)
+        return host.transpose(back)
 
     def get_async(self, stream: Any = None, ary: Any = None) -> Array:
         """Queue a copy to `ary`, or to a new array, on `stream`, and return it. This is `get` with `async_=True`."""
@@ -152,6 +169,13 @@ class TransferMethods(DeviceArray):
         element = np.zeros((), self._layout.dtype)
         element[()] = value
         if not self._layout.forc:
+            if (
+                element.dtype.char in "fd?bBhHiIlL"
+                and element.dtype.isnative
+                and not math.gcd(8, self._misalignment(), *self.strides) % self.itemsize
+            ):
+                assign(element[()], out=self, stream=stream)
+                return self
             current_context(self._device)
             one = new_array((), self.dtype, self.allocator, stream=stream)
             copy_into(self, one.fill(element, stream), stream)
@@ -177,12 +201,21 @@ class ExportMethods(TransferMethods):
         """Make a context on this array's GPU current inside a `with` block, unless one is current already."""
         return on_device(None if current_context(self._device).device.ordinal == self._device else self._device)
 
-    def _numpy_proxy(self) -> Array:
+    def _numpy_proxy(self, dtype: DType) -> Array:
         """A NumPy array with this one's device address, shape and strides.
 
         Reading its elements would crash, and debuggers print local variables. So never bind it to a name.
         """
-        return HostPointer(self.ptr or NOWHERE, self).as_array(self.shape, self.dtype, self.strides, False)
+        return HostPointer(self.ptr or NOWHERE, self).as_array(self.shape, dtype, self.strides, False)
+
+    def _is_on_default_stream(self) -> bool:
+        """Whether all pending work on this array is on the default stream, of the current and primary context."""
+        state, context = self.stream_state, current_context(self._device)
+        return (
+            not (busy or state.untracked or state.stream is not None)
+            and context.is_primary
+            and context._ordinal == state.device
+        )
 
     def _make_streams_wait(self, streams: Iterable[int]) -> None:
         """Make these streams wait for all pending work on this array."""
@@ -194,33 +227,41 @@ class ExportMethods(TransferMethods):
             for ours in {0, handle_of(self.stream)} - {theirs}:
                 order_streams(ours, theirs)
 
+    def _stream_for_consumer(self) -> int | None:
+        """Order a consumer of the CUDA array interface after the array's work, and return the stream to tell it."""
+        stream = None if self.stream is None else handle_of(self.stream) or STREAM_LEGACY
+        with self._on_own_device():
+            if is_capturing_here(
+                self._device
+            ):  # A consumer that waited for the default stream would break the capture.
+                return stream
+            # torch ignores the "stream" field, so its current stream is made to wait here.
+            is_primary = current_context().is_primary
+            self._make_streams_wait({handle_of(self.stream), *(current_streams(self._device) if is_primary else ())})
+            if is_primary or stream:
+                return stream or STREAM_LEGACY
+            api.call("cuStreamSynchronize", 0)  # A consumer would take the default stream to be the primary context's.
+        return None
+
     @property
     @raises_attribute_errors
     def __cuda_array_interface__(self) -> dict[str, Any]:
+        layout = self._layout
         try:
-            fields = self.dtype.descr
+            fields = [("", layout.dtype.str)] if layout.dtype.names is None else layout.dtype.descr
         except ValueError as problem:  # Its fields overlap or are out of order.
             raise UsageError(f"the CUDA array interface cannot describe {self.dtype}: {problem}") from None
-        stream = None if self.stream is None else handle_of(self.stream) or STREAM_LEGACY
-        with self._on_own_device():
-            # During a capture, a consumer that waited for the default stream would break it.
-            if not is_capturing_here(self._device):
-                # torch ignores the "stream" field, so its current stream is made to wait here.
-                is_primary = current_context().is_primary
-                self._make_streams_wait(
-                    {handle_of(self.stream), *(current_streams(self._device) if is_primary else ())}
-                )
-                if is_primary or stream:
-                    stream = stream or STREAM_LEGACY
-                else:  # A consumer would take the default stream to be the primary context's.
-                    api.call("cuStreamSynchronize", 0)
+        if self._is_on_default_stream() and not any(current_streams(self._device)) and can_use_default_stream():
+            stream: int | None = STREAM_LEGACY
+        else:
+            stream = self._stream_for_consumer()
         self.stream_state.exported = self.stream_state.is_shared = True
         return {
             "version": 3,
             "data": (self.ptr, False),
-            "shape": self.shape,
-            "strides": self.strides,
-            "typestr": self.dtype.str,
+            "shape": layout.shape,
+            "strides": layout.strides,
+            "typestr": layout.dtype.str,
             "descr": fields,
             "stream": stream,
         }
@@ -237,20 +278,19 @@ class ExportMethods(TransferMethods):
             capsule = self.copy().__dlpack__(stream=stream, max_version=max_version)
             dlpack.add_flags(capsule, dlpack.IS_COPIED)
             return capsule
-        if self.dtype.name not in dlpack.TYPES or not self.dtype.isnative:
-            raise BufferError(f"DLPack has no type for {self.dtype}")
-        if stream != -1:  # With -1, the consumer asks for no synchronisation.
+        code, carrier = _dlpack_type(self._layout.dtype)
+        # With -1, the consumer asks for no synchronisation.
+        if stream != -1 and (handle_of(stream) or not self._is_on_default_stream()):
             with self._on_own_device():
                 self._make_streams_wait([handle_of(stream)])
         self.stream_state.exported = self.stream_state.is_shared = True
         # NumPy makes the capsule, since its deleter is safe on any thread. The device and type are then corrected.
-        carrier = np.dtype("c16" if self.itemsize == 16 else f"u{self.itemsize}")
         try:
-            capsule = self._numpy_proxy().view(carrier).__dlpack__(max_version=max_version)
+            capsule = self._numpy_proxy(carrier).__dlpack__(max_version=max_version)
         except TypeError:  # NumPy before 2.1.
-            capsule = self._numpy_proxy().view(carrier).__dlpack__()
+            capsule = self._numpy_proxy(carrier).__dlpack__()
         tensor, _ = dlpack.open_capsule(capsule)
-        tensor.data, tensor.byte_offset = self.ptr, 0
-        tensor.device_type, tensor.device_id = self.__dlpack_device__()
-        tensor.code = dlpack.TYPES[self.dtype.name][0]
+        tensor.device_type, tensor.device_id, tensor.code = dlpack.CUDA, self._device, code
+        if self._memory is None:
+            tensor.data = 0
         return capsule

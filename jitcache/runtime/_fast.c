@@ -90,6 +90,13 @@ static PyObject *try_call(PyObject *self, PyObject *const *args, Py_ssize_t coun
     return clear_argument_error() ? Py_NewRef(Py_False) : NULL;
 }
 
+static PyObject *try_prepared_call(PyObject *self, PyObject *const *args, Py_ssize_t count, PyObject *keywords)
+{
+    if (launch_prepared(self, args, count, keywords, 3))
+        Py_RETURN_TRUE;
+    return clear_argument_error() ? Py_NewRef(Py_False) : NULL;
+}
+
 static PyObject *prepared_call(PyObject *self, PyObject *const *args, Py_ssize_t count, PyObject *keywords)
 {
     if (launch_prepared(self, args, count, keywords, 2))
@@ -185,6 +192,7 @@ static PyMethodDef launcher_methods[] = {
      "prepared_async_call($self, grid, block, stream, *args, shared_size=0)\n--\n\n"
      "Launch as `prepared_call(grid, block, *args, shared_size=shared_size)` does, but on `stream`."},
     {"_try_call", (PyCFunction)(void (*)(void))try_call, METH_FASTCALL | METH_KEYWORDS, NULL},
+    {"_try_prepared_call", (PyCFunction)(void (*)(void))try_prepared_call, METH_FASTCALL | METH_KEYWORDS, NULL},
     {"_set_plan", set_plan, METH_VARARGS, NULL},
     {"_bind", bind, METH_VARARGS, NULL},
     {NULL, NULL, 0, NULL},

@@ -53,6 +53,9 @@ class Launcher:
     def _try_call(self, *args: Any, **options: Any) -> bool:
         """Make a plain call if the compiled path can, and say whether it did."""
 
+    def _try_prepared_call(self, grid: Any, block: Any, stream: Any, *args: Any, shared_size: int = 0) -> bool:
+        """Make a `prepared_async_call` if the compiled path can, and say whether it did."""
+
     def _set_plan(self, prepared: bool, plan: tuple[bytes, int, object] | None, check: bool, /) -> None:
         """Set the plan for plain or for prepared calls. With None, those calls go to Python."""
 

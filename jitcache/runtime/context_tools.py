@@ -11,6 +11,7 @@ from typing import Any, ParamSpec, TypeVar
 
 from jitcache.core.config import settings
 from jitcache.errors import Error
+from jitcache.runtime.cuda.api import quick_context_id
 from jitcache.runtime.cuda.attributes import default_ordinal
 from jitcache.runtime.cuda.device import Context, Device, current_context
 from jitcache.runtime.memory.allocation import empty_default_pools
@@ -60,10 +61,12 @@ def context_dependent_memoize(func: Callable[P, T]) -> Callable[P, T]:
 
     @functools.wraps(func)
     def memoized(*args: P.args, **kwargs: P.kwargs) -> T:
-        key = (current_context().id, args, frozenset(kwargs.items()))
-        if key not in memo:
-            memo[key] = func(*args, **kwargs)
-        return memo[key]
+        key = (quick_context_id() or current_context().id, args, frozenset(kwargs.items()) if kwargs else None)
+        try:
+            return memo[key]
+        except KeyError:
+            pass
+        return memo.setdefault(key, func(*args, **kwargs))
 
     _memos[memoized] = memo
     return memoized

@@ -21,8 +21,9 @@ def splay(n: int, dev: Device | None = None) -> tuple[tuple[int, int], tuple[int
 
     As in PyCUDA, a block has at most 128 threads. The sizes suit any device, so `dev` is ignored.
     """
-    block = min(max(_round_up(n, 32), 32), _MOST_THREADS)
-    return (min(max(-(-n // block), 1), _MOST_BLOCKS), 1), (block, 1, 1)
+    if n <= _MOST_THREADS:
+        return (1, 1), (max(_round_up(n, 32), 32), 1, 1)
+    return (min(-(-n // _MOST_THREADS), _MOST_BLOCKS), 1), (_MOST_THREADS, 1, 1)
 
 
 class DeviceData:

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
-import operator
 import threading
 from types import TracebackType
 from typing import TYPE_CHECKING, Any
@@ -30,7 +30,6 @@ _ADVICE = (
     "While a Graph captures, no other library and no other thread can use the default stream or wait for the device. "
     "Move such work out of the block."
 )
-_stream_of = operator.attrgetter("stream")
 
 
 class Graph(Resource):
@@ -129,27 +128,34 @@ class Graph(Resource):
         """
         if self._graph is None:
             raise UsageError("this Graph holds nothing to replay, since its block has not ended, or ended in an error")
-        if quick_context_id() == self.context.id:
-            self._launch(stream)
+        is_current = quick_context_id() == self.context.id
+        if is_current and not (busy or captures) and self._is_plain(stream):
+            if status := functions["cuGraphLaunch"](self._graph, stream._stream if stream else 0)[0]:
+                raise api.error(status, "replaying a graph")
         else:
-            with self.context._made_current() as is_current:
+            with contextlib.nullcontext(True) if is_current else self.context._made_current() as is_current:
                 if not is_current:
                     raise LogicError("this graph's context has been detached, or is another library's and not current")
                 self._launch(stream)
         if self._written_tensors:
             version_bumper()(self._written_tensors)
 
+    def _is_plain(self, stream: Any) -> bool:
+        """Whether CUDA itself orders a replay on this stream with all other work on its memory."""
+        if self._others or not (stream is None or (type(stream) is Stream and stream._is_ordinary)):
+            return False
+        for library in self._libraries:
+            if current_stream(library, self.context._ordinal):
+                return False
+        for state in self._states:
+            if state.stream is not stream:
+                if state.stream is not None:
+                    return False
+                state.untracked = True
+        return True
+
     def _launch(self, stream: Any) -> None:
-        states = self._states
-        theirs = [current_stream(each, self.context._ordinal) for each in self._libraries] if self._libraries else []
-        if not (busy or captures or self._others or any(theirs)):
-            if stream is None and not any(map(_stream_of, states)):
-                return self._launch_plainly(0)
-            is_ordinary = type(stream) is Stream and stream._is_ordinary
-            if is_ordinary and all(state.stream is None or state.stream is stream for state in states):
-                for state in states:
-                    state.untracked = True
-                return self._launch_plainly(stream._stream)
+        states, theirs = self._states, [current_stream(each, self.context._ordinal) for each in self._libraries]
         refuse_in_graph("the replay of another graph", "Call the code that made that graph instead")
         infos = [*self._others, *(ArrayInfo(0, stream=each) for each in theirs)]
         for state, writes in states.items():
@@ -159,10 +165,6 @@ class Graph(Resource):
         if stream is None and handle and states:
             infos.append(ArrayInfo(0, stream=0))
         run_ordered("cuGraphLaunch", [self._graph, handle], infos, "")
-
-    def _launch_plainly(self, stream: Any) -> None:
-        if status := functions["cuGraphLaunch"](self._graph, stream)[0]:
-            raise api.error(status, "replaying a graph")
 
     def _drop_memory(self) -> None:
         if self._capture and not self._is_exiting():

@@ -114,7 +114,7 @@ def test_nothing_is_allocated_for_a_graph():
     for action in (
         lambda: cumath.fabs(a, stream=stream),
         lambda: cumath.fabs(a[1:], out=a[:-1], stream=stream),
-        lambda: a[::2].fill(7, stream),
+        lambda: a.view("c8")[::2].fill(7, stream),
         lambda: a.astype("d", stream),
         lambda: gpuarray.take(a, indices, out=a, stream=stream),
         lambda: gpuarray.sum(a, stream=stream),

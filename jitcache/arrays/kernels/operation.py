@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
 import numpy as np
 
-from jitcache.arrays.base import DeviceArray, DType, as_array, key_of, new_result, remember, shapes_error
+from jitcache.arrays.base import DeviceArray, DType, as_array, new_result, remember, shapes_error
 from jitcache.arrays.dtypes import dtype_to_ctype
 from jitcache.arrays.kernels.elementwise import elementwise_source
 from jitcache.arrays.kernels.source import build_built_in
@@ -30,6 +30,8 @@ NUMBERS = (int, float, complex, np.number, np.bool_)
 
 # The threads in a block. Over contiguous arrays, each does this many vector loads of this many bytes for each array.
 _BLOCK, _LOADS, _VECTOR_BYTES = 128, 2, 16
+# Over strided arrays, each thread does this many elements, once there are enough blocks to fill a GPU.
+_STRIDED_STEPS, _FULL_GRID = 4, 4096
 _MOST_BLOCKS = (1 << 31) - 1
 
 
@@ -55,7 +57,8 @@ class Formula(NamedTuple):
 class _Plan(NamedTuple):
     """How to launch an operation for operands of certain shapes, dtypes and strides."""
 
-    function: Function
+    #: Takes the grid, the block, the stream and the arguments.
+    launch: Callable[..., None]
     #: The position of each argument that cannot go as it is, counting the output as 0, and what converts it.
     converters: Sequence[tuple[int, Callable[[Any], Any]]]
     #: The arguments that follow the operands.
@@ -84,14 +87,16 @@ class Operation:
         """Queue the operation on `stream`, or on the default stream, and return `out` or a new array."""
         target: Any = out if out is None or isinstance(out, DeviceArray) else as_array(out, is_written=True)
         pool = default_pool(operands if out is None else (target,))
-        key = (pool.device, None if out is None else target._layout, key_of(operands))
+        key: tuple[Any, ...] = (pool.device, None if out is None else target._layout)
+        for each in operands:  # This is `key_of`, whose call would add a twentieth to a small operation.
+            key += (each._layout if isinstance(each, DeviceArray) else type(each),)
         plan = self._plans.get(key)
         if plan is None:
             if not all(isinstance(each, (DeviceArray, *NUMBERS)) for each in operands):
                 result = self(*map(as_operand, operands), out=target, stream=stream, allocator=allocator)
                 return result if out is None else out
             plan = remember(self._plans, key, self._plan(operands, target, pool.device))
-        function, converters, sizes, grid, like, layout = plan
+        launch, converters, sizes, grid, like, layout = plan
         if out is None:
             out = target = new_result(
                 layout, operands[like].allocator if allocator is None else allocator, pool, stream
@@ -102,12 +107,14 @@ class Operation:
                 if each is not target and isinstance(each, DeviceArray) and each._overlaps(target, allow_same=True):
                     self(*operands[:at], copy_of(each, stream), *operands[at + 1 :], out=target, stream=stream)
                     return out
-        args = [target, *operands, *sizes]
-        for at, convert in converters:
-            args[at] = convert(args[at])
         if stream is not None:
             target._write_on(stream)
-        function(*args, block=_BLOCK, grid=grid, stream=0 if stream is None else stream)
+        args: Any = (grid, _BLOCK, 0 if stream is None else stream, target) + operands + sizes  # noqa: RUF005  It is quicker.
+        if converters:
+            args = list(args)
+            for at, convert in converters:
+                args[at + 3] = convert(args[at + 3])
+        launch(*args)
         return out
 
     def _plan(self, operands: Sequence[Any], out: DeviceArray | None, device: int) -> _Plan:
@@ -131,8 +138,9 @@ class Operation:
         function, converters, lanes = self._kernel(device, layout.dtype, len(axes) if sizes else 0, ranks, *kinds)
         count = layout.size if sizes else -(-layout.size // (lanes * _LOADS * _BLOCK)) * _BLOCK
         like = next((at for at, each in enumerate(operands) if each is model), 0)
-        grid = min(-(-count // _BLOCK), _MOST_BLOCKS)
-        return _Plan(function, converters, (*(sizes or [layout.size]), count), grid, like, layout)
+        blocks = -(-count // _BLOCK)
+        grid = min(max(min(blocks, _FULL_GRID), blocks // _STRIDED_STEPS) if sizes else blocks, _MOST_BLOCKS)
+        return _Plan(function._queue(), converters, (*(sizes or [layout.size]), count), grid, like, layout)
 
     def _find_kernel(
         self, device: int, dtype: DType, rank: int, ranks: tuple[int | None, ...], *kinds: Any
@@ -262,6 +270,7 @@ def _conversion(dtype: DType) -> Formula:
 
 #: Copies an array into `out`, and converts it to the dtype of that.
 assign = Operation("assign", _conversion)
+_assign = assign.__call__
 
 
 def is_plain_copy(target: DeviceArray, source: DeviceArray) -> bool:
@@ -282,9 +291,9 @@ def copy_into(target: DeviceArray, source: DeviceArray, stream: Any = None) -> N
         target._write_on(stream)
         memcpy_dtod_async(target, source, layout.nbytes, stream)
     else:
-        width = math.gcd(8, layout.itemsize, target._address, source._address, *layout.strides, *source.strides)
-        words, out = (each._view(in_words(each._layout, width, layout.shape)) for each in (source, target))
-        assign(words, out=out, stream=stream)
+        misalignment = math.gcd(8, target._misalignment(), source._misalignment())
+        theirs, mine = in_words(source._layout, layout, misalignment)
+        _assign(source._view(theirs), out=target._view(mine), stream=stream)
 
 
 def copy_of(array: _Array, stream: Any = None, order: str = "K") -> _Array:

@@ -173,9 +173,16 @@ def _too_old(need: str) -> errors.ToolchainError:
     )
 
 
+def note_failure(status: int) -> int:
+    """Remember a status that may not be raised, if it is sticky. Returns it as a plain int."""
+    global _sticky_status
+    status = int(status)
+    _sticky_status = status if status in STICKY else _sticky_status
+    return status
+
+
 def attempt(name: str, *args: Any) -> tuple[int, Any]:
     """Call the driver function `name`. Return its status, and its output: None, a value, or a tuple of several."""
-    global _sticky_status
     function = functions[name]
     try:
         result = function(*args)
@@ -183,10 +190,7 @@ def attempt(name: str, *args: Any) -> tuple[int, Any]:
         if "not found" not in str(problem):  # This is how cuda.bindings says that the driver lacks a function.
             raise
         raise _too_old(f"this needs {name}") from problem
-    status = 0
-    if result[0]:
-        status = int(result[0])
-        _sticky_status = status if status in STICKY else _sticky_status
+    status = note_failure(result[0]) if result[0] else 0
     return status, result[1] if len(result) == 2 else result[1:] or None
 
 

@@ -37,9 +37,12 @@ class Capture:
             raise UsageError("a graph holds the work of one context, and another has been made current in its block")
         return self.stream
 
-    def keep(self, *objects: object) -> None:
+    def keep(self, *objects: Any) -> None:
         """Keep these alive for as long as the graph lives."""
-        self.kept.update((id(each), each) for each in objects)
+        for each in objects:
+            self.kept[id(each)] = each
+            if hasattr(type(each), "_is_captured"):
+                each._is_captured = True
 
     def add(self, info: Any) -> None:
         """Note that the captured work uses the memory that an `ArrayInfo` describes."""
@@ -66,7 +69,7 @@ def current_capture() -> Capture | None:
 
 def graphs_using(memory: object) -> list[Capture]:
     """The captures of the graphs that hold this allocation. Freeing it must wait until those are collected."""
-    return [capture for capture in _living if id(memory) in capture.kept] if _living else []
+    return [capture for capture in _living if id(memory) in capture.kept]
 
 
 def refuse_in_graph(what: str, fix: str = "Do that before the block, or after a replay") -> None:

@@ -197,11 +197,12 @@ def relaxed_mode() -> Any:
 
 
 def _release_now(function: str, handle: int) -> None:
-    if function == "cuEventDestroy":  # No capture minds this, and it is the commonest by far.
+    if function in ("cuEventDestroy", "cuStreamDestroy"):  # No capture minds these.
         api.functions[function](handle)
         return
     with relaxed_capture():  # The garbage collector can run during a capture.
-        api.attempt(function, handle)
+        if status := api.functions[function](handle)[0]:
+            api.note_failure(status)
 
 
 def current_ordinal() -> int:

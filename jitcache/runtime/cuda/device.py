@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import operator
 import sys
 import threading
@@ -10,7 +11,7 @@ from typing import Any, NoReturn
 from jitcache.core.attributes import raises_attribute_errors
 from jitcache.errors import ArgumentError, LogicError, UnsupportedError
 from jitcache.runtime.cuda import api
-from jitcache.runtime.cuda.api import quick_context_id
+from jitcache.runtime.cuda.api import functions, quick_context_id
 from jitcache.runtime.cuda.attributes import compute_capability, default_ordinal, device_count
 from jitcache.runtime.cuda.capture import captures, graphs_using, refuse_in_graph
 from jitcache.runtime.cuda.context import (
@@ -20,7 +21,7 @@ from jitcache.runtime.cuda.context import (
     known_contexts_lock,
     release_in,
 )
-from jitcache.runtime.cuda.lifetimes import release_finished
+from jitcache.runtime.cuda.lifetimes import in_use, lingering, release_finished
 from jitcache.runtime.cuda.status import Status
 
 # Primary contexts and other libraries' contexts, by handle. This keeps their `Context` objects alive.
@@ -38,6 +39,14 @@ class _PushedContexts(threading.local):
 
 
 _pushed = _PushedContexts()
+
+
+@functools.cache
+def _attribute(attr: int) -> tuple[Any, type[int]]:
+    """The driver's member for a `device_attribute`, and the class of its values."""
+    from jitcache.runtime.cuda.enums import compute_mode, device_attribute
+
+    return api.bindings().CUdevice_attribute(int(attr)), compute_mode if attr == device_attribute.COMPUTE_MODE else int
 
 
 class Device:
@@ -84,10 +93,11 @@ class Device:
 
     def get_attribute(self, attr: int) -> int:
         """Return the value of `attr`, a `device_attribute`. Raises `LogicError` if the driver does not know it."""
-        from jitcache.runtime.cuda.enums import compute_mode, device_attribute
-
-        value = int(api.call("cuDeviceGetAttribute", api.bindings().CUdevice_attribute(int(attr)), self.ordinal))
-        return compute_mode(value) if attr == device_attribute.COMPUTE_MODE else value
+        attribute, kind = _attribute(attr)
+        status, value = functions["cuDeviceGetAttribute"](attribute, self.ordinal)
+        if status:
+            raise api.error(status, "cuDeviceGetAttribute")
+        return kind(value)
 
     def get_attributes(self) -> dict[Any, int]:
         """Return the value of every `device_attribute` that this driver knows."""
@@ -154,6 +164,8 @@ class Context(TrackedContext):
     @staticmethod
     def get_current() -> Context | None:
         """Return this thread's current context, whichever library made it, or None if there is none."""
+        if (primary := _primaries.get(quick_context_id())) and not primary._postponed:
+            return primary
         status, identity = current_context_id()
         if identity is None:
             if status not in (Status.SUCCESS, Status.INVALID_CONTEXT, Status.CONTEXT_IS_DESTROYED):
@@ -168,17 +180,20 @@ class Context(TrackedContext):
         """Make this context current, on top of the one that was. Raises `LogicError` if it has been destroyed."""
         if not self.alive:
             raise LogicError("this context has been detached, and cannot be made current again")
-        api.call("cuCtxPushCurrent", self.handle)
+        if status := functions["cuCtxPushCurrent"](self.handle)[0]:
+            raise api.error(status, "cuCtxPushCurrent")
         _pushed.contexts.append(self)
 
     @staticmethod
     def pop() -> None:
         """Go back to the context that was current before. Raises `LogicError` if no context is current."""
-        if not int(api.call("cuCtxGetCurrent")):
+        if not (quick_context_id() or int(api.call("cuCtxGetCurrent"))):
             raise LogicError("there is no current context to pop")
-        handle = int(api.call("cuCtxPopCurrent"))
-        if _pushed.contexts and _pushed.contexts[-1].handle == handle:
-            _pushed.contexts.pop()
+        status, handle = functions["cuCtxPopCurrent"]()
+        if status:
+            raise api.error(status, "cuCtxPopCurrent")
+        if (pushed := _pushed.contexts) and pushed[-1].handle == int(handle):
+            pushed.pop()
 
     def detach(self) -> None:
         """Pop this context if it is current, and destroy it if `make_context` made it."""
@@ -194,9 +209,10 @@ class Context(TrackedContext):
         if captures:
             refuse_in_graph("a wait for the device")
         context = current_context()
-        if status := api.functions["cuCtxSynchronize"]()[0]:
+        if status := functions["cuCtxSynchronize"]()[0]:
             raise api.error(status, "cuCtxSynchronize")
-        release_finished(context)
+        if in_use or lingering:
+            release_finished(context)
 
     @staticmethod
     def get_device() -> Device:
@@ -281,6 +297,8 @@ class Resource:
 
     #: The arguments of `release_in`, or None if there is no handle to release.
     _owned: tuple[int, str, int] | None = None
+    #: Whether a graph has ever used it.
+    _is_captured = False
     #: Once Python exits, finalizers may find this module's names cleared. The handles go with the process anyway.
     _is_exiting = staticmethod(sys.is_finalizing)
 
@@ -299,7 +317,7 @@ class Resource:
 
     def _release_unless_captured(self) -> None:
         """`_release`, but if a graph uses the handle, it stays until that graph is collected."""
-        if (graphs := graphs_using(self)) and self._owned:
+        if self._is_captured and (graphs := graphs_using(self)) and self._owned:
             heir = Resource()
             heir.context, heir._owned, self._owned = self.context, self._owned, None
             for graph in graphs:

@@ -54,7 +54,7 @@ def current_stream(library: str, device: int) -> int:
 
 def is_started(library: str) -> bool:
     """Whether one of `LIBRARIES` is using CUDA."""
-    source = stream_source(library)
+    source = _sources.get(library) or stream_source(library)
     return bool(source and (source.is_started is None or source.is_started()))
 
 

@@ -15,8 +15,8 @@ _captured: dict[int, object] = {}
 _lock = threading.RLock()
 #: For each context's id, what its unfinished work uses, oldest first, each with an event that comes after that work.
 in_use: dict[int, collections.deque[tuple[Any, Sequence[object]]]] = {}
-#: The pinned arrays of asynchronous copies that have no event, by their context's id, their `Stream` or None, and
-#: their own `id()`. Each stays until its stream is found idle, so copying a few buffers again and again needs no event.
+#: What queued work uses with no event after it, by its context's id, its `Stream` or None, and a number for the memory.
+#: Each stays until its stream is found idle, so using a few buffers again and again needs no event.
 lingering: dict[tuple[Any, Any, int], object] = {}
 _MOST_LINGERING = 8
 
@@ -43,6 +43,13 @@ def is_lingering(key: tuple[Any, Any, int]) -> bool:
     """Whether `lingering` will hold this key until the work that is now on its stream has ended."""
     with _lock:  # Another thread may have found the stream idle just before that work was queued.
         return key in lingering
+
+
+def linger(context: TrackedContext, key: tuple[Any, Any, int], owner: object) -> None:
+    """Add to `lingering` what the work that has just been queued uses, and drop what finished work was using."""
+    release_finished(context)
+    with _lock:
+        lingering[key] = owner
 
 
 def _release_lingering(context: TrackedContext, finished: list[object]) -> None:

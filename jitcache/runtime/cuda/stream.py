@@ -49,7 +49,12 @@ def _find_handle(stream: Any) -> int | None:
 
 def is_capturing(handle: int) -> bool:
     """Whether work for this stream goes into a CUDA graph, as all does inside a `Graph`'s block."""
-    return bool((captures and current_capture()) or (handle and api.call("cuStreamIsCapturing", handle)))
+    if not handle or (captures and current_capture()):
+        return bool(captures and current_capture())
+    status, answer = functions["cuStreamIsCapturing"](handle)
+    if status:
+        raise api.error(status, "cuStreamIsCapturing")
+    return bool(answer)
 
 
 def end_capture(stream: int, advice: str = "") -> int:
@@ -87,7 +92,9 @@ class Stream(Resource):
     def __init__(self, flags: int = 0) -> None:
         context = current_context()
         #: The handle as cuda.bindings has it, which is quicker to pass than an int.
-        self._stream = api.call("cuStreamCreate", int(flags))
+        status, self._stream = functions["cuStreamCreate"](int(flags))
+        if status:
+            raise api.error(status, "cuStreamCreate")
         #: Whether CUDA orders it with the default stream.
         self._is_ordinary = not flags
         self.handle = int(self._stream)
@@ -147,7 +154,9 @@ class Event(Resource):
         if captures and (capture := current_capture()):
             api.call("cuEventRecordWithFlags", self.handle, capture.stream, EVENT_IN_GRAPH)
             capture.keep(self)
-        elif functions["cuEventRecord"](self._event, 0 if stream is None else handle_of(stream))[0]:
+        elif functions["cuEventRecord"](self._event, stream._stream if type(stream) is Stream else handle_of(stream))[
+            0
+        ]:
             current_context()  # The thread may have had none.
             api.call("cuEventRecord", self._event, handle_of(stream))
         return self

@@ -80,7 +80,7 @@ class StreamState:
     exported = False
 
     def __init__(self, device: int) -> None:
-        #: The ordinal of the GPU that holds the memory.
+        #: The ordinal of the GPU that holds the memory. A pool sets this itself, to skip the constructor.
         self.device = device
 
 

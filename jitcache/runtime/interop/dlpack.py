@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ctypes
+import struct
 from typing import Any
 
 #: The device types of ordinary and of managed CUDA memory.
@@ -46,6 +47,10 @@ class Tensor(ctypes.Structure):
         ("strides", ctypes.POINTER(ctypes.c_int64)),
         ("byte_offset", ctypes.c_uint64),
     )
+
+
+#: Unpacks all the fields of a `Tensor` at once, which is quicker than reading three of them.
+FIELDS = struct.Struct("QiiiBBHQQQ")
 
 
 class _Versioned(ctypes.Structure):

@@ -209,22 +209,15 @@ def _cuda_array_interface(array: Any, interface: dict[str, Any]) -> ArrayInfo:
     shape, strides, stream = interface["shape"], interface.get("strides"), interface.get("stream")
     if strides is not None and is_c_contiguous(shape, strides, dtype.itemsize):  # This rejects malformed strides too.
         strides = None
-    has_mask = interface.get("mask") is not None
-    return ArrayInfo(
-        pointer,
-        element_name(dtype),
-        math.prod(shape) * dtype.itemsize,
-        shape,
-        strides,
-        dtype.itemsize,
-        stream=None if stream is None else handle_of(stream),
-        stream_device=None if stream is None else pointer_device(pointer),
-        chooses_stream=stream is not None,
-        value_problem="has a mask, which a kernel would not see. Pass its data" if has_mask else None,
-        readonly=bool(readonly),
-        stream_state=FOREIGN if stream is None else None,
-        struct_dtype=struct_dtype_of(dtype),
-    )
+    info = ArrayInfo(pointer, element_name(dtype), math.prod(shape) * dtype.itemsize, shape, strides, dtype.itemsize)
+    info.readonly, info.struct_dtype = bool(readonly), struct_dtype_of(dtype)
+    if stream is None:
+        info.stream_state = FOREIGN
+    else:
+        info.stream, info.stream_device, info.chooses_stream = handle_of(stream), pointer_device(pointer), True
+    if interface.get("mask") is not None:
+        info.value_problem = "has a mask, which a kernel would not see. Pass its data"
+    return info
 
 
 def _dlpack(array: Any) -> ArrayInfo:
@@ -238,27 +231,17 @@ def _dlpack(array: Any) -> ArrayInfo:
     except TypeError:  # An exporter from before DLPack 1.0 does not know `max_version`.
         capsule = array.__dlpack__(stream=stream)
     tensor, flags = dlpack.open_capsule(capsule)
-    ndim, code, bits = tensor.ndim, tensor.code, tensor.bits
-    shape, item_bits = tensor.shape[:ndim], bits * tensor.lanes
+    data, device_type, device, ndim, code, bits, lanes, _, has_strides, offset = dlpack.FIELDS.unpack(tensor)
+    shape, item_bits = tensor.shape[:ndim], bits * lanes
     itemsize, strides = item_bits // 8 or 1, None
-    if tensor.strides and not is_c_contiguous(shape, element_strides := tensor.strides[:ndim], 1):
-        strides = [itemsize * stride for stride in element_strides]
-    device = tensor.device_id if tensor.device_type == dlpack.CUDA else None
-    return ArrayInfo(
-        tensor.data + tensor.byte_offset,
-        _DLPACK_NAMES.get((code, bits)) or f"DLPack type {code} of {bits} bits",
-        math.prod(shape) * item_bits // 8,
-        shape,
-        strides,
-        itemsize,
-        device,
-        stream=0 if on_gpu else None,
-        stream_device=device,
-        keep_alive=capsule,
-        readonly=bool(flags & dlpack.READ_ONLY),
-        is_copy=bool(flags & dlpack.IS_COPIED),
-        needs_host_wait=True,
-    )
+    if has_strides and (steps := tensor.strides[:ndim]) != [1] and not is_c_contiguous(shape, steps, 1):
+        strides = [itemsize * step for step in steps]
+    element = _DLPACK_NAMES.get((code, bits)) or f"DLPack type {code} of {bits} bits"
+    device, nbytes = device if device_type == dlpack.CUDA else None, math.prod(shape) * item_bits // 8
+    info = ArrayInfo(data + offset, element, nbytes, shape, strides, itemsize, device, 0 if on_gpu else None, device)
+    info.keep_alive, info.needs_host_wait = capsule, True
+    info.readonly, info.is_copy = bool(flags & dlpack.READ_ONLY), bool(flags & dlpack.IS_COPIED)
+    return info
 
 
 def _jax(array: Any) -> ArrayInfo:

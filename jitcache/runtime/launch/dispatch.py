@@ -2,15 +2,16 @@
 
 from __future__ import annotations
 
-import functools
 import threading
-from collections.abc import Callable
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from jitcache.core.kernel import Kernel
 from jitcache.runtime.cuda.device import Context
 from jitcache.runtime.cuda.kernel import LoadedKernel, default_blocks
 from jitcache.runtime.cuda.module import ModuleLoader
+
+if TYPE_CHECKING:
+    from jitcache.runtime.launch.shortcut import Shortcut
 
 
 class _PythonDispatcher:
@@ -66,8 +67,9 @@ class Launcher(_Base):
     _installed_for: tuple[int | None, int | None] = (None, None)
     #: The kernel, with the parameter types that `prepare` last gave it. Pickles store it under this name.
     _prepared: Kernel | None = None
-    #: The function of `shortcut.py` for this kernel, once the compiled path has been set up.
-    _shortcut: Callable[..., bool] | None = None
+    #: The shortcuts for plain and for prepared calls, once the compiled path has been set up for those.
+    _shortcut: Shortcut | None = None
+    _prepared_shortcut: Shortcut | None = None
 
     def _install_plan(
         self, loader: ModuleLoader, context: Context, loaded: LoadedKernel, kernel: Kernel, check: bool, prepared: bool
@@ -76,7 +78,7 @@ class Launcher(_Base):
         if COMPILED and self._installed_for[prepared] != context.id:
             from jitcache.runtime.launch.compiled_path import enable, plan_for
             from jitcache.runtime.launch.rules import rules_for
-            from jitcache.runtime.launch.shortcut import launch_with_addresses
+            from jitcache.runtime.launch.shortcut import Shortcut
 
             enable()
             plan = plan_for(kernel.params, kernel.writes)
@@ -90,11 +92,10 @@ class Launcher(_Base):
                 self._bind(*binding)
                 for_plain, for_prepared = self._installed_for
                 self._installed_for = (for_plain, context.id) if prepared else (context.id, for_prepared)
+                shortcut = Shortcut(rules_for(kernel.params, kernel.writes)) if plan else None
+                setattr(self, "_prepared_shortcut" if prepared else "_shortcut", shortcut)
             if not prepared:
-                self._shortcut = (
-                    functools.partial(launch_with_addresses, rules_for(kernel.params, kernel.writes)) if plan else None
-                )
-                loader.last_installed[kernel.symbol] = (kernel, plan, binding, self._shortcut)
+                loader.last_installed[kernel.symbol] = (kernel, plan, binding, shortcut)
 
     def _reuse_plan(self, loader: ModuleLoader, kernel: Kernel, check: bool) -> None:
         """Reuse the plan of the last `Function` for this kernel, so that even the first call is compiled."""
@@ -106,7 +107,7 @@ class Launcher(_Base):
     def _set_prepared(self, kernel: Kernel) -> None:
         """Change the signature of prepared calls, and discard the plan that was made for the old one."""
         with _installing:
-            self._prepared = kernel
+            self._prepared, self._prepared_shortcut = kernel, None
             if COMPILED:
                 self._set_plan(True, None, True)
                 self._installed_for = (self._installed_for[0], None)

@@ -111,8 +111,13 @@ class KernelFunction(Launcher):
 
     def _call(self, /, *args: Any, time_kernel: bool = False, **options: Any) -> float | None:
         """Launch through the Python path. The compiled path calls this for every call that it cannot take."""
-        if self._shortcut and not time_kernel and self._shortcut(self._try_call, args, options):
-            return None
+        if (shortcut := self._shortcut) and options.get("stream") is None:
+            if not time_kernel and shortcut.run(self._try_call, args, options):
+                return None
+            if time_kernel and (
+                seconds := shortcut.time(functools.partial(self._try_call, *args, **options | {"stream": 0}), args)
+            ):
+                return seconds()
         launch = self._new_launch(args, options)
         if time_kernel:
             return launch.run_timed()()
@@ -211,7 +216,17 @@ class KernelFunction(Launcher):
         Returns a function that waits for the kernel and gives the seconds that it took. Any other keyword raises
         `ArgumentError`.
         """
+        if (shortcut := self._prepared_shortcut) and not unknown:
+            launch = functools.partial(self._try_prepared_call, grid, block, 0, *args, shared_size=shared_size)
+            if seconds := shortcut.time(launch, args):
+                return seconds
         return self._prepared_launch(grid, block, None, args, shared_size, **unknown).run_timed()
+
+    def _queue(self) -> Callable[..., None]:
+        """The quickest way to launch: a function of the grid, the block, the stream and the kernel's arguments."""
+        if self._prepared is None:
+            self._set_prepared(self.kernel)
+        return self.prepared_async_call
 
     def _loaded_kernel(self) -> LoadedKernel:
         return self._loader.kernel_in(current_context(), self.kernel.name, self.kernel.symbol)

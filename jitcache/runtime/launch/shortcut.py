@@ -1,19 +1,22 @@
-"""Launches on the default stream that the compiled path makes, after Python has read a few of their arrays.
+"""Launches on the default stream that the compiled path makes, with a little help from Python.
 
-These are `In`, `Out` and the arrays that come by a protocol, such as Numba's and JAX's. They get the Python path's
-checks, and go on as addresses. Any other call, and any that fails a check, is left to the Python path.
+That is to read `In`, `Out` and the arrays that come by a protocol, such as Numba's and JAX's, or to time the kernel.
+Those arrays get the Python path's checks, and go on as addresses. Any other call, and any that fails a check, is left
+to the Python path.
 """
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Callable, Sequence
 from typing import Any
+
+import numpy as np
 
 from jitcache.runtime.cuda.api import quick_context_id
 from jitcache.runtime.cuda.capture import captures
 from jitcache.runtime.cuda.device import current_context
-from jitcache.runtime.cuda.lifetimes import keep_until_done, release_finished
+from jitcache.runtime.cuda.lifetimes import is_lingering, linger
+from jitcache.runtime.cuda.stream import Event
 from jitcache.runtime.cuda.stream_state import busy
 from jitcache.runtime.interop.errors import ArgumentMismatch
 from jitcache.runtime.interop.readers import array_kind
@@ -23,65 +26,121 @@ from jitcache.runtime.launch.values import encode
 from jitcache.runtime.memory.transfer import In, InOut, Out
 
 _NUMBERS = ("integer", "bool", "float", "bfloat16")
+_MOST_REMEMBERED = 64
+
+#: The positions of the `In` and `Out` arguments, and of the arrays that are read here.
+_Roles = tuple[list[int], list[int]]
 
 
-@functools.lru_cache(maxsize=256)
-def _role(cls: type) -> str | None:
-    """Whether this class is "copied", "read" here, or "kept" as it is. None if it may choose a stream."""
-    if cls in (In, Out, InOut):
-        return "copied"
-    kind = array_kind(cls)
-    if kind in ("gpuarray", "allocation"):
-        return "kept"
-    is_protocol = hasattr(cls, "__cuda_array_interface__") or hasattr(cls, "__dlpack__")
-    return (
-        "read" if kind == "jax" or (kind == "other" and is_protocol and not hasattr(cls, "get_device_alloc")) else None
-    )
+class Shortcut:
+    """The shortcut for a kernel with these rules. Its methods take `launch`, which is a try at the compiled path."""
 
+    def __init__(self, rules: Sequence[ParamRule]) -> None:
+        self._rules = rules
+        #: By the classes of a call's arguments. None if such a call is the Python path's.
+        self._roles: dict[tuple[type, ...], _Roles | None] = {}
+        #: The position and the dtype of each `In` or `Out` that has passed its check.
+        self._approved: set[tuple[int, Any]] = set()
 
-def launch_with_addresses(
-    rules: Sequence[ParamRule], launch: Callable[..., bool], args: Sequence[Any], options: dict[str, Any]
-) -> bool:
-    """Make a call through `launch`, the compiled path, and say whether that was done. If not, nothing has changed."""
-    if busy or captures or len(args) != len(rules) or options.get("stream") is not None or not quick_context_id():
-        return False
-    context, values, handlers, infos = current_context(), list(args), [], []
-    try:
-        for position, rule in enumerate(rules):
-            if rule.conversion in _NUMBERS and not rule.may_hold_address:
-                continue
-            value = args[position]
-            role = _role(value.__class__) if rule.conversion == "pointer" else None
-            if role == "kept":
-                continue
-            if role is None or (info := read_array(value)) is None or info.stream or info.is_raw or not info.nbytes:
-                return False
-            check_array(rule, info, False)
-            if role == "copied":
-                handlers.append((position, value))
-            elif info.stream_device in (None, context.device.ordinal):
-                info.is_written = rule.may_write and not info.readonly
-                values[position] = device_address(info, context.device.ordinal)
+    def _roles_of(self, args: Sequence[Any]) -> _Roles | None:
+        if busy or captures or not quick_context_id():
+            return None
+        if (classes := tuple(map(type, args))) not in self._roles:
+            if len(self._roles) >= _MOST_REMEMBERED:
+                self._roles = {}
+            self._roles[classes] = self._find_roles(classes)
+        return self._roles.get(classes)
+
+    def _find_roles(self, classes: tuple[type, ...]) -> _Roles | None:
+        if len(classes) != len(self._rules):
+            return None
+        copied, read = [], []
+        for position, (rule, cls) in enumerate(zip(self._rules, classes, strict=True)):
+            kind, has_protocol = array_kind(cls), hasattr(cls, "__cuda_array_interface__") or hasattr(cls, "__dlpack__")
+            if rule.conversion != "pointer":
+                if (
+                    rule.conversion not in _NUMBERS
+                    or rule.may_hold_address
+                    or not issubclass(cls, (int, float, np.number))
+                ):
+                    return None
+            elif cls in (In, Out, InOut):
+                copied.append(position)
+            elif kind == "jax" or (kind == "other" and has_protocol and not hasattr(cls, "get_device_alloc")):
+                read.append(position)
+            elif kind not in ("gpuarray", "allocation"):  # Only these never choose another stream.
+                return None
+        return copied, read
+
+    def run(self, launch: Callable[..., bool], args: Sequence[Any], options: dict[str, Any]) -> bool:
+        """Make a call that has no stream, and say whether that was done. If not, the user's memory is unchanged."""
+        if not (roles := self._roles_of(args)) or not any(roles):
+            return False
+        (copied, read), context, values, infos = roles, current_context(), list(args), []
+        device = context._ordinal
+        try:
+            for position in read:
+                rule, info = self._rules[position], read_array(args[position])
+                if (
+                    not info
+                    or info.stream
+                    or info.is_raw
+                    or not info.nbytes
+                    or info.stream_device not in (None, device)
+                ):
+                    return False
+                check_array(rule, info, False)
+                info.is_written, values[position] = rule.may_write and not info.readonly, device_address(info, device)
                 infos.append(info)
-            else:
+            if copied and not self._can_copy(copied, args):
                 return False
-        for rule, value in zip(rules, args, strict=True) if handlers else ():  # A bad call must copy nothing.
+        except ArgumentMismatch:
+            return False
+        for position in copied:
+            values[position] = args[position].get_device_alloc()
+            args[position].pre_call(None)
+        if not launch(*values, **options | {"stream": 0}):
+            return False
+        for info in infos:
+            if info.keep_alive is not None and not is_lingering(key := (context.id, None, info.pointer)):
+                linger(context, key, info.keep_alive)
+            if info.needs_host_wait:
+                info.wait_if_written(0)
+        for position in copied:
+            if type(args[position]) is not In:
+                args[position].post_call(None)
+        return True
+
+    def _can_copy(self, copied: list[int], args: Sequence[Any]) -> bool:
+        """Check the host arrays of a call, and its numbers too, since a bad call must copy nothing."""
+        for position in copied:
+            handler = args[position]
+            array = handler.array
+            if (
+                type(array) is not np.ndarray
+                or not (flags := array.flags).forc
+                or not (flags.writeable or type(handler) is In)
+            ):
+                return False
+            if not array.size:  # The compiled path takes no null address.
+                return False
+            if (key := (position, array.dtype)) not in self._approved:
+                if not (info := read_array(handler)) or len(self._approved) >= _MOST_REMEMBERED:
+                    return False
+                check_array(self._rules[position], info, False)
+                self._approved.add(key)
+        for rule, value in zip(self._rules, args, strict=True):
             if rule.conversion != "pointer" and type(value) is not rule.number_class:
                 encode(rule, value)
-    except ArgumentMismatch:
-        return False
-    for position, handler in handlers:
-        values[position] = handler.get_device_alloc()
-        handler.pre_call(None)
-    if keep_alive := [info.keep_alive for info in infos if info.keep_alive is not None]:
-        release_finished(context)
-    if not (handlers or infos) or not launch(*values, **{**options, "stream": 0}):
-        return False
-    keep_until_done(context, 0, keep_alive)
-    for info in infos:
-        if info.needs_host_wait:
-            info.wait_if_written(0)
-    for _, handler in handlers:
-        if isinstance(handler, Out):
-            handler.post_call(None)
-    return True
+        return True
+
+    def time(self, launch: Callable[[], bool], args: Sequence[Any]) -> Callable[[], float] | None:
+        """Make a call that has no stream between two events, and return a function that waits and gives its seconds."""
+        if not (roles := self._roles_of(args)) or any(roles):
+            return None
+        start, end = Event(), Event()
+        start.record()
+        if not launch():
+            return None
+        end.record()
+        return lambda: end.synchronize().time_since(start) / 1000

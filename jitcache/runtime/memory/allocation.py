@@ -9,7 +9,7 @@ from typing import Any
 from jitcache.core.attributes import raises_attribute_errors
 from jitcache.errors import LogicError
 from jitcache.runtime.cuda import api
-from jitcache.runtime.cuda.api import count_of, quick_context_id
+from jitcache.runtime.cuda.api import count_of, functions, quick_context_id
 from jitcache.runtime.cuda.capture import captures
 from jitcache.runtime.cuda.device import Resource, current_context
 from jitcache.runtime.cuda.lifetimes import release_finished
@@ -38,6 +38,22 @@ def owns_memory() -> bool:
     return bool(allocations) or "pycuda" in sys.modules
 
 
+class ArrayBase:
+    """What copies and launches read from a `GPUArray`. csrc/arrays.h reads these attributes too.
+
+    Results and views skip the constructor, and set only the attributes that differ from those of the class.
+    """
+
+    #: Its shape, dtype and strides.
+    _layout: Any
+    #: An allocation, an address, whatever else was given as `gpudata`, or None. Views share it.
+    _memory: Any = None
+    #: For a view, the bytes from the start of `_memory` to its first element.
+    _offset: int | None = None
+    #: For the runtime's own use: the array's GPU, and which streams have work pending on its memory.
+    stream_state: StreamState
+
+
 class DeviceAllocation(Resource, PointerHolderBase):
     """Device memory, as `mem_alloc` returns it. It is freed when it is garbage collected. `int()` gives its address.
 
@@ -52,10 +68,10 @@ class DeviceAllocation(Resource, PointerHolderBase):
     def __init__(self, pointer: int, nbytes: int) -> None:
         self._pointer: int | None = pointer
         self.nbytes = nbytes
-        self._own(pointer, self._FREE)
-        self._context_id = self.context.id
+        self._own(pointer, self._FREE, context := current_context())
+        self._context_id = context.id
         #: For the runtime's own use: which streams may have work on this memory.
-        self.stream_state = StreamState(self.context.device.ordinal)
+        self.stream_state = StreamState(context._ordinal)
         track(self)
 
     def get_pointer(self) -> int:
@@ -70,17 +86,6 @@ class DeviceAllocation(Resource, PointerHolderBase):
     #: The address for work that jitcache itself orders. The default pool does not count this as an export.
     _address = property(raises_attribute_errors(get_pointer))
 
-    def _plain_address(self, nbytes: int, stream: Any = None) -> int:
-        """The address, if a copy of `nbytes` on `stream` has nothing to order, to keep or to refuse. Otherwise 0."""
-        if busy or captures or nbytes > self.nbytes or self._context_id != quick_context_id():
-            return 0
-        if stream is not None:
-            if type(stream) is not Stream or not stream._is_ordinary:
-                return 0
-            if self.stream_state.stream is not stream:
-                self.stream_state.untracked = True
-        return self._pointer or 0
-
     def free(self) -> None:
         """Free the memory now. Raises `LogicError` if it has been freed already."""
         if self._pointer is None:
@@ -93,10 +98,41 @@ class DeviceAllocation(Resource, PointerHolderBase):
         return f"<DeviceAllocation of {self.nbytes} bytes, {where}>"
 
 
+def plain_address(memory: Any, nbytes: int, stream: Any = None) -> int:
+    """The address of an allocation or a `GPUArray`, or a raw one, for a copy of `nbytes` on `stream`.
+
+    It is 0 unless the driver's bare call does all that is needed, with nothing to order, to capture or to refuse. So
+    `stream` must be None or an ordinary `Stream`.
+    """
+    if busy or captures or not nbytes:
+        return 0
+    offset = 0
+    if isinstance(memory, DeviceAllocation):
+        state, room = memory.stream_state, memory.nbytes
+    elif type(memory) is int:
+        return memory if stream is None and 0 < memory < 1 << 64 and not current_context().variables.at(memory) else 0
+    elif not isinstance(memory, ArrayBase) or not (layout := memory._layout).forc:
+        return 0
+    else:
+        state, room, offset, memory = memory.stream_state, layout.nbytes, memory._offset or 0, memory._memory
+        if not isinstance(memory, DeviceAllocation) or (state.stream is not None and state.stream is not stream):
+            return 0
+    if nbytes > room or memory._context_id != quick_context_id() or not (address := memory._pointer):
+        return 0
+    if stream is not None:
+        if type(stream) is not Stream or not stream._is_ordinary:
+            return 0
+        if state.stream is not stream:
+            state.untracked = True
+    return address + offset
+
+
 def allocate(function: str, nbytes: int, *args: Any) -> Any:
     """Call the driver's `function` for about `nbytes`. If memory is short, free all that is unused and call again."""
     context = current_context()
-    status, result = api.attempt(function, *args)
+    if not (answer := functions[function](*args))[0]:
+        return answer[1] if len(answer) == 2 else answer[1:]
+    status, result = int(answer[0]), None
     if status == Status.OUT_OF_MEMORY:
         import gc
 
@@ -168,7 +204,7 @@ def mem_get_info() -> tuple[int, int]:
 
     The unused memory that the default pool keeps for arrays is given back first.
     """
-    if pool := default_pools.get(current_context().id):
+    if (pool := default_pools.get(current_context().id)) and pool._held_bytes:
         pool.free_held()
     free, total = api.call("cuMemGetInfo")
     return free, total
@@ -177,5 +213,7 @@ def mem_get_info() -> tuple[int, int]:
 def mem_get_address_range(ptr: Any) -> tuple[int, int]:
     """Return the start and the size of the allocation that holds the address `ptr`, or raise `LogicError`."""
     current_context()
-    base, size = api.call("cuMemGetAddressRange", int(ptr))
+    status, base, size = functions["cuMemGetAddressRange"](int(ptr))
+    if status:
+        raise api.error(status, "cuMemGetAddressRange")
     return int(base), size

@@ -9,8 +9,8 @@ import numpy as np
 from jitcache.errors import ArgumentError, UsageError
 from jitcache.runtime.cuda.api import count_of
 from jitcache.runtime.cuda.enums import array3d_flags, array_format
-from jitcache.runtime.interop.array_info import ArrayInfo
 from jitcache.runtime.interop.strides import check_order
+from jitcache.runtime.memory.allocation import plain_address
 from jitcache.runtime.memory.copies import device_info, host_array, host_info, run_ordered
 from jitcache.runtime.memory.cuda_array import Array, ArrayDescriptor3D, dtype_to_array_format, handle_of_array
 from jitcache.runtime.memory.pitched import Memcpy3D
@@ -35,10 +35,20 @@ def _place(array: Array, index: int) -> tuple[int, int]:
     return handle_of_array(array), count_of(index, "the index")
 
 
-def _copy(function: str, target: tuple[int, int] | ArrayInfo, source: tuple[int, int] | ArrayInfo, size: int) -> None:
-    infos = [side for side in (target, source) if isinstance(side, ArrayInfo)]
-    args = [arg for side in (target, source) for arg in ((side.pointer,) if isinstance(side, ArrayInfo) else side)]
-    if count_of(size, "len"):
+def _copy(function: str, target: Any, source: Any, size: int) -> None:
+    """Copy between two sides. Each is a `_place`, or else host or device memory, as the function's name says."""
+    args: list[Any] = []
+    infos = []
+    size = count_of(size, "len")
+    for side, kind, role in ((target, function[-1], "dest"), (source, function[-4], "src")):
+        if kind == "A":
+            args += side
+        elif kind == "D" and (address := plain_address(side, size)):
+            args.append(address)
+        else:
+            infos.append(host_info(side) if kind == "H" else device_info(side, size, role))
+            args.append(infos[-1].pointer)
+    if size:
         run_ordered(function, [*args, size], infos, "The bytes must be whole elements, and lie inside the Array.")
 
 
@@ -48,23 +58,23 @@ def memcpy_htoa(ary: Array, index: int, src: Any) -> None:
     Raises `LogicError` unless the bytes are whole elements that lie inside the array.
     """
     host = host_array(src)
-    _copy("cuMemcpyHtoA", _place(ary, index), host_info(host), host.nbytes)
+    _copy("cuMemcpyHtoA", _place(ary, index), host, host.nbytes)
 
 
 def memcpy_atoh(dest: Any, ary: Array, index: int) -> None:
     """Fill the host buffer `dest` from the 1D CUDA array `ary`, from its byte `index` on. See `memcpy_htoa`."""
     host = host_array(dest, writable=True)
-    _copy("cuMemcpyAtoH", host_info(host), _place(ary, index), host.nbytes)
+    _copy("cuMemcpyAtoH", host, _place(ary, index), host.nbytes)
 
 
 def memcpy_dtoa(ary: Array, index: int, src: Any, len: int) -> None:
     """Copy `len` bytes of the device memory `src` into `ary`, from its byte `index` on. See `memcpy_htoa`."""
-    _copy("cuMemcpyDtoA", _place(ary, index), device_info(src, count_of(len, "len"), "src"), len)
+    _copy("cuMemcpyDtoA", _place(ary, index), src, len)
 
 
 def memcpy_atod(dest: Any, ary: Array, index: int, len: int) -> None:
     """Copy `len` bytes of `ary`, from its byte `index` on, to the device memory `dest`. See `memcpy_htoa`."""
-    _copy("cuMemcpyAtoD", device_info(dest, count_of(len, "len"), "dest"), _place(ary, index), len)
+    _copy("cuMemcpyAtoD", dest, _place(ary, index), len)
 
 
 def memcpy_atoa(dest: Array, dest_index: int, src: Array, src_index: int, len: int) -> None:

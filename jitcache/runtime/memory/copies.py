@@ -1,8 +1,7 @@
 """Copies and fills. One that would run past the end of a known allocation, array or variable is refused.
 
-Each is ordered with the streams that its arrays' libraries work on. The private helpers take `*stream`, which is empty
-for the synchronous form of a call, and holds the user's stream for the asynchronous form. Each goes straight to the
-driver if `_plain_address` finds nothing to order, to keep or to refuse.
+Each goes straight to the driver if `plain_address` allows that, and is otherwise ordered with the streams that its
+arrays' libraries work on. The private helpers take the user's stream, or `_NOW` for the synchronous form of a call.
 """
 
 from __future__ import annotations
@@ -20,10 +19,10 @@ from jitcache.runtime.cuda.capture import captures, current_capture, refuse_in_g
 from jitcache.runtime.cuda.context import Variable
 from jitcache.runtime.cuda.device import Context, current_context
 from jitcache.runtime.cuda.library_streams import current_streams
-from jitcache.runtime.cuda.lifetimes import is_lingering, keep_forever, keep_until_done, lingering, release_finished
+from jitcache.runtime.cuda.lifetimes import is_lingering, keep_forever, keep_until_done, linger, release_finished
 from jitcache.runtime.cuda.ordering import StreamOrdering
 from jitcache.runtime.cuda.status import Status
-from jitcache.runtime.cuda.stream import Stream, handle_of
+from jitcache.runtime.cuda.stream import handle_of
 from jitcache.runtime.cuda.stream_state import UNKNOWN, busy, order_work
 from jitcache.runtime.interop.array_info import ArrayInfo
 from jitcache.runtime.interop.elements import element_rule
@@ -33,7 +32,7 @@ from jitcache.runtime.interop.readers import context_for, info_of
 from jitcache.runtime.interop.strides import order_of
 from jitcache.runtime.interop.tensors import bump_version
 from jitcache.runtime.memory import staging
-from jitcache.runtime.memory.allocation import DeviceAllocation, mem_alloc
+from jitcache.runtime.memory.allocation import DeviceAllocation, mem_alloc, plain_address
 
 __all__ = [
     "from_device",
@@ -61,6 +60,7 @@ __all__ = [
     "to_device",
 ]
 
+_NOW, _NDARRAY = object(), np.ndarray
 _ADVICE = "Check that the device memory is allocated and aligned, and holds {:,} bytes."
 
 
@@ -143,6 +143,10 @@ def run_ordered(function: str, args: Sequence[Any], infos: Sequence[ArrayInfo], 
     is_async = function.endswith("Async") or function == "cuGraphLaunch"
     stream = args[-1] if is_async else 0
     context = current_context()
+    if not (is_async or busy or captures or any(map(_has_own_ordering, infos))):
+        if not _stage(function, args):
+            _call(function, args, advice)
+        return
     if capture := current_capture():
         _call(_captured_form(function, infos), [*args[: len(args) - is_async], capture.stream_in(context.id)], advice)
         for info in infos:
@@ -174,6 +178,10 @@ def run_ordered(function: str, args: Sequence[Any], infos: Sequence[ArrayInfo], 
             keep_until_done(context, stream, owners)
 
 
+def _has_own_ordering(info: ArrayInfo) -> bool:
+    return info.stream is not None or info.needs_host_wait
+
+
 def _captured_form(function: str, infos: Sequence[ArrayInfo]) -> str:
     """The driver's function that does the work of `function` in a graph. Raises `UsageError` if a replay cannot."""
     is_async = function.endswith("Async")
@@ -199,8 +207,9 @@ def _stage(function: str, args: Sequence[Any]) -> bool:
     return staging.copy(is_upload, *((target, source) if is_upload else (source, target)), nbytes, sum(stream))
 
 
-def _run(function: str, nbytes: int, stream: tuple[Any, ...], *args: int | ArrayInfo) -> None:
-    numbers = [arg.pointer if isinstance(arg, ArrayInfo) else arg for arg in args] + [*map(handle_of, stream)]
+def _run(function: str, nbytes: int, stream: Any, *args: int | ArrayInfo) -> None:
+    numbers = [arg.pointer if isinstance(arg, ArrayInfo) else arg for arg in args]
+    numbers += [] if stream is _NOW else [handle_of(stream)]
     if nbytes:
         run_ordered(function, numbers, [arg for arg in args if isinstance(arg, ArrayInfo)], _ADVICE.format(nbytes))
 
@@ -209,45 +218,43 @@ def _failure(status: int, function: str, nbytes: int) -> Error:
     return api.error(status, function, _ADVICE.format(nbytes) if int(status) == Status.INVALID_VALUE else "")
 
 
-def _plain_address(memory: Any, nbytes: int, stream: Any = None) -> int:
-    """The address of jitcache's own memory, or a raw one, if the driver's bare call does all that is needed. Else 0."""
-    if type(memory) is int:
-        is_plain = not (busy or captures or stream is not None) and 0 < memory < 1 << 64
-        return memory if is_plain and not current_context().variables.at(memory) else 0
-    find = getattr(memory, "_plain_address", None)
-    return find(nbytes, stream) if find else 0
-
-
-def _copy_host(function: str, is_upload: bool, device: Any, host: Any, *stream: Any) -> None:
+def _copy_host(function: str, is_upload: bool, device: Any, host: Any, stream: Any) -> None:
     """Copy all of the buffer `host`, to the device or from it."""
-    if type(host) is np.ndarray and 0 < (nbytes := host.nbytes) < staging.LEAST_BYTES and host.dtype.kind in "fiubc":
-        flags = host.flags
-        if flags.forc and (is_upload or flags.writeable) and (address := _plain_address(device, nbytes, *stream)):
-            # cuda.bindings would take an array of one integer for an address, so it gets a memoryview.
-            args = (address, host.data, nbytes) if is_upload else (host.data, address, nbytes)
-            if not (stream and stream[0] and functions["cuStreamIsCapturing"](stream[0]._stream)[1]):
-                if status := functions[function](*args, *map(handle_of, stream))[0]:
-                    raise _failure(status, function, nbytes)
-                if stream:
-                    _keep_if_pinned(stream[0], host)
-                return
+    if (
+        type(host) is _NDARRAY
+        and (nbytes := host.nbytes) < staging.LEAST_BYTES
+        and host.dtype.kind in "fiubc"
+        and (view := host.data).contiguous  # cuda.bindings would take an array of one integer for an address.
+        and (is_upload or not view.readonly)
+        and (address := plain_address(device, nbytes, None if stream is _NOW else stream))
+    ):
+        target, source = (address, view) if is_upload else (view, address)
+        if stream is _NOW:
+            if status := functions[function](target, source, nbytes)[0]:
+                raise _failure(status, function, nbytes)
+            return
+        if stream is None or not functions["cuStreamIsCapturing"](stream._stream)[1]:
+            if status := functions[function](target, source, nbytes, stream._stream if stream else 0)[0]:
+                raise _failure(status, function, nbytes)
+            key = (quick_context_id(), stream, id(owner := host if host.base is None else host.base))
+            # The driver has already finished with any pageable memory.
+            if not is_lingering(key) and is_pinned(host.ctypes.data):
+                linger(current_context(), key, owner)
+            return
     array = host_array(host, writable=not is_upload)
     sides = device_info(device, array.nbytes, "dest" if is_upload else "src", host), host_info(array)
     _run(function, array.nbytes, stream, *sides[:: 1 if is_upload else -1], array.nbytes)
 
 
-def _keep_if_pinned(stream: Stream | None, host: np.ndarray[Any, Any]) -> None:
-    """Keep a host array alive for the copy that is now on a stream. The driver has finished with any pageable one."""
-    key = (quick_context_id(), stream, id(owner := host if host.base is None else host.base))
-    if not is_lingering(key) and is_pinned(host.ctypes.data):
-        release_finished(current_context())
-        lingering[key] = owner
-
-
-def _dtod(function: str, dest: Any, src: Any, size: int, *stream: Any) -> None:
-    size = count_of(size, "size")
-    if size and (target := _plain_address(dest, size, *stream)) and (source := _plain_address(src, size, *stream)):
-        if status := functions[function](target, source, size, *map(handle_of, stream))[0]:
+def _dtod(function: str, dest: Any, src: Any, size: int, stream: Any) -> None:
+    if type(size) is not int or size >> 63:
+        size = count_of(size, "size")
+    on = None if stream is _NOW else stream
+    if (target := plain_address(dest, size, on)) and (source := plain_address(src, size, on)):
+        copy = functions[function]
+        if status := (
+            copy(target, source, size) if stream is _NOW else copy(target, source, size, on._stream if on else 0)
+        )[0]:
             raise _failure(status, function, size)
     else:
         _run(function, size, stream, device_info(dest, size, "dest", src), device_info(src, size, "src", dest), size)
@@ -265,7 +272,7 @@ def memcpy_htod(dest: Any, src: Any) -> None:
         UsageError: One side is not contiguous, or the destination is read-only.
         ArgumentError: One side is not memory of the right kind, or is a variable whose type the other's dtype is not.
     """
-    _copy_host("cuMemcpyHtoD", True, dest, src)
+    _copy_host("cuMemcpyHtoD", True, dest, src, _NOW)
 
 
 def memcpy_htod_async(dest: Any, src: Any, stream: Any = None) -> None:
@@ -279,7 +286,7 @@ def memcpy_htod_async(dest: Any, src: Any, stream: Any = None) -> None:
 
 def memcpy_dtoh(dest: Any, src: Any) -> None:
     """Fill the whole host buffer `dest` from the device memory `src`, with the checks and errors of `memcpy_htod`."""
-    _copy_host("cuMemcpyDtoH", False, src, dest)
+    _copy_host("cuMemcpyDtoH", False, src, dest, _NOW)
 
 
 def memcpy_dtoh_async(dest: Any, src: Any, stream: Any = None) -> None:
@@ -289,7 +296,7 @@ def memcpy_dtoh_async(dest: Any, src: Any, stream: Any = None) -> None:
 
 def memcpy_dtod(dest: Any, src: Any, size: int) -> None:
     """Copy `size` bytes from `src` to `dest`, both on the device, with the checks and errors of `memcpy_htod`."""
-    _dtod("cuMemcpyDtoD", dest, src, size)
+    _dtod("cuMemcpyDtoD", dest, src, size, _NOW)
 
 
 def memcpy_dtod_async(dest: Any, src: Any, size: int, stream: Any = None) -> None:
@@ -302,7 +309,7 @@ def memcpy_peer(dest: Any, src: Any, size: int, dest_context: Any = None, src_co
 
     `dest_context` and `src_context` are ignored: with unified addressing, the driver finds both from the addresses.
     """
-    _dtod("cuMemcpy", dest, src, size)
+    _dtod("cuMemcpy", dest, src, size, _NOW)
 
 
 def memcpy_peer_async(
@@ -323,25 +330,41 @@ def _fill_value(data: Any, bits: int) -> int:
     return number % (1 << bits)
 
 
-def _fill(function: str, bits: int, dest: Any, data: int, size: int, *stream: Any) -> None:
-    size = count_of(size, "size")
-    nbytes = size * bits >> 3
-    if type(data) is not int or data >> bits:
-        data = _fill_value(data, bits)
-    if nbytes and (address := _plain_address(dest, nbytes, *stream)):
-        if status := functions[function](address, data, size, *map(handle_of, stream))[0]:
+def _fill(function: str, bits: int, dest: Any, data: int, size: int, stream: Any) -> None:
+    if type(size) is not int or type(data) is not int or size >> 63 or data >> bits:
+        size, data = count_of(size, "size"), _fill_value(data, bits)
+    nbytes, on = size * bits >> 3, None if stream is _NOW else stream
+    if address := plain_address(dest, nbytes, on):
+        fill = functions[function]
+        if status := (
+            fill(address, data, size) if stream is _NOW else fill(address, data, size, on._stream if on else 0)
+        )[0]:
             raise _failure(status, function, nbytes)
     else:
         _run(function, nbytes, stream, device_info(dest, nbytes, "dest"), data, size)
 
 
 def _fill_rows(
-    function: str, bits: int, dest: Any, pitch: int, data: int, width: int, height: int, *stream: Any
+    function: str, bits: int, dest: Any, pitch: int, data: int, width: int, height: int, stream: Any
 ) -> None:
-    pitch, width, height = count_of(pitch, "pitch"), count_of(width, "width"), count_of(height, "height")
-    nbytes, data = pitch * (height - 1) + width * bits // 8 if width and height else 0, _fill_value(data, bits)
-    if nbytes and (address := _plain_address(dest, nbytes, *stream)):
-        if status := functions[function](address, pitch, data, width, height, *map(handle_of, stream))[0]:
+    if (
+        not (type(pitch) is type(width) is type(height) is type(data) is int)
+        or (pitch | width | height) >> 63
+        or data >> bits
+    ):
+        pitch, width, height = count_of(pitch, "pitch"), count_of(width, "width"), count_of(height, "height")
+        data = _fill_value(data, bits)
+    nbytes, on = (
+        pitch * (height - 1) + (width * bits >> 3) if width and height else 0,
+        None if stream is _NOW else stream,
+    )
+    if address := plain_address(dest, nbytes, on):
+        args = (
+            (address, pitch, data, width, height)
+            if stream is _NOW
+            else (address, pitch, data, width, height, on._stream if on else 0)
+        )
+        if status := functions[function](*args)[0]:
             raise _failure(status, function, nbytes)
     else:
         _run(function, nbytes, stream, device_info(dest, nbytes, "dest"), pitch, data, width, height)
@@ -352,7 +375,7 @@ def memset_d8(dest: Any, data: int, size: int) -> None:
 
     Raises `LogicError` if that would overrun `dest`, and `UsageError` if `data` does not fit in 8 bits.
     """
-    _fill("cuMemsetD8", 8, dest, data, size)
+    _fill("cuMemsetD8", 8, dest, data, size, _NOW)
 
 
 def memset_d8_async(dest: Any, data: int, size: int, stream: Any = None) -> None:
@@ -365,7 +388,7 @@ def memset_d2d8(dest: Any, pitch: int, data: int, width: int, height: int) -> No
 
     It raises what `memset_d8` raises.
     """
-    _fill_rows("cuMemsetD2D8", 8, dest, pitch, data, width, height)
+    _fill_rows("cuMemsetD2D8", 8, dest, pitch, data, width, height, _NOW)
 
 
 def memset_d2d8_async(dest: Any, pitch: int, data: int, width: int, height: int, stream: Any = None) -> None:
@@ -378,7 +401,7 @@ def memset_d16(dest: Any, data: int, size: int) -> None:
 
     Raises `LogicError` if that would overrun `dest`, and `UsageError` if `data` does not fit in 16 bits.
     """
-    _fill("cuMemsetD16", 16, dest, data, size)
+    _fill("cuMemsetD16", 16, dest, data, size, _NOW)
 
 
 def memset_d16_async(dest: Any, data: int, size: int, stream: Any = None) -> None:
@@ -391,7 +414,7 @@ def memset_d2d16(dest: Any, pitch: int, data: int, width: int, height: int) -> N
 
     It raises what `memset_d16` raises.
     """
-    _fill_rows("cuMemsetD2D16", 16, dest, pitch, data, width, height)
+    _fill_rows("cuMemsetD2D16", 16, dest, pitch, data, width, height, _NOW)
 
 
 def memset_d2d16_async(dest: Any, pitch: int, data: int, width: int, height: int, stream: Any = None) -> None:
@@ -404,7 +427,7 @@ def memset_d32(dest: Any, data: int, size: int) -> None:
 
     Raises `LogicError` if that would overrun `dest`, and `UsageError` if `data` does not fit in 32 bits.
     """
-    _fill("cuMemsetD32", 32, dest, data, size)
+    _fill("cuMemsetD32", 32, dest, data, size, _NOW)
 
 
 def memset_d32_async(dest: Any, data: int, size: int, stream: Any = None) -> None:
@@ -417,7 +440,7 @@ def memset_d2d32(dest: Any, pitch: int, data: int, width: int, height: int) -> N
 
     It raises what `memset_d32` raises.
     """
-    _fill_rows("cuMemsetD2D32", 32, dest, pitch, data, width, height)
+    _fill_rows("cuMemsetD2D32", 32, dest, pitch, data, width, height, _NOW)
 
 
 def memset_d2d32_async(dest: Any, pitch: int, data: int, width: int, height: int, stream: Any = None) -> None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from dataclasses import dataclass
 from typing import Any
 
@@ -21,6 +22,7 @@ _FORMATS = {
     np.dtype(np.float16): array_format.HALF,
     np.dtype(np.float32): array_format.FLOAT,
 }
+_ALL_FORMATS = set(array_format)
 
 
 def dtype_to_array_format(dtype: Any) -> Any:
@@ -60,6 +62,16 @@ class ArrayDescriptor3D(ArrayDescriptor):
     flags: int = 0
 
 
+@functools.lru_cache(maxsize=64)
+def _driver_descriptor(kind: int, channels: int, width: int, height: int, depth: int, flags: int) -> tuple[Any, int]:
+    """The driver's descriptor of such an array, and the bytes of its elements."""
+    wanted = api.bindings().CUDA_ARRAY3D_DESCRIPTOR()
+    wanted.Width, wanted.Height, wanted.Depth, wanted.Flags = width, height, depth, flags
+    wanted.Format, wanted.NumChannels = api.bindings().CUarray_format(kind), channels
+    channel_size = next((dtype.itemsize for dtype, known in _FORMATS.items() if known == kind), 1)
+    return wanted, width * (height or 1) * (depth or 1) * channels * channel_size
+
+
 class Array(Resource):
     """A CUDA array in the current context, which is freed when it is garbage collected.
 
@@ -75,14 +87,11 @@ class Array(Resource):
     def __init__(self, descriptor: ArrayDescriptor) -> None:
         if not isinstance(descriptor, ArrayDescriptor):
             raise ArgumentError(f"this needs an ArrayDescriptor or an ArrayDescriptor3D, but it got {descriptor!r}")
-        if not (descriptor.width and descriptor.format in set(array_format) and descriptor.num_channels in (1, 2, 4)):
+        more = (descriptor.depth, descriptor.flags) if isinstance(descriptor, ArrayDescriptor3D) else (0, 0)
+        if not (descriptor.width and descriptor.format in _ALL_FORMATS and descriptor.num_channels in (1, 2, 4)):
             raise UsageError(f"an Array needs a width, an array_format and 1, 2 or 4 channels, but it got {descriptor}")
-        wanted = api.bindings().CUDA_ARRAY3D_DESCRIPTOR()
-        for name in ("Width", "Height", "Depth", "Flags"):
-            setattr(wanted, name, count_of(getattr(descriptor, name.lower(), 0), name.lower()))
-        wanted.Format, wanted.NumChannels = api.bindings().CUarray_format(descriptor.format), descriptor.num_channels
-        channel_size = next((dtype.itemsize for dtype, known in _FORMATS.items() if known == descriptor.format), 1)
-        nbytes = wanted.Width * (wanted.Height or 1) * (wanted.Depth or 1) * wanted.NumChannels * channel_size
+        sizes = map(count_of, (descriptor.width, descriptor.height, *more), ("width", "height", "depth", "flags"))
+        wanted, nbytes = _driver_descriptor(descriptor.format, descriptor.num_channels, *sizes)
         self._handle = int(allocate("cuArray3DCreate", nbytes, wanted))
         self._own(self._handle, "cuArrayDestroy")
 
@@ -118,4 +127,4 @@ def handle_of_array(array: object) -> int:
     """The `CUarray` of an argument that must be an `Array`."""
     if not isinstance(array, Array):
         raise ArgumentError(f"this needs a driver.Array, but it got {type(array).__name__}")
-    return array.handle
+    return array._handle if array._owned and array.context.alive else array.handle

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ctypes
 import math
 from typing import Any
 
@@ -80,7 +81,7 @@ class _DriverHostMemory(HostPointer, Resource):
     """Host memory that the driver allocated or pinned, and that is released when this object is garbage collected."""
 
     def __init__(self, address: int, release: str, base: object = None) -> None:
-        super().__init__(address, base)
+        self.address, self.base = address, base
         self._own(address, release)
         track(self)
 
@@ -153,7 +154,7 @@ class AlignedHostAllocation(HostPointer):
 
 
 def _zeroed(array: Array) -> Array:
-    array[...] = np.zeros((), array.dtype)
+    array[...] = 0 if array.dtype.kind in "biufc" else np.zeros((), array.dtype)
     return array
 
 
@@ -246,7 +247,8 @@ def aligned_empty(shape: Any, dtype: Any, order: str = "C", alignment: int = 409
     if count_of(alignment, "alignment").bit_count() != 1:
         raise UsageError(f"alignment must be a power of two, but it is {alignment}")
     padded = np.empty(math.prod(shape) * dtype.itemsize + alignment, np.uint8)
-    memory = AlignedHostAllocation(padded.ctypes.data + -padded.ctypes.data % alignment, padded)
+    start = ctypes.addressof(ctypes.c_char.from_buffer(padded.data))  # This is quicker than NumPy's own way.
+    memory = AlignedHostAllocation(start + -start % alignment, padded)
     return memory.as_array(shape, dtype, strides, False)
 
 

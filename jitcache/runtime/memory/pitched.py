@@ -2,21 +2,29 @@
 
 from __future__ import annotations
 
+import functools
+import operator
 from typing import Any, ClassVar
 
 from jitcache.errors import ArgumentError, LogicError, UsageError
 from jitcache.runtime.cuda import api
-from jitcache.runtime.cuda.api import count_of
+from jitcache.runtime.cuda.api import count_of, functions
 from jitcache.runtime.cuda.capture import current_capture
 from jitcache.runtime.cuda.device import Context
 from jitcache.runtime.cuda.stream import handle_of
 from jitcache.runtime.interop.array_info import ArrayInfo
 from jitcache.runtime.interop.pointers import address_in
 from jitcache.runtime.interop.readers import array_kind
+from jitcache.runtime.memory.allocation import plain_address
 from jitcache.runtime.memory.copies import device_info, host_array, host_info, run_ordered
 from jitcache.runtime.memory.cuda_array import Array, handle_of_array
 
 _ADVICE = "Check that the region lies inside both sides, and that an Array's offset and width are whole elements."
+
+
+@functools.cache
+def _memory_type(kind: str) -> Any:
+    return getattr(api.bindings().CUmemorytype, f"CU_MEMORYTYPE_{kind}")
 
 
 def _buffer_info(buffer: Any, is_written: bool) -> ArrayInfo:
@@ -40,16 +48,20 @@ class Memcpy2D:
         src_pitch, dst_pitch: The bytes from one row to the next. An `Array` has none, and 0 means `width_in_bytes`.
     """
 
-    __slots__ = ("_sides", "dst_pitch", "dst_x_in_bytes", "dst_y", "height", "src_pitch", "src_x_in_bytes", "src_y",
-                 "width_in_bytes")  # fmt: skip
+    _FIELDS: ClassVar[tuple[str, ...]] = (
+        "width_in_bytes", "height", "src_x_in_bytes", "src_y", "src_pitch", "dst_x_in_bytes", "dst_y", "dst_pitch"
+    )  # fmt: skip
+    __slots__ = ("_last", "_sides", *_FIELDS)
+    _fields_of = operator.attrgetter(*_FIELDS)
     _IS_3D: ClassVar[bool] = False
     width_in_bytes: int
     height: int
 
     def __init__(self) -> None:
-        for cls in type(self).__mro__:
-            for name in getattr(cls, "__slots__", ()):
-                setattr(self, name, 0)
+        for name in self._FIELDS:
+            setattr(self, name, 0)
+        #: The fields of the last call, the driver's description of them, and each side's address and end.
+        self._last: tuple[tuple[Any, ...], Any, list[tuple[int, int]]] | None = None
         #: For "src" and "dst", the name of the driver's type of memory, and the object.
         self._sides: dict[str, tuple[str, Any]] = {}
 
@@ -90,29 +102,40 @@ class Memcpy2D:
 
         Raises `LogicError` if the region runs past the end of a side, and `UsageError` if a side is not chosen.
         """
+        is_async = not (stream is None or isinstance(stream, bool))
+        function = ("cuMemcpy3D" if self._IS_3D else "cuMemcpy2D") + (
+            "Async" if is_async else "" if self._IS_3D else "Unaligned"
+        )
+        fields, last, sides = self._fields_of(self), self._last, self._sides
+        if last and last[0] == fields:  # Device memory that has not moved needs no new description.
+            (source, source_end), (target, target_end), on = *last[2], stream if is_async else None
+            if (
+                plain_address(sides["src"][1], source_end, on) == source
+                and plain_address(sides["dst"][1], target_end, on) == target
+            ):
+                status = (functions[function](last[1], stream.handle) if is_async else functions[function](last[1]))[0]
+                if status:
+                    raise api.error(status, function, _ADVICE)
+                return
+        counts = dict(zip(self._FIELDS, map(count_of, fields, self._FIELDS), strict=True))
+        if not (counts["width_in_bytes"] and counts["height"] and counts.get("depth", 1)):
+            return
         driver = api.bindings()
         copy = driver.CUDA_MEMCPY3D() if self._IS_3D else driver.CUDA_MEMCPY2D()
-        copy.WidthInBytes, copy.Height = self._count("width_in_bytes"), self._count("height")
+        copy.WidthInBytes, copy.Height = counts["width_in_bytes"], counts["height"]
         if self._IS_3D:
-            copy.Depth = self._count("depth")
-        if not (copy.WidthInBytes and copy.Height and (not self._IS_3D or copy.Depth)):
-            return
-        infos = [info for side in ("src", "dst") if (info := self._describe(side, copy))]
-        function = "cuMemcpy3D" if self._IS_3D else "cuMemcpy2D"
-        if stream is None or isinstance(stream, bool):
-            run_ordered(function if self._IS_3D else "cuMemcpy2DUnaligned", [copy], infos, _ADVICE)
-        else:
-            run_ordered(f"{function}Async", [copy, handle_of(stream)], infos, _ADVICE)
-
-    def _count(self, name: str) -> int:
-        return count_of(getattr(self, name, 0), name)
+            copy.Depth = counts["depth"]
+        found = [each for side in ("src", "dst") if (each := self._describe(side, copy, counts))]
+        run_ordered(function, [copy, handle_of(stream)] if is_async else [copy], [info for info, _ in found], _ADVICE)
+        if sides["src"][0] == sides["dst"][0] == "DEVICE":
+            self._last = fields, copy, [(info.pointer, end) for info, end in found]
 
     def _choose(self, side: str, kind: str, memory: Any) -> None:
         if kind == "ARRAY":
             handle_of_array(memory)
         else:
             self._info(side, kind, memory)
-        self._sides[side] = kind, memory
+        self._sides[side], self._last = (kind, memory), None
 
     @staticmethod
     def _info(side: str, kind: str, memory: Any) -> ArrayInfo:
@@ -128,36 +151,37 @@ class Memcpy2D:
             raise ArgumentError(f"this is host memory. Use set_{side}_host()")
         return device_info(memory, 0, "dest" if side == "dst" else side)
 
-    def _describe(self, side: str, copy: Any) -> ArrayInfo | None:
-        """Fill in one side of the driver's `copy`, and check that it holds the region. Returns None for an `Array`."""
+    def _describe(self, side: str, copy: Any, counts: dict[str, int]) -> tuple[ArrayInfo, int] | None:
+        """Fill in one side of the driver's `copy`, and check that it holds the region.
+
+        Returns its memory and the offset of the region's end, or None for an `Array`.
+        """
         if side not in self._sides:
             raise UsageError(f"the copy has no {side}. Call set_{side}_host, set_{side}_device or set_{side}_array")
         kind, memory = self._sides[side]
-        x, y, z = (self._count(f"{side}_{name}") for name in ("x_in_bytes", "y", "z"))
-        memory_type = getattr(api.bindings().CUmemorytype, f"CU_MEMORYTYPE_{kind}")
-        fields = {"MemoryType": memory_type, "XInBytes": x, "Y": y, **({"Z": z} if self._IS_3D else {})}
-        info = None
+        x, y, z = counts[f"{side}_x_in_bytes"], counts[f"{side}_y"], counts.get(f"{side}_z", 0)
+        setattr(copy, f"{side}MemoryType", _memory_type(kind))
+        for name, value in (("XInBytes", x), ("Y", y), ("Z", z)):
+            if value:
+                setattr(copy, side + name, value)
         if kind == "ARRAY":
-            fields["Array"] = handle_of_array(memory)
+            setattr(copy, f"{side}Array", handle_of_array(memory))
             if capture := current_capture():
                 capture.keep(memory)
-        else:
-            info = self._info(side, kind, memory)
-            pitch, rows = (
-                self._count(f"{side}_pitch") or copy.WidthInBytes,
-                self._count(f"{side}_height") or copy.Height,
-            )
-            last_slice = z + (copy.Depth - 1 if self._IS_3D else 0)
-            if copy.WidthInBytes > pitch and (copy.Height > 1 or last_slice):
-                raise LogicError(f"{side}_pitch is {pitch}, which is less than width_in_bytes, {copy.WidthInBytes}")
-            end = (last_slice * rows + y + copy.Height - 1) * pitch + x + copy.WidthInBytes
-            if info.nbytes is not None and end > info.nbytes:
-                raise LogicError(f"the region ends at byte {end:,} of {side}, which holds {info.nbytes:,}")
-            fields |= {"Host" if kind == "HOST" else "Device": info.pointer, "Pitch": pitch}
-            fields |= {"Height": rows} if self._IS_3D else {}
-        for name, value in fields.items():
-            setattr(copy, side + name, value)
-        return info
+            return None
+        info, width, height = self._info(side, kind, memory), counts["width_in_bytes"], counts["height"]
+        pitch, rows = counts[f"{side}_pitch"] or width, counts.get(f"{side}_height") or height
+        last_slice = z + counts.get("depth", 1) - 1
+        if width > pitch and (height > 1 or last_slice):
+            raise LogicError(f"{side}_pitch is {pitch}, which is less than width_in_bytes, {width}")
+        end = (last_slice * rows + y + height - 1) * pitch + x + width
+        if info.nbytes is not None and end > info.nbytes:
+            raise LogicError(f"the region ends at byte {end:,} of {side}, which holds {info.nbytes:,}")
+        setattr(copy, side + ("Host" if kind == "HOST" else "Device"), info.pointer)
+        setattr(copy, f"{side}Pitch", pitch)
+        if self._IS_3D:
+            setattr(copy, f"{side}Height", rows)
+        return info, end
 
 
 class Memcpy3D(Memcpy2D):
@@ -170,6 +194,8 @@ class Memcpy3D(Memcpy2D):
     """
 
     __slots__ = ("depth", "dst_height", "dst_lod", "dst_z", "src_height", "src_lod", "src_z")
+    _FIELDS = (*Memcpy2D._FIELDS, *__slots__)
+    _fields_of = operator.attrgetter(*_FIELDS)
     _IS_3D = True
     depth: int
 

@@ -34,7 +34,7 @@ _BUSY_BLOCKS, _BUSY_BYTES = 16, 256 << 20
 # The default pool holds at most this share of the device's memory, since other libraries cannot ask it for any back.
 _DEFAULT_SHARE = 1 / 16
 _REMEMBERED_SIZES = 1024
-_ALREADY_INSIDE = contextlib.nullcontext()
+_new = object.__new__
 
 
 def bitlog2(number: int) -> int:
@@ -122,8 +122,8 @@ class _Pool:
 
     def free_held(self) -> None:
         """Give all unused blocks back to the driver."""
-        blocks = [(address, size) for size, held in list(self._held.items()) for address in _drain(held)]
-        for address, size in blocks + _drain(self._busy):
+        blocks = [(address, size) for size, held in list(self._held.items()) if held for address in _drain(held)]
+        for address, size in blocks + _drain(self._busy) if self._busy else blocks:
             self._held_bytes -= size
             release_in(self._context_id, self._FREE, address)
 
@@ -181,10 +181,11 @@ def _drain(items: list[Any]) -> list[Any]:
     """Empty a list that other threads may be taking from or adding to, and return what it held."""
     taken = []
     try:
-        while True:
+        while items:
             taken.append(items.pop())
     except IndexError:
         return taken
+    return taken
 
 
 @contextlib.contextmanager
@@ -216,7 +217,7 @@ class PooledDeviceAllocation(DeviceAllocation):
         """Return the memory to its pool now. Raises `LogicError` if it has been freed already."""
         if self._pointer is None:
             raise LogicError("this device allocation has been freed already")
-        if graphs := graphs_using(self):
+        if self._is_captured and (graphs := graphs_using(self)):
             heir = object.__new__(PooledDeviceAllocation)
             vars(heir).update(vars(self))
             self._pointer = None
@@ -263,7 +264,7 @@ class DeviceMemoryPool(_DevicePool):
 
     def allocate(self, size: int) -> PooledDeviceAllocation:
         """Return an allocation of `size` bytes. It raises what `mem_alloc` raises."""
-        nbytes = count_of(size, "the size")
+        nbytes = size if type(size) is int else count_of(size, "the size")  # `_block_sizes` checks its range.
         if quick_context_id() == self._context_id:
             return PooledDeviceAllocation(self, self._context, nbytes, self._block_sizes[nbytes])
         with _inside(self._context):
@@ -278,7 +279,7 @@ class ResultAllocation(PooledDeviceAllocation):
 
     def get_pointer(self) -> int:
         """Return the address. From now on, the block is reused only after a wait for the device."""
-        address: int = self._address
+        address = DeviceAllocation.get_pointer(self)
         if self._is_blank and not self.stream_state.exported:
             with self.context._made_current() as is_current, relaxed_capture():
                 if is_current and can_use_default_stream():
@@ -303,7 +304,16 @@ class DefaultPool(_DevicePool):
 
     def allocate(self, nbytes: int) -> ResultAllocation:
         """Return an allocation of `nbytes`. The pool's context must be current."""
-        return ResultAllocation(self, self._context(), nbytes, self._block_sizes[nbytes])
+        memory, state = _new(ResultAllocation), _new(StreamState)  # The constructors would take twice as long.
+        memory._pool, memory.context, memory.nbytes, memory._context_id = (
+            self,
+            self._context(),
+            nbytes,
+            self._context_id,
+        )
+        memory.stream_state, state.device = state, self.device
+        memory._pointer = self._take(nbytes, self._block_sizes[nbytes])
+        return memory
 
 
 class GraphPool(DefaultPool):
@@ -351,17 +361,17 @@ class PooledHostAllocation(HostPointer):
         nbytes: The bytes that are needed. `len()` gives them too.
     """
 
-    _is_active = False
+    _is_active = _is_captured = False
 
     def __init__(self, pool: PageLockedMemoryPool, nbytes: int) -> None:
-        super().__init__(pool._take(nbytes, pool._block_sizes[nbytes]), pool)
+        self.address, self.base = pool._take(nbytes, pool._block_sizes[nbytes]), pool
         self._pool, self._nbytes, self._is_active = pool, nbytes, True
 
     def free(self) -> None:
         """Return the memory to its pool now. Its arrays must not be used again. A second call raises `LogicError`."""
         if not self._is_active:
             raise LogicError("this memory has been released already")
-        if graphs := graphs_using(self):
+        if self._is_captured and (graphs := graphs_using(self)):
             heir, self._is_active = copy.copy(self), False
             for graph in graphs:
                 graph.keep(heir)
@@ -395,8 +405,11 @@ class PageLockedMemoryPool(_Pool):
     def allocate(self, shape: Any, dtype: Any, order: str = "C") -> Array:
         """Return an uninitialised NumPy array, as `pagelocked_empty(shape, dtype, order)` does."""
         shape, dtype, strides = shape_dtype_strides(shape, dtype, order)
-        with _ALREADY_INSIDE if quick_context_id() == self._context_id else _inside(self._context):
-            memory = PooledHostAllocation(self, math.prod(shape) * dtype.itemsize)
+        nbytes = math.prod(shape) * dtype.itemsize
+        if quick_context_id() == self._context_id:
+            return PooledHostAllocation(self, nbytes).as_array(shape, dtype, strides, False)
+        with _inside(self._context):
+            memory = PooledHostAllocation(self, nbytes)
         return memory.as_array(shape, dtype, strides, False)
 
     def _new_block(self, size: int) -> int:

@@ -1,8 +1,8 @@
 """Large copies between ordinary host memory and the device, through pinned buffers on several threads.
 
 The driver stages such a copy on one thread, whose speed at moving host memory is a fraction of the bus's. Here each
-thread takes a chunk at a time, moves it to its own pinned buffer and has the driver copy that. A thread makes only two
-calls for a chunk, since handing over the GIL after each is what limits the speed.
+thread takes a chunk at a time, moves it to its own pinned buffer and has the driver copy that. The chunks are large,
+since handing over the GIL after each call is what limits the speed.
 """
 
 from __future__ import annotations
@@ -21,10 +21,12 @@ from jitcache.runtime.interop.pointers import memory_at
 
 #: The size from which staging is quicker than the driver's own copy.
 LEAST_BYTES = 16 << 20
-_CHUNK, _MOST_THREADS = 4 << 20, 8
+# Each thread's buffer holds the largest chunk. Smaller chunks give a smaller copy enough of them to keep the bus busy.
+_SMALL_CHUNK, _LARGE_CHUNK, _LARGE_COPY, _MOST_THREADS = 2 << 20, 4 << 20, 128 << 20, 12
 # With fewer cores, staging gains too little to pay for its buffers.
 _FEWEST_THREADS = 4
-_STREAM_PER_THREAD = 2
+# `CU_STREAM_PER_THREAD`.
+_OWN_STREAM = 2
 
 # The address of each context's buffers, which are freed with the context.
 _buffers: weakref.WeakKeyDictionary[Context, int] = weakref.WeakKeyDictionary()
@@ -37,32 +39,26 @@ _workers: list[queue.SimpleQueue[_Copy]] = []
 class _Copy:
     """One copy, which any number of threads can work on."""
 
-    def __init__(self, is_upload: bool, device: int, host: int, nbytes: int, stream: int, threads: int) -> None:
-        self._is_upload, self._device, self._host, self._nbytes, self._stream = is_upload, device, host, nbytes, stream
+    def __init__(self, is_upload: bool, device: int, host: int, nbytes: int, threads: int) -> None:
+        self._is_upload, self._device, self._host, self._nbytes = is_upload, device, host, nbytes
+        self._chunk = _SMALL_CHUNK if nbytes < _LARGE_COPY else _LARGE_CHUNK
         self._context = current_context()
-        self._offsets = iter(range(0, nbytes, _CHUNK))
+        self._offsets = iter(range(0, nbytes, self._chunk))
         #: A thread holds its lock from before it takes a chunk until it has no more.
         self._working = [_thread.allocate_lock() for _ in range(threads)]
         self.problem: BaseException | None = None
 
     def work(self, number: int) -> None:
         """Copy chunks until none is left, through the buffer of the thread with this number."""
-        buffer = _buffers[self._context] + number * _CHUNK
+        buffer = _buffers[self._context] + number * _LARGE_CHUNK
         for offset in self._offsets:
-            size = min(_CHUNK, self._nbytes - offset)
+            size = min(self._chunk, self._nbytes - offset)
             if self._is_upload:
                 ctypes.memmove(buffer, self._host + offset, size)
-                self._transfer("cuMemcpyHtoD", self._device + offset, buffer, size)
+                _transfer("cuMemcpyHtoDAsync", self._device + offset, buffer, size)
             else:
-                self._transfer("cuMemcpyDtoH", buffer, self._device + offset, size)
+                _transfer("cuMemcpyDtoHAsync", buffer, self._device + offset, size)
                 ctypes.memmove(self._host + offset, buffer, size)
-
-    def _transfer(self, function: str, *args: int) -> None:
-        if self._stream:
-            api.call(f"{function}Async", *args, self._stream)
-            api.call("cuStreamSynchronize", self._stream)
-        else:
-            api.call(function, *args)
 
     def help(self, number: int) -> None:
         """`work`, on a worker's thread."""
@@ -86,6 +82,13 @@ class _Copy:
                 pass
 
 
+def _transfer(function: str, target: int, source: int, size: int) -> None:
+    try:
+        api.call(function, target, source, size, _OWN_STREAM)
+    finally:  # Even an interrupt must not leave the copy in flight.
+        api.call("cuStreamSynchronize", _OWN_STREAM)
+
+
 def _serve(copies: queue.SimpleQueue[_Copy], number: int) -> None:
     while True:
         copies.get().help(number)
@@ -101,7 +104,7 @@ def _prepare(threads: int) -> bool:
     """Make the current context's buffers, and start as many workers as possible. Say whether there are buffers."""
     if (context := current_context()) not in _buffers:
         with relaxed_capture():
-            status, address = api.attempt("cuMemHostAlloc", _MOST_THREADS * _CHUNK, 0)
+            status, address = api.attempt("cuMemHostAlloc", _MOST_THREADS * _LARGE_CHUNK, 0)
         if status:
             return False
         _buffers[context] = int(address)
@@ -119,16 +122,16 @@ def copy(is_upload: bool, device: int, host: int, nbytes: int, stream: int) -> b
     When this returns or raises, no thread is using either memory any more.
     """
     threads = min(len(os.sched_getaffinity(0)), _MOST_THREADS)
-    is_suitable = threads >= _FEWEST_THREADS and stream != _STREAM_PER_THREAD and not memory_at(host)[1]
+    is_suitable = threads >= _FEWEST_THREADS and not memory_at(host)[1]
     if not (is_suitable and not _staging.locked() and _is_allocated(device, nbytes)):
         return False
     api.call("cuStreamSynchronize", stream)
     with _staging:
         if not _prepare(threads):
             return False
-        job = _Copy(is_upload, device, host, nbytes, stream, threads)
+        job = _Copy(is_upload, device, host, nbytes, threads)
         try:
-            for worker in _workers[: min(threads, -(-nbytes // _CHUNK)) - 1]:
+            for worker in _workers[: min(threads, -(-nbytes // _SMALL_CHUNK)) - 1]:
                 worker.put(job)
             job.work(0)
         finally:

@@ -39,8 +39,8 @@ def test_each_kind_of_copy_is_whole_and_comes_after_its_streams_work():
         host += 1
         standin.calls()
         upload(host)
-        first, *rest = standin.calls("synchronize", "copy")
-        assert first["call"] == "synchronize" and {call["stream"] for call in (first, *rest)} == {handle}
+        first, *_, last = standin.calls("synchronize", "copy")
+        assert (first["call"], first["stream"], last["call"]) == ("synchronize", handle, "synchronize")
         assert (download() == host).all() and len(chunks := sizes()) > 1 and sum(chunks) == SIZE
         assert (a[0].item(), a[-1].item()) == (7, 7)
     floats = host[: SIZE // 4 * 4].view("f")
@@ -79,7 +79,7 @@ def test_threads_share_one_set_of_buffers():
     with ThreadPoolExecutor(4) as pool:
         assert all(pool.map(round_trip, range(8)))
     free, total = driver.mem_get_info()
-    assert 0 < total - free <= 32 << 20
+    assert 0 < total - free <= 48 << 20
 
 
 @pytest.mark.parametrize("on_main_thread", [True, False])
