@@ -23,6 +23,12 @@ from jitcache.core.lru import LruCache
 
 # These serve builds with any cache folder, such as the empty one that each build of an executor's worker has.
 _recent: LruCache[str, tuple[Conditions, bytes]] = LruCache(16, max_bytes=32 << 20)
+#: An index is looked for and then stored, and its fields hold the whole text of a header.
+_index_keys: LruCache[tuple[bytes, ...], str] = LruCache(32, max_bytes=32 << 20)
+
+
+def _index_key(*fields: bytes) -> str:
+    return _index_keys.get(fields) or _index_keys.put(fields, make_key(fields), sum(map(len, fields)))
 
 
 class HeaderCache:
@@ -32,10 +38,10 @@ class HeaderCache:
         self._query, self._tiers, self._environ, self._started = query, tiers, environ, started
 
     def fetch_index(self, fields: Sequence[bytes]) -> bytes | None:
-        return self._tiers.get("indexes", make_key(fields))
+        return self._tiers.get("indexes", _index_key(*fields))
 
     def store_index(self, fields: Sequence[bytes], content: bytes) -> None:
-        self._tiers.put_if_room("indexes", make_key(fields), content)
+        self._tiers.put_if_room("indexes", _index_key(*fields), content)
 
     def _prelude_key(self, fields: Sequence[bytes]) -> str:
         return make_key([*fields, codec.dump(self._query.compiler_variables)])

@@ -8,7 +8,8 @@ from __future__ import annotations
 
 import contextlib
 import threading
-from collections.abc import Callable, Hashable, Iterable, Sequence
+from collections.abc import Callable, Hashable, Sequence
+from functools import partial
 from typing import TypeVar
 
 from jitcache.core import fork, log
@@ -26,6 +27,8 @@ from jitcache.toolchain.trimming import index, reach
 from jitcache.toolchain.trimming.reach import IndexedText
 
 T = TypeVar("T")
+#: An index that has just been made, and its encoded form.
+_NewIndex = tuple[index.Index, bytes]
 
 #: A smaller header is not worth an index.
 _MIN_BYTES = 4096
@@ -33,7 +36,7 @@ _MIN_BYTES = 4096
 # These are keyed by a segment's marked text. That is usually the same object from build to build, with its hash stored.
 _indexed: LruCache[bytes, IndexedText] = LruCache(256, max_bytes=32 << 20)
 #: The indexes of headers that have not yet compiled without trimming.
-_not_yet_stored: LruCache[bytes, index.Index] = LruCache(32, max_bytes=32 << 20)
+_not_yet_stored: LruCache[bytes, _NewIndex] = LruCache(32, max_bytes=32 << 20)
 _names: LruCache[bytes, set[str]] = LruCache(256, max_bytes=32 << 20)
 
 #: The build that is doing each kind of work.
@@ -94,22 +97,36 @@ def must_repeat_whole(unit: Unit, result: ProcessResult) -> bool:
     return False
 
 
-def _make_indexes(headers: Iterable[bytes]) -> dict[bytes, index.Index]:
+def _make_indexes(unit: Unit, headers: Sequence[bytes], deadline: Deadline) -> dict[bytes, _NewIndex]:
     # Most misses find their indexes, and are spared this import.
-    from jitcache.toolchain.trimming.indexing import make_index
+    from jitcache.toolchain.trimming import child
+
+    context = unit.command.context
+    new = [marked for marked in headers if not _not_yet_stored.get(marked)]
+    encoded = child.encoded_indexes(new, context.environ, context.folder, deadline)
+
+    def make(marked: bytes) -> _NewIndex:
+        deadline.check()
+        # A header that could not be split is tried again here, which logs the reason.
+        if marked in encoded and (made := index.decode(encoded[marked])) and made.ends:
+            return made, encoded[marked]
+        from jitcache.toolchain.trimming.indexing import make_index
+
+        made = make_index(marked)
+        return made, index.encode(made)
 
     return {
-        marked: _not_yet_stored.get(marked) or _not_yet_stored.put(marked, make_index(marked), len(marked))
+        marked: _not_yet_stored.get(marked) or _not_yet_stored.put(marked, make(marked), len(marked))
         for marked in headers
     }
 
 
-def _store_indexes(indexes: dict[bytes, index.Index], store: HeaderStore) -> None:
+def _store_indexes(indexes: dict[bytes, _NewIndex], store: HeaderStore) -> None:
     """Store the indexes of headers that have compiled whole, so that trimming cannot hide an error in them."""
-    for marked, made in indexes.items():
+    for marked, (made, content) in indexes.items():
         _not_yet_stored.discard(marked)
         _indexed.put(marked, IndexedText(marked, made), len(marked))
-        store.store_index(_fields(marked), index.encode(made))
+        store.store_index(_fields(marked), content)
 
 
 def compile_and_prepare(unit: Unit, each: Pass, arguments: Sequence[str]) -> ProcessResult:
@@ -117,20 +134,20 @@ def compile_and_prepare(unit: Unit, each: Pass, arguments: Sequence[str]) -> Pro
     context, cancel = unit.command.context, threading.Event()
     with contextlib.ExitStack() as stack:
 
-        def start(kind: str, work: Callable[[], T]) -> Task[T] | None:
+        def start(kind: str, work: Callable[[Deadline], T]) -> Task[T] | None:
             if _busy.setdefault(kind, unit) is not unit:
                 return None
             stack.callback(_busy.pop, kind, None)
-            return Task(work, daemon=True, needed=False)
+            task = Task(lambda: work(Deadline(None, cancel)), daemon=True, needed=False)
+            stack.callback(task.wait)  # It uses the build's folder, so it must end first.
+            stack.callback(cancel.set)
+            return task
 
         child = stack.enter_context(unit.runner.started(arguments))
-        fields = _prelude_to_save(unit)
         headers = [marked for marked, text in _headers(unit, each).items() if not text]
-        saving = start("saving", lambda: _save_prelude(unit, fields, Deadline(None, cancel))) if fields else None
-        if saving:  # It uses the build's folder, so it must end first.
-            stack.callback(saving.wait)
-            stack.callback(cancel.set)
-        indexing = start("indexing", lambda: _make_indexes(headers)) if headers else None
+        indexing = start("indexing", partial(_make_indexes, unit, headers)) if headers else None
+        fields = _prelude_to_save(unit)
+        saving = start("saving", partial(_save_prelude, unit, fields)) if fields else None
         result = child.wait(context.deadline)
         if (indexes := _result(indexing, context.deadline)) and context.header_store and not result.status:
             _store_indexes(indexes, context.header_store)
