@@ -13,6 +13,10 @@ from jitcache.toolchain.cxx.text import decode, encode
 # A line marker, or an #include that `-dI` echoed.
 _DIRECTIVE = re.compile(rb'\n(#(?: \d+ "|include|import)[^\n]*)')
 _POSITIONS = re.compile(rb"__builtin_(?:LINE|COLUMN|FILE|source_location)")
+#: A line marker that ends like this neither enters a file nor leaves one.
+_IN_SAME_FILE = (b'"', b'" 3', b'" 3 4')
+#: Looking for a number in bytes is several times as quick as looking for bytes.
+_QUOTE = ord('"')
 _ESCAPE = re.compile(rb"\\([0-7]{3}|.)")
 
 
@@ -79,7 +83,7 @@ def split_at_directives(data: bytes, pattern: re.Pattern[bytes] = _DIRECTIVE) ->
     yield b"", next(parts)
     for directive in parts:
         text = next(parts)
-        while (closer := _ends_in_raw_string(text)) is not None:
+        while _QUOTE in text and (closer := _ends_in_raw_string(text)) is not None:
             swallowed = [text]
             for inner in parts:
                 swallowed.append(inner + next(parts))
@@ -112,8 +116,9 @@ def is_system(path: str, folders: Folders, flagged: bool = False) -> bool:
 #: Replaces the build's temporary folder in the text, so that the folder's path reaches neither the key nor the binary.
 TEMPORARY = "/jitcache-build"
 
-# For each open file: its path as line markers spell it, the same without escapes, and whether it is a system header.
-_Stack = tuple[tuple[bytes, str, bool], ...]
+#: A file's path as line markers spell it, the same without escapes, and whether it is a system header.
+_OpenFile = tuple[bytes, str, bool]
+_Stack = tuple[_OpenFile, ...]
 NO_OPEN_FILES: _Stack = ((b"\0", "", False),)
 
 
@@ -126,33 +131,41 @@ class Section:
         self.uses_file_macro = False
         self.reads_positions = bool(_POSITIONS.search(data))
         stack = list(open_files)
-        segments: list[tuple[bool, list[bytes], str]] = [(False, [], stack[-1][1])]
+        spelled, path, system = stack[-1]
+        # Each segment's pieces are its line markers and the text after each, in turn.
+        pieces: list[bytes] = []
+        segments = [(False, pieces, path)]
         for directive, text in split_at_directives(data):
             marker = b"\n"
             if directive.startswith(b"# "):
-                spelled, flags = parse_marker(directive)
-                if flags.startswith(b" 1"):
-                    path = unescape(spelled)
-                    stack.append((spelled, path, is_system(path, folders, b"3" in flags)))
-                    self.events.append(Enter(path, stack[-1][2]))
-                elif flags.startswith(b" 2") and len(stack) > 1:
-                    stack.pop()
-                    self.events.append(Leave())
-                if segments[-1][0] != stack[-1][2]:
-                    segments.append((not segments[-1][0], [], stack[-1][1]))
+                if not directive.endswith(_IN_SAME_FILE):
+                    self._follow_marker(directive, stack, folders)
+                    spelled, path, system = stack[-1]
+                if segments[-1][0] != system:
+                    pieces = []
+                    segments.append((system, pieces, path))
                 marker += directive
             elif directive:
                 keyword, _, name = directive.partition(b" ")
-                end = name.find(b'"' if name.startswith(b'"') else b">", 1)
-                quoted, is_next = name.startswith(b'"'), keyword.endswith(b"_next")
-                self.events.append(Include(os.fsdecode(name[1:end]), quoted, is_next, includer=stack[-1][1]))
-            spelled, path, system = stack[-1]
-            if b'"' in text and spelled in text:
+                quoted = name.startswith(b'"')
+                end = name.find(b'"' if quoted else b">", 1)
+                self.events.append(Include(os.fsdecode(name[1:end]), quoted, keyword.endswith(b"_next"), path))
+            if _QUOTE in text and spelled in text:
                 if not system:
                     self.uses_file_macro = True
                 else:  # An assert in a toolkit header must not tie the key to where the toolkit is.
                     text = text.replace(spelled, spelled.rpartition(b"/")[2])
-            segments[-1][1].extend((marker, text))
+            pieces += (marker, text)
         self.open_files = tuple(stack)
-        self.ends_in_string = _ends_in_raw_string(segments[-1][1][-1]) is not None
+        self.ends_in_string = _ends_in_raw_string(pieces[-1]) is not None
         self.segments = [Segment(system, b"".join(out), b"".join(out[1::2]), path) for system, out, path in segments]
+
+    def _follow_marker(self, marker: bytes, stack: list[_OpenFile], folders: Folders) -> None:
+        spelled, flags = parse_marker(marker)
+        if flags.startswith(b" 1"):
+            path = unescape(spelled)
+            stack.append((spelled, path, is_system(path, folders, b"3" in flags)))
+            self.events.append(Enter(path, stack[-1][2]))
+        elif flags.startswith(b" 2") and len(stack) > 1:
+            stack.pop()
+            self.events.append(Leave())
