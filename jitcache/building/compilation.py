@@ -140,11 +140,17 @@ class Compilation(Generic[RequestT]):
     def _context(self, started: int) -> Iterator[BuildContext]:
         """Give the backend a temporary folder, and what it needs from the cache."""
         query, tiers, settings = self._query, self._tiers, self._settings
+        hashing: dict[str, Task[object]] = {}
 
         def hash_ahead(paths: Sequence[str]) -> None:
-            new = [path for path in paths if not digests.is_remembered(path, tiers.local)]
-            for task in [Task(partial(digests.examine, path, None)) for path in new]:
-                task.wait()
+            for path in paths:
+                if path not in hashing and not digests.is_remembered(path, tiers.local):
+                    hashing[path] = Task(partial(digests.examine, path, None))
+
+        def digest(path: str) -> str:
+            if path in hashing:
+                hashing[path].wait()
+            return digests.examine(path, tiers.local)[0]
 
         with scratch.temporary_folder(keep=self._keep) as folder:
             if self._keep:
@@ -155,7 +161,7 @@ class Compilation(Generic[RequestT]):
                 deadline=self._deadline,
                 environ=settings.environ,
                 roots=query.roots,
-                digest=lambda path: digests.examine(path, tiers.local)[0],
+                digest=digest,
                 persist=tiers.persist,
                 keep=self._keep,
                 header_store=HeaderCache(query, tiers, settings.environ, started) if trims else None,

@@ -52,7 +52,7 @@ class BuildContext(NamedTuple):
     keep: bool = False
     #: None if the compiler must read all headers whole.
     header_store: HeaderStore | None = None
-    #: Hashes large files side by side, so that `digest` then has their digests at hand.
+    #: Starts to hash large files side by side, so that `digest` soon has their digests at hand.
     hash_ahead: Callable[[Sequence[str]], None] | None = None
     #: Whether a template argument `long` in a name expression is compiled as `long long`.
     uses_long_long: bool = False

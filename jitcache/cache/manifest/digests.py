@@ -20,6 +20,8 @@ _stamp_fields = attrgetter("st_size", "st_mtime_ns", "st_ctime_ns", "st_ino")
 SETTLE_NS = 2_000_000_000
 #: The digests of files this large, such as compilers, are kept on disk as well as in memory.
 _LARGE = 1 << 20
+#: A thread needs the GIL twice for each block that it hashes, and may have to wait for it.
+_BLOCK = 4 << 20
 
 # Each key ends with a path and its stamp.
 _digests: LruCache[tuple[object, ...], str] = LruCache(20_000)
@@ -69,9 +71,9 @@ def examine(path: str, store: DiskStore | None) -> tuple[str, Stamp | None]:
         digest = stored.decode("latin-1")
     if digest is None:
         with open(path, "rb", buffering=0) as file:
-            sha = hashlib.sha256()
-            while block := file.read(min(stat.st_size + 1, 1 << 20)):
-                sha.update(block)
+            sha, block = hashlib.sha256(), memoryview(bytearray(min(stat.st_size + 1, _BLOCK)))
+            while size := file.readinto(block):
+                sha.update(block[:size])
             digest = sha.hexdigest()[:32]
             if stamp(os.fstat(file.fileno())) != stamp(stat):
                 return digest, None

@@ -2,47 +2,47 @@
 
 from __future__ import annotations
 
+from typing import TYPE_CHECKING
+
+from jitcache.core.binary import Binary
+from jitcache.core.dependencies import Dependencies
 from jitcache.core.request import Request
-from jitcache.toolchain import ask_wrappers, process
 from jitcache.toolchain.backend import BuildContext, KeyMaterial
-from jitcache.toolchain.cxx import linkage
-from jitcache.toolchain.cxx.text import encode, readable
-from jitcache.toolchain.nvcc.compile import Output, compile_unit
-from jitcache.toolchain.nvcc.dependencies import find_dependencies
-from jitcache.toolchain.nvcc.preprocess import Unit, preprocess
-from jitcache.toolchain.nvcc.signatures import read_signatures
+from jitcache.toolchain.cxx.text import readable
+from jitcache.toolchain.nvcc.preprocess import preprocess
 
-
-def key_material(unit: Unit) -> KeyMaterial:
-    """The tools, the flags and the preprocessed code. Empty fields separate the lists.
-
-    Any change to the fields, or to their order, makes every stored entry miss.
-    """
-    request, dry_run = unit.command.request, unit.dry_run
-    fields = [unit.tools.version, *dry_run.identity(unit.command.context.digest), ""]
-    fields += [*unit.command.flags.keyed, "", *request.name_expressions, ""]
-    fields += [unit.arch, request.target, linkage.key_field(unit.linkage)]
-    fields.append(process.working_directory() if dry_run.has_line_info else "")
-    if unit.tools.fingerprint is None and dry_run.has_script_with_logic(dry_run.device_tool_files()):
-        fields.append(ask_wrappers.answer(request, unit.command.context.environ, afresh=True) or "")
-    embeds_source = any("-show-src" in step for step in dry_run.steps)
-    return KeyMaterial(
-        fields=[*map(encode, fields), *map(unit.key_of, unit.passes)],
-        compiler=unit.runner.compiler,
-        log=unit.log,
-        fallback=unit.fallback,
-        uncacheable="the PTX holds the source's comments" if embeds_source else None,
-    )
+if TYPE_CHECKING:
+    from jitcache.toolchain.nvcc.compile import Output
+    from jitcache.toolchain.nvcc.unit import Unit
 
 
 class NvccBackend:
-    """The stages of an nvcc build. `toolchain.backend.Backend` documents them."""
+    """The stages of an nvcc build. `toolchain.backend.Backend` documents them.
+
+    The later stages are imported where they are used, so that the preprocessor need not wait for that.
+    """
 
     preprocess = staticmethod(preprocess)
-    key = staticmethod(key_material)
-    dependencies = staticmethod(find_dependencies)
-    compile = staticmethod(compile_unit)
-    read_signatures = staticmethod(read_signatures)
+
+    def key(self, unit: Unit) -> KeyMaterial:
+        from jitcache.toolchain.nvcc.key import key_material
+
+        return key_material(unit)
+
+    def dependencies(self, unit: Unit) -> Dependencies | None:
+        from jitcache.toolchain.nvcc.dependencies import find_dependencies
+
+        return find_dependencies(unit)
+
+    def compile(self, unit: Unit) -> Output:
+        from jitcache.toolchain.nvcc.compile import compile_unit
+
+        return compile_unit(unit)
+
+    def read_signatures(self, unit: Unit, output: Output) -> Binary:
+        from jitcache.toolchain.nvcc.signatures import read_signatures
+
+        return read_signatures(unit, output)
 
     def matches_key(self, unit: Unit, output: Output) -> bool:
         """Only the tools can have changed, since the compiler was given the very text that was hashed."""

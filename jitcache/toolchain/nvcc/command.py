@@ -17,11 +17,9 @@ from jitcache.core.request import SOURCE_NAME, Request
 from jitcache.errors import UsageError
 from jitcache.toolchain import arch, defines, discovery, options, pycuda_headers, sources, wrappers
 from jitcache.toolchain.backend import BuildContext
-from jitcache.toolchain.cxx.instances import with_long_long
 from jitcache.toolchain.cxx.lexer import Source
 from jitcache.toolchain.cxx.text import clean, encode, failing_macro, line_directive, system_header, wide_encoding
 from jitcache.toolchain.options import Option
-from jitcache.toolchain.signatures.name_probes import name_probe
 
 #: The flags that make nvcc write each target.
 PHASES = {
@@ -294,6 +292,9 @@ def _name_probes(request: Request, context: BuildContext) -> str:
     """The code that instantiates the name expressions."""
     if not request.name_expressions:
         return ""
+    from jitcache.toolchain.cxx.instances import with_long_long
+    from jitcache.toolchain.signatures.name_probes import name_probe
+
     # Relocatable code exports the probes, so two sources must not give them the same names.
     inputs = [request.source, *request.name_expressions, *request.options, str((request.defines, request.headers))]
     salt = f"{zlib.crc32(encode(' '.join(inputs))):x}"

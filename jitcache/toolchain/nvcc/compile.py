@@ -16,7 +16,7 @@ from jitcache.toolchain.cxx.linkage import Linkage, for_retry
 from jitcache.toolchain.nvcc import trimmed
 from jitcache.toolchain.nvcc.command import PHASES
 from jitcache.toolchain.nvcc.dry_run import DryRun
-from jitcache.toolchain.nvcc.preprocess import Pass, Unit
+from jitcache.toolchain.nvcc.unit import Pass, Unit
 from jitcache.toolchain.process import ProcessResult
 
 

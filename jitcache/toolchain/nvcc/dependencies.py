@@ -15,8 +15,8 @@ from jitcache.toolchain.cxx import lexer
 from jitcache.toolchain.cxx.text import encode, readable
 from jitcache.toolchain.nvcc.command import LEVEL_GUARD, Command
 from jitcache.toolchain.nvcc.line_markers import TEMPORARY, Enter, Include
-from jitcache.toolchain.nvcc.preprocess import Unit
 from jitcache.toolchain.nvcc.preprocessed import Preprocessed
+from jitcache.toolchain.nvcc.unit import Unit
 from jitcache.toolchain.search import (
     SOURCE_FOLDER,
     WORKING_DIRECTORY,

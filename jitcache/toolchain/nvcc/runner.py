@@ -12,7 +12,6 @@ from typing import NamedTuple
 from jitcache.core import scratch
 from jitcache.errors import CompileError
 from jitcache.toolchain import diagnostics, process
-from jitcache.toolchain.binary import describe
 from jitcache.toolchain.nvcc import host_compiler, installation
 from jitcache.toolchain.nvcc.command import STOP_FLAG, Command
 from jitcache.toolchain.process import ProcessResult
@@ -86,6 +85,8 @@ class Runner(NamedTuple):
 
     def error(self, message: str, result: ProcessResult) -> CompileError:
         """The error that shows `message` and a run's diagnostics."""
+        from jitcache.toolchain.binary import describe
+
         request, name = self.command.request, self.command.names.source
         stderr = describe.without_report(self.messages(result))
         return diagnostics.compile_error(message, request, result.command, result.stdout, stderr, name)

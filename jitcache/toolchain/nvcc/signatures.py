@@ -21,7 +21,7 @@ from jitcache.toolchain.cxx.text import encode, readable
 from jitcache.toolchain.nvcc import trimmed
 from jitcache.toolchain.nvcc.command import stop_word
 from jitcache.toolchain.nvcc.compile import Output
-from jitcache.toolchain.nvcc.preprocess import Pass, Unit
+from jitcache.toolchain.nvcc.unit import Pass, Unit
 from jitcache.toolchain.ptx.writes import with_writes
 from jitcache.toolchain.signatures.layouts import merge_archs, with_layouts
 from jitcache.toolchain.signatures.lowered_c import LoweredC

@@ -21,7 +21,7 @@ from jitcache.toolchain.backend import HeaderStore
 from jitcache.toolchain.nvcc.dependencies import find_dependencies
 from jitcache.toolchain.nvcc.line_markers import is_system
 from jitcache.toolchain.nvcc.prelude import resuming, stored
-from jitcache.toolchain.nvcc.preprocess import Pass, Unit
+from jitcache.toolchain.nvcc.unit import Pass, Unit
 from jitcache.toolchain.process import ProcessResult
 from jitcache.toolchain.trimming import index, reach
 from jitcache.toolchain.trimming.reach import IndexedText

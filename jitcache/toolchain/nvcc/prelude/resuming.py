@@ -1,4 +1,7 @@
-"""Preprocessing only the text that follows a saved prelude."""
+"""Preprocessing only the text that follows a saved prelude.
+
+This module is imported before the preprocessor starts, so what is needed only after that is imported where it is used.
+"""
 
 from __future__ import annotations
 
@@ -10,7 +13,6 @@ from typing import NamedTuple
 from jitcache.core import scratch
 from jitcache.toolchain.cxx import lexer
 from jitcache.toolchain.cxx.text import failing_macro, line_directive, system_header
-from jitcache.toolchain.nvcc import host_compiler
 from jitcache.toolchain.nvcc.command import (
     Command,
     main_file_in,
@@ -21,7 +23,6 @@ from jitcache.toolchain.nvcc.command import (
 from jitcache.toolchain.nvcc.line_markers import TEMPORARY, Folders, start_of_main_file
 from jitcache.toolchain.nvcc.prelude import stored
 from jitcache.toolchain.nvcc.prelude.stored import Prelude
-from jitcache.toolchain.nvcc.preprocessed import Preprocessed
 from jitcache.toolchain.process import ProcessResult
 from jitcache.toolchain.search import embeds
 
@@ -68,11 +69,15 @@ def has_warnings(messages: str) -> bool:
 
 def is_silent(result: ProcessResult) -> bool:
     """Whether a run succeeded with no word from the host preprocessor."""
+    from jitcache.toolchain.nvcc import host_compiler
+
     return not (result.status or has_warnings(host_compiler.without_verbose_output(result.stderr)))
 
 
 @functools.lru_cache(maxsize=4)
 def _parse(output: bytes, folders: Folders) -> None:
+    from jitcache.toolchain.nvcc.preprocessed import Preprocessed
+
     main_file = main_file_in(TEMPORARY)
     if not start_of_main_file(output, main_file):  # The prelude of a source with no includes ends just before this.
         output += b'# 1 "%s"\n' % main_file.encode()
