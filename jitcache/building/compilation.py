@@ -78,7 +78,8 @@ class Compilation(Generic[RequestT]):
         with contextlib.ExitStack() as stack:
             result = self._fetch_or_lock(key, stack)
             reason = "" if result else self._miss.reason(material.compiler)
-            # The manifest's variant is made on another thread while the compiler runs.
+            # The manifest's variant is made on another thread, which gets its turn once the compiler has started.
+            stack.enter_context(turns.taken())
             make = partial(self._make_variant, preprocessed, key, material, started)
             pending_variant = Task(lambda: turns.in_turn(make))
             stack.callback(pending_variant.wait)

@@ -34,24 +34,58 @@ def _take() -> None:
 
 
 def _give_up() -> None:
+    if not _has_turn():  # It was handed over.
+        return
     _this_thread.has_turn = False
     with contextlib.suppress(RuntimeError):  # Another thread has taken it over, and is done.
         _turn.release()
 
 
-def in_turn(work: Callable[[], T]) -> T:
-    """Run `work` in turns with the other threads that do so."""
+def _has_turn() -> bool:
+    return getattr(_this_thread, "has_turn", False)
+
+
+@contextlib.contextmanager
+def taken() -> Iterator[None]:
+    """Take turns inside a `with` block, if this thread does not do so already."""
+    if _has_turn():
+        yield
+        return
     _take()
     try:
-        return work()
+        yield
     finally:
         _give_up()
+
+
+def in_turn(work: Callable[[], T]) -> T:
+    """Run `work` in turns with the other threads that do so."""
+    with taken():
+        return work()
+
+
+def handed_over(work: Callable[[], T]) -> Callable[[], T]:
+    """Keep this thread's turn for the thread that will call the result, which thus goes ahead of those that wait."""
+    global _turns_taken
+    if not _has_turn():
+        return work
+    _this_thread.has_turn = False
+    _turns_taken += 1
+
+    def run() -> T:
+        _this_thread.has_turn = True
+        try:
+            return work()
+        finally:
+            _give_up()
+
+    return run
 
 
 @contextlib.contextmanager
 def waiting() -> Iterator[None]:
     """Leave the turn to others inside a `with` block, if this thread has it."""
-    if not getattr(_this_thread, "has_turn", False):
+    if not _has_turn():
         yield
         return
     _give_up()

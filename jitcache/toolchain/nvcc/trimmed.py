@@ -12,7 +12,7 @@ from collections.abc import Callable, Hashable, Sequence
 from functools import partial
 from typing import TypeVar
 
-from jitcache.core import fork, log
+from jitcache.core import fork, log, turns
 from jitcache.core.deadline import POLL, Deadline
 from jitcache.core.lru import LruCache
 from jitcache.core.threads import Task
@@ -132,22 +132,24 @@ def _store_indexes(indexes: dict[bytes, _NewIndex], store: HeaderStore) -> None:
 def compile_and_prepare(unit: Unit, each: Pass, arguments: Sequence[str]) -> ProcessResult:
     """Run nvcc on a pass. If that is interrupted, the preparation is abandoned."""
     context, cancel = unit.command.context, threading.Event()
+    deadline = Deadline(None, cancel)
     with contextlib.ExitStack() as stack:
 
-        def start(kind: str, work: Callable[[Deadline], T]) -> Task[T] | None:
+        def start(kind: str, work: Callable[[], T], *, is_urgent: bool = False) -> Task[T] | None:
             if _busy.setdefault(kind, unit) is not unit:
                 return None
             stack.callback(_busy.pop, kind, None)
-            task = Task(lambda: work(Deadline(None, cancel)), daemon=True, needed=False)
+            task = Task(turns.handed_over(work) if is_urgent else work, daemon=True, needed=False)
             stack.callback(task.wait)  # It uses the build's folder, so it must end first.
             stack.callback(cancel.set)
             return task
 
         child = stack.enter_context(unit.runner.started(arguments))
         headers = [marked for marked, text in _headers(unit, each).items() if not text]
-        indexing = start("indexing", partial(_make_indexes, unit, headers)) if headers else None
+        indexing = start("indexing", partial(_make_indexes, unit, headers, deadline)) if headers else None
         fields = _prelude_to_save(unit)
-        saving = start("saving", partial(_save_prelude, unit, fields)) if fields else None
+        # Saving runs the preprocessor twice, one run after the other, and must start at once to end before nvcc does.
+        saving = start("saving", partial(_save_prelude, unit, fields, deadline), is_urgent=True) if fields else None
         result = child.wait(context.deadline)
         if (indexes := _result(indexing, context.deadline)) and context.header_store and not result.status:
             _store_indexes(indexes, context.header_store)

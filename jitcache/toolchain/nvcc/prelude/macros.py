@@ -34,6 +34,8 @@ _RESERVED = b"and and_eq bitand bitor compl not not_eq or or_eq xor xor_eq defin
 _GAP = rb"(?:[ \t]|/\*.*?\*/)*"
 _UNDEFINED = re.compile(rb"undef\b%s(\w+)" % _GAP, re.DOTALL)
 _ASSERTION = re.compile(rb"(?:#|%%:)%sassert\b" % _GAP, re.DOTALL)
+#: This is much quicker to search for, and few headers have it.
+_ASSERT_AS_WORD = re.compile(rb"assert(?<!\wassert)\b")
 
 
 class CannotSave(Exception):
@@ -44,7 +46,7 @@ def names_to_test(texts: Iterable[bytes]) -> set[bytes]:
     """The macros that these files may undefine. Raises `CannotSave` for `#assert`, whose effect is not logged."""
     names: set[bytes] = set()
     for text in map(spliced, texts):
-        if b"assert" in text and _ASSERTION.search(text):
+        if _ASSERT_AS_WORD.search(text) and _ASSERTION.search(text):
             raise CannotSave("a header uses #assert")
         names.update(name for name in _UNDEFINED.findall(text) if not name[:1].isdigit())
     return names - set(_RESERVED.split())

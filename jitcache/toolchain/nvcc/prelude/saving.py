@@ -37,7 +37,7 @@ from jitcache.toolchain.nvcc.prelude import stored
 from jitcache.toolchain.nvcc.prelude.macros import FORBID_POISON, CannotSave, MacroLog, closing_tests, names_to_test
 from jitcache.toolchain.nvcc.prelude.resuming import ResumedRun, from_line, is_silent
 from jitcache.toolchain.nvcc.prelude.stored import Prelude
-from jitcache.toolchain.nvcc.runner import Runner
+from jitcache.toolchain.nvcc.runner import Runner, preprocessing_result
 
 _ENTERED = re.compile(rb'\n# 1 "([^\n]*)" 1\b')
 #: The macros are logged from a copy of the source's start in the main file, where this would cause a warning.
@@ -121,10 +121,14 @@ def save(
     )
     check = _in_subfolder(runner, request, "check")
     run = ResumedRun(check.command, prelude)
-    resumed = run.output(check.preprocess(run.write_input())) if run.is_possible() else None
+    content, resumed = b"", None
+    if run.is_possible():
+        with check.started(run.write_input()) as child:
+            content = stored.encode(prelude)
+            resumed = run.output(preprocessing_result(check.command, child.wait(command.context.deadline), 0))
     if resumed is None or _output(check.command, resumed) != full:
         raise CannotSave("resuming from it does not give the output of a whole run")
-    if not (store and store.store_prelude(fields, stored.encode(prelude), prelude.headers)):
+    if not (store and store.store_prelude(fields, content, prelude.headers)):
         raise CannotSave("a header changed during the build")
     log.debug("saved the prelude of %s", request.filename)
 
@@ -138,7 +142,8 @@ def _log_macros(runner: Runner, end: _End, output: bytes) -> tuple[MacroLog, lis
         return [path for path in dict.fromkeys(_entered(text)) if path not in ours]
 
     start = request.source.removesuffix(from_line(request.source, end.line)) if end.line else ""
-    paths = (path.replace(TEMPORARY, runner.command.context.folder) for path in headers_in(output))
+    headers = headers_in(output)
+    paths = (path.replace(TEMPORARY, runner.command.context.folder) for path in headers)
     tested = names_to_test(chain([encode(start)], map(scratch.read, paths)))
     source = _PRAGMA_ONCE.sub("", start) + "#endif\n" * len(end.open_conditionals) + closing_tests(tested)
     alone = request._replace(source=source, path=request.path if end.line else None, name_expressions=())
@@ -152,7 +157,7 @@ def _log_macros(runner: Runner, end: _End, output: bytes) -> tuple[MacroLog, lis
         first = scratch.write(os.path.join(command.context.folder, "first.h"), FORBID_POISON)
         if is_silent(logger.preprocess(preprocessor_arguments(command, ["-dD", "-include", first]))):
             logged = _output(command)
-            if headers_in(logged) != headers_in(output):
+            if headers_in(logged) != headers:
                 raise CannotSave("its start reads other headers when it is preprocessed alone")
             hidden = {name for names in command.hidden_defines.values() for name in names}
             return MacroLog(logged, defines.macro_names(command.source_defines), hidden, TEMPORARY + "/hiding/"), values
