@@ -29,3 +29,15 @@ def test_a_turn_that_is_never_given_up_is_taken_over():
     with ThreadPoolExecutor(2) as pool:
         assert sorted(pool.map(turns.in_turn, [lambda: both_inside.wait(30)] * 2)) == [0, 1]
     assert not turns._turn.locked()
+
+
+def test_a_thread_that_is_handed_the_turn_goes_before_one_that_waits(monkeypatch):
+    monkeypatch.setattr(turns, "_PATIENCE_SECONDS", 60)
+    order = []
+    with ThreadPoolExecutor(2) as pool:
+        with turns.taken(), turns.taken():
+            pool.submit(turns.in_turn, lambda: order.append("waiting"))
+            urgent = turns.handed_over(lambda: order.append("urgent"))
+        assert turns._turn.locked()
+        pool.submit(urgent)
+    assert order == ["urgent", "waiting"] and not turns._turn.locked()

@@ -18,7 +18,7 @@ from jitcache.toolchain.trimming import index
 #: Less text than this is indexed in about the time that Python takes to start.
 _MIN_BYTES = 512 << 10
 #: The folder that holds the package.
-_ROOT = __file__.rsplit(os.sep, 4)[0]
+_ROOT = os.path.abspath(os.path.join(__file__, "../../../.."))
 # The package may have been upgraded since this process imported it, so the program checks the version of its indexes.
 _PROGRAM = """
 import gc, os, sys
@@ -45,7 +45,8 @@ def encoded_indexes(
     """The encoded index of each header. It is empty if the headers are not worth a process, or if that fails."""
     if sum(map(len, headers)) < _MIN_BYTES or not _can_start_python():
         return {}
-    python = [sys.executable, "-I", "-S", "-B", "-X", f"pycache_prefix={sys.pycache_prefix or ''}"]
+    python = [sys.executable, "-I", "-S", "-X", f"pycache_prefix={sys.pycache_prefix or ''}"]
+    python += ["-B"] if sys.dont_write_bytecode else []
     try:
         paths = [scratch.write(f"{folder}/indexing/{number}", marked) for number, marked in enumerate(headers)]
         result = process.run([*python, "-c", _PROGRAM, _ROOT, str(index.VERSION), *paths], environ, folder, deadline)

@@ -364,3 +364,15 @@ def test_torchs_spelling_of_archs(spelled):
 def test_raw_strings_that_differ_in_spaces():
     sizes = (f'#define V sizeof(R""(a{gap}b)"")' + STORE for gap in (" ", "   "))
     assert [code(build(source, arch=ARCH).image) for source in sizes] == [code(fresh(store(n))) for n in (4, 6)]
+
+
+def test_the_preprocessor_starts_before_the_later_stages_are_imported(cache):
+    prefix = """import sys
+def note(event, arguments):
+    if event == "subprocess.Popen":
+        print(*sys.modules, file=sys.stderr)
+sys.addaudithook(note)
+"""
+    first, *_, last = (set(line.split()) for line in build_elsewhere(SAXPY, prefix=prefix).stderr.splitlines())
+    later = {f"jitcache.toolchain.nvcc.{name}" for name in ("unit", "dry_run", "preprocessed", "compile", "signatures")}
+    assert later <= last - first

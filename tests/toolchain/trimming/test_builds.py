@@ -1,16 +1,34 @@
 """When a build trims, when it does not, and what it stores."""
 
+import os
 import shutil
+import signal
+import sys
 
 import pytest
-from support import ARCH, ROOT, build_elsewhere, files_in, fresh, include_folder, machine_code, store, write
+from support import (
+    ARCH,
+    ROOT,
+    build_elsewhere,
+    files_in,
+    fresh,
+    include_folder,
+    is_running,
+    machine_code,
+    script,
+    start_build,
+    store,
+    wait_until,
+    write,
+)
 
 from jitcache import CompileError, build, build_many
 from jitcache.cache.manifest import variant
 from jitcache.cache.storage import format
 from jitcache.cache.storage.disk import DiskStore
+from jitcache.toolchain.nvcc import trimmed
 from jitcache.toolchain.nvcc.prelude import stored
-from jitcache.toolchain.trimming import index, reach
+from jitcache.toolchain.trimming import index, indexing, reach
 
 TRIMMED, REPEATED, RESUMED = "trimmed the headers", "compiling again with whole headers", "resumed from"
 LOG = {"JITCACHE_LOG": "debug"}
@@ -60,13 +78,13 @@ def test_another_host_compiler_gets_the_whole_text(warm, messages, monkeypatch):
 
 def test_an_error_is_that_of_the_whole_text(warm, messages, monkeypatch):
     source = "__global__ void k(int *x) { *x = min(x, 1) + missing; }"
-    with pytest.raises(CompileError) as trimmed:
+    with pytest.raises(CompileError) as first:
         build(source, arch=ARCH)
     assert messages(REPEATED)
     monkeypatch.setenv("JITCACHE_TRIM_HEADERS", "0")
     with pytest.raises(CompileError) as whole:
         build(source, arch=ARCH)
-    assert str(trimmed.value) == str(whole.value)
+    assert str(first.value) == str(whole.value)
 
 
 def test_a_declaration_that_was_wrongly_dropped_costs_only_a_compile(warm, messages, monkeypatch):
@@ -133,6 +151,62 @@ def test_a_batch_in_an_empty_cache_prepares_once(cold, messages):
     artifacts = build_many([{"source": store("V"), "arch": ARCH, "defines": {"V": v}} for v in range(8)], jobs=4)
     assert len({artifact.image for artifact in artifacts}) == 8
     assert len(records(cold, "preludes")) == len(records(cold, "indexes")) == 1 and messages(TRIMMED)
+
+
+@pytest.fixture
+def indexed_here(cold, monkeypatch):
+    """Builds in an empty cache, checks the stored index, and says whether this process made it."""
+    made, make_index = [], indexing.make_index
+    monkeypatch.setattr(indexing, "make_index", lambda marked: made.append(marked) or make_index(marked))
+    trimmed._not_yet_stored.clear()
+
+    def run():
+        build(store(1), arch=ARCH)
+        ((marked, _),), (path,) = trimmed._indexed.items(), records(cold, "indexes")
+        content = format.unseal("indexes", path.name, path.read_bytes())
+        assert index.decode(content) == index.decode(index.encode(make_index(marked))) != index.NOT_SPLIT
+        return bool(made)
+
+    return run
+
+
+def test_another_process_indexes_large_headers(indexed_here):
+    assert not indexed_here()
+
+
+@pytest.mark.parametrize(
+    "body", [None, "exit 1", "exit 0", 'for last; do :; done; echo "{" > "$last.index"'], ids=lambda body: str(body)[:6]
+)
+def test_this_process_indexes_if_the_other_fails(body, indexed_here, monkeypatch, tmp_path):
+    monkeypatch.setattr(sys, "executable", script(tmp_path / "python", body) if body else str(tmp_path / "python"))
+    assert indexed_here()
+
+
+def test_a_package_that_was_upgraded_meanwhile_makes_no_index(indexed_here, monkeypatch):
+    monkeypatch.setattr(index, "VERSION", index.VERSION - 1)
+    assert indexed_here()
+
+
+@pytest.mark.parametrize(("name", "frozen"), [("server", False), ("python-app", True)])
+def test_a_program_with_python_built_in_is_not_started_again(name, frozen, indexed_here, monkeypatch, tmp_path):
+    monkeypatch.setattr(sys, "executable", script(tmp_path / name, f"touch {tmp_path}/started"))
+    monkeypatch.setattr(sys, "frozen", frozen, raising=False)
+    assert indexed_here() and not (tmp_path / "started").exists()
+
+
+@pytest.mark.parametrize("stop", ["Ctrl-C", "timeout"])
+def test_the_indexing_process_ends_with_its_build(stop, cache, tmp_path):
+    pid, temporary = tmp_path / "pid", tmp_path / "tmp"
+    temporary.mkdir()
+    stuck = script(tmp_path / "python", f"echo $$ > {pid}.part; mv {pid}.part {pid}; exec sleep 600")
+    prefix = f"import signal, sys; sys.executable = {stuck!r}; signal.signal(2, signal.default_int_handler)\n"
+    child = start_build(store(1), {"TMPDIR": temporary}, prefix=prefix, timeout=5 if stop == "timeout" else None)
+    wait_until(pid.exists)
+    if stop == "Ctrl-C":
+        child.send_signal(signal.SIGINT)
+    stdout, stderr = child.communicate(timeout=60)
+    assert "KeyboardInterrupt" in stderr if stop == "Ctrl-C" else '"origin": "compiled"' in stdout
+    assert not is_running(int(pid.read_text())) and not os.listdir(temporary)
 
 
 @pytest.mark.parametrize("content", [b"", b"[]\nx", b'{"ends":[1],"always":[5],"scopes":[],"names":{},"pragmas":[]}'])
