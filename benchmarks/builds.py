@@ -1,6 +1,6 @@
 """Misses, hits and a sweep, beside bare nvcc and each peer that is installed. Needs no GPU, except for CuPy's rows.
 
-    python benchmarks/builds.py [--json FILE]
+    python benchmarks/builds.py [--json FILE] [--only SECTION ...] [--rounds N]
 
 The tools take turns, and each figure is a median, in milliseconds.
 """
@@ -30,6 +30,7 @@ OURS, NVRTC, BARE, PREPROCESS = "jitcache", "jitcache, NVRTC", "bare nvcc", "nvc
 WHOLE, NAMED = "jitcache, whole headers", "jitcache, named folder"
 NVCC = discovery.require_nvcc(os.environ.get("JITCACHE_NVCC"), os.environ)
 edits = itertools.count(1)
+most_rounds = sys.maxsize
 
 
 class TrimmingCounts(logging.Handler):
@@ -58,7 +59,7 @@ def timed(action, *arguments):
 
 def in_turns(rounds, actions):
     """`actions` maps a name to a function that gives one measurement."""
-    samples = [{name: action() for name, action in actions.items()} for _ in range(rounds)]
+    samples = [{name: action() for name, action in actions.items()} for _ in range(min(rounds, most_rounds))]
     return {name: statistics.median(sample[name] for sample in samples) for name in actions}
 
 
@@ -234,7 +235,7 @@ def measure(names):
         os.environ["BENCH_INCLUDE"] = os.path.dirname(
             toolkit.find_toolkit_file(("include/cuda.h",), None, NVCC, os.environ)
         )
-        tools = available(arch)
+        tools = available(arch) if set(names) != {"cold"} else {}  # That section needs no peer and no warm cache.
         for name, build in tools.items():
             for kernel in {kernel for section in names for kernel in SECTIONS[section][2]}:
                 build(peers.source(kernel, 0))
@@ -245,10 +246,13 @@ def measure(names):
 
 
 def main():
+    global most_rounds
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--json", type=Path, help="also write the figures to this file")
     parser.add_argument("--only", nargs="+", choices=SECTIONS, default=SECTIONS)
+    parser.add_argument("--rounds", type=int, default=most_rounds, help="measure each figure at most this many times")
     args, figures, trimming = parser.parse_args(), {}, TrimmingCounts()
+    most_rounds = args.rounds
     for title, kernels in measure(args.only):
         figures[title] = kernels
         print(f"\n{title:32}" + "".join(f"{kernel + ', ms':>12}{'ratio':>9}" for kernel in kernels))
