@@ -71,7 +71,8 @@ def _power(x: Kind, y: Kind) -> Formula:
     dtype = common_dtype(x, y)
     if dtype.kind == "b":
         return Formula("x || !y", [dtype] * 2, dtype)
-    return Formula("jitcache::integer_power(x, y)" if dtype.kind in "iu" else "pow(x, y)", [dtype] * 2, dtype)
+    expression = {"f": "y == 2 ? x * x : pow(x, y)", "c": "pow(x, y)"}.get(dtype.kind, "jitcache::integer_power(x, y)")
+    return Formula(expression, [dtype] * 2, dtype)
 
 
 def _comparison(symbol: str, has_number: bool, x: Kind, y: Kind) -> Formula:

@@ -162,7 +162,7 @@ def test_results_keep_the_order_and_the_allocator_of_the_first_array():
 
 @pytest.mark.parametrize("dtype", ["u1", "f4", "f8"])
 def test_whole_and_partial_blocks(dtype):
-    for size in (1023, 2048, 8192, 3 * 8192 + 5):
+    for size in (1023, 2048, 16383, 16384, 3 * 8192 + 5, 3 * 8192 + 1000):
         x = numbers(size + 1, dtype)
         a = to_gpu(x)
         for part in (slice(1, None), slice(-1), slice(-1)):  # A repeated call takes the quick way.

@@ -1,4 +1,4 @@
-"""Generates the source of every elementwise kernel, and defines `ElementwiseKernel`."""
+"""Generates the source of kernels that loop over elements, and defines `ElementwiseKernel`."""
 
 from __future__ import annotations
 

@@ -31,13 +31,21 @@ __device__ Pack<Out, Width> map_pack(Function f, Packs... packs)
     return results;
 }
 
-// Does one thread's share of arrays that have `size` elements, no gaps and one order: Packs packs of Width elements.
-// The share of a block has no gaps either, and neighbouring threads have neighbouring packs.
+// Does one thread's share of arrays that have `size` elements, no gaps and one order. Each of the first `tiles` blocks
+// does a tile with no gaps, in which a thread has Packs packs of Width elements, and neighbouring threads have
+// neighbouring packs. The other blocks do the rest, an element for each thread, which is the soonest to end.
 template <int Block, int Packs, int Width, class Function, class Out, class... Operands>
-__device__ void map_contiguous(size_t thread, size_t size, Function f, Out *out, Operands... operands)
+__device__ void map_contiguous(size_t size, unsigned tiles, Function f, Out *out, Operands... operands)
 {
-    size_t start = thread / Block * (Block * Packs * Width), end = start + Block * Packs * Width, lane = thread % Block;
-    if (end <= size && (Pack<Out, Width>::fits(out) && ... && has_packs<Width>(operands))) {
+    constexpr size_t tile = Block * Packs * Width;
+    if (blockIdx.x >= tiles) {
+        size_t i = tiles * (tile - Block) + size_t(blockIdx.x) * Block + threadIdx.x;
+        if (i < size)
+            out[i] = f(element(operands, i)...);
+        return;
+    }
+    size_t start = blockIdx.x * tile, lane = threadIdx.x;
+    if ((Pack<Out, Width>::fits(out) && ... && has_packs<Width>(operands))) {
         Pack<Out, Width> results[Packs];  // All loads start before the first store, which might alias them.
 #pragma unroll
         for (int k = 0; k < Packs; k++)
@@ -48,7 +56,7 @@ __device__ void map_contiguous(size_t thread, size_t size, Function f, Out *out,
         return;
     }
 #pragma unroll 1
-    for (size_t i = start + lane; i < end && i < size; i += Block)
+    for (size_t i = start + lane; i < start + tile; i += Block)
         out[i] = f(element(operands, i)...);
 }
 

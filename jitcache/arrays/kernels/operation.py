@@ -32,6 +32,8 @@ NUMBERS = (int, float, complex, np.number, np.bool_)
 _BLOCK, _LOADS, _VECTOR_BYTES = 128, 2, 16
 # Over strided arrays, each thread does this many elements, once there are enough blocks to fill a GPU.
 _STRIDED_STEPS, _FULL_GRID = 4, 4096
+# A smaller contiguous array has a thread for each element.
+_LEAST_TILED = 1 << 14
 _MOST_BLOCKS = (1 << 31) - 1
 
 
@@ -136,11 +138,15 @@ class Operation:
             axes = _merged_axes(model.shape, [each.strides for each in walked])
             sizes = [struct.pack(f"{len(axes)}q", *each) for each in zip(*axes, strict=True)]
         function, converters, lanes = self._kernel(device, layout.dtype, len(axes) if sizes else 0, ranks, *kinds)
-        count = layout.size if sizes else -(-layout.size // (lanes * _LOADS * _BLOCK)) * _BLOCK
         like = next((at for at, each in enumerate(operands) if each is model), 0)
-        blocks = -(-count // _BLOCK)
-        grid = min(max(min(blocks, _FULL_GRID), blocks // _STRIDED_STEPS) if sizes else blocks, _MOST_BLOCKS)
-        return _Plan(function._queue(), converters, (*(sizes or [layout.size]), count), grid, like, layout)
+        size, tile = layout.size, lanes * _LOADS * _BLOCK
+        blocks = -(-size // _BLOCK)
+        if sizes:
+            grid = max(min(blocks, _FULL_GRID), blocks // _STRIDED_STEPS)
+            return _Plan(function._queue(), converters, (*sizes, size), min(grid, _MOST_BLOCKS), like, layout)
+        tiles = size // tile if size >= _LEAST_TILED else 0
+        grid = tiles + blocks - tiles * tile // _BLOCK
+        return _Plan(function._queue(), converters, (size, tiles), grid, like, layout)
 
     def _find_kernel(
         self, device: int, dtype: DType, rank: int, ranks: tuple[int | None, ...], *kinds: Any
@@ -254,12 +260,15 @@ def _kernel(
         ]
         operation = "auto position = jitcache::position_of(i, shape);\n"
         operation += f"jitcache::element(out, out_strides, position) = f({', '.join(arguments)})"
+        source = elementwise_source(f"gpuarray_{name}", ", ".join(parameters), operation, before=function)
     else:
-        parameters.append("size_t size")
-        operation = (
-            f"jitcache::map_contiguous<{_BLOCK}, {_LOADS}, {traversal.lanes}>(i, size, f, out, {', '.join(arguments)})"
-        )
-    source = elementwise_source(f"gpuarray_{name}", ", ".join(parameters), operation, before=function)
+        sizes = f"<{_BLOCK}, {_LOADS}, {traversal.lanes}>"
+        source = f"""extern "C" __global__ void gpuarray_{name}({", ".join(parameters)}, size_t size, unsigned tiles)
+{{
+    {function};
+    jitcache::map_contiguous{sizes}(size, tiles, f, out, {", ".join(arguments)});
+}}
+"""
     kernel: Function = build_built_in(source, "map.cuh").get_function(f"gpuarray_{name}")
     return kernel
 

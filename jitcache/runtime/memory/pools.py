@@ -210,7 +210,8 @@ class PooledDeviceAllocation(DeviceAllocation):
 
     def __init__(self, pool: _DevicePool, context: Context, nbytes: int, size: int) -> None:
         self._pool, self.context, self.nbytes = pool, context, nbytes
-        self._context_id, self.stream_state = context.id, StreamState(pool.device)
+        self._context_id, self.stream_state = context.id, _new(StreamState)  # Its constructor takes twice as long.
+        self.stream_state.device = pool.device
         self._pointer = pool._take(nbytes, size)
 
     def free(self) -> None:
@@ -304,15 +305,8 @@ class DefaultPool(_DevicePool):
 
     def allocate(self, nbytes: int) -> ResultAllocation:
         """Return an allocation of `nbytes`. The pool's context must be current."""
-        memory, state = _new(ResultAllocation), _new(StreamState)  # The constructors would take twice as long.
-        memory._pool, memory.context, memory.nbytes, memory._context_id = (
-            self,
-            self._context(),
-            nbytes,
-            self._context_id,
-        )
-        memory.stream_state, state.device = state, self.device
-        memory._pointer = self._take(nbytes, self._block_sizes[nbytes])
+        memory = _new(ResultAllocation)  # Calling the class would go through C, which is slower.
+        PooledDeviceAllocation.__init__(memory, self, self._context(), nbytes, self._block_sizes[nbytes])
         return memory
 
 

@@ -13,8 +13,10 @@ import ctypes
 import os
 import queue
 import weakref
+from operator import length_hint
 
 from jitcache.runtime.cuda import api
+from jitcache.runtime.cuda.api import quick_context_id
 from jitcache.runtime.cuda.context import relaxed_capture
 from jitcache.runtime.cuda.device import Context, current_context
 from jitcache.runtime.interop.pointers import memory_at
@@ -61,17 +63,15 @@ class _Copy:
                 ctypes.memmove(self._host + offset, buffer, size)
 
     def help(self, number: int) -> None:
-        """`work`, on a worker's thread."""
+        """`work`, on a worker's thread. The context stays current there, which spares the next copy a call."""
         with self._working[number]:
             try:
-                if self._offsets.__length_hint__():  # type: ignore[attr-defined]
-                    api.call("cuCtxSetCurrent", self._context.handle)
-                    with relaxed_capture():
-                        self.work(number)
+                if length_hint(self._offsets):  # Otherwise the copy has ended, and its context may be gone.
+                    if quick_context_id() != self._context.id:
+                        api.call("cuCtxSetCurrent", self._context.handle)
+                    self.work(number)
             except BaseException as problem:
                 self.problem = problem
-            finally:
-                api.attempt("cuCtxSetCurrent", 0)
 
     def stop(self) -> None:
         """Let no thread take another chunk, and wait for those that have one."""
@@ -90,8 +90,9 @@ def _transfer(function: str, target: int, source: int, size: int) -> None:
 
 
 def _serve(copies: queue.SimpleQueue[_Copy], number: int) -> None:
-    while True:
-        copies.get().help(number)
+    with relaxed_capture():  # Another thread may be capturing.
+        while True:
+            copies.get().help(number)
 
 
 def _is_allocated(address: int, nbytes: int) -> bool:
