@@ -21,6 +21,7 @@ NEED_A_GPU = {
     "launching.md",
     "arguments.md",
     "arrays.md",
+    "graphs.md",
     "from-pycuda.md",
     "linking.md",
     "torch.md",

@@ -10,7 +10,7 @@ import numpy as np
 from jitcache.arrays import formulas, reductions
 from jitcache.arrays.base import DeviceArray, new_result
 from jitcache.arrays.kernels.operation import NUMBERS, Operation, as_operand, assign, copy_into, copy_of
-from jitcache.arrays.layout import packed, reversed_of
+from jitcache.arrays.views import packed, reversed_of
 from jitcache.core.attributes import raises_attribute_errors
 from jitcache.core.unsupported import USE_CUPY
 from jitcache.errors import ArgumentError, UnsupportedError

@@ -8,9 +8,7 @@ from typing import TYPE_CHECKING, Any, ClassVar, TypeVar
 
 import numpy as np
 
-from jitcache.arrays import layout as layouts
-from jitcache.arrays.layout import DType as DType
-from jitcache.arrays.layout import Layout, layout_of, new_layout
+from jitcache.arrays import views
 from jitcache.core.attributes import as_attribute_error, raises_attribute_errors
 from jitcache.core.unsupported import USE_CUPY
 from jitcache.errors import ArgumentError, Error, UnsupportedError, UsageError
@@ -22,6 +20,8 @@ from jitcache.runtime.cuda.stream import Stream, handle_of, is_capturing
 from jitcache.runtime.cuda.stream_state import StreamState, busy, order_work
 from jitcache.runtime.device_data import splay
 from jitcache.runtime.interop.errors import ArgumentMismatch
+from jitcache.runtime.interop.layout import REMEMBERED, Flags, Layout, layout_of, new_layout
+from jitcache.runtime.interop.layout import DType as DType
 from jitcache.runtime.interop.readers import address_of
 from jitcache.runtime.interop.tensors import bump_version
 from jitcache.runtime.launch.arrays import describe, device_address, read_array
@@ -50,7 +50,6 @@ class DeviceArray(ArrayBase):
     #: `GPUArray` itself, which is the class of every view and result. It is set where that class is defined.
     _result_class: ClassVar[Any]
 
-    _layout: Layout
     #: What allocates the results of operations on this array. With `mem_alloc`, they come from the default pool.
     allocator: Any = staticmethod(mem_alloc)
     #: The array that this one is a view of, or another object that it keeps alive, or None.
@@ -107,12 +106,14 @@ class DeviceArray(ArrayBase):
         self._layout = layout_of(self.shape, self.dtype, strides)
 
     def _set_stream(self, stream: Any) -> None:
-        self.stream_state.stream = stream
+        state = self.stream_state
+        state.untracked = state.untracked or not (state.stream is None or state.stream is stream)
+        state.stream = stream
 
     shape: tuple[int, ...] = _from_layout("shape", _set_shape)
     dtype: DType = _from_layout("dtype", _set_dtype)
     strides: tuple[int, ...] = _from_layout("strides", _set_strides)
-    flags: layouts.Flags = _from_layout("flags")
+    flags: Flags = _from_layout("flags")
     ndim: int = _from_layout("ndim")
     itemsize: int = _from_layout("itemsize")
     size: int = _from_layout("size")
@@ -216,15 +217,18 @@ class DeviceArray(ArrayBase):
         would, it raises `ValueError`, as it does if the number of elements would change.
         """
         if len(shape) == 1 and type(first := shape[0]) is not int:
-            shape = first if type(first) is tuple else tuple(first) if np.iterable(first) else (operator.index(first),)
-        layout = layouts.reshaped(self._layout, order, *shape)
+            shape = first if type(first) is tuple else tuple(first) if np.iterable(first) else shape
+        try:
+            layout = views.reshaped(self._layout, order, *shape)
+        except TypeError:  # A size may be no constant.
+            layout = views.reshaped(self._layout, order, *map(operator.index, shape))
         return self if layout is self._layout else self._view(layout)
 
     def ravel(self, order: str = "C") -> Self:
         """Return `reshape(-1, order=order)`. `order` may also be "K", which sorts the axes by their strides."""
         if order == "K":
             return self.transpose(sorted(range(self.ndim), key=lambda axis: -abs(self.strides[axis]))).ravel()
-        layout = layouts.reshaped(self._layout, order, self._layout.size)
+        layout = views.reshaped(self._layout, order, self._layout.size)
         return self if layout is self._layout else self._view(layout)
 
     def view(self, dtype: Any = None) -> Self:
@@ -234,33 +238,35 @@ class DeviceArray(ArrayBase):
         """
         if dtype is None:
             return self._view(self._layout)
-        return self._view(layouts.retyped(self._layout, dtype if type(dtype) is type else np.dtype(dtype)))
+        dtype = dtype if type(dtype) is type else np.dtype(dtype)
+        return self._view(views.retyped(self._layout, dtype, id(dtype)))
 
     def squeeze(self) -> Self:
         """Return a view without the axes of length 1."""
-        return self._view(layouts.squeezed(self._layout))
+        return self._view(views.squeezed(self._layout))
 
     def transpose(self, axes: Any = None) -> Self:
         """Return a view with its `axes` permuted, by default reversed."""
-        given = () if axes is None else tuple(axes) if np.iterable(axes) else (axes,)
-        return self._view(layouts.transposed(self._layout, *given))
+        if axes is not None:
+            axes = tuple(map(operator.index, axes if np.iterable(axes) else (axes,)))
+        return self._view(views.transposed(self._layout, axes))
 
     @property
     def T(self) -> Self:
         """A view with the axes reversed."""
-        return self._view(layouts.transposed(self._layout))
+        return self._view(views.transposed(self._layout))
 
     def __getitem__(self, index: Any) -> Self:
         layout = self._layout
         if type(index) is slice:
             try:
-                view, offset = layouts.sliced(layout, index.start, index.stop, index.step)
-            except TypeError:  # A bound may be no key.
-                view, offset = layouts.indexed(layout, (index,))
+                view, offset = views.sliced(layout, index.start, index.stop, index.step)
+            except TypeError:  # A bound may be no constant.
+                view, offset = views.indexed(layout, (index,))
         elif type(index) is int and layout.ndim and 0 <= index < layout.shape[0]:
-            view, offset = layouts.row_of(layout), index * layout.strides[0]
+            view, offset = views.row_of(layout), index * layout.strides[0]
         else:
-            view, offset = layouts.indexed(layout, index if isinstance(index, tuple) else (index,))
+            view, offset = views.indexed(layout, index if isinstance(index, tuple) else (index,))
         return self._view(view, offset)
 
     def __len__(self) -> int:
@@ -316,7 +322,7 @@ def key_of(values: Sequence[Any]) -> tuple[Any, ...]:
 
 def remember(plans: dict[Any, _Plan], key: Any, plan: _Plan) -> _Plan:
     """Store a plan in a table that must stay small, and return it."""
-    if len(plans) >= layouts.REMEMBERED:
+    if len(plans) >= REMEMBERED:
         plans.clear()
     plans[key] = plan
     return plan

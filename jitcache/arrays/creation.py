@@ -19,9 +19,10 @@ from jitcache.arrays.gpuarray import GPUArray
 from jitcache.arrays.kernels.elementwise import elementwise_source
 from jitcache.arrays.kernels.operation import assign, computed_as, converted, copy_into
 from jitcache.arrays.kernels.source import BuildSettings, build_module
-from jitcache.arrays.layout import Layout, indexed, new_layout, packed
+from jitcache.arrays.views import indexed, packed
 from jitcache.errors import ArgumentError, UsageError
 from jitcache.runtime.device_data import splay
+from jitcache.runtime.interop.layout import Layout, new_layout, remembered, require_constants
 from jitcache.runtime.interop.strides import order_of
 from jitcache.runtime.memory.allocation import mem_alloc
 from jitcache.runtime.memory.copies import memcpy_dtod_async, memset_d32_async
@@ -144,8 +145,9 @@ def arange(*args: Any, dtype: Any = None, stream: Any = None, **bounds: Any) -> 
     """
     try:
         layout, first, step = _arange(dtype, *args, **bounds)
-    except TypeError:  # An array with no axes cannot be a key.
-        layout, first, step = _arange.__wrapped__(dtype, *args, **bounds)
+    except TypeError:  # A number may be no constant.
+        args, bounds = tuple(map(_constant, args)), {name: _constant(each) for name, each in bounds.items()}
+        layout, first, step = _arange(dtype if dtype is None else np.dtype(dtype), *args, **bounds)
     pool = default_pool()
     result: GPUArray = new_result(layout, None, pool, stream)
     result._write_on(stream)
@@ -156,9 +158,14 @@ def arange(*args: Any, dtype: Any = None, stream: Any = None, **bounds: Any) -> 
     return result
 
 
-@functools.lru_cache(maxsize=256, typed=True)
+def _constant(value: Any) -> Any:
+    return value if isinstance(value, (np.dtype, type, str)) else np.asarray(value)[()]
+
+
+@remembered
 def _arange(dtype: Any, /, *args: Any, **bounds: Any) -> tuple[Layout, Any, Any]:
     """The layout of `arange`'s result, and its first value and its step as the kernel takes them."""
+    require_constants(*args, *bounds.values())
     if args and isinstance(args[-1], (np.dtype, type, str)) and dtype is None:
         args, dtype = args[:-1], args[-1]
     names = ("stop",) if len(args) == 1 and "stop" not in bounds else ("start", "stop", "step")

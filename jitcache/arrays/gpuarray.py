@@ -6,10 +6,10 @@ from typing import Any, NoReturn
 
 from jitcache.arrays.arithmetic import ArithmeticMethods
 from jitcache.arrays.base import DeviceArray
-from jitcache.arrays.layout import Flags as Flags  # Pickles name it here.
 from jitcache.arrays.transfers import ExportMethods
 from jitcache.core.unsupported import NO_TEXTURE_REFERENCES
 from jitcache.errors import ArgumentError, UnsupportedError, UsageError
+from jitcache.runtime.interop.layout import Flags as Flags  # Pickles name it here.
 from jitcache.runtime.interop.strides import order_of
 from jitcache.runtime.memory.host import Array
 

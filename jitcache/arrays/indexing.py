@@ -15,9 +15,10 @@ from jitcache.arrays.kernels.elementwise import elementwise_source
 from jitcache.arrays.kernels.indices import PLACE_OF, Report, as_indices, out_of_range
 from jitcache.arrays.kernels.operation import contiguous, copy_of
 from jitcache.arrays.kernels.source import build_built_in
-from jitcache.arrays.layout import new_layout, packed
+from jitcache.arrays.views import packed
 from jitcache.errors import ArgumentError, UsageError
 from jitcache.runtime.cuda.stream import handle_of
+from jitcache.runtime.interop.layout import new_layout
 from jitcache.runtime.memory.pools import default_pool
 
 if TYPE_CHECKING:
@@ -65,7 +66,7 @@ def _move(
     if outs is None and dest_indices is not None and dest_shape is None:
         raise UsageError("pass dest_shape, or the arrays to write to as out")
     pool, handle, results = default_pool(arrays), handle_of(stream), []
-    moves: list[tuple[Any, Any, int]] = []
+    moves: list[tuple[Any, ...]] = []
     dest = None if dest_indices is None else as_indices(dest_indices, stream)
     src = None if src_indices is None else as_indices(src_indices, stream)
     for at, array in enumerate(arrays):
@@ -80,17 +81,14 @@ def _move(
             if dtype != target.dtype or not target._layout.forc:
                 raise ArgumentError("out must be contiguous, and have the dtype of the array that it is filled from")
         moves.append((target, source, 0 if offsets is None else int(offsets[at])))
-    report = Report(pool, handle)
     # New arrays are filled while the indices are checked. The user's must not change if an index is bad.
-    if outs is None or report.address:
-        for move in moves:
-            _move_one(dest, src, *move, pool.device, stream, report.address, outs is None)
-        if bad := report.wait():
-            is_unsigned = all(indices.dtype.kind == "u" for indices in (dest, src) if indices is not None)
-            indexed = [
-                each for move in moves for each, indices in ((move[0], dest), (move[1], src)) if indices is not None
-            ]
-            raise out_of_range(f"the index {bad % (1 << 64) if is_unsigned else bad}", {each.size for each in indexed})
+    with Report(pool, handle) as report:
+        for target, source, offset in moves if outs is None or report.address else ():
+            _move_one(dest, src, target, source, offset, pool.device, stream, report.address, outs is None)
+    if bad := report.index:
+        is_unsigned = all(indices.dtype.kind == "u" for indices in (dest, src) if indices is not None)
+        sizes = {move[side].size for move in moves for side, indices in enumerate((dest, src)) if indices is not None}
+        raise out_of_range(f"the index {bad % (1 << 64) if is_unsigned else bad}", sizes)
     if outs is not None:
         for target, source, offset in moves:
             to, of, source = (_apart_from(target, each, stream) for each in (dest, src, source))

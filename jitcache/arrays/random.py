@@ -17,12 +17,12 @@ from jitcache.arrays.dtypes import dtype_to_ctype
 from jitcache.arrays.gpuarray import GPUArray
 from jitcache.arrays.kernels.elementwise import elementwise_source
 from jitcache.arrays.kernels.operation import contiguous, copy_into
-from jitcache.arrays.layout import new_layout
 from jitcache.errors import ArgumentError, UnsupportedError, UsageError
 from jitcache.runtime.cuda.api import count_of
 from jitcache.runtime.cuda.attributes import fixed_attribute
 from jitcache.runtime.cuda.capture import refuse_in_graph
 from jitcache.runtime.cuda.stream import handle_of, is_capturing
+from jitcache.runtime.interop.layout import new_layout
 from jitcache.runtime.memory.pools import default_pool
 
 if TYPE_CHECKING:
@@ -136,6 +136,7 @@ class _Generator:
     generators_per_block = 1024
 
     def __init__(self) -> None:
+        refuse_in_graph("making a generator", "Each replay would seed it again, so make it before the block")
         self._device = current_device()
         #: The number of multiprocessors.
         self.block_count = fixed_attribute(self._device, "MULTIPROCESSOR_COUNT")

@@ -88,11 +88,10 @@ def _reduce(name: str, values: list[Any], dtype: Any, stream: Any, allocator: An
     else:
         if subset.size and not first.size:
             raise out_of_range("every index", {0})
-        report = Report(pool, handle_of(stream))
-        result = kernel(
-            subset, *arrays, first.size, report.address, stream=stream, allocator=allocator or first.allocator
-        )
-        if bad := report.wait():
+        allocator = allocator or first.allocator
+        with Report(pool, handle_of(stream)) as report:
+            result = kernel(subset, *arrays, first.size, report.address, stream=stream, allocator=allocator)
+        if bad := report.index:
             raise out_of_range(f"the index {bad % (1 << 64) if subset.dtype.kind == 'u' else bad}", {first.size})
     return result if kernel.dtype_out == dtype else result.astype(dtype, stream)
 

@@ -16,7 +16,7 @@ import numpy as np
 from jitcache.arrays.base import DeviceArray, DType, new_array
 from jitcache.arrays.fills import fill
 from jitcache.arrays.kernels.operation import NUMBERS, assign, contiguous, copy_into, copy_of, is_plain_copy
-from jitcache.arrays.layout import NOWHERE
+from jitcache.arrays.views import NOWHERE
 from jitcache.core import log
 from jitcache.core.attributes import raises_attribute_errors
 from jitcache.errors import ArgumentError, UsageError
@@ -206,7 +206,7 @@ class ExportMethods(TransferMethods):
 
         Reading its elements would crash, and debuggers print local variables. So never bind it to a name.
         """
-        return HostPointer(self.ptr or NOWHERE, self).as_array(self.shape, dtype, self.strides, False)
+        return HostPointer(self._address or NOWHERE, self).as_array(self.shape, dtype, self.strides, False)
 
     def _is_on_default_stream(self) -> bool:
         """Whether all pending work on this array is on the default stream, of the current and primary context."""
@@ -279,8 +279,9 @@ class ExportMethods(TransferMethods):
             dlpack.add_flags(capsule, dlpack.IS_COPIED)
             return capsule
         code, carrier = _dlpack_type(self._layout.dtype)
-        # With -1, the consumer asks for no synchronisation.
-        if stream != -1 and (handle_of(stream) or not self._is_on_default_stream()):
+        if stream == -1:  # The consumer asks for no ordering, and so uses the memory as one would a raw address.
+            _ = self.ptr
+        elif handle_of(stream) or not self._is_on_default_stream():
             with self._on_own_device():
                 self._make_streams_wait([handle_of(stream)])
         self.stream_state.exported = self.stream_state.is_shared = True

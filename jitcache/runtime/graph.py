@@ -14,7 +14,7 @@ from jitcache.runtime.cuda.api import functions, quick_context_id
 from jitcache.runtime.cuda.capture import Capture, captures, current_capture, refuse_in_graph
 from jitcache.runtime.cuda.context import is_capturing_here, relaxed_mode
 from jitcache.runtime.cuda.device import Resource, current_context
-from jitcache.runtime.cuda.library_streams import LIBRARIES, current_stream, current_streams, is_started
+from jitcache.runtime.cuda.library_streams import LIBRARIES, current_stream, is_started
 from jitcache.runtime.cuda.stream import Stream, abandon_capture, end_capture, handle_of
 from jitcache.runtime.cuda.stream_state import UNKNOWN, StreamState, busy
 from jitcache.runtime.interop.array_info import ArrayInfo
@@ -61,14 +61,11 @@ class Graph(Resource):
         context = current_context()
         if current_capture() or is_capturing_here(context.device.ordinal):
             raise UsageError("a Graph cannot start while another graph is being captured. End that capture first")
-        if context.is_primary and any(current_streams(context.device.ordinal)):
-            raise UsageError(
-                "a Graph cannot start while torch or CuPy has a current stream, on which their work would run once and "
-                "be missing from the graph. Capture outside that stream's block, and replay inside it"
-            )
         # While an ordinary stream captures, the driver refuses work on the default stream, which a replay would lack.
         self._streams = stream, side = Stream(), Stream(api.NON_BLOCKING)
-        self._capture = Capture(context.id, stream.handle, side.handle, GraphPool(context))
+        capture = Capture(context, stream.handle, side.handle, GraphPool(context))
+        capture.refuse_library_streams()
+        self._capture = capture
         try:
             api.call("cuStreamBeginCapture", stream.handle, relaxed_mode())
             captures[threading.get_ident()] = self._capture
@@ -113,8 +110,9 @@ class Graph(Resource):
             if kind not in LIBRARIES or info.keep_alive is not None:
                 stream = None if kind in LIBRARIES else info.stream
                 others[info.pointer, info.is_written] = dataclasses.replace(info, stream=stream)
-        if capture.has_raw_address:
+        if capture.has_raw_address or (capture.has_variables and not self._states):  # As in a launch.
             self._states[UNKNOWN] = True
+        if capture.has_raw_address:
             kinds.update(library for library in LIBRARIES if self.context.is_primary and is_started(library))
         self._libraries = [library for library in LIBRARIES if library in kinds]
         self._others, self._written_tensors = list(others.values()), list(tensors.values())
@@ -129,7 +127,7 @@ class Graph(Resource):
         if self._graph is None:
             raise UsageError("this Graph holds nothing to replay, since its block has not ended, or ended in an error")
         is_current = quick_context_id() == self.context.id
-        if is_current and not (busy or captures) and self._is_plain(stream):
+        if is_current and not (busy or captures) and self._needs_no_events(stream):
             if status := functions["cuGraphLaunch"](self._graph, stream._stream if stream else 0)[0]:
                 raise api.error(status, "replaying a graph")
         else:
@@ -140,8 +138,8 @@ class Graph(Resource):
         if self._written_tensors:
             version_bumper()(self._written_tensors)
 
-    def _is_plain(self, stream: Any) -> bool:
-        """Whether CUDA itself orders a replay on this stream with all other work on its memory."""
+    def _needs_no_events(self, stream: Any) -> bool:
+        """Whether CUDA itself orders a replay on this stream with all other work on its memory, which is told of it."""
         if self._others or not (stream is None or (type(stream) is Stream and stream._is_ordinary)):
             return False
         for library in self._libraries:

@@ -3,6 +3,8 @@
 import functools
 import gc
 import threading
+import time
+import weakref
 
 import numpy as np
 import pytest
@@ -220,6 +222,24 @@ def test_a_replay_from_a_thread_with_no_context():
     thread = threading.Thread(target=graph.replay)
     thread.start(), thread.join()
     assert a.get().tolist() == [1] * 4
+
+
+def test_torchs_graph_keeps_pooled_memory_until_it_is_destroyed(torch):
+    x, y, graph = gpuarray.ones(4, "f"), torch.zeros(4, device="cuda"), torch.cuda.CUDAGraph()
+    axpy(0, x, y)
+    with torch.cuda.graph(graph, capture_error_mode="thread_local"):
+        axpy(1, x, y)
+    alive, x = weakref.ref(x.gpudata), None
+    driver.mem_get_info(), churn()
+    graph.replay()
+    assert y.tolist() == [1] * 4 and alive()
+    del graph
+    for _ in range(500):  # The driver reports the graph's end from a thread of its own.
+        driver.Context.synchronize(), driver.mem_get_info()
+        if not alive():
+            break
+        time.sleep(0.01)
+    assert not alive()
 
 
 def test_the_stencil_example():

@@ -1,5 +1,6 @@
 """Where a `Graph` sends its work, and what it keeps. The stand-in does captured work at once, and replays nothing."""
 
+import ctypes
 import gc
 import threading
 import weakref
@@ -10,7 +11,7 @@ import standin
 from standin import kernels, libraries
 
 import jitcache
-from jitcache import UsageError, driver, gpuarray
+from jitcache import UsageError, curandom, driver, gpuarray
 
 
 @standin.isolated
@@ -57,11 +58,47 @@ def test_a_replay_follows_torchs_stream_and_waits_for_busy_ones():
     standin.calls()
     ours.replay()
     assert [(call["call"], call["stream"]) for call in standin.calls("wait", "graph")] == [("wait", 0), ("graph", 0)]
-    libraries.streams.torch = 0x100
+    with jitcache.Graph(), pytest.raises(UsageError, match="has a current stream"):
+        libraries.streams.torch = 0x100
+        take(a, block=1)
     ours.replay(), raw.replay()
     assert [call["stream"] for call in standin.calls("graph")] == [0, 0x100]
     with pytest.raises(UsageError, match="has a current stream"), jitcache.Graph():
         pass
+
+
+@standin.isolated
+def test_memory_whose_address_was_read_in_the_block_is_kept():
+    with jitcache.Graph() as graph:
+        temporary = gpuarray.empty(100, "f")
+        kernels.module().get_function("take_floats")(temporary[1:].gpudata, block=1)
+    alive = weakref.ref(temporary.gpudata)
+    del temporary
+    assert alive()
+    del graph
+    assert not alive()
+
+
+@standin.isolated
+def test_a_replay_on_a_non_blocking_stream_is_ordered_with_copies_of_variables():
+    module = jitcache.SourceModule("__device__ int counter; __global__ void bump() { counter++; }")
+    with jitcache.Graph() as graph:
+        module.get_function("bump")(block=1)
+    graph.replay(driver.Stream(1))
+    driver.from_device(module.get_global("counter")[0], 1, "i")
+    assert [call["call"] for call in standin.calls("wait", "graph", "copy")] == ["wait", "graph", "wait", "copy"]
+
+
+@standin.isolated
+def test_another_librarys_graph_keeps_pooled_memory_and_modules_until_it_ends():
+    a, function = gpuarray.empty(8, "f"), jitcache.SourceModule("__global__ void k(float *x) {}").get_function("k")
+    function(a, block=1, stream=standin.CAPTURING)
+    del a, function
+    gc.collect(), driver.mem_get_info()
+    assert not standin.calls("free", "unload")
+    ctypes.CDLL("libcuda.so.1").standin_end_graph()
+    driver.mem_get_info(), gc.collect()
+    assert {call["call"] for call in standin.calls("free", "unload")} == {"free", "unload"}
 
 
 @standin.isolated
@@ -73,6 +110,8 @@ def test_misuse_is_refused():
         for action in (a.get, driver.Context.synchronize, lambda: a.set_async(np.zeros(8, "f"))):
             with pytest.raises(UsageError, match="cannot be captured in a graph"):
                 action()
+        with pytest.raises(UsageError, match="seed it again"):
+            curandom.XORWOWRandomNumberGenerator(curandom.seed_getter_uniform)
         with pytest.raises(UsageError, match="another graph is being captured"), jitcache.Graph():
             pass
         context = driver.Device(1).make_context()

@@ -543,6 +543,19 @@ int cuStreamIsCapturing(void *stream, int *out)
     *out = (uintptr_t)stream == CAPTURING || (stream && stream == captured_stream);
     return !stream && captured_stream ? CAPTURE_IMPLICIT : OK;
 }
+/* The stream that always captures has one graph at a time, which a test can end. */
+static struct { void (*destroy)(void *), *data; } user_object;
+static unsigned long long capture_id = 1;
+int cuStreamGetCaptureInfo(void *stream, int *status, unsigned long long *id, void **graph)
+{
+    return *status = 1, *id = capture_id, *graph = stream, OK;
+}
+int cuUserObjectCreate(void **out, void *data, void (*destroy)(void *), unsigned count, unsigned flags)
+{
+    return user_object.destroy = destroy, user_object.data = data, *out = &user_object, OK;
+}
+int cuGraphRetainUserObject(void *graph, void *object, unsigned count, unsigned flags) { return OK; }
+void standin_end_graph(void) { user_object.destroy(user_object.data), capture_id++; }
 int cuEventCreate(void ***out, unsigned flags)
 {
     IN_CONTEXT;

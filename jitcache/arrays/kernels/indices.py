@@ -51,24 +51,31 @@ def out_of_range(index: object, sizes: set[int]) -> OutOfRangeError:
 
 
 class Report:
-    """The place where kernels on a stream report a bad index. Its `address` is 0 in a graph, and if checks are off."""
+    """A `with` block for kernels on a stream that report a bad index at `address`. Leaving it waits for them.
+
+    The address is 0 in a graph, and if checks are off.
+    """
+
+    address = 0
+    #: An index that they have reported, or 0.
+    index = 0
 
     def __init__(self, pool: DefaultPool, stream: int) -> None:
-        self._pool, self._stream, self.address = pool, stream, 0
-        if not (is_capturing(stream) or settings().check == "off"):
+        self._words, self._stream = pool.pinned_words, stream
+
+    def __enter__(self) -> Report:
+        if not (is_capturing(self._stream) or settings().check == "off"):
             try:
-                self.address = pool.pinned_words.pop()
+                self.address, self._word = self._words.pop()
             except IndexError:
                 with relaxed_capture():
                     self.address = int(allocate("cuMemHostAlloc", 8, 8, 0))
-            self._word = ctypes.c_int64.from_address(self.address)
+                self._word = ctypes.c_int64.from_address(self.address)
             self._word.value = 0
+        return self
 
-    def wait(self) -> int:
-        """Wait for the kernels, and return an index that they reported, or 0. The address must not be used again."""
-        if not self.address:
-            return 0
-        api.call("cuStreamSynchronize", self._stream)
-        index = self._word.value
-        self._pool.pinned_words.append(self.address)
-        return index
+    def __exit__(self, *problem: object) -> None:
+        if self.address:
+            api.call("cuStreamSynchronize", self._stream)
+            self.index = self._word.value
+            self._words.append((self.address, self._word))

@@ -14,8 +14,9 @@ from jitcache.arrays.base import DeviceArray, DType, as_array, new_result, remem
 from jitcache.arrays.dtypes import dtype_to_ctype
 from jitcache.arrays.kernels.elementwise import elementwise_source
 from jitcache.arrays.kernels.source import build_built_in
-from jitcache.arrays.layout import REMEMBERED, Layout, in_words, packed
+from jitcache.arrays.views import in_words, packed
 from jitcache.errors import ArgumentError
+from jitcache.runtime.interop.layout import REMEMBERED, Layout
 from jitcache.runtime.interop.strided import Strided
 from jitcache.runtime.memory.copies import memcpy_dtod_async
 from jitcache.runtime.memory.pools import default_pool

@@ -26,9 +26,9 @@ from jitcache.arrays.kernels.source import (
     parameter_list,
     user_code,
 )
-from jitcache.arrays.layout import new_layout
 from jitcache.errors import ArgumentError, UsageError
 from jitcache.runtime.cuda.stream import handle_of
+from jitcache.runtime.interop.layout import new_layout
 from jitcache.runtime.launch.arrays import try_read_array
 from jitcache.runtime.memory.pools import Scratch, default_pool
 

@@ -2,25 +2,28 @@
 
 from __future__ import annotations
 
+import functools
 import threading
 import weakref
+from collections.abc import Callable
 from typing import Any
 
 from jitcache.errors import UsageError
+from jitcache.runtime.cuda.library_streams import current_streams
 
 
 class Capture:
     """What one graph has captured.
 
     Args:
-        context_id: The id of the graph's context.
+        context: The graph's context.
         stream: The handle of the stream that takes all work in the block.
         side_stream: That of a non-blocking stream, which is not captured. It is waited for when the block ends.
         pool: The pool for the results of array operations in the block.
     """
 
-    def __init__(self, context_id: int, stream: int, side_stream: int, pool: Any) -> None:
-        self.context_id, self.stream, self.side_stream, self.pool = context_id, stream, side_stream, pool
+    def __init__(self, context: Any, stream: int, side_stream: int, pool: Any) -> None:
+        self.context, self.stream, self.side_stream, self.pool = context, stream, side_stream, pool
         #: By `id()`, the objects that must live as long as the graph.
         self.kept: dict[int, object] = {}
         #: The `StreamState` of each piece of memory, and whether the graph may write it. A temporary's drops out.
@@ -29,13 +32,26 @@ class Capture:
         self.foreign: list[Any] = []
         #: Whether a launch was given an address with no array.
         self.has_raw_address = False
+        #: Whether a kernel's module has device variables.
+        self.has_variables = False
+        #: The events that the graph records.
+        self.events: list[object] = []
         _living.add(self)
 
     def stream_in(self, context_id: int) -> int:
         """The stream for work in the current context, which has that id."""
-        if context_id != self.context_id:
+        if context_id != self.context.id:
             raise UsageError("a graph holds the work of one context, and another has been made current in its block")
+        self.refuse_library_streams()
         return self.stream
+
+    def refuse_library_streams(self) -> None:
+        """Raise `UsageError` if torch or CuPy has a current stream, on which the driver would not refuse their work."""
+        if self.context.is_primary and any(current_streams(self.context.device.ordinal)):
+            raise UsageError(
+                "a Graph cannot capture while torch or CuPy has a current stream, on which their work would run once "
+                "and be missing from the graph. Capture outside that stream's block, and replay inside it"
+            )
 
     def keep(self, *objects: Any) -> None:
         """Keep these alive for as long as the graph lives."""
@@ -51,8 +67,12 @@ class Capture:
             self.states[state] = info.is_written or self.states.get(state, False)
         if not state or state.has_fixed_stream or info.keep_alive is not None:
             self.foreign.append(info)
-        if getattr(memory, "_pool", None) is not self.pool:  # The pool keeps its own blocks, and may reuse them.
-            self.keep(info.array, memory, info.keep_alive)
+        self.keep_memory(memory, info.array, info.keep_alive)
+
+    def keep_memory(self, memory: Any, *others: Any) -> None:
+        """Keep an allocation or an array with some other objects, unless it is the pool's, which may reuse it."""
+        if getattr(memory, "_pool", None) is not self.pool:
+            self.keep(memory, *others)
             while (memory := getattr(memory, "base", None)) is not None:  # The owner of a pinned array.
                 self.keep(memory)
 
@@ -67,9 +87,13 @@ def current_capture() -> Capture | None:
     return captures.get(threading.get_ident()) if captures else None
 
 
-def graphs_using(memory: object) -> list[Capture]:
-    """The captures of the graphs that hold this allocation. Freeing it must wait until those are collected."""
-    return [capture for capture in _living if id(memory) in capture.kept]
+def after_graphs(memory: object, release: Callable[[], None]) -> None:
+    """Call `release` as soon as no graph holds this allocation."""
+    token = functools.partial(release)
+    weakref.finalize(token, release).atexit = False
+    for capture in _living:
+        if id(memory) in capture.kept:
+            capture.keep(token)
 
 
 def refuse_in_graph(what: str, fix: str = "Do that before the block, or after a replay") -> None:

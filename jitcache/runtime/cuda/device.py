@@ -13,7 +13,7 @@ from jitcache.errors import ArgumentError, LogicError, UnsupportedError
 from jitcache.runtime.cuda import api
 from jitcache.runtime.cuda.api import functions, quick_context_id
 from jitcache.runtime.cuda.attributes import compute_capability, default_ordinal, device_count
-from jitcache.runtime.cuda.capture import captures, graphs_using, refuse_in_graph
+from jitcache.runtime.cuda.capture import after_graphs, captures, refuse_in_graph
 from jitcache.runtime.cuda.context import (
     TrackedContext,
     current_context_id,
@@ -317,11 +317,9 @@ class Resource:
 
     def _release_unless_captured(self) -> None:
         """`_release`, but if a graph uses the handle, it stays until that graph is collected."""
-        if self._is_captured and (graphs := graphs_using(self)) and self._owned:
-            heir = Resource()
-            heir.context, heir._owned, self._owned = self.context, self._owned, None
-            for graph in graphs:
-                graph.keep(heir)
+        if self._is_captured and (owned := self._owned):
+            self._owned = None
+            after_graphs(self, functools.partial(release_in, *owned))
         self._release()
 
     def __reduce__(self) -> NoReturn:

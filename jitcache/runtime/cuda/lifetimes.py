@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import collections
+import ctypes
 import threading
 from collections.abc import Sequence
 from typing import Any
@@ -10,8 +11,10 @@ from typing import Any
 from jitcache.runtime.cuda import api
 from jitcache.runtime.cuda.context import TrackedContext, is_alive, relaxed_capture
 
-# What captured graphs use, by `id()`.
-_captured: dict[int, object] = {}
+# By the id of another library's capture: a word that is set when its graph has gone, and what it uses, by `id()`.
+_captured: dict[int, tuple[ctypes.c_int64, dict[int, object]]] = {}
+# `CU_USER_OBJECT_NO_DESTRUCTOR_SYNC` and `CU_GRAPH_USER_OBJECT_MOVE`.
+_NO_DESTRUCTOR_SYNC = _MOVE = 1
 _lock = threading.RLock()
 #: For each context's id, what its unfinished work uses, oldest first, each with an event that comes after that work.
 in_use: dict[int, collections.deque[tuple[Any, Sequence[object]]]] = {}
@@ -21,9 +24,30 @@ lingering: dict[tuple[Any, Any, int], object] = {}
 _MOST_LINGERING = 8
 
 
-def keep_forever(objects: Sequence[object]) -> None:
-    """Keep alive what a captured graph uses. A graph can be replayed at any time, and its end is never reported."""
-    _captured.update((id(item), item) for item in objects)
+def keep_with_graph(stream: int, objects: Sequence[object]) -> None:
+    """Keep `objects` alive for as long as the graph lives that another library is capturing on `stream`."""
+    is_capturing, identity, graph, *_ = api.call("cuStreamGetCaptureInfo", stream)
+    if not (objects and is_capturing):  # An empty launch does not join another stream's capture.
+        return
+    with _lock:
+        if int(identity) not in _captured:
+            release_ended_graphs()
+            # The driver calls a function with an address when the graph has gone. That must run no Python, so it is
+            # the C library's `time`, which stores a number there. The word is never freed, as that can be at exit.
+            libc = ctypes.CDLL(None)
+            libc.calloc.restype = ctypes.c_void_p
+            word, on_end = libc.calloc(1, 8), api.bindings().CUhostFn(ctypes.cast(libc.time, ctypes.c_void_p).value)
+            watcher = api.call("cuUserObjectCreate", word, on_end, 1, _NO_DESTRUCTOR_SYNC)
+            api.call("cuGraphRetainUserObject", graph, watcher, 1, _MOVE)
+            _captured[int(identity)] = ctypes.c_int64.from_address(word), {}
+        _captured[int(identity)][1].update((id(item), item) for item in objects)
+
+
+def release_ended_graphs() -> None:
+    """Drop what the graphs that have gone were using."""
+    for identity, (word, _) in list(_captured.items()):
+        if word.value:
+            _captured.pop(identity, None)
 
 
 def keep_until_done(context: TrackedContext, stream: int, objects: Sequence[object]) -> None:

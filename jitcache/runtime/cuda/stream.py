@@ -118,9 +118,9 @@ class Stream(Resource):
         if not isinstance(evt, Event):
             raise _not_an_event(evt)
         if captures and (capture := current_capture()):
-            if id(evt) not in capture.kept:  # A graph runs its work in order, so it need not wait for its own events.
+            if evt not in capture.events:  # A graph runs its work in order, so it need not wait for its own events.
                 api.call("cuStreamWaitEvent", capture.stream, evt.handle, EVENT_IN_GRAPH)
-                capture.keep([evt])
+                capture.keep(evt)
         elif status := functions["cuStreamWaitEvent"](self._stream, evt._event, 0)[0]:
             raise api.error(status, "cuStreamWaitEvent")
 
@@ -153,7 +153,7 @@ class Event(Resource):
         """
         if captures and (capture := current_capture()):
             api.call("cuEventRecordWithFlags", self.handle, capture.stream, EVENT_IN_GRAPH)
-            capture.keep(self)
+            capture.events.append(self)
         elif functions["cuEventRecord"](self._event, stream._stream if type(stream) is Stream else handle_of(stream))[
             0
         ]:

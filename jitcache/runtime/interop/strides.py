@@ -7,10 +7,7 @@ import math
 from collections.abc import Sequence
 from typing import Any, Literal
 
-import numpy as np
-
-from jitcache.errors import ArgumentError, UsageError
-from jitcache.runtime.cuda.api import count_of
+from jitcache.errors import UsageError
 
 
 def order_of(array: Any) -> Literal["C", "F"]:
@@ -40,26 +37,6 @@ def is_c_contiguous(shape: Sequence[int], strides: Sequence[int], itemsize: int)
 def is_f_contiguous(shape: tuple[int, ...], strides: tuple[int, ...], itemsize: int) -> bool:
     """Whether the elements lie in Fortran order with no gaps."""
     return is_c_contiguous(shape[::-1], strides[::-1], itemsize)
-
-
-def shape_dtype_strides(shape: Any, dtype: Any, order: str) -> tuple[tuple[int, ...], np.dtype[Any], tuple[int, ...]]:
-    """Check a user's description of a new array, and return its shape, its dtype and its contiguous strides."""
-    sizes = shape if type(shape) is tuple else (shape,) if type(shape) is int or not np.iterable(shape) else shape
-    try:
-        return _described(dtype, order, *sizes)
-    except TypeError:  # A list of fields, for one, cannot be a key.
-        return _described.__wrapped__(dtype, order, *sizes)
-
-
-@functools.lru_cache(maxsize=1024, typed=True)
-def _described(dtype: Any, order: str, *shape: Any) -> tuple[tuple[int, ...], np.dtype[Any], tuple[int, ...]]:
-    sizes = tuple([count_of(size, "a dimension") for size in shape])
-    dtype = np.dtype(dtype)
-    if dtype.hasobject:
-        raise ArgumentError("Python objects cannot be stored in CUDA's memory; choose a numeric dtype")
-    check_order(order)
-    axes = range(len(sizes))
-    return sizes, dtype, contiguous_strides(sizes, dtype.itemsize, axes[::-1] if order == "C" else axes)
 
 
 def contiguous_strides(shape: Sequence[int], itemsize: int, inner_first: Sequence[int]) -> tuple[int, ...]:

@@ -12,7 +12,7 @@ from jitcache.runtime.cuda import api
 from jitcache.runtime.cuda.api import note_launch
 from jitcache.runtime.cuda.capture import current_capture
 from jitcache.runtime.cuda.library_streams import current_streams
-from jitcache.runtime.cuda.lifetimes import keep_forever, keep_until_done, release_finished
+from jitcache.runtime.cuda.lifetimes import keep_until_done, keep_with_graph, release_finished
 from jitcache.runtime.cuda.module import ModuleLoader
 from jitcache.runtime.cuda.ordering import StreamOrdering, order_streams
 from jitcache.runtime.cuda.stream import Event, handle_of, is_capturing
@@ -21,7 +21,7 @@ from jitcache.runtime.interop.readers import address_of, context_for
 from jitcache.runtime.interop.tensors import version_bumper
 from jitcache.runtime.launch.arguments import Arguments
 from jitcache.runtime.launch.config import LaunchConfig
-from jitcache.runtime.memory.allocation import owns_memory
+from jitcache.runtime.memory.allocation import owns_memory, pooled_memory
 
 #: The ordering of a launch that involves no other stream than the default one.
 _ON_DEFAULT_STREAM = StreamOrdering(0, 0, ())
@@ -162,10 +162,11 @@ class Launch:
         if capture := current_capture():
             capture.keep(self._loader)
             capture.has_raw_address |= arguments.has_raw_address
+            capture.has_variables |= self.loaded_kernel.has_variables
             for info in arguments.infos:
                 capture.add(info)
         elif self.capturing:
-            keep_forever([self._loader, *keep_alive])
+            keep_with_graph(self.stream, [self._loader, *keep_alive, *pooled_memory(arguments.infos)])
         elif outputs and copy_back and 0 not in self.config.grid:
             api.call("cuStreamSynchronize", self.stream)
             for handler in outputs:

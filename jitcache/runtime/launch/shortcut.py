@@ -23,6 +23,7 @@ from jitcache.runtime.interop.readers import array_kind
 from jitcache.runtime.launch.arrays import check_array, device_address, read_array
 from jitcache.runtime.launch.rules import ParamRule
 from jitcache.runtime.launch.values import encode
+from jitcache.runtime.memory.allocation import ArrayBase
 from jitcache.runtime.memory.transfer import In, InOut, Out
 
 _NUMBERS = ("integer", "bool", "float", "bfloat16")
@@ -112,7 +113,7 @@ class Shortcut:
         return True
 
     def _can_copy(self, copied: list[int], args: Sequence[Any]) -> bool:
-        """Check the host arrays of a call, and its numbers too, since a bad call must copy nothing."""
+        """Check a call's host arrays, and the usual reasons for which the compiled path would waste their copies."""
         for position in copied:
             handler = args[position]
             array = handler.array
@@ -132,6 +133,8 @@ class Shortcut:
         for rule, value in zip(self._rules, args, strict=True):
             if rule.conversion != "pointer" and type(value) is not rule.number_class:
                 encode(rule, value)
+            elif isinstance(value, ArrayBase) and value.stream_state.stream is not None:
+                return False
         return True
 
     def time(self, launch: Callable[[], bool], args: Sequence[Any]) -> Callable[[], float] | None:

@@ -4,18 +4,21 @@ from __future__ import annotations
 
 import sys
 import weakref
+from collections.abc import Iterable
 from typing import Any
 
 from jitcache.core.attributes import raises_attribute_errors
 from jitcache.errors import LogicError
 from jitcache.runtime.cuda import api
 from jitcache.runtime.cuda.api import count_of, functions, quick_context_id
-from jitcache.runtime.cuda.capture import captures
+from jitcache.runtime.cuda.capture import captures, current_capture
 from jitcache.runtime.cuda.device import Resource, current_context
-from jitcache.runtime.cuda.lifetimes import release_finished
+from jitcache.runtime.cuda.lifetimes import release_ended_graphs, release_finished
 from jitcache.runtime.cuda.status import Status
 from jitcache.runtime.cuda.stream import Stream
 from jitcache.runtime.cuda.stream_state import StreamState, busy
+from jitcache.runtime.interop.array_info import ArrayInfo
+from jitcache.runtime.interop.layout import Layout
 from jitcache.runtime.interop.pointers import PointerHolderBase
 
 #: A weak reference to each live allocation of jitcache's. The compiled launch path checks whether this is empty.
@@ -45,7 +48,7 @@ class ArrayBase:
     """
 
     #: Its shape, dtype and strides.
-    _layout: Any
+    _layout: Layout
     #: An allocation, an address, whatever else was given as `gpudata`, or None. Views share it.
     _memory: Any = None
     #: For a view, the bytes from the start of `_memory` to its first element.
@@ -80,6 +83,8 @@ class DeviceAllocation(Resource, PointerHolderBase):
             raise LogicError("this device allocation has been freed")
         if not self.context.alive:
             raise LogicError("this device allocation was freed when its context was detached")
+        if captures and (capture := current_capture()):  # The address may be about to go into the graph.
+            capture.keep_memory(self)
         return self._pointer
 
     __index__ = get_pointer
@@ -127,6 +132,12 @@ def plain_address(memory: Any, nbytes: int, stream: Any = None) -> int:
     return address + offset
 
 
+def pooled_memory(infos: Iterable[ArrayInfo]) -> list[DeviceAllocation]:
+    """The allocations of these arrays that a pool would hand out again once they are dropped."""
+    found = (info.array._memory if isinstance(info.array, ArrayBase) else info.array for info in infos)
+    return [memory for memory in found if isinstance(memory, DeviceAllocation) and hasattr(memory, "_pool")]
+
+
 def allocate(function: str, nbytes: int, *args: Any) -> Any:
     """Call the driver's `function` for about `nbytes`. If memory is short, free all that is unused and call again."""
     context = current_context()
@@ -139,6 +150,7 @@ def allocate(function: str, nbytes: int, *args: Any) -> Any:
         if not captures:  # Allocations may be waiting for their kernels, or in reference cycles.
             api.attempt("cuCtxSynchronize")
         release_finished(context)
+        release_ended_graphs()
         gc.collect()
         for pool in list(pools):
             pool.free_held()
@@ -152,6 +164,7 @@ def allocate(function: str, nbytes: int, *args: Any) -> Any:
 
 def empty_default_pools() -> None:
     """Give back the memory that the default pools keep unused."""
+    release_ended_graphs()
     for pool in list(default_pools.values()):
         pool.free_held()
 
@@ -204,6 +217,7 @@ def mem_get_info() -> tuple[int, int]:
 
     The unused memory that the default pool keeps for arrays is given back first.
     """
+    release_ended_graphs()
     if (pool := default_pools.get(current_context().id)) and pool._held_bytes:
         pool.free_held()
     free, total = api.call("cuMemGetInfo")

@@ -19,7 +19,7 @@ from jitcache.runtime.cuda.capture import captures, current_capture, refuse_in_g
 from jitcache.runtime.cuda.context import Variable
 from jitcache.runtime.cuda.device import Context, current_context
 from jitcache.runtime.cuda.library_streams import current_streams
-from jitcache.runtime.cuda.lifetimes import is_lingering, keep_forever, keep_until_done, linger, release_finished
+from jitcache.runtime.cuda.lifetimes import is_lingering, keep_until_done, keep_with_graph, linger, release_finished
 from jitcache.runtime.cuda.ordering import StreamOrdering
 from jitcache.runtime.cuda.status import Status
 from jitcache.runtime.cuda.stream import handle_of
@@ -32,7 +32,7 @@ from jitcache.runtime.interop.readers import context_for, info_of
 from jitcache.runtime.interop.strides import order_of
 from jitcache.runtime.interop.tensors import bump_version
 from jitcache.runtime.memory import staging
-from jitcache.runtime.memory.allocation import DeviceAllocation, mem_alloc, plain_address
+from jitcache.runtime.memory.allocation import DeviceAllocation, mem_alloc, plain_address, pooled_memory
 
 __all__ = [
     "from_device",
@@ -171,7 +171,7 @@ def run_ordered(function: str, args: Sequence[Any], infos: Sequence[ArrayInfo], 
         held = [info for info in infos if info.keep_alive is not None]
         owners = [info.keep_alive for info in held]
         if ordering.capturing:
-            keep_forever(owners)
+            keep_with_graph(stream, [*owners, *pooled_memory(infos)])
         # The driver has already finished with any pageable host memory, so that need not be kept.
         elif any(info.device is not None or is_pinned(info.pointer) for info in held):
             release_finished(context)
@@ -236,7 +236,11 @@ def _copy_host(function: str, is_upload: bool, device: Any, host: Any, stream: A
         if stream is None or not functions["cuStreamIsCapturing"](stream._stream)[1]:
             if status := functions[function](target, source, nbytes, stream._stream if stream else 0)[0]:
                 raise _failure(status, function, nbytes)
-            key = (quick_context_id(), stream, id(owner := host if host.base is None else host.base))
+            key = (
+                quick_context_id() or current_context().id,
+                stream,
+                id(owner := host if host.base is None else host.base),
+            )
             # The driver has already finished with any pageable memory.
             if not is_lingering(key) and is_pinned(host.ctypes.data):
                 linger(current_context(), key, owner)

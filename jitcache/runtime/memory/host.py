@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import ctypes
-import math
 from typing import Any
 
 import numpy as np
@@ -13,7 +12,8 @@ from jitcache.runtime.cuda import api
 from jitcache.runtime.cuda.api import count_of
 from jitcache.runtime.cuda.device import Resource, current_context
 from jitcache.runtime.cuda.stream import handle_of
-from jitcache.runtime.interop.strides import order_of, shape_dtype_strides
+from jitcache.runtime.interop.layout import new_layout
+from jitcache.runtime.interop.strides import order_of
 from jitcache.runtime.memory.allocation import allocate, track
 from jitcache.runtime.memory.copies import host_array
 
@@ -158,9 +158,8 @@ def _zeroed(array: Array) -> Array:
     return array
 
 
-def _allocate(function: str, shape: tuple[int, ...], dtype: np.dtype[Any], flags: int) -> int:
-    nbytes = max(1, math.prod(shape) * dtype.itemsize)
-    return int(allocate(function, nbytes, nbytes, int(flags)))
+def _allocate(function: str, nbytes: int, flags: int) -> int:
+    return int(allocate(function, nbytes, nbytes or 1, int(flags)))
 
 
 def pagelocked_empty(shape: Any, dtype: Any, order: str = "C", mem_flags: int = 0) -> Array:
@@ -176,9 +175,9 @@ def pagelocked_empty(shape: Any, dtype: Any, order: str = "C", mem_flags: int = 
         MemoryError: The driver cannot pin that much memory.
         UsageError: The shape or the order is not valid.
     """
-    shape, dtype, strides = shape_dtype_strides(shape, dtype, order)
-    memory = PagelockedHostAllocation(_allocate("cuMemHostAlloc", shape, dtype, mem_flags), "cuMemFreeHost")
-    return memory.as_array(shape, dtype, strides, False)
+    layout = new_layout(shape, dtype, order)
+    memory = PagelockedHostAllocation(_allocate("cuMemHostAlloc", layout.nbytes, mem_flags), "cuMemFreeHost")
+    return memory.as_array(layout.shape, layout.dtype, layout.strides, False)
 
 
 def pagelocked_zeros(shape: Any, dtype: Any, order: str = "C", mem_flags: int = 0) -> Array:
@@ -209,11 +208,11 @@ def managed_empty(shape: Any, dtype: Any, order: str = "C", mem_flags: int = 0) 
         MemoryError: The driver cannot allocate that much memory.
         UsageError: The shape or the order is not valid.
     """
-    shape, dtype, strides = shape_dtype_strides(shape, dtype, order)
+    layout = new_layout(shape, dtype, order)
     memory = ManagedAllocation(
-        _allocate("cuMemAllocManaged", shape, dtype, mem_flags or _MEM_ATTACH_GLOBAL), "cuMemFree"
+        _allocate("cuMemAllocManaged", layout.nbytes, mem_flags or _MEM_ATTACH_GLOBAL), "cuMemFree"
     )
-    return memory.as_array(shape, dtype, strides, False)
+    return memory.as_array(layout.shape, layout.dtype, layout.strides, False)
 
 
 def managed_zeros(shape: Any, dtype: Any, order: str = "C", mem_flags: int = 0) -> Array:
@@ -243,13 +242,13 @@ def aligned_empty(shape: Any, dtype: Any, order: str = "C", alignment: int = 409
     Raises:
         UsageError: The shape, the order or the alignment is not valid.
     """
-    shape, dtype, strides = shape_dtype_strides(shape, dtype, order)
+    layout = new_layout(shape, dtype, order)
     if count_of(alignment, "alignment").bit_count() != 1:
         raise UsageError(f"alignment must be a power of two, but it is {alignment}")
-    padded = np.empty(math.prod(shape) * dtype.itemsize + alignment, np.uint8)
+    padded = np.empty(layout.nbytes + alignment, np.uint8)
     start = ctypes.addressof(ctypes.c_char.from_buffer(padded.data))  # This is quicker than NumPy's own way.
     memory = AlignedHostAllocation(start + -start % alignment, padded)
-    return memory.as_array(shape, dtype, strides, False)
+    return memory.as_array(layout.shape, layout.dtype, layout.strides, False)
 
 
 def aligned_zeros(shape: Any, dtype: Any, order: str = "C", alignment: int = 4096) -> Array:

@@ -8,23 +8,24 @@ from __future__ import annotations
 
 import collections
 import contextlib
-import copy
+import functools
 import math
 import sys
 import weakref
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, ClassVar
 
+from jitcache.core.attributes import raises_attribute_errors
 from jitcache.core.config import settings
 from jitcache.errors import LogicError, UsageError
 from jitcache.runtime.cuda import api
 from jitcache.runtime.cuda.api import count_of, quick_context_id
-from jitcache.runtime.cuda.capture import captures, current_capture, graphs_using
-from jitcache.runtime.cuda.context import relaxed_capture, release_in
+from jitcache.runtime.cuda.capture import after_graphs, captures, current_capture
+from jitcache.runtime.cuda.context import current_context_id, relaxed_capture, release_in
 from jitcache.runtime.cuda.device import Context, Resource, current_context
 from jitcache.runtime.cuda.stream_state import StreamState, can_use_default_stream
+from jitcache.runtime.interop.layout import new_layout
 from jitcache.runtime.interop.readers import context_for
-from jitcache.runtime.interop.strides import shape_dtype_strides
 from jitcache.runtime.memory import allocation
 from jitcache.runtime.memory.allocation import DeviceAllocation, default_pools
 from jitcache.runtime.memory.host import Array, HostPointer
@@ -170,6 +171,12 @@ class _Pool:
         else:
             self._held[size].append(address)
 
+    def _discard(self, address: int) -> None:
+        """Give a block that was in use to the driver, which waits for all work on it."""
+        del self._active[address]
+        if not self._is_exiting():
+            release_in(self._context_id, self._FREE, address)
+
     def __del__(self) -> None:
         if not self._is_exiting() and hasattr(self, "_active"):  # The constructor may have raised.
             self.stop_holding()
@@ -207,6 +214,8 @@ class PooledDeviceAllocation(DeviceAllocation):
     """
 
     _pointer: int | None = None
+    #: Whether it has been used in another context, whose work the pool cannot wait for.
+    _is_abroad = False
 
     def __init__(self, pool: _DevicePool, context: Context, nbytes: int, size: int) -> None:
         self._pool, self.context, self.nbytes = pool, context, nbytes
@@ -218,17 +227,24 @@ class PooledDeviceAllocation(DeviceAllocation):
         """Return the memory to its pool now. Raises `LogicError` if it has been freed already."""
         if self._pointer is None:
             raise LogicError("this device allocation has been freed already")
-        if self._is_captured and (graphs := graphs_using(self)):
-            heir = object.__new__(PooledDeviceAllocation)
-            vars(heir).update(vars(self))
-            self._pointer = None
-            for graph in graphs:
-                graph.keep(heir)
+        if self._is_captured:
+            address, self._pointer = self._pointer, None
+            after_graphs(self, functools.partial(self._pool._discard, address))
         self.__del__()
+
+    @property
+    @raises_attribute_errors
+    def _address(self) -> int:
+        self._is_abroad = self._is_abroad or current_context_id()[1] not in (self._context_id, None)
+        return DeviceAllocation.get_pointer(self)
 
     def __del__(self) -> None:
         address, self._pointer = self._pointer, None
-        if address is not None:
+        if address is None:
+            return
+        if self._is_abroad:
+            self._pool._discard(address)
+        else:
             state = self.stream_state
             self._pool._give_back(address, state.untracked or state.exported or state.stream is not None)
 
@@ -281,10 +297,11 @@ class ResultAllocation(PooledDeviceAllocation):
     def get_pointer(self) -> int:
         """Return the address. From now on, the block is reused only after a wait for the device."""
         address = DeviceAllocation.get_pointer(self)
-        if self._is_blank and not self.stream_state.exported:
+        if self._is_blank:
             with self.context._made_current() as is_current, relaxed_capture():
                 if is_current and can_use_default_stream():
                     api.call("cuStreamSynchronize", 0)
+                    self._is_blank = False
         self.stream_state.exported = True
         return address
 
@@ -300,8 +317,8 @@ class DefaultPool(_DevicePool):
         # With a default stream for each thread, the default stream no longer orders a block's users.
         self._limit = 0 if settings().has_per_thread_stream else context.device.total_memory() * _DEFAULT_SHARE
         self._block_sizes.exact_above = self._limit
-        #: Unused words of pinned memory, in which kernels can answer the host. They are freed with the context.
-        self.pinned_words: list[int] = []
+        #: Unused words of pinned memory, with their addresses, for kernels to answer in. They go with the context.
+        self.pinned_words: list[tuple[int, Any]] = []
 
     def allocate(self, nbytes: int) -> ResultAllocation:
         """Return an allocation of `nbytes`. The pool's context must be current."""
@@ -323,6 +340,8 @@ class GraphPool(DefaultPool):
 
     def _give_back(self, address: int, is_busy: bool = False) -> None:
         super()._give_back(address)
+
+    _discard = _give_back
 
 
 def default_pool(values: Sequence[Any] = ()) -> DefaultPool:
@@ -365,10 +384,9 @@ class PooledHostAllocation(HostPointer):
         """Return the memory to its pool now. Its arrays must not be used again. A second call raises `LogicError`."""
         if not self._is_active:
             raise LogicError("this memory has been released already")
-        if self._is_captured and (graphs := graphs_using(self)):
-            heir, self._is_active = copy.copy(self), False
-            for graph in graphs:
-                graph.keep(heir)
+        if self._is_captured:
+            self._is_active = False
+            after_graphs(self, functools.partial(self._pool._discard, self.address))
         self.__del__()
 
     def __del__(self) -> None:
@@ -398,13 +416,13 @@ class PageLockedMemoryPool(_Pool):
 
     def allocate(self, shape: Any, dtype: Any, order: str = "C") -> Array:
         """Return an uninitialised NumPy array, as `pagelocked_empty(shape, dtype, order)` does."""
-        shape, dtype, strides = shape_dtype_strides(shape, dtype, order)
-        nbytes = math.prod(shape) * dtype.itemsize
+        layout = new_layout(shape, dtype, order)
         if quick_context_id() == self._context_id:
-            return PooledHostAllocation(self, nbytes).as_array(shape, dtype, strides, False)
-        with _inside(self._context):
-            memory = PooledHostAllocation(self, nbytes)
-        return memory.as_array(shape, dtype, strides, False)
+            memory = PooledHostAllocation(self, layout.nbytes)
+        else:
+            with _inside(self._context):
+                memory = PooledHostAllocation(self, layout.nbytes)
+        return memory.as_array(layout.shape, layout.dtype, layout.strides, False)
 
     def _new_block(self, size: int) -> int:
         return int(allocation.allocate("cuMemHostAlloc", size, size, self._flags))

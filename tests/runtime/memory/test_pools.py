@@ -109,6 +109,49 @@ def test_a_result_is_reused_at_once_unless_its_address_was_read():
 
 
 @standin.isolated
+def test_an_empty_array_waits_once_for_its_blocks_last_owner_if_its_address_escapes():
+    for read, waits in (
+        (lambda a: a.ptr, 1),
+        (lambda a: a[1:].gpudata, 1),
+        (lambda a: a.__cuda_array_interface__, 1),
+        (lambda a: a.__dlpack__(stream=-1), 1),
+        (lambda a: a.__dlpack__(), 0),
+        (lambda a: (a.__dlpack__(), a.ptr), 1),
+    ):
+        a = gpuarray.empty(8, "f")
+        read(a), read(a)
+        assert len(standin.calls("synchronize")) == waits
+
+
+@standin.isolated
+def test_a_block_is_not_reused_while_another_context_or_a_forgotten_stream_may_use_it():
+    a, b = gpuarray.zeros(8, "f"), gpuarray.zeros(8, "f").fill(1, driver.Stream())
+    peer = driver.Device(1).make_context()
+    driver.memcpy_peer_async(kept := driver.mem_alloc(32), a, 32)
+    peer.pop()
+    addresses, b.stream = (a._address, b._address), None
+    del a, b
+    assert [call["pointer"] for call in standin.calls("free")] == [addresses[0]]
+    assert addresses[1] not in [each._address for each in (gpuarray.zeros(8, "f"), gpuarray.zeros(8, "f"), kept)]
+
+
+def test_pinned_memory_outlives_its_copy_with_no_extension_too():
+    done = standin.run(
+        """
+import sys
+sys.modules["jitcache.runtime._fast"] = None
+from jitcache import driver, tools
+pool, memory = tools.PageLockedMemoryPool(), driver.mem_alloc(16)
+for _ in range(20):
+    driver.memcpy_htod_async(int(memory), pool.allocate(4, "f"))
+print(pool.active_blocks)
+""",
+        busy=1,
+    )
+    assert done.stdout == "20\n", done.stderr
+
+
+@standin.isolated
 def test_a_copy_on_a_non_blocking_stream_waits_for_its_memorys_last_user():
     stream = driver.Stream(driver.stream_flags.NON_BLOCKING)
     for allocator in (tools.DeviceMemoryPool().allocate, driver.mem_alloc):

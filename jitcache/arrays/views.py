@@ -1,120 +1,47 @@
-"""`Layout`: an array's shape, dtype and strides, and the layouts of its views.
-
-Arrays that are alike share one `Layout`, which is compared by identity. That makes an array cheap to create, and makes
-a layout a quick key for whatever an operation has worked out for it.
-"""
+"""The layouts of an array's views and copies. Each function remembers its answers."""
 
 from __future__ import annotations
 
-import functools
 import math
 import operator
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
 from jitcache.core.unsupported import USE_CUPY
 from jitcache.errors import UnsupportedError, UsageError
-from jitcache.runtime.interop.strides import (
-    check_order,
-    contiguous_strides,
-    is_c_contiguous,
-    reshaped_strides,
-    shape_dtype_strides,
-)
+from jitcache.runtime.interop.layout import DType, Layout, layout_of, new_layout, remembered, require_constants
+from jitcache.runtime.interop.strides import check_order, contiguous_strides, reshaped_strides
 from jitcache.runtime.memory.host import HostPointer
 
-DType = np.dtype[Any]
-
-#: How many answers each function here remembers, and how many plans each operation does.
-REMEMBERED = 2048
 #: The address that NumPy is given for an array with no memory. Given a null one, it would allocate.
 NOWHERE = 256
 _INTEGERS = (int, np.integer)
 
 
-class Flags(NamedTuple):
-    """A `GPUArray`'s `flags`: whether it is `c_contiguous`, `f_contiguous`, or either (`forc`)."""
-
-    c_contiguous: bool
-    f_contiguous: bool
-    forc: bool
-
-
-_FLAGS = {(c, f): Flags(c, f, c or f) for c in (False, True) for f in (False, True)}
-
-
-class Layout:
-    """All that describes an array but its memory. Get one from `layout_of`, and never change it."""
-
-    __slots__ = (
-        "dtype",
-        "end",
-        "flags",
-        "forc",
-        "itemsize",
-        "nbytes",
-        "ndim",
-        "order",
-        "shape",
-        "size",
-        "start",
-        "strides",
-    )
-
-    def __init__(self, shape: tuple[int, ...], dtype: DType, strides: tuple[int, ...]) -> None:
-        self.shape, self.dtype, self.strides, self.ndim = shape, dtype, strides, len(shape)
-        self.size, self.itemsize = size, itemsize = math.prod(shape), dtype.itemsize
-        self.nbytes = size * itemsize
-        is_c = is_c_contiguous(shape, strides, itemsize)
-        is_f = is_c if len(shape) < 2 else is_c_contiguous(shape[::-1], strides[::-1], itemsize)
-        self.flags, self.forc = _FLAGS[is_c, is_f], is_c or is_f
-        #: The order for a copy: "F" if it is contiguous in Fortran order only, and otherwise "C".
-        self.order: Any = "F" if is_f and not is_c else "C"
-        #: The offsets from the first element of the lowest byte, and of the byte after the highest.
-        self.start, self.end = 0, self.nbytes
-        if not self.forc:
-            ends = [(length - 1) * stride for length, stride in zip(shape, strides, strict=True)]
-            self.start, self.end = sum(end for end in ends if end < 0), sum(end for end in ends if end > 0) + itemsize
-
-
-#: The `Layout` with this shape, dtype and strides.
-layout_of = functools.lru_cache(4 * REMEMBERED, typed=True)(Layout)
-_remembered = functools.lru_cache(REMEMBERED, typed=True)
-
-
-def new_layout(shape: Any, dtype: Any, order: str = "C") -> Layout:
-    """Check a user's description of a new array, and return its layout, which has no gaps."""
-    try:
-        return _new_layout(dtype, order, *shape) if type(shape) is tuple else _new_layout(dtype, order, shape)
-    except TypeError:  # A list cannot be a key.
-        return layout_of(*shape_dtype_strides(shape, dtype, order))
-
-
-@_remembered
-def _new_layout(dtype: Any, order: str, *shape: Any) -> Layout:
-    return layout_of(*shape_dtype_strides(shape[0] if len(shape) == 1 else shape, dtype, order))
-
-
-@_remembered
 def packed(layout: Layout, dtype: DType | None = None, order: str = "K") -> Layout:
     """The same shape with no gaps, for `dtype`, in the `order` "C" or "F", or with "K", in that of its own strides."""
-    axes, dtype = range(layout.ndim), layout.dtype if dtype is None else dtype
+    return _packed(layout, dtype, order, id(dtype))
+
+
+@remembered
+def _packed(layout: Layout, dtype: DType | None, order: str, _: int) -> Layout:
+    axes, dtype = range(layout.ndim), layout.dtype if dtype is None else new_layout((), dtype).dtype
     if order != "K":
         check_order(order)
     if order == "K" and not layout.forc:
         inner_first = sorted(axes, key=lambda axis: (abs(layout.strides[axis]), -axis))
     else:
         inner_first = list(axes if (layout.order if order == "K" else order) == "F" else reversed(axes))
-    shape, dtype, _ = shape_dtype_strides(layout.shape, dtype, "C")
-    return layout_of(shape, dtype, contiguous_strides(shape, dtype.itemsize, inner_first))
+    return layout_of(layout.shape, dtype, contiguous_strides(layout.shape, dtype.itemsize, inner_first))
 
 
-@_remembered
+@remembered
 def reshaped(layout: Layout, order: str, *shape: Any) -> Layout:
     """The layout for `GPUArray.reshape`. It is `layout` itself if the shape is the same."""
+    require_constants(*shape)
     check_order(order := layout.order if order == "A" else order)
-    sizes = np.broadcast_to(False, layout.shape).reshape(shape[0] if len(shape) == 1 else shape).shape
+    sizes = np.broadcast_to(False, layout.shape).reshape(shape).shape
     if sizes == layout.shape:
         return layout
     if layout.flags.c_contiguous if order == "C" else layout.flags.f_contiguous:
@@ -143,9 +70,9 @@ def _proxy(layout: Layout) -> Any:
 _description = operator.attrgetter("shape", "dtype", "strides")
 
 
-@_remembered
-def retyped(layout: Layout, dtype: Any) -> Layout:
-    """The layout for `GPUArray.view`."""
+@remembered
+def retyped(layout: Layout, dtype: Any, _: int) -> Layout:
+    """The layout for `GPUArray.view`. The last argument is the dtype's `id()`."""
     dtype, shape, itemsize = np.dtype(dtype), layout.shape, layout.itemsize
     inner = [axis for axis in range(layout.ndim) if shape[axis] > 1 and layout.strides[axis] == itemsize]
     if not inner or (layout.flags.c_contiguous and not shape[-1] * itemsize % (dtype.itemsize or 1)):
@@ -153,19 +80,19 @@ def retyped(layout: Layout, dtype: Any) -> Layout:
     return layout_of(*_description(_proxy(layout).swapaxes(inner[0], -1).view(dtype).swapaxes(inner[0], -1)))
 
 
-@_remembered
+@remembered
 def squeezed(layout: Layout) -> Layout:
     """The layout without its axes of length 1."""
     return layout_of(*_description(_proxy(layout).squeeze()))
 
 
-@_remembered
-def transposed(layout: Layout, *axes: Any) -> Layout:
-    """The layout with its axes permuted. With none given, they are reversed."""
-    return layout_of(*_description(_proxy(layout).transpose(*axes)))
+@remembered
+def transposed(layout: Layout, axes: tuple[int, ...] | None = None) -> Layout:
+    """The layout with its axes permuted, by default reversed."""
+    return layout_of(*_description(_proxy(layout).transpose(axes)))
 
 
-@_remembered
+@remembered
 def in_words(source: Layout, target: Layout, alignment: int) -> tuple[Layout, Layout]:
     """The layouts of a copy's two sides, with each element as a row of the widest unsigned integers that fit.
 
@@ -177,19 +104,20 @@ def in_words(source: Layout, target: Layout, alignment: int) -> tuple[Layout, La
     return layout_of(shape, dtype, (*strides, width)), layout_of(shape, dtype, (*target.strides, width))
 
 
-@_remembered
+@remembered
 def reversed_of(layout: Layout) -> tuple[Layout, int]:
     """`indexed`, for the slices that reverse every axis."""
     return indexed(layout, (slice(None, None, -1),) * layout.ndim)
 
 
-@_remembered
+@remembered
 def sliced(layout: Layout, start: Any, stop: Any, step: Any) -> tuple[Layout, int]:
     """`indexed`, for one slice."""
+    require_constants(start, stop, step)
     return indexed(layout, (slice(start, stop, step),))
 
 
-@_remembered
+@remembered
 def row_of(layout: Layout) -> Layout:
     """The layout without its first axis."""
     return layout_of(layout.shape[1:], layout.dtype, layout.strides[1:])

@@ -2,12 +2,13 @@
 
 import numpy as np
 import pytest
+import standin
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from hypothesis.extra import numpy as arrays
 
-from jitcache import ArgumentError, UnsupportedError
-from jitcache.arrays import layout as layouts
+from jitcache import ArgumentError, UnsupportedError, gpuarray
+from jitcache.arrays import views as layouts
 
 BOUNDS = st.none() | st.integers(-6, 6)
 PARTS = st.integers(-5, 5) | st.sampled_from([None, ..., np.int8(1)]) | st.builds(slice, BOUNDS, BOUNDS, BOUNDS)
@@ -28,6 +29,33 @@ def test_an_index_gives_numpys_view(shape, order, parts):
     assert (found.shape, found.flags[:2]) == (view.shape, (view.flags.c_contiguous, view.flags.f_contiguous))
     if view.size:
         assert (found.strides, offset) == (view.strides, view.ctypes.data - whole.ctypes.data)
+
+
+@standin.isolated
+def test_a_number_that_changes_is_read_each_time():
+    class Counter:
+        def __index__(self):
+            return self.value
+
+        def __array__(self, *args, **options):
+            return np.array(self.value)
+
+    n, a = Counter(), gpuarray.empty(12, "f")
+    for n.value in (2, 4):
+        made = a[:n], gpuarray.empty(n, "f"), gpuarray.zeros((n, 1), "f"), a.reshape(n, -1), gpuarray.arange(n)
+        assert [len(each) for each in made] == [n.value] * 5
+    assert gpuarray.zeros(map(int, "23"), [("x", "f")]).shape == a[:6].reshape(np.array(2), 3).shape == (2, 3)
+
+
+@standin.isolated
+def test_an_array_has_the_dtype_that_it_was_given_and_not_an_equal_one():
+    fields = [("x", "f"), ("y", "f")]
+    for dtype in map(np.dtype, ("i8", np.dtype("i8", metadata={"a": 1}), fields, fields, (np.record, fields))):
+        a = gpuarray.to_gpu(np.zeros(2, dtype))
+        for each in (a, a.copy(), a[::-1], gpuarray.empty_like(a, dtype), gpuarray.zeros(2, "d").view(dtype)):
+            assert each.dtype is dtype
+    gpuarray.zeros(2, "f4,f4").get().dtype.names = ("u", "v")
+    assert gpuarray.zeros(2, "f4,f4").dtype.names == ("f0", "f1")
 
 
 def test_a_float_is_refused_even_after_its_equal_int():
