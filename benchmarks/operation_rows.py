@@ -541,7 +541,7 @@ NOT_TIMED = {
     "It is an enum, a constant or a stored attribute.": [
         r"driver\.(array3d|ctx|event|host_alloc|ipc_mem|mem_attach|mem_host_register|stream)_flags",
         r"driver\.((device|function|pointer)_attribute|jit_(fallback|input_type|option|target))",
-        r"driver\.(array_format|compute_mode|func_cache|limit|memory_type|Array\.handle)",
+        r"driver\.(array_format|compute_mode|func_cache|limit|memory_type|(Array|Stream)\.handle)",
         r"gpuarray\.(vec|GPUArray\.(shape|stream))|Strided\.array|Function\.(check|handle)",
         r"gpuarray\.GPUArray\.(allocator|base|dtype|flags|gpudata|itemsize|mem_size|nbytes|ndim|size|strides)",
         r"curandom\.(direction_vector_set|\w+\.(generator_bits|generators_per_block|has_box_muller|state|state_type))",

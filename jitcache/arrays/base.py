@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import copy
+import math
 import operator
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any, ClassVar, TypeVar
@@ -41,7 +43,15 @@ _geometry = operator.attrgetter("shape", "strides", "itemsize")
 
 def _from_layout(name: str, assign: Callable[[Any, Any], None] | None = None) -> Any:
     """The property for a field of the array's layout. Reading it runs no Python."""
-    return property(operator.attrgetter(f"_layout.{name}"), assign, doc=f"As NumPy's `{name}`.")
+
+    def replace(array: DeviceArray, value: Any) -> None:
+        if name == "flags":
+            value = Flags(value.c_contiguous, value.f_contiguous, value.c_contiguous or value.f_contiguous)
+        if value != getattr(array._layout, name):  # Libraries for PyCUDA assign to these, one at a time.
+            array._layout = copy.copy(array._layout)
+            setattr(array._layout, name, value)
+
+    return property(operator.attrgetter(f"_layout.{name}"), assign or replace, doc=f"As NumPy's `{name}`.")
 
 
 class DeviceArray(ArrayBase):
@@ -50,6 +60,7 @@ class DeviceArray(ArrayBase):
     #: `GPUArray` itself, which is the class of every view and result. It is set where that class is defined.
     _result_class: ClassVar[Any]
 
+    _layout = new_layout(0, np.uint8)
     #: What allocates the results of operations on this array. With `mem_alloc`, they come from the default pool.
     allocator: Any = staticmethod(mem_alloc)
     #: The array that this one is a view of, or another object that it keeps alive, or None.
@@ -85,7 +96,7 @@ class DeviceArray(ArrayBase):
         self._set_memory(self.allocator(layout.end) if gpudata is None and layout.end else gpudata, base)
 
     def _set_memory(self, memory: Any, base: Any = None) -> None:
-        self._memory, self._offset = memory, None
+        self._memory, self._view_offset = memory, None
         owner = base if base is not None and isinstance(base, _OWNERS) else memory
         if isinstance(owner, _OWNERS):
             self.stream_state = owner.stream_state
@@ -94,10 +105,11 @@ class DeviceArray(ArrayBase):
             self.stream_state.is_shared = owner is not None
 
     def _set_shape(self, shape: Any) -> None:
-        self._layout = self.reshape(shape)._layout
+        is_resized = self.size != math.prod(self.shape) and self.size == np.prod(shape)  # `size` was assigned first.
+        self._layout = new_layout(shape, self.dtype) if is_resized else self.reshape(shape)._layout
 
     def _set_dtype(self, dtype: Any) -> None:
-        self._layout = self.view(dtype)._layout
+        self._layout = views.retyped(self._layout, dtype := np.dtype(dtype), id(dtype))
 
     def _set_strides(self, strides: Any) -> None:
         strides = tuple(map(int, strides))
@@ -132,11 +144,15 @@ class DeviceArray(ArrayBase):
     @property
     def gpudata(self) -> Any:
         """The array's memory, or None if it has none. For a view, it is the address of the first element."""
-        return self._memory if self._offset is None else self.ptr
+        return self._memory if self._view_offset is None else self.ptr
 
     @gpudata.setter
     def gpudata(self, memory: Any) -> None:
         self._set_memory(memory, None if isinstance(memory, DeviceAllocation) else self)
+
+    @gpudata.deleter
+    def gpudata(self) -> None:
+        self._memory = self._view_offset = None
 
     @property
     def ptr(self) -> int:
@@ -148,23 +164,23 @@ class DeviceArray(ArrayBase):
             )
         except Error as error:
             raise as_attribute_error(error) from None
-        return address + (self._offset or 0)
+        return address + (self._view_offset or 0)
 
     @property
     @raises_attribute_errors
     def _address(self) -> int:
         """`ptr`, but a pool is not told that the address was read. Use it only for work that jitcache orders."""
-        return address_of(self._memory) + (self._offset or 0)
+        return address_of(self._memory) + (self._view_offset or 0)
 
     def _misalignment(self) -> int:
         """How far the first element is past a multiple of 8 bytes."""
-        return ((self._offset or 0) if isinstance(self._memory, DeviceAllocation) else self._address) % 8
+        return ((self._view_offset or 0) if isinstance(self._memory, DeviceAllocation) else self._address) % 8
 
     def _overlaps(self, other: DeviceArray, allow_same: bool = False) -> bool:
         """Whether the two may share memory. With `allow_same`, sharing it element for element does not count."""
         mine, theirs, memory = self._layout, other._layout, self._memory
         if memory is other._memory:
-            distance = (other._offset or 0) - (self._offset or 0)
+            distance = (other._view_offset or 0) - (self._view_offset or 0)
         elif isinstance(memory, DeviceAllocation) and isinstance(other._memory, DeviceAllocation):
             return False
         else:
@@ -205,7 +221,7 @@ class DeviceArray(ArrayBase):
         view: Self = _new(self._result_class)
         view._layout, view.stream_state, view.base = layout, self.stream_state, self
         if layout.size:
-            view._memory, view._offset = self._memory, (self._offset or 0) + offset
+            view._memory, view._view_offset = self._memory, (self._view_offset or 0) + offset
         if self.allocator is not mem_alloc:
             view.allocator = self.allocator
         return view

@@ -15,7 +15,7 @@ from jitcache.runtime.cuda.capture import Capture, captures, current_capture, re
 from jitcache.runtime.cuda.context import is_capturing_here, relaxed_mode
 from jitcache.runtime.cuda.device import Resource, current_context
 from jitcache.runtime.cuda.library_streams import LIBRARIES, current_stream, is_started
-from jitcache.runtime.cuda.stream import Stream, abandon_capture, end_capture, handle_of
+from jitcache.runtime.cuda.stream import Stream, abandon_capture, end_capture, handle_of, watch_lent_streams
 from jitcache.runtime.cuda.stream_state import UNKNOWN, StreamState, busy
 from jitcache.runtime.interop.array_info import ArrayInfo
 from jitcache.runtime.interop.readers import array_kind
@@ -29,6 +29,10 @@ if TYPE_CHECKING:
 _ADVICE = (
     "While a Graph captures, no other library and no other thread can use the default stream or wait for the device. "
     "Move such work out of the block."
+)
+_STRAYS = (
+    "another library queued work on a Stream inside a Graph's block. That cannot be captured, and has not run. Move it "
+    "out of the block"
 )
 
 
@@ -63,12 +67,13 @@ class Graph(Resource):
             raise UsageError("a Graph cannot start while another graph is being captured. End that capture first")
         # While an ordinary stream captures, the driver refuses work on the default stream, which a replay would lack.
         self._streams = stream, side = Stream(), Stream(api.NON_BLOCKING)
-        capture = Capture(context, stream.handle, side.handle, GraphPool(context))
+        capture = Capture(context, stream._handle, side._handle, GraphPool(context))
         capture.refuse_library_streams()
         self._capture = capture
         try:
-            api.call("cuStreamBeginCapture", stream.handle, relaxed_mode())
-            captures[threading.get_ident()] = self._capture
+            api.call("cuStreamBeginCapture", stream._handle, relaxed_mode())
+            captures[threading.get_ident()] = capture
+            watch_lent_streams(capture)
         except BaseException:
             self.__exit__(BaseException, None, None)
             raise
@@ -81,11 +86,14 @@ class Graph(Resource):
         stream, side = self._streams
         try:
             with stream.context._made_current():
-                if kind:
-                    abandon_capture(stream.handle)
-                    return
-                self._own(handle := end_capture(stream.handle, _ADVICE), "cuGraphExecDestroy", stream.context)
-                api.call("cuStreamSynchronize", side.handle)
+                has_strays = sum(abandon_capture(capture.watched.pop()._handle) for _ in list(capture.watched))
+                if kind or has_strays:
+                    abandon_capture(stream._handle)
+                    if kind:
+                        return
+                    raise UsageError(_STRAYS)
+                self._own(handle := end_capture(stream._handle, _ADVICE), "cuGraphExecDestroy", stream.context)
+                api.call("cuStreamSynchronize", side._handle)
             self._sort_memory(capture)
             self._graph = api.bindings().CUgraphExec(handle)
         finally:

@@ -117,8 +117,8 @@ def _array_fields(value: Any) -> list[str | bytes]:
         stream = Stream(_NON_BLOCKING)  # This cannot end a capture.
         if info.stream is not None and not is_capturing_here(info.stream_device or 0):
             api.call("cuStreamSynchronize", info.stream)
-        copy_region(region.packed_at(data.ctypes.data), region, stream.handle)
-        api.call("cuStreamSynchronize", stream.handle)
+        copy_region(region.packed_at(data.ctypes.data), region, stream._handle)
+        api.call("cuStreamSynchronize", stream._handle)
     return [str((info.element, shape, region.strides)), data.tobytes()]
 
 

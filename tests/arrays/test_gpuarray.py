@@ -63,6 +63,23 @@ def test_gpuarray_refuses():
 
 
 @standin.isolated
+def test_attributes_can_be_assigned_as_in_pycuda():
+    class Early(gpuarray.GPUArray):
+        def __init__(self, size):
+            self.dtype, self._offset = np.float64, 3
+            super().__init__(size, self.dtype)
+            self.nbytes, self.flags = self.nbytes, self.flags
+
+    host, a, other = np.arange(6.0).reshape(2, 3), Early(4).fill(1), gpuarray.zeros(4)
+    assert a.get().tolist() == [1] * 4
+    del a.gpudata
+    a.gpudata, a.nbytes, a.size, a.mem_size = driver.mem_alloc_like(host), host.nbytes, host.size, host.size
+    a.shape = host.shape
+    a.set(host)
+    assert (a[1].get().tolist(), other.size, other.nbytes) == ([3, 4, 5], 4, 32)
+
+
+@standin.isolated
 def test_gpuarray_exports():
     stream, array = driver.Stream(), gpuarray.empty((2, 3), "f", order="F")
     fields = {"version": 3, "data": (array.ptr, False), "shape": (2, 3), "strides": (4, 8), "typestr": "<f4"}

@@ -9,6 +9,7 @@ import weakref
 import numpy as np
 import pytest
 import support
+from cuda.bindings import driver as cuda
 
 import jitcache
 from jitcache import UsageError, cumath, curandom, driver, gpuarray, tools
@@ -162,6 +163,18 @@ def test_another_librarys_work_is_never_left_out_silently(torch, cp):
     with torch.cuda.stream(torch.cuda.Stream()), pytest.raises(UsageError, match="current stream"), jitcache.Graph():
         pass
     assert (t + 1).tolist() == (c + 1).tolist() == [2] * 4
+
+
+@pytest.mark.parametrize("flags", [0, NON_BLOCKING])
+def test_another_librarys_work_on_a_stream_of_ours_is_refused(flags):
+    a, stream = gpuarray.zeros(4, "f"), driver.Stream(flags)
+    handle, address = stream.handle, a.ptr
+    with pytest.raises(UsageError, match="has not run"), jitcache.Graph():
+        cuda.cuMemsetD32Async(address, 7, 4, handle)
+    with jitcache.Graph() as graph:
+        axpy(1, a + 1, a, stream=stream)
+    graph.replay(stream)
+    assert a.get().tolist() == [1] * 4
 
 
 def test_other_libraries_arrays(torch, cp):

@@ -125,6 +125,11 @@ def test_misuse_is_refused():
     with pytest.raises(UsageError, match="ended in an error"):
         failed.replay()
     assert not a.get().any()
+    standin.configure(nodes=1)
+    with jitcache.Graph():
+        unlent = driver.Stream()
+    with pytest.raises(UsageError, match="another library queued work"), jitcache.Graph():
+        assert unlent.handle
 
 
 @standin.isolated

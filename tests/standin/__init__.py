@@ -67,7 +67,7 @@ def configure(**settings):
     `memory`, the bytes that can be allocated in all, where the default is a GiB at a time; `pageable`, 1 for a device that reaches ordinary host memory, as with ATS;
     `managed`, 1 for all the host's memory to pass for managed memory;
     `log_events`, 1 to log each `record` of an event; `stream_generation`, which gives all streams new ids;
-    `busy`, 1 for events that never complete; `microseconds` 250, how long a kernel takes, or such times for the next
+    `nodes` 0, how many a graph has; `busy`, 1 for events and streams that never complete; `microseconds` 250, how long a kernel takes, or such times for the next
     launches with commas between, of which the last repeats; and for kernels not yet looked up, `registers` 32,
     `static_shared` 0, `required_cluster` 0, `block_size` (1 if that cluster is from `__block_size__`) and `launch_bounds`.
     """

@@ -579,8 +579,17 @@ int cuEventRecord(void **event, void *stream)
 }
 /* Captured work is done at once, so launching a graph has nothing left to do, and its events keep their times. */
 int cuEventRecordWithFlags(void **event, void *stream, unsigned flags) { return cuEventRecord(event, stream); }
-int cuStreamBeginCapture(void *stream, int mode) { return captured_stream = (uintptr_t)stream >> 4 & 1 ? NULL : stream, OK; }
-int cuStreamEndCapture(void *stream, void **graph) { return captured_stream = NULL, *graph = stream, OK; }
+int cuStreamBeginCapture(void *stream, int mode)
+{
+    if (!captured_stream && !((uintptr_t)stream >> 4 & 1)) captured_stream = stream;
+    return OK;
+}
+int cuStreamEndCapture(void *stream, void **graph)
+{
+    if (stream == captured_stream) captured_stream = NULL;
+    return *graph = stream, OK;
+}
+int cuGraphGetNodes(void *graph, void **nodes, size_t *count) { return *count = setting("STANDIN_NODES", 0), OK; }
 int cuGraphInstantiateWithFlags(void **out, void *graph, unsigned long long flags) { return *out = graph, OK; }
 int cuGraphInstantiate(void **out, void *graph, unsigned long long flags) { return *out = graph, OK; }
 int cuGraphDestroy(void *graph) { return OK; }

@@ -176,7 +176,7 @@ static int read_gpuarray(Call *call, const ParamRule *rule, const Reader *reader
     Py_XDECREF(memory);
     if (ok && is_ours) {
         int64_t bytes = 0;
-        PyObject *offset = PyObject_GetAttr(value, name__offset);
+        PyObject *offset = PyObject_GetAttr(value, name__view_offset);
         ok = offset == Py_None || (offset && PyLong_CheckExact(offset) && integer_of(offset, &bytes));
         *address += (uint64_t)bytes;
         Py_XDECREF(offset);

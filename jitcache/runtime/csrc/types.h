@@ -66,7 +66,7 @@ enum {
     X(data) X(ptr) X(device_id) X(dtype) X(_c_contiguous) X(gpudata) X(flags) X(forc) X(names) \
     X(is_neg) X(_call) X(_prepared_call) X(_prepared_async_call) X(stream_state) X(untracked) X(torch) \
     X(cupy) X(pycuda) X(threads) X(pdl) X(texrefs) X(shape) X(strides) X(itemsize) X(array) X(_address) X(_data) \
-    X(_dispatch) X(instance_for) X(users) X(is_shared) X(event) X(has_moved) X(_readonly) X(_memory) X(_offset) \
+    X(_dispatch) X(instance_for) X(users) X(is_shared) X(event) X(has_moved) X(_readonly) X(_memory) X(_view_offset) \
     X(_layout) X(_pointer) X(_context_id)
 
 #define ENUMERATE(name) name,

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import operator
 from collections.abc import Callable
 from typing import Any
@@ -97,6 +98,7 @@ RESTART = "CUDA cannot recover from that: the process must restart."
 recent_kernels: list[str | None] = [None] * 5
 
 
+@functools.cache  # A finalizer may need it when imports no longer work.
 def bindings() -> Any:
     """Import and return `cuda.bindings.driver`. Importing it is slow, but does not start CUDA."""
     from cuda.bindings import driver

@@ -34,6 +34,8 @@ class Capture:
         self.has_raw_address = False
         #: Whether a kernel's module has device variables.
         self.has_variables = False
+        #: The streams on which another library's work would be missing from the graph.
+        self.watched: list[Any] = []
         #: The events that the graph records.
         self.events: list[object] = []
         _living.add(self)

@@ -79,7 +79,7 @@ def linger(context: TrackedContext, key: tuple[Any, Any, int], owner: object) ->
 def _release_lingering(context: TrackedContext, finished: list[object]) -> None:
     is_crowded = len(lingering) >= _MOST_LINGERING
     for key in list(lingering):
-        identity, handle = key[0], key[1].handle if key[1] else 0
+        identity, handle = key[0], key[1]._handle if key[1] else 0
         if not is_alive(identity):
             finished.append(lingering.pop(key, None))
         elif identity == context.id and not any(api.attempt("cuStreamIsCapturing", handle)):

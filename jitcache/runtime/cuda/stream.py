@@ -3,15 +3,21 @@
 from __future__ import annotations
 
 import operator
+import threading
+import weakref
 from typing import Any
 
 from jitcache.errors import ArgumentError
 from jitcache.runtime.cuda import api
 from jitcache.runtime.cuda.api import EVENT_IN_GRAPH, functions
-from jitcache.runtime.cuda.capture import captures, current_capture, refuse_in_graph
+from jitcache.runtime.cuda.capture import Capture, captures, current_capture, refuse_in_graph
+from jitcache.runtime.cuda.context import relaxed_mode
 from jitcache.runtime.cuda.device import Context, Resource, current_context
 from jitcache.runtime.cuda.lifetimes import in_use, lingering, release_finished
 from jitcache.runtime.cuda.status import Status
+
+# The streams whose `handle` has been read.
+_lent: weakref.WeakSet[Stream] = weakref.WeakSet()
 
 
 def handle_of(stream: Any) -> int:
@@ -19,7 +25,7 @@ def handle_of(stream: Any) -> int:
     if stream is None:
         return 0
     if type(stream) is Stream:
-        return stream.handle
+        return stream._handle
     handle = _find_handle(stream)
     if handle is None or not 0 <= handle < 1 << 64:
         raise ArgumentError(
@@ -66,11 +72,23 @@ def end_capture(stream: int, advice: str = "") -> int:
         api.attempt("cuGraphDestroy", graph)
 
 
-def abandon_capture(stream: int) -> None:
-    """End a stream's capture, and discard what it holds."""
+def abandon_capture(stream: int) -> bool:
+    """End a stream's capture, discard what it holds, and say whether it had been given any work."""
     status, graph = api.attempt("cuStreamEndCapture", stream)
-    if not status:
-        api.attempt("cuGraphDestroy", graph)
+    if status:
+        return True
+    _, count = api.call("cuGraphGetNodes", graph)
+    api.attempt("cuGraphDestroy", graph)
+    return bool(count)
+
+
+def watch_lent_streams(capture: Capture) -> None:
+    """Begin a capture on each stream that this thread may have given to another library, to notice its work there."""
+    for stream in list(_lent):
+        is_mine = stream._lent_by == threading.get_ident() and stream.context is capture.context
+        if is_mine and not any(api.attempt("cuStreamIsCapturing", stream._handle)):
+            api.call("cuStreamBeginCapture", stream._handle, relaxed_mode())
+            capture.watched.append(stream)
 
 
 def _is_done(query: str, handle: Any) -> bool:
@@ -89,6 +107,9 @@ class Stream(Resource):
         flags: A combination of `stream_flags`. The driver raises `LogicError` for others.
     """
 
+    #: The thread that last read `handle`, and so may have given it to another library.
+    _lent_by: int | None = None
+
     def __init__(self, flags: int = 0) -> None:
         context = current_context()
         #: The handle as cuda.bindings has it, which is quicker to pass than an int.
@@ -97,8 +118,18 @@ class Stream(Resource):
             raise api.error(status, "cuStreamCreate")
         #: Whether CUDA orders it with the default stream.
         self._is_ordinary = not flags
-        self.handle = int(self._stream)
-        self._own(self.handle, "cuStreamDestroy", context)
+        self._handle = int(self._stream)
+        self._own(self._handle, "cuStreamDestroy", context)
+
+    @property
+    def handle(self) -> int:
+        """The `CUstream`, as an int."""
+        if self._lent_by != (thread := threading.get_ident()):
+            self._lent_by = thread
+            _lent.add(self)
+            if capture := current_capture():
+                watch_lent_streams(capture)
+        return self._handle
 
     def synchronize(self) -> None:
         """Wait for all work on this stream. Raises `LaunchError` if a kernel has faulted."""
@@ -128,7 +159,7 @@ class Stream(Resource):
         return 0, self.handle
 
     def __repr__(self) -> str:
-        return f"<Stream {self.handle:#x}>"
+        return f"<Stream {self._handle:#x}>"
 
 
 class Event(Resource):

@@ -47,7 +47,7 @@ _NUMPY_NUMBERS = {
     **{np.dtype(char).type: _fast.READ_FLOAT for char in "fd"},
 }
 # For each library, the attribute of its streams that holds the handle.
-_STREAM_FIELDS = {"jitcache": "handle", "pycuda": "handle", "torch": "cuda_stream", "cupy": "ptr"}
+_STREAM_FIELDS = {"jitcache": "_handle", "pycuda": "handle", "torch": "cuda_stream", "cupy": "ptr"}
 
 #: C sees a set of element types as a 64-bit mask. Each known type has a bit, and all others share the last one.
 ELEMENT_BITS = {name: bit for bit, name in enumerate(dlpack.TYPES)}

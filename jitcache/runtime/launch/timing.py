@@ -65,17 +65,17 @@ class TimedGraph(Resource):
     def __init__(self, launch: Launch, reset: Reset, runs: int = 1) -> None:
         stream = Stream(api.NON_BLOCKING)
         self._launch, self._reset, self._runs, self._events = launch, reset, runs, (Event(), Event())
-        api.call("cuStreamBeginCapture", stream.handle, relaxed_mode())
+        api.call("cuStreamBeginCapture", stream._handle, relaxed_mode())
         try:
-            reset.enqueue(stream.handle)
-            api.call("cuEventRecordWithFlags", self._events[0].handle, stream.handle, api.EVENT_IN_GRAPH)
+            reset.enqueue(stream._handle)
+            api.call("cuEventRecordWithFlags", self._events[0].handle, stream._handle, api.EVENT_IN_GRAPH)
             for _ in range(runs):
-                launch.enqueue(stream.handle)
-            api.call("cuEventRecordWithFlags", self._events[1].handle, stream.handle, api.EVENT_IN_GRAPH)
+                launch.enqueue(stream._handle)
+            api.call("cuEventRecordWithFlags", self._events[1].handle, stream._handle, api.EVENT_IN_GRAPH)
         except BaseException:
-            abandon_capture(stream.handle)
+            abandon_capture(stream._handle)
             raise
-        self._handle = end_capture(stream.handle)
+        self._handle = end_capture(stream._handle)
         self._own(self._handle, "cuGraphExecDestroy")
 
     def sample(self) -> float:

@@ -52,7 +52,7 @@ class ArrayBase:
     #: An allocation, an address, whatever else was given as `gpudata`, or None. Views share it.
     _memory: Any = None
     #: For a view, the bytes from the start of `_memory` to its first element.
-    _offset: int | None = None
+    _view_offset: int | None = None
     #: For the runtime's own use: the array's GPU, and which streams have work pending on its memory.
     stream_state: StreamState
 
@@ -119,7 +119,7 @@ def plain_address(memory: Any, nbytes: int, stream: Any = None) -> int:
     elif not isinstance(memory, ArrayBase) or not (layout := memory._layout).forc:
         return 0
     else:
-        state, room, offset, memory = memory.stream_state, layout.nbytes, memory._offset or 0, memory._memory
+        state, room, offset, memory = memory.stream_state, layout.nbytes, memory._view_offset or 0, memory._memory
         if not isinstance(memory, DeviceAllocation) or (state.stream is not None and state.stream is not stream):
             return 0
     if nbytes > room or memory._context_id != quick_context_id() or not (address := memory._pointer):

@@ -187,8 +187,9 @@ def _captured_form(function: str, infos: Sequence[ArrayInfo]) -> str:
     is_async = function.endswith("Async")
     for info in infos:
         if info.is_host_buffer and not (is_async and is_pinned(info.pointer)):
-            fix = "Copy outside the block, or use an asynchronous copy and an array from pagelocked_empty"
-            refuse_in_graph("this copy of host memory", fix)
+            fix = "Nothing runs until a replay, so copy inputs before the block, and read results after a replay"
+            fix = "Use an array from pagelocked_empty" if is_async else fix
+            refuse_in_graph("a copy to or from the host, as in get, item, set, to_gpu or printing an array,", fix)
     if "Ato" in function or function.endswith("toA"):
         refuse_in_graph("this copy of a CUDA array", "Use Memcpy2D")
     return function if is_async else f"{function.removesuffix('Unaligned')}Async"

@@ -113,7 +113,7 @@ class Memcpy2D:
                 plain_address(sides["src"][1], source_end, on) == source
                 and plain_address(sides["dst"][1], target_end, on) == target
             ):
-                status = (functions[function](last[1], stream.handle) if is_async else functions[function](last[1]))[0]
+                status = (functions[function](last[1], stream._handle) if is_async else functions[function](last[1]))[0]
                 if status:
                     raise api.error(status, function, _ADVICE)
                 return

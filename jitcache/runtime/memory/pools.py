@@ -88,6 +88,8 @@ class _Pool:
         #: The address and the size of each unused block on which another stream may still have work.
         self._busy: list[tuple[int, int]] = []
         self._held_bytes = 0
+        #: The blocks that have had no owner since they were allocated, or since a wait for the device.
+        self._idle: set[int] = set()
         #: By address, the bytes that were asked for and the block's size.
         self._active: dict[int, tuple[int, int]] = {}
         allocation.track(self)
@@ -126,6 +128,7 @@ class _Pool:
         blocks = [(address, size) for size, held in list(self._held.items()) if held for address in _drain(held)]
         for address, size in blocks + _drain(self._busy) if self._busy else blocks:
             self._held_bytes -= size
+            self._idle.discard(address)
             release_in(self._context_id, self._FREE, address)
 
     def stop_holding(self) -> None:
@@ -142,7 +145,7 @@ class _Pool:
             self._held_bytes -= size
         except IndexError:
             if captures or (len(self._busy) < _BUSY_BLOCKS and sum(each for _, each in self._busy) < _BUSY_BYTES):
-                address = self._new_block(size)
+                self._idle.add(address := self._new_block(size))
             else:
                 self._wait_for_busy_blocks()
                 return self._take(nbytes, size)
@@ -157,10 +160,12 @@ class _Pool:
             self._busy += blocks
             raise
         for address, size in blocks:
+            self._idle.add(address)
             self._held[size].append(address)
 
     def _give_back(self, address: int, is_busy: bool = False) -> None:
         _, size = self._active.pop(address)
+        self._idle.discard(address)
         if self._held_bytes + size > self._limit and not self._is_exiting():
             if size > self._limit:
                 return release_in(self._context_id, self._FREE, address)
@@ -174,6 +179,7 @@ class _Pool:
     def _discard(self, address: int) -> None:
         """Give a block that was in use to the driver, which waits for all work on it."""
         del self._active[address]
+        self._idle.discard(address)
         if not self._is_exiting():
             release_in(self._context_id, self._FREE, address)
 
@@ -297,7 +303,7 @@ class ResultAllocation(PooledDeviceAllocation):
     def get_pointer(self) -> int:
         """Return the address. From now on, the block is reused only after a wait for the device."""
         address = DeviceAllocation.get_pointer(self)
-        if self._is_blank:
+        if self._is_blank and address not in self._pool._idle:
             with self.context._made_current() as is_current, relaxed_capture():
                 if is_current and can_use_default_stream():
                     api.call("cuStreamSynchronize", 0)

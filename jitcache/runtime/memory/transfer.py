@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from jitcache.runtime.memory.allocation import DeviceAllocation, mem_alloc
-from jitcache.runtime.memory.copies import host_array, memcpy_dtoh, memcpy_htod
+from jitcache.runtime.memory.copies import host_array, memcpy_dtoh, memcpy_htod, memset_d8_async
 from jitcache.runtime.memory.pools import default_pool
 
 __all__ = ["ArgumentHandler", "In", "InOut", "Out"]
@@ -36,6 +36,8 @@ class ArgumentHandler:
         nbytes = (array if type(array) is np.ndarray else host_array(array)).nbytes
         if held is None or held.nbytes != nbytes or held._context_id != pool._context_id:
             held = self.dev_alloc = pool.allocate(nbytes) if nbytes else mem_alloc(0)
+            if not isinstance(self, In):  # Fresh memory usually holds zeros, and programs come to rely on that.
+                memset_d8_async(held, 0, nbytes)
         return held
 
     def pre_call(self, stream: Any) -> None:
@@ -53,7 +55,7 @@ class In(ArgumentHandler):
 class Out(ArgumentHandler):
     """A kernel argument that waits for the kernel, and copies its result into the host array `ary`.
 
-    The kernel starts with uninitialised memory.
+    Its memory on the device starts as zeros.
     """
 
     def post_call(self, stream: Any) -> None:

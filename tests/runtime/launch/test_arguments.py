@@ -193,13 +193,13 @@ def test_kinds_of_stream():
 
 @standin.isolated
 def test_in_and_out():
-    x, y, z = np.arange(4, dtype="f"), np.zeros((2, 2), "f", order="F"), np.ones(4, "f")
+    x, y, z = np.arange(4, dtype="f"), np.ones((2, 2), "f", order="F"), np.ones(4, "f")
     saxpy, source = module().get_function("saxpy"), In(x)
     saxpy(1, source, Out(y), 4, block=1, stream=0x500)
     calls = standin.calls("copy", "wait", "launch", "synchronize")
     assert [call["call"] for call in calls] == ["copy", "wait", "launch", "synchronize", "copy"]
     assert driver.from_device_like(int.from_bytes(calls[2]["params"][1], "little"), x).tolist() == [0, 1, 2, 3]
-    assert y.tobytes() == b"\xab" * 16  # What the stand-in's fresh memory holds.
+    assert not y.any()  # The stand-in runs no kernel, and an Out starts as zeros.
     standin.calls()
     saxpy(1, In(x[:0]), InOut(z), 4, block=1)
     assert (z.tolist(), len(standin.calls("copy"))) == ([1] * 4, 2)

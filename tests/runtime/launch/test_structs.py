@@ -122,10 +122,10 @@ def test_a_pointer_field_names_its_stream_and_takes_host_arrays():
     assert (both["stream"], both["waits"]) == (0x5000, [(0x5000, 0x6000), "launch", (0x6000, 0x5000)])
     assert call(fields())["stream"] == 0
     assert call(fields(out=0x1000))["stream"] == 0x5000  # A raw address follows the libraries.
-    source, result = In(np.ones(4, "f")), Out(np.zeros(4, "f"))
+    source, result = In(np.ones(4, "f")), Out(np.ones(4, "f"))
     launch = call(fields(out=result, **{"in": source}))
     assert launch["params"][0][:16] == address(source.dev_alloc) + address(result.dev_alloc)
-    assert result.array.tobytes() == b"\xab" * 16  # What the stand-in fills new memory with.
+    assert not result.array.any()  # The stand-in runs no kernel, and an Out starts as zeros.
 
 
 @standin.isolated

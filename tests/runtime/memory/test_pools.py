@@ -118,6 +118,9 @@ def test_an_empty_array_waits_once_for_its_blocks_last_owner_if_its_address_esca
         (lambda a: a.__dlpack__(), 0),
         (lambda a: (a.__dlpack__(), a.ptr), 1),
     ):
+        read(gpuarray.empty(8, "f"))  # A new block has had no owner.
+        assert not standin.calls("synchronize")
+        gpuarray.zeros(8, "f")
         a = gpuarray.empty(8, "f")
         read(a), read(a)
         assert len(standin.calls("synchronize")) == waits
@@ -133,6 +136,27 @@ def test_a_block_is_not_reused_while_another_context_or_a_forgotten_stream_may_u
     del a, b
     assert [call["pointer"] for call in standin.calls("free")] == [addresses[0]]
     assert addresses[1] not in [each._address for each in (gpuarray.zeros(8, "f"), gpuarray.zeros(8, "f"), kept)]
+
+
+@standin.isolated
+def test_an_out_never_shows_an_earlier_arrays_data():
+    function, result = jitcache.SourceModule("__global__ void k(float *x) {}").get_function("k"), np.ones(8, "f")
+    for _ in range(2):
+        gpuarray.ones(8, "f")
+        function(driver.Out(result), block=1)
+        assert not result.any()
+
+
+def test_a_context_can_be_popped_by_a_finalizer_at_exit():
+    done = standin.run("""
+from jitcache import driver
+class Holder:
+    def __del__(self):
+        self.context.pop()
+holder = Holder()
+holder.context = driver.Device(0).make_context()
+""")
+    assert (done.returncode, done.stderr) == (0, "")
 
 
 def test_pinned_memory_outlives_its_copy_with_no_extension_too():
