@@ -23,8 +23,9 @@ from jitcache.runtime.interop.pointers import memory_at
 
 #: The size from which staging is quicker than the driver's own copy.
 LEAST_BYTES = 16 << 20
-# Each thread's buffer holds the largest chunk. Smaller chunks give a smaller copy enough of them to keep the bus busy.
-_SMALL_CHUNK, _LARGE_CHUNK, _LARGE_COPY, _MOST_THREADS = 2 << 20, 4 << 20, 128 << 20, 12
+_CHUNK = 4 << 20
+# More threads contend for the GIL, which pays only in a large copy.
+_THREADS, _MOST_THREADS, _LARGE_COPY = 8, 12, 128 << 20
 # With fewer cores, staging gains too little to pay for its buffers.
 _FEWEST_THREADS = 4
 # `CU_STREAM_PER_THREAD`.
@@ -43,18 +44,17 @@ class _Copy:
 
     def __init__(self, is_upload: bool, device: int, host: int, nbytes: int, threads: int) -> None:
         self._is_upload, self._device, self._host, self._nbytes = is_upload, device, host, nbytes
-        self._chunk = _SMALL_CHUNK if nbytes < _LARGE_COPY else _LARGE_CHUNK
         self._context = current_context()
-        self._offsets = iter(range(0, nbytes, self._chunk))
+        self._offsets = iter(range(0, nbytes, _CHUNK))
         #: A thread holds its lock from before it takes a chunk until it has no more.
         self._working = [_thread.allocate_lock() for _ in range(threads)]
         self.problem: BaseException | None = None
 
     def work(self, number: int) -> None:
         """Copy chunks until none is left, through the buffer of the thread with this number."""
-        buffer = _buffers[self._context] + number * _LARGE_CHUNK
+        buffer = _buffers[self._context] + number * _CHUNK
         for offset in self._offsets:
-            size = min(self._chunk, self._nbytes - offset)
+            size = min(_CHUNK, self._nbytes - offset)
             if self._is_upload:
                 ctypes.memmove(buffer, self._host + offset, size)
                 _transfer("cuMemcpyHtoDAsync", self._device + offset, buffer, size)
@@ -105,7 +105,7 @@ def _prepare(threads: int) -> bool:
     """Make the current context's buffers, and start as many workers as possible. Say whether there are buffers."""
     if (context := current_context()) not in _buffers:
         with relaxed_capture():
-            status, address = api.attempt("cuMemHostAlloc", _MOST_THREADS * _LARGE_CHUNK, 0)
+            status, address = api.attempt("cuMemHostAlloc", _MOST_THREADS * _CHUNK, 0)
         if status:
             return False
         _buffers[context] = int(address)
@@ -122,7 +122,7 @@ def copy(is_upload: bool, device: int, host: int, nbytes: int, stream: int) -> b
 
     When this returns or raises, no thread is using either memory any more.
     """
-    threads = min(len(os.sched_getaffinity(0)), _MOST_THREADS)
+    threads = min(len(os.sched_getaffinity(0)), _THREADS if nbytes < _LARGE_COPY else _MOST_THREADS)
     is_suitable = threads >= _FEWEST_THREADS and not memory_at(host)[1]
     if not (is_suitable and not _staging.locked() and _is_allocated(device, nbytes)):
         return False
@@ -132,7 +132,7 @@ def copy(is_upload: bool, device: int, host: int, nbytes: int, stream: int) -> b
             return False
         job = _Copy(is_upload, device, host, nbytes, threads)
         try:
-            for worker in _workers[: min(threads, -(-nbytes // _SMALL_CHUNK)) - 1]:
+            for worker in _workers[: min(threads, -(-nbytes // _CHUNK)) - 1]:
                 worker.put(job)
             job.work(0)
         finally:
