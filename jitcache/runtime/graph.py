@@ -31,8 +31,8 @@ _ADVICE = (
     "Move such work out of the block."
 )
 _STRAYS = (
-    "another library queued work on a Stream inside a Graph's block. That cannot be captured, and has not run. Move it "
-    "out of the block"
+    "another library or thread queued work on a Stream during a Graph's block. That cannot be captured, and has not "
+    "run. Move it out of the block"
 )
 
 

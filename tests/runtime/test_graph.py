@@ -128,7 +128,7 @@ def test_misuse_is_refused():
     standin.configure(nodes=1)
     with jitcache.Graph():
         unlent = driver.Stream()
-    with pytest.raises(UsageError, match="another library queued work"), jitcache.Graph():
+    with pytest.raises(UsageError, match="another library or thread queued work"), jitcache.Graph():
         assert unlent.handle
 
 

@@ -194,11 +194,10 @@ def _drain(items: list[Any]) -> list[Any]:
     """Empty a list that other threads may be taking from or adding to, and return what it held."""
     taken = []
     try:
-        while items:
+        while True:
             taken.append(items.pop())
     except IndexError:
         return taken
-    return taken
 
 
 @contextlib.contextmanager
