@@ -14,6 +14,7 @@ from jitcache.arrays.formulas import BOOL, INT64, common_dtype, require_real
 from jitcache.arrays.kernels.indices import PLACE_OF, Report, as_indices, out_of_range
 from jitcache.arrays.kernels.operation import computed_as, contiguous, converted
 from jitcache.arrays.kernels.tiles import ReductionKernel
+from jitcache.core.attributes import old_names
 from jitcache.errors import UsageError
 from jitcache.runtime.cuda.stream import handle_of
 from jitcache.runtime.memory.pools import default_pool
@@ -155,3 +156,6 @@ def subset_min(subset: Any, a: Any, stream: Any = None) -> Any:
 def subset_max(subset: Any, a: Any, stream: Any = None) -> Any:
     """Return `max(take(a, subset), stream)`, with no array in between."""
     return _reduce("max", [a], None, stream, None, subset)
+
+
+__getattr__ = old_names(__name__, "OutOfRangeError")

@@ -39,6 +39,7 @@ MOVED = {
 }
 #: The same for the modules that still exist. Each lists the names that it has lost: see `core.attributes.old_names`.
 SPLIT = {
+    "arrays.reductions": ("arrays.kernels.indices",),
     "modules": ("modules.loading", "compat.artifacts"),
     "modules.module": ("modules.loading",),
     "modules.source": ("compat.artifacts",),

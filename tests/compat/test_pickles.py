@@ -88,6 +88,16 @@ def test_every_public_function_and_class_by_reference(version):
         assert item is public or (name == "Artifact" and issubclass(item, public)), (module, name)
 
 
+@standin.isolated
+def test_generated_kernels_of_0_8_still_run():
+    *kernels, error, flags = pickle.loads((ROOT / "tests/samples/v0.8/arrays.pickle").read_bytes())
+    a = jitcache.gpuarray.zeros(8, "f")
+    for kernel in kernels:
+        kernel(a)
+    assert [call["kernel"] for call in standin.calls("launch")] == ["kernel", "reduce_kernel"]
+    assert isinstance(error, IndexError) and flags == a.flags
+
+
 def test_a_kernel_of_version_3_has_the_same_fields_by_name_by_index_and_in_its_repr():
     kernel = pickle.loads((ROOT / "tests/samples/v3/pickles/kernel.pickle").read_bytes())
     assert kernel.writes.stored and kernel[-1] == kernel.writes and repr(kernel.writes) in repr(kernel)

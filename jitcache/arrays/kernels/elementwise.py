@@ -20,6 +20,7 @@ from jitcache.arrays.kernels.source import (
     parameter_list,
     user_code,
 )
+from jitcache.core.fork import cached_property
 from jitcache.core.unsupported import NO_TEXTURE_REFERENCES
 from jitcache.errors import ArgumentError, UnsupportedError, UsageError
 from jitcache.runtime.device_data import splay
@@ -135,7 +136,6 @@ class ElementwiseKernel:
         }
         #: By the device's ordinal and the kind of loop.
         self._built: dict[tuple[int, str], tuple[Function, SizeCheck]] = {}
-        self._plans: dict[tuple[Any, ...], tuple[Any, ...]] = {}
 
     def __call__(
         self, *args: Any, range: slice | range | None = None, slice: slice | None = None, stream: Any = None
@@ -156,6 +156,11 @@ class ElementwiseKernel:
         key = (default_pool(args).device, key_of(args), is_whole or (_key_of_bounds(range), _key_of_bounds(slice)))
         function, reals, bounds, block, grid = self._plans.get(key) or self._plan(key, args, range, slice)
         function(*(made_complex(args, reals) if reals else args), *bounds, block=block, grid=grid, stream=stream)
+
+    @cached_property
+    def _plans(self) -> dict[tuple[Any, ...], tuple[Any, ...]]:
+        """The answers of `_plan` that can be remembered."""
+        return {}
 
     def _plan(self, key: tuple[Any, ...], args: Sequence[Any], range: Any, slice: Any) -> tuple[Any, ...]:
         """Check a call's sizes. Return its function, its `real_scalars`, its last arguments, its block and its grid."""

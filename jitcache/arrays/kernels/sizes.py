@@ -84,8 +84,11 @@ class SizeCheck:
         ]
         if not self._arrays:
             raise UsageError(f"{name} needs an array among its arguments, such as 'float *x'")
-        #: The position of the first array.
-        self.first = self._arrays[0].position
+
+    @property
+    def first(self) -> int:
+        """The position of the first array."""
+        return self._arrays[0].position
 
     def arrays_in(self, args: Sequence[Any]) -> list[Any]:
         """The arguments for the pointer parameters. Raises `ArgumentError` unless there is one for each parameter."""

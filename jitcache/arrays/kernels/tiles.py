@@ -26,9 +26,10 @@ from jitcache.arrays.kernels.source import (
     parameter_list,
     user_code,
 )
+from jitcache.core.fork import cached_property
 from jitcache.errors import ArgumentError, UsageError
 from jitcache.runtime.cuda.stream import handle_of
-from jitcache.runtime.interop.layout import new_layout
+from jitcache.runtime.interop.layout import Layout, new_layout
 from jitcache.runtime.launch.arrays import try_read_array
 from jitcache.runtime.memory.pools import Scratch, default_pool
 
@@ -147,8 +148,6 @@ extern "C" __global__ void __launch_bounds__({_BLOCK}) {name}({user_code("argume
 }}
 """
         self._built: dict[int, tuple[Function, SizeCheck]] = {}
-        self._plans: dict[tuple[Any, ...], tuple[Any, ...]] = {}
-        self._layout = new_layout((), self.dtype_out)
         self._build()
 
     def _build(self, args: Sequence[Any] = ()) -> tuple[Function, SizeCheck]:
@@ -201,6 +200,15 @@ extern "C" __global__ void __launch_bounds__({_BLOCK}) {name}({user_code("argume
                 source, count = start + offset, tiles
             function(*args, out, source, count, block=_BLOCK, grid=1, stream=handle)
         return out
+
+    @cached_property
+    def _plans(self) -> dict[tuple[Any, ...], tuple[Any, ...]]:
+        """The answers of `_plan` that can be remembered."""
+        return {}
+
+    @cached_property
+    def _layout(self) -> Layout:
+        return new_layout((), self.dtype_out)
 
     def _plan(self, key: tuple[Any, ...], args: Sequence[Any]) -> tuple[Any, ...]:
         """Check a call's sizes.
