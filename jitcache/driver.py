@@ -19,7 +19,7 @@ from jitcache.runtime.cuda.device import initialize_profiler as initialize_profi
 from jitcache.runtime.cuda.enums import *  # noqa: F403
 from jitcache.runtime.cuda.stream import Event, Stream
 from jitcache.runtime.interop.pointers import PointerHolderBase
-from jitcache.runtime.memory import array_copies, copies, host
+from jitcache.runtime.memory import array_copies, copies, host, memsets
 from jitcache.runtime.memory.allocation import (
     DeviceAllocation,
     mem_alloc,
@@ -33,6 +33,7 @@ from jitcache.runtime.memory.copies import *  # noqa: F403
 from jitcache.runtime.memory.cuda_array import Array, ArrayDescriptor, ArrayDescriptor3D, dtype_to_array_format
 from jitcache.runtime.memory.host import *  # noqa: F403
 from jitcache.runtime.memory.ipc import IPCMemoryHandle, mem_get_ipc_handle
+from jitcache.runtime.memory.memsets import *  # noqa: F403
 from jitcache.runtime.memory.pitched import Memcpy2D, Memcpy3D, Memcpy3DPeer
 from jitcache.runtime.memory.pools import PooledDeviceAllocation, PooledHostAllocation
 from jitcache.runtime.memory.transfer import ArgumentHandler, In, InOut, Out
@@ -89,6 +90,7 @@ __all__ += array_copies.__all__
 __all__ += copies.__all__
 __all__ += enums.__all__
 __all__ += host.__all__
+__all__ += memsets.__all__
 
 #: Build with `-g -G`, keep the intermediate files and use no cache.
 CUDA_DEBUGGING: bool

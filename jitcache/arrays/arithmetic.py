@@ -15,7 +15,7 @@ from jitcache.core.attributes import raises_attribute_errors
 from jitcache.core.unsupported import USE_CUPY
 from jitcache.errors import ArgumentError, UnsupportedError
 from jitcache.runtime.cuda.stream import Event
-from jitcache.runtime.memory.pools import default_pool
+from jitcache.runtime.memory.default_pool import default_pool
 
 if TYPE_CHECKING:
     from typing_extensions import Self

@@ -28,7 +28,7 @@ from jitcache.runtime.interop.readers import address_of
 from jitcache.runtime.interop.tensors import bump_version
 from jitcache.runtime.launch.arrays import describe, device_address, read_array
 from jitcache.runtime.memory.allocation import ArrayBase, DeviceAllocation, mem_alloc
-from jitcache.runtime.memory.pools import DefaultPool, default_pool, pool_for_results
+from jitcache.runtime.memory.default_pool import DefaultPool, default_pool, pool_for_results
 
 if TYPE_CHECKING:
     from typing_extensions import Self

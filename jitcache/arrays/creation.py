@@ -25,8 +25,9 @@ from jitcache.runtime.device_data import splay
 from jitcache.runtime.interop.layout import Layout, new_layout, remembered, require_constants
 from jitcache.runtime.interop.strides import order_of
 from jitcache.runtime.memory.allocation import mem_alloc
-from jitcache.runtime.memory.copies import memcpy_dtod_async, memset_d32_async
-from jitcache.runtime.memory.pools import default_pool
+from jitcache.runtime.memory.copies import memcpy_dtod_async
+from jitcache.runtime.memory.default_pool import default_pool
+from jitcache.runtime.memory.memsets import memset_d32_async
 
 if TYPE_CHECKING:
     from jitcache.modules.function import Function

@@ -14,10 +14,11 @@ from jitcache.core.cxx.parameter import Param
 from jitcache.core.kernel import Kernel, Kernels
 from jitcache.runtime.cuda.module import ModuleLoader
 from jitcache.runtime.launch.function import KernelFunction
-from jitcache.runtime.memory import copies
+from jitcache.runtime.memory import memsets
+from jitcache.runtime.memory.calls import device_info
 
 _BLOCK, _WORDS_PER_THREAD, _MOST_BLOCKS = 256, 4, (1 << 31) - 1
-_MEMSETS = {1: copies.memset_d8_async, 2: copies.memset_d16_async, 4: copies.memset_d32_async}
+_MEMSETS = {1: memsets.memset_d8_async, 2: memsets.memset_d16_async, 4: memsets.memset_d32_async}
 
 
 @functools.cache
@@ -52,7 +53,7 @@ def fill(array: DeviceArray, pattern: bytes, stream: Any) -> None:
     elif len(words) == 1:
         _MEMSETS[width](array, words[0], total, stream)
     else:  # Treat each element as a row of a 2D region, and set each of its words as one column.
-        target = copies.device_info(array, 0, "dest")
+        target = device_info(array, 0, "dest")
         for word in words:
-            getattr(copies, f"memset_d2d{8 * width}_async")(target, len(pattern), word, 1, array.size, stream)
+            getattr(memsets, f"memset_d2d{8 * width}_async")(target, len(pattern), word, 1, array.size, stream)
             target.pointer += width

@@ -19,7 +19,7 @@ from jitcache.arrays.views import packed
 from jitcache.errors import ArgumentError, UsageError
 from jitcache.runtime.cuda.stream import handle_of
 from jitcache.runtime.interop.layout import new_layout
-from jitcache.runtime.memory.pools import default_pool
+from jitcache.runtime.memory.default_pool import default_pool
 
 if TYPE_CHECKING:
     from jitcache.modules.function import Function

@@ -23,7 +23,7 @@ from jitcache.runtime.cuda.attributes import fixed_attribute
 from jitcache.runtime.cuda.capture import refuse_in_graph
 from jitcache.runtime.cuda.stream import handle_of, is_capturing
 from jitcache.runtime.interop.layout import new_layout
-from jitcache.runtime.memory.pools import default_pool
+from jitcache.runtime.memory.default_pool import default_pool
 
 if TYPE_CHECKING:
     from jitcache.modules.function import Function

@@ -17,7 +17,7 @@ from jitcache.arrays.kernels.tiles import ReductionKernel
 from jitcache.core.attributes import old_names
 from jitcache.errors import UsageError
 from jitcache.runtime.cuda.stream import handle_of
-from jitcache.runtime.memory.pools import default_pool
+from jitcache.runtime.memory.default_pool import default_pool
 
 # The dtype of a sum, by the kind of its elements. As in NumPy, only sums widen, and `dot` does not.
 _WIDENED = {"b": INT64, "i": INT64, "u": np.dtype(np.uint64)}

@@ -25,7 +25,7 @@ MOVED = {
     "core.cxx.templates": ("compat.signatures", "core.cxx.template"),
     "runtime.api": ("runtime.cuda.api",),
     "runtime.context": ("runtime.cuda.context", "runtime.cuda.device"),
-    "runtime.copies": ("runtime.memory.copies",),
+    "runtime.copies": ("runtime.memory.copies", "runtime.memory.memsets"),
     "runtime.cuda.profiler": ("runtime.cuda.device",),
     "runtime.device": ("runtime.cuda.device",),
     "runtime.enums": ("runtime.cuda.enums",),
@@ -45,6 +45,7 @@ SPLIT = {
     "modules.source": ("compat.artifacts",),
     "notebook.names": ("notebook.names",),
     "runtime.memory": ("runtime.memory.allocation", "runtime.interop.pointers"),
+    "runtime.memory.copies": ("runtime.memory.memsets",),
 }
 _RENAMED = {"Family": "KernelFamily"}
 

@@ -20,8 +20,8 @@ from jitcache.runtime.cuda.stream_state import UNKNOWN, StreamState, busy
 from jitcache.runtime.interop.array_info import ArrayInfo
 from jitcache.runtime.interop.readers import array_kind
 from jitcache.runtime.interop.tensors import version_bumper
-from jitcache.runtime.memory.copies import run_ordered
-from jitcache.runtime.memory.pools import GraphPool
+from jitcache.runtime.memory.calls import run_ordered
+from jitcache.runtime.memory.default_pool import GraphPool
 
 if TYPE_CHECKING:
     from typing_extensions import Self

@@ -24,7 +24,7 @@ from jitcache.core.fork import cached_property
 from jitcache.core.unsupported import NO_TEXTURE_REFERENCES
 from jitcache.errors import ArgumentError, UnsupportedError, UsageError
 from jitcache.runtime.device_data import splay
-from jitcache.runtime.memory.pools import default_pool
+from jitcache.runtime.memory.default_pool import default_pool
 
 if TYPE_CHECKING:
     from jitcache.modules.function import Function

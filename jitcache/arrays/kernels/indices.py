@@ -13,7 +13,7 @@ from jitcache.runtime.cuda import api
 from jitcache.runtime.cuda.context import relaxed_capture
 from jitcache.runtime.cuda.stream import is_capturing
 from jitcache.runtime.memory.allocation import allocate
-from jitcache.runtime.memory.pools import DefaultPool
+from jitcache.runtime.memory.default_pool import DefaultPool
 
 #: Gives the place of `index + offset` in an array that is not empty, or `otherwise` if that is outside it. Where nobody
 #: waits for a report, the kernel faults instead.

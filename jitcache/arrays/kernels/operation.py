@@ -19,7 +19,7 @@ from jitcache.errors import ArgumentError
 from jitcache.runtime.interop.layout import REMEMBERED, Layout
 from jitcache.runtime.interop.strided import Strided
 from jitcache.runtime.memory.copies import memcpy_dtod_async
-from jitcache.runtime.memory.pools import default_pool
+from jitcache.runtime.memory.default_pool import default_pool
 
 if TYPE_CHECKING:
     from jitcache.modules.function import Function

@@ -31,7 +31,7 @@ from jitcache.errors import ArgumentError, UsageError
 from jitcache.runtime.cuda.stream import handle_of
 from jitcache.runtime.interop.layout import Layout, new_layout
 from jitcache.runtime.launch.arrays import try_read_array
-from jitcache.runtime.memory.pools import Scratch, default_pool
+from jitcache.runtime.memory.default_pool import Scratch, default_pool
 
 if TYPE_CHECKING:
     from jitcache.modules.function import Function

@@ -21,7 +21,7 @@ from jitcache.runtime.interop.pointers import device_pointer
 from jitcache.runtime.interop.readers import READERS, ArrayWrapper, array_kind, context_for, info_of
 from jitcache.runtime.interop.strides import is_c_contiguous
 from jitcache.runtime.launch.rules import ParamRule
-from jitcache.runtime.memory.copies import host_array
+from jitcache.runtime.memory.calls import host_array
 
 NOT_ARRAYS = (bool, int, float, complex, str, bytes, np.generic)
 _HOST_MEMORY_FIX = "Wrap a NumPy array in In(), Out() or InOut(), or move the data to the device"

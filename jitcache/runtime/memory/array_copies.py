@@ -11,7 +11,7 @@ from jitcache.runtime.cuda.api import count_of
 from jitcache.runtime.cuda.enums import array3d_flags, array_format
 from jitcache.runtime.interop.strides import check_order
 from jitcache.runtime.memory.allocation import plain_address
-from jitcache.runtime.memory.copies import device_info, host_array, host_info, run_ordered
+from jitcache.runtime.memory.calls import device_info, host_array, host_info, run_ordered
 from jitcache.runtime.memory.cuda_array import Array, ArrayDescriptor3D, dtype_to_array_format, handle_of_array
 from jitcache.runtime.memory.pitched import Memcpy3D
 

@@ -15,7 +15,7 @@ from jitcache.runtime.cuda.stream import handle_of
 from jitcache.runtime.interop.layout import new_layout
 from jitcache.runtime.interop.strides import order_of
 from jitcache.runtime.memory.allocation import allocate, track
-from jitcache.runtime.memory.copies import host_array
+from jitcache.runtime.memory.calls import host_array
 
 __all__ = [
     "AlignedHostAllocation",

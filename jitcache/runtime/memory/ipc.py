@@ -7,7 +7,7 @@ from typing import Any
 from jitcache.runtime.cuda import api
 from jitcache.runtime.cuda.device import current_context
 from jitcache.runtime.memory.allocation import DeviceAllocation, mem_get_address_range
-from jitcache.runtime.memory.copies import device_info
+from jitcache.runtime.memory.calls import device_info
 
 _LAZY_ENABLE_PEER_ACCESS = 1
 

@@ -16,7 +16,7 @@ from jitcache.runtime.interop.array_info import ArrayInfo
 from jitcache.runtime.interop.pointers import address_in
 from jitcache.runtime.interop.readers import array_kind
 from jitcache.runtime.memory.allocation import plain_address
-from jitcache.runtime.memory.copies import device_info, host_array, host_info, run_ordered
+from jitcache.runtime.memory.calls import device_info, host_array, host_info, run_ordered
 from jitcache.runtime.memory.cuda_array import Array, handle_of_array
 
 _ADVICE = "Check that the region lies inside both sides, and that an Array's offset and width are whole elements."

@@ -7,8 +7,10 @@ from typing import Any
 import numpy as np
 
 from jitcache.runtime.memory.allocation import DeviceAllocation, mem_alloc
-from jitcache.runtime.memory.copies import host_array, memcpy_dtoh, memcpy_htod, memset_d8_async
-from jitcache.runtime.memory.pools import default_pool
+from jitcache.runtime.memory.calls import host_array
+from jitcache.runtime.memory.copies import memcpy_dtoh, memcpy_htod
+from jitcache.runtime.memory.default_pool import default_pool
+from jitcache.runtime.memory.memsets import memset_d8_async
 
 __all__ = ["ArgumentHandler", "In", "InOut", "Out"]
 
