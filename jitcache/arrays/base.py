@@ -34,6 +34,8 @@ if TYPE_CHECKING:
     from typing_extensions import Self
 
 Allocator = Callable[[int], Any]
+#: The most blocks that a grid can have along x.
+MOST_BLOCKS = (1 << 31) - 1
 
 _Plan = TypeVar("_Plan")
 _OWNERS = (DeviceAllocation, ArrayBase)

@@ -85,7 +85,7 @@ def to_gpu_async(ary: Any, allocator: Allocator = mem_alloc, stream: Any = None)
 
 def zeros(shape: Any, dtype: Any = np.float64, allocator: Allocator = mem_alloc, order: str = "C") -> GPUArray:
     """Return `GPUArray(shape, dtype, allocator, order=order)`, filled with zeros. It raises what that raises."""
-    return _zeroed(new_result(new_layout(shape, dtype, order), allocator, default_pool()))
+    return _zeroed(new_array(shape, dtype, allocator, order))
 
 
 def ones(shape: Any, dtype: Any = np.float64, allocator: Allocator = mem_alloc, order: str = "C") -> GPUArray:

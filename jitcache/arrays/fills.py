@@ -8,7 +8,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from jitcache.arrays.base import DeviceArray
+from jitcache.arrays.base import MOST_BLOCKS, DeviceArray
 from jitcache.core.binary import Binary
 from jitcache.core.cxx.parameter import Param
 from jitcache.core.kernel import Kernel, Kernels
@@ -17,7 +17,7 @@ from jitcache.runtime.launch.function import KernelFunction
 from jitcache.runtime.memory import memsets
 from jitcache.runtime.memory.calls import device_info
 
-_BLOCK, _WORDS_PER_THREAD, _MOST_BLOCKS = 256, 4, (1 << 31) - 1
+_BLOCK, _WORDS_PER_THREAD = 256, 4
 _MEMSETS = {1: memsets.memset_d8_async, 2: memsets.memset_d16_async, 4: memsets.memset_d32_async}
 
 
@@ -29,16 +29,23 @@ def _kernel() -> Callable[..., None]:
     return KernelFunction(loader, Kernel("jitcache_fill", "jitcache_fill", params))._queue()
 
 
+def _split(pattern: bytes, width: int) -> list[int]:
+    return [int.from_bytes(pattern[at : at + width], "little") for at in range(0, len(pattern), width)]
+
+
 @functools.lru_cache(maxsize=256)
 def _words(pattern: bytes, misalignment: int) -> tuple[int, list[int]]:
-    """The size of the words to fill with, and a pattern's words. If those are all equal, it gives just one."""
-    for most in (4, 8):
-        width = math.gcd(most, len(pattern), misalignment)
-        words = [int.from_bytes(pattern[at : at + width], "little") for at in range(0, len(pattern), width)]
-        if len(set(words)) == 1 or (width == 8 and len(words) == 2):
-            return width, words[: len(set(words))]
-    width = math.gcd(4, width)
-    return width, [int.from_bytes(pattern[at : at + width], "little") for at in range(0, len(pattern), width)]
+    """The size of the words to fill with, and a pattern's words. If those are all equal, it gives just one.
+
+    A memset writes words of up to 4 bytes. The kernel writes one or two of 8 bytes, in turn.
+    """
+    width = math.gcd(4, len(pattern), misalignment)
+    words = _split(pattern, width)
+    if len(set(words)) > 1 and math.gcd(8, len(pattern), misalignment) == 8:
+        wide = _split(pattern, 8)
+        if len(set(wide)) == 1 or len(wide) == 2:
+            width, words = 8, wide
+    return width, words[:1] if len(set(words)) == 1 else words
 
 
 def fill(array: DeviceArray, pattern: bytes, stream: Any) -> None:
@@ -48,7 +55,7 @@ def fill(array: DeviceArray, pattern: bytes, stream: Any) -> None:
     width, words = _words(pattern, array._misalignment())
     total = nbytes // width
     if width == 8:
-        grid = min(-(-total // (_BLOCK * _WORDS_PER_THREAD)), _MOST_BLOCKS)
+        grid = min(-(-total // (_BLOCK * _WORDS_PER_THREAD)), MOST_BLOCKS)
         _kernel()(grid, _BLOCK, 0 if stream is None else stream, array, words[0], words[-1], total)
     elif len(words) == 1:
         _MEMSETS[width](array, words[0], total, stream)

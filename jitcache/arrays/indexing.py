@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from jitcache.arrays.base import DeviceArray, DType, as_array, new_result
+from jitcache.arrays.base import MOST_BLOCKS, DeviceArray, DType, as_array, new_result
 from jitcache.arrays.dtypes import dtype_to_ctype
 from jitcache.arrays.kernels.elementwise import elementwise_source
 from jitcache.arrays.kernels.indices import PLACE_OF, Report, as_indices, out_of_range
@@ -24,7 +24,7 @@ from jitcache.runtime.memory.default_pool import default_pool
 if TYPE_CHECKING:
     from jitcache.modules.function import Function
 
-_BLOCK, _MOST_BLOCKS = 256, (1 << 31) - 1
+_BLOCK = 256
 
 
 @functools.lru_cache(maxsize=256)
@@ -125,7 +125,7 @@ def _move_one(
     width = math.gcd(8, theirs.itemsize, source._misalignment(), target._misalignment())
     indices = (src,) if dest is None else (dest,) if src is None else (dest, src)
     launch = _kernel(width, None if dest is None else dest.dtype, None if src is None else src.dtype, device)
-    words, grid = theirs.itemsize // width if copies else 0, min(-(-written.size // _BLOCK), _MOST_BLOCKS)
+    words, grid = theirs.itemsize // width if copies else 0, min(-(-written.size // _BLOCK), MOST_BLOCKS)
     target._write_on(stream)
     args = (*indices, target, mine.size, source, theirs.size, offset, report, words, written.size)
     launch(grid, _BLOCK, 0 if stream is None else stream, *args)

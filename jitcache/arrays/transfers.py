@@ -231,9 +231,8 @@ class ExportMethods(TransferMethods):
         """Order a consumer of the CUDA array interface after the array's work, and return the stream to tell it."""
         stream = None if self.stream is None else handle_of(self.stream) or STREAM_LEGACY
         with self._on_own_device():
-            if is_capturing_here(
-                self._device
-            ):  # A consumer that waited for the default stream would break the capture.
+            # A consumer that waited for the default stream would break a capture.
+            if is_capturing_here(self._device):
                 return stream
             # torch ignores the "stream" field, so its current stream is made to wait here.
             is_primary = current_context().is_primary

@@ -43,7 +43,7 @@ class Graph(Resource):
     addresses and the numbers that it has then. The graph keeps its arrays, temporaries and modules alive.
 
     Entering raises `UsageError` if the graph has been used, or if a capture is in progress. Inside the block, so does
-    whatever needs a result on the host, such as `get`. After any error in the block, the graph cannot be replayed.
+    whatever needs a result on the host, such as `get`. If an exception leaves the block, there is nothing to replay.
     """
 
     _capture: Capture | None = None
@@ -147,7 +147,10 @@ class Graph(Resource):
             version_bumper()(self._written_tensors)
 
     def _needs_no_events(self, stream: Any) -> bool:
-        """Whether CUDA itself orders a replay on this stream with all other work on its memory, which is told of it."""
+        """Whether CUDA itself orders a replay on this stream with all other work on its memory.
+
+        It marks as untracked the memory that the replay will use on a stream other than its own.
+        """
         if self._others or not (stream is None or (type(stream) is Stream and stream._is_ordinary)):
             return False
         for library in self._libraries:

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
 import numpy as np
 
-from jitcache.arrays.base import DeviceArray, DType, as_array, new_result, remember, shapes_error
+from jitcache.arrays.base import MOST_BLOCKS, DeviceArray, DType, as_array, new_result, remember, shapes_error
 from jitcache.arrays.dtypes import dtype_to_ctype
 from jitcache.arrays.kernels.elementwise import elementwise_source
 from jitcache.arrays.kernels.source import build_built_in
@@ -35,7 +35,6 @@ _BLOCK, _LOADS, _VECTOR_BYTES = 128, 2, 16
 _STRIDED_STEPS, _FULL_GRID = 4, 4096
 # A smaller contiguous array has a thread for each element.
 _LEAST_TILED = 1 << 14
-_MOST_BLOCKS = (1 << 31) - 1
 
 
 class Formula(NamedTuple):
@@ -144,7 +143,7 @@ class Operation:
         blocks = -(-size // _BLOCK)
         if sizes:
             grid = max(min(blocks, _FULL_GRID), blocks // _STRIDED_STEPS)
-            return _Plan(function._queue(), converters, (*sizes, size), min(grid, _MOST_BLOCKS), like, layout)
+            return _Plan(function._queue(), converters, (*sizes, size), min(grid, MOST_BLOCKS), like, layout)
         tiles = size // tile if size >= _LEAST_TILED else 0
         grid = tiles + blocks - tiles * tile // _BLOCK
         return _Plan(function._queue(), converters, (size, tiles), grid, like, layout)
@@ -301,8 +300,8 @@ def copy_into(target: DeviceArray, source: DeviceArray, stream: Any = None) -> N
         target._write_on(stream)
         memcpy_dtod_async(target, source, layout.nbytes, stream)
     else:
-        misalignment = math.gcd(8, target._misalignment(), source._misalignment())
-        theirs, mine = in_words(source._layout, layout, misalignment)
+        alignment = math.gcd(8, target._misalignment(), source._misalignment())
+        theirs, mine = in_words(source._layout, layout, alignment)
         _assign(source._view(theirs), out=target._view(mine), stream=stream)
 
 

@@ -131,13 +131,13 @@ class SizeCheck:
             room = extent.nbytes // array.element_size if array.element_size else size
             first = first or (array.name, extent)
             if indices and min(indices[0], indices[-1]) < 0:
-                yield (f"i is negative in {indices}, and {array.name}[i] is used. For that, pass slice=")
+                yield f"i is negative in {indices}, and {array.name}[i] is used. For that, pass slice="
             elif room < needed or (is_whole and array.is_only_indexed and needed not in (size, room)):
                 reach = (
                     f"{self._arrays[0].name} has {needed:,} elements" if is_whole else f"i goes up to {needed - 1:,}"
                 )
                 fix = "Pass arrays of one size, or choose the indices with range=slice(start, stop)"
-                yield (f"the sizes do not match: {reach}, but {array.name} has {room:,}. {fix}")
+                yield f"the sizes do not match: {reach}, but {array.name} has {room:,}. {fix}"
             elif extent.shape == first[1].shape and extent.is_fortran != first[1].is_fortran:
                 yield (
                     f"one of {first[0]} and {array.name} is in C order and the other in Fortran order, so [i] would "

@@ -91,7 +91,7 @@ def current_capture() -> Capture | None:
 
 def after_graphs(memory: object, release: Callable[[], None]) -> None:
     """Call `release` as soon as no graph holds this allocation."""
-    token = functools.partial(release)
+    token = functools.partial(release)  # Any new object that allows weak references would do. Each graph holds it.
     weakref.finalize(token, release).atexit = False
     for capture in _living:
         if id(memory) in capture.kept:

@@ -55,8 +55,10 @@ def _find_handle(stream: Any) -> int | None:
 
 def is_capturing(handle: int) -> bool:
     """Whether work for this stream goes into a CUDA graph, as all does inside a `Graph`'s block."""
-    if not handle or (captures and current_capture()):
-        return bool(captures and current_capture())
+    if captures and current_capture():
+        return True
+    if not handle:
+        return False
     status, answer = functions["cuStreamIsCapturing"](handle)
     if status:
         raise api.error(status, "cuStreamIsCapturing")
@@ -185,9 +187,9 @@ class Event(Resource):
         if captures and (capture := current_capture()):
             api.call("cuEventRecordWithFlags", self.handle, capture.stream, EVENT_IN_GRAPH)
             capture.events.append(self)
-        elif functions["cuEventRecord"](self._event, stream._stream if type(stream) is Stream else handle_of(stream))[
-            0
-        ]:
+            return self
+        on = stream._stream if type(stream) is Stream else handle_of(stream)
+        if functions["cuEventRecord"](self._event, on)[0]:
             current_context()  # The thread may have had none.
             api.call("cuEventRecord", self._event, handle_of(stream))
         return self
