@@ -22,6 +22,7 @@ from jitcache.core.attributes import raises_attribute_errors
 from jitcache.errors import ArgumentError, UsageError
 from jitcache.runtime.cuda import api
 from jitcache.runtime.cuda.api import STREAM_LEGACY
+from jitcache.runtime.cuda.capture import captures, refuse_export
 from jitcache.runtime.cuda.context import is_capturing_here
 from jitcache.runtime.cuda.device import Context, current_context
 from jitcache.runtime.cuda.library_streams import current_streams
@@ -245,6 +246,8 @@ class ExportMethods(TransferMethods):
     @property
     @raises_attribute_errors
     def __cuda_array_interface__(self) -> dict[str, Any]:
+        if captures:
+            refuse_export()
         layout = self._layout
         try:
             fields = [("", layout.dtype.str)] if layout.dtype.names is None else layout.dtype.descr
@@ -271,6 +274,8 @@ class ExportMethods(TransferMethods):
     def __dlpack__(
         self, *, stream: int | None = None, max_version: Any = None, dl_device: Any = None, copy: bool | None = None
     ) -> Any:
+        if captures:
+            refuse_export()
         if dl_device is not None and tuple(dl_device) != self.__dlpack_device__():
             raise BufferError("a GPUArray can be exported only to its own device. Use get() for a copy on the host")
         if copy:

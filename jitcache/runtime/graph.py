@@ -30,6 +30,7 @@ _ADVICE = (
     "While a Graph captures, no other library and no other thread can use the default stream or wait for the device. "
     "Move such work out of the block."
 )
+_OTHER_THREAD = "a Graph's block must end on the thread that entered it"
 _STRAYS = (
     "another library or thread queued work on a Stream during a Graph's block. That cannot be captured, and has not "
     "run. Move it out of the block"
@@ -69,10 +70,10 @@ class Graph(Resource):
         self._streams = stream, side = Stream(), Stream(api.NON_BLOCKING)
         capture = Capture(context, stream._handle, side._handle, GraphPool(context))
         capture.refuse_library_streams()
-        self._capture = capture
+        self._capture, self._thread = capture, threading.get_ident()
         try:
             api.call("cuStreamBeginCapture", stream._handle, relaxed_mode())
-            captures[threading.get_ident()] = capture
+            captures[self._thread] = capture
             watch_lent_streams(capture)
         except BaseException:
             self.__exit__(BaseException, None, None)
@@ -81,23 +82,24 @@ class Graph(Resource):
 
     def __exit__(self, kind: type[BaseException] | None, error: object, traceback: TracebackType | None) -> None:
         capture = self._capture
-        if capture is None or captures.get(threading.get_ident(), capture) is not capture:
-            raise UsageError("a Graph's block must end on the thread that entered it")
+        if capture is None:
+            raise UsageError(_OTHER_THREAD)
+        is_elsewhere = threading.get_ident() != self._thread
         stream, side = self._streams
         try:
             with stream.context._made_current():
                 has_strays = sum(abandon_capture(capture.watched.pop()._handle) for _ in list(capture.watched))
-                if kind or has_strays:
+                if kind or has_strays or is_elsewhere:
                     abandon_capture(stream._handle)
                     if kind:
                         return
-                    raise UsageError(_STRAYS)
+                    raise UsageError(_OTHER_THREAD if is_elsewhere else _STRAYS)
                 self._own(handle := end_capture(stream._handle, _ADVICE), "cuGraphExecDestroy", stream.context)
                 api.call("cuStreamSynchronize", side._handle)
             self._sort_memory(capture)
             self._graph = api.bindings().CUgraphExec(handle)
         finally:
-            captures.pop(threading.get_ident(), None)
+            captures.pop(self._thread, None)
             del self._streams
             if self._graph is None:
                 self._drop_memory()

@@ -177,6 +177,19 @@ def test_another_librarys_work_on_a_stream_of_ours_is_refused(flags):
     assert a.get().tolist() == [1] * 4
 
 
+def test_jax_cannot_take_an_array_in_the_block():
+    jnp, a = pytest.importorskip("jax.numpy"), gpuarray.zeros(4, "f")
+    assert jnp.from_dlpack(a).tolist() == [0] * 4
+    with jitcache.Graph() as graph:
+        a += 1
+        with pytest.raises(UsageError, match="another library's use of a GPUArray"):
+            jnp.from_dlpack(a)
+        with pytest.raises(TypeError):  # JAX asks with `hasattr`, and then finds no other way to convert it.
+            jnp.asarray(a)
+    graph.replay()
+    assert a.get().tolist() == [1] * 4
+
+
 def test_other_libraries_arrays(torch, cp):
     jnp = pytest.importorskip("jax.numpy")
     t, c, j, a = torch.zeros(4, device="cuda"), cp.ones(4, "f"), jnp.full(4, 10.0) * 2, gpuarray.ones(4, "f")

@@ -4,6 +4,7 @@ import ctypes
 import gc
 import threading
 import weakref
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -140,3 +141,33 @@ def test_another_threads_work_is_not_captured():
         thread = threading.Thread(target=a.fill, args=(1, stream))
         thread.start(), thread.join()
     assert [call["stream"] for call in standin.calls("fill")] == [stream.handle]
+
+
+@standin.isolated
+def test_only_jitcache_can_take_an_array_by_a_protocol_in_the_block():
+    take, a = kernels.module().get_function("take_floats"), gpuarray.zeros(8, "f")
+
+    class ByInterface:
+        __cuda_array_interface__ = property(lambda self: a.__cuda_array_interface__)
+
+    class ByDLPack:
+        __dlpack__, __dlpack_device__ = a.__dlpack__, a.__dlpack_device__
+
+    standin.calls()
+    with jitcache.Graph():
+        take(ByInterface(), block=1), take(ByDLPack(), block=1)
+        for export in (a.__dlpack__, lambda: a.__cuda_array_interface__):
+            with pytest.raises(UsageError, match="another library's use of a GPUArray"):
+                export()
+    assert len(standin.calls("launch")) == 2
+    assert a.__cuda_array_interface__["data"][0] == a.ptr
+
+
+@standin.isolated
+def test_a_block_that_ends_on_another_thread_ends_the_capture():
+    a, graph = gpuarray.ones(8, "f"), jitcache.Graph().__enter__()
+    with ThreadPoolExecutor() as pool, pytest.raises(UsageError, match="the thread that entered it"):
+        pool.submit(graph.__exit__, None, None, None).result()
+    assert a.get().all()
+    with pytest.raises(UsageError, match="ended in an error"):
+        graph.replay()

@@ -38,6 +38,8 @@ class Capture:
         self.watched: list[Any] = []
         #: The events that the graph records.
         self.events: list[object] = []
+        #: Whether jitcache itself is reading an argument's array protocol, which may forward to a `GPUArray`'s.
+        self.is_reading = False
         _living.add(self)
 
     def stream_in(self, context_id: int) -> int:
@@ -96,6 +98,12 @@ def after_graphs(memory: object, release: Callable[[], None]) -> None:
     for capture in _living:
         if id(memory) in capture.kept:
             capture.keep(token)
+
+
+def refuse_export() -> None:
+    """Raise `UsageError` inside a `Graph`'s block if the library that asks for an array is not jitcache itself."""
+    if (capture := current_capture()) and not capture.is_reading:
+        refuse_in_graph("another library's use of a GPUArray", "Its work would run once. Move it out of the block")
 
 
 def refuse_in_graph(what: str, fix: str = "Do that before the block, or after a replay") -> None:

@@ -11,7 +11,7 @@ import numpy as np
 
 from jitcache.errors import Error
 from jitcache.runtime.cuda.api import STREAM_LEGACY, quick_context_id
-from jitcache.runtime.cuda.capture import current_capture
+from jitcache.runtime.cuda.capture import captures, current_capture
 from jitcache.runtime.cuda.device import Context, Resource, current_context
 from jitcache.runtime.cuda.library_streams import current_stream
 from jitcache.runtime.cuda.stream import handle_of
@@ -251,6 +251,12 @@ def _jax(array: Any) -> ArrayInfo:
 
 
 def _other(value: Any) -> ArrayInfo | None:
+    if captures and (capture := current_capture()) and not capture.is_reading:
+        try:
+            capture.is_reading = True
+            return _other(value)
+        finally:
+            capture.is_reading = False
     info = _by_protocol(value)
     if info and info.keep_alive is None and is_pinned(info.pointer):
         info.keep_alive = value
