@@ -7,6 +7,7 @@ from jitcache.building import shipped
 from jitcache.cache.manifest.conditions import OLD_REVISION_REASON, Conditions, has_roots
 from jitcache.cache.manifest.query import CacheQuery
 from jitcache.cache.manifest.variant import LEAST_SHIPPED_REVISION, Variant, decode_manifest
+from jitcache.cache.storage.disk import DiskStore
 from jitcache.cache.storage.tiers import NO_CACHE, Tiers
 from jitcache.core import log, scratch
 from jitcache.core.binary import Binary, BuildResult
@@ -79,29 +80,31 @@ def try_cache(lookup: Lookup) -> Hit | Miss:
 def try_manifests(lookup: Lookup, *, portable: bool = False, compiler: str | None = None) -> Hit | Miss:
     """Fetch the entry of the first variant that is still valid, and that `compiler` made if that is given.
 
-    With `portable`, the installed compiler and its headers are not compared.
+    With `portable`, the installed compiler and its headers are not compared. Nor are they for a bundle's variant while
+    `JITCACHE_REQUIRE_HIT` is on, since no compiler will run.
     """
     query, tiers, settings, deadline = lookup
-    variants = [variant for store in tiers.on_disk for variant in decode_manifest(store.get("manifests", query.key))]
+    stored = [(each, store) for store in tiers.on_disk for each in decode_manifest(store.get("manifests", query.key))]
     cause = None
-    for variant in variants:
+    for variant, store in stored:
+        is_portable = portable or (settings.require_hit and (variant.is_imported or not isinstance(store, DiskStore)))
         if not has_roots(query, variant):
             cause = cause or "the include folders differ"
             continue
-        conditions = Conditions(variant, query, tiers, portable=portable)
+        conditions = Conditions(variant, query, tiers, portable=is_portable)
         if change := conditions.check_all(settings.environ):
             cause = cause or change
         elif compiler not in (None, variant.compiler):
             cause = cause or _compiler_change(variant.compiler, str(compiler))
         elif (result := tiers.fetch(variant.key, deadline)) is None:
             cause = "its entry is damaged or no longer in the cache"
-        elif not portable and (outdated := reason_to_recompile(result.binary, settings)):
+        elif not is_portable and (outdated := reason_to_recompile(result.binary, settings)):
             cause = outdated
         else:
             conditions.accept(settings.environ)
             log.info("%s: hit (%s)", query.name, result.origin)
             return make_hit(result, variant.log, conditions)
-    return Miss(lookup, cause, [variant.compiler for variant in variants])
+    return Miss(lookup, cause, [variant.compiler for variant, _ in stored])
 
 
 def try_bundles(lookup: Lookup) -> Hit | Miss:

@@ -52,7 +52,8 @@ def run(
         return _handle_miss(job, miss, exact, may_compile)
 
     # What an added bundle may serve depends on which parts of the request came from the settings.
-    memory_key = (request, tiers, query.variables(settings, request.backend), shipped.bundles and job.own)
+    variables = query.variables(settings, request.backend)
+    memory_key = (request, tiers, variables, shipped.bundles and job.own, settings.require_hit)
     should_record = True
     try:
         # What is in memory may be a substitute, so an exact build skips it.
@@ -105,7 +106,7 @@ def _handle_miss(job: Job, miss: Miss, exact: bool, may_compile: bool) -> Hit:
         return Compilation(miss, backend, keep=job.keep or config.debugging).run(
             job.request, job.request.name_expressions
         )
-    except (CompileError, ToolchainError) as error:
+    except (CacheMissError, CompileError, ToolchainError) as error:
         from jitcache.building import substitutes
 
         return substitutes.instead_of_error(error, miss, None if exact else job)

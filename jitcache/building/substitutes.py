@@ -20,7 +20,7 @@ from jitcache.core.binary import BuildResult
 from jitcache.core.config import Settings
 from jitcache.core.kernel import normalise_name
 from jitcache.core.request import Request
-from jitcache.errors import CompileTimeoutError, Error, ToolchainError
+from jitcache.errors import CacheMissError, CompileTimeoutError, Error, ToolchainError
 from jitcache.toolchain import arch as archs
 from jitcache.toolchain.discovery import NoCompilerError
 
@@ -51,6 +51,8 @@ def instead_of_error(error: Error, miss: Miss, job: Job | None) -> Hit:
     if job and not miss.is_forced and not isinstance(error, CompileTimeoutError):
         found = _best(_all_candidates(job, miss.lookup, only_added=True))
         if isinstance(found, _Substitute):
+            if isinstance(error, CacheMissError):  # A machine with no compiler would take it as well.
+                return found.hit
             cause = str(error).partition("\n")[0]
             log.warn_about_cache(query.key, f"{query.name} cannot be compiled here ({cause}), so {found.text} is used.")
             return found.hit

@@ -11,10 +11,10 @@ from jitcache.cache.storage.format import Kind
 from jitcache.errors import UsageError
 
 
-def add_record(store: DiskStore, kind: Kind, key: str, content: bytes) -> bool:
+def add_record(store: DiskStore, kind: Kind, key: str, content: bytes, is_imported: bool = False) -> bool:
     """Write a record, and return whether that worked. A manifest is merged with the one that is there."""
     if kind == "manifests":
-        return add_variants(store, key, decode_manifest(content))
+        return add_variants(store, key, [each._replace(is_imported=is_imported) for each in decode_manifest(content)])
     return store.put(kind, key, content)
 
 
@@ -30,6 +30,6 @@ def import_bundle(path: str, store: DiskStore, secret: bytes | None) -> int:
         for kind, key in records:
             bundle.read(kind, key)
         for kind, key in records:
-            if not add_record(store, kind, key, bundle.read(kind, key)):
+            if not add_record(store, kind, key, bundle.read(kind, key), is_imported=True):
                 raise UsageError(f"the cache folder {store.folder} cannot be written, so the import is incomplete")
         return len(bundle.keys("entries"))

@@ -3,17 +3,17 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 from jitcache.core import log
 from jitcache.core.binary import Binary, BuildResult
-from jitcache.core.cxx.parameter import Param
+from jitcache.core.cxx.parameter import Field, Param
 from jitcache.core.cxx.type_names import numbers_in
-from jitcache.core.kernel import ENTRY_REVISION
+from jitcache.core.kernel import ENTRY_REVISION, Kernels, Variable
 
-#: The `Kernels.revision` of versions 0.2, 0.6, 0.7 and 0.8.
-_HAS_LAYOUTS, _HAS_FIXES, _HAS_WRITES, _HAS_FULL_TYPES = 1, 2, 3, 4
+#: The `Kernels.revision` of versions 0.2, 0.6, 0.7 and 0.10.
+_HAS_LAYOUTS, _HAS_FIXES, _HAS_WRITES, _HAS_DEFAULTS = 1, 2, 3, 5
 _EARLIER = "an earlier version of jitcache built it"
 
 
@@ -35,17 +35,8 @@ def reason_to_recompile(binary: Binary, require_hit: bool) -> str | None:
         is_plain = _has_plain_params(binary) and not (kernels.templates or binary.state or binary.target == "fatbin")
         if kernels.revision < _HAS_FIXES and not is_plain:
             return f"{_EARLIER}, and may have misread its structs, enums, variables or templates"
-    if kernels and kernels.revision < _HAS_WRITES and binary.target in ("cubin", "ptx", "fatbin") and not require_hit:
-        return f"{_EARLIER}, and did not record what its kernels write"
-    if kernels.revision < _HAS_FULL_TYPES and not require_hit:
-        params = [param for kernel in kernels.values() for param in kernel.params]
-        if any(map(_has_pointer_to_pointers, params)):
-            return f"{_EARLIER}, and may have lost a const between two pointers"
-        if binary.compiler.startswith("NVRTC") and any(param.kind == "unknown" for param in params):
-            return f"{_EARLIER}, and did not find the type of a parameter"
-        symbols = {binary.names.get(name, name) for name in binary.state}
-        if binary.compiler.startswith("nvcc") and symbols - set(kernels.variables):
-            return f"{_EARLIER}, and may have missed the type of a variable"
+    if (kernels or kernels.templates or binary.state) and kernels.revision < _HAS_DEFAULTS and not require_hit:
+        return f"{_EARLIER}, and did not record its default arguments and all that its kernels use"
     return None
 
 
@@ -58,11 +49,6 @@ def reason_to_distrust_bundle(binary: Binary, texts: Iterable[str]) -> str | Non
     special = r"\b(?:pack|enum|no_unique_address|alignas|__align__|aligned)\b"
     may_be_misread = is_suspect and not _has_plain_params(binary) and any(re.search(special, text) for text in texts)
     return reason_to_recompile(binary, require_hit=True) if may_be_misread or may_be_wrong(binary) else None
-
-
-def _has_pointer_to_pointers(param: Param) -> bool:
-    fields = param.layout and param.layout.fields
-    return "**" in param.type or any(_has_pointer_to_pointers(field.param) for field in fields or ())
 
 
 def _has_plain_params(binary: Binary) -> bool:
@@ -86,11 +72,21 @@ def warn_if_wrong(result: BuildResult, name: str) -> None:
         )
 
 
-def restore_old_header(header: dict[str, Any]) -> None:
+def variables_of(elements: Mapping[str, str]) -> dict[str, Variable]:
+    """The variables of a binary from before version 0.10, which has only the type of their elements."""
+    return {symbol: Variable(Field(Param(None, element, 0), 0)) for symbol, element in elements.items()}
+
+
+def restore_old_header(header: dict[str, Any], kernels: Kernels) -> None:
     """Remove from an entry's header what its release did not write. A link's key covers the headers of its inputs."""
     details = header["details"]
     if not _HAS_LAYOUTS <= details["version"] <= ENTRY_REVISION:
         del header["details"]
+    if details["version"] < _HAS_DEFAULTS:
+        details["kernels"] = [[*row[:2], row[2] and row[2][:4]] for row in details["kernels"]]
+        details["templates"] = [row[:4] for row in details["templates"]]
+        if details.pop("declared", None):
+            details["variables"] = {symbol: each.element for symbol, each in kernels.variables.items()}
     if details["version"] < _HAS_FIXES:
         details["structs"] = [row[:2] for row in details["structs"]]
     if details["version"] < _HAS_WRITES:

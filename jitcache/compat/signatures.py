@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
+from jitcache.compat import entries
 from jitcache.core import kernel
 from jitcache.core.cxx import parameter, template
 
@@ -62,7 +63,7 @@ class Kernels(kernel.Kernels):
     def __setstate__(self, state: dict[str, Any]) -> None:
         self.__class__ = kernel.Kernels  # type: ignore[assignment]
         kernels, aliases = map(_current, state["_by_name"].values()), state["_aliases"]
-        templates, variables = state.get("templates"), state.get("variables")
+        templates, variables = state.get("templates"), entries.variables_of(state.get("variables") or {})
         revision = state.get("revision", 0 if templates is None else 1)
         kernel.Kernels.__init__(self, kernels, aliases, templates or (), variables, revision)
 

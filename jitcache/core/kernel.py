@@ -4,13 +4,15 @@ import re
 from collections.abc import Iterable, Iterator, Mapping
 from typing import NamedTuple
 
-from jitcache.core.cxx.parameter import Param
+from jitcache.core.cxx.parameter import Field, Param
 from jitcache.core.cxx.template import KernelTemplate
+from jitcache.core.cxx.type_names import numbers_in
+from jitcache.core.cxx.types import INTEGERS
 from jitcache.errors import LogicError
 
 #: Raise this when a fix changes a binary or its signatures, and list what it changes in `compat.entries`. It is
 #: stored as the version of an entry's details.
-ENTRY_REVISION = 4
+ENTRY_REVISION = 5
 
 #: Some bytes of a parameter: its position, and the offsets at which they start and end.
 Range = tuple[int, int, int]
@@ -25,16 +27,56 @@ class Writes(NamedTuple):
         indirect: The pointers to memory from which the kernel takes an address or a tensor map to store through,
             and the tensor maps among which it picks one to store through.
         elsewhere: Whether it may store to a `__device__` variable, or to memory that one leads to.
+        leaks_variable: Whether it may put the address of a variable in memory, or pass one to unknown code.
     """
 
     stored: tuple[Range, ...] = ()
     escaped: tuple[Range, ...] = ()
     indirect: tuple[Range, ...] = ()
     elsewhere: bool = False
+    leaks_variable: bool = False
 
     def overlap(self, position: int, start: int, end: int) -> list[bool]:
         """For each of the first three fields, whether it has any of these bytes of a parameter."""
         return [any(at == position and low < end and start < high for at, low, high in ranges) for ranges in self[:3]]
+
+
+class Default(NamedTuple):
+    """The default argument of a kernel's parameter.
+
+    Attributes:
+        text: Its C++ text.
+        data: Its bytes as the compiler gave them, or None if it is not a constant.
+    """
+
+    text: str
+    data: bytes | None
+
+
+class Variable(NamedTuple):
+    """A `__device__` or `__constant__` variable that can change.
+
+    Attributes:
+        field: Its type, and its bounds if it is an array. None if the type is not known.
+        size: Its bytes. It is None in a binary from before version 0.10, of which only the elements' type is known.
+        is_constant: Whether it is `__constant__`.
+        initial: A digest of its first value, which is empty for zeros. None if it has no initialiser.
+        is_single: Whether a copy in another module could not stand in for it, as when a kernel may write it.
+    """
+
+    field: Field | None = None
+    size: int | None = None
+    is_constant: bool = False
+    initial: str | None = None
+    is_single: bool = True
+
+    @property
+    def element(self) -> str | None:
+        """The C++ type of its elements, if they are numbers. An enum gives its integer."""
+        param = self.field.param if self.field else Param(None, "?", 0)
+        if numbers_in(param.type):
+            return param.type
+        return INTEGERS.get((param.size, param.kind == "signed")) if param.kind in ("signed", "unsigned") else None
 
 
 class Kernel(NamedTuple):
@@ -49,6 +91,8 @@ class Kernel(NamedTuple):
             not known, as in PTX.
         writes: The bytes of its parameters through which it may store, as read from its PTX. None where that is not
             known, so that `const` must tell.
+        defaults: The default of each parameter, or None for one that has none. It is empty if none has.
+        variables: The symbols of the variables among `Kernels.variables` that it uses.
     """
 
     name: str
@@ -59,11 +103,14 @@ class Kernel(NamedTuple):
     spill_bytes: int | None = None
     local_bytes: int | None = None
     writes: Writes | None = None
+    defaults: tuple[Default | None, ...] = ()
+    variables: tuple[str, ...] = ()
 
     @property
     def signature(self) -> str:
-        """The declaration, as in `saxpy(float a, const float* x)`."""
-        return f"{self.name}({', '.join(map(str, self.params))})"
+        """The declaration, as in `saxpy(float a, const float* x, int n = 4)`."""
+        defaults = (f" = {each.text}" if each else "" for each in self.defaults or (None,) * len(self.params))
+        return f"{self.name}({', '.join(map('{}{}'.format, self.params, defaults))})"
 
 
 def normalise_name(name: str) -> str:
@@ -86,15 +133,15 @@ class Kernels(Mapping[str, Kernel]):
     templates: tuple[KernelTemplate, ...]
     #: The `ENTRY_REVISION` of the release that compiled them, or 0 for version 0.1.
     revision: int
-    #: The element type of each device variable that holds numbers, by its symbol.
-    variables: Mapping[str, str]
+    #: The device variables that the user's files define and that can change, by their symbols.
+    variables: Mapping[str, Variable]
 
     def __init__(
         self,
         kernels: Iterable[Kernel] = (),
         aliases: Mapping[str, str] | None = None,
         templates: Iterable[KernelTemplate] = (),
-        variables: Mapping[str, str] | None = None,
+        variables: Mapping[str, Variable] | None = None,
         revision: int = ENTRY_REVISION,
     ) -> None:
         self.revision, self.variables = revision, dict(variables or {})
@@ -123,8 +170,10 @@ class Kernels(Mapping[str, Kernel]):
         )
 
     def find_template(self, name: str) -> KernelTemplate | None:
-        """The one template that has this name, with or without its namespaces."""
-        wanted, templates = normalise_name(name), self.templates
+        """The one template that has this name, with or without its namespaces. Of some, only instances are known."""
+        wanted, declared = normalise_name(name), {template.name for template in self.templates}
+        instantiated = {name.partition("<")[0] for name in self._by_name if "<" in name}
+        templates = [*self.templates, *map(KernelTemplate, instantiated - declared)]
         found = [t for t in templates if t.name == wanted] or [t for t in templates if t.name.endswith("::" + wanted)]
         return found[0] if len(found) == 1 else None
 

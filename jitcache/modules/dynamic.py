@@ -53,7 +53,7 @@ class DynamicModule(Module):
         UsageError: A link option has no equivalent in nvJitLink.
     """
 
-    _artifact = _module_loader = _UntilLinked()
+    _artifact = _module_loader = _values = _UntilLinked()
 
     def __init__(
         self,
@@ -178,7 +178,7 @@ class DynamicModule(Module):
         self._check_not_linked()  # Another thread, or the message handler, may have linked it meanwhile.
         self._linked = True
         self._artifact, self._module_loader, self._found = loaded.artifact, loaded._module_loader, {}
-        self._is_debugged = loaded._is_debugged
+        self._is_debugged, self._values = loaded._is_debugged, {}
         self._register()
         return self
 

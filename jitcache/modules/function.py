@@ -8,23 +8,12 @@ from typing import TYPE_CHECKING, Any
 from jitcache.building.artifact import result_of
 from jitcache.core.kernel import Kernel
 from jitcache.runtime.launch.function import KernelFunction
+from jitcache.runtime.launch.keywords import LAUNCH_KEYWORDS, positions_by_keyword
 
 if TYPE_CHECKING:
     import inspect
 
     from jitcache.runtime.launch.python_path import Launch
-
-_LAUNCH_KEYWORDS = {
-    "block": None,
-    "grid": 1,
-    "stream": None,
-    "shared": 0,
-    "time_kernel": False,
-    "cluster": None,
-    "cooperative": False,
-    "threads": None,
-    "pdl": False,
-}
 
 
 class _PerInstance:
@@ -41,16 +30,25 @@ def _python_signature(function: Function) -> inspect.Signature:
     import keyword
     from inspect import Parameter, Signature
 
-    taken = set(_LAUNCH_KEYWORDS)
-    parameters = []
-    for index, param in enumerate(function.kernel.params):
+    kernel, taken = function.kernel, set(LAUNCH_KEYWORDS)
+    positions = positions_by_keyword([param.name for param in kernel.params])
+    parameters: list[Parameter] = []
+    is_named = has_default = True  # Python allows either only where every later parameter has it too.
+    for index, param in reversed(list(enumerate(kernel.params))):
         name = param.name if param.name and param.name.isidentifier() else f"arg{index}"
         while name in taken or keyword.iskeyword(name):
             name += "_"
         taken.add(name)
-        parameters.append(Parameter(name, Parameter.POSITIONAL_ONLY, annotation=str(param._replace(name=None))))
-    parameters += [Parameter(name, Parameter.KEYWORD_ONLY, default=value) for name, value in _LAUNCH_KEYWORDS.items()]
-    return Signature(parameters)
+        default = kernel.defaults[index] if kernel.defaults else None
+        is_named = is_named and positions.get(name) == index
+        has_default = has_default and default is not None and default.data is not None
+        kind = Parameter.POSITIONAL_OR_KEYWORD if is_named else Parameter.POSITIONAL_ONLY
+        shown = default.text if default and has_default else Parameter.empty
+        parameters.insert(0, Parameter(name, kind, default=shown, annotation=str(param._replace(name=None))))
+    keywords = ((name, value) for name, value in LAUNCH_KEYWORDS.items() if name != "texrefs")
+    return Signature(
+        [*parameters, *(Parameter(name, Parameter.KEYWORD_ONLY, default=value) for name, value in keywords)]
+    )
 
 
 def _docstring(function: Function) -> str:
@@ -79,7 +77,10 @@ class Function(KernelFunction):
         kernel: One of the module's `artifact.kernels`. It is kept as the attribute `kernel`.
         check: Whether calls check their array arguments.
 
-    A call takes the kernel's arguments by position, and these keywords:
+    A call takes the kernel's arguments by position or by their C++ names. One that has a default, or is of an empty
+    struct, may be left out. A parameter that is named like one of a launch's own keywords goes by position only.
+
+    Those keywords are:
         block: The threads in a block, as an int or a tuple. It is required unless `threads` is given.
         grid: The blocks, as an int or a tuple.
         threads: In place of `grid`, the least number of threads along each axis, as an int or a tuple.

@@ -13,12 +13,13 @@ from jitcache.core import log
 from jitcache.core.binary import BuildResult
 from jitcache.errors import Error
 from jitcache.modules.module import Module
+from jitcache.runtime.cuda.api import has_gpu
 from jitcache.runtime.cuda.module import check_loadable, is_rejected_image
 from jitcache.toolchain import arch as archs
 
 
 def load(binary: Artifact | bytes | bytearray | memoryview | StrPath) -> Module:
-    """Load an artifact, a cubin, PTX or a fatbin into the current context.
+    """Load an artifact, a cubin, PTX or a fatbin into the current context, if this machine has a GPU.
 
     Args:
         binary: An artifact, the bytes or the path of a binary or of a file that `Artifact.save` wrote, or PTX text.
@@ -38,9 +39,10 @@ def load(binary: Artifact | bytes | bytearray | memoryview | StrPath) -> Module:
 
         artifact = artifact_of(BuildResult(describe.from_image(artifact), make_key([artifact]), "memory"))
     check_loadable(artifact.target)
-    _warn_if_newer(artifact)
     module = Module(artifact)
-    module.load()
+    if has_gpu():
+        _warn_if_newer(artifact)
+        module.load()
     return module
 
 
@@ -97,7 +99,12 @@ def _warn_if_newer(artifact: Artifact) -> None:
 
 
 def load_or_rebuild(module: Module, rebuild: Callable[[str], Artifact]) -> None:
-    """Load a module. If its binary came from a cache and the driver rejects it, load what `rebuild(reason)` makes."""
+    """Load a module. If its binary came from a cache and the driver rejects it, load what `rebuild(reason)` makes.
+
+    On a machine with no GPU this does nothing, and the first launch says what is missing.
+    """
+    if not has_gpu():
+        return
     _warn_if_newer(module.artifact)
     try:
         module.load()

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, NoReturn
 
 from jitcache.building.artifact import Artifact, result_of, warn_if_outdated
@@ -9,7 +10,7 @@ from jitcache.core import config, hooks
 from jitcache.core.attributes import old_names
 from jitcache.core.kernel import Kernel
 from jitcache.core.unsupported import NO_TEXTURE_REFERENCES
-from jitcache.errors import ArgumentError, UnsupportedError
+from jitcache.errors import ArgumentError, LogicError, UnsupportedError, UsageError
 from jitcache.modules import identity
 from jitcache.modules.function import Function
 from jitcache.modules.template import Template
@@ -17,6 +18,7 @@ from jitcache.runtime.cuda.module import ModuleLoader
 
 if TYPE_CHECKING:
     from jitcache.building.listings import Listing
+    from jitcache.modules.variables import Variables
 
 
 def _required_block(image: bytes, symbol: str, loaded: tuple[int, int]) -> tuple[tuple[int, ...], bool] | None:
@@ -51,6 +53,8 @@ class Module:
         self._found: dict[str, tuple[Module | None, Kernel]] = {}
         #: The modules of the template instances that were built on demand, by normalised name.
         self._instances: dict[str, Module] = {}
+        #: The value of each expression that `evaluate` was given.
+        self._values: dict[str, bool | int | float] = {}
         self._is_debugged = config.settings().debug
         self._register()
         for listener in hooks.module_created:
@@ -96,6 +100,44 @@ class Module:
             return self, self._module_loader.describe_kernel(name)
         return self, self.artifact.kernels.find(name)
 
+    @property
+    def variables(self) -> Variables:
+        """The `__constant__` and `__device__` variables, to read and to set by name: `module.variables["n"] = 4`."""
+        from jitcache.modules.variables import Variables
+
+        return Variables(self._module_loader)
+
+    def evaluate(self, expression: str) -> bool | int | float:
+        """Have the compiler compute a constant expression, as if it stood at the end of the source.
+
+        A `SourceModule` compiles once for each expression, and caches that like a build. Any module can answer for one
+        that it was built with, as by `name_expressions=["constexpr(TILE / 2)"]`.
+
+        Args:
+            expression: C++, such as `"TILE / 2"` or `"sizeof(Storage)"`. It may use macros.
+
+        Returns:
+            Its value. An enum, or a class that converts to a number at compile time, gives that number.
+
+        Raises:
+            CompileError: It does not compile, or is not a constant number.
+            ArgumentError: It is not a str, or not one expression.
+            LogicError: This module has no source, and was not built with it.
+            UsageError: A header or the compiler has changed since this module was built.
+        """
+        if not isinstance(expression, str):
+            raise ArgumentError(f"an expression must be C++ text, but it is {expression!r}")
+        if expression not in self._values:
+            from jitcache.toolchain.cxx import constants
+
+            name = constants.name_of(expression)
+            own = (symbol for each, symbol in self.artifact.names.items() if constants.is_same(each, name))
+            self._values[expression] = constants.value_in(next(own, None) or self._symbol_of_value(name))
+        return self._values[expression]
+
+    def _symbol_of_value(self, name: str) -> str:
+        raise LogicError(f"this module has no source to compile. Build it with name_expressions=[{name!r}].")
+
     def get_global(self, name: str) -> tuple[int, int]:
         """Look up a `__device__` or `__constant__` variable.
 
@@ -104,7 +146,8 @@ class Module:
 
         Returns:
             Its address in the current context, and its size in bytes. A copy or a fill at that address, or inside the
-            variable, raises `LogicError` if it would run past the variable's end.
+            variable, raises `LogicError` if it would run past the variable's end. Whatever is written there
+            reaches the instances of templates too, which then copy the variable before each launch.
 
         Raises:
             LogicError: There is no such variable.
@@ -128,7 +171,19 @@ class Module:
         return self.artifact.sass
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Module, (self.artifact,)
+        return self._reduced(Module, self.artifact)
+
+    def _reduced(self, make: Callable[..., Module], *arguments: Any) -> tuple[Any, ...]:
+        """What pickles a module that `make(*arguments)` restores, with the values that its variables were assigned."""
+        loader = self._module_loader
+        assignments = (loader.owner or loader).assignments
+        if addressed := {name for name, _ in assignments.by_context} - assignments.latest.keys():
+            raise UsageError(
+                f"this module cannot be pickled, since its variable {min(addressed)} holds an address in this "
+                "process. Pickle its artifact, and set the variable where that is loaded."
+            )
+        values = {name: data for name, data in assignments.latest.items() if not loader.owner or loader.follows(name)}
+        return (_with_values, (make, arguments, values)) if values else (make, arguments)
 
     def __repr__(self) -> str:
         return f"<{type(self).__name__} {self.artifact.arch}: {', '.join(self.artifact.kernels)}>"
@@ -138,6 +193,13 @@ class Module:
 
     def _repr_pretty_(self, printer: Any, cycle: bool) -> None:
         self.artifact._repr_pretty_(printer, cycle)
+
+
+def _with_values(make: Callable[..., Module], arguments: tuple[Any, ...], values: dict[str, bytes]) -> Module:
+    """Pickles name this function, so it must keep its path."""
+    module = make(*arguments)
+    module._module_loader.assignments.latest.update(values)
+    return module
 
 
 __getattr__ = old_names(__name__, "load module_from_buffer module_from_file")

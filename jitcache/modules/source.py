@@ -26,14 +26,15 @@ from jitcache.errors import (
 from jitcache.modules.function import Function
 from jitcache.modules.loading import load_or_rebuild
 from jitcache.modules.module import Module
-from jitcache.runtime.cuda.module import check_loadable
+from jitcache.runtime.cuda.module import ModuleLoader, check_loadable
+from jitcache.runtime.cuda.variables import can_copy
 
 
 class SourceModule(Module):
     """CUDA C++ source, built or fetched from the cache, and loaded into the current context.
 
-    The parameters, errors and warnings are those of `build`. It also raises `ToolchainError` if there is no GPU, and
-    `UsageError` for a `target` that the driver cannot load.
+    The parameters, errors and warnings are those of `build`. It also raises `UsageError` for a `target` that the
+    driver cannot load. On a machine with no GPU it needs an arch, and is built but not loaded.
     """
 
     def __init__(
@@ -81,7 +82,7 @@ class SourceModule(Module):
         An instance of a template, such as `saxpy<float>`, is built on demand.
 
         Raises:
-            LogicError: There is no such kernel, or the instance would get its own copy of a device variable.
+            LogicError: There is no such kernel, or the instance uses a device variable that must stay single.
             ArgumentError: `name` is not a str.
             CompileError: The instance does not compile.
             UsageError: A header or the compiler has changed since this module was built.
@@ -98,12 +99,36 @@ class SourceModule(Module):
         # Under another spelling, such as a typedef, this module may have that kernel already.
         if self.artifact.kernels.matches(symbol):
             return super()._find_kernel(symbol)
-        if state := (self.artifact.state or instance.artifact.state):
+        kernel, loader = instance.artifact.kernels.find(symbol), instance._module_loader
+        if single := self._unshareable(loader, kernel):
             raise LogicError(
-                f"{name} would be built as a module of its own, with its own copy of {', '.join(state)}. "
+                f"{name} would be built as a module of its own, with its own copy of {', '.join(single)}. "
                 f"To share this module's device variables, build it with name_expressions=[{name!r}]."
             )
-        return instance, instance.artifact.kernels.find(symbol)
+        loader.variables_in_use.update(loader.used_by(kernel))
+        return instance, kernel
+
+    def _unshareable(self, instance: ModuleLoader, kernel: Kernel) -> list[str]:
+        """The variables that an instance's kernel uses, for which a copy would not do."""
+        own, its = self._module_loader.variables, instance.variables
+        return [
+            name
+            for name in instance.used_by(kernel)
+            # One that only the instance has cannot be set, so it needs a first value.
+            if not can_copy(own.get(name, None if its[name].initial is None else its[name]), its[name])
+        ]
+
+    def _symbol_of_value(self, name: str) -> str:
+        if (job := self.artifact._job) is None:
+            return super()._symbol_of_value(name)
+        try:
+            built = run_job(job.with_instances([name]), config.settings())
+        except CompileError as error:
+            if not isinstance(error, CompileTimeoutError):
+                error.msg = f"{name.removeprefix('constexpr')} cannot be evaluated as a constant number: {error.msg}"
+            raise
+        self._check_unchanged(job, name)
+        return built.names[name]
 
     def _instantiate(self, job: Job, name: str) -> SourceModule:
         flags = include_flags(name, self.artifact.kernels.find_template)
@@ -115,12 +140,17 @@ class SourceModule(Module):
                 listing = ", ".join(self.artifact.kernels) or "none"
                 error.msg = f"{name} is not among this module's kernels ({listing}), and cannot be built: {error.msg}"
             raise
+        self._check_unchanged(job, name)
+        if instance.artifact.state:
+            instance._module_loader.copy_variables_of(self._module_loader)
+        return instance
+
+    def _check_unchanged(self, job: Job, name: str) -> None:
         if change := self._change_since_built(job):
             raise UsageError(
                 f"{name} would be built from other code than its module was ({change}), so their types could differ. "
                 "Build the module again first."
             )
-        return instance
 
     def _change_since_built(self, job: Job) -> str | None:
         """Why this module's request would now give other code, or None if that cannot be shown."""
@@ -144,7 +174,7 @@ class SourceModule(Module):
         return again.miss_reason or "a header or a setting differs"
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return module_of, (self.artifact, type(self))
+        return self._reduced(module_of, self.artifact, type(self))
 
 
 def include_flags(name: str, find_template: Callable[[str], KernelTemplate | None]) -> Iterator[str]:

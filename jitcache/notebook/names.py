@@ -79,10 +79,16 @@ class KernelFamily:
             raise ArgumentError(self._advice())
         return chosen
 
-    def instance_for(self, *args: Any) -> Any:
-        """Return the `Function` that a call with the arguments `args` would launch, and build it if need be."""
+    def bind(self, /, **arguments: Any) -> Any:
+        """Give some of the template's `arguments` by name, as `Template.bind` does."""
+        if self._deducing is None:
+            raise ArgumentError(self._advice())
+        return self._deducing.bind(**arguments)
+
+    def instance_for(self, /, *args: Any, **options: Any) -> Any:
+        """Return the `Function` that a call with `args` and the keywords `options` would launch. It may be built."""
         chosen = self._default()
-        return chosen.instance_for(*args) if isinstance(chosen, Template) else chosen
+        return chosen.instance_for(*args, **options) if isinstance(chosen, Template) else chosen
 
     def __call__(self, /, *args: Any, **options: Any) -> Any:
         return self._default()(*args, **options)

@@ -66,10 +66,11 @@ static PyObject *dispatcher_vectorcall(PyObject *self, PyObject *const *args, si
     if (is_call_replaced(Py_TYPE(self)))
         return PyObject_Vectorcall(self, args, flagged_count, keywords);
     Py_ssize_t count = PyVectorcall_NARGS(flagged_count);
-    int has_key;
+    int has_key, is_among_built = 0;
     Described described;
     described.count = 0;
-    PyObject *instance = instance_for(self, args, count, &described, &has_key), *result = NULL;
+    PyObject *instance = instance_for(self, args, count, keywords, &described, &has_key, &is_among_built);
+    PyObject *result = NULL;
     if (!has_key)
         result = call_python_path(self, name__call, args, count, keywords);
     else if (instance && (Py_TYPE(instance)->tp_call != shared_tp_call ||
@@ -78,7 +79,7 @@ static PyObject *dispatcher_vectorcall(PyObject *self, PyObject *const *args, si
     else if (instance && launch_plain((Launcher *)instance, args, count, keywords, &described))
         result = Py_NewRef(Py_None);
     else if (instance)
-        result = call_python_path(instance, name__call, args, count, keywords);
+        result = call_python_path(is_among_built ? self : instance, name__call, args, count, keywords);
     Py_XDECREF(instance);
     return result;
 }
@@ -123,7 +124,7 @@ static PyObject *set_plan(PyObject *self, PyObject *args)
     if (owner != Py_None) {
         if (!PyTuple_Check(owner))
             return PyErr_Format(PyExc_TypeError, "a plan is a tuple or None");
-        if (!PyArg_ParseTuple(owner, "SnO", &rules, &plan.count, &objects))
+        if (!PyArg_ParseTuple(owner, "SnOO!", &rules, &plan.count, &objects, &PyList_Type, &plan.shapes))
             return NULL;
         plan.owner = Py_NewRef(owner);
         plan.rules = (const ParamRule *)PyBytes_AS_STRING(rules);
@@ -138,17 +139,18 @@ static PyObject *bind(PyObject *object, PyObject *args)
 {
     Launcher *self = (Launcher *)object;
     Binding new;
-    unsigned long long function;
+    unsigned long long function, copies;
     PyObject *name;
     unsigned(*blocks)[3] = new.default_blocks, *cluster = new.required_cluster;
-    if (!PyArg_ParseTuple(args, "KKippppp((III)(III)(III))(III)U", &new.context, &function, &new.device,
+    if (!PyArg_ParseTuple(args, "KKippppp((III)(III)(III))(III)KU", &new.context, &function, &new.device,
                           &new.is_primary, &new.has_pdl, &new.requires_block, &new.grid_counts_clusters,
                           &new.has_variables, &blocks[0][0], &blocks[0][1], &blocks[0][2], &blocks[1][0], &blocks[1][1],
                           &blocks[1][2], &blocks[2][0], &blocks[2][1], &blocks[2][2], &cluster[0], &cluster[1],
-                          &cluster[2], &name))
+                          &cluster[2], &copies, &name))
         return NULL;
     Py_XSETREF(self->name, Py_NewRef(name));
     new.function = (void *)(uintptr_t)function;
+    new.copies = (const Copies *)(uintptr_t)copies;
     for (unsigned i = 0; i < MAX_CONTEXTS; i++)
         if (self->bindings[i].function && self->bindings[i].context == new.context)
             Py_RETURN_NONE;

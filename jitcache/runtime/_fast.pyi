@@ -8,6 +8,7 @@ MAX_PARAMS: int
 OTHER_ELEMENT: int
 RECORD: int
 ASPECT_ELEMENT: int
+ASPECT_EQUALS: int
 ASPECT_EXTENT: int
 ASPECT_LAYOUT: int
 ASPECT_LENGTH: int
@@ -47,6 +48,7 @@ class Launcher:
         cooperative: bool = False,
         pdl: bool = False,
         texrefs: Any = None,
+        **arguments: Any,
     ) -> Any: ...
     def prepared_call(self, grid: Any, block: Any, *args: Any, shared_size: int = 0) -> None: ...
     def prepared_async_call(self, grid: Any, block: Any, stream: Any, *args: Any, shared_size: int = 0) -> None: ...
@@ -56,7 +58,7 @@ class Launcher:
     def _try_prepared_call(self, grid: Any, block: Any, stream: Any, *args: Any, shared_size: int = 0) -> bool:
         """Make a `prepared_async_call` if the compiled path can, and say whether it did."""
 
-    def _set_plan(self, prepared: bool, plan: tuple[bytes, int, object] | None, check: bool, /) -> None:
+    def _set_plan(self, prepared: bool, plan: tuple[bytes, int, object, object] | None, check: bool, /) -> None:
         """Set the plan for plain or for prepared calls. With None, those calls go to Python."""
 
     def _bind(
@@ -71,6 +73,7 @@ class Launcher:
         has_variables: bool,
         default_blocks: object,
         required_cluster: object,
+        copies: int,
         name: str,
         /,
     ) -> None:
@@ -117,8 +120,11 @@ def memory_at(address: int, /) -> tuple[int, int] | None:
 def xla_handler() -> object:
     """A capsule of the function through which XLA launches kernels."""
 
-def add_xla_kernel(key: bytes, context: int, function: int, /) -> None:
-    """Give that function the `CUfunction` for a key of 16 bytes, in the context with that id. The first one stays."""
+def add_xla_kernel(key: bytes, context: int, function: int, copies: int, /) -> None:
+    """Give that function the `CUfunction` for a key of 16 bytes, in the context with that id. The first one stays.
+
+    `copies` is the address of the kernel's `VariableCopies`, or 0, here and in `Launcher._bind`.
+    """
 
 def disable() -> None:
     """Send every call to Python from now on, as a forked child must."""

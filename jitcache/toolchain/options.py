@@ -143,6 +143,11 @@ def has_trait(flag: str, trait: int) -> bool:
     return flag in _SPECS and bool(_SPECS[flag].traits & trait)
 
 
+def without_traits(flags: Iterable[str], traits: int) -> list[str]:
+    """The flags but those that have one of `traits`. None of those may take a value."""
+    return [flag for flag in flags if not has_trait(flag, traits)]
+
+
 def flags_with(trait: int) -> tuple[str, ...]:
     """The names under which `parse` reports the options that have `trait`."""
     specs = (spec for spec in TABLE if spec.traits & trait)

@@ -21,7 +21,9 @@ from jitcache.errors import CompileError, ToolchainError, UsageError
 from jitcache.modules.function import Function
 from jitcache.modules.source import include_flags, module_of
 from jitcache.modules.template import Template
-from jitcache.runtime.launch.deduction import deduce
+from jitcache.runtime.cuda.module import ModuleLoader, loading
+from jitcache.runtime.launch.deduction import NotDeduced, deduce
+from jitcache.runtime.launch.instances import built_instances
 
 _FIELD = re.compile(r"\{(\w+)\}")
 _NUMBERS = {"false": "0", "true": "1"}
@@ -59,6 +61,8 @@ class ConfigBuilder:
         self.defines = [each for each in names if each not in fields]
         #: Those that are not passed as defines, since the source has variables with the same names. `macros` sets this.
         self.launch_only: frozenset[str] = frozenset()
+        #: The module whose variables every config's follow. It is never launched.
+        self.owner: ModuleLoader | None = None
         if both := sorted(dict(options.defines or {}).keys() & self.defines):
             raise UsageError(f"{both[0]} is in both space and defines. Leave it out of one.")
 
@@ -101,11 +105,24 @@ class ConfigBuilder:
         template = kernels.find_template(name) if self._arguments or not kernels.matches(name) else None
         if template is None:
             return self._filled(self.name, texts) if "<" in self.name else None
-        return f"{template.name}<{', '.join(deduce(template, self._given(texts), args))}>"
+        try:
+            return f"{template.name}<{', '.join(deduce(template, self._given(texts), args))}>"
+        except NotDeduced:
+            if not built_instances(template, (), kernels):
+                raise
+        return None
+
+    def share_variables(self, build: Build) -> ModuleLoader:
+        """The module that holds the configs' variables. The first build that has some provides it."""
+        with loading:
+            self.owner = self.owner or module_of(build.artifact)._module_loader
+        return self.owner
 
     def kernel(self, build: Build, texts: ConfigTexts) -> Any:
         """A config's `Function`, or its `Template` if calls must deduce some of its arguments."""
         module = module_of(build.artifact)  # It is new, so that no run has changed its device variables.
+        if build.artifact.state:
+            module._module_loader.copy_variables_of(self.share_variables(build))
         name = self._filled(self._base, texts)
         template = build.artifact.kernels.find_template(name) if self._arguments else None
         if template is None:
@@ -115,8 +132,13 @@ class ConfigBuilder:
     def function(self, build: Build, texts: ConfigTexts, args: Sequence[Any]) -> Function:
         """The `Function` that a config launches for a call."""
         kernel = self.kernel(build, texts)
-        function: Function = kernel.instance_for(*args) if isinstance(kernel, Template) else kernel
-        return function
+        return function_for(kernel, args)
+
+
+def function_for(kernel: Any, args: Sequence[Any], options: Mapping[str, Any] = {}) -> Function:
+    """The `Function` that a config's kernel launches for a call."""
+    function: Function = kernel.instance_for(*args, **options) if isinstance(kernel, Template) else kernel
+    return function
 
 
 class _Queued(NamedTuple):

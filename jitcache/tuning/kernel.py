@@ -7,26 +7,33 @@ import contextlib
 import functools
 import itertools
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, TypeVar
 
 import numpy as np
 
 from jitcache.building.artifact import Artifact
+from jitcache.building.builds import run_job
 from jitcache.cache.storage.format import make_key
 from jitcache.cache.storage.timings import StoredTrial
+from jitcache.core.attributes import raises_attribute_errors
+from jitcache.core.config import settings
 from jitcache.core.deadline import POLL
 from jitcache.core.lru import LruCache
 from jitcache.errors import ArgumentError, CacheMissError, CompileError, LogicError, ToolchainError
 from jitcache.modules import identity
 from jitcache.modules.function import Function
+from jitcache.modules.module import Module
+from jitcache.modules.variables import Variables
 from jitcache.runtime.cuda.context import is_capturing_here, relaxed_capture
 from jitcache.runtime.cuda.device import Device
+from jitcache.runtime.cuda.module import ModuleLoader
 from jitcache.runtime.cuda.stream import handle_of, is_capturing
 from jitcache.runtime.interop.readers import context_for
+from jitcache.runtime.launch import binding
 from jitcache.runtime.launch.uses import Place
-from jitcache.tuning import keys, verdicts
-from jitcache.tuning.candidates import Build, BuildQueue, ConfigTexts
+from jitcache.tuning import keys, variables, verdicts
+from jitcache.tuning.candidates import Build, BuildQueue, ConfigTexts, function_for
 from jitcache.tuning.choosing import MOST_CALLS, Call, Chooser
 from jitcache.tuning.digests import tuning_lock
 from jitcache.tuning.keys import Summaries, TracedValue
@@ -46,23 +53,30 @@ _MOST_PROBES = 100
 #: With a budget, a space of up to this size is still built whole. With none, the tuning builds it anyway.
 _MOST_BUILT = 32
 
+_OWN_KEYWORDS = frozenset(("stream", "time_kernel"))
+
 
 @functools.cache
 def _gpu_models() -> list[str]:
     return [Device(ordinal).name() for ordinal in range(Device.count())]
 
 
+def _may_be_address(value: Any) -> bool:
+    return isinstance(value, (int, np.integer)) and bool(value >= 1 << 32)
+
+
 class TunedKernel:
     """A kernel that is called with its arguments alone, and launches the best config for them. See `autotune`.
 
-    A call may also have the keywords `stream` and `time_kernel`.
+    A call may name its arguments or leave some out, as for a `Function`, and have the keywords `stream` and
+    `time_kernel`. `launch`, `key` and `reference` get the arguments by position, with `...` for one that was skipped.
 
     Args:
         problem: The arguments of `autotune`, which is how to make one.
 
     A call raises what a `Function` raises, and:
         TuningError: No config works, or one must be checked against `reference` during a graph capture.
-        UsageError: The source has its own `#define` of a parameter.
+        UsageError: The source has its own `#define` of a parameter, or the kernel reads a `__constant__` with no value.
         KernelError: A config faulted. The next process skips it.
         ArgumentError: The kernel may write through a raw address, which cannot be restored.
         CacheMissError: A timing is missing while `JITCACHE_REQUIRE_HIT` is on.
@@ -79,6 +93,10 @@ class TunedKernel:
         self._calls: collections.Counter[_Key] = collections.Counter()
         #: Any config's kernel for a key, where `_exact_key` needs its signature.
         self._instances: LruCache[_Key, Function] = LruCache(64)
+        #: For each number of positional arguments and each list of keywords, how such a call fills the parameters.
+        self._sources: LruCache[tuple[int, tuple[str, ...]], binding.Sources] = LruCache(64)
+        #: What `variables.exact_values` gave after the last assignment.
+        self._exact_values = ""
         self._ignores_stored = False
         self._last: Choice | None = None
         builder = problem.builder
@@ -95,6 +113,36 @@ class TunedKernel:
         """The configs that were tried for the last call's key, in this process or an earlier one."""
         return list(self._last.trials) if self._last else []
 
+    @property
+    @raises_attribute_errors
+    def variables(self) -> Variables:
+        """The `__constant__` variables, and the `__device__` ones that kernels only read. A value reaches every config.
+
+        The first use builds a config, and raises what that raises.
+        """
+        return Variables(self._owner_of_variables(), self._note_variables, is_owner_idle=True)
+
+    def get_global(self, name: str) -> tuple[int, int]:
+        """Look up one of `variables` by its `name`, as `Module.get_global` does. A write reaches every config."""
+        owner, (name, _) = self._owner_of_variables(), self.variables._find(name)
+        found = owner.get_global(name)
+        self._note_variables()
+        return found
+
+    def _owner_of_variables(self) -> ModuleLoader:
+        builder = self._problem.builder
+        if builder.owner is None:
+            first = next(builds := self._builds())
+            build = next((each for each in itertools.chain([first], builds) if each.artifact.state), None)
+            return builder.share_variables(build) if build else Module(first.artifact)._module_loader
+        return builder.owner
+
+    def _note_variables(self) -> None:
+        """Have calls be checked again, if the integers in the variables are new."""
+        exact = variables.exact_values(self._owner_of_variables())
+        if exact != self._exact_values:
+            self._exact_values, self._by_summary = exact, {}
+
     def retune(self) -> None:
         """Discard what is known of this kernel's configs. Later calls tune again, and replace what is stored."""
         with tuning_lock:
@@ -102,6 +150,8 @@ class TunedKernel:
             self._choosers, self._by_summary = {}, {}
 
     def __call__(self, /, *args: Any, **options: Any) -> Any:
+        if options and not options.keys() <= _OWN_KEYWORDS:
+            return self._call(*args, **options)
         try:
             choice = self._last = self._by_summary[self._summaries.of(args)]
         except (KeyError, TypeError, RecursionError, TracedValue):  # The user's key need not be hashable.
@@ -110,19 +160,27 @@ class TunedKernel:
             return self._call(*args, **options)
         if not options:
             return choice.kernel(*args, **self._launch(choice.config.copy(), *args))
-        self._check_keywords(options)
         return choice.kernel(*args, **{**self._launch(choice.config.copy(), *args), **options})
 
-    def _check_keywords(self, options: Mapping[str, Any]) -> None:
-        if unknown := sorted(options.keys() - {"stream", "time_kernel"}):
+    def _by_position(self, args: Sequence[Any], options: Mapping[str, Any]) -> tuple[Sequence[Any], dict[str, Any]]:
+        """A call's arguments with those that it names in their places, and its own keywords."""
+        own = binding.launch_keywords(options)
+        if unknown := sorted(own.keys() - _OWN_KEYWORDS):
             name = self._problem.builder.name
-            raise ArgumentError(
-                f"{name} got {unknown[0]}=, but a tuned kernel takes its sizes from launch=, and arguments by position"
-            )
+            raise ArgumentError(f"{name} got {unknown[0]}=, but a tuned kernel takes its sizes from launch=")
+        if len(own) == len(options):
+            return args, own
+        if (sources := self._sources.get(shape := (len(args), tuple(options)))) is None:
+            kernel = self._first(self._problem.builder.kernel)
+            sources = binding.sources_of(function_for(kernel, args, options).kernel, args, options)
+            while sources[-1] is None:
+                sources.pop()
+            self._sources.put(shape, sources)
+        return binding.placed(sources, args, options), own
 
-    def _call(self, /, *args: Any, **options: Any) -> Any:
-        """Make a call whose summary is new."""
-        self._check_keywords(options)
+    def _call(self, /, *given: Any, **keywords: Any) -> Any:
+        """Make a call that names its arguments, or whose summary is new."""
+        args, options = self._by_position(given, keywords)
         try:
             summary = self._summaries.of(args)
         except TracedValue as traced:
@@ -130,13 +188,16 @@ class TunedKernel:
         except RecursionError:
             keys.exact_sizes(args)  # This explains it, unless the user's key is the cause.
             raise
-        choice, is_final = self._choose(args, options)
-        if is_final and len(set(_gpu_models())) == 1:  # A summary does not tell one GPU from another.
-            if len(self._by_summary) >= MOST_CALLS:
-                self._by_summary.clear()
-            with contextlib.suppress(TypeError):
-                self._by_summary[summary] = choice
-        return choice.kernel(*args, **{**self._launch(choice.config.copy(), *args), **options})
+        try:
+            choice = self._last = self._by_summary[summary]
+        except (KeyError, TypeError):
+            choice, is_final = self._choose(args, options)
+            if is_final and len(set(_gpu_models())) == 1:  # A summary does not tell one GPU from another.
+                if len(self._by_summary) >= MOST_CALLS:
+                    self._by_summary.clear()
+                with contextlib.suppress(TypeError):
+                    self._by_summary[summary] = choice
+        return choice.kernel(*given, **{**self._launch(choice.config.copy(), *args), **keywords})
 
     def _choose(
         self,
@@ -154,7 +215,7 @@ class TunedKernel:
         key = (_gpu_models()[device], keys.stored_key(args, self._key))
         real_args = functools.cache(make_real) if make_real else lambda: args
         name, is_summarized = self._exact_key(args, key, device)
-        call = Call(args, options, real_args, name, is_random, in_capture=False)
+        call = Call(args, options, real_args, name + self._exact_values, is_random, in_capture=False)
         if (chooser := self._choosers.get(key)) and (choice := chooser.final_choice(call)):
             self._last = choice
             return choice, is_summarized
@@ -167,6 +228,8 @@ class TunedKernel:
             if self._is_due(key, call.in_capture) and not self._load_stored(key, args):
                 reason = self._tune(key, call)
             choice, is_final = self._choosers[key].choose(call)
+        if choice.kernel.module.artifact.state:
+            variables.check_variables(function_for(choice.kernel, args))
         self._last = choice
         if reason:
             self._problem.warn_once(verdicts.postponed(self._problem.builder.name, reason))
@@ -178,12 +241,13 @@ class TunedKernel:
         The signature decides whether a large integer is an address, of which only the alignment counts, and whether an
         integer array with no axes is passed by value, which a summary does not show.
         """
-        addresses = [at for at, value in enumerate(args) if isinstance(value, (int, np.integer)) and value >= 1 << 32]
-        if not (scalars := keys.integer_scalars(args)) and not addresses:
+        if not (keys.integer_scalars(args) or any(map(_may_be_address, args))):
             return keys.exact_call(args), True
         function = self._instances.get(key) or self._instances.put(key, self._any_instance(args))
+        args, _ = binding.bind(function.kernel, args, {})
+        addresses = [at for at, value in enumerate(args) if _may_be_address(value)]
         values = b""
-        if scalars:
+        if scalars := keys.integer_scalars(args):
             arguments = function._recorded_arguments(args, device)
             values = b"".join(arguments.data[at] for at in scalars if all(use.position != at for use in arguments.uses))
         pointers = {at for at, param in enumerate(function.kernel.params) if param.kind == "pointer"} & set(addresses)
@@ -249,6 +313,21 @@ class TunedKernel:
             except ToolchainError as error:  # A later config may have been shipped.
                 missing = missing or error
         raise missing or verdicts.nothing_works(self._problem.builder.name, failed)
+
+    def _builds(self) -> Iterator[Build]:
+        """The builds of the first configs that compile. There is at least one."""
+        yield self._first(lambda build, _: build)
+        space = self._problem.space
+        for texts in map(space.texts_at, itertools.islice(space.points(), 1, _MOST_BUILT)):
+            with contextlib.suppress(CompileError, ToolchainError):
+                yield self._problem.macros.build(texts)
+
+    def _build_ahead(self, args: Sequence[Any]) -> None:
+        """Build all that tuning such a call will need, so that it is cached and recorded. Nothing is launched."""
+        from jitcache.tuning.trials.comparers import comparison_job
+
+        self._written_by_any(args)
+        run_job(comparison_job(self._problem.options), settings())
 
     def _any_artifact(self) -> Artifact:
         """The first config's artifact. Its key changes with the source and its headers."""

@@ -84,13 +84,14 @@ def integers_in(value: Any) -> object:
     if isinstance(value, np.ndarray) and value.ndim and not (value.flags.owndata and value.nbytes <= _MOST_BY_VALUE):
         return None
     if isinstance(value, (np.generic, np.ndarray)):
-        return _without_floats(np.asarray(value))
+        return without_floats(np.asarray(value))
     return bytes(value) if isinstance(value, (bytes, bytearray)) or hasattr(value, "_b_base_") else None
 
 
-def _without_floats(data: Any) -> object:
+def without_floats(data: Any) -> object:
+    """The bytes of the integers in a NumPy array."""
     if data.dtype.names:
-        return tuple(_without_floats(data[name]) for name in data.dtype.names)
+        return tuple(without_floats(data[name]) for name in data.dtype.names)
     return data.tobytes() if data.dtype.kind in "biu" else None
 
 

@@ -121,7 +121,7 @@ class LinkBackend:
             fix = f'Build its source for {request.arch} with options="-rdc=true".'
             raise LinkError(f"the linker left out {lost}. {fix}", output.log)
         names = {name: symbol for binary in (linked, *built) for name, symbol in binary.names.items()}
-        variables = {symbol: element for binary in built for symbol, element in binary.kernels.variables.items()}
+        variables = {symbol: each for binary in built for symbol, each in binary.kernels.variables.items()}
         return linked._replace(
             arch=request.arch,
             kernels=Kernels(kernels, names, (each for binary in built for each in binary.kernels.templates), variables),

@@ -52,6 +52,8 @@ class Variant(NamedTuple):
     revision: int = 1
     #: `CacheQuery.named_folders`, from which a bundle's paths can start.
     named_folders: Annotated[Roots, "named"] = MappingProxyType({})
+    #: Whether `jitcache import` took it from a bundle.
+    is_imported: Annotated[bool, "imported"] = False
     #: The JSON members that a later release added. They are written back as they are.
     unknown: Mapping[str, Any] = {}
 
@@ -63,6 +65,8 @@ def encode_manifest(variants: Sequence[Variant]) -> bytes:
         members["pinned"] = variant.pinned and variant.pinned._asdict()
         if not variant.named_folders:
             del members["named"]
+        if not variant.is_imported:
+            del members["imported"]
         objects.append({**members.pop("unknown"), **members})
     return codec.dump(objects)
 

@@ -8,7 +8,7 @@ What version 0.2 and later added is under the header's `details`, which has a ve
 details that it does not know, so all releases can share a cache.
 """
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Annotated, Any, Literal, NamedTuple
 
 from jitcache.core import codec
@@ -17,7 +17,7 @@ from jitcache.core.codec import MalformedRecord
 from jitcache.core.cxx.parameter import MAX_FIELDS, MAX_NESTING, Field, Param, Struct
 from jitcache.core.cxx.template import KernelTemplate
 from jitcache.core.cxx.types import Kind
-from jitcache.core.kernel import ENTRY_REVISION, Kernel, Kernels, Writes
+from jitcache.core.kernel import ENTRY_REVISION, Default, Kernel, Kernels, Variable, Writes
 
 #: A `Param` without its layout.
 _ParamRow = tuple[str | None, str, int, Kind, str | None, bool]
@@ -39,6 +39,9 @@ class _KernelDetails(NamedTuple):
     #: For each parameter, the position of its layout among the structs.
     layouts: list[int | None]
     writes: Writes | None = None
+    #: The position, the text and the hexadecimal bytes of each default argument.
+    defaults: tuple[tuple[int, str, str | None], ...] = ()
+    variables: tuple[str, ...] = ()
 
 
 class _Details(NamedTuple):
@@ -47,7 +50,10 @@ class _Details(NamedTuple):
     #: In the order of the header's kernels.
     kernels: list[_KernelDetails]
     templates: tuple[KernelTemplate, ...]
+    #: Up to version 4, the element type of each variable of numbers.
     variables: Mapping[str, str] = {}
+    #: From version 5, each `Variable`.
+    declared: Mapping[str, tuple[_FieldRow | None, int | None, bool, str | None, bool]] = {}
 
 
 class _Header(NamedTuple):
@@ -79,7 +85,7 @@ def encode(binary: Binary, description: Mapping[str, Any]) -> bytes:
     if binary.kernels.revision != ENTRY_REVISION:
         from jitcache.compat import entries
 
-        entries.restore_old_header(header)
+        entries.restore_old_header(header, binary.kernels)
     return _join(header, binary.image)
 
 
@@ -87,16 +93,26 @@ def _encode_details(kernels: Kernels) -> dict[str, Any]:
     positions: dict[Struct, int] = {}
     structs: list[object] = []
 
+    def row_of(field: Field) -> list[object]:
+        return [*field.param[:-1], position_of(field.param.layout), field.offset, field.shape]
+
     def position_of(layout: Struct | None) -> int | None:
         if layout is not None and layout not in positions:
-            rows = layout.fields and [[*p[:-1], position_of(p.layout), at, shape] for p, at, shape in layout.fields]
+            rows = layout.fields and list(map(row_of, layout.fields))
             positions[layout] = len(structs)
             structs.append([layout.size, rows, layout.alignment, layout.kind])
         return None if layout is None else positions[layout]
 
-    rows = [[k.local_bytes, [position_of(param.layout) for param in k.params], k.writes] for k in kernels.values()]
+    def defaults_of(kernel: Kernel) -> list[object]:
+        return [[at, each.text, each.data and each.data.hex()] for at, each in enumerate(kernel.defaults) if each]
+
+    rows = [
+        [k.local_bytes, [position_of(param.layout) for param in k.params], k.writes, defaults_of(k), k.variables]
+        for k in kernels.values()
+    ]
+    declared = {symbol: [each.field and row_of(each.field), *each[1:]] for symbol, each in kernels.variables.items()}
     details = {"version": kernels.revision, "structs": structs, "kernels": rows, "templates": kernels.templates}
-    return details | ({"variables": dict(kernels.variables)} if kernels.variables else {})
+    return details | ({"declared": declared} if declared else {})
 
 
 def _join(header: object, image: bytes) -> bytes:
@@ -137,8 +153,37 @@ def _decode_kernels(header: _Header) -> Kernels:
     structs, kernels = _decode_structs(details.structs), []
     for (name, symbol, rows, *resources), own in zip(header.kernels, details.kernels, strict=True):
         params = tuple(Param(*row, _struct_at(at, structs)) for row, at in zip(rows, own.layouts, strict=True))
-        kernels.append(Kernel._make((name, symbol, params, *resources, own.local_bytes, own.writes)))
-    return Kernels(kernels, header.names, details.templates, details.variables, version)
+        defaults = _decode_defaults(own.defaults, params) if own.defaults else ()
+        kernels.append(
+            Kernel._make((name, symbol, params, *resources, own.local_bytes, own.writes, defaults, own.variables))
+        )
+    variables = {
+        symbol: Variable._make((row and _decode_field(row, structs), *rest))
+        for symbol, (row, *rest) in details.declared.items()
+    }
+    if details.variables:
+        from jitcache.compat import entries
+
+        variables = entries.variables_of(details.variables)
+    return Kernels(kernels, header.names, details.templates, variables, version)
+
+
+def _decode_defaults(
+    rows: Iterable[tuple[int, str, str | None]], params: Sequence[Param]
+) -> tuple[Default | None, ...]:
+    try:
+        found = {at: Default(text, None if data is None else bytes.fromhex(data)) for at, text, data in rows}
+    except ValueError:
+        raise MalformedRecord("a default is not hexadecimal") from None
+    defaults = tuple(map(found.get, range(len(params))))
+    for default, param in zip(defaults, params, strict=True):
+        if default and default.data is not None and len(default.data) != param.size:
+            raise MalformedRecord("a default does not have its parameter's size")
+    return defaults
+
+
+def _decode_field(row: _FieldRow, structs: list[Struct]) -> Field:
+    return Field(Param(*row[:6], _struct_at(row[6], structs)), *row[7:])
 
 
 def _struct_at(position: int | None, structs: list[Struct]) -> Struct | None:
@@ -152,7 +197,7 @@ def _decode_structs(rows: list[_StructRow]) -> list[Struct]:
     depths: list[int] = []
     field_counts: list[int] = []  # These include the fields of nested structs.
     for row in rows:
-        fields = tuple(Field(Param(*each[:6], _struct_at(each[6], structs)), *each[7:]) for each in row.fields or ())
+        fields = tuple(_decode_field(each, structs) for each in row.fields or ())
         nested = [each[6] for each in row.fields or () if each[6] is not None]
         depths.append(1 + max((depths[at] for at in nested), default=0))
         field_counts.append(len(fields) + sum(field_counts[at] for at in nested))

@@ -81,7 +81,7 @@ class Param(NamedTuple):
     def dtype(self) -> Any:
         """The NumPy dtype of this, or of what it points to. A struct's has C++'s offsets. None if it is not known."""
         value = self.pointee if self.target else self
-        return value and _dtype_of(value)
+        return value and dtype_of(value)
 
     def __str__(self) -> str:
         shown = f"<{self.size} bytes>" if self.type == "?" else str(self.view or self.type)
@@ -148,7 +148,7 @@ def dtype_name(param: Param) -> str | None:
     return "bool" if param.kind == "bool" else None
 
 
-def _dtype_of(param: Param) -> Any:
+def dtype_of(param: Param) -> Any:
     """The dtype of a value. A field that has none, such as a union, becomes untyped bytes."""
     import numpy as np
 
@@ -162,7 +162,7 @@ def _dtype_of(param: Param) -> Any:
         return np.dtype(getattr(ml_dtypes, name)) if hasattr(ml_dtypes, name) else None
     if (fields := param.fields) is None or param.size >= 1 << 31:  # That is NumPy's limit.
         return None
-    dtypes = (_dtype_of(field.param) for field in fields)
+    dtypes = (dtype_of(field.param) for field in fields)
     formats = [
         (f"V{field.param.size}" if dtype is None else dtype, field.shape)
         for field, dtype in zip(fields, dtypes, strict=True)

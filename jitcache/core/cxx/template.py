@@ -55,3 +55,5 @@ class KernelTemplate(NamedTuple):
     sites: tuple[DeductionSite, ...] = ()
     #: The headers of the type table that the source does not include. An instance may need one of them.
     absent_headers: tuple[str, ...] = ()
+    #: The names of the kernel's own parameters. One that has none, or whose name is in doubt, has None.
+    argument_names: tuple[str | None, ...] = ()

@@ -5,7 +5,7 @@ The text is a JSON object, and this is version 2 of it:
     format    2. Version 1 lacked only the leaf "read view".
     revision  `REVISION`, which only torch's caches look at.
     kernel    The kernel's identity: its module's, its symbol or a template's name, whether arrays are checked, and the
-              leading arguments of a template or else null.
+              leading arguments of a template, of which the open ones are empty, or else null.
     about     A description of the kernel, for the error when it has not been built.
     call      The tree of the pair (arguments, keywords). `frameworks/trees.py` describes its containers.
 
@@ -144,7 +144,7 @@ def _find_kernel(module_identity: str, name: str, check: bool, given: Sequence[s
         return module
     if given is None:
         return module.get_function(name, check)
-    return Template(module, module._find_template(name), check, tuple(given))
+    return Template(module, module.artifact.kernels.find_template(name), check, tuple(given))
 
 
 def _view(base: Any, dtype: Any, offset: int, shape: Sequence[int], strides: Sequence[int]) -> Any:

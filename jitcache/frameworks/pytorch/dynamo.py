@@ -23,6 +23,7 @@ from jitcache.frameworks.trees import Tree
 from jitcache.modules.function import Function
 from jitcache.modules.module import Module
 from jitcache.modules.template import Template
+from jitcache.modules.variables import Variables
 from jitcache.runtime.interop.readers import array_kind, values_in
 from jitcache.runtime.launch.dispatch import bypass_call
 from jitcache.runtime.launch.tensor_map import TensorMap
@@ -47,6 +48,21 @@ def _look_up(owner: Any, identity: object, method: str | None, *args: Any) -> st
 @_constant
 def _index(name: str, arguments: Any) -> str:
     return calls.name_of(calls.kernel_named(name)[arguments])
+
+
+@_constant
+def _bind(name: str, names: tuple[str, ...], values: tuple[Any, ...]) -> str:
+    return calls.name_of(calls.kernel_named(name).bind(**dict(zip(names, values, strict=True))))
+
+
+@_constant
+def _bind_family(owner: Any, identity: object, names: tuple[str, ...], values: tuple[Any, ...]) -> str:
+    return calls.name_of(owner.bind(**dict(zip(names, values, strict=True))))
+
+
+@_constant
+def _evaluate(module: Any, identity: object, expression: str) -> Any:
+    return module.evaluate(expression)
 
 
 @_constant
@@ -86,6 +102,9 @@ class _TracedKernel:
 
     def __getitem__(self, arguments: Any) -> _TracedKernel:
         return _TracedKernel(_index(self._name, _static(arguments)))
+
+    def bind(self, /, **arguments: Any) -> _TracedKernel:
+        return _TracedKernel(_bind(self._name, tuple(arguments), _static(tuple(arguments.values()))))
 
     @_untraced
     def __getattr__(self, name: str) -> Any:
@@ -145,7 +164,7 @@ def _take_fakes(cls: Any) -> None:
 
     @functools.wraps(python_path)
     def _call(self: Any, /, *args: Any, **options: Any) -> Any:
-        if _is_recorded() or _is_only_checked(args):
+        if _is_recorded() or _is_only_checked((*args, *options.values())):
             return _launch_traced(self, args, options)
         return python_path(self, *args, **options)
 
@@ -177,20 +196,30 @@ def _trace_as(method: Any, body: Callable[..., Any]) -> None:
 
 def trace_family(cls: Any) -> None:
     """Make a class traceable whose `_default` and `__getitem__` return kernels."""
-    cls._look_up = _look_up
+    cls._look_up, cls._bind_traced = _look_up, _bind_family
+    _trace_as(
+        cls.bind,
+        lambda self, /, **named: _TracedKernel(
+            self._bind_traced(self._identity, tuple(named), _static(tuple(named.values())))
+        ),
+    )
     _trace_as(cls.__call__, lambda self, /, *args, **options: _traced(self, "_default")(*args, **options))
     _trace_as(cls.__getitem__, lambda self, arguments: _traced(self, "__getitem__", _static(arguments)))
 
 
 def install() -> None:
-    """Make kernels of every kind, `get_function` and `TensorMap` traceable."""
+    """Make kernels of every kind, `get_function`, `evaluate` and `TensorMap` traceable."""
     _trace_calls_of(Function)
     _trace_calls_of(Template)
     _take_fakes(TunedKernel)
     _trace_as(TunedKernel.__call__, lambda self, /, *args, **options: _traced(self)(*args, **options))
     Template.instance_for = _untraced(Template.instance_for)  # type: ignore[method-assign]
     _trace_as(Template.__getitem__, lambda self, arguments: _traced(self)[arguments])
-    Module._look_up = _look_up  # type: ignore[attr-defined]
+    _trace_as(Template.bind, lambda self, /, **arguments: _traced(self).bind(**arguments))
+    Module._look_up, Module._evaluate_traced = _look_up, _evaluate  # type: ignore[attr-defined]
+    _trace_as(Module.evaluate, lambda self, expression: self._evaluate_traced(self._identity, expression))
+    for name in ("__getitem__", "__setitem__"):
+        setattr(Variables, name, _untraced(getattr(Variables, name)))
     _trace_as(Module.get_function, lambda self, name, check=True: _traced(self, "get_function", name, check))
     encode = TensorMap._encode_unless_traced
     TensorMap._encode_unless_traced = lambda self: None if _is_recorded() else encode(self)  # type: ignore[method-assign]

@@ -13,14 +13,17 @@ import torch
 from numpy.lib.format import dtype_to_descr
 from torch.fx.experimental.symbolic_shapes import guard_scalar, has_static_value
 
+from jitcache.core.config import settings
 from jitcache.errors import ArgumentError
 from jitcache.frameworks.abstract import AbstractArray
 from jitcache.frameworks.pytorch.calls import constant_of
 from jitcache.frameworks.trees import Tree, rebuild, tree_of
 from jitcache.modules.function import Function
+from jitcache.runtime.cuda.api import has_gpu
 from jitcache.runtime.interop.errors import ArgumentMismatch
 from jitcache.runtime.interop.pointers import device_pointer
 from jitcache.runtime.interop.readers import LAZY_TENSOR, context_for, wrapper_mismatch
+from jitcache.runtime.launch.binding import bind
 from jitcache.runtime.launch.config import LaunchConfig
 from jitcache.runtime.launch.rules import has_pointer
 from jitcache.tuning.kernel import TunedKernel
@@ -132,7 +135,7 @@ class Effects(NamedTuple):
 
 def _is_address(value: Any) -> bool:
     """Whether a number is the address of memory that a kernel can reach, whatever the type of its parameter."""
-    if not isinstance(value, int) or not 1 << 32 <= value < 1 << 57:
+    if not isinstance(value, int) or not 1 << 32 <= value < 1 << 57 or not has_gpu():
         return False
     context_for(())
     return device_pointer(value) is not None
@@ -155,10 +158,13 @@ def check(kernel: Any, tree: Tree, tensors: Sequence[Any], numbers: Sequence[Any
 
     args, options = rebuild(tree, value_of)
     if isinstance(kernel, TunedKernel):  # It is tuned when the graph first runs, on real data.
-        kernel._check_keywords(options)
+        args, _ = kernel._by_position(args, options)
         function = kernel._any_instance(args)
+        if not in_graph and (settings().record or not has_gpu()):
+            kernel._build_ahead(args)
     else:
-        function = kernel if isinstance(kernel, Function) else kernel.instance_for(*args)
+        function = kernel if isinstance(kernel, Function) else kernel.instance_for(*args, **options)
+        args, options = bind(function.kernel, args, options)
         LaunchConfig(function.kernel, args, **options)
     only = ArgumentMismatch("a torch.Tensor", "Under torch.compile, every array must be one") if in_graph else None
     arguments = function._recorded_arguments(args, only_abstract=only)

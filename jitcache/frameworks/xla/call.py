@@ -13,7 +13,9 @@ from jitcache.frameworks.xla import debug, handler
 from jitcache.frameworks.xla.buffers import Buffer, Buffers, is_traced
 from jitcache.modules.function import Function
 from jitcache.runtime.interop.errors import ArgumentMismatch
+from jitcache.runtime.launch.binding import bind, launch_keywords
 from jitcache.runtime.launch.config import LaunchConfig
+from jitcache.runtime.launch.keywords import LAUNCH_KEYWORDS
 from jitcache.tuning.kernel import TunedKernel
 
 
@@ -88,14 +90,14 @@ def call(kernel: Any, /, *args: Any, **launch: Any) -> Any:
 
     Args:
         kernel: A `Function`, a `Template` or a `TunedKernel`. The last is tuned when it is traced, and needs no sizes.
-        *args: The kernel's arguments, in order. At a parameter or a field that is not `const`, a
+        *args: The kernel's arguments, as for any launch. At a parameter or a field that is not `const`, a
             `jax.ShapeDtypeStruct` is a new output, whose memory is not cleared. An array there is updated and returned
             as a new array, and the caller's stays as it was. A `TensorMap` is an output if it is of a
             `ShapeDtypeStruct`, and is otherwise read-only.
-        **launch: The keywords of a launch, such as `block` and `grid`, but not `stream` or `time_kernel`.
+        **launch: Arguments by name, and a launch's keywords, such as `block`, but not `stream` or `time_kernel`.
 
     Returns:
-        The outputs in order, as a tuple, or the output itself if there is only one.
+        The outputs in the order of their parameters, as a tuple, or the output itself if there is only one.
 
     Raises:
         ArgumentError: An argument does not fit the kernel's signature, a number that must be static is traced, or
@@ -111,14 +113,17 @@ def call(kernel: Any, /, *args: Any, **launch: Any) -> Any:
         leaves.append(value)
         return Buffer(value) if isinstance(value, (jax.Array, jax.ShapeDtypeStruct)) else value
 
-    target, values = handler.target(), _map_values(abstract, args)
+    named = {name: _map_values(abstract, value) for name, value in launch.items() if name not in LAUNCH_KEYWORDS}
+    target, values, launch = handler.target(), _map_values(abstract, args), launch_keywords(launch)
     if isinstance(kernel, TunedKernel):
-        kernel._check_keywords(launch)
+        (values, launch), named = kernel._by_position(values, named | launch), {}
         choice, _ = kernel._choose(
             values, {}, lambda: _stand_ins(kernel, values), is_random=any(map(is_traced, leaves))
         )
         kernel, launch = choice.kernel, {**kernel._launch(choice.config.copy(), *values), **launch}
-    function = kernel if isinstance(kernel, Function) else kernel.instance_for(*values)
+    function = kernel if isinstance(kernel, Function) else kernel.instance_for(*values, **named)
+    values, unknown = bind(function.kernel, values, named)
+    launch |= unknown
     name = function.kernel.name
     _check_keywords(name, launch)
     config = LaunchConfig(function.kernel, values, **launch)

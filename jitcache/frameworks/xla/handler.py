@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import hashlib
 import itertools
@@ -13,6 +14,7 @@ import jax
 
 from jitcache.errors import Error, UnsupportedError
 from jitcache.modules.function import Function
+from jitcache.runtime.cuda import api
 from jitcache.runtime.cuda.device import Context, primary_context
 from jitcache.runtime.cuda.module import is_for_another_gpu
 from jitcache.runtime.launch.config import LaunchConfig
@@ -62,6 +64,15 @@ def _contexts() -> list[Context]:
     return [primary_context(ordinal) for ordinal in ordinals]
 
 
+def _wait_for_launches() -> None:
+    """Wait for all that JAX has been asked to compute. It has streams of its own, and may not have queued it yet."""
+    jax.effects_barrier()
+    for array in jax.live_arrays():
+        with contextlib.suppress(RuntimeError):  # It has been donated meanwhile, or holds an error for its reader.
+            array.block_until_ready()
+    api.call("cuCtxSynchronize")
+
+
 def load(function: Function, config: LaunchConfig) -> bytes:
     """Give the handler a kernel on each of JAX's GPUs that can run it, fit `config` to it, and return its key."""
     from jitcache.runtime._fast import add_xla_kernel
@@ -70,6 +81,8 @@ def load(function: Function, config: LaunchConfig) -> bytes:
     module, symbol, *_ = function._identity
     key = hashlib.blake2b(f"{module} {symbol}".encode(), digest_size=16).digest()
     function = _functions.setdefault(key, function)  # It stays, since XLA does not say when a program is gone.
+    loader = function._loader
+    (loader.owner or loader).assignments.wait_for_launches = _wait_for_launches
     refusals = []
     for context in _contexts():
         context.push()
@@ -77,7 +90,7 @@ def load(function: Function, config: LaunchConfig) -> bytes:
             enable()
             loaded = function._loaded_kernel()
             config.fit(loaded)
-            add_xla_kernel(key, context.id, loaded.handle)
+            add_xla_kernel(key, context.id, loaded.handle, loaded.copies.address if loaded.copies else 0)
         except Error as problem:
             refusals.append(problem)
             if not is_for_another_gpu(problem) or len(refusals) == len(_contexts()):

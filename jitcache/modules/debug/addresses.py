@@ -19,6 +19,7 @@ from jitcache.core.cxx.type_names import numbers_in
 from jitcache.core.cxx.types import POINTER_SIZE
 from jitcache.errors import LogicError
 from jitcache.modules.debug.groups import Array, ArrayGroup
+from jitcache.runtime.cuda.device import current_context
 from jitcache.runtime.cuda.module import ModuleLoader
 from jitcache.runtime.launch.rules import has_pointer
 from jitcache.runtime.launch.uses import RecordedArguments
@@ -38,7 +39,7 @@ def variables_of(loader: ModuleLoader) -> list[range]:
     found = []
     for name in loader.binary.state:
         with contextlib.suppress(LogicError):  # The driver does not know one that the assembler has removed.
-            address, size = loader.get_global(name)
+            address, size = loader.find_variable(current_context(), name)
             found.append(range(address, address + size))
     return found
 

@@ -3,6 +3,7 @@
 
 #include <strings.h>
 
+#include "shapes.h"
 #include "values.h"
 
 /* Reads a Python or NumPy int from `least` to `most`. */
@@ -69,6 +70,17 @@ static int cover_threads(Call *call, const Binding *binding)
     return 1;
 }
 
+/* Brings a module's copies of variables up to date: all of them, or those whose address the program has. Returns the
+ * driver's CUresult. */
+static int copy_variables(const Copies *copies, int all, void *stream)
+{
+    int status = CUDA_SUCCESS;
+    for (uint64_t i = 0; i < copies->count && status == CUDA_SUCCESS; i++)
+        if (all || copies->items[i].is_exposed)
+            status = driver.copy(copies->items[i].target, copies->items[i].source, copies->items[i].size, stream);
+    return status;
+}
+
 /* Calls the driver, and returns its CUresult. */
 static int enqueue(const Call *call, void *function, void **params)
 {
@@ -114,10 +126,18 @@ static inline int convert_all(Call *call, const Plan *plan, PyObject *const *arg
 {
     for (Py_ssize_t i = 0; i < plan->count; i++) {
         const ParamRule *rule = &plan->rules[i];
-        const Reader *reader = rule->conversion == CONVERT_POINTER ? known_reader_for(args[i]) : NULL;
+        int32_t source = (int32_t)i;
+        if (call->sources)
+            memcpy(&source, call->sources + i * sizeof source, sizeof source);
+        if (source < 0) {
+            params[i] = (void *)(call->sources + ~source);
+            continue;
+        }
+        PyObject *value = args[source];
+        const Reader *reader = rule->conversion == CONVERT_POINTER ? known_reader_for(value) : NULL;
         int ok = reader && reader->kind == READ_TENSOR /* The commonest argument is spared two calls. */
-                     ? read_tensor(call, rule, reader, args[i], 0, NULL, storage) && is_usable(call, rule, *storage)
-                     : convert(call, rule, args[i], storage);
+                     ? read_tensor(call, rule, reader, value, 0, NULL, storage) && is_usable(call, rule, *storage)
+                     : convert(call, rule, value, storage);
         if (!ok)
             return 0;
         params[i] = storage;
@@ -167,6 +187,7 @@ static inline int convert_and_launch(Launcher *self, int prepared, Call *call, P
     if (!binding || (call->thread_axes && !cover_threads(call, binding)))
         return 0;
     void *function = binding->function;
+    const Copies *copies = binding->copies;
     int is_primary = binding->is_primary, has_variables = binding->has_variables;
     call->device = binding->device;
     call->pdl &= binding->has_pdl;
@@ -208,7 +229,9 @@ static inline int convert_and_launch(Launcher *self, int prepared, Call *call, P
         return 0;
     int status;
     Py_BEGIN_ALLOW_THREADS /* When the driver's queue is full, a launch waits for the device. */
-    status = enqueue(call, function, count ? params : NULL);
+    status = copies ? copy_variables(copies, 0, call->stream) : CUDA_SUCCESS;
+    if (status == CUDA_SUCCESS)
+        status = enqueue(call, function, count ? params : NULL);
     Py_END_ALLOW_THREADS
     if (status == CUDA_SUCCESS)
         note_launch(self->name);
@@ -295,16 +318,24 @@ static inline int launch_plain(Launcher *self, PyObject *const *args, Py_ssize_t
                                const Described *described)
 {
     Call call = {.described = described};
-    if (!enabled || !keywords)
+    const Plan *plan = &self->plans[0];
+    PyObject *shape = NULL;
+    Py_ssize_t parameters = plan->count;
+    if (!enabled || !keywords || !plan->owner)
         return 0;
-    for (Py_ssize_t i = 0; i < PyTuple_GET_SIZE(keywords); i++)
-        if (!set_keyword(&call, PyTuple_GET_ITEM(keywords, i), args[count + i]))
-            return 0;
-    if (call.thread_axes ? call.grid[0] : !call.block[0])
+    if (count != parameters && !(shape = find_shape(plan->shapes, count, keywords)))
         return 0;
+    const char *is_launch = shape ? PyBytes_AS_STRING(PyTuple_GET_ITEM(shape, 3)) : NULL;
+    call.sources = shape ? PyBytes_AS_STRING(PyTuple_GET_ITEM(shape, 2)) : NULL;
+    int ok = 1;
+    for (Py_ssize_t i = 0; ok && i < PyTuple_GET_SIZE(keywords); i++)
+        ok = (is_launch && !is_launch[i]) || set_keyword(&call, PyTuple_GET_ITEM(keywords, i), args[count + i]);
+    ok = ok && (call.thread_axes ? !call.grid[0] : call.block[0]);
     if (!call.grid[0])
         call.grid[0] = call.grid[1] = call.grid[2] = 1;
-    return launch(self, 0, &call, args, count);
+    ok = ok && launch(self, 0, &call, args, parameters);
+    Py_XDECREF(shape);
+    return ok;
 }
 
 /* Launches a prepared call. Its `leading` arguments are the grid, the block and, if there are three, the stream. */

@@ -1,11 +1,13 @@
 /* Choosing a template's instance.
  *
  * Only Python deduces. Here, a call is reduced to a key that holds all that launch/deduction.py would look at, so
- * calls with equal keys get the same instance.
+ * calls with equal keys get the same instance. The item for a shape of call goes on with its sites, its table of
+ * instances, and whether those were chosen among the built ones.
  */
 #pragma once
 
 #include "arrays.h"
+#include "shapes.h"
 
 /* The words of a key for values that are not arrays. Those of arrays are never negative. */
 enum { KEY_NONE = -1, KEY_BOOL = -2, KEY_INT = -3, KEY_LONG = -4, KEY_FLOAT = -5, KEY_NUMPY = -6 };
@@ -73,6 +75,12 @@ static int word_of_array(Described *described, const Reader *reader, PyObject *a
 static int word_of(Described *described, PyObject *value, long aspect, long axis, int64_t *word)
 {
     const Reader *reader;
+    if (aspect == ASPECT_EQUALS) {
+        int64_t number;
+        int ok = PyLong_CheckExact(value) && integer_of(value, &number);
+        *word = ok && number == axis;
+        return ok;
+    }
     if (value == Py_None || PyBool_Check(value) || PyFloat_CheckExact(value)) {
         *word = value == Py_None ? KEY_NONE : PyBool_Check(value) ? KEY_BOOL : KEY_FLOAT;
         return 1;
@@ -112,7 +120,8 @@ static PyObject *key_of(Described *described, PyObject *sites, PyObject *const *
         PyObject *value = 0 <= position && position < count ? Py_NewRef(args[position]) : NULL;
         for (Py_ssize_t step = 0; value && step < Py_SIZE(site[2]); step++)
             value = field_of(value, PyTuple_GET_ITEM(site[2], step));
-        long aspect = PyLong_AsLong(site[0]), axis = aspect == ASPECT_EXTENT ? PyLong_AsLong(site[3]) : 0;
+        long aspect = PyLong_AsLong(site[0]), has_number = aspect == ASPECT_EXTENT || aspect == ASPECT_EQUALS;
+        long axis = has_number ? PyLong_AsLong(site[3]) : 0;
         ok = value && word_of(Py_SIZE(site[2]) ? NULL : described, value, aspect, axis, &words[i]);
         Py_XDECREF(value);
     }
@@ -120,25 +129,29 @@ static PyObject *key_of(Described *described, PyObject *sites, PyObject *const *
 }
 
 /* Returns a new reference to the Function for a call. It asks Python the first time that it sees a key. Without a key,
- * it returns NULL and clears `has_key`. */
-static PyObject *instance_for(PyObject *self, PyObject *const *args, Py_ssize_t count, Described *described,
-                              int *has_key)
+ * it returns NULL and clears `has_key`. A key does not hold all that a choice among built instances may depend on, so
+ * `is_among_built` says that a call which the instance does not take must be chosen for again. */
+static PyObject *instance_for(PyObject *self, PyObject *const *args, Py_ssize_t count, PyObject *keywords,
+                              Described *described, int *has_key, int *is_among_built)
 {
     PyObject *dispatch = enabled ? PyObject_GenericGetAttr(self, name__dispatch) : NULL, *instance = NULL;
-    int is_ready = dispatch && dispatch != Py_None;
-    PyObject *key = is_ready ? key_of(described, PyTuple_GET_ITEM(dispatch, 0), args, count) : NULL;
+    PyObject *shape = dispatch && PyList_CheckExact(dispatch) ? find_shape(dispatch, count, keywords) : NULL;
+    Py_ssize_t values = count + (keywords ? PyTuple_GET_SIZE(keywords) : 0);
+    PyObject *key = shape ? key_of(described, PyTuple_GET_ITEM(shape, 2), args, values) : NULL;
     if ((*has_key = key != NULL)) {
-        PyObject *instances = PyTuple_GET_ITEM(dispatch, 1);
+        PyObject *instances = PyTuple_GET_ITEM(shape, 3);
+        *is_among_built = PyTuple_GET_ITEM(shape, 4) == Py_True;
         if (!(instance = Py_XNewRef(PyDict_GetItem(instances, key)))) {
             described->count = 0; /* Other threads can change the tensors meanwhile. */
             PyObject *method = PyObject_GetAttr(self, name_instance_for);
-            instance = method ? PyObject_Vectorcall(method, args, count, NULL) : NULL;
+            instance = method ? PyObject_Vectorcall(method, args, count, keywords) : NULL;
             if (instance && PyDict_GET_SIZE(instances) < MAX_INSTANCES && PyDict_SetItem(instances, key, instance) < 0)
                 Py_CLEAR(instance);
             Py_XDECREF(method);
         }
     }
     Py_XDECREF(key);
+    Py_XDECREF(shape);
     Py_XDECREF(dispatch);
     return instance;
 }

@@ -41,8 +41,10 @@ enum {
 /* The values of `Order` in type_names.py. */
 #define ORDERS(X) X(ORDER_SPAN) X(ORDER_LAYOUT_RIGHT) X(ORDER_LAYOUT_LEFT) X(ORDER_LAYOUT_STRIDE)
 
-/* What is read from a value for a deduction site. Each covers some values of `Aspect` in template.py. */
-#define ASPECTS(X) X(ASPECT_VALUE) X(ASPECT_ELEMENT) X(ASPECT_RANK) X(ASPECT_EXTENT) X(ASPECT_LENGTH) X(ASPECT_LAYOUT)
+/* What is read from a value for a deduction site. Each covers some values of `Aspect` in template.py,
+ * but for the last, which is whether an int equals the site's number. */
+#define ASPECTS(X) X(ASPECT_VALUE) X(ASPECT_ELEMENT) X(ASPECT_RANK) X(ASPECT_EXTENT) X(ASPECT_LENGTH) X(ASPECT_LAYOUT) \
+    X(ASPECT_EQUALS)
 
 /* The ways to read a Python value, each with the meaning of its Reader's `detail`. */
 #define READERS(X) \
@@ -86,9 +88,10 @@ typedef struct {
     uint32_t size, offset, element_size;
     /* How far on in the plan its members start, or 0 if they are not known, and how many it has. A list that
      * `is_repeated` has one rule for all its items. A view has one for each extent, of size 0 if that is static, and
-     * then one for all strides. */
+     * then one for all strides. A struct's members are followed by its `forms`. */
     uint32_t members, count;
     uint8_t conversion, alignment, takes_array, may_hold_address, order, may_write, is_stored, escapes, is_repeated;
+    uint8_t forms;
 } ParamRule;
 
 /* The rules of a kernel's parameters, followed by those of their members. */
@@ -96,8 +99,17 @@ typedef struct {
     PyObject *owner; /* Keeps the rules and their objects alive. NULL sends the calls to Python. */
     const ParamRule *rules;
     Py_ssize_t count;
-    int check; /* Whether arrays are checked. */
+    PyObject *shapes; /* A list, which shapes.h describes. */
+    int check;        /* Whether arrays are checked. */
 } Plan;
+
+/* The variables that a module has copies of, as `VariableCopies` in cuda/variables.py packs them. */
+typedef struct {
+    uint64_t count;
+    struct {
+        uint64_t target, source, size, is_exposed;
+    } items[];
+} Copies;
 
 /* The shape of an array, and its strides in its own elements. */
 typedef struct {
@@ -154,6 +166,7 @@ typedef struct {
     int device, is_primary, has_pdl, requires_block, grid_counts_clusters, has_variables;
     unsigned default_blocks[3][3]; /* For threads= with one, two and three sizes. */
     unsigned required_cluster[3];
+    const Copies *copies; /* May be NULL. */
 } Binding;
 
 /* The Python object that is the base of jitcache.Template. */
@@ -202,6 +215,7 @@ typedef struct {
     int has_raw_address;
     Uses *uses;
     const Described *described; /* May be NULL. */
+    const char *sources;        /* The table of the call's shape, or NULL if it has every argument by position. */
     const Reader *last_asked; /* The type of array whose library's stream was read last, to avoid asking again. */
 } Call;
 
@@ -233,6 +247,7 @@ static struct {
     int (*stream_flags)(void *, unsigned *);
     int (*stream_id)(void *, unsigned long long *);
     int (*record_event)(void *, void *);
+    int (*copy)(uint64_t, uint64_t, size_t, void *);
 } driver;
 static int has_driver;
 

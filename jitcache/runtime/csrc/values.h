@@ -132,6 +132,17 @@ static int put_members(Call *call, const ParamRule *rule, PyObject *value, PyObj
     return ok;
 }
 
+/* Fills a tuple of CuTe's from a flat tuple or list. */
+static inline int put_form(Call *call, const ParamRule *rule, PyObject *value, void *out)
+{
+    for (unsigned i = 0; i < rule->forms && is_sequence(value); i++) {
+        const ParamRule *form = rule + rule->members + rule->count + i;
+        if (Py_SIZE(value) == (Py_ssize_t)form->count)
+            return put_members(call, form, value, NULL, out);
+    }
+    return 0;
+}
+
 /* Fills a struct from a named tuple or a dataclass. Python's answer for its class lists the attributes to read. */
 static int put_attributes(Call *call, const ParamRule *rule, PyObject *value, void *out)
 {
@@ -156,7 +167,7 @@ static int convert(Call *call, const ParamRule *rule, PyObject *value, void *out
     } else if (value == Py_None) {
         return rule->conversion == CONVERT_POINTER && put_integer(rule, 0, out);
     } else if (PyDict_CheckExact(value) || is_sequence(value)) {
-        return put_members(call, rule, value, NULL, out);
+        return put_form(call, rule, value, out) || (!PyErr_Occurred() && put_members(call, rule, value, NULL, out));
     } else if (!(reader = reader_for(value))) {
         return 0;
     } else {

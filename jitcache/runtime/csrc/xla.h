@@ -70,16 +70,17 @@ typedef struct XlaKernel {
     char key[KEY_BYTES];
     unsigned long long context;
     void *function;
+    const Copies *copies; /* May be NULL. */
     const struct XlaKernel *next;
 } XlaKernel;
 
 static const XlaKernel *_Atomic xla_kernels[256]; /* By the first byte of the key. */
 
-static void *find_xla_kernel(const char *key, unsigned long long context)
+static const XlaKernel *find_xla_kernel(const char *key, unsigned long long context)
 {
     for (const XlaKernel *each = xla_kernels[(uint8_t)key[0]]; each; each = each->next)
         if (each->context == context && !memcmp(each->key, key, KEY_BYTES))
-            return each->function;
+            return each;
     return NULL;
 }
 
@@ -121,8 +122,9 @@ static const char *launch_packed(const XlaCallFrame *frame, const XlaBytes *pack
         return DAMAGED;
 
     unsigned long long context;
-    void *function = enabled && !driver.context_id(NULL, &context) ? find_xla_kernel(launch.key, context) : NULL;
-    if (!function)
+    int has_context = enabled && !driver.context_id(NULL, &context);
+    const XlaKernel *kernel = has_context ? find_xla_kernel(launch.key, context) : NULL;
+    if (!kernel)
         return "it is not loaded on this device. Build it for this GPU, and trace the function in this process";
 
     char bytes[launch.bytes + 1];
@@ -145,7 +147,10 @@ static const char *launch_packed(const XlaCallFrame *frame, const XlaBytes *pack
     memcpy(call.grid, launch.grid, sizeof call.grid);
     memcpy(call.block, launch.block, sizeof call.block);
     memcpy(call.cluster, launch.cluster, sizeof call.cluster);
-    *status = enqueue(&call, function, launch.params ? params : NULL);
+    /* XLA may be capturing a graph, whose replays must see later changes too. */
+    if (kernel->copies && (*status = copy_variables(kernel->copies, 1, stream)))
+        return "the driver refused to copy its variables";
+    *status = enqueue(&call, kernel->function, launch.params ? params : NULL);
     return *status ? "the driver refused the launch" : NULL;
 }
 
@@ -194,8 +199,8 @@ static PyObject *add_xla_kernel(PyObject *Py_UNUSED(module), PyObject *args)
 {
     const char *key;
     Py_ssize_t length;
-    unsigned long long context, function;
-    if (!PyArg_ParseTuple(args, "y#KK", &key, &length, &context, &function))
+    unsigned long long context, function, copies;
+    if (!PyArg_ParseTuple(args, "y#KKK", &key, &length, &context, &function, &copies))
         return NULL;
     if (length != KEY_BYTES)
         return PyErr_Format(PyExc_ValueError, "a key has %d bytes", KEY_BYTES);
@@ -204,6 +209,7 @@ static PyObject *add_xla_kernel(PyObject *Py_UNUSED(module), PyObject *args)
         if (!kernel)
             return PyErr_NoMemory();
         *kernel = (XlaKernel){.context = context, .function = (void *)(uintptr_t)function};
+        kernel->copies = (const Copies *)(uintptr_t)copies;
         memcpy(kernel->key, key, KEY_BYTES);
         kernel->next = xla_kernels[(uint8_t)key[0]];
         xla_kernels[(uint8_t)key[0]] = kernel;

@@ -73,6 +73,7 @@ _COMPILED_FUNCTIONS = (
     b"cuStreamGetFlags",
     b"cuStreamGetId",
     b"cuEventRecord",
+    b"cuMemcpyAsync",
 )
 # Values of `CUdriverProcAddress_flags`.
 _PROC_ADDRESS_DEFAULT, _PROC_ADDRESS_PER_THREAD_DEFAULT_STREAM = 0, 2
@@ -88,7 +89,7 @@ class _Functions(dict[str, Callable[..., tuple[Any, ...]]]):
 #: The driver's functions by name. Each returns its status and its outputs. Only the quickest operations call one
 #: directly, and raise the `error` for its status themselves.
 functions = _Functions()
-_started = _forked = _fault_raised = False
+_started = _forked = _fault_raised = _lacks_gpu = False
 #: The sticky error that some call has returned, whether or not it was raised.
 _sticky_status = Status.SUCCESS
 
@@ -152,6 +153,19 @@ def init(flags: int = 0) -> None:
         found = (driver.cuGetProcAddress(name, OLDEST_DRIVER, kind)[1] for name in _COMPILED_FUNCTIONS)
         _fast.set_driver(tuple(int(address or 0) for address in found))
     _started = True
+
+
+def has_gpu() -> bool:
+    """Whether this machine has a driver and a GPU. It starts the driver, and raises what else goes wrong in that."""
+    global _lacks_gpu
+    if not (_started or _lacks_gpu) or _forked:
+        try:
+            init()
+        except errors.ToolchainError as problem:
+            if problem.code not in (Status.NO_DEVICE, Status.STUB_LIBRARY) and not problem.__cause__:
+                raise
+            _lacks_gpu = True
+    return _started
 
 
 def bindings_advice() -> str:

@@ -31,7 +31,7 @@ known_contexts: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDiction
 known_contexts_lock = threading.RLock()
 
 
-class Variable(NamedTuple):
+class LoadedVariable(NamedTuple):
     """A `__device__` or `__constant__` variable. Its memory goes when `module` does."""
 
     name: str
@@ -56,16 +56,18 @@ class Variables:
 
     def __init__(self) -> None:
         # Sorted by address. The list is replaced and never changed, so that reading it needs no lock.
-        self._sorted: list[Variable] = []
+        self._sorted: list[LoadedVariable] = []
 
     def add(self, name: str, start: int, size: int, module: object, element: str | None) -> None:
         """Remember a variable for as long as `module` lives. Only one thread at a time may add one."""
         if size and not self.at(start):
             living = [variable for variable in self._sorted if variable.module() is not None]
-            bisect.insort(living, Variable(name, start, start + size, weakref.ref(module), element), key=_start_of)
+            bisect.insort(
+                living, LoadedVariable(name, start, start + size, weakref.ref(module), element), key=_start_of
+            )
             self._sorted = living
 
-    def at(self, address: int) -> Variable | None:
+    def at(self, address: int) -> LoadedVariable | None:
         """The variable that holds this address."""
         known = self._sorted
         position = bisect.bisect(known, address, key=_start_of)
@@ -212,6 +214,11 @@ def current_ordinal() -> int:
         if not status:
             return int(device)
     return default_ordinal()
+
+
+def current_ordinal_or_zero() -> int:
+    """`current_ordinal`, or 0 on a machine with no GPU, where only calls without data can be checked."""
+    return current_ordinal() if api.has_gpu() else 0
 
 
 def current_arch() -> tuple[int, int]:

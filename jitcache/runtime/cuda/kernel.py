@@ -12,6 +12,7 @@ from jitcache.errors import ArgumentError, LaunchError
 from jitcache.runtime.cuda import api
 from jitcache.runtime.cuda.attributes import fixed_attribute
 from jitcache.runtime.cuda.status import Status
+from jitcache.runtime.cuda.variables import VariableCopies
 
 Dims = tuple[int, int, int]
 
@@ -50,6 +51,8 @@ class LoadedKernel:
         self.device = device
         #: Whether its module may have device variables, which a copy may use before or after a launch.
         self.has_variables = has_variables
+        #: Those that it uses and that are copies of another module's. The loader sets this.
+        self.copies: VariableCopies | None = None
         self.max_threads = self.attribute("MAX_THREADS_PER_BLOCK")
         self._max_block = [fixed_attribute(device, f"MAX_BLOCK_DIM_{axis}") for axis in "XYZ"]
         self._max_grid = [fixed_attribute(device, f"MAX_GRID_DIM_{axis}") for axis in "XYZ"]

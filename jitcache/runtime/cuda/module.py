@@ -4,12 +4,14 @@ from __future__ import annotations
 
 import re
 import threading
+import weakref
 from collections.abc import Callable
 from typing import Any
 
 from jitcache.core.binary import Binary
 from jitcache.core.cxx.parameter import Param
-from jitcache.core.kernel import Kernel, normalise_name
+from jitcache.core.fork import cached_property
+from jitcache.core.kernel import Kernel, Variable, normalise_name
 from jitcache.errors import Error, UsageError
 from jitcache.runtime.cuda import api
 from jitcache.runtime.cuda.attributes import arch_name
@@ -17,12 +19,20 @@ from jitcache.runtime.cuda.context import driver_version, is_alive
 from jitcache.runtime.cuda.device import Context, current_context
 from jitcache.runtime.cuda.kernel import LoadedKernel, dims
 from jitcache.runtime.cuda.status import Status
+from jitcache.runtime.cuda.variables import (
+    Assignments,
+    VariableCopies,
+    can_copy,
+    not_shared,
+    variables_by_name,
+    write_first_values,
+)
 
 _LOG_BYTES = 16384
 # A cubin or PTX holds one of these if one of its kernels requires a certain block.
 _REQUIRED_BLOCK_MARKS = (b"\x04\x10\x0c\x00", b".reqntid")
-# Two threads must not load one module twice: each copy would have its own device variables.
-_loading = threading.RLock()
+#: Held while a module is loaded or its variables are set. Two threads that both loaded one would have two of each.
+loading = threading.RLock()
 
 #: Takes an image, a kernel's symbol and the archs that were loaded. Gives the block that the kernel requires and
 #: whether its grid counts clusters, or None if the image cannot be read.
@@ -50,6 +60,8 @@ class _LoadedModule:
         self.handle = int(handle)
         #: By symbol.
         self.kernels: dict[str, LoadedKernel] = {}
+        #: Whether its variables have got the values that the program has assigned. Nothing uses it before that.
+        self.has_values = False
         self.may_require_blocks = any(mark in binary.image for mark in _REQUIRED_BLOCK_MARKS)
         context.release_with(self, "cuModuleUnload", self.handle)
         context.has_modules = True
@@ -96,6 +108,52 @@ class ModuleLoader:
         self.last_installed: dict[str, tuple[Any, ...]] = {}
         # By the context's id.
         self._loaded: dict[int, _LoadedModule] = {}
+        #: The module whose variables this one's are copies of.
+        self.owner: ModuleLoader | None = None
+        #: What the program has done to the variables. A module that has an owner goes by that one's.
+        self.assignments = Assignments()
+        #: Where there is an owner, the variables of the kernels that may be launched.
+        self.variables_in_use: set[str] = set()
+
+    @cached_property
+    def variables(self) -> dict[str, Variable]:
+        """The variables that can change, by their C++ names."""
+        return variables_by_name(self.binary)
+
+    @cached_property
+    def _copiers(self) -> weakref.WeakSet[ModuleLoader]:
+        return weakref.WeakSet()
+
+    def copy_variables_of(self, other: ModuleLoader) -> None:
+        """Make this module's variables follow those of another, where they can. Nothing may have used it yet."""
+        with loading:
+            self.owner = other.owner or other
+            self.owner._copiers.add(self)
+
+    def used_by(self, kernel: Kernel) -> list[str]:
+        """The names of the variables that a kernel uses. Of a binary from before version 0.10, that may be all."""
+        names, variables = self.binary.names, self.variables
+        return [name for name in variables if names.get(name, name) in kernel.variables or not variables[name].size]
+
+    def follows(self, name: str, by_address: bool = False) -> bool:
+        """Whether this module's variable can follow its owner's. To do so `by_address`, both must start out equal."""
+        source, own = self.owner.variables.get(name) if self.owner else None, self.variables.get(name)
+        if source is None or own is None or not can_copy(source, own):
+            return False
+        return not by_address or (source.initial or "") == (own.initial or "")
+
+    def check_copy(self, name: str, by_address: bool = False) -> None:
+        """Raise `LogicError` if this module has such a variable, and what is done to its owner's would not reach it."""
+        is_exposed = by_address or (self.owner is not None and name in self.owner.assignments.exposed)
+        if name in self.variables and not self.follows(name, is_exposed):
+            raise not_shared(name)
+
+    def check_shared(self, name: str, by_address: bool = False) -> None:
+        """Raise `LogicError` unless this module's variable stands for that of each module which is to follow it."""
+        with loading:
+            for each in self._copiers:
+                if name in each.variables_in_use:
+                    each.check_copy(name, by_address)
 
     def load(self) -> None:
         """Load into the current context now."""
@@ -104,7 +162,7 @@ class ModuleLoader:
     def _module_in(self, context: Context) -> _LoadedModule:
         loaded = self._loaded.get(context.id)
         if loaded is None:
-            with _loading:
+            with loading:
                 loaded = self._loaded.get(context.id) or _LoadedModule(self.binary, context)
                 living = {key: other for key, other in self._loaded.items() if is_alive(key)}
                 self._loaded = {**living, context.id: loaded}
@@ -126,7 +184,11 @@ class ModuleLoader:
                 if found := self._read_block(self.binary.image, symbol, archs):
                     block, kernel.grid_counts_clusters = found
                     kernel.required_block = dims(block, "block") if block else None
-            loaded.kernels[symbol] = kernel
+            with loading:
+                if has_variables:
+                    self._with_values(context)
+                    kernel.copies = self._copies_for(context, symbol)
+                kernel = loaded.kernels.setdefault(symbol, kernel)
         return kernel
 
     @staticmethod
@@ -153,13 +215,65 @@ class ModuleLoader:
             params.append(Param(None, "?", offset_and_size[1]))
         return Kernel(name, symbol, tuple(params), kernel.attribute("NUM_REGS"), kernel.attribute("SHARED_SIZE_BYTES"))
 
+    def _with_values(self, context: Context) -> _LoadedModule:
+        """The module in `context`, once its variables have the values that were assigned before it was loaded."""
+        with loading:
+            loaded = self._module_in(context)
+            if not loaded.has_values:
+                values = (self.owner or self).assignments.values_in(context.id)
+                wanted = (name for name in values if not self.owner or self.follows(name))
+                write_first_values({self._look_up(context, loaded, name)[0]: values[name] for name in wanted})
+                loaded.has_values = True
+        return loaded
+
+    def _copies_for(self, context: Context, symbol: str) -> VariableCopies | None:
+        if not (owner := self.owner):
+            return None
+        kernel = self.binary.kernels[symbol]
+        items = [
+            (name, self.find_variable(context, name)[0], *owner.find_variable(context, name))
+            for name in self.used_by(kernel)
+            if self.follows(name, by_address=True)
+        ]
+        return VariableCopies(items, owner.assignments.exposed) if items else None
+
+    def context_ids(self) -> list[int]:
+        """The ids of the contexts into which this module, or one that follows it, has been loaded."""
+        return list({key for each in (self, *self._copiers) for key in each._loaded})
+
+    def addresses_of(self, context: Context, name: str) -> list[int]:
+        """Where `context` has a variable and its copies. One that has not been used yet will get its value then."""
+        loaders = (each for each in (self, *self._copiers) if each is self or each.follows(name))
+        in_use = ((each, loaded) for each in loaders if (loaded := each._loaded.get(context.id)) and loaded.has_values)
+        return [each._look_up(context, loaded, name)[0] for each, loaded in in_use]
+
+    def find_variable(self, context: Context, name: str) -> tuple[int, int]:
+        """The address and the size of a variable in `context`, which must be current. `name` is as for `get_global`."""
+        return self._look_up(context, self._with_values(context), name)[:2]
+
     def get_global(self, name: str) -> tuple[int, int]:
-        """The address and the size of a `__device__` or `__constant__` variable, in the current context.
+        """Give the program the address and the size of a variable in the current context.
 
         `name` is its C++ name or its symbol. Its namespaces may be left out where no other variable has that name.
         """
         context = current_context()
-        loaded = self._module_in(context)
+        address, size, symbol = self._look_up(context, self._with_values(context), name)
+        own = next((each for each in self.variables if self.binary.names.get(each, each) == symbol), None)
+        if own is None:
+            return address, size
+        if self.owner and self.follows(own, by_address=True):
+            return self.owner.get_global(own)
+        with loading:
+            if own not in self.assignments.exposed:
+                self.check_shared(own, by_address=True)
+                self.assignments.exposed.add(own)
+                for loaded in [loaded for each in self._copiers for loaded in each._loaded.values()]:
+                    for copies in filter(None, (kernel.copies for kernel in loaded.kernels.values())):
+                        copies.expose(own)
+        return address, size
+
+    def _look_up(self, context: Context, loaded: _LoadedModule, name: str) -> tuple[int, int, str]:
+        """A variable's address, size and symbol. Copies to that address are checked from now on."""
         names, handle = self.binary.names, loaded.handle
         status, found = api.attempt("cuModuleGetGlobal", handle, (symbol := names.get(name, name)).encode())
         if status:
@@ -173,9 +287,10 @@ class ModuleLoader:
             known = ", ".join(key for key, value in names.items() if value not in kernels)
             advice = f"This module has: {known}." if known else "It must be a __device__ or __constant__ variable."
             raise api.error(status, f"finding the variable {name!r}", advice if status == Status.NOT_FOUND else "")
-        with _loading:
-            context.variables.add(name, int(found[0]), found[1], loaded, self.binary.kernels.variables.get(symbol))
-        return int(found[0]), found[1]
+        element = self.binary.kernels.variables.get(symbol, Variable()).element
+        with loading:
+            context.variables.add(name, int(found[0]), found[1], loaded, element)
+        return int(found[0]), found[1], symbol
 
 
 def is_rejected_image(error: Error) -> bool:

@@ -9,8 +9,8 @@ from typing import Any, Literal
 
 import numpy as np
 
-from jitcache.errors import Error
-from jitcache.runtime.cuda.api import STREAM_LEGACY, quick_context_id
+from jitcache.errors import ArgumentError, Error
+from jitcache.runtime.cuda.api import STREAM_LEGACY, has_gpu, quick_context_id
 from jitcache.runtime.cuda.capture import captures, current_capture
 from jitcache.runtime.cuda.device import Context, Resource, current_context
 from jitcache.runtime.cuda.library_streams import current_stream
@@ -60,6 +60,7 @@ def _torch_element_name(dtype: object) -> str:
     return str(dtype).removeprefix("torch.")
 
 
+_META = "To check a launch on meta tensors, import jitcache.torch first"
 LAZY_TENSOR = "is conjugated or negated only lazily. Pass tensor.resolve_conj().resolve_neg()"
 
 
@@ -111,6 +112,8 @@ def _torch(tensor: Any) -> ArrayInfo:
     if tensor.is_cuda:
         device = stream_device = tensor.get_device()
         keep_alive = None
+    elif getattr(tensor, "is_meta", False):
+        raise ArgumentMismatch("a tensor that has data", _META)
     else:
         cuda = sys.modules["torch"].cuda
         device, stream_device = None, cuda.current_device() if cuda.is_initialized() else None
@@ -351,6 +354,8 @@ def _device_of(values: Sequence[Any], depth: int = 0) -> int | None:
             return value.context.device.ordinal
         if depth < _MAX_NESTING and (ordinal := _device_of(values_in(value), depth + 1)) is not None:
             return ordinal
+        if getattr(value, "is_meta", False) is True and not has_gpu():
+            raise ArgumentError(f"a meta tensor has no data, and this machine has no GPU. {_META}.")
         if hasattr(value, "__dlpack_device__"):
             try:
                 kind, ordinal = value.__dlpack_device__()

@@ -30,6 +30,7 @@ from jitcache.runtime.launch.arrays import (
     read_array,
     refuse_copy_in_capture,
 )
+from jitcache.runtime.launch.binding import bind, default_of, missing_argument
 from jitcache.runtime.launch.rules import Member, ParamRule, rules_for
 from jitcache.runtime.launch.tensor_map import TensorMap, array_rule
 from jitcache.runtime.launch.values import encode, has_members, pair_up, raw_bytes
@@ -45,7 +46,7 @@ class Arguments:
 
     Args:
         kernel: The kernel whose signature they must fit.
-        values: The call's positional arguments.
+        values: The call's positional arguments, with `...` for any that is left out.
         device: The ordinal of the GPU that will run the kernel.
         check: Whether to check arrays. Other values are always checked.
         stream: The call's `stream=`.
@@ -66,8 +67,7 @@ class Arguments:
     def __init__(self, kernel: Kernel, values: Sequence[Any], device: int, check: bool, stream: Any = None) -> None:
         rules = rules_for(kernel.params, kernel.writes)
         if len(values) != len(rules):
-            noun = "argument" if len(rules) == 1 else "arguments"
-            raise ArgumentError(f"{kernel.signature} takes {len(rules)} {noun}, but it got {len(values)}")
+            values, _ = bind(kernel, values, {})
         self._kernel, self._device, self._check = kernel, device, check
         self._values, self._stream = values, stream
         #: A description of each array, apart from those in `handlers`.
@@ -88,7 +88,7 @@ class Arguments:
                 elif rule.conversion == "pointer" and _is_always_array(cls) and (info := read_array(value)):
                     add(self._add_array(rule, value, info, False).to_bytes(POINTER_SIZE, "little"))
                 else:
-                    add(self._convert(rule, value))
+                    add(self._default() if value is ... else self._convert(rule, value))
         except ArgumentMismatch as mismatch:
             raise ArgumentError(self._explain(mismatch)) from mismatch.__cause__
         if self._picked_maps and all(self._picked_maps):
@@ -99,6 +99,11 @@ class Arguments:
         """Overwrite the address that is `offset` bytes into the parameter at `position`."""
         data = self.data[position]
         self.data[position] = data[:offset] + address.to_bytes(POINTER_SIZE, "little") + data[offset + POINTER_SIZE :]
+
+    def _default(self) -> bytes:
+        if (data := default_of(self._kernel, len(self.data))) is None:
+            raise missing_argument(self._kernel, len(self.data))
+        return data
 
     def _convert(self, rule: ParamRule, value: Any) -> bytes:
         cls: type = type(value)

@@ -20,7 +20,7 @@ from jitcache.core.config import DECLARED
 from jitcache.core.cxx.parameter import Param, dtype_name
 from jitcache.core.cxx.template import Aspect, DeductionSite
 from jitcache.core.cxx.types import POINTER_SIZE
-from jitcache.core.kernel import Writes
+from jitcache.core.kernel import Kernel, Writes
 from jitcache.errors import Error
 from jitcache.runtime import _fast
 from jitcache.runtime.cuda import api
@@ -36,6 +36,8 @@ from jitcache.runtime.interop.strided import Strided
 from jitcache.runtime.interop.structs import dtype_of_ctype
 from jitcache.runtime.interop.tensors import find_negation_bit, find_tracer_test, version_bumper
 from jitcache.runtime.launch import arrays, values
+from jitcache.runtime.launch.binding import Sources, default_of, is_empty
+from jitcache.runtime.launch.keywords import LAUNCH_KEYWORDS
 from jitcache.runtime.launch.rules import Member, ParamRule, rules_for
 from jitcache.runtime.launch.tensor_map import TensorMap
 from jitcache.runtime.launch.values import attributes_of
@@ -53,8 +55,10 @@ _STREAM_FIELDS = {"jitcache": "_handle", "pycuda": "handle", "torch": "cuda_stre
 ELEMENT_BITS = {name: bit for bit, name in enumerate(dlpack.TYPES)}
 _INT64_MAX = 2**63 - 1
 _MAX_CACHED_FITS = 64
+#: How many shapes of call a kernel or a template remembers. Calls of any other go to Python.
+_MAX_SHAPES = 32
 # The layout of the struct `ParamRule` in csrc/types.h.
-_PACKED_RULE = struct.Struct("=QqqQQIIIIIBBBBBBBBB3x")
+_PACKED_RULE = struct.Struct("=QqqQQIIIIIBBBBBBBBBB2x")
 _ASPECTS: dict[Aspect, int] = {
     "element": _fast.ASPECT_ELEMENT,
     "real": _fast.ASPECT_ELEMENT,
@@ -129,6 +133,8 @@ class Plan(NamedTuple):
     parameters: int
     #: The Python objects that the structs point to.
     objects: list[object]
+    #: What `add_shape` has made. The list only grows.
+    shapes: list[tuple[Any, ...]]
 
 
 class _FitCache(dict[Any, Any]):
@@ -172,6 +178,7 @@ class _FitCache(dict[Any, Any]):
 def _members(rule: ParamRule) -> Iterator[Member]:
     """The rules that follow a rule in the plan. csrc/types.h describes those of a view."""
     yield from rule.members or ()
+    yield from (Member("", 0, form) for form in rule.forms)
     if view := rule.view:
         index = ParamRule(rule.param, "integer", view.index_type.size, 0, arrays.largest_index(view))
         offset = POINTER_SIZE
@@ -202,13 +209,13 @@ def _pack(member: Member, distance: int, objects: list[object]) -> bytes:
     order = getattr(_fast, f"ORDER_{rule.view.order.upper()}") if rule.view else 0
     flags = (conversion, rule.alignment, rule.takes_array, rule.may_hold_address, order, rule.may_write)
     is_repeated = rule.conversion == "list" and len(rule.members or ()) == 1
-    more = (rule.is_stored or rule.is_indirect, rule.escapes, is_repeated)
+    more = (rule.is_stored or rule.is_indirect, rule.escapes, is_repeated, len(rule.forms))
     return _PACKED_RULE.pack(elements, *limits, id(name), id(fits), *numbers, *flags, *more)
 
 
 @functools.lru_cache(maxsize=1024)
-def plan_for(params: tuple[Param, ...], writes: Writes | None = None) -> Plan | None:
-    """Make a kernel's plan, or return None if only Python can launch it."""
+def plan_for(params: tuple[Param, ...], writes: Writes | None = None, defaults: object = ()) -> Plan | None:
+    """Make a kernel's plan, or return None if only Python can launch it. Its shapes will hold the `defaults`."""
     rules = rules_for(params, writes)
     if len(rules) > _fast.MAX_PARAMS or sum(rule.size for rule in rules) > _fast.MAX_BYTES:
         return None
@@ -220,10 +227,49 @@ def plan_for(params: tuple[Param, ...], writes: Writes | None = None) -> Plan | 
             return None
         packed.append(_pack(member, len(queue) - position if rule.view or rule.members is not None else 0, objects))
         queue += _members(rule)
-    return Plan(b"".join(packed), len(rules), objects)
+    return Plan(b"".join(packed), len(rules), objects, [])
 
 
-def dispatch_for(sites: Iterable[DeductionSite]) -> tuple[Sequence[Any], dict[bytes, Any]]:
-    """A template's `_dispatch`: its deduction sites, packed for csrc/templates.h, and an empty table of instances."""
-    packed = ((_ASPECTS[site.aspect], site.argument, site.path, site.axis) for site in sites)
-    return tuple(dict.fromkeys(packed)), {}
+def _has_room(shapes: Sequence[tuple[Any, ...]], count: int, keywords: tuple[str, ...]) -> bool:
+    return len(shapes) < _MAX_SHAPES and all(each[:2] != (count, keywords) for each in shapes)
+
+
+def add_shape(kernel: Kernel, count: int, keywords: tuple[str, ...], sources: Sources) -> None:
+    """Add to a kernel's plan how calls of one shape fill its parameters. csrc/shapes.h describes the table."""
+    plan = plan_for(kernel.params, kernel.writes, kernel.defaults)
+    pairs = list(zip(kernel.params, sources, strict=True))
+    # Whether an empty parameter takes a positional argument depends on its value, and not only on the shape.
+    takes_empty = any(is_empty(param) and source is not None and source < count for param, source in pairs)
+    if plan is None or takes_empty or not _has_room(plan.shapes, count, keywords):
+        return
+    numbers, defaults = [], b""
+    for position, source in enumerate(sources):
+        numbers.append(~(4 * len(sources) + len(defaults)) if source is None else source)
+        defaults += (default_of(kernel, position) or b"") if source is None else b""
+    table = struct.pack(f"={len(numbers)}i", *numbers) + defaults
+    is_launch = bytes(keyword in LAUNCH_KEYWORDS for keyword in keywords)
+    plan.shapes.append((count, tuple(map(sys.intern, keywords)), table, is_launch))
+
+
+def add_dispatch(
+    shapes: list[tuple[Any, ...]],
+    count: int,
+    keywords: tuple[str, ...],
+    sources: Sources,
+    sites: Iterable[DeductionSite],
+    deciding: Iterable[tuple[int, object, int | None]],
+    is_among_built: bool,
+) -> None:
+    """Add to a template's `_dispatch` where to look in calls of one shape, as csrc/templates.h reads that.
+
+    `sites` are its open deduction sites, and `deciding` is what `instances.deciding_values` gives.
+    """
+    if _has_room(shapes, count, keywords):
+        places: list[tuple[int, int, object, int]] = [(_ASPECTS[s.aspect], s.argument, s.path, s.axis) for s in sites]
+        for position, path, number in deciding:
+            places.append(
+                (_fast.ASPECT_ELEMENT if number is None else _fast.ASPECT_EQUALS, position, path, number or 0)
+            )
+        given = (each for each in places if each[1] < len(sources) and sources[each[1]] is not None)
+        packed = tuple(dict.fromkeys((aspect, sources[at], path, axis) for aspect, at, path, axis in given))
+        shapes.append((count, tuple(map(sys.intern, keywords)), packed, {}, is_among_built))

@@ -13,6 +13,7 @@ from jitcache.runtime.cuda.kernel import Dims, LoadedKernel, dims, sizes_for
 from jitcache.runtime.interop.errors import ArgumentMismatch
 from jitcache.runtime.interop.readers import array_kind
 from jitcache.runtime.launch.arrays import refuse_copy_in_capture
+from jitcache.runtime.launch.keywords import unknown_keyword
 
 #: The default of `grid`. It is compared by identity, to tell whether the caller gave a grid.
 _ONE_BLOCK = [1]
@@ -51,10 +52,7 @@ class LaunchConfig:
         **unknown: Any,
     ) -> None:
         if unknown:
-            raise ArgumentError(
-                f"{kernel.name} got the unknown keyword {next(iter(unknown))!r}. A kernel's arguments go by position; "
-                "the keywords are block, grid, threads, stream, shared, time_kernel, cluster, cooperative and pdl."
-            )
+            raise unknown_keyword(kernel.name, [param.name for param in kernel.params], next(iter(unknown)))
         if block is None and threads is None:
             raise ArgumentError(
                 f"{kernel.name} needs the number of threads in a block, as in block=256, or in all, as in threads=n"

@@ -14,9 +14,10 @@ import numpy as np
 
 from jitcache.core.cxx.template import DEFAULT, DeductionSite, KernelTemplate, TemplateParameter
 from jitcache.core.cxx.type_names import split_commas
-from jitcache.core.cxx.types import SCALARS, TYPES_BY_DTYPE
+from jitcache.core.cxx.types import SCALARS, TYPES_BY_DTYPE, WRAPPED_FLOATS
 from jitcache.core.kernel import Kernels, normalise_name
 from jitcache.errors import ArgumentError
+from jitcache.runtime.cuda.api import has_gpu
 from jitcache.runtime.interop.array_info import ArrayInfo
 from jitcache.runtime.interop.errors import ArgumentMismatch
 from jitcache.runtime.interop.readers import context_for
@@ -30,6 +31,10 @@ _ARRAY, _SCALAR, _NUMBER = range(3)
 _WIDER = ("bool", "int", "long", "unsigned long", "double", "cuda::std::complex<double>")
 _LITERAL = re.compile(r"true|false|-?\d+[uUlL]*")
 _LAYOUTS = ("cuda::std::layout_right", "cuda::std::layout_stride")
+
+
+class NotDeduced(ArgumentError):
+    """A call does not show one of the template's arguments."""
 
 
 class _Finding(NamedTuple):
@@ -78,7 +83,7 @@ def _value_at(site: DeductionSite, args: Sequence[Any]) -> Any:
             return None
         else:
             value = value.flat[0] if value.size else None
-    return value.array if isinstance(value, Strided) else value
+    return None if value is ... else value.array if isinstance(value, Strided) else value
 
 
 def _type_of_number(value: Any) -> str | None:
@@ -134,12 +139,22 @@ def _place(site: DeductionSite) -> str:
     )
 
 
+def _best_findings(template: KernelTemplate, position: int, args: Sequence[Any]) -> list[_Finding]:
+    sites = (site for site in template.sites if site.parameter == position)
+    found = list(filter(None, (_finding(template, site, args) for site in sites)))
+    return [each for each in found if each.priority == min(each.priority for each in found)]
+
+
+def findings(template: KernelTemplate, args: Sequence[Any]) -> dict[int, tuple[str, bool]]:
+    """What a call shows of each parameter, by its position, and whether that is from an array's dtype."""
+    best = {at: _best_findings(template, at, args) for at in {site.parameter for site in template.sites}}
+    firsts = {at: found[0] for at, found in best.items() if found}
+    return {at: (each.text, each.site.aspect in ("element", "real")) for at, each in firsts.items()}
+
+
 def _deduced(template: KernelTemplate, position: int, args: Sequence[Any]) -> str | None:
     """Deduce one parameter, or return None if the call does not show it. Raises `ArgumentError` on a conflict."""
-    found = list(
-        filter(None, (_finding(template, site, args) for site in template.sites if site.parameter == position))
-    )
-    best = [each for each in found if each.priority == min(each.priority for each in found)]
+    best = _best_findings(template, position, args)
     # A default beats a bare number, or `Sum start` with `class Sum = float` would make a sum of ints when given 0.
     if not best or (best[0].priority == _NUMBER and template.parameters[position].default is not None):
         return None
@@ -150,19 +165,21 @@ def _deduced(template: KernelTemplate, position: int, args: Sequence[Any]) -> st
             f"{each.text} by {_place(each.site)} ({describe(_value_at(each.site, args))})" for each in (best[0], other)
         )
         name = template.parameters[position].name
-        raise ArgumentError(f"{template.name}: {name} would be {one}, but {two}. Convert one of them.")
+        raise NotDeduced(f"{template.name}: {name} would be {one}, but {two}. Convert one of them.")
     return best[0].text
 
 
 def deduce(template: KernelTemplate, given: Sequence[str], args: Sequence[Any]) -> list[str]:
-    """The template's arguments for a call: those `given`, and then what `args` decide. Trailing defaults are left out.
+    """The template's arguments for a call: those `given`, and what `args` decide. Trailing defaults are left out.
 
-    Raises `ArgumentError` if a parameter is neither given nor decided, and has no default.
+    A given argument that is empty is still open. Raises `NotDeduced` if one stays open and has no default.
     """
-    context_for(args)  # Reading some arrays asks the driver.
+    if has_gpu():
+        context_for(args)  # Reading some arrays asks the driver.
     parameters = template.parameters
-    texts = [*given, *(_deduced(template, position, args) for position in range(len(given), len(parameters)))]
-    while len(texts) > len(given) and texts[-1] is None and parameters[len(texts) - 1].default is not None:
+    padded = [*given, *[""] * (len(parameters) - len(given))]
+    texts = [text or _deduced(template, position, args) for position, text in enumerate(padded)]
+    while texts and texts[-1] is None and parameters[len(texts) - 1].default is not None:
         texts.pop()
     chosen: dict[str, str] = {}
     for position, parameter in enumerate(parameters[: len(texts)]):
@@ -170,10 +187,10 @@ def deduce(template: KernelTemplate, given: Sequence[str], args: Sequence[Any]) 
         if text is None and parameter.default is not None:
             text = texts[position] = DEFAULT if DEFAULT in chosen.values() else _default_of(parameter, chosen)
         elif text is None:
-            raise _undeduced(template, position, texts)
+            raise _undeduced(template, position, texts, any(value is ... for value in args))
         chosen[parameter.name] = text
     if not parameters and not given:
-        raise ArgumentError(
+        raise NotDeduced(
             f'several templates are called {template.name}. Give every argument of one: {template.name}["float", ...]'
         )
     return list(filter(None, texts))
@@ -188,11 +205,20 @@ def _default_of(parameter: TemplateParameter, chosen: Mapping[str, str]) -> str:
     return text if is_built_in or _LITERAL.fullmatch(text) else DEFAULT
 
 
-def built_instance(template: KernelTemplate, texts: Sequence[str], given: int, kernels: Kernels) -> str | None:
+def canonical(text: str, is_deduced: bool = False) -> str:
+    """A template's argument in a form that can be compared. Deduced types with the same dtype are equal."""
+    if is_deduced and (dtype := SCALARS[text].dtype if text in SCALARS else WRAPPED_FLOATS.get(text)):
+        return dtype
+    return text.rstrip("ul") if text[:1].isdigit() else normalise_name(text)
+
+
+def built_instance(
+    template: KernelTemplate, texts: Sequence[str], given: Sequence[str], kernels: Kernels
+) -> str | None:
     """The symbol of an already built kernel that is this instance, or None.
 
     Its name may spell out the defaults. For a deduced type, it may have another type with the same dtype, such as `long
-    long` for `long`. The first `given` of the arguments `texts` were not deduced.
+    long` for `long`. Of the arguments `texts`, those that were `given` were not deduced.
     """
     chosen: dict[str, str] = {}
     wanted = []
@@ -204,24 +230,24 @@ def built_instance(template: KernelTemplate, texts: Sequence[str], given: int, k
         wanted.append(text)
         chosen[parameter.name if parameter else ""] = text
 
-    def canonical(position: int, text: str) -> str:
-        if given <= position < len(texts) and text in SCALARS:
-            return str(SCALARS[text].dtype or text)
-        return text.rstrip("ul") if text[:1].isdigit() else normalise_name(text)
+    def compared(position: int, text: str) -> str:
+        return canonical(text, text in SCALARS and position < len(texts) and not any(given[position : position + 1]))
 
     for kernel in kernels.values():
         name, _, arguments = kernel.name.partition("<")
         its = split_commas(arguments[:-1]) if name == template.name else []
-        if its and list(starmap(canonical, enumerate(its))) == list(starmap(canonical, enumerate(wanted))):
+        if its and list(starmap(compared, enumerate(its))) == list(starmap(compared, enumerate(wanted))):
             return kernel.symbol
     return None
 
 
-def _undeduced(template: KernelTemplate, position: int, texts: Sequence[str | None]) -> ArgumentError:
+def _undeduced(template: KernelTemplate, position: int, texts: Sequence[str | None], is_short: bool) -> NotDeduced:
     names = [parameter.name or "_" for parameter in template.parameters]
     last = max(at for at, text in enumerate(texts) if text is None)
     form = f"{template.name.rpartition('::')[2]}[{', '.join(names[: last + 1])}](...)"
-    return ArgumentError(
+    hint = " If the call leaves out an empty parameter, pass () for that, or the later arguments by name." * is_short
+    return NotDeduced(
         f"{template.name}<{', '.join(names)}>: {names[position]} cannot be deduced from these arguments. "
-        f'Give it in brackets, as in {form}, where a type is a dtype or C++ text such as np.float32 or "float".'
+        f"Give it in brackets, as in {form}, or by name with bind(), where a type is a dtype or C++ text such as "
+        f'np.float32 or "float".{hint}'
     )

@@ -9,6 +9,7 @@ from jitcache.core.kernel import Kernel
 from jitcache.runtime.cuda.device import Context
 from jitcache.runtime.cuda.kernel import LoadedKernel, default_blocks
 from jitcache.runtime.cuda.module import ModuleLoader
+from jitcache.runtime.launch.binding import Sources
 
 if TYPE_CHECKING:
     from jitcache.runtime.launch.shortcut import Shortcut
@@ -81,10 +82,11 @@ class Launcher(_Base):
             from jitcache.runtime.launch.shortcut import Shortcut
 
             enable()
-            plan = plan_for(kernel.params, kernel.writes)
+            plan = plan_for(kernel.params, kernel.writes, kernel.defaults)
             flags = (loaded.has_clusters, loaded.required_block is not None, loaded.grid_counts_clusters)
             limits = (*flags, loaded.has_variables, default_blocks(loaded), loaded.required_cluster)
-            binding = (context.id, loaded.handle, loaded.device, context.is_primary, *limits, loaded.name)
+            copies = loaded.copies.address if loaded.copies else 0
+            binding = (context.id, loaded.handle, loaded.device, context.is_primary, *limits, copies, loaded.name)
             with _installing:
                 if kernel is not (self._prepared if prepared else self.kernel):  # It changed during this call.
                     return
@@ -96,6 +98,13 @@ class Launcher(_Base):
                 setattr(self, "_prepared_shortcut" if prepared else "_shortcut", shortcut)
             if not prepared:
                 loader.last_installed[kernel.symbol] = (kernel, plan, binding, shortcut)
+
+    def _add_shape(self, count: int, keywords: tuple[str, ...], sources: Sources) -> None:
+        """Have the compiled path take the calls that have `count` positional arguments and these keywords."""
+        if COMPILED:
+            from jitcache.runtime.launch.compiled_path import add_shape
+
+            add_shape(self.kernel, count, keywords, sources)
 
     def _reuse_plan(self, loader: ModuleLoader, kernel: Kernel, check: bool) -> None:
         """Reuse the plan of the last `Function` for this kernel, so that even the first call is compiled."""

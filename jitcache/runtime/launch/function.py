@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple, NoReturn
 
 from jitcache.core.attributes import raises_attribute_errors
@@ -18,6 +18,7 @@ from jitcache.runtime.cuda.device import current_context
 from jitcache.runtime.cuda.kernel import LoadedKernel, dims
 from jitcache.runtime.cuda.module import ModuleLoader
 from jitcache.runtime.interop.errors import ArgumentMismatch
+from jitcache.runtime.launch.binding import bind, launch_keywords, placed, sources_of
 from jitcache.runtime.launch.dispatch import Launcher
 
 if TYPE_CHECKING:
@@ -101,16 +102,21 @@ class KernelFunction(Launcher):
 
         return RecordedArguments(self.kernel, args, device, self._check, only_abstract=only_abstract)
 
-    def _new_launch(self, args: Sequence[Any], options: dict[str, Any], prepared: bool = False) -> Launch:
+    def _new_launch(self, args: Sequence[Any], options: Mapping[str, Any], prepared: bool = False) -> Launch:
         """Check a call, and set up the compiled path to take later ones."""
         kernel = self._prepared if prepared and self._prepared else self.kernel
-        launch = self._launch_class()(self._loader, kernel, self._check, args, options)
+        launch = self._launch_class()(self._loader, kernel, self._check, *bind(kernel, args, options))
         if launch.allows_compiled_path:
             self._install_plan(self._loader, launch.context, launch.loaded_kernel, kernel, self._check, prepared)
         return launch
 
-    def _call(self, /, *args: Any, time_kernel: bool = False, **options: Any) -> float | None:
+    def _call(self, /, *args: Any, **options: Any) -> float | None:
         """Launch through the Python path. The compiled path calls this for every call that it cannot take."""
+        if len(args) != len(self.kernel.params):
+            sources = sources_of(self.kernel, args, options)
+            self._add_shape(len(args), tuple(options), sources)
+            args, options = placed(sources, args, options), launch_keywords(options)
+        time_kernel = options.pop("time_kernel", False)
         if (shortcut := self._shortcut) and options.get("stream") is None:
             if not time_kernel and shortcut.run(self._try_call, args, options):
                 return None
@@ -160,8 +166,9 @@ class KernelFunction(Launcher):
 
         if options.pop("time_kernel", False):
             raise ArgumentError("benchmark() does its own timing, so leave out time_kernel=")
-        launch = self._new_launch(args, options)
-        arguments = self._recorded_arguments(args, launch.loaded_kernel.device) if restore else None
+        values, keywords = bind(self.kernel, args, options)
+        launch = self._new_launch(values, keywords)
+        arguments = self._recorded_arguments(values, launch.loaded_kernel.device) if restore else None
         return measure(launch, warmup, repeat, graph, flush_cache, arguments)
 
     def prepare(self, arg_types: Iterable[Any], texrefs: Sequence[Any] | None = None) -> Self:

@@ -139,6 +139,12 @@ class Launch:
                 if needs_mark or (arguments.has_raw_address and owns_memory()):
                     uses.append((UNKNOWN, True))
                 self._finish_ordering = order_work(self.stream, uses)
+        self.copy_variables()
+
+    def copy_variables(self) -> None:
+        """Queue the copies that bring the variables of an instance or a config up to date."""
+        if copies := self.loaded_kernel.copies:
+            copies.enqueue(self.stream, everything=self.capturing)
 
     def after(self, copy_back: bool = True) -> None:
         """Make the arrays' streams wait for the kernel, tell autograd, copy `Out` arrays back and keep memory alive."""

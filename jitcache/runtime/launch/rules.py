@@ -6,12 +6,12 @@ import functools
 import math
 import re
 import struct
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
 from typing import Any, Literal, NamedTuple
 
-from jitcache.core.cxx.parameter import Param
-from jitcache.core.cxx.type_names import ViewType, numbers_in
+from jitcache.core.cxx.parameter import Field, Param
+from jitcache.core.cxx.type_names import ViewType, cute_integers, numbers_in
 from jitcache.core.cxx.types import INTEGERS, POINTER_SIZE, SCALAR_TYPES, WRAPPED_FLOATS
 from jitcache.core.kernel import Writes
 from jitcache.runtime.interop import dlpack
@@ -70,6 +70,8 @@ class ParamRule:
     #: The fields of a struct, if they are known. A list whose items have one rule has one member, which is
     #: repeated to fill its size.
     members: tuple[Member, ...] | None = None
+    #: For a tuple of CuTe's, the rules of the flat tuples that it takes. An integer that its type fixes has size 0.
+    forms: tuple[ParamRule, ...] = ()
     #: Checks NumPy or ctypes data against the struct that is passed by value, or that a pointer or a view refers to.
     matcher: StructMatcher | None = None
     view: ViewType | None = None
@@ -106,6 +108,11 @@ def rules_for(params: tuple[Param, ...], writes: Writes | None = None) -> tuple[
     return tuple(_with_shortcut(_with_writes(rule, writes, at, 0)) for at, rule in enumerate(rules))
 
 
+def rule_for_variable(field: Field) -> ParamRule:
+    """The rule of a device variable. Any kernel may write through a pointer in it that is not `const`."""
+    return _with_writes(_field_rule(field.param, field.shape, True), None, 0, 0)
+
+
 def _with_writes(rule: ParamRule, writes: Writes | None, position: int, offset: int) -> ParamRule:
     """Add what the kernel does with a parameter, or with the field that is `offset` bytes into it."""
     end = offset + (POINTER_SIZE if rule.view else rule.size)
@@ -120,12 +127,33 @@ def _with_writes(rule: ParamRule, writes: Writes | None, position: int, offset: 
     return replace(
         rule,
         members=members,
+        forms=_flat_forms(rule, members),
         is_stored=is_stored,
         escapes=escapes,
         is_indirect=is_indirect,
         may_write=is_stored or (escapes and (rule.is_writable or is_untyped)),
         may_hold_address=rule.may_hold_address or (is_stored and not rule.takes_array and rule.size >= POINTER_SIZE),
     )
+
+
+def _flat_forms(rule: ParamRule, members: tuple[Member, ...] | None) -> tuple[ParamRule, ...]:
+    """A tuple of CuTe's takes all its integers, or only those that its type leaves open."""
+    if members is None or rule.conversion != "struct" or not (integers := cute_integers(rule.param.type)):
+        return ()
+    stored = list(_innermost(members, 0))
+    if len(stored) != integers.count(None) or any(member.rule.conversion != "integer" for member in stored):
+        return ()
+    rest, fixed = iter(stored), Param(None, "fixed by the type", 0, "signed")
+    every = [next(rest) if n is None else Member("", 0, ParamRule(fixed, "integer", 0, n, n)) for n in integers]
+    return tuple(replace(rule, members=tuple(each)) for each in ([every, stored] if every != stored else [every]))
+
+
+def _innermost(members: Iterable[Member], offset: int) -> Iterator[Member]:
+    for member in members:
+        if member.rule.conversion == "struct" and member.rule.members is not None:
+            yield from _innermost(member.rule.members, offset + member.offset)
+        else:
+            yield member._replace(offset=offset + member.offset)
 
 
 def _with_shortcut(rule: ParamRule) -> ParamRule:

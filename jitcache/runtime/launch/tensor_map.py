@@ -14,7 +14,7 @@ from jitcache.errors import ArgumentError, UnsupportedError
 from jitcache.runtime.cuda import api
 from jitcache.runtime.cuda.attributes import compute_capability, fixed_attribute
 from jitcache.runtime.interop.array_info import ArrayInfo
-from jitcache.runtime.interop.classes import bytes_of_tensor_map
+from jitcache.runtime.interop.classes import TENSOR_MAP_BYTES, bytes_of_tensor_map
 from jitcache.runtime.interop.errors import ArgumentMismatch
 from jitcache.runtime.interop.readers import ArrayWrapper, array_kind, context_for
 from jitcache.runtime.launch.arrays import check_array, device_address, is_handler, read_array
@@ -140,7 +140,7 @@ class TensorMap(ArrayWrapper):
 
     def _encode_unless_traced(self) -> None:
         """Encode now, unless the array has no memory yet. A framework then makes a new map for each launch."""
-        if array_kind(self.array.__class__) != "traced":
+        if array_kind(self.array.__class__) != "traced" and not getattr(self.array, "is_meta", False):
             self._encode()
 
     def _encode(self) -> None:
@@ -151,10 +151,12 @@ class TensorMap(ArrayWrapper):
         for name, value in options.items():
             if value not in _CHOICES[name]:
                 _refuse(f"{name} to be one of {_CHOICES[name]}", f"it is {value!r}")
-        device = context_for([array]).device.ordinal
-        if compute_capability(device) < (9, 0):
+        # An array with no memory can be checked on a machine with no GPU.
+        is_only_checked = array_kind(array.__class__) == "abstract" and not api.has_gpu()
+        device = None if is_only_checked else context_for([array]).device.ordinal
+        if device is not None and compute_capability(device) < (9, 0):
             raise UnsupportedError("this device has no tensor maps; they need compute capability 9.0")
-        info, address = _reachable(array, device)
+        info, address = _reachable(array, device or 0)
         shape, alignment = tuple(info.shape or ()), 32 if interleave == 32 else 16
         least_rank = 3 if interleave else 1
         if not least_rank <= len(shape) <= _MAX_RANK:
@@ -169,6 +171,9 @@ class TensorMap(ArrayWrapper):
         steps = _per_axis("element_strides", given_steps, len(shape), _MAX_ELEMENT_STRIDE)
         _check_box(self.box, steps, info.itemsize, swizzle, interleave, device)
         data_type = _data_type(info, oob_fill)
+        if device is None:
+            self._data, self._address = bytes(TENSOR_MAP_BYTES), info.pointer
+            return
         data = _descriptor(data_type, address, shape, strides, self.box, steps, options)
         region = Region(address, shape, (*strides, info.itemsize), info.itemsize)
         self._data = _without_driver_bug(data, region.end - address, device)
@@ -188,7 +193,12 @@ class TensorMap(ArrayWrapper):
 
 
 def _check_box(
-    box: Sequence[int], steps: Sequence[int], itemsize: int, swizzle: int | None, interleave: int | None, device: int
+    box: Sequence[int],
+    steps: Sequence[int],
+    itemsize: int,
+    swizzle: int | None,
+    interleave: int | None,
+    device: int | None,
 ) -> None:
     row = box[-1] * itemsize
     found = f"{box[-1]} elements of {itemsize} bytes make {row}"
@@ -201,7 +211,7 @@ def _check_box(
     if interleave == 32 and swizzle != 32:
         _refuse("swizzle=32 with interleave=32", f"it is {swizzle}")
     total = itemsize * math.prod(-(-size // step) for size, step in zip(box, steps, strict=True))
-    if total > (most := fixed_attribute(device, "MAX_SHARED_MEMORY_PER_BLOCK_OPTIN")):
+    if device is not None and total > (most := fixed_attribute(device, "MAX_SHARED_MEMORY_PER_BLOCK_OPTIN")):
         _refuse(f"a box that fits in the {most} bytes of a block's shared memory", f"this one has {total}")
 
 

@@ -6,13 +6,13 @@ import ctypes
 import keyword
 import math
 import operator
-import struct
 from collections.abc import Collection, Mapping, Sequence
 from itertools import filterfalse
 from typing import Any
 
 import numpy as np
 
+from jitcache.core.cxx.floats import pack_bfloat16, pack_float
 from jitcache.core.cxx.parameter import MAX_FIELDS, MAX_NESTING
 from jitcache.core.cxx.type_names import view_in
 from jitcache.errors import ArgumentError
@@ -59,26 +59,10 @@ def _float(rule: ParamRule, value: Any) -> bytes:
     except OverflowError:
         number = math.inf if value > 0 else -math.inf
     if rule.conversion == "bfloat16":
-        return _bfloat16(number)
+        return pack_bfloat16(number)
     if rule.size not in _FLOAT_FORMATS:
         raise ArgumentMismatch("a type that the device has", "Declare the parameter as a double")
-    return _pack_float(_FLOAT_FORMATS[rule.size], number)
-
-
-def _pack_float(code: str, number: float) -> bytes:
-    """Pack a float with the `struct` format `code`. A number that is too large becomes infinity, as in C."""
-    try:
-        return struct.pack(code, number)
-    except OverflowError:
-        return struct.pack(code, math.copysign(math.inf, number))
-
-
-def _bfloat16(number: float) -> bytes:
-    """Round once, to the nearest value with eight significant bits. Going through float32 would round twice."""
-    if abs(number) < 2.0**128:
-        step = 2.0 ** max(math.frexp(number)[1] - 8, -133)
-        number = math.copysign(round(number / step) * step, number)
-    return _pack_float("<f", number)[2:]
+    return pack_float(_FLOAT_FORMATS[rule.size], number)
 
 
 def _integer(rule: ParamRule, value: Any) -> bytes:
@@ -98,8 +82,8 @@ def _integer(rule: ParamRule, value: Any) -> bytes:
         fix = "Convert it with int()" if isinstance(value, (float, np.floating)) else ""
         raise ArgumentMismatch("a bool" if rule.conversion == "bool" else "an integer", fix)
     if not rule.minimum <= number <= rule.maximum:
-        raise ArgumentMismatch(f"an integer from {rule.minimum} to {rule.maximum}")
-    return number.to_bytes(rule.size, "little", signed=number < 0)
+        raise ArgumentMismatch(f"an integer from {rule.minimum} to {rule.maximum}" if rule.size else str(rule.minimum))
+    return number.to_bytes(rule.size, "little", signed=number < 0) if rule.size else b""
 
 
 def _is_memory(value: object) -> bool:
@@ -128,7 +112,7 @@ def _struct(rule: ParamRule, value: Any) -> bytes:
         value = value[()]
     if elements and isinstance(value, (complex, np.complexfloating)) and f"complex{8 * rule.size}" in elements.accepted:
         code = _FLOAT_FORMATS[rule.size // 2]
-        return _pack_float(code, float(value.real)) + _pack_float(code, float(value.imag))
+        return pack_float(code, float(value.real)) + pack_float(code, float(value.imag))
     is_plain_number = isinstance(value, ctypes._SimpleCData)
     if isinstance(value, (np.generic, np.ndarray)) and value.dtype.kind != "S" and not _is_untyped(value.dtype):
         if elements and element_name(value.dtype) not in elements.accepted:
@@ -233,6 +217,15 @@ def _needs(members: Sequence[Member]) -> str:
     return f"the fields {', '.join(member.name for member in members)}" if members else "no fields"
 
 
+def _flattened(value: Any, depth: int = 0) -> list[Any] | None:
+    """The items of nested tuples and lists, or None if one of them gives fields by name."""
+    if not isinstance(value, (tuple, list)):
+        return None if isinstance(value, Mapping) or attributes_of(type(value)) else [value]
+    check_depth(depth)
+    parts = [_flattened(item, depth + 1) for item in value]
+    return None if None in parts else [item for part in parts for item in part or ()]
+
+
 def pair_up(rule: ParamRule, value: Any) -> list[tuple[str, Member, Any]]:
     """Match a value's parts with the members of a struct or a list. Returns (label for errors, member, part) each."""
     members, attributes = rule.members, attributes_of(type(value))
@@ -243,6 +236,13 @@ def pair_up(rule: ParamRule, value: Any) -> list[tuple[str, Member, Any]]:
             "without its source, or was cached by an earlier version and cannot be compiled again here"
         )
         raise ArgumentMismatch(f"{rule.size} bytes, as a NumPy array or value, a ctypes structure or bytes", fix)
+    if rule.forms and isinstance(value, (tuple, list)) and (items := _flattened(value)) is not None:
+        for form in rule.forms:
+            if len(form.members or ()) == len(items):
+                return [(f"[{at}]", member, items[at]) for at, member in enumerate(form.members or ())]
+        count, *others = (len(form.members or ()) for form in rule.forms)
+        open_only = f", or only the {others[0]} that its type leaves open" if others else ""
+        raise ArgumentMismatch(f"a tuple of {count} integers{open_only}", f"This one has {len(items)}")
     if rule.conversion == "list":
         item = members[0]
         length, is_sequence = rule.size // item.rule.size, isinstance(value, (tuple, list, np.ndarray))

@@ -15,7 +15,7 @@ from jitcache.errors import ArgumentError, LogicError, UsageError
 from jitcache.runtime.cuda import api
 from jitcache.runtime.cuda.api import functions
 from jitcache.runtime.cuda.capture import captures, current_capture, refuse_in_graph
-from jitcache.runtime.cuda.context import Variable
+from jitcache.runtime.cuda.context import LoadedVariable
 from jitcache.runtime.cuda.device import Context, current_context
 from jitcache.runtime.cuda.library_streams import current_streams
 from jitcache.runtime.cuda.lifetimes import keep_until_done, keep_with_graph, release_finished
@@ -87,7 +87,7 @@ def device_info(memory: Any, nbytes: int, role: str, other: Any = None) -> Array
     return info
 
 
-def _variable_info(variable: Variable, address: int, nbytes: int, context: Context, other: Any) -> ArrayInfo:
+def _variable_info(variable: LoadedVariable, address: int, nbytes: int, context: Context, other: Any) -> ArrayInfo:
     """Describe a module's variable from `address` on. Kernels may be using it on the stream of torch or CuPy."""
     variable.check_room(address, nbytes)
     elements = element_rule(variable.element) if hasattr(other, "dtype") and variable.element != "char" else None

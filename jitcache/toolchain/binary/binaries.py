@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import re
 import struct
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 from jitcache.errors import UsageError
 from jitcache.toolchain.ptx import parser
+from jitcache.toolchain.ptx.variables import Declared, declared_variables
 
 _ELF = b"\x7fELF"
 _FATBIN = b"\x50\xed\x55\xba"
@@ -27,9 +28,6 @@ _ATTRIBUTES_WITH_SYMBOLS = (0x0A, 0x0F)
 _ATTRIBUTE_SPECIFIC = 9
 #: A section with code or with the first values of data, and the function that it belongs to, if any.
 _CODE_SECTION = re.compile(r"(\.text|\.nv\.constant[1-35-9]|\.nv\.global\.init)(?:\.(.+))?")
-_PTX_VARIABLE = re.compile(
-    r"^(?:\.(?:visible|weak|common)\s+)*\.(?:global|const)\s[^;=\[]*?([\w$]+)\s*[\[=;]", re.MULTILINE
-)
 
 
 class KernelInfo(NamedTuple):
@@ -51,6 +49,8 @@ class Contents(NamedTuple):
     variables: list[str]
     #: The kernels and device functions of PTX, with their code.
     functions: Sequence[parser.Function] = ()
+    #: What PTX says of each variable.
+    declared: Mapping[str, Declared] = {}
 
 
 def kind_of(image: bytes) -> str | None:
@@ -100,7 +100,8 @@ def read_ptx(image: bytes) -> Contents:
         if is_kernel
     }
     target = re.search(r"\.target\s+(?:sm|compute)_(\w+)", text)
-    return Contents(f"compute_{target[1]}" if target else "", kernels, _PTX_VARIABLE.findall(text), functions)
+    declared = declared_variables(text)
+    return Contents(f"compute_{target[1]}" if target else "", kernels, list(declared), functions, declared)
 
 
 def _string(strings: bytes, at: int) -> str:

@@ -3,19 +3,19 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Any
 
 from jitcache.core.binary import Binary
-from jitcache.core.cxx.parameter import Param
-from jitcache.core.cxx.type_names import numbers_in
-from jitcache.core.kernel import Kernel, Kernels
+from jitcache.core.cxx.parameter import Field, Param
+from jitcache.core.kernel import Kernel, Kernels, Variable
 from jitcache.errors import UsageError
 from jitcache.toolchain.binary import binaries, params
 from jitcache.toolchain.binary.binaries import KernelInfo
 from jitcache.toolchain.binary.demangle import demangle, split_function
 from jitcache.toolchain.cxx import lexer
 from jitcache.toolchain.cxx.declarations import Declaration
+from jitcache.toolchain.ptx.variables import describe_variables, with_uses
 from jitcache.toolchain.ptx.writes import with_writes
 
 #: How the names of the toolkit's variables, and of our own, start.
@@ -65,9 +65,33 @@ def variable_names(symbols: Iterable[str]) -> dict[str, str]:
     return {name: symbol for name, symbol in named if name != symbol and not _LIBRARY.match(name)}
 
 
-def of_numbers(elements: Mapping[str, str]) -> dict[str, str]:
-    """The variables whose element type is a number, a vector or a complex number."""
-    return {symbol: element for symbol, element in elements.items() if numbers_in(element)}
+def own_variables(symbols: Iterable[str], state: Collection[str]) -> list[str]:
+    """The symbols of the variables whose names `user_state` gave."""
+    return [symbol for symbol in symbols if demangle(symbol) in state] if state else []
+
+
+def with_variables(
+    kernels: Iterable[Kernel],
+    contents: Sequence[binaries.Contents],
+    fields: Mapping[str, Field | None],
+    outline: Iterable[Declaration],
+) -> tuple[list[Kernel], dict[str, Variable]]:
+    """Describe the variables whose types are in `fields`, and add to each kernel those that it uses on any arch."""
+    kernels, variables = list(kernels), dict[str, Variable]()
+    # PTX does not tell a first value of zero from none.
+    initialised = {name for item in outline for name in item.initialised_names()} if fields else set()
+    for each in contents:
+        own = [symbol for symbol in fields if symbol in each.declared]
+        users = with_uses(kernels, each.functions, each.declared, own)
+        for symbol, new in describe_variables(own, each.declared, users, each.functions).items():
+            initial = "" if new.initial is None and demangle(symbol).partition("<")[0] in initialised else new.initial
+            old = variables.get(symbol, new)
+            variables[symbol] = new._replace(
+                field=fields[symbol], initial=initial, is_single=new.is_single or old.is_single or old.size != new.size
+            )
+        pairs = zip(kernels, users, strict=True)
+        kernels = [old._replace(variables=tuple(dict.fromkeys(old.variables + new.variables))) for old, new in pairs]
+    return kernels, variables
 
 
 def user_state(symbols: Iterable[str], code: str, outline: Iterable[Declaration]) -> tuple[str, ...]:
@@ -112,7 +136,11 @@ def from_image(image: bytes, known: Mapping[str, Kernel] | None = None) -> Binar
         earlier = (known or {}).get(symbol)
         if earlier and (sized := _with_sizes(earlier.params, info.sizes)) is not None:
             kernel = kernel._replace(
-                name=earlier.name, params=sized, spill_bytes=earlier.spill_bytes, writes=earlier.writes
+                name=earlier.name,
+                params=sized,
+                spill_bytes=earlier.spill_bytes,
+                writes=earlier.writes,
+                defaults=earlier.defaults,
             )
         kernels.append(kernel)
     if contents.functions:

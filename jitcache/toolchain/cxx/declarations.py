@@ -49,7 +49,7 @@ class Declaration(NamedTuple):
     namespace: tuple[str, ...]
     #: The linkage that the code itself gives it: "C", "C++", or None.
     linkage: str | None
-    #: For a template, `head` with its literals, if `declarations` was given the text.
+    #: If it is a template or has a `=`, `head` with its literals, where `declarations` was given the text.
     text: str = ""
 
     @property
@@ -87,6 +87,16 @@ class Declaration(NamedTuple):
             names.insert(0, before.pop())
         parameters = self.tokens[opening + 1 : closing(self.tokens, opening)]
         return Function(self.qualified(*names), parameters)
+
+    def initialised_names(self) -> list[str]:
+        """The names, with their namespaces, of the variables to which this gives a first value."""
+        parts = [[part[index] for index in outside_brackets(part, "<[")] for part in comma_separated(self.tokens)]
+        names = []
+        for tokens in parts:
+            if "=" in tokens or "(" in tokens or (self.body and tokens is parts[-1]):
+                end = next((at for at, token in enumerate(tokens) if token in "=("), len(tokens))
+                names += tokens[max(end - 1, 0) : end]
+        return list(map(self.qualified, names))
 
     def constant(self) -> str | None:
         """The name of the variable that this declares, if that is const."""
@@ -162,9 +172,10 @@ def _without_constraint(tokens: list[str]) -> list[str]:
 
 
 def _is_in_head(tokens: list[str]) -> bool:
-    """Whether a brace after these tokens is still in a template's head: in a default, or in a constraint."""
+    """Whether a brace after these tokens is still in a template's or a kernel's head: in a default or a constraint."""
     if tokens[:2] != ["template", "<"]:
-        return False
+        is_kernel = "__global__" in tokens or ("global" in tokens and "__attribute__" in tokens)
+        return is_kernel and "=" in tokens and tokens.count("(") > tokens.count(")")
     if closing(tokens, 1) == len(tokens):  # Either that, or a comparison in a default was taken for a bracket.
         return tokens[-1] == "=" or tokens[-2:-1] == ["="]
     outside = [tokens[index] for index in outside_brackets(tokens, "(")]
@@ -212,7 +223,7 @@ def declarations(code: str, text: str = "") -> list[Declaration]:
             at = closing(code, mark.start()) + 1
             body = code[mark.start() : at]
         if head:
-            spelled = text[start : start + len(head)] if tokens[:1] == ["template"] else ""
+            spelled = text[start : start + len(head)] if tokens[:1] == ["template"] or "=" in tokens else ""
             found.append(Declaration(tokens, head, body, start, namespace, linkage, text=spelled))
     return found
 

@@ -14,7 +14,7 @@ from typing import NamedTuple
 from jitcache.core.cxx.template import DEFAULT
 from jitcache.core.cxx.type_names import split_commas
 from jitcache.errors import CompileError
-from jitcache.toolchain.cxx import lexer
+from jitcache.toolchain.cxx import constants, lexer
 from jitcache.toolchain.cxx.declarations import Declaration
 from jitcache.toolchain.cxx.templates import declared_parameters, declared_templates
 
@@ -30,7 +30,7 @@ class Expansion(NamedTuple):
 
 def with_long_long(expression: str) -> str:
     """A name expression with `long long` for each template argument that is `long`, and likewise if unsigned."""
-    return _LONG.sub(r"\1 long", expression)
+    return expression if constants.is_constant(expression) else _LONG.sub(r"\1 long", expression)
 
 
 def can_use_long_long(expressions: Sequence[str]) -> bool:
@@ -38,9 +38,9 @@ def can_use_long_long(expressions: Sequence[str]) -> bool:
     return len({each.partition("<")[0] for each in expressions if with_long_long(each) != each}) == 1
 
 
-def has_default(expression: str) -> bool:
-    """Whether a name expression has `default` among its template arguments."""
-    return DEFAULT in expression and DEFAULT in _split(expression)[1]
+def needs_expansion(expression: str) -> bool:
+    """Whether a name expression asks for a constant's value, or has `default` among its template arguments."""
+    return constants.is_constant(expression) or (DEFAULT in expression and DEFAULT in _split(expression)[1])
 
 
 def _split(expression: str) -> tuple[str, list[str]]:
@@ -55,8 +55,10 @@ def _split(expression: str) -> tuple[str, list[str]]:
 
 def expand(expression: str, outline: Sequence[Declaration], number: int, undefined: Collection[str] = ()) -> Expansion:
     """Expand the `number`th name expression. `undefined` are the macros that may have changed since the template."""
-    if not has_default(expression):
+    if not needs_expansion(expression):
         return Expansion("", expression)
+    if constants.is_constant(expression):
+        return Expansion(*constants.expand(expression, number))
     name, arguments = _split(expression)
     named = (each for each in declared_templates(outline, lambda _: True) if f"::{each.name}".endswith(f"::{name}"))
     template = min(named, key=lambda each: len(each.name), default=None)

@@ -63,7 +63,8 @@ def declared_templates(outline: Sequence[Declaration], includes: Callable[[str],
         finder = _SiteFinder(parameters, types)
         for position, tokens in enumerate(comma_separated(function.parameters)):
             finder.search_parameter(_without_default(tokens), position)
-        new = KernelTemplate(function.name, tuple(parameters), sites=tuple(finder.sites), absent_headers=absent)
+        names = tuple(parameter_names(function.parameters))
+        new = KernelTemplate(function.name, tuple(parameters), tuple(finder.sites), absent, names)
         found[function.name] = _merged(found.get(function.name, new), new)
     return list(found.values())
 
@@ -71,35 +72,51 @@ def declared_templates(outline: Sequence[Declaration], includes: Callable[[str],
 def _merged(first: KernelTemplate, second: KernelTemplate) -> KernelTemplate:
     """One template from two declarations with its name. If they differ they are overloads, and nothing is deduced."""
     if first.sites != second.sites or len(first.parameters) != len(second.parameters):
-        return first._replace(parameters=(), sites=())
+        return first._replace(parameters=(), sites=(), argument_names=())
     pairs = zip(first.parameters, second.parameters, strict=True)
-    return first._replace(parameters=tuple(one._replace(default=one.default or other.default) for one, other in pairs))
+    parameters = tuple(one._replace(default=one.default or other.default) for one, other in pairs)
+    # A definition usually comes after its declaration.
+    names = second.argument_names if any(second.argument_names) else first.argument_names
+    return first._replace(parameters=parameters, argument_names=names)
 
 
 def _without_default(tokens: Tokens) -> Tokens:
     return tokens[: next((index for index in outside_brackets(tokens, "<([{") if tokens[index] == "="), len(tokens))]
 
 
-def declared_parameters(item: Declaration) -> list[tuple[TemplateParameter, str]]:
-    """A template's parameters, each with its text before any default. A specialisation has none."""
-    if list(item.tokens[2:3]) == [">"]:
-        return []
-    tokens, spans, text = head_tokens(item.head), lexer.token_spans(item.head), item.text or item.head
+def _listed(item: Declaration, tokens: Tokens, opening: int) -> Iterator[tuple[Tokens, str, str | None]]:
+    """Each parameter in the brackets at `opening` among a head's `tokens`: its tokens, its text, and its default."""
+    spans, text = lexer.token_spans(item.head), item.text or item.head
 
     def spelled(start: int, end: int) -> str:
         """The text of these tokens, with one space for each gap between them."""
         gaps = (" " if at > start and spans[at - 1][1] < spans[at][0] else "" for at in range(start, end))
         return "".join(gap + text[slice(*span)] for gap, span in zip(gaps, spans[start:end], strict=True))
 
-    found, start = [], 2
-    for whole in comma_separated(tokens[2 : closing(tokens, 1)]):
+    start = opening + 1
+    for whole in comma_separated(tokens[start : closing(tokens, opening)]):
         head, end = _without_default(whole), start + len(whole)
-        is_named = len(head) > 1 and lexer.is_word(head[-1]) and head[-1] not in lexer.KEYWORDS and head[-2] != "::"
-        default = spelled(start + len(head) + 1, end) or None
-        parameter = TemplateParameter(name=head[-1] if is_named else "", default=default, is_pack="." in head)
-        found.append((parameter, spelled(start, start + len(head))))
+        yield head, spelled(start, start + len(head)), spelled(start + len(head) + 1, end) or None
         start = end + 1
+
+
+def declared_parameters(item: Declaration) -> list[tuple[TemplateParameter, str]]:
+    """A template's parameters, each with its text before any default. A specialisation has none."""
+    if list(item.tokens[2:3]) == [">"]:
+        return []
+    found = []
+    for head, text, default in _listed(item, head_tokens(item.head), 1):
+        is_named = len(head) > 1 and lexer.is_word(head[-1]) and head[-1] not in lexer.KEYWORDS and head[-2] != "::"
+        found.append((TemplateParameter(name=head[-1] if is_named else "", default=default, is_pack="." in head), text))
     return found
+
+
+def function_parameters(item: Declaration) -> list[tuple[str, str | None]]:
+    """The text of each of a kernel's own parameters before any default, and that default."""
+    function, tokens = item.kernel(), head_tokens(item.head)
+    start = [function.name.rpartition("::")[2] if function else "", "("]
+    opening = next((at + 1 for at in outside_brackets(tokens, "<(") if tokens[at : at + 2] == start), None)
+    return [(text, default) for _, text, default in _listed(item, tokens, opening)] if opening else []
 
 
 def _template_parameters(item: Declaration) -> list[TemplateParameter]:

@@ -36,19 +36,21 @@ class Output(NamedTuple):
     image: bytes
     #: In the order of `Unit.passes`.
     passes: Sequence[PassOutput]
+    #: The linkage with which it compiled.
+    linkage: Linkage
 
 
 def compile_unit(unit: Unit) -> Output:
     """Compile, and repeat that without the `extern "C"` block if the block may have made it fail."""
-    results = _compile_passes(unit, unit.linkage)
+    results = _compile_passes(unit, linkage := unit.linkage)
     if unit.linkage == "C" and results[-1].status:
         unit.runner.check_installation(results[-1])
         printed, codes = results[-1].stderr + results[-1].stdout, [each.text.user_code for each in unit.passes]
         if results[-1].status < 0 or diagnostics.may_blame_linkage(printed, codes):
             log.debug('trying again without extern "C"')
-            results = _compile_passes(unit, for_retry(codes))
+            results = _compile_passes(unit, linkage := for_retry(codes))
     unit.runner.check(results[-1], f"nvcc could not compile {unit.command.request.filename}")
-    return _output(unit, results)
+    return _output(unit, results, linkage)
 
 
 def _compile_passes(unit: Unit, linkage: Linkage) -> list[ProcessResult]:
@@ -97,7 +99,7 @@ def _kept_file(unit: Unit, index: int, extension: str) -> bytes:
     return scratch.read(paths[0]) if paths else b""
 
 
-def _output(unit: Unit, results: list[ProcessResult]) -> Output:
+def _output(unit: Unit, results: list[ProcessResult], linkage: Linkage) -> Output:
     """Collect the files of the latest compile, which gave `results`."""
     runner, target = unit.runner, unit.command.request.target
     if len(results) > 1:
@@ -115,7 +117,7 @@ def _output(unit: Unit, results: list[ProcessResult]) -> Output:
         )
         for index, result in enumerate(results)
     ]
-    return Output(image, passes)
+    return Output(image, passes, linkage)
 
 
 def _join_fatbins(unit: Unit, results: list[ProcessResult]) -> bytes:

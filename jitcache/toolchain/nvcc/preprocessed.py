@@ -77,6 +77,11 @@ class Preprocessed:
     def _forced_source(self) -> lexer.Source:
         return lexer.Source(decode(_user_text(self._forced.segments)))
 
+    @cached_property
+    def marked_source(self) -> lexer.Source:
+        """The text of `user_code` with its line markers, to which the edits of `render` refer."""
+        return lexer.Source(decode(_SEPARATOR.join(each.marked for each in self._main if not each.system)))
+
     @property
     def user_code(self) -> str:
         """The masked code of the source and of the user's headers that it includes."""
@@ -122,27 +127,37 @@ class Preprocessed:
         """Like `digest`, but only of the code up to the end of the last include."""
         return b"".join(section.digest for section in self._sections[:2])
 
-    def render(self, chosen: Linkage = "bare", trimmed: Mapping[bytes, bytes] | None = None) -> bytes:
+    def render(
+        self,
+        chosen: Linkage = "bare",
+        trimmed: Mapping[bytes, bytes] | None = None,
+        edits: Sequence[tuple[int, int, str]] = (),
+    ) -> bytes:
         """The text to compile, with the user's code in a block of this linkage. System headers keep C++ linkage.
 
-        `trimmed` maps the marked text of system segments to what takes its place.
+        `trimmed` maps the marked text of system segments to what takes its place. `edits` are for `marked_source`.
         """
-
-        def text_of(segment: Segment) -> bytes:
-            return trimmed.get(segment.marked, segment.marked) if trimmed and segment.system else segment.marked
-
-        forced, main = list(map(text_of, self._forced.segments)), list(map(text_of, self._main))
+        forced, main = (_texts(segments, trimmed) for segments in (self._forced.segments, self._main))
         if chosen == "C":
             for index, segment in enumerate(self._main):
                 if segment.system and segment.has_tokens:
                     main[index] = _in_block("C++", main[index])
         elif chosen == "C++":
-            source = lexer.Source(decode(_SEPARATOR.join(each.marked for each in self._main if not each.system)))
-            users = iter(encode(edited(source.text, linkage.edits_for_cxx_block(source))).split(_SEPARATOR))
+            edits = [*edits, *linkage.edits_for_cxx_block(self.marked_source)]
+        if edits:
+            users = iter(encode(edited(self.marked_source.text, edits)).split(_SEPARATOR))
             main = [text if segment.system else next(users) for segment, text in zip(self._main, main, strict=True)]
         if chosen != "bare":
             main = [_in_block(chosen, *main)]
         return b"".join([forced[0].lstrip(b"\n"), *forced[1:], *main, b"\n"])
+
+    def render_built_ins(self, trimmed: Mapping[bytes, bytes]) -> bytes:
+        """The text of the system headers that come before the source, such as `cuda_runtime.h`."""
+        return b"".join(_texts([each for each in self._forced.segments if each.system], trimmed)).lstrip(b"\n") + b"\n"
+
+
+def _texts(segments: Iterable[Segment], trimmed: Mapping[bytes, bytes] | None) -> list[bytes]:
+    return [trimmed.get(each.marked, each.marked) if trimmed and each.system else each.marked for each in segments]
 
 
 def _in_block(chosen: Linkage, *texts: bytes) -> bytes:

@@ -172,7 +172,7 @@ def _parse(runner: Runner, dry_run: DryRun, results: list[ProcessResult], resume
             Preprocessed, source=command.main_file, folders=folders, folder=context.folder, name=command.names.source
         )
         text = parse(data)
-        if any(map(instances.has_default, request.name_expressions)):
+        if any(map(instances.needs_expansion, request.name_expressions)):
             text = parse(with_expanded_probes(data, [*text.outline(forced=True), *text.outline()]))
         texts.append(text)
         if request.path and not command.includes_source:

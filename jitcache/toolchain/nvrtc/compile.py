@@ -7,12 +7,13 @@ from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from jitcache.core import log
+from jitcache.core.cxx.parameter import Field
 from jitcache.core.kernel import Kernel
 from jitcache.errors import CompileError
 from jitcache.toolchain import diagnostics, sources
 from jitcache.toolchain.binary import binaries, describe
 from jitcache.toolchain.binary.demangle import demangle
-from jitcache.toolchain.cxx import instances, linkage
+from jitcache.toolchain.cxx import directives, instances, linkage
 from jitcache.toolchain.cxx.declarations import Declaration
 from jitcache.toolchain.cxx.linkage import Linkage
 from jitcache.toolchain.nvrtc import pch
@@ -24,6 +25,7 @@ from jitcache.toolchain.nvrtc.program import Program, leading_includes
 from jitcache.toolchain.options import defined_name
 from jitcache.toolchain.signatures import probe
 from jitcache.toolchain.signatures.guesses import KernelGuesses, variables_in
+from jitcache.toolchain.signatures.layouts import with_field_layouts
 from jitcache.toolchain.signatures.probed_structs import StructProbes
 
 
@@ -39,9 +41,9 @@ class Output(NamedTuple):
     outline: Sequence[Declaration]
     #: The symbol of each of the request's name expressions.
     symbols: Sequence[str]
-    #: As `Binary.state`, and the element type of each of those variables by its symbol.
+    #: As `Binary.state`, and the type of each of those variables by its symbol.
     state: tuple[str, ...]
-    variables: Mapping[str, str]
+    variables: Mapping[str, Field | None]
 
 
 class _Attempt(NamedTuple):
@@ -102,10 +104,13 @@ def _compile(program: Program) -> Output:
         for symbol, info in contents.kernels.items()
         if not probe.is_probe(symbol)
     ]
-    kernels = StructProbes(unit.scan.sources, ask).with_layouts(kernels)
+    structs = StructProbes(unit.scan.sources, ask)
+    kernels = _with_defaults(program, attempt.linkage, structs.with_layouts(kernels), guesses.outline)
     state = describe.user_state(contents.variables, unit.code, outline)
-    names_by_symbol = _nameable_variables(contents.variables, state)
-    variables = probe.element_types(names_by_symbol, described.symbols, ask)
+    own = describe.own_variables(contents.variables, state)
+    names_by_symbol = {symbol: demangle(symbol) for symbol in own if not symbol.startswith("_ZZ")}  # Not the statics.
+    typed = with_field_layouts(probe.variable_types(names_by_symbol, described.symbols, ask), structs.with_layouts)
+    variables = {symbol: typed.get(symbol) for symbol in own}
     symbols = [final.symbols[probe.address_of(expression)] for expression in program.expressions]
     return Output(
         final=final,
@@ -119,10 +124,28 @@ def _compile(program: Program) -> Output:
     )
 
 
-def _nameable_variables(symbols: Sequence[str], state: Sequence[str]) -> dict[str, str]:
-    """The C++ name of each variable in `state` that is at namespace scope. A function's statics cannot be named."""
-    outside_functions = (symbol for symbol in symbols if state and not symbol.startswith("_ZZ"))
-    return {symbol: name for symbol in outside_functions if (name := demangle(symbol)) in state}
+def _with_defaults(
+    program: Program, chosen: Linkage, kernels: list[Kernel], outline: Sequence[Declaration]
+) -> list[Kernel]:
+    """Add the kernels' default arguments, which takes one more compile if there are any."""
+    if not any("=" in item.tokens and item.is_kernel for item in outline):
+        return kernels
+    from jitcache.toolchain.signatures import defaults
+
+    files = program.unit.scan.files
+
+    def compile(edits: Sequence[list[defaults.Edit]], code: str) -> tuple[bytes, str]:
+        by_path = {
+            file.path: [*own, *(linkage.edits_for_cxx_block(file.source) if chosen == "C++" else ())]
+            for file, own in zip(files, edits, strict=True)
+        }
+        result = program.optimised_ptx(chosen, code, by_path)
+        return result.ptx if result.succeeded else b"", result.log
+
+    if not defaults.needs_source(kernels, outline):
+        return kernels
+    sources = [file.source for file in files]
+    return defaults.with_defaults(kernels, sources, [directives.code_without(each, False) for each in sources], compile)
 
 
 def _instances(unit: Unit, outline: Sequence[Declaration]) -> list[instances.Expansion]:

@@ -87,6 +87,13 @@ class Program(NamedTuple):
             log.debug("a probe failed: %s", result.log)
         return result.symbols if result.succeeded else None
 
+    def optimised_ptx(self, linkage: Linkage, code: str, edits: Edits) -> CallResult:
+        """Compile the edited source with `code` after it to PTX, without the flags that turn the optimiser off."""
+        source, headers = self.headers.texts(linkage, edits)
+        flags = options.without_traits(self._replace(pch_folder=None).flags("ptx"), options.LTO | options.DEBUG)
+        text = self._replace(pch_folder=None)._text(source, linkage) + code
+        return Call(text, self.unit.request.path or _NO_FILE, headers, flags, [], "ptx").run(self.unit.context.deadline)
+
     def flags(self, target: str) -> list[str]:
         """All of NVRTC's options for one call. `target` need not be the build's own."""
         unit, forced = self.unit, self.unit.options.forced

@@ -27,11 +27,12 @@ def read_signatures(unit: Unit, output: Output) -> Binary:
     names.update(zip(request.name_expressions, output.symbols, strict=True))
     messages = final.log if any(map(_ASKS_FOR_REPORT.fullmatch, unit.flags)) else describe.without_report(final.log)
     kernels = with_writes(describe.with_resources(output.kernels, final.log), [contents.functions])
+    kernels, variables = describe.with_variables(kernels, [contents], output.variables, output.outline)
     return Binary(
         final.image,
         unit.target,
         unit.arch,
-        Kernels(kernels, names, templates, describe.of_numbers(output.variables)),
+        Kernels(kernels, names, templates, variables),
         names,
         diagnostics.with_source_lines(messages, request, unit.names.source),
         compiler=unit.nvrtc.name,

@@ -254,7 +254,7 @@ def _writes_of(kernel: Kernel, modules: Sequence[_Module]) -> Writes | None:
         elsewhere |= total.sources & VARIABLE
         total = total if total.escaped & pointers else total._replace(indirect=total.indirect | total.staged)
     stored, escaped, indirect = (tuple(_ranges(mask, params)) for mask in total[:3])
-    return Writes(stored, escaped, indirect, bool(elsewhere)) if found else None
+    return Writes(stored, escaped, indirect, bool(elsewhere), bool(total.sources & VARIABLE)) if found else None
 
 
 def with_writes(kernels: Iterable[Kernel], archs: Sequence[Sequence[Function]]) -> list[Kernel]:

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 
 from jitcache.core.cxx.parameter import MAX_FIELDS, MAX_NESTING, Field, Param, Struct
 from jitcache.core.cxx.types import SCALARS
-from jitcache.core.kernel import Kernel
+from jitcache.core.kernel import Default, Kernel
 from jitcache.errors import CompileError
 
 
@@ -65,6 +65,14 @@ def with_layouts(
     return [kernel._replace(params=tuple(complete(param, False, 1) for param in kernel.params)) for kernel in kernels]
 
 
+def with_field_layouts(
+    fields: Mapping[str, Field], complete: Callable[[Sequence[Kernel]], Sequence[Kernel]]
+) -> dict[str, Field]:
+    """Set the layouts of variables' types, given a function that does so for kernels' parameters."""
+    kernels = complete([Kernel(symbol, symbol, (field.param,)) for symbol, field in fields.items()])
+    return {kernel.symbol: fields[kernel.symbol]._replace(param=kernel.params[0]) for kernel in kernels}
+
+
 def merge_archs(earlier: Sequence[Kernel], kernels: Sequence[Kernel]) -> list[Kernel]:
     """Add the kernels of one more arch to those of a fatbin. A layout that the archs disagree on becomes unknown.
 
@@ -82,8 +90,15 @@ def merge_archs(earlier: Sequence[Kernel], kernels: Sequence[Kernel]) -> list[Ke
             )
         pairs = zip(merged.get(kernel.symbol, kernel).params, kernel.params, strict=True)
         common = (new if old.layout == new.layout else new._replace(layout=Struct()) for old, new in pairs)
-        merged[kernel.symbol] = kernel._replace(params=tuple(common))
+        earlier_kernel = merged.get(kernel.symbol, kernel)
+        merged[kernel.symbol] = kernel._replace(params=tuple(common), defaults=_common_defaults(earlier_kernel, kernel))
     return list(merged.values())
+
+
+def _common_defaults(one: Kernel, other: Kernel) -> tuple[Default | None, ...]:
+    """A default whose value depends on the arch counts as no constant."""
+    pairs = zip(one.defaults, other.defaults, strict=False)
+    return tuple(old and new and (new if old.data == new.data else new._replace(data=None)) for old, new in pairs)
 
 
 def _types_of(kernel: Kernel) -> list[Param]:

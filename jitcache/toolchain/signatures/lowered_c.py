@@ -20,9 +20,7 @@ from jitcache.toolchain.cxx.lexer import LETTER
 _ATTRIBUTE = re.compile(r"__attribute__\s*\(\((?:[^()]|\((?:[^()]|\([^()]*\))*\))*\)\)")
 _KERNEL = re.compile(r"\b__global__ [^\n;]*?\bvoid\s+([\w$]+)\(")
 _STUB = re.compile(r"__device_stub_(_Z\w+)\(")
-_VARIABLE = re.compile(
-    r"(?m)^(?:static|extern)? *(?=__device__|__constant__)([\w ]+) ([\w$]+)(?:\[\d*\])*(?:;| =| __attr)"
-)
+_VARIABLE = re.compile(r"(?m)^(?:static|extern)? *(?:__device__|__constant__) (?:__\w+__ | )*([^;=\n]+)[;=]")
 _DEFINITION = re.compile(r"(?m)^(?:#pragma pack\((?P<pack>\d*)\)|(?P<tag>(?:struct|union|enum) [\w$]+) \{|typedef )")
 _BOUNDS = r"(?:\[\d*\])*"
 #: Such as `const float *x[2]`, `float (*rows)[4]` and `float (*function)(int)`.
@@ -149,8 +147,8 @@ class LoweredC:
         statements = (text.partition(":")[0] for text in re.split("[;{}]", body) if text.strip())
         return list(map(self.declarator, statements)), ":" not in body and "{" not in body
 
-    def variables(self, symbols: Collection[str]) -> list[Declarator]:
-        """Those of these device variables that are not declared as pointers."""
-        found = _VARIABLE.findall(self.text) if symbols else ()
-        texts = (re.sub(r"\b__[a-z_]+__\b", "", text) + " " + symbol for text, symbol in found if symbol in symbols)
-        return list(map(self.declarator, texts))
+    def variables(self, symbols: Collection[str]) -> dict[str, str]:
+        """The text that declares each of these device variables."""
+        texts = _VARIABLE.findall(self.text) if symbols else ()
+        named = ((symbol, text) for text in texts for symbol in re.findall(r"[\w$]+", text) if symbol in symbols)
+        return {symbol: text for symbol, text in named if self.declarator(text).name == symbol}

@@ -55,9 +55,13 @@ def _struct_questions(struct: str, members: _Members) -> list[str]:
 
 
 class LoweredTypes:
-    """The types of one pass. `code` is the user's masked code. The compiler runs only for a struct or an enum."""
+    """The types of one pass's kernels and `variables`. The compiler runs only for a struct or an enum.
 
-    def __init__(self, lowered: LoweredC, code: str, compiler: Compiler) -> None:
+    `code` is the user's masked code.
+    """
+
+    def __init__(self, lowered: LoweredC, code: str, compiler: Compiler, variables: Collection[str] = ()) -> None:
+        self._variables = lowered.variables(variables)
         self._lowered, self._code, self._compiler = lowered, code, compiler
         self._members_of = functools.cache(lowered.members)
 
@@ -94,14 +98,21 @@ class LoweredTypes:
         points_to_enum = param.element and param.struct_name and not is_struct and base in SCALARS
         return param._replace(layout=enum_layout(base)) if points_to_enum else param
 
-    def element_types(self, variables: Collection[str]) -> dict[str, str]:
-        """The element type of each of these device variables by its symbol, with "?" where it is not known."""
-        found = {}
-        for each in self._lowered.variables(variables):
-            base = self._base_of(each)
-            may_be_int128 = "long long" in base and "int128" in self._code
-            found[each.name] = "?" if each.is_pointer or may_be_int128 else base
-        return found
+    def variable(self, symbol: str, size: int) -> Field | None:
+        """The type and the bounds of a variable that has `size` bytes, or None if they are not known."""
+        if symbol not in self._variables:
+            return None
+        declarator = self._lowered.declarator(self._variables[symbol])
+        return self._field(declarator._replace(name=""), 0, size)
+
+    def _field(self, member: Declarator, offset: int, total: int) -> Field | None:
+        """A member or a variable, or None if its type does not fit the `total` bytes that it has."""
+        count = math.prod(member.bounds)
+        underlying = "struct" if member.has_struct_base or member.is_pointer else None
+        param = params.describe(self._base_of(member) + member.suffix, None, member.name or None, underlying)
+        if param.kind == "struct":
+            param = param._replace(size=total // (count or 1))
+        return None if param.kind == "unknown" or param.size * count != total else Field(param, offset, member.bounds)
 
     def layout(self, name: str) -> Struct:
         """The size, the alignment and the fields of a struct, as far as they are known."""
@@ -124,9 +135,10 @@ class LoweredTypes:
 
     @cached_property
     def _needed(self) -> dict[str, str]:
-        """The code that defines each type that the kernels' parameters lead to, in an order that compiles."""
+        """The code that defines each type that the parameters and variables lead to, in an order that compiles."""
         definitions = self._lowered.definitions
         texts, mentioned = [text for texts in self._lowered.kernels.values() for text in texts], set[str]()
+        texts += self._variables.values()
         for text in texts:  # The list grows.
             new = set(_NAME.findall(text)) - mentioned
             mentioned |= new
@@ -218,12 +230,7 @@ class LoweredTypes:
         size, alignment, *numbers = (answers[question] for question in _struct_questions(struct, members))
         fields = []
         for (_, member), offset, total in zip(members or (), numbers[::2], numbers[1::2], strict=True):
-            count = math.prod(member.bounds)
-            underlying = "struct" if member.has_struct_base or member.is_pointer else None
-            param = params.describe(self._base_of(member) + member.suffix, None, member.name, underlying)
-            if param.kind == "struct":
-                param = param._replace(size=total // (count or 1))
-            if param.kind == "unknown" or param.size * count != total:
+            if (field := self._field(member, offset, total)) is None:
                 return Struct(size, alignment=alignment)
-            fields.append(Field(param, offset, member.bounds))
+            fields.append(field)
         return Struct(size, None if members is None else tuple(fields), alignment)

@@ -10,7 +10,7 @@ import re
 from collections.abc import Callable, Container, Iterable, Mapping, Sequence
 from typing import NamedTuple
 
-from jitcache.core.cxx.parameter import Param
+from jitcache.core.cxx.parameter import Field, Param
 from jitcache.core.cxx.type_names import split_commas
 from jitcache.core.kernel import Kernel
 from jitcache.toolchain import diagnostics
@@ -28,7 +28,7 @@ def prefixed(code: str) -> str:
 
 _NAMESPACE = prefixed("@probe")
 #: What is appended to the source when it has probes. `@made_of` gives an enum's integer, or `@struct` for a class.
-#: For a kernel's address, `@of` lists the parameters and then what each is made of. Any other address it lists alone.
+#: For a kernel's address, `@of` lists the parameters and then what each is made of. For a variable's, it is a `@field`.
 SUPPORT_CODE = prefixed("""#line 1 "@probe"
 
 namespace @probe {
@@ -37,14 +37,24 @@ template <class @T, bool = __is_enum(@T), bool = __is_class(@T) || __is_union(@T
 struct @made_of { typedef @T @type; };
 template <class @T> struct @made_of<@T, true, false> { typedef __underlying_type(@T) @type; };
 template <class @T> struct @made_of<@T, false, true> { typedef @struct @type; };
+template <unsigned long long...> struct @list {};
+template <class @T, unsigned long long... @N> struct @array { typedef @T @item; typedef @list<@N...> @bounds; };
+template <class @T, unsigned long long @M, unsigned long long... @N>
+struct @array<@T[@M], @N...> : @array<@T, @N..., @M> {};
+template <class @T, unsigned long long @offset, class @I = typename @array<@T>::@item> struct @field {
+    typedef @list<@offset, sizeof(@I), alignof(@I)> @place;
+    typedef typename @made_of<@I>::@type @underlying;
+    typedef void @type(@place, typename @array<@T>::@bounds, @I, @underlying);
+    typedef void @unnamed(@place, typename @array<@T>::@bounds, @underlying, @underlying);
+};
 template <class @T> struct @of { typedef void @type(@T); };
+template <class @T> struct @of<@T*> : @field<@T, 0> {};
 template <class... @A> struct @of<void (*)(@A...)> { typedef void @type(@A..., typename @made_of<@A>::@type...); };
 #if __cplusplus >= 201402L
 template <class @T> __device__ char @signature;
 #else
 template <class @T> __global__ void @signature() {}
 #endif
-template <unsigned long long...> struct @list {};
 }
 """)
 #: What diagnostics call the support code, and the list of name expressions that NVRTC appends after it.
@@ -154,13 +164,22 @@ def describe_kernel(symbol: str, info: KernelInfo, result: ProbeResult | None, g
     return kernel._replace(name=name, params=tuple(param._replace(name=label) for param, label in named))
 
 
-def element_types(variables: Mapping[str, str], symbols: Mapping[str, str], ask: Ask) -> dict[str, str]:
-    """The element type of each variable by its symbol, given its name. `symbols` may hold some answers already."""
+def field_in(types: Sequence[str], name: str | None, unnamed: str = "?") -> tuple[Field, int]:
+    """A field and its alignment, from the answer about a `@field`. `unnamed` is the type's name if it has none."""
+    place, bounds, text, made_of = types
+    offset, size, alignment = integers(place)
+    param = params.describe(unnamed if underlying(text) == "struct" else text, size, name, underlying(made_of))
+    return Field(param, offset, tuple(integers(bounds))), alignment
+
+
+def variable_types(variables: Mapping[str, str], symbols: Mapping[str, str], ask: Ask) -> dict[str, Field]:
+    """The type of each variable by its symbol, given its name. `symbols` may hold some answers already."""
     questions = {symbol: signature_of(name) for symbol, name in variables.items()}
     if missing := [each for each in questions.values() if each not in symbols]:
         symbols = {**symbols, **(ask("", missing) or {})}
     answers = {symbol: answer(symbols[each]) for symbol, each in questions.items() if each in symbols}
-    return {symbol: params.describe(types[0], None).element or "?" for symbol, types in answers.items() if types}
+    fields = {symbol: field_in(types, None)[0] for symbol, types in answers.items() if len(types) == 4}
+    return {symbol: field for symbol, field in fields.items() if field.param.kind != "unknown"}
 
 
 def without_probes(ptx: bytes) -> bytes:

@@ -11,11 +11,10 @@ import re
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
-from jitcache.core.cxx.parameter import Field, Struct
+from jitcache.core.cxx.parameter import Struct
 from jitcache.core.cxx.types import SCALARS
 from jitcache.core.fork import cached_property
 from jitcache.core.kernel import Kernel
-from jitcache.toolchain.binary import params
 from jitcache.toolchain.cxx import directives, lexer
 from jitcache.toolchain.cxx.lexer import Source
 from jitcache.toolchain.signatures import probe
@@ -28,15 +27,6 @@ template <class @T> struct @is_const { enum { @value = 0 }; };
 template <class @T> struct @is_const<const @T> { enum { @value = 1 }; };
 template <class @T> struct @is_data { enum { @value = 0 }; };
 template <class @T, class @S> struct @is_data<@T @S::*> : @is_const<const @T> {};
-template <class @T, unsigned long long... @N> struct @array { typedef @T @item; typedef @list<@N...> @bounds; };
-template <class @T, unsigned long long @M, unsigned long long... @N>
-struct @array<@T[@M], @N...> : @array<@T, @N..., @M> {};
-template <class @T, unsigned long long @offset, class @I = typename @array<@T>::@item> struct @field {
-    typedef @list<@offset, sizeof(@I), alignof(@I)> @place;
-    typedef typename @made_of<@I>::@type @underlying;
-    typedef void @type(@place, typename @array<@T>::@bounds, @I, @underlying);
-    typedef void @unnamed(@place, typename @array<@T>::@bounds, @underlying, @underlying);
-};
 template <class @S> @list<sizeof(@S), alignof(@S), __is_class(@S), __is_union(@S), __is_empty(@S)> @measure(int);
 template <class @S> @list<> @measure(...);
 template <class @S> struct @size { typedef void @type(decltype(@measure<@S>(0)), typename @made_of<@S>::@type); };
@@ -202,12 +192,7 @@ def _layout(struct: str, answers: dict[str, list[str]], source_text: _StructText
     opaque, found = Struct(size, alignment=alignment), []
     for name, answer in answers.items():
         if len(answer) == 4:
-            place, bounds, text, item_made_of = answer
-            offset, item_size, item_alignment = probe.integers(place)
-            if probe.underlying(text) == "struct":
-                text = f"{struct}::{{the type of {name}}}"
-            param = params.describe(text, item_size, name, probe.underlying(item_made_of))
-            found.append((Field(param, offset, tuple(probe.integers(bounds))), item_alignment))
+            found.append(probe.field_in(answer, name, f"{struct}::{{the type of {name}}}"))
         elif not answer or probe.integers(answer[0]) != [0]:
             return opaque
     if is_empty:

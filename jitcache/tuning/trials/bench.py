@@ -137,6 +137,7 @@ class Bench:
         arguments = run.function._recorded_arguments(self._args, self._device)
         self._original.restore(self._stream)
         self._add(outputs_of(arguments))
+        run.launch.copy_variables()
         self._variables[run] = [(each, mem_alloc(len(each))) for each in variables_of(run.function._loader)]
         for variable, copy in self._variables[run]:
             api.call("cuMemcpyAsync", int(copy), variable.start, len(variable), self._stream)

@@ -33,6 +33,7 @@ from jitcache.tuning.stored import Store
 from jitcache.tuning.trials.bench import Run
 from jitcache.tuning.trials.comparers import comparison_job
 from jitcache.tuning.trials.measuring import Candidate, Measurements
+from jitcache.tuning.variables import check_variables
 
 #: If no config has worked when the budget ends, the search goes on, until this many have been tried.
 _MOST_FAILURES = 100
@@ -157,6 +158,7 @@ class Session:
         keywords = self._problem.trial_keywords(texts, self._args, self._options)
         try:
             function = self._problem.builder.function(build, texts, self._args)
+            check_variables(function)
             launch = function._new_launch(self._args, keywords)
         except (ArgumentError, CompileError, LaunchError, LogicError) as error:
             if error.code in STICKY:

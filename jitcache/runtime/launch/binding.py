@@ -1,0 +1,104 @@
+"""Matches a call's arguments with a kernel's parameters: by position, by name, or by leaving them out.
+
+In a list of values for all parameters, `...` stands for one that was left out.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from typing import Any
+
+from jitcache.core.cxx.parameter import Param
+from jitcache.core.kernel import Kernel
+from jitcache.errors import ArgumentError
+from jitcache.runtime.launch.keywords import LAUNCH_KEYWORDS, positions_by_keyword, unknown_keyword
+
+#: For each parameter, the position of its value among a call's arguments and then its keywords, or None.
+Sources = list[int | None]
+
+
+def is_empty(param: Param) -> bool:
+    """Whether a parameter is of a struct that has no data, as CuTe's static shapes and layouts are."""
+    return param.kind == "struct" and param.fields == ()
+
+
+def _is_empty_value(value: object) -> bool:
+    return value is ... or (isinstance(value, (tuple, list, dict)) and not value)
+
+
+def sources_by_name(
+    kernel: str,
+    names: Sequence[str | None],
+    args: Sequence[Any],
+    keywords: Iterable[str],
+    skipped: Collection[int] = (),
+) -> Sources:
+    """Match a call with parameters of these `names`. The positional arguments pass over those that are `skipped`."""
+    given = iter(range(len(args)))
+    sources: Sources = [None if at in skipped else next(given, None) for at in range(len(names))]
+    sources += given
+    positions = positions_by_keyword(names)
+    for index, keyword in enumerate(keywords, len(args)):
+        if keyword not in LAUNCH_KEYWORDS:
+            if keyword not in positions or sources[positions[keyword]] is not None:
+                raise unknown_keyword(kernel, names, keyword)
+            sources[positions[keyword]] = index
+    return sources
+
+
+def sources_of(kernel: Kernel, args: Sequence[Any], keywords: Collection[str] = ()) -> Sources:
+    """Match a call with a kernel's parameters, or raise `ArgumentError`.
+
+    Unless every parameter has a positional argument, an empty one takes only an empty value, such as `()`.
+    """
+    params, skipped = kernel.params, set[int]()
+    for at, param in enumerate(params if len(args) < len(params) else ()):
+        if is_empty(param) and at - len(skipped) < len(args) and not _is_empty_value(args[at - len(skipped)]):
+            skipped.add(at)
+    sources = sources_by_name(kernel.name, [param.name for param in params], args, keywords, skipped)
+    optional = [is_empty(param) or default_of(kernel, at) is not None for at, param in enumerate(params)]
+    missing = [at for at, source in enumerate(sources[: len(params)]) if source is None and not optional[at]]
+    if missing and (kernel.defaults or not LAUNCH_KEYWORDS.keys() >= set(keywords)):
+        raise missing_argument(kernel, missing[0])
+    if missing or len(sources) > len(params):
+        least, most = optional.count(False), len(params)
+        count = f"{least} to {most} arguments" if least < most else f"{most} argument{'s' * (most != 1)}"
+        hint = ". Its empty parameters take () or nothing, unless every argument is given" if skipped else ""
+        raise ArgumentError(f"{kernel.signature} takes {count}, but it got {len(args)}{hint}")
+    return sources
+
+
+def default_of(kernel: Kernel, position: int) -> bytes | None:
+    """The bytes that a kernel gets for a parameter that is left out, or None if it cannot be."""
+    if is_empty(param := kernel.params[position]):
+        return bytes(param.size)
+    default = kernel.defaults[position] if kernel.defaults else None
+    return default.data if default else None
+
+
+def missing_argument(kernel: Kernel, position: int) -> ArgumentError:
+    subject = f"argument {position + 1} ({kernel.params[position]})"
+    if kernel.defaults and (default := kernel.defaults[position]):
+        return ArgumentError(
+            f"{kernel.name}: {subject} must be passed. Its default, {default.text}, is not a constant that the "
+            "compiler can give for device code."
+        )
+    return ArgumentError(f"{kernel.signature} is missing {subject}")
+
+
+def placed(sources: Sources, args: Sequence[Any], options: Mapping[str, Any]) -> tuple[Any, ...]:
+    """The value for each parameter."""
+    values = (*args, *options.values())
+    return tuple([... if source is None else values[source] for source in sources])
+
+
+def launch_keywords(options: Mapping[str, Any]) -> dict[str, Any]:
+    """A call's keywords without those that are the kernel's arguments."""
+    return {name: value for name, value in options.items() if name in LAUNCH_KEYWORDS}
+
+
+def bind(kernel: Kernel, args: Sequence[Any], options: Mapping[str, Any]) -> tuple[Sequence[Any], Mapping[str, Any]]:
+    """The value for each of a kernel's parameters, and the keywords of the launch. Raises `ArgumentError`."""
+    if len(args) == len(kernel.params):
+        return args, options
+    return placed(sources_of(kernel, args, options), args, options), launch_keywords(options)

@@ -1,0 +1,122 @@
+"""Chooses among the built instances of a template, for a call from which not all its arguments can be deduced."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+from jitcache.core.cxx.template import KernelTemplate
+from jitcache.core.cxx.type_names import split_commas
+from jitcache.core.kernel import Kernel, Kernels
+from jitcache.errors import ArgumentError
+from jitcache.runtime.cuda.context import current_ordinal_or_zero
+from jitcache.runtime.launch import binding
+from jitcache.runtime.launch.arguments import Arguments
+from jitcache.runtime.launch.deduction import canonical, findings
+from jitcache.runtime.launch.rules import ParamRule, rules_for
+from jitcache.runtime.launch.values import attributes_of
+
+#: The way from a call's argument to a field or an item, as in a `DeductionSite`.
+Path = tuple[tuple[str, int], ...]
+
+_MOST_LISTED = 8
+
+
+def _arguments(kernel: Kernel) -> list[str]:
+    return split_commas(kernel.name.partition("<")[2][:-1])
+
+
+def built_instances(template: KernelTemplate, given: Sequence[str], kernels: Kernels) -> list[Kernel]:
+    """The kernels that are instances of a template with the `given` arguments, of which the empty ones are open."""
+    wanted = [(at, canonical(text)) for at, text in enumerate(given) if text]
+    instances = (kernel for kernel in kernels.values() if kernel.name.startswith(f"{template.name}<"))
+    return [
+        kernel
+        for kernel in instances
+        if len(its := _arguments(kernel)) >= len(given) and all(canonical(its[at]) == text for at, text in wanted)
+    ]
+
+
+def choose(
+    template: KernelTemplate, candidates: Sequence[Kernel], args: Sequence[Any], options: Mapping[str, Any]
+) -> Kernel:
+    """The one candidate that a call fits, or that it fits with the very types that it shows. Raises `ArgumentError`."""
+    scores: dict[Kernel, int] = {}
+    refusals: dict[Kernel, str] = {}
+    for kernel in candidates:
+        try:
+            values, _ = binding.bind(kernel, args, options)
+            its = _arguments(kernel)
+            shown = [(its[at], *each) for at, each in findings(template, values).items() if at < len(its)]
+            matches = [canonical(own, True) == canonical(text, True) for own, text, _ in shown]
+            for (own, text, is_firm), is_match in zip(shown, matches, strict=True):
+                if is_firm and not is_match:
+                    raise ArgumentError(f"it has {own} where the call has {text}")
+            if len(candidates) > 1:  # The launch of the only one says what is wrong.
+                Arguments(kernel, values, current_ordinal_or_zero(), True, options.get("stream"))
+            scores[kernel] = sum(matches)
+        except ArgumentError as error:
+            refusals[kernel] = str(error).replace(kernel.signature, "it").removeprefix(f"{kernel.name}: ")
+    best = [kernel for kernel, score in scores.items() if score == max(scores.values())]
+    if len(best) == 1:
+        return best[0]
+    shown_kernels = best or list(refusals)
+    labels = _labels(template, shown_kernels)
+    lines = [f"\n  {labels[each]}{'' if best else ': ' + refusals[each]}" for each in shown_kernels[:_MOST_LISTED]]
+    lines += [f"\n  and {len(shown_kernels) - _MOST_LISTED} more"] if len(shown_kernels) > _MOST_LISTED else []
+    if best:
+        problem = f"{len(best)} built instances fit these arguments. Choose one with bind() or brackets"
+    else:
+        problem = "its arguments cannot all be deduced, and no built instance fits. Give them with bind() or brackets"
+    raise ArgumentError(f"{template.name}: {problem}:{''.join(lines)}")
+
+
+def _labels(template: KernelTemplate, kernels: Sequence[Kernel]) -> dict[Kernel, str]:
+    """For each instance, the first few arguments that tell it from the others."""
+    rows = list(map(_arguments, kernels))
+    if any(len(row) != len(template.parameters) for row in rows) or len(rows) == 1:
+        return {kernel: kernel.name for kernel in kernels}
+    differing = [at for at, column in enumerate(zip(*rows, strict=True)) if len(set(column)) > 1]
+    while len(differing) > 1 and len({tuple(row[at] for at in differing[:-1]) for row in rows}) == len(rows):
+        differing.pop()
+    names = [parameter.name or "_" for parameter in template.parameters]
+    return {
+        kernel: ", ".join(f"{names[at]}={row[at]}" for at in differing) or kernel.signature
+        for kernel, row in zip(kernels, rows, strict=True)
+    }
+
+
+def deciding_values(
+    candidates: Sequence[Kernel], chosen: Kernel, values: Sequence[Any]
+) -> Iterator[tuple[int, Path, int | None]]:
+    """The values of a call that decide among the candidates: each one's parameter, its path, and what it may equal.
+
+    The last is None where its type decides, and otherwise a number that some candidate's type fixes.
+    """
+    for position, (param, value) in enumerate(zip(chosen.params, values, strict=True)):
+        others = [each for each in candidates if position < len(each.params)]
+        if value is not ... and any(each.params[position].type != param.type for each in others):
+            fixed = {number for each in others for number in _fixed(rules_for(each.params)[position])}
+            for path, leaf in _leaves(value, ()):
+                yield position, path, None
+                yield from ((position, path, number) for number in sorted(fixed) if type(leaf) is int)
+
+
+def _fixed(rule: ParamRule) -> Iterator[int]:
+    for form in rule.forms:
+        yield from (member.rule.minimum for member in form.members or () if not member.rule.size)
+
+
+def _leaves(value: Any, path: Path) -> Iterator[tuple[Path, Any]]:
+    parts: list[tuple[tuple[str, int], Any]]
+    if (names := attributes_of(type(value))) is not None:
+        parts = [((name, at), getattr(value, name)) for at, name in enumerate(names)]
+    elif isinstance(value, Mapping):
+        parts = [((name, -1), part) for name, part in value.items()]
+    elif isinstance(value, (tuple, list)):
+        parts = [(("", at), part) for at, part in enumerate(value)]
+    else:
+        yield path, value
+        return
+    for step, part in parts:
+        yield from _leaves(part, (*path, step))

@@ -1,0 +1,41 @@
+"""The keywords of a call: those of the launch, and the names of the kernel's parameters."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from keyword import iskeyword
+
+from jitcache.errors import ArgumentError
+
+#: Each with its default. PyCUDA's `texrefs` is accepted while it is empty.
+LAUNCH_KEYWORDS = {
+    "block": None,
+    "grid": 1,
+    "stream": None,
+    "shared": 0,
+    "time_kernel": False,
+    "cluster": None,
+    "cooperative": False,
+    "threads": None,
+    "pdl": False,
+    "texrefs": None,
+}
+
+
+def positions_by_keyword(names: Sequence[str | None]) -> dict[str, int]:
+    """The position of each parameter that a keyword can name. A Python keyword, such as `in`, may also end in `_`."""
+    positions = {name: at for at, name in enumerate(names) if name and names.count(name) == 1}
+    positions = {f"{name}_": at for name, at in positions.items() if iskeyword(name)} | positions
+    return {name: at for name, at in positions.items() if name not in LAUNCH_KEYWORDS}
+
+
+def unknown_keyword(kernel: str, names: Sequence[str | None], keyword: str) -> ArgumentError:
+    """The error for a keyword that names no parameter, or one that already has its value."""
+    positions = positions_by_keyword(names)
+    if keyword in positions:
+        return ArgumentError(f"{kernel} got {keyword} twice: by name, and as argument {positions[keyword] + 1}")
+    own = ", ".join(name for name in names if name in positions)
+    *others, last = (name for name in LAUNCH_KEYWORDS if name != "texrefs")
+    parameters = f"Its parameters are {own}" if own else "It has no parameter whose name is known"
+    launch = f"a launch takes {', '.join(others)} and {last}"
+    return ArgumentError(f"{kernel} got the unknown keyword {keyword!r}. {parameters}, and {launch}.")
