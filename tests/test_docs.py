@@ -20,6 +20,7 @@ NEED_A_GPU = {
     "debugging.md",
     "launching.md",
     "arguments.md",
+    "variables.md",
     "arrays.md",
     "graphs.md",
     "from-pycuda.md",
@@ -42,11 +43,14 @@ def blocks(page, language):
         if blocks(p, "python")
     ],
 )
-def test_the_code_of_a_page_runs(page, tmp_path, cache):
+def test_the_code_of_a_page_runs(page, tmp_path, cache, framework):
+    if page.name == "ci.md":
+        framework("torch")
     program = tmp_path / "page.py"
     (tmp_path / "examples").symlink_to(ROOT / "examples")
     program.write_text("\n".join(blocks(page, "python")))
-    done = python("import runpy; runpy.run_path('page.py', run_name='__main__')", cwd=tmp_path)
+    arch = "sm_90" if page.name == "ci.md" else None
+    done = python("import runpy; runpy.run_path('page.py', run_name='__main__')", cwd=tmp_path, JITCACHE_ARCH=arch)
     for printed in re.findall(r"(?ms)^```python\n(?:(?!^```).)*^```\n\n```text\n(.*?)^```$", page.read_text()):
         assert printed in done.stdout
 

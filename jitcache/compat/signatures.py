@@ -54,7 +54,9 @@ def _current(value: Any) -> Any:
     if isinstance(value, _Pickled):
         current = type(value).__bases__[1]
         return current(*items)._replace(**{name: _current(item) for name, item in vars(value).items()})
-    return tuple.__new__(type(value), items)
+    # Protocols 0 and 1 do not give a named tuple the fields that were added since.
+    added = list(getattr(value, "_fields", ()))[len(items) :]
+    return tuple.__new__(type(value), [*items, *(value._field_defaults[name] for name in added)])  # type: ignore[attr-defined]
 
 
 class Kernels(kernel.Kernels):
@@ -65,7 +67,7 @@ class Kernels(kernel.Kernels):
         kernels, aliases = map(_current, state["_by_name"].values()), state["_aliases"]
         templates, variables = state.get("templates"), entries.variables_of(state.get("variables") or {})
         revision = state.get("revision", 0 if templates is None else 1)
-        kernel.Kernels.__init__(self, kernels, aliases, templates or (), variables, revision)
+        kernel.Kernels.__init__(self, kernels, aliases, map(_current, templates or ()), variables, revision)
 
 
 Clue = template.DeductionSite

@@ -53,7 +53,7 @@ class DynamicModule(Module):
         UsageError: A link option has no equivalent in nvJitLink.
     """
 
-    _artifact = _module_loader = _values = _UntilLinked()
+    _artifact = _module_loader = _UntilLinked()
 
     def __init__(
         self,

@@ -127,11 +127,12 @@ class Module:
         """
         if not isinstance(expression, str):
             raise ArgumentError(f"an expression must be C++ text, but it is {expression!r}")
+        artifact = self.artifact
         if expression not in self._values:
             from jitcache.toolchain.cxx import constants
 
             name = constants.name_of(expression)
-            own = (symbol for each, symbol in self.artifact.names.items() if constants.is_same(each, name))
+            own = (symbol for each, symbol in artifact.names.items() if constants.is_same(each, name))
             self._values[expression] = constants.value_in(next(own, None) or self._symbol_of_value(name))
         return self._values[expression]
 

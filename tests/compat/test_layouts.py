@@ -55,30 +55,14 @@ def test_an_entry_without_readable_details_is_a_miss(details, cache):
     assert SourceModule(SOURCE).artifact.origin == "disk"
 
 
-@pytest.mark.parametrize(
-    ("source", "origin"),
-    [
-        ("__global__ void k(const float **x) {}", "compiled"),
-        ("struct S { const float **rows; }; __global__ void k(S s) {}", "compiled"),
-        ("typedef float V[4]; __device__ V v; __global__ void k() { v[0] = 1; }", "compiled"),
-        (SOURCE, "disk"),
-    ],
-)
+@pytest.mark.parametrize("version", [3, 4])
 @standin.isolated
-def test_an_entry_of_version_0_7_is_a_miss_only_if_it_may_have_misread_a_type(source, origin, cache):
-    age_entry(cache, lambda header: header["details"].update(version=3, variables={}), source)
-    assert SourceModule(source).artifact.origin == origin
-
-
-@standin.isolated
-def test_an_nvrtc_entry_of_version_0_7_with_an_unknown_type_is_a_miss(cache):
-    def forget_type(header):
-        header["details"].update(version=3)
-        header["kernels"][0][2][0][3] = "unknown"
-
-    os.environ["JITCACHE_BACKEND"] = "nvrtc"
-    age_entry(cache, forget_type, source := "__global__ void k(int *x) {}")
-    assert "did not find the type" in SourceModule(source).artifact.miss_reason
+def test_an_entry_from_before_defaults_is_a_miss_unless_a_hit_is_required(version, cache):
+    age_entry(cache, lambda header: header["details"].update(version=version))
+    os.environ["JITCACHE_REQUIRE_HIT"] = "1"
+    assert SourceModule(SOURCE).artifact.origin == "disk"
+    del os.environ["JITCACHE_REQUIRE_HIT"]
+    assert "did not record its default arguments" in SourceModule(SOURCE).artifact.miss_reason
 
 
 @standin.isolated

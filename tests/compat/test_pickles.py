@@ -100,7 +100,7 @@ def test_generated_kernels_of_0_8_still_run():
 
 def test_a_kernel_of_version_3_has_the_same_fields_by_name_by_index_and_in_its_repr():
     kernel = pickle.loads((ROOT / "tests/samples/v3/pickles/kernel.pickle").read_bytes())
-    assert kernel.writes.stored and kernel[-1] == kernel.writes and repr(kernel.writes) in repr(kernel)
+    assert kernel.writes.stored and kernel[7] == kernel.writes and repr(kernel.writes) in repr(kernel)
     assert kernel[2][0][-1].size == kernel.params[0].layout.size == 4
 
 

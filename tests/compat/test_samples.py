@@ -7,6 +7,7 @@ import pytest
 from support import HIDE_NVCC, ROOT, build_elsewhere, cli, code
 
 from jitcache.building import recording
+from jitcache.cache.manifest.variant import decode_manifest
 from jitcache.cache.storage import entry
 from jitcache.toolchain.nvcc.prelude import stored
 
@@ -66,7 +67,7 @@ def test_what_version_0_6_stored(cache):
     folder = ROOT / "tests/samples/v0.6"
     kernels = entry.decode((folder / "entry").read_bytes()).kernels
     points, modes = kernels["k"].params
-    assert (points.layout.alignment, modes.dtype, kernels.variables) == (16, "i2", {"taps": "float"})
+    assert (points.layout.alignment, modes.dtype, kernels.variables["taps"].element) == (16, "i2", "float")
     assert b"#define V 7" in stored.decode((folder / "prelude").read_bytes()).macros
     variables = {
         **HIDE_NVCC,
@@ -80,8 +81,19 @@ def test_what_version_0_6_stored(cache):
 
 def test_an_entry_that_says_what_its_kernels_write():
     kernel = entry.decode((ROOT / "tests/samples/v0.7/entry").read_bytes()).kernels["k"]
-    assert kernel.writes == (((1, 0, 8),), ((2, 0, 8),), ((3, 0, 8),), True)
+    assert kernel.writes == (((1, 0, 8),), ((2, 0, 8),), ((3, 0, 8),), True, False)
     assert entry.decode((ROOT / "tests/samples/v0.6/entry").read_bytes()).kernels["k"].writes is None
+
+
+def test_what_version_0_10_stored():
+    kernels = entry.decode((ROOT / "tests/samples/v0.10/entry").read_bytes()).kernels
+    assert (kernels.revision, kernels["k"].signature) == (5, "k(float* x, int n = 4)")
+    assert (kernels["k"].defaults[1].data, kernels["k"].variables) == (b"\4\0\0\0", ("taps",))
+    assert (kernels.variables["taps"].field.shape, kernels.find_template("t").argument_names) == ((2,), ("x",))
+    template = pickle.loads((ROOT / "tests/samples/v0.10/template.pickle").read_bytes())
+    assert (repr(template), template.module.variables["taps"].tolist()) == ("<Template t<T, true>>", [1, 2])
+    (variant,) = decode_manifest((ROOT / "tests/samples/v0.10/imported-manifest").read_bytes())
+    assert variant.is_imported
 
 
 def test_an_entry_with_a_const_between_two_pointers():

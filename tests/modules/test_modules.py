@@ -72,8 +72,9 @@ def test_templates_are_built_on_demand(backend, cache):
 @pytest.mark.parametrize(
     "variable",
     [
-        "__device__ int count;",
-        "__constant__ int count;",
+        "__device__ int count; __global__ void bump() { count++; }",
+        "__device__ int count; __device__ int *where = &count;",
+        "__device__ int counts[20000];\n#define count counts[1]",
         "template <class T> __device__ T cell;\n#define count cell<T>",
     ],
 )
@@ -209,6 +210,7 @@ def test_an_unlinked_module_says_so_and_hasattr_answers():
         "_module_loader",
         "ptx",
         "sass",
+        "variables",
     }
     for use in (lambda: module.ptx, lambda: module.get_function("k"), module.load, lambda: pickle.dumps(module)):
         with pytest.raises(LogicError, match="not linked yet"):

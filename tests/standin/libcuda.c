@@ -755,7 +755,8 @@ int cuModuleGetGlobal(char **out, size_t *size, Module *module, const char *name
         for (size_t j = 0; j < section(elf, i)->sh_size / sizeof *symbols; j++) {
             if (ELF64_ST_TYPE(symbols[j].st_info) == STT_FUNC) continue;
             if (!strcmp(names + symbols[j].st_name, name)) {
-                if (!module->variables) allocate((void **)&module->variables, 1 << 20, current()->device);
+                if (!module->variables && !allocate((void **)&module->variables, 1 << 20, current()->device))
+                    memset(module->variables, 0, 1 << 20);
                 *out = module->variables + offset;
                 *size = symbols[j].st_size;
                 return OK;

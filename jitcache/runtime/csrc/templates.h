@@ -85,6 +85,10 @@ static int word_of(Described *described, PyObject *value, long aspect, long axis
         *word = value == Py_None ? KEY_NONE : PyBool_Check(value) ? KEY_BOOL : KEY_FLOAT;
         return 1;
     }
+    if (is_sequence(value) || PyDict_CheckExact(value)) { /* A struct's fields do not show its type. */
+        *word = KEY_NONE;
+        return 1;
+    }
     if (PyLong_CheckExact(value)) {
         int64_t number;
         int ok = integer_of(value, &number);
@@ -97,7 +101,7 @@ static int word_of(Described *described, PyObject *value, long aspect, long axis
         *word = KEY_NUMPY - (reader - readers);
         return 1;
     }
-    if (reader->kind == READ_ALLOCATION) { /* It has no type and no shape, and so counts as None. */
+    if (reader->kind == READ_ALLOCATION || reader->kind == READ_ATTRIBUTES) { /* These show no type either. */
         *word = KEY_NONE;
         return 1;
     }

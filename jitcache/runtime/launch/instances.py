@@ -40,21 +40,16 @@ def built_instances(template: KernelTemplate, given: Sequence[str], kernels: Ker
 def choose(
     template: KernelTemplate, candidates: Sequence[Kernel], args: Sequence[Any], options: Mapping[str, Any]
 ) -> Kernel:
-    """The one candidate that a call fits, or that it fits with the very types that it shows. Raises `ArgumentError`."""
+    """The one candidate that a call fits, or that is nearest to what C++ would choose. Raises `ArgumentError`."""
     scores: dict[Kernel, int] = {}
     refusals: dict[Kernel, str] = {}
     for kernel in candidates:
         try:
             values, _ = binding.bind(kernel, args, options)
-            its = _arguments(kernel)
-            shown = [(its[at], *each) for at, each in findings(template, values).items() if at < len(its)]
-            matches = [canonical(own, True) == canonical(text, True) for own, text, _ in shown]
-            for (own, text, is_firm), is_match in zip(shown, matches, strict=True):
-                if is_firm and not is_match:
-                    raise ArgumentError(f"it has {own} where the call has {text}")
+            score = _score(template, _arguments(kernel), values)
             if len(candidates) > 1:  # The launch of the only one says what is wrong.
                 Arguments(kernel, values, current_ordinal_or_zero(), True, options.get("stream"))
-            scores[kernel] = sum(matches)
+            scores[kernel] = score
         except ArgumentError as error:
             refusals[kernel] = str(error).replace(kernel.signature, "it").removeprefix(f"{kernel.name}: ")
     best = [kernel for kernel, score in scores.items() if score == max(scores.values())]
@@ -69,6 +64,18 @@ def choose(
     else:
         problem = "its arguments cannot all be deduced, and no built instance fits. Give them with bind() or brackets"
     raise ArgumentError(f"{template.name}: {problem}:{''.join(lines)}")
+
+
+def _score(template: KernelTemplate, arguments: Sequence[str], values: Sequence[Any]) -> int:
+    """How many of an instance's arguments are what a call shows, or else their defaults. An array's dtype must be."""
+    shown, score = findings(template, values), 0
+    for at, (parameter, own) in enumerate(zip(template.parameters, arguments, strict=False)):
+        text, is_firm = shown.get(at, (parameter.default or "", False))
+        is_same = canonical(own, is_deduced=True) == canonical(text, is_deduced=True)
+        if is_firm and not is_same:
+            raise ArgumentError(f"its {parameter.name} is {own}, and the call's is {text}")
+        score += is_same
+    return score
 
 
 def _labels(template: KernelTemplate, kernels: Sequence[Kernel]) -> dict[Kernel, str]:

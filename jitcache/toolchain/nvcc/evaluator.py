@@ -89,6 +89,7 @@ class Evaluator(NamedTuple):
         command = self.unit.command
         path = scratch.write(os.path.join(command.context.folder, "measures", "types.cup"), text)
         flags = options.without_traits(command.flags.common, options.LTO | options.DEBUG)
+        flags.append("--expt-relaxed-constexpr")  # A default argument is host code.
         output = scratch.write(path + ".ptx", b"")
         # nvcc would have ptxas check the PTX, which is not needed.
         result = self.unit.runner.run(

@@ -139,7 +139,7 @@ def test_attributes():
 def test_introspection_needs_no_driver():
     saxpy = module().get_function("saxpy")
     assert str(inspect.signature(saxpy)).startswith(
-        "(a: 'float', x: 'const float*', y: 'float*', n: 'unsigned long', /, *, block"
+        "(a: 'float', x: 'const float*', y: 'float*', n: 'unsigned long', *, block"
     )
     assert "saxpy(float a, const float* x" in saxpy.__doc__
     assert list(inspect.signature(module().get_function("awkward")).parameters)[:4] == [

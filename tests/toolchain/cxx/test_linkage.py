@@ -154,14 +154,14 @@ def test_a_kernel_that_shares_its_name_with_a_function_has_its_types(neighbour, 
     source = f"struct P {{ float a; }}; {neighbour} {{ __trap(); }}"
     source += 'extern "C" __global__ void turn(const float *__restrict__ x, P p, unsigned n = 1 + 2) {}'
     kernel = build(source, arch=ARCH, backend=backend).kernels["turn"]
-    assert kernel.signature == "turn(const float* x, P p, unsigned int n)" and kernel.params[1].layout.size == 4
+    assert kernel.signature == "turn(const float* x, P p, unsigned int n = 1 + 2)" and kernel.params[1].layout.size == 4
 
 
 @backends
 def test_a_variable_in_a_namespace_that_a_macro_opens_has_its_type(backend):
     source = f"{MACROS}OPEN(a) __constant__ float taps[4]; CLOSE\n"
     source += "__global__ void k(float *o) { static int calls; *o = a::taps[calls++]; }"
-    assert build(source, arch=ARCH, backend=backend).kernels.variables["_ZN1a4tapsE"] == "float"
+    assert build(source, arch=ARCH, backend=backend).kernels.variables["_ZN1a4tapsE"].element == "float"
 
 
 @pytest.mark.parametrize(

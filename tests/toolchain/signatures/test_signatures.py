@@ -100,7 +100,9 @@ def test_a_variable_has_its_element_type_through_typedefs(backend):
     source = (
         "typedef float Row[3]; typedef int *Ints; __device__ Row rows[2]; __managed__ short count; __device__ Ints p;"
     )
-    assert build(source, arch=ARCH, backend=backend).kernels.variables == {"rows": "float", "count": "short"}
+    variables = build(source, arch=ARCH, backend=backend).kernels.variables
+    assert {name: each.element for name, each in variables.items()} == {"rows": "float", "count": "short", "p": None}
+    assert variables["rows"].field.shape == (2, 3)
 
 
 @backends
