@@ -46,6 +46,26 @@ __global__ void fields(float a, Job job, int n) AXPY(a, job.x, job.y, job.out, n
 __global__ void mapped(float a, const float *x, const float *y, float *out, int n, const __grid_constant__ Map map)
     AXPY(a, x, y, out, n)
 template <class T> __global__ void generic(T a, const T *x, const T *y, T *out, int n) { AXPY(a, x, y, out, n) }
+__global__ void optional(float a, const float *x, const float *y, float *out, int n = 256, const float *bias = nullptr,
+                         long stride = 0, uint3 sizes = make_uint3(0, 0, 0)) AXPY(a, x, y, out, n)
+"""
+#: The same sum in templates that are not simply deduced: one that reads a constant, and one whose instances are built.
+INSTANCES = """
+namespace cute {
+template <int N> struct C {};
+template <class A, class B> struct tuple;
+template <int N> struct tuple<C<N>, int> { int second; };
+template <int N> struct tuple<int, C<N>> { int first; };
+}
+struct Tile {};
+__constant__ float one;
+#define AXPY { int i = blockIdx.x * blockDim.x + threadIdx.x; if (i < n) out[i] = a * x[i] + y[i] * FACTOR; }
+#define FACTOR one
+template <class T> __global__ void constant(T a, const T *x, const T *y, T *out, int n) AXPY
+#undef FACTOR
+#define FACTOR 1
+template <class Stride>
+__global__ void tiled(Tile, float a, const float *x, const float *y, float *out, int n, Stride) AXPY
 """
 N, BATCH = 256, 400
 FLOOR, TORCH, CUPY, PREPARED = "C loop", "jitcache, torch", "jitcache, CuPy", "jitcache, prepared_call"
@@ -55,12 +75,15 @@ MDSPANS, TEMPLATE, STRUCT = (
     "jitcache, torch, deduced template",
     "jitcache, torch in a dict",
 )
+NAMED, DEFAULTS = "jitcache, torch, by name", "jitcache, torch, four defaults left out"
 #: Each row that has a target, the row that it is compared with, and the largest ratio.
 TARGETS = (
     (TORCH, FLOOR, 1.15),
     (MDSPANS, FLOOR, 1.3),
     (TEMPLATE, FLOOR, 1.3),
     (STRUCT, FLOOR, 1.5),
+    (NAMED, FLOOR, 1.35),
+    (DEFAULTS, FLOOR, 1.35),
     (CUPY, CUPY_OWN, 0.8),
     (PREPARED, FLOOR, 1.2),
 )
@@ -123,6 +146,24 @@ def variant_rows(module, tensors, arrays, pointers):
             yield f"jitcache, torch and a {name}", mapped
 
 
+def named_rows(module, tensors, arrays, pointers):
+    variants, names, sizes = jitcache.SourceModule(VARIANTS), {"n": N, **tensors}, "block=256, grid=1"
+    by_name, plain = f"f(out=out, x=x, y=y, a=2.0, n=n, {sizes})", f"f(2.0, x, y, out, n, {sizes})"
+    yield NAMED, repeated(by_name, f=module.get_function("axpy"), **names)
+    yield DEFAULTS, repeated(f"f(2.0, x, y, out, {sizes})", f=variants.get_function("optional"), **names)
+    yield "jitcache, torch, template, by name", repeated(by_name, f=variants.get_function("generic"), **names)
+    bound = f"f.bind(T='float'){plain[1:]}"
+    yield "jitcache, torch, bind each time", repeated(bound, f=variants.get_function("generic"), **names)
+    built = ["tiled<cute::tuple<cute::C<1>, int>>", "tiled<cute::tuple<int, cute::C<1>>>"]
+    assigned, exposed = (jitcache.SourceModule(INSTANCES, name_expressions=built) for _ in range(2))
+    assigned.variables["one"] = 1
+    driver.memcpy_htod(exposed.get_global("one")[0], np.float32([1]))
+    chosen = f"f(2.0, x, y, out, n, (n, 1), {sizes})"
+    yield "jitcache, torch, one of two built instances", repeated(chosen, f=assigned.get_function("tiled"), **names)
+    yield "jitcache, torch, instance with a constant", repeated(plain, f=assigned.get_function("constant"), **names)
+    yield "jitcache, torch, the same after get_global", repeated(plain, f=exposed.get_function("constant"), **names)
+
+
 def with_checks_off(batch):
     os.environ["JITCACHE_CHECK"] = "off"
     batch()
@@ -172,7 +213,7 @@ def measure(rounds=200):
     tensors = {name: torch.rand(N, device="cuda") for name in ("x", "y", "out")}
     arrays = {name: cupy.asarray(value) for name, value in tensors.items()}
     inputs = (jitcache.SourceModule(SOURCE), tensors, arrays, [value.data_ptr() for value in tensors.values()])
-    rows = dict(our_rows(*inputs)) | dict(variant_rows(*inputs))
+    rows = dict(our_rows(*inputs)) | dict(variant_rows(*inputs)) | dict(named_rows(*inputs))
     for package, peer in (("pycuda", pycuda_rows), ("cuda.core", cuda_core_rows), ("triton", triton_rows)):
         if importlib.util.find_spec(package):
             rows.update(peer(*inputs))

@@ -23,7 +23,8 @@ extern "C" __global__ void twice(const float *x, float *out, int n) {
 extern "C" __global__ void negate(float *x, int n) {
     int i = blockIdx.x * blockDim.x + threadIdx.x;
     if (i < n) x[i] = -x[i];
-}"""
+}
+__constant__ float taps[16];"""
 GEOMETRY = "count, block=block, grid=grid"
 
 
@@ -85,6 +86,9 @@ ROWS = [
         Row(f"graph{k}.replay(stream)", f"with current: graph{k}.replay()", f"graph{k}.launch(stream)", ONCE, None)
         for k in (1, 50)
     ),
+    # A module's variable. The peers are spared looking it up.
+    Row("module.variables['taps'] = taps", None, "on_taps.set(taps)", ONCE, "drv.memcpy_htod(taps_at, taps)"),
+    Row("module.variables['taps']", None, "on_taps.get()", ONCE, "drv.from_device(taps_at, 16, f32)"),
     # Operators.
     *alike("a + b", "a - b", "a * b", "a / b", "a ** b", "a + 1.5", "a * 1.5", "1.5 / a", "a ** 2", "-a", "abs(a)"),
     *alike("u += b", "u -= b", "u *= one", "u /= one", "u += 1.5", "u *= -1.0", "a < b", "a == b", "a > 0.5"),
@@ -415,6 +419,7 @@ _ARRAYS = {
     **{f"plane{bits}": f"upload(matrix.view('i{bits // 8}'))" for bits in (8, 16, 32)},
     **{f"left{bits}": f"plane{bits}[:, :mid]" for bits in (8, 16, 32)},
     **{f"graph{k}": f"captured(library, counter, {k})" for k in (1, 50)},
+    "taps": "np.ones(16, np.float32)",
     "f32": "np.float32",
     "f64": "np.float64",
     "i32": "np.int32",
@@ -452,6 +457,7 @@ def _like_pycuda(package):
         "floats": "drv.array_format.FLOAT",
         **dict.fromkeys(("line", "other_line"), "drv.Array(descriptor)"),
         "module": "compiler.SourceModule(SOURCE, no_extern_c=True)",
+        "taps_at": "module.get_global('taps')[0]",
         "prepared": "module.get_function('twice').prepare('PPi')",
         "axpy": "elementwise.ElementwiseKernel('float s, float *x, float *y, float *z', 'z[i] = s * x[i] + y[i]')",
         "squares": "reduction.ReductionKernel(f32, '0', 'a + b', 'x[i] * x[i]', 'const float *x')",
@@ -494,6 +500,7 @@ RECIPES = {
         "pinned_at": "pinned.ctypes.data",
         "pool": "cupy.cuda.MemoryPool()",
         "module": "cupy.RawModule(code=SOURCE)",
+        "on_taps": "cupy.ndarray(16, np.float32, module.get_global('taps'))",
         "axpy": "cupy.ElementwiseKernel('float32 s, float32 x, float32 y', 'float32 z', 'z = s * x + y', 'axpy')",
         "squares": "cupy.ReductionKernel('float32 x', 'float32 y', 'x * x', 'a + b', 'y = a', '0', 'squares')",
         "memoized": "cupy.memoize(for_each_device=True)(lambda: 1)",

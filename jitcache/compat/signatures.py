@@ -46,6 +46,9 @@ class Struct(_Pickled, parameter.Struct): ...
 class Kernel(_Pickled, kernel.Kernel): ...
 
 
+class KernelTemplate(_Pickled, template.KernelTemplate): ...
+
+
 def _current(value: Any) -> Any:
     """The value with each `_Pickled` in it replaced by the named tuple that it stands for."""
     if not isinstance(value, tuple):

@@ -90,7 +90,9 @@ class Variables(Mapping[str, Any]):
             data = from_device(address, size, np.uint8).tobytes()
         field = variable.field if variable.size else None
         dtype = dtype_of(field.param) if field else None
-        return np.frombuffer(data, dtype).reshape(field.shape) if field and dtype else np.frombuffer(data, np.uint8)
+        values = np.frombuffer(data, dtype or np.uint8).reshape(field.shape if field and dtype else -1).copy()
+        values.flags.writeable = False  # Or assigning to an item would seem to change the variable.
+        return values
 
     def __setitem__(self, name: str, value: Any) -> None:
         from jitcache.runtime.launch.variable_values import VariableValue, untyped

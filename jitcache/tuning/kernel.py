@@ -25,6 +25,7 @@ from jitcache.modules import identity
 from jitcache.modules.function import Function
 from jitcache.modules.module import Module
 from jitcache.modules.variables import Variables
+from jitcache.runtime.cuda.api import has_gpu
 from jitcache.runtime.cuda.context import is_capturing_here, relaxed_capture
 from jitcache.runtime.cuda.device import Device
 from jitcache.runtime.cuda.module import ModuleLoader
@@ -32,6 +33,7 @@ from jitcache.runtime.cuda.stream import handle_of, is_capturing
 from jitcache.runtime.interop.readers import context_for
 from jitcache.runtime.launch import binding
 from jitcache.runtime.launch.uses import Place
+from jitcache.toolchain import arch
 from jitcache.tuning import keys, variables, verdicts
 from jitcache.tuning.candidates import Build, BuildQueue, ConfigTexts, function_for
 from jitcache.tuning.choosing import MOST_CALLS, Call, Chooser
@@ -327,7 +329,10 @@ class TunedKernel:
         from jitcache.tuning.trials.comparers import comparison_job
 
         self._written_by_any(args)
-        run_job(comparison_job(self._problem.options), settings())
+        # With no GPU, these are for each device that the configs are for, without its special features.
+        archs = sorted({f"sm_{arch.number(each)}" for each in self._any_artifact().arch.split(",")})
+        for each in ["native"] if has_gpu() else archs:
+            run_job(comparison_job(self._problem.options, each), settings())
 
     def _any_artifact(self) -> Artifact:
         """The first config's artifact. Its key changes with the source and its headers."""

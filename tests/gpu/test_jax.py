@@ -11,7 +11,7 @@ from unittest import mock
 import numpy as np
 import pytest
 import standin
-from standin.emulated import EMULATED, STATEFUL, child, edited, kernel
+from standin.emulated import EMULATED, STATEFUL, WEIGHTED, child, edited, kernel
 from support import ROOT
 
 import jitcache
@@ -63,6 +63,28 @@ def test_a_new_output_eagerly_and_under_jit():
     x = rand(1000)
     assert_close(doubled(x), 2 * x)
     assert_close(jax.jit(lambda x: doubled(doubled(x + 1)) + x)(x), 5 * x + 4)
+
+
+@pytest.mark.parametrize("how", ["plain", pytest.param("debug", marks=real_gpu), pytest.param("tuned", marks=real_gpu)])
+def test_names_defaults_and_variables(how, monkeypatch):
+    monkeypatch.setenv("JITCACHE_DEBUG", str(int(how == "debug")))
+    owner = jitcache.SourceModule(WEIGHTED)
+    weighted, sizes = owner.get_function("twice_plus").bind(FLIP=False), {"block": 32, "threads": 100}
+    if how == "tuned":
+        launch, sizes = lambda config, x, out, n: {"block": 32, "threads": n + config["PAD"]}, {}
+        owner = weighted = jitcache.autotune(WEIGHTED, "twice_plus<float, false>", {"PAD": [0, 32]}, launch)
+
+    def function(x):
+        for _ in range(8):  # XLA makes a graph of several launches.
+            x = call(weighted, n=x.size, out=like(x), x=x, **sizes) / 2
+        return x
+
+    jitted, x, results = jax.jit(function), rand(100), {}
+    for offset in [0] if EMULATED else [1, 2, 3, 4]:
+        owner.variables["offset"] = offset
+        results[offset] = jitted(x)
+    assert_close(list(results.values()), [x + 4 * offset for offset in results])
+    assert_close(function(x), x + 4 * offset)
 
 
 @pytest.mark.parametrize("jit", [False, True])

@@ -8,7 +8,7 @@ from unittest import mock
 import numpy as np
 import pytest
 import standin
-from standin.emulated import EMULATED, STATEFUL, Job, child, edited, kernel, module
+from standin.emulated import EMULATED, STATEFUL, WEIGHTED, Job, child, edited, kernel, module
 from support import ROOT
 
 import jitcache
@@ -60,6 +60,72 @@ def test_a_launch_traces_as_it_is_written(backend):
     x = rand(100)
     result = same_as_eager(lambda x: doubled(doubled(x + 1)) + x, x, backend=backend)
     torch.testing.assert_close(result, 5 * x + 4)
+
+
+@pytest.mark.parametrize("debug", ["0", "1"])
+@pytest.mark.parametrize("mode", [None, pytest.param("reduce-overhead", marks=real_gpu)])
+def test_names_defaults_constants_and_variables(mode, debug, monkeypatch):
+    if EMULATED and debug == "1":
+        pytest.skip("the stand-in cannot do this")
+    monkeypatch.setenv("JITCACHE_DEBUG", debug)
+    own = jitcache.SourceModule(WEIGHTED)
+    template, family = own.get_function("twice_plus"), bindings(own, WEIGHTED)["twice_plus"]
+
+    def function(x):
+        y, z, block = torch.empty_like(x), torch.empty_like(x), own.evaluate("BLOCK")
+        template.bind(FLIP=False)(x, n=x.numel(), out=y, block=block, threads=x.numel())
+        family.bind(FLIP=False)(out=z, x=y + 1, n=x.numel(), block=block, threads=x.numel())
+        return z
+
+    compiled, x = torch.compile(function, fullgraph=True, mode=mode), rand(100)
+    for offset in [0] if EMULATED else [0, 0, 0, 1, 2]:
+        own.variables["offset"] = offset
+        torch.testing.assert_close(compiled(x), 4 * x + 2 + 3 * offset)
+
+    def setting(x):
+        own.variables["offset"] = 0 if EMULATED else 5
+        first = function(x)
+        own.variables["offset"] = 0
+        return first - function(x) + float(own.variables["offset"])
+
+    torch.testing.assert_close(torch.compile(setting)(x), torch.full_like(x, 0 if EMULATED else 15))
+
+
+@real_gpu
+def test_a_tuned_kernel_takes_names_and_variables():
+    def launch(config, x, out, n):
+        return {"block": 32, "threads": n + config["PAD"]}
+
+    tuned = jitcache.autotune(WEIGHTED, "twice_plus<float, false>", {"PAD": [0, 32]}, launch)
+
+    def function(x):
+        tuned(x, n=x.numel(), out=(out := torch.empty_like(x)))
+        return out
+
+    compiled, x = torch.compile(function, fullgraph=True), rand(100)
+    for offset in (1, 2):
+        tuned.variables["offset"] = offset
+        torch.testing.assert_close(compiled(x), 2 * x + offset)
+
+
+EXPORTED_TEMPLATE = """
+import sys, torch, jitcache.torch
+from standin.emulated import WEIGHTED, module
+_, own = module(), jitcache.SourceModule(WEIGHTED)
+print(torch.export.load(sys.argv[1]).module()(torch.ones(8, device=sys.argv[2])).sum().item())
+"""
+
+
+def test_an_exported_template_is_found_in_another_process(tmp_path):
+    bound = jitcache.SourceModule(WEIGHTED).get_function("twice_plus").bind(FLIP=False)
+
+    class Model(torch.nn.Module):
+        def forward(self, x):
+            bound(x, out=(out := torch.empty_like(x)), n=8, block=32)
+            return out
+
+    torch.export.save(torch.export.export(Model(), (rand(8),)), tmp_path / "model.pt2")
+    assert child(EXPORTED_TEMPLATE, tmp_path / "model.pt2", DEVICE).stdout == "16.0\n"
 
 
 def test_one_graph_serves_all_sizes():

@@ -74,6 +74,14 @@ __device__ float total;
 __global__ void deposit(const float* x) { total += *x; }
 __global__ void withdraw(float* out) { *out = total; total = 0; }
 """
+#: On the stand-in, this doubles `x` as `twice` does. So it does on a GPU, while `offset` is 0 and `scale` its default.
+WEIGHTED = """
+constexpr int BLOCK = 32;
+__constant__ float offset;
+struct Tag {};
+template <class T, bool FLIP> __global__ void twice_plus(const T* x, T* out, int n, Tag, T scale = 2) {
+    if (int i = blockIdx.x * BLOCK + threadIdx.x; i < n) out[i] = scale * x[FLIP ? n - 1 - i : i] + offset;
+}"""
 
 
 @dataclasses.dataclass

@@ -196,11 +196,11 @@ def _trace_as(method: Any, body: Callable[..., Any]) -> None:
 
 def trace_family(cls: Any) -> None:
     """Make a class traceable whose `_default` and `__getitem__` return kernels."""
-    cls._look_up, cls._bind_traced = _look_up, _bind_family
+    cls._look_up, cls._bind_family = _look_up, _bind_family
     _trace_as(
         cls.bind,
         lambda self, /, **named: _TracedKernel(
-            self._bind_traced(self._identity, tuple(named), _static(tuple(named.values())))
+            self._bind_family(self._identity, tuple(named), _static(tuple(named.values())))
         ),
     )
     _trace_as(cls.__call__, lambda self, /, *args, **options: _traced(self, "_default")(*args, **options))
@@ -216,8 +216,8 @@ def install() -> None:
     Template.instance_for = _untraced(Template.instance_for)  # type: ignore[method-assign]
     _trace_as(Template.__getitem__, lambda self, arguments: _traced(self)[arguments])
     _trace_as(Template.bind, lambda self, /, **arguments: _traced(self).bind(**arguments))
-    Module._look_up, Module._evaluate_traced = _look_up, _evaluate  # type: ignore[attr-defined]
-    _trace_as(Module.evaluate, lambda self, expression: self._evaluate_traced(self._identity, expression))
+    Module._look_up, Module._evaluate = _look_up, _evaluate  # type: ignore[attr-defined]
+    _trace_as(Module.evaluate, lambda self, expression: self._evaluate(self._identity, expression))
     for name in ("__getitem__", "__setitem__"):
         setattr(Variables, name, _untraced(getattr(Variables, name)))
     _trace_as(Module.get_function, lambda self, name, check=True: _traced(self, "get_function", name, check))

@@ -336,7 +336,11 @@ def info_of(value: object) -> ArrayInfo | None:
 
 def context_for(values: Sequence[Any]) -> Context:
     """The current context. A thread with none gets the primary context of the first value that is on a known GPU."""
-    return current_context() if quick_context_id() else Context.get_current() or current_context(_device_of(values))
+    if quick_context_id():
+        return current_context()
+    if not has_gpu() and any(getattr(value, "is_meta", False) is True for value in values):
+        raise ArgumentError(f"a meta tensor has no data, and this machine has no GPU. {_META}.")
+    return Context.get_current() or current_context(_device_of(values))
 
 
 def values_in(value: Any) -> Sequence[Any]:
@@ -354,8 +358,6 @@ def _device_of(values: Sequence[Any], depth: int = 0) -> int | None:
             return value.context.device.ordinal
         if depth < _MAX_NESTING and (ordinal := _device_of(values_in(value), depth + 1)) is not None:
             return ordinal
-        if getattr(value, "is_meta", False) is True and not has_gpu():
-            raise ArgumentError(f"a meta tensor has no data, and this machine has no GPU. {_META}.")
         if hasattr(value, "__dlpack_device__"):
             try:
                 kind, ordinal = value.__dlpack_device__()

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from jitcache.building.arguments import Arch
 from jitcache.building.builds import run_job
 from jitcache.building.options import BuildOptions, Job
 from jitcache.core import config
@@ -52,9 +53,9 @@ class Pair(NamedTuple):
     atol: float = 0.0
 
 
-def comparison_job(options: BuildOptions) -> Job:
+def comparison_job(options: BuildOptions, arch: Arch = "native") -> Job:
     """The build of the kernels that compare, with the compiler and the cache of a tuned kernel."""
-    ours = BuildOptions(options.nvcc, (), cache_dir=options.cache_dir, backend=options.backend, arch="native")
+    ours = BuildOptions(options.nvcc, (), cache_dir=options.cache_dir, backend=options.backend, arch=arch)
     return ours.job(Path(__file__).with_name("compare.cu").read_text(), config.settings())
 
 
