@@ -37,6 +37,8 @@ class Module:
         artifact: A cubin, PTX or fatbin.
     """
 
+    _variables: Variables | None = None
+
     def __init__(self, artifact: Artifact) -> None:
         self.artifact = artifact
 
@@ -55,6 +57,7 @@ class Module:
         self._instances: dict[str, Module] = {}
         #: The value of each expression that `evaluate` was given.
         self._values: dict[str, bool | int | float] = {}
+        self._variables = None
         self._is_debugged = config.settings().debug
         self._register()
         for listener in hooks.module_created:
@@ -103,9 +106,12 @@ class Module:
     @property
     def variables(self) -> Variables:
         """The `__constant__` and `__device__` variables, to read and to set by name: `module.variables["n"] = 4`."""
-        from jitcache.modules.variables import Variables
+        loader = self._module_loader
+        if self._variables is None:
+            from jitcache.modules.variables import Variables
 
-        return Variables(self._module_loader)
+            self._variables = Variables(loader)
+        return self._variables
 
     def evaluate(self, expression: str) -> bool | int | float:
         """Have the compiler compute a constant expression, as if it stood at the end of the source.

@@ -5,14 +5,21 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
+import numpy as np
+
 from jitcache.core.kernel import Variable, normalise_name
 from jitcache.errors import ArgumentError, LogicError, UsageError
 from jitcache.runtime.cuda import api
-from jitcache.runtime.cuda.capture import refuse_in_graph
+from jitcache.runtime.cuda.capture import captures, refuse_in_graph
 from jitcache.runtime.cuda.context import is_capturing_here, known_contexts
 from jitcache.runtime.cuda.device import Context, current_context
+from jitcache.runtime.cuda.library_streams import current_streams
 from jitcache.runtime.cuda.module import ModuleLoader, loading
+from jitcache.runtime.cuda.stream_state import busy, can_use_default_stream
 from jitcache.runtime.cuda.variables import can_copy, not_shared
+from jitcache.runtime.launch.variable_values import VariableType
+from jitcache.runtime.memory.calls import NOW, call_plain
+from jitcache.runtime.memory.copies import memcpy_dtoh, memcpy_htod
 
 
 class _NoSuchVariable(LogicError, KeyError):
@@ -43,90 +50,92 @@ class Variables(Mapping[str, Any]):
         self, loader: ModuleLoader, on_change: Callable[[], None] | None = None, is_owner_idle: bool = False
     ) -> None:
         self._loader, self._on_change, self._is_owner_idle = loader.owner or loader, on_change, is_owner_idle
+        #: By each name that has been used.
+        self._types: dict[str, VariableType] = {}
 
     def _matches(self, name: str) -> list[str]:
         wanted, known = normalise_name(name), {normalise_name(each): each for each in self._loader.variables}
         return [known[wanted]] if wanted in known else [known[key] for key in known if key.endswith(f"::{wanted}")]
 
-    def _find(self, name: str) -> tuple[str, Variable]:
+    def _type_of(self, name: str) -> VariableType:
         if not isinstance(name, str):
             raise ArgumentError(f"a variable's name must be a str, but it is {name!r}")
+        found = self._types.get(name) or self._types.setdefault(name, self._find(name))
+        if self._is_owner_idle:
+            self._loader.check_shared(found.name)
+        return found
+
+    def _find(self, name: str) -> VariableType:
         loader, found = self._loader, self._matches(name)
-        if not found and not loader.binary.compiler:  # Only the driver knows those of a bare binary.
-            return name, Variable()
         if len(found) > 1:
             raise _NoSuchVariable(f"the variable name {name!r} is ambiguous. Use one of: {', '.join(found)}.")
-        if not found:
+        if not found and loader.binary.compiler:  # Only the driver knows those of a bare binary.
             raise _NoSuchVariable(
                 f"no variable that can change is named {name!r}. This module has: {', '.join(self) or 'none'}. "
                 "For a constant, use evaluate(). An instance of a variable template must be in name_expressions."
             )
-        variable = loader.variables[found[0]]
+        name, variable = (found[0], loader.variables[found[0]]) if found else (name, Variable())
         if self._is_owner_idle and not can_copy(variable, variable):
-            raise not_shared(found[0])
-        loader.check_shared(found[0])
-        return found[0], variable
+            raise not_shared(name)
+        if not variable.size:
+            return VariableType(name, None, loader.find_variable(current_context(), name)[1])
+        return VariableType(name, variable.field, variable.size)
 
-    def _context(self, what: str) -> Context:
-        """The current context, once the launches that no stream orders have ended."""
-        refuse_in_graph(what)
-        context = current_context()
-        if is_capturing_here(context.device.ordinal):
+    def _prepare(self, context: Context, what: str) -> bool:
+        """Refuse a capture, and wait for the launches that no stream orders. Returns whether any streams do."""
+        if captures:
+            refuse_in_graph(what)
+        has_streams = any(current_streams(context._ordinal))
+        if (has_streams or not can_use_default_stream()) and is_capturing_here(context._ordinal):
             raise UsageError(f"{what} cannot be captured in a graph. Do that before the capture, or between replays.")
         if wait := self._loader.assignments.wait_for_launches:
             wait()
-        return context
+        return has_streams or bool(busy)
 
     def __getitem__(self, name: str) -> Any:
-        import numpy as np
-
-        from jitcache.core.cxx.parameter import dtype_of
-        from jitcache.runtime.memory.copies import from_device
-
-        name, variable = self._find(name)
-        data = None if api.has_gpu() else self._loader.assignments.latest.get(name)
-        if data is None:
-            address, size = self._loader.find_variable(self._context("reading a variable"), name)
-            data = from_device(address, size, np.uint8).tobytes()
-        field = variable.field if variable.size else None
-        dtype = dtype_of(field.param) if field else None
-        values = np.frombuffer(data, dtype or np.uint8).reshape(field.shape if field and dtype else -1).copy()
-        values.flags.writeable = False  # Or assigning to an item would seem to change the variable.
+        kind, loader = self._type_of(name), self._loader
+        values = np.empty(kind.shape, kind.dtype)
+        if not api.has_gpu() and (data := loader.assignments.latest.get(kind.name)):
+            values = np.frombuffer(data, kind.dtype).reshape(kind.shape).copy()
+        else:
+            needs_order = self._prepare(context := current_context(), "reading a variable")
+            address, size = loader.find_variable(context, kind.name)
+            if needs_order:
+                memcpy_dtoh(values.reshape(-1).view(np.uint8), address)
+            else:
+                call_plain("cuMemcpyDtoH", size, NOW, (values.ctypes.data, address, size))
+        values.setflags(write=False)  # Or assigning to an item would seem to change the variable.
         return values
 
     def __setitem__(self, name: str, value: Any) -> None:
-        from jitcache.runtime.launch.variable_values import VariableValue, untyped
-
-        name, variable = self._find(name)
-        loader, assignments = self._loader, self._loader.assignments
-        context = self._context("setting a variable") if api.has_gpu() or not variable.size else None
-        size = variable.size or loader.find_variable(current_context(), name)[1]
-        converted = VariableValue(name, (variable.size and variable.field) or untyped(size), value)
-        (data,), arrays = converted.data, [info.array for info in converted.infos]
+        kind, loader, assignments = self._type_of(name), self._loader, self._loader.assignments
+        context = current_context() if api.has_gpu() else None
+        needs_order = context is not None and self._prepare(context, "setting a variable")
+        name, (data, addressed) = kind.name, kind.convert(value)
         with loading:
-            is_portable = not (arrays or converted.has_raw_pointer)  # An address means nothing in another context.
             if context:
                 loader.find_variable(context, name)
-                self._write(context, name, data)
-                assignments.by_context[name, context.id], assignments.arrays[name, context.id] = data, arrays
-            if is_portable:
+                self._write(context, name, data, needs_order)
+                assignments.by_context[name, context.id], assignments.arrays[name, context.id] = data, addressed
+            if addressed is None:
                 assignments.latest[name] = data
-                for other in filter(None, map(known_contexts.get, loader.context_ids())):
-                    if (name, other.id) not in assignments.by_context:
+                for key in loader.context_ids():
+                    if (name, key) not in assignments.by_context and (other := known_contexts.get(key)):
                         with other._made_current() as is_current:
                             if is_current:
-                                self._write(other, name, data)
-            else:
+                                self._write(other, name, data, self._prepare(other, "setting a variable"))
+            else:  # An address means nothing in another context.
                 assignments.latest.pop(name, None)
         if self._on_change:
             self._on_change()
 
-    def _write(self, context: Context, name: str, data: bytes) -> None:
+    def _write(self, context: Context, name: str, data: bytes, needs_order: bool) -> None:
         """Write a value to the variable and to each copy of it in `context`, which must be current."""
-        from jitcache.runtime.memory.copies import memcpy_htod
-
         for address in self._loader.addresses_of(context, name):
-            memcpy_htod(address, data)
+            if needs_order:
+                memcpy_htod(address, data)
+            else:
+                call_plain("cuMemcpyHtoDAsync", len(data), None, (address, data, len(data)))
         api.call("cuStreamSynchronize", 0)  # A copy from ordinary memory can return before its data has arrived.
 
     def __contains__(self, name: object) -> bool:

@@ -99,6 +99,7 @@ class TunedKernel:
         self._sources: LruCache[tuple[int, tuple[str, ...]], binding.Sources] = LruCache(64)
         #: What `variables.exact_values` gave after the last assignment.
         self._exact_values = ""
+        self._variables: Variables | None = None
         self._ignores_stored = False
         self._last: Choice | None = None
         builder = problem.builder
@@ -122,12 +123,13 @@ class TunedKernel:
 
         The first use builds a config, and raises what that raises.
         """
-        return Variables(self._owner_of_variables(), self._note_variables, is_owner_idle=True)
+        if self._variables is None or self._variables._loader is not self._problem.builder.owner:
+            self._variables = Variables(self._owner_of_variables(), self._note_variables, is_owner_idle=True)
+        return self._variables
 
     def get_global(self, name: str) -> tuple[int, int]:
         """Look up one of `variables` by its `name`, as `Module.get_global` does. A write reaches every config."""
-        owner, (name, _) = self._owner_of_variables(), self.variables._find(name)
-        found = owner.get_global(name)
+        found = self._owner_of_variables().get_global(self.variables._type_of(name).name)
         self._note_variables()
         return found
 

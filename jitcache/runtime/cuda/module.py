@@ -62,6 +62,8 @@ class _LoadedModule:
         self.kernels: dict[str, LoadedKernel] = {}
         #: Whether its variables have got the values that the program has assigned. Nothing uses it before that.
         self.has_values = False
+        #: What `_look_up` has found.
+        self.places: dict[str, tuple[int, int, str]] = {}
         self.may_require_blocks = any(mark in binary.image for mark in _REQUIRED_BLOCK_MARKS)
         context.release_with(self, "cuModuleUnload", self.handle)
         context.has_modules = True
@@ -217,8 +219,9 @@ class ModuleLoader:
 
     def _with_values(self, context: Context) -> _LoadedModule:
         """The module in `context`, once its variables have the values that were assigned before it was loaded."""
+        if (loaded := self._module_in(context)).has_values:
+            return loaded
         with loading:
-            loaded = self._module_in(context)
             if not loaded.has_values:
                 values = (self.owner or self).assignments.values_in(context.id)
                 wanted = (name for name in values if not self.owner or self.follows(name))
@@ -239,13 +242,18 @@ class ModuleLoader:
 
     def context_ids(self) -> list[int]:
         """The ids of the contexts into which this module, or one that follows it, has been loaded."""
-        return list({key for each in (self, *self._copiers) for key in each._loaded})
+        return list({key for each in self._family() for key in each._loaded})
 
     def addresses_of(self, context: Context, name: str) -> list[int]:
         """Where `context` has a variable and its copies. One that has not been used yet will get its value then."""
-        loaders = (each for each in (self, *self._copiers) if each is self or each.follows(name))
-        in_use = ((each, loaded) for each in loaders if (loaded := each._loaded.get(context.id)) and loaded.has_values)
-        return [each._look_up(context, loaded, name)[0] for each, loaded in in_use]
+        return [
+            each._look_up(context, loaded, name)[0]
+            for each in self._family()
+            if (loaded := each._loaded.get(context.id)) and loaded.has_values and (each is self or each.follows(name))
+        ]
+
+    def _family(self) -> tuple[ModuleLoader, ...]:
+        return (self, *self._copiers) if self._copiers else (self,)
 
     def find_variable(self, context: Context, name: str) -> tuple[int, int]:
         """The address and the size of a variable in `context`, which must be current. `name` is as for `get_global`."""
@@ -274,6 +282,8 @@ class ModuleLoader:
 
     def _look_up(self, context: Context, loaded: _LoadedModule, name: str) -> tuple[int, int, str]:
         """A variable's address, size and symbol. Copies to that address are checked from now on."""
+        if name in loaded.places:
+            return loaded.places[name]
         names, handle = self.binary.names, loaded.handle
         status, found = api.attempt("cuModuleGetGlobal", handle, (symbol := names.get(name, name)).encode())
         if status:
@@ -290,7 +300,7 @@ class ModuleLoader:
         element = self.binary.kernels.variables.get(symbol, Variable()).element
         with loading:
             context.variables.add(name, int(found[0]), found[1], loaded, element)
-        return int(found[0]), found[1], symbol
+        return loaded.places.setdefault(name, (int(found[0]), found[1], symbol))
 
 
 def is_rejected_image(error: Error) -> bool:

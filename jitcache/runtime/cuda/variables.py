@@ -48,7 +48,7 @@ class Assignments:
         #: The last value that was assigned in a context, by the name and the context's id.
         self.by_context: dict[tuple[str, int], bytes] = {}
         #: The arrays whose addresses those values hold.
-        self.arrays: dict[tuple[str, int], list[object]] = {}
+        self.arrays: dict[tuple[str, int], list[object] | None] = {}
         #: The variables whose address the program has.
         self.exposed: set[str] = set()
         #: Waits for launches that jitcache does not see. A framework that makes some sets this.

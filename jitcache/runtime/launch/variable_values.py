@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import ctypes
 import math
 from typing import Any
@@ -16,38 +17,71 @@ from jitcache.runtime.interop.errors import ArgumentMismatch
 from jitcache.runtime.launch.arguments import Arguments
 from jitcache.runtime.launch.arrays import describe, is_handler, read_array
 from jitcache.runtime.launch.rules import ParamRule, has_pointer, rule_for_variable
+from jitcache.runtime.launch.values import encode
 from jitcache.runtime.memory.copies import memcpy_dtoh
 
 
-class VariableValue(Arguments):
-    """A value that is assigned to the variable `name`. Its bytes are `data[0]`, and `infos` has the arrays in it.
+class VariableType:
+    """How the values of the variable `name` convert. With no `field`, only its `size` in bytes is known."""
 
-    Raises:
-        ArgumentError: It does not fit the variable's type.
-    """
+    def __init__(self, name: str, field: Field | None, size: int) -> None:
+        self.name, self._field = name, field or Field(Param(None, f"{size} bytes", size, "struct"), 0)
+        self._rule = self._item = rule_for_variable(self._field)
+        while self._item.conversion == "list" and self._item.members:
+            self._item = self._item.members[0].rule
+        dtype = dtype_of(self._field.param)
+        #: Those of the array that reading it gives.
+        self.dtype: np.dtype[Any] = np.dtype(np.uint8) if dtype is None else dtype
+        self.shape: tuple[int, ...] = (size,) if dtype is None else self._field.shape
+        self._is_numbers = dtype is not None and self._item.conversion in ("float", "integer")
+        self._has_pointer = has_pointer([self._field.param])
 
-    #: Whether a pointer in it is an address that came with no array.
-    has_raw_pointer = False
-
-    def __init__(self, name: str, field: Field, value: Any) -> None:
-        super().__init__(Kernel(name, name, ()), (), current_ordinal_or_zero(), check=True)
-        self._rule, self._value = rule_for_variable(field), value
+    def convert(self, value: Any) -> tuple[bytes, list[Any] | None]:
+        """A value's bytes. If those hold addresses, also the arrays that it has. Raises `ArgumentError`."""
+        if self._is_numbers and (data := self._of_numbers(value)) is not None:
+            return data, None
+        converted = _Value(self.name, self._rule, value)
         try:
-            if field.shape and not self._rule_of_item().takes_array:
+            if self._field.shape and not self._item.takes_array:
                 value = _on_host(value)
-            data = _in_bulk(self._rule_of_item(), field, value)
-            self.data.append(self._convert(self._rule, value) if data is None else data)
+            data = (self._of_numbers(value) if self._is_numbers else None) or converted._convert(self._rule, value)
         except ArgumentMismatch as mismatch:
-            raise ArgumentError(self._explain(mismatch)) from mismatch.__cause__
-        self.has_raw_pointer = self.has_raw_address and has_pointer([field.param])
-        if self.handlers:
-            raise ArgumentError(f"the variable {name} cannot hold In(), Out() or InOut(). Give it a device array.")
+            raise ArgumentError(converted._explain(mismatch)) from mismatch.__cause__
+        if converted.handlers:
+            raise ArgumentError(f"the variable {self.name} cannot hold In(), Out() or InOut(). Give it a device array.")
+        has_addresses = converted.infos or (self._has_pointer and converted.has_raw_address)
+        return data, [info.array for info in converted.infos] if has_addresses else None
 
-    def _rule_of_item(self) -> ParamRule:
-        rule = self._rule
-        while rule.conversion == "list" and rule.members:
-            rule = rule.members[0].rule
-        return rule
+    def _of_numbers(self, value: Any) -> bytes | None:
+        """The bytes of plain numbers, or None unless they convert without error. This spares a loop in Python."""
+        item, cls = self._item, type(value)
+        if cls in (int, float) and not self.shape:
+            with contextlib.suppress(ArgumentMismatch):
+                return encode(item, value)
+        if cls is list and set(map(type, value)) == {float}:
+            value = np.array(value)
+        if type(value) is not np.ndarray or not value.size or value.dtype.kind not in "biuf":
+            return None
+        if value.shape != self.shape and (not self.shape or value.shape != (math.prod(self.shape),)):
+            return None
+        if value.dtype != self.dtype:
+            if item.conversion == "float":
+                with np.errstate(over="ignore"):
+                    value = value.astype(np.float64, copy=False).astype(self.dtype)
+            elif value.dtype.kind != "f" and item.minimum <= int(value.min()) <= int(value.max()) <= item.maximum:
+                value = value.astype(self.dtype)
+            else:
+                return None
+        data: bytes = value.tobytes()
+        return data
+
+
+class _Value(Arguments):
+    """Converts one value for a variable, and words its errors."""
+
+    def __init__(self, name: str, rule: ParamRule, value: Any) -> None:
+        super().__init__(Kernel(name, name, ()), (), current_ordinal_or_zero(), check=True)
+        self._rule, self._value = rule, value
 
     def _explain(self, mismatch: ArgumentMismatch) -> str:
         rule, value = (self._path[-1][1].rule, self._path[-1][2]) if self._path else (self._rule, self._value)
@@ -77,27 +111,3 @@ def _on_host(value: Any) -> Any:
     else:
         memcpy_dtoh(array, value)
     return np.ndarray(tuple(info.shape), array.dtype, array, strides=tuple(info.byte_strides()))
-
-
-def _in_bulk(item: ParamRule, field: Field, value: Any) -> bytes | None:
-    """The bytes of a NumPy array for an array of numbers, if they convert without error. It spares a loop in Python."""
-    if not isinstance(value, np.ndarray) or not field.shape or value.dtype.kind not in "biuf":
-        return None
-    if value.shape not in (field.shape, (math.prod(field.shape),)) or not value.size:
-        return None
-    dtype = dtype_of(field.param) if item.conversion in ("float", "integer") else None
-    if dtype is None:
-        return None
-    if item.conversion == "integer":
-        if value.dtype.kind == "f" or not item.minimum <= int(value.min()) <= int(value.max()) <= item.maximum:
-            return None
-    elif value.dtype.kind != "f" or value.itemsize > 8:
-        value = value.astype(np.float64)
-    with np.errstate(over="ignore"):
-        data: bytes = value.astype(dtype).tobytes()
-    return data
-
-
-def untyped(size: int) -> Field:
-    """The type of a variable of which only the size is known."""
-    return Field(Param(None, f"{size} bytes", size, "struct"), 0)
