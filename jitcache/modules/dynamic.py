@@ -178,7 +178,7 @@ class DynamicModule(Module):
         self._check_not_linked()  # Another thread, or the message handler, may have linked it meanwhile.
         self._linked = True
         self._artifact, self._module_loader, self._found = loaded.artifact, loaded._module_loader, {}
-        self._is_debugged, self._values = loaded._is_debugged, {}
+        self._is_debugged, self._values, self._variable_owner = loaded._is_debugged, {}, loaded._variable_owner
         self._register()
         return self
 

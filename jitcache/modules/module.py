@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any, NoReturn
 
 from jitcache.building.artifact import Artifact, result_of, warn_if_outdated
@@ -28,6 +28,26 @@ def _required_block(image: bytes, symbol: str, loaded: tuple[int, int]) -> tuple
     return required_block(image, symbol, loaded)
 
 
+class VariableOwner:
+    """The module whose variables an instance or a config follows. Modules that are pickled together keep sharing it.
+
+    Pickles name this class, so it must keep its path. They hold the last `values` that were assigned.
+    """
+
+    def __init__(self, artifact: Artifact, values: Mapping[str, bytes] | None = None) -> None:
+        self.artifact, self.loader = artifact, ModuleLoader(result_of(artifact).binary, _required_block)
+        self.loader.assignments.latest.update(values or ())
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        assignments = self.loader.assignments
+        if addressed := {name for name, _ in assignments.by_context} - assignments.latest.keys():
+            raise UsageError(
+                f"this module cannot be pickled, since its variable {min(addressed)} holds an address in this "
+                "process. Pickle its artifact, and set the variable where that is loaded."
+            )
+        return VariableOwner, (self.artifact, assignments.latest)
+
+
 class Module:
     """The kernels and device variables of an artifact.
 
@@ -49,8 +69,9 @@ class Module:
 
     @artifact.setter
     def artifact(self, artifact: Artifact) -> None:
-        warn_if_outdated(result := result_of(artifact), "this module")
-        self._artifact, self._module_loader = artifact, ModuleLoader(result.binary, _required_block)
+        warn_if_outdated(result_of(artifact), "this module")
+        self._variable_owner = VariableOwner(artifact)
+        self._artifact, self._module_loader = artifact, self._variable_owner.loader
         #: What each name that `get_function` was given has meant. The module is None if it is this one.
         self._found: dict[str, tuple[Module | None, Kernel]] = {}
         #: The modules of the template instances that were built on demand, by normalised name.
@@ -181,16 +202,15 @@ class Module:
         return self._reduced(Module, self.artifact)
 
     def _reduced(self, make: Callable[..., Module], *arguments: Any) -> tuple[Any, ...]:
-        """What pickles a module that `make(*arguments)` restores, with the values that its variables were assigned."""
-        loader = self._module_loader
-        assignments = (loader.owner or loader).assignments
-        if addressed := {name for name, _ in assignments.by_context} - assignments.latest.keys():
-            raise UsageError(
-                f"this module cannot be pickled, since its variable {min(addressed)} holds an address in this "
-                "process. Pickle its artifact, and set the variable where that is loaded."
-            )
-        values = {name: data for name, data in assignments.latest.items() if not loader.owner or loader.follows(name)}
-        return (_with_values, (make, arguments, values)) if values else (make, arguments)
+        """What pickles a module that `make(*arguments)` restores, together with the owner of its variables."""
+        if not self.artifact.state:
+            return make, arguments
+        return _with_variables, (make, arguments, self._variable_owner, self._module_loader.owner is not None)
+
+    def _follow_variables(self, owner: VariableOwner) -> None:
+        """Make this new module's variables copies of another's."""
+        self._variable_owner = owner
+        self._module_loader.copy_variables_of(owner.loader)
 
     def __repr__(self) -> str:
         return f"<{type(self).__name__} {self.artifact.arch}: {', '.join(self.artifact.kernels)}>"
@@ -202,10 +222,15 @@ class Module:
         self.artifact._repr_pretty_(printer, cycle)
 
 
-def _with_values(make: Callable[..., Module], arguments: tuple[Any, ...], values: dict[str, bytes]) -> Module:
+def _with_variables(
+    make: Callable[..., Module], arguments: tuple[Any, ...], owner: VariableOwner, is_copy: bool
+) -> Module:
     """Pickles name this function, so it must keep its path."""
     module = make(*arguments)
-    module._module_loader.assignments.latest.update(values)
+    if is_copy:
+        module._follow_variables(owner)
+    else:
+        module._variable_owner, module._module_loader = owner, owner.loader
     return module
 
 

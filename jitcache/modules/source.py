@@ -128,6 +128,11 @@ class SourceModule(Module):
                 error.msg = f"{name.removeprefix('constexpr')} cannot be evaluated as a constant number: {error.msg}"
             raise
         self._check_unchanged(job, name)
+        if built.arch != self.artifact.arch:  # A bundle may have had only another arch's.
+            raise UsageError(
+                f"{name} was shipped for {built.arch} but not for {self.artifact.arch}, which this module is built "
+                "for, and its value may differ. Build the bundle with both for the same archs."
+            )
         return built.names[name]
 
     def _instantiate(self, job: Job, name: str) -> SourceModule:
@@ -142,7 +147,7 @@ class SourceModule(Module):
             raise
         self._check_unchanged(job, name)
         if instance.artifact.state:
-            instance._module_loader.copy_variables_of(self._module_loader)
+            instance._follow_variables(self._variable_owner)
         return instance
 
     def _check_unchanged(self, job: Job, name: str) -> None:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -16,8 +16,7 @@ from jitcache.runtime.cuda.device import Context, current_context
 from jitcache.runtime.cuda.library_streams import current_streams
 from jitcache.runtime.cuda.module import ModuleLoader, loading
 from jitcache.runtime.cuda.stream_state import busy, can_use_default_stream
-from jitcache.runtime.cuda.variables import can_copy, not_shared
-from jitcache.runtime.launch.variable_values import VariableType
+from jitcache.runtime.launch.variable_values import VariableType, array_of
 from jitcache.runtime.memory.calls import NOW, call_plain
 from jitcache.runtime.memory.copies import memcpy_dtoh, memcpy_htod
 
@@ -26,6 +25,16 @@ class _NoSuchVariable(LogicError, KeyError):
     """A `LogicError` that is also what a mapping raises for a missing key."""
 
     __str__ = LogicError.__str__
+
+
+def _write(addresses: Iterable[int], data: bytes, needs_order: bool) -> None:
+    """Write a value to a variable and its copies in the current context, and wait for that."""
+    for address in addresses:
+        if needs_order:
+            memcpy_htod(address, data)
+        else:
+            call_plain("cuMemcpyHtoDAsync", len(data), None, (address, data, len(data)))
+    api.call("cuStreamSynchronize", 0)  # A copy from ordinary memory can return before its data has arrived.
 
 
 class Variables(Mapping[str, Any]):
@@ -37,8 +46,6 @@ class Variables(Mapping[str, Any]):
 
     Args:
         loader: The module that has the variables. `Module.variables` is how to get this object.
-        on_change: Called after each assignment.
-        is_owner_idle: Whether only copies of that module are launched, so that what kernels write never reaches it.
 
     Reading or assigning raises:
         LogicError: There is no such variable, and then it is a `KeyError` too. Or configs do not share it.
@@ -46,10 +53,8 @@ class Variables(Mapping[str, Any]):
         UsageError: A graph is being captured.
     """
 
-    def __init__(
-        self, loader: ModuleLoader, on_change: Callable[[], None] | None = None, is_owner_idle: bool = False
-    ) -> None:
-        self._loader, self._on_change, self._is_owner_idle = loader.owner or loader, on_change, is_owner_idle
+    def __init__(self, loader: ModuleLoader) -> None:
+        self._loader = loader.owner or loader
         #: By each name that has been used.
         self._types: dict[str, VariableType] = {}
 
@@ -60,10 +65,7 @@ class Variables(Mapping[str, Any]):
     def _type_of(self, name: str) -> VariableType:
         if not isinstance(name, str):
             raise ArgumentError(f"a variable's name must be a str, but it is {name!r}")
-        found = self._types.get(name) or self._types.setdefault(name, self._find(name))
-        if self._is_owner_idle:
-            self._loader.check_shared(found.name)
-        return found
+        return self._types.get(name) or self._types.setdefault(name, self._find(name))
 
     def _find(self, name: str) -> VariableType:
         loader, found = self._loader, self._matches(name)
@@ -75,10 +77,9 @@ class Variables(Mapping[str, Any]):
                 "For a constant, use evaluate(). An instance of a variable template must be in name_expressions."
             )
         name, variable = (found[0], loader.variables[found[0]]) if found else (name, Variable())
-        if self._is_owner_idle and not can_copy(variable, variable):
-            raise not_shared(name)
         if not variable.size:
-            return VariableType(name, None, loader.find_variable(current_context(), name)[1])
+            size = loader.find_variable(current_context(), name)[1]
+            return VariableType(name, array_of(variable.element, size), size)
         return VariableType(name, variable.field, variable.size)
 
     def _prepare(self, context: Context, what: str) -> bool:
@@ -112,31 +113,33 @@ class Variables(Mapping[str, Any]):
         context = current_context() if api.has_gpu() else None
         needs_order = context is not None and self._prepare(context, "setting a variable")
         name, (data, addressed) = kind.name, kind.convert(value)
-        with loading:
+        with assignments.lock:
             if context:
                 loader.find_variable(context, name)
-                self._write(context, name, data, needs_order)
-                assignments.by_context[name, context.id], assignments.arrays[name, context.id] = data, addressed
-            if addressed is None:
-                assignments.latest[name] = data
-                for key in loader.context_ids():
-                    if (name, key) not in assignments.by_context and (other := known_contexts.get(key)):
-                        with other._made_current() as is_current:
-                            if is_current:
-                                self._write(other, name, data, self._prepare(other, "setting a variable"))
-            else:  # An address means nothing in another context.
-                assignments.latest.pop(name, None)
-        if self._on_change:
-            self._on_change()
+            # A module that is first used after this gets the new value then. Any other is among the targets.
+            with loading:
+                targets = loader.addresses_of(context, name) if context else []
+                others = self._record(context, name, data, addressed)
+            if targets:
+                _write(targets, data, needs_order)
+            for other in others:
+                with other._made_current() as is_current:
+                    if is_current:
+                        with loading:
+                            targets = loader.addresses_of(other, name)
+                        _write(targets, data, self._prepare(other, "setting a variable"))
 
-    def _write(self, context: Context, name: str, data: bytes, needs_order: bool) -> None:
-        """Write a value to the variable and to each copy of it in `context`, which must be current."""
-        for address in self._loader.addresses_of(context, name):
-            if needs_order:
-                memcpy_htod(address, data)
-            else:
-                call_plain("cuMemcpyHtoDAsync", len(data), None, (address, data, len(data)))
-        api.call("cuStreamSynchronize", 0)  # A copy from ordinary memory can return before its data has arrived.
+    def _record(self, context: Context | None, name: str, data: bytes, addressed: list[Any] | None) -> list[Context]:
+        """Remember an assignment, and return the other contexts that follow it."""
+        assignments = self._loader.assignments
+        if context:
+            assignments.by_context[name, context.id], assignments.arrays[name, context.id] = data, addressed
+        if addressed is not None:  # An address means nothing in another context.
+            assignments.latest.pop(name, None)
+            return []
+        assignments.latest[name] = data
+        following = [key for key in self._loader.context_ids() if (name, key) not in assignments.by_context]
+        return list(filter(None, map(known_contexts.get, following))) if following else []
 
     def __contains__(self, name: object) -> bool:
         return isinstance(name, str) and len(self._matches(name)) == 1

@@ -19,9 +19,10 @@ from jitcache.core import config
 from jitcache.core.cxx.type_names import split_commas
 from jitcache.errors import CompileError, ToolchainError, UsageError
 from jitcache.modules.function import Function
+from jitcache.modules.module import VariableOwner
 from jitcache.modules.source import include_flags, module_of
 from jitcache.modules.template import Template
-from jitcache.runtime.cuda.module import ModuleLoader, loading
+from jitcache.runtime.cuda.module import loading
 from jitcache.runtime.launch.deduction import NotDeduced, deduce
 from jitcache.runtime.launch.instances import built_instances
 
@@ -62,7 +63,7 @@ class ConfigBuilder:
         #: Those that are not passed as defines, since the source has variables with the same names. `macros` sets this.
         self.launch_only: frozenset[str] = frozenset()
         #: The module whose variables every config's follow. It is never launched.
-        self.owner: ModuleLoader | None = None
+        self.owner: VariableOwner | None = None
         if both := sorted(dict(options.defines or {}).keys() & self.defines):
             raise UsageError(f"{both[0]} is in both space and defines. Leave it out of one.")
 
@@ -112,17 +113,17 @@ class ConfigBuilder:
                 raise
         return None
 
-    def share_variables(self, build: Build) -> ModuleLoader:
+    def share_variables(self, build: Build) -> VariableOwner:
         """The module that holds the configs' variables. The first build that has some provides it."""
         with loading:
-            self.owner = self.owner or module_of(build.artifact)._module_loader
+            self.owner = self.owner or VariableOwner(build.artifact)
         return self.owner
 
     def kernel(self, build: Build, texts: ConfigTexts) -> Any:
         """A config's `Function`, or its `Template` if calls must deduce some of its arguments."""
         module = module_of(build.artifact)  # It is new, so that no run has changed its device variables.
         if build.artifact.state:
-            module._module_loader.copy_variables_of(self.share_variables(build))
+            module._follow_variables(self.share_variables(build))
         name = self._filled(self._base, texts)
         template = build.artifact.kernels.find_template(name) if self._arguments else None
         if template is None:

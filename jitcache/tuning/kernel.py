@@ -23,18 +23,16 @@ from jitcache.core.lru import LruCache
 from jitcache.errors import ArgumentError, CacheMissError, CompileError, LogicError, ToolchainError
 from jitcache.modules import identity
 from jitcache.modules.function import Function
-from jitcache.modules.module import Module
 from jitcache.modules.variables import Variables
 from jitcache.runtime.cuda.api import has_gpu
 from jitcache.runtime.cuda.context import is_capturing_here, relaxed_capture
 from jitcache.runtime.cuda.device import Device
-from jitcache.runtime.cuda.module import ModuleLoader
 from jitcache.runtime.cuda.stream import handle_of, is_capturing
 from jitcache.runtime.interop.readers import context_for
 from jitcache.runtime.launch import binding
 from jitcache.runtime.launch.uses import Place
 from jitcache.toolchain import arch
-from jitcache.tuning import keys, variables, verdicts
+from jitcache.tuning import keys, verdicts
 from jitcache.tuning.candidates import Build, BuildQueue, ConfigTexts, function_for
 from jitcache.tuning.choosing import MOST_CALLS, Call, Chooser
 from jitcache.tuning.digests import tuning_lock
@@ -44,6 +42,7 @@ from jitcache.tuning.ranking import Ranking
 from jitcache.tuning.search import Evolution
 from jitcache.tuning.space import Config
 from jitcache.tuning.stored import Store
+from jitcache.tuning.variables import TunedVariables, check_variables
 
 T = TypeVar("T")
 #: The model of the GPU, and the key of the arguments.
@@ -99,7 +98,7 @@ class TunedKernel:
         self._sources: LruCache[tuple[int, tuple[str, ...]], binding.Sources] = LruCache(64)
         #: What `variables.exact_values` gave after the last assignment.
         self._exact_values = ""
-        self._variables: Variables | None = None
+        self._variables: TunedVariables | None = None
         self._ignores_stored = False
         self._last: Choice | None = None
         builder = problem.builder
@@ -123,29 +122,23 @@ class TunedKernel:
 
         The first use builds a config, and raises what that raises.
         """
-        if self._variables is None or self._variables._loader is not self._problem.builder.owner:
-            self._variables = Variables(self._owner_of_variables(), self._note_variables, is_owner_idle=True)
-        return self._variables
+        return self._shared_variables()
 
     def get_global(self, name: str) -> tuple[int, int]:
         """Look up one of `variables` by its `name`, as `Module.get_global` does. A write reaches every config."""
-        found = self._owner_of_variables().get_global(self.variables._type_of(name).name)
-        self._note_variables()
-        return found
+        return self._shared_variables().get_global(name)
 
-    def _owner_of_variables(self) -> ModuleLoader:
-        builder = self._problem.builder
-        if builder.owner is None:
-            first = next(builds := self._builds())
-            build = next((each for each in itertools.chain([first], builds) if each.artifact.state), None)
-            return builder.share_variables(build) if build else Module(first.artifact)._module_loader
-        return builder.owner
+    def _shared_variables(self) -> TunedVariables:
+        if self._variables is None:
+            self._variables = TunedVariables(
+                self._problem.builder, self._builds, lambda: bool(self._choosers), self._note_variables
+            )
+        return self._variables
 
-    def _note_variables(self) -> None:
+    def _note_variables(self, exact_values: str) -> None:
         """Have calls be checked again, if the integers in the variables are new."""
-        exact = variables.exact_values(self._owner_of_variables())
-        if exact != self._exact_values:
-            self._exact_values, self._by_summary = exact, {}
+        if exact_values != self._exact_values:
+            self._exact_values, self._by_summary = exact_values, {}
 
     def retune(self) -> None:
         """Discard what is known of this kernel's configs. Later calls tune again, and replace what is stored."""
@@ -176,7 +169,11 @@ class TunedKernel:
             return args, own
         if (sources := self._sources.get(shape := (len(args), tuple(options)))) is None:
             kernel = self._first(self._problem.builder.kernel)
-            sources = binding.sources_of(function_for(kernel, args, options).kernel, args, options)
+            signature = function_for(kernel, args, options).kernel
+            sources = binding.sources_of(signature, args, options)
+            full = [at for at, param in zip(sources, signature.params, strict=True) if not binding.is_empty(param)]
+            if len(full) - full.count(None) == len(sources) - sources.count(None):  # No empty parameter was given.
+                sources = full
             while sources[-1] is None:
                 sources.pop()
             self._sources.put(shape, sources)
@@ -233,7 +230,7 @@ class TunedKernel:
                 reason = self._tune(key, call)
             choice, is_final = self._choosers[key].choose(call)
         if choice.kernel.module.artifact.state:
-            variables.check_variables(function_for(choice.kernel, args))
+            check_variables(function_for(choice.kernel, args))
         self._last = choice
         if reason:
             self._problem.warn_once(verdicts.postponed(self._problem.builder.name, reason))

@@ -3,6 +3,7 @@
 There, no kernel runs, so `seen` reads the memory that a kernel would.
 """
 
+import copy
 import pickle
 
 import ml_dtypes
@@ -53,7 +54,10 @@ def seen(template, dtype, launch=None):
     (launch or template)(out, block=1)
     if not EMULATED:
         return out.get().tolist()
-    loader, context = template.instance_for(out)._loader, driver.Context.get_current()
+    loader, context = (
+        (template.instance_for(out) if hasattr(template, "bind") else template)._loader,
+        driver.Context.get_current(),
+    )
     return sum(
         driver.from_device(loader.find_variable(context, name)[0], 2, "f") for name in ("taps", "gains")
     ).tolist()
@@ -125,6 +129,9 @@ def test_a_value_reaches_instances_built_before_and_after(backend):
     apply["double"].module.variables["taps"] = [3, 4]
     assert seen(apply, np.float32) == seen(apply, np.float64) == [13, 24]
     assert seen(pickle.loads(pickle.dumps(apply)), np.int32) == [13, 24]
+    copied, instance = copy.deepcopy((module, apply["float"]))
+    copied.variables["taps"] = [5, 6]
+    assert seen(apply, np.float32) == [13, 24] and seen(instance, np.float32) == [15, 26]
 
 
 def test_so_does_any_write_to_its_address(backend):
@@ -257,6 +264,13 @@ def test_tuning_on_a_constant_with_no_value_is_refused(backend):
         tuned.variables["runs"] = 1
     with pytest.raises(ArgumentError, match="needs a list of 3 items"):
         tuned.variables["taps"] = [1, 2]
+
+
+def test_a_variable_that_only_later_configs_have_can_be_set(backend):
+    source = "__constant__ int a;\n#if M > 1\n__constant__ int b;\n#endif\n__global__ void k() {}"
+    variables = jitcache.autotune(source, "k", {"M": [1, 2]}, lambda config: {"block": 1}, backend=backend).variables
+    variables["a"], variables["b"] = 1, 2
+    assert dict(variables) == {"a": 1, "b": 2}
 
 
 @real_gpu

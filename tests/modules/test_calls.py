@@ -2,6 +2,7 @@
 
 import inspect
 import pickle
+import random
 import struct
 from unittest import mock
 
@@ -104,6 +105,26 @@ def test_a_call_that_does_not_match_is_refused_on_both_paths():
 
 
 @standin.isolated
+def test_random_calls_bind_as_python_would():
+    def model(a, b, c=30, d=40, e=50):
+        return [struct.pack("i", each) for each in (a, b, c, d, e)]
+
+    source = "struct E {}; __global__ void k(int a, E, int b, int c = 30, E = {}, int d = 40, int e = 50) {}"
+    kernel, rng = SourceModule(source).get_function("k"), random.Random(0)
+    for _ in range(400):  # That is more shapes than the compiled path remembers.
+        args = [rng.randrange(9) for _ in range(rng.randrange(6))]
+        named = {name: rng.randrange(9) for name in rng.sample("abcde", rng.randrange(4))}
+        try:
+            wanted = model(*args, **named)
+        except TypeError:
+            refused(kernel, *args, **named)
+            continue
+        for _ in range(2):
+            kernel(*args, **named, block=1)
+        assert [[p for p in call["params"] if len(p) == 4] for call in standin.calls("launch")] == [wanted] * 2
+
+
+@standin.isolated
 def test_kernels_with_the_same_parameters_keep_their_own_defaults():
     for n in (1, 2):
         kernel = SourceModule(f"__global__ void k(int n = {n}) {{}}").get_function("k")
@@ -155,8 +176,7 @@ def test_a_bare_name_chooses_among_the_built_instances(backend):
     assert launched(gemm.bind(Stride="cute::tuple<int,cute::C<1>>"), (2, 3, 4), a, (1, 1), 1.0)[0] == by_rows
     assert "no built instance fits" in (message := refused(gemm, (2, 3, 4), a, (7, 7), 1.0))
     assert (
-        "stride[0] (fixed by the type) needs 1, but it got" in message
-        and "its T is double, and the call's is float" in message
+        "stride[0] needs 1, but it got the int 7" in message and "its T is double, and the call's is float" in message
     )
 
     only = module.get_function("only")
@@ -168,6 +188,15 @@ def test_a_bare_name_chooses_among_the_built_instances(backend):
     assert both_built.get_function("rope").instance_for(libraries.Tensor("int32")).kernel.name == "rope<int, true, 8>"
     assert only[32].instance_for(doubles).kernel.name == "only<32, double>"
     assert launched(load(module.artifact.image).get_function("only"), a)[0] == only.kernel.symbol
+
+
+@standin.isolated
+def test_the_choice_does_not_depend_on_earlier_calls():
+    source = "template <class T> struct Of { using type = T; }; template <class I> __global__ void k(typename Of<I>::type) {}"
+    kernel = SourceModule(source, name_expressions=["k<short>", "k<long>", "k<float>"]).get_function("k")
+    assert kernel.instance_for(0.5).kernel.name == "k<float>"
+    for value in (1, 100_000, 100_000, 1):
+        assert "3 built instances fit" in refused(kernel, value)
 
 
 @both

@@ -4,7 +4,7 @@ import math
 import random
 
 import pytest
-from support import ARCH, processes, python, write
+from support import ARCH, HIDE_NVCC, cli, processes, python, write
 
 import jitcache
 from jitcache import ArgumentError, CompileError, LogicError, SourceModule, UsageError
@@ -72,6 +72,15 @@ def test_it_is_cached_like_a_build_and_follows_a_header(backend, tmp_path):
     assert module().evaluate("N * 2") == 100
     with pytest.raises(UsageError, match="would be built from other code"):
         first.evaluate("N")
+
+
+def test_a_value_is_not_taken_from_another_archs_binary(tmp_path, cache):
+    source = "#if __CUDA_ARCH__ > 800\n#define TILE 64\n#else\n#define TILE 128\n#endif"
+    assert SourceModule(source, arch="sm_80").evaluate("TILE") == 128 and SourceModule(source, arch="sm_86")
+    assert cli("export", tmp_path / "k.zip").returncode == 0
+    program = f"import jitcache; jitcache.add_bundle('k.zip'); jitcache.SourceModule({source!r}).evaluate('TILE')"
+    variables = {**HIDE_NVCC, "JITCACHE_ARCH": "sm_86", "JITCACHE_CACHE_DIR": tmp_path / "empty"}
+    assert "shipped for sm_80 but not for sm_86" in python(program, cwd=tmp_path, check=False, **variables).stderr
 
 
 @both

@@ -172,7 +172,7 @@ def test_brackets_take_an_array_that_is_one_integer(kernel):
 
 
 def test_a_template_that_shares_a_variable(kernel):
-    source = "\n__constant__ float gain;\ntemplate <class T> __global__ void amplify(T *p) { *p *= gain; }"
+    source = "\n__device__ float gain;\ntemplate <class T> __global__ void amplify(T *p) { *p *= gain++; }"
     kernel.run("%%cuda" + source)
     assert '%%cuda --name-expression "amplify<float>"' in kernel.attempt("amplify['float']").error
     kernel.run('%%cuda --name module --name-expression "amplify<float>"' + source)

@@ -28,6 +28,7 @@ from jitcache.runtime.interop.readers import array_kind, values_in
 from jitcache.runtime.launch.dispatch import bypass_call
 from jitcache.runtime.launch.tensor_map import TensorMap
 from jitcache.tuning.kernel import TunedKernel
+from jitcache.tuning.variables import TunedVariables
 
 _MAX_NESTING = 8
 # Dynamo runs a function with this mark once, and takes its result for a constant.
@@ -218,8 +219,9 @@ def install() -> None:
     _trace_as(Template.bind, lambda self, /, **arguments: _traced(self).bind(**arguments))
     Module._look_up, Module._evaluate = _look_up, _evaluate  # type: ignore[attr-defined]
     _trace_as(Module.evaluate, lambda self, expression: self._evaluate(self._identity, expression))
-    for name in ("__getitem__", "__setitem__"):
-        setattr(Variables, name, _untraced(getattr(Variables, name)))
+    for cls, name in ((Variables, "__getitem__"), (Variables, "__setitem__"), (TunedVariables, "__setitem__")):
+        setattr(cls, name, _untraced(getattr(cls, name)))
+    TunedKernel._shared_variables = _untraced(TunedKernel._shared_variables)  # type: ignore[method-assign]
     _trace_as(Module.get_function, lambda self, name, check=True: _traced(self, "get_function", name, check))
     encode = TensorMap._encode_unless_traced
     TensorMap._encode_unless_traced = lambda self: None if _is_recorded() else encode(self)  # type: ignore[method-assign]

@@ -216,11 +216,6 @@ def current_ordinal() -> int:
     return default_ordinal()
 
 
-def current_ordinal_or_zero() -> int:
-    """`current_ordinal`, or 0 on a machine with no GPU, where only calls without data can be checked."""
-    return current_ordinal() if api.has_gpu() else 0
-
-
 def current_arch() -> tuple[int, int]:
     """The compute capability of that device."""
     return compute_capability(current_ordinal())

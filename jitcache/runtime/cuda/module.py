@@ -126,11 +126,11 @@ class ModuleLoader:
     def _copiers(self) -> weakref.WeakSet[ModuleLoader]:
         return weakref.WeakSet()
 
-    def copy_variables_of(self, other: ModuleLoader) -> None:
+    def copy_variables_of(self, owner: ModuleLoader) -> None:
         """Make this module's variables follow those of another, where they can. Nothing may have used it yet."""
         with loading:
-            self.owner = other.owner or other
-            self.owner._copiers.add(self)
+            self.owner = owner
+            owner._copiers.add(self)
 
     def used_by(self, kernel: Kernel) -> list[str]:
         """The names of the variables that a kernel uses. Of a binary from before version 0.10, that may be all."""

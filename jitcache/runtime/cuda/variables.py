@@ -7,6 +7,7 @@ program has asked for can change unseen, so it is copied again before each launc
 from __future__ import annotations
 
 import array
+import threading
 from collections.abc import Callable, Iterable, Mapping
 
 from jitcache.core.binary import Binary
@@ -43,6 +44,8 @@ class Assignments:
     """What a program has done to the variables of a module, by their C++ names."""
 
     def __init__(self) -> None:
+        #: Held during an assignment.
+        self.lock = threading.RLock()
         #: The last value that was assigned. It holds in every context that has had no assignment of its own.
         self.latest: dict[str, bytes] = {}
         #: The last value that was assigned in a context, by the name and the context's id.

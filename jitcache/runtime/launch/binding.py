@@ -80,8 +80,8 @@ def missing_argument(kernel: Kernel, position: int) -> ArgumentError:
     subject = f"argument {position + 1} ({kernel.params[position]})"
     if kernel.defaults and (default := kernel.defaults[position]):
         return ArgumentError(
-            f"{kernel.name}: {subject} must be passed. Its default, {default.text}, is not a constant that the "
-            "compiler can give for device code."
+            f"{kernel.name}: {subject} must be passed. Its default, {default.text}, is not a constant in "
+            "device code, or is declared in a way that hides it, as by a macro."
         )
     return ArgumentError(f"{kernel.signature} is missing {subject}")
 

@@ -5,16 +5,19 @@ from __future__ import annotations
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
+import numpy as np
+
 from jitcache.core.cxx.template import KernelTemplate
 from jitcache.core.cxx.type_names import split_commas
 from jitcache.core.kernel import Kernel, Kernels
 from jitcache.errors import ArgumentError
-from jitcache.runtime.cuda.context import current_ordinal_or_zero
+from jitcache.runtime.interop.errors import ArgumentMismatch
+from jitcache.runtime.interop.strided import Strided
 from jitcache.runtime.launch import binding
-from jitcache.runtime.launch.arguments import Arguments
+from jitcache.runtime.launch.arrays import check_element, describe, read_array
 from jitcache.runtime.launch.deduction import canonical, findings
 from jitcache.runtime.launch.rules import ParamRule, rules_for
-from jitcache.runtime.launch.values import attributes_of
+from jitcache.runtime.launch.values import attributes_of, encode, has_members, pair_up
 
 #: The way from a call's argument to a field or an item, as in a `DeductionSite`.
 Path = tuple[tuple[str, int], ...]
@@ -47,8 +50,8 @@ def choose(
         try:
             values, _ = binding.bind(kernel, args, options)
             score = _score(template, _arguments(kernel), values)
-            if len(candidates) > 1:  # The launch of the only one says what is wrong.
-                Arguments(kernel, values, current_ordinal_or_zero(), True, options.get("stream"))
+            for rule, value in zip(rules_for(kernel.params), values, strict=True) if len(candidates) > 1 else ():
+                _check_type(rule, value, rule.param.name or "an argument")
             scores[kernel] = score
         except ArgumentError as error:
             refusals[kernel] = str(error).replace(kernel.signature, "it").removeprefix(f"{kernel.name}: ")
@@ -76,6 +79,25 @@ def _score(template: KernelTemplate, arguments: Sequence[str], values: Sequence[
             raise ArgumentError(f"its {parameter.name} is {own}, and the call's is {text}")
         score += is_same
     return score
+
+
+def _check_type(rule: ParamRule, value: Any, name: str) -> None:
+    """Raise `ArgumentError` if a value's type does not fit, or it is not the integer that a tuple of CuTe's fixes.
+
+    Ranges, shapes and addresses are left to the launch, so that equal types always give the same instance.
+    """
+    try:
+        if rule.conversion in ("struct", "list") and has_members(rule, value):
+            for label, member, item in pair_up(rule, value):
+                _check_type(member.rule, item, name + label)
+        elif isinstance(value, (int, float, np.number)) and not rule.takes_array:
+            encode(rule, 0 if rule.size and isinstance(value, (int, np.integer)) else value)
+        elif rule.takes_array:
+            info = read_array(value.array if isinstance(value, Strided) else value)
+            if info and info.element and info.struct_dtype is None:
+                check_element(rule, info.element)
+    except ArgumentMismatch as mismatch:
+        raise ArgumentError(f"{name} needs {mismatch.needs}, but it got {describe(value)}") from None
 
 
 def _labels(template: KernelTemplate, kernels: Sequence[Kernel]) -> dict[Kernel, str]:

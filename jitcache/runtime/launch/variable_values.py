@@ -10,9 +10,11 @@ from typing import Any
 import numpy as np
 
 from jitcache.core.cxx.parameter import Field, Param, dtype_of
+from jitcache.core.cxx.type_names import numbers_in
 from jitcache.core.kernel import Kernel
 from jitcache.errors import ArgumentError
-from jitcache.runtime.cuda.context import current_ordinal_or_zero
+from jitcache.runtime.cuda.api import has_gpu
+from jitcache.runtime.cuda.context import current_ordinal
 from jitcache.runtime.interop.errors import ArgumentMismatch
 from jitcache.runtime.launch.arguments import Arguments
 from jitcache.runtime.launch.arrays import describe, is_handler, read_array
@@ -76,11 +78,19 @@ class VariableType:
         return data
 
 
+def array_of(element: str | None, size: int) -> Field | None:
+    """The type of a variable of `size` bytes, of which an earlier release recorded only the type of its numbers."""
+    if (numbers := numbers_in(element or "?")) is None:
+        return None
+    scalar = numbers.scalar
+    return Field(Param(None, scalar.name, scalar.size, scalar.kind), 0, (size // scalar.size,) * (size > scalar.size))
+
+
 class _Value(Arguments):
     """Converts one value for a variable, and words its errors."""
 
     def __init__(self, name: str, rule: ParamRule, value: Any) -> None:
-        super().__init__(Kernel(name, name, ()), (), current_ordinal_or_zero(), check=True)
+        super().__init__(Kernel(name, name, ()), (), current_ordinal() if has_gpu() else 0, check=True)
         self._rule, self._value = rule, value
 
     def _explain(self, mismatch: ArgumentMismatch) -> str:

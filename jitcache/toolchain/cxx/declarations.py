@@ -24,6 +24,7 @@ DECORATIONS = {
 _TYPE_WORDS = {"void", *(word for name in SCALARS for word in name.split())}
 _QUALIFIERS = {"const", "volatile", "__restrict__", "__restrict", "__grid_constant__", "struct", "enum", "typename"}
 _MAX_HEAD = 8192
+_ASSIGNMENT = re.compile(r"(?<![=<>!])=(?!=)")
 
 
 class Function(NamedTuple):
@@ -123,7 +124,27 @@ def _without_attributes(tokens: list[str]) -> list[str]:
 
 
 def head_tokens(head: str) -> list[str]:
-    """The `lexer.tokens` of a declaration's head. In a template's, a `<` or `>` that is surely no bracket is a `?`."""
+    """The `lexer.tokens` of a declaration's head. A `<` or `>` in a default that is surely no bracket is a `?`."""
+    tokens = _template_head_tokens(head)
+    if "=" not in tokens or not _is_kernel(tokens):
+        return tokens
+    spans = lexer.token_spans(head[:_MAX_HEAD])
+    start = closing(tokens, 1) if tokens[:2] == ["template", "<"] else 0
+    defaults = [at for at in range(start, len(tokens)) if _ASSIGNMENT.match(head, spans[at][0])]
+    # A template's arguments end within the parentheses, and before the next default.
+    for index in reversed(range(defaults[0], len(tokens)) if defaults else ()):
+        if tokens[index] == "<" and not is_shift(tokens, index):
+            end = closing(tokens, index)
+            if end == len(tokens) or any(index < at < end for at in defaults) or head.startswith("<=", spans[index][0]):
+                tokens[index] = "?"
+    return tokens
+
+
+def _is_kernel(tokens: Sequence[str]) -> bool:
+    return "__global__" in tokens or ("global" in tokens and "__attribute__" in tokens)
+
+
+def _template_head_tokens(head: str) -> list[str]:
     tokens = lexer.tokens(head[:_MAX_HEAD])
     if tokens[:1] != ["template"] or ("=" not in tokens and "requires" not in tokens):
         return tokens
@@ -174,8 +195,7 @@ def _without_constraint(tokens: list[str]) -> list[str]:
 def _is_in_head(tokens: list[str]) -> bool:
     """Whether a brace after these tokens is still in a template's or a kernel's head: in a default or a constraint."""
     if tokens[:2] != ["template", "<"]:
-        is_kernel = "__global__" in tokens or ("global" in tokens and "__attribute__" in tokens)
-        return is_kernel and "=" in tokens and tokens.count("(") > tokens.count(")")
+        return _is_kernel(tokens) and "=" in tokens and tokens.count("(") > tokens.count(")")
     if closing(tokens, 1) == len(tokens):  # Either that, or a comparison in a default was taken for a bracket.
         return tokens[-1] == "=" or tokens[-2:-1] == ["="]
     outside = [tokens[index] for index in outside_brackets(tokens, "(")]

@@ -50,8 +50,8 @@ void @store(volatile unsigned char* @out, const @T& @value, @F* @kernel) {
 """)
 #: Each piece of our code gets a line number from here on, by which an error is traced to its default.
 _FIRST_LINE = 7_000_000
-#: An error can hide others, so a compile is repeated without the defaults that failed, up to this many times.
-_MOST_COMPILES = 4
+#: A compile is repeated without the defaults that failed. In all, it is run up to this many times.
+_MOST_COMPILES = 12
 _GRID_CONSTANT = r"__grid_constant__|__attribute__\s*\(\(\s*grid_constant\s*\)\)"
 _NUMBER = r"(?<![\w.])\.?\d(?:[eEpP][+-]|[\w.])*"
 _KEYWORDS = {"true", "false", "static_cast", *(word for name in SCALARS for word in name.split() if "_" not in word)}
@@ -147,16 +147,15 @@ def _can_repeat(declared: _Declared, sources: Sequence[Source], position: int) -
 
 
 def _ask(
-    questions: Sequence[_Question],
+    wanted: Sequence[_Question],
     declared: Sequence[_Declared],
     sources: Sequence[Source],
     outlines: Sequence[Sequence[Declaration]],
     compile: Compile,
 ) -> dict[_Question, tuple[str, bytes | None]]:
     """For each question that compiles, the symbol of the declaration's kernel, and the default if it is a constant."""
-    for _ in range(_MOST_COMPILES):
-        if not questions:
-            break
+    answers, batches = dict[_Question, tuple[str, bytes | None]](), [wanted]
+    for questions in itertools.islice(filter(None, batches), _MOST_COMPILES):  # The list grows.
         # The parts of our code: a question's probe, a declaration's struct, and a default in that.
         parts = [part for each in questions for part in (each, (each.declared,), each[1:])]
         lines = dict(zip(dict.fromkeys(parts), itertools.count(_FIRST_LINE)))
@@ -171,13 +170,19 @@ def _ask(
         if ptx:
             functions = {each.name: each for each in parser.functions(parser.without_comments(ptx))}
             found = ((each, functions.get(prefixed(f"@default_{lines[each]}"))) for each in questions)
-            return {each: _answer(each, probe) for each, probe in found if probe}
+            answers |= {each: _answer(each, probe) for each, probe in found if probe}
+            continue
         log.info("some default arguments are not constants: %s", messages)
         errors = " ".join(error.text for error in diagnostics.errors_in(messages))
         failed = {int(number) for number in re.findall(r"\b\d{7}\b", errors)}
         rest = [each for each in questions if failed.isdisjoint((lines[each], lines[each.declared,], lines[each[1:]]))]
-        questions = rest if len(rest) < len(questions) else []
-    return {}
+        # An error in a function that a default calls has none of our lines, so the defaults are tried in halves.
+        defaults = list(dict.fromkeys(each[1:] for each in questions))
+        if len(rest) < len(questions):
+            batches.append(rest)
+        elif half := set(defaults[: len(defaults) // 2]):
+            batches += ([each for each in questions if (each[1:] in half) == side] for side in (False, True))
+    return answers
 
 
 def _without_bodies(source: Source, outline: Iterable[Declaration]) -> list[Edit]:

@@ -199,5 +199,6 @@ def without_probe_errors(log: str, name_expressions: Iterable[str]) -> str:
         return log
     for item in ours:
         log = log.replace(item.text, "", 1)
+    log = diagnostics.without_warnings(log, lambda item: item.file in FILE_NAMES)
     count = len(errors) - len(ours)
     return re.sub(r"(?m)^\d+ errors(?= detected)", "1 error" if count == 1 else f"{count} errors", log)

@@ -83,9 +83,10 @@ def test_a_change_is_an_error_that_names_it(edit, changes, reason, runner, tmp_p
     assert result.error == "ToolchainError" and reason in result.message and "nvcc was not found" in result.message
 
 
-def test_a_compiler_that_is_present_must_match(runner, tmp_path):
+def test_a_compiler_that_is_present_must_match_unless_a_hit_is_required(runner, tmp_path):
     other = wrapper(tmp_path / "nvcc", flags="-Xptxas=-O0")
-    assert runner(env={"JITCACHE_NVCC": other, "JITCACHE_REQUIRE_HIT": 1}).error == "CacheMissError"
+    assert runner(env={"JITCACHE_NVCC": other, "JITCACHE_REQUIRE_HIT": 1}).origin == "disk"
+    assert runner(env={"JITCACHE_NVCC": other}).origin == "compiled"
 
 
 @pytest.mark.filterwarnings("ignore::jitcache.CacheWarning")

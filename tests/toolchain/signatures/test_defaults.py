@@ -16,15 +16,28 @@ struct Point { int x; float y[2]; };
 enum class Mode : short { A, B = -3 };
 constexpr int TILE = 32;
 const float half_way = 0.5f;
+template <class A, class B> struct Same { static constexpr bool value = true; };
 constexpr long twice(long n) { return 2 * n; }
 """
 DEFAULTS = {
-    "int": ["0", "-7", "TILE / 3", "'a'", "2.9", "sizeof(Point)", "1 << 4", "(TILE > 2 ? 3 : 4)", "{}"],
+    "int": [
+        "0",
+        "-7",
+        "TILE / 3",
+        "'a'",
+        "2.9",
+        "sizeof(Point)",
+        "1 << 4",
+        "(TILE > 2 ? 3 : 4)",
+        "TILE < 2 ? 4 : 8",
+        "1 <= TILE",
+        "{}",
+    ],
     "unsigned char": ["255", "true", "{9}"],
     "long": ["1L << 40", "twice(TILE)", "-1", "0x7fffffffffffffff"],
     "float": ["EPS", "1 / 3.0", "-0.f", "half_way", "16777217", "1e-42f", "0x1p-3f"],
     "double": ["0.1f", "0.1", "TILE", "1e308 /* , */"],
-    "bool": ["true", "2", "TILE == 31"],
+    "bool": ["true", "2", "TILE == 31", "TILE < 40", "TILE > 40", "3 >= TILE", "Same<int, long>::value"],
     "const float *": ["nullptr", "0", "NULL"],
     "Mode": ["Mode::B", "Mode(7)"],
     "Point": ["{1, {2, 3}}", "Point{TILE}", "Point()"],
@@ -106,12 +119,13 @@ def test_one_that_is_no_constant_has_no_value_and_spares_the_others(backend):
     int count = 3;
     int next() { return count++; }
     __host__ __device__ int both() { return next(); }
+    __host__ __device__ inline int reads() { return count; }
     __constant__ int limit = 4;
     constexpr int N = 5;
     __global__ void k(int a = count, int b = N, int c = next(), int d = both(), int e = limit, const char *f = "x",
-                      int g = __builtin_LINE(), int h = N + 1) {}"""
+                      int g = __builtin_LINE(), int i = reads(), int h = N + 1) {}"""
     found = defaults_of(source, backend=backend, options=["-w"])
-    assert found == ints(None, 5, None, None, None, None, None, 6)
+    assert found == ints(None, 5, None, None, None, None, None, None, 6)
 
 
 def test_a_default_that_the_archs_disagree_on_has_no_value():
