@@ -94,6 +94,17 @@ tuned.variables["step"] = 1
 ON_META = """
 import torch, jitcache.torch
 tuned(y=torch.empty(8, device="meta"))
+typed = jitcache.SourceModule("__constant__ float taps[2]; __device__ int *p; template <class T> __global__ void k(T *) {}")
+typed.variables["taps"], typed.variables["p"] = torch.empty(2, device="meta"), torch.empty(2, dtype=torch.int32, device="meta")
+assert typed.get_function("k").instance_for(torch.empty(2, device="meta")).kernel.name == "k<float>"
+unset = jitcache.autotune(source, "add<float, 1>", {"M": [1]}, lambda config, y: {"blocks": 2})
+for step in (None, 1):
+    try:
+        if step:
+            unset.variables["step"] = step
+        unset(torch.empty(8, device="meta"))
+    except jitcache.Error as error:
+        print(error)
 tiles = jitcache.SourceModule('#include <cuda.h>\\n__global__ void k(const __grid_constant__ CUtensorMap map) {}')
 tiles.get_function("k")(jitcache.TensorMap(torch.empty(64, 64, device="meta"), (8, 8)), block=1)
 for wrong in (lambda: tuned(torch.empty(8, dtype=torch.int32, device="meta")),
@@ -113,12 +124,24 @@ print([trial.error for trial in tuned.trials])
 
 def test_a_tuned_kernel_on_meta_tensors_builds_all_that_tuning_needs(tmp_path, cache, framework):
     framework("torch")
-    dtype, box = python(TUNED + ON_META, JITCACHE_ARCH="sm_90", **NO_GPU).stdout.splitlines()
+    unset, keyword, dtype, box = python(TUNED + ON_META, JITCACHE_ARCH="sm_90", **NO_GPU).stdout.splitlines()
+    assert "has no value" in unset and "unknown keyword 'blocks'" in keyword
     assert "needs float32 elements" in dtype and "multiple of 16 bytes" in box
     assert cli("export", tmp_path / "k.zip").returncode == 0
     places = {"JITCACHE_CACHE_DIR": str(tmp_path / "empty"), "JITCACHE_READONLY_DIRS": str(tmp_path / "k.zip")}
     done = python(TUNED + ON_GPU, **standin.environment(Path(os.devnull)) | HIDE_NVCC | places)
     assert done.stdout == f"{[None] * 6}\n"
+
+
+def test_jax_traces_a_call_with_no_gpu_and_refuses_to_run_it(framework):
+    framework("jax")
+    program = """
+import jax
+x = jax.numpy.ones(8)
+print(jax.eval_shape(lambda x: jitcache.jax.call(tuned, y=x), x).shape)
+jitcache.jax.call(tuned, x).block_until_ready()"""
+    done = python(TUNED + program, check=False, JITCACHE_ARCH="sm_90", JAX_PLATFORMS="cpu", **NO_GPU)
+    assert done.stdout == "(8,)\n" and "JAX is running this function on the CPU" in done.stderr, done.stderr
 
 
 def test_a_meta_tensor_without_the_import_points_to_it(framework):

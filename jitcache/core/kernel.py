@@ -14,6 +14,8 @@ from jitcache.errors import LogicError
 #: stored as the version of an entry's details.
 ENTRY_REVISION = 5
 
+_LONGEST_LABEL = 120
+
 #: Some bytes of a parameter: its position, and the offsets at which they start and end.
 Range = tuple[int, int, int]
 
@@ -105,6 +107,11 @@ class Kernel(NamedTuple):
     writes: Writes | None = None
     defaults: tuple[Default | None, ...] = ()
     variables: tuple[str, ...] = ()
+
+    @property
+    def label(self) -> str:
+        """Its name for messages, without a template's arguments if those are very long."""
+        return self.name if len(self.name) <= _LONGEST_LABEL else f"{self.name.partition('<')[0]}<...>"
 
     @property
     def signature(self) -> str:

@@ -5,12 +5,9 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 
-from jitcache.runtime.interop.array_info import ArrayInfo
+from jitcache.runtime.interop.array_info import ABSTRACT_ADDRESS, ArrayInfo
 from jitcache.runtime.interop.strides import is_c_contiguous
 from jitcache.runtime.launch.rules import ParamRule
-
-#: Where the storage of an abstract array is taken to start. It has every alignment that a kernel can ask for.
-_BASE_ADDRESS = 1 << 32
 
 
 class AbstractArray:
@@ -36,7 +33,7 @@ class AbstractArray:
     ) -> None:
         self.description, self.shape = description, tuple(shape)
         steps = None if strides is None or is_c_contiguous(shape, strides, 1) else [itemsize * s for s in strides]
-        address, nbytes = _BASE_ADDRESS + itemsize * offset, itemsize * math.prod(shape)
+        address, nbytes = ABSTRACT_ADDRESS + itemsize * offset, itemsize * math.prod(shape)
         self.info = ArrayInfo(address, element, nbytes, self.shape, steps, itemsize, is_abstract=True)
 
     def choose_strides(self, rule: ParamRule) -> None:

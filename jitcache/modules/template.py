@@ -12,7 +12,7 @@ from jitcache.errors import ArgumentError
 from jitcache.runtime.launch import binding
 from jitcache.runtime.launch.dispatch import COMPILED, Dispatcher
 from jitcache.runtime.launch.function import KernelFunction
-from jitcache.runtime.launch.keywords import positions_by_keyword
+from jitcache.runtime.launch.keywords import LAUNCH_KEYWORDS, positions_by_keyword
 
 
 class Template(Dispatcher):
@@ -158,6 +158,12 @@ class Template(Dispatcher):
         """Return the `Function` that a call with `args` and the keywords `options` would launch. It may be built."""
         from jitcache.runtime.launch import deduction, instances
 
+        template = self._template
+        for name in (
+            options.keys() - template.argument_names - LAUNCH_KEYWORDS.keys() if template.argument_names else ()
+        ):
+            if any(name == parameter.name for parameter in template.parameters):
+                raise ArgumentError(f"{name} is a template parameter of {template.name}. Give it by bind({name}=...).")
         candidates: Sequence[Kernel] = ()
         try:
             instance, sources = self._deduce(args, options)

@@ -96,7 +96,7 @@ class Variables(Mapping[str, Any]):
     def __getitem__(self, name: str) -> Any:
         kind, loader = self._type_of(name), self._loader
         values = np.empty(kind.shape, kind.dtype)
-        if not api.has_gpu() and (data := loader.assignments.latest.get(kind.name)):
+        if not api.has_gpu() and (data := self._without_gpu(kind.name, values.nbytes)):
             values = np.frombuffer(data, kind.dtype).reshape(kind.shape).copy()
         else:
             needs_order = self._prepare(context := current_context(), "reading a variable")
@@ -107,6 +107,11 @@ class Variables(Mapping[str, Any]):
                 call_plain("cuMemcpyDtoH", size, NOW, (values.ctypes.data, address, size))
         values.setflags(write=False)  # Or assigning to an item would seem to change the variable.
         return values
+
+    def _without_gpu(self, name: str, size: int) -> bytes | None:
+        """A variable's bytes, if they are known without loading the module."""
+        is_zero = not self._loader.variables[name].initial
+        return self._loader.assignments.latest.get(name, bytes(size) if is_zero else None)
 
     def __setitem__(self, name: str, value: Any) -> None:
         kind, loader, assignments = self._type_of(name), self._loader, self._loader.assignments
@@ -148,7 +153,7 @@ class Variables(Mapping[str, Any]):
         return iter(self._loader.variables)
 
     def __len__(self) -> int:
-        return len(self._loader.variables)
+        return len(list(iter(self)))
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Variables) and other._loader is self._loader

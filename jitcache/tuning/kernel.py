@@ -30,6 +30,7 @@ from jitcache.runtime.cuda.device import Device
 from jitcache.runtime.cuda.stream import handle_of, is_capturing
 from jitcache.runtime.interop.readers import context_for
 from jitcache.runtime.launch import binding
+from jitcache.runtime.launch.config import LaunchConfig
 from jitcache.runtime.launch.uses import Place
 from jitcache.toolchain import arch
 from jitcache.tuning import keys, verdicts
@@ -332,6 +333,14 @@ class TunedKernel:
         archs = sorted({f"sm_{arch.number(each)}" for each in self._any_artifact().arch.split(",")})
         for each in ["native"] if has_gpu() else archs:
             run_job(comparison_job(self._problem.options, each), settings())
+
+    def _check_ahead(self, args: Sequence[Any], options: Mapping[str, Any]) -> tuple[Function, dict[str, Any]]:
+        """Check a call's variables and `launch` without a GPU. Returns some config's kernel and its keywords."""
+        args, _ = self._by_position(args, options)
+        function, texts = self._first(lambda build, texts: (self._problem.builder.function(build, texts, args), texts))
+        check_variables(function)
+        LaunchConfig(function.kernel, args, **(keywords := self._problem.trial_keywords(texts, args, {})))
+        return function, keywords
 
     def _any_artifact(self) -> Artifact:
         """The first config's artifact. Its key changes with the source and its headers."""

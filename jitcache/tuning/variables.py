@@ -67,6 +67,9 @@ class TunedVariables(Variables):
                 new.loader.assignments = old.assignments
                 return
 
+    def __iter__(self) -> Iterator[str]:
+        return (name for name, variable in self._loader.variables.items() if can_copy(variable, variable))
+
     def _type_of(self, name: str) -> VariableType:
         found = super()._type_of(name)
         self._loader.check_shared(found.name)

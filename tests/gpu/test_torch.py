@@ -128,6 +128,19 @@ def test_an_exported_template_is_found_in_another_process(tmp_path):
     assert child(EXPORTED_TEMPLATE, tmp_path / "model.pt2", DEVICE).stdout == "16.0\n"
 
 
+def test_bytes_are_a_constant_of_the_graph():
+    source = "struct Size { int n; }; __global__ void twice_of(const float* x, float* y, Size s) { *y = s.n * *x; }"
+    twice_of = jitcache.SourceModule(source).get_function("twice_of")
+
+    def function(x, size):
+        twice_of(x, y := torch.zeros_like(x), size, block=1)
+        return y
+
+    compiled, x = torch.compile(function, fullgraph=True), rand(4)
+    for size in (b"\1\0\0\0", b"\2\0\0\0"):
+        torch.testing.assert_close(compiled(x, size), function(x, size))
+
+
 def test_one_graph_serves_all_sizes():
     compiled = torch.compile(doubled, fullgraph=True, dynamic=True)
     compiled(rand(40))

@@ -179,6 +179,7 @@ def test_a_bare_name_chooses_among_the_built_instances(backend):
         "stride[0] needs 1, but it got the int 7" in message and "its T is double, and the call's is float" in message
     )
 
+    assert refused(gemm, (2, 3, 4), a, (1, 7), alfa=1.0).startswith("gemm got the unknown keyword 'alfa'")
     only = module.get_function("only")
     assert launched(only, a)[0] == only.kernel.symbol == module.artifact.names[BUILT[3]]
     assert "its T is float, and the call's is double" in refused(only, doubles)
@@ -188,6 +189,37 @@ def test_a_bare_name_chooses_among_the_built_instances(backend):
     assert both_built.get_function("rope").instance_for(libraries.Tensor("int32")).kernel.name == "rope<int, true, 8>"
     assert only[32].instance_for(doubles).kernel.name == "only<32, double>"
     assert launched(load(module.artifact.image).get_function("only"), a)[0] == only.kernel.symbol
+
+
+@both
+@standin.isolated
+def test_types_that_real_kernels_take(backend):
+    source = """#include <cstdint>
+    namespace cutlass { struct half_t { uint16_t storage; }; struct bfloat16_t { uint16_t storage; }; }
+    namespace cute {
+    template <class S, class D> struct Layout : private tuple<S, D> {};
+    template <class P> struct ViewEngine { P storage; };
+    template <class E, class L> struct Tensor { tuple<L, E> rep; };
+    }
+    struct Sizes { int64_t a; int32_t b; int16_t c; signed d; };
+    using Matrix = Layout<tuple<int, C<4>>, tuple<long, C<1>>>;
+    __global__ void scalars(Sizes sizes, cutlass::half_t alpha, cutlass::bfloat16_t beta, Matrix layout) {}
+    __global__ void tensor(Tensor<ViewEngine<float *>, Layout<tuple<int, C<4>>, tuple<C<4>, C<1>>>> x) {}
+    __device__ float same(float x) { return x; }
+    template <class T, float (*Op)(float)> __global__ void apply(T *x) { *x = Op(*x); }"""
+    module = SourceModule(source.replace("\n", "\n" + CUTE, 1), backend=backend, options=["-std=c++17"])
+    scalars, x = module.get_function("scalars"), gpuarray.zeros(8, np.float32)
+    sizes, alpha, beta, layout = launched(scalars, (-1, -2, -3, -4), 1, 2.0, (5, 4, 6, 1))[1]
+    assert (struct.unpack_from("qihi", sizes), alpha, beta) == ((-1, -2, -3, -4), b"\0\x3c", b"\0\x40")
+    assert sorted(np.frombuffer(layout, np.int32))[-2:] == [5, 6]
+    assert "needs a real number" in refused(scalars, (0, 0, 0, 0), (1,), 2.0, (5, 6))
+    scalars((0, 0, 0, 0), b"\1\0", np.uint16([2]), (5, 6), block=1)
+    assert standin.calls("launch")[0]["params"][1:3] == [b"\1\0", b"\2\0"]
+    apply = module.get_function("apply")
+    assert "same" in apply.bind(Op="same").instance_for(x).kernel.name
+    assert "Op is a template parameter of apply. Give it by bind(Op=...)" in refused(apply, x, Op="same")
+    if backend == "nvcc":
+        assert struct.pack("Q", x.ptr) in launched(module.get_function("tensor"), (x, 2, 4, 4, 1))[1][0]
 
 
 @standin.isolated

@@ -109,14 +109,16 @@ def numbers_in(name: str) -> Numbers | None:
 def cute_integers(name: str) -> list[int | None] | None:
     """The integers of one of CuTe's tuples or layouts, in order, with None for each that is not fixed by the type.
 
-    The result is None for any other type, and for a tuple that holds something else.
+    A tensor's pointer counts as one. The result is None for any other type, and for a tuple that holds something else.
     """
-    match = re.fullmatch(r"cute::(?:tuple|Layout)<(.*)>", name) if name.startswith("cute::") else None
+    match = re.fullmatch(r"cute::(?:tuple|Layout|Tensor)<(.*)>", name) if name.startswith("cute::") else None
     found: list[int | None] = []
     for part in split_commas(match[1]) if match else ():
         if fixed := re.fullmatch(r"cute::(?:C<|constant<[\w ]+, )(?:\([\w ]+\))?(-?\d+)[ul]*>", part):
             found.append(int(fixed[1]))
-        elif part in _SCALARS and _SCALARS[part].kind in ("signed", "unsigned"):
+        elif part.startswith("cute::ViewEngine<") or (
+            part in _SCALARS and _SCALARS[part].kind in ("signed", "unsigned")
+        ):
             found.append(None)
         elif (inner := cute_integers(part)) is not None:
             found += inner

@@ -24,6 +24,7 @@ from jitcache.modules.function import Function
 from jitcache.modules.module import Module
 from jitcache.modules.template import Template
 from jitcache.modules.variables import Variables
+from jitcache.runtime.cuda.api import has_gpu
 from jitcache.runtime.interop.readers import array_kind, values_in
 from jitcache.runtime.launch.dispatch import bypass_call
 from jitcache.runtime.launch.tensor_map import TensorMap
@@ -144,6 +145,8 @@ def _launch_traced(kernel: Any, args: Sequence[Any], options: dict[str, Any]) ->
     flat = tracing.FlatCall(args, options)
     if get_proxy_mode() is None and not any(isinstance(tensor, FunctionalTensor) for tensor in flat.tensors):
         effects = tracing.check(kernel, flat.tree, flat.tensors, flat.numbers, in_graph=False)
+        if isinstance(kernel, TunedKernel) and not has_gpu():
+            kernel._check_ahead(args, options)
         return ops.note_writes([flat.tensors[at] for at in effects.written if ops.is_fake(flat.tensors[at])])
     is_real = not flat.obstacles and torch._guards.detect_fake_mode(flat.tensors) is None
     if is_real and tracing.check(kernel, flat.tree, flat.tensors, flat.numbers, in_graph=True).has_addresses:

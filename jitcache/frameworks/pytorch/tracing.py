@@ -31,6 +31,12 @@ from jitcache.tuning.kernel import TunedKernel
 _SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
 
 
+@torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
+def _hex(data: bytes) -> str:
+    """Dynamo cannot trace this method of bytes."""
+    return data.hex()
+
+
 class FlatCall:
     """A launch as a tree, tensors and symbolic numbers. `calls` describes the tree's leaves.
 
@@ -70,7 +76,7 @@ class FlatCall:
         elif isinstance(value, complex):
             return "complex", value.real, value.imag
         elif isinstance(value, bytes):
-            return "bytes", value.hex()
+            return "bytes", _hex(value)
         self.obstacles.append(f"an argument of the type {type(value).__name__}")
         return "object", value
 

@@ -12,6 +12,7 @@ from jitcache.frameworks.trees import rebuild, tree_of
 from jitcache.frameworks.xla import debug, handler
 from jitcache.frameworks.xla.buffers import Buffer, Buffers, is_traced
 from jitcache.modules.function import Function
+from jitcache.runtime.cuda.api import has_gpu
 from jitcache.runtime.interop.errors import ArgumentMismatch
 from jitcache.runtime.launch.binding import bind, launch_keywords
 from jitcache.runtime.launch.config import LaunchConfig
@@ -117,10 +118,13 @@ def call(kernel: Any, /, *args: Any, **launch: Any) -> Any:
     target, values, launch = handler.target(), _map_values(abstract, args), launch_keywords(launch)
     if isinstance(kernel, TunedKernel):
         (values, launch), named = kernel._by_position(values, named | launch), {}
-        choice, _ = kernel._choose(
-            values, {}, lambda: _stand_ins(kernel, values), is_random=any(map(is_traced, leaves))
-        )
-        kernel, launch = choice.kernel, {**kernel._launch(choice.config.copy(), *values), **launch}
+        if has_gpu():
+            is_random = any(map(is_traced, leaves))
+            choice, _ = kernel._choose(values, {}, lambda: _stand_ins(kernel, values), is_random=is_random)
+            kernel, launch = choice.kernel, {**kernel._launch(choice.config.copy(), *values), **launch}
+        else:
+            kernel._build_ahead(values)
+            kernel, launch = kernel._check_ahead(values, launch)
     function = kernel if isinstance(kernel, Function) else kernel.instance_for(*values, **named)
     values, unknown = bind(function.kernel, values, named)
     launch |= unknown
@@ -128,7 +132,8 @@ def call(kernel: Any, /, *args: Any, **launch: Any) -> Any:
     _check_keywords(name, launch)
     config = LaunchConfig(function.kernel, values, **launch)
     arguments = function._recorded_arguments(values, 0, _not_jax())
-    key = handler.load(function, config)
+    # With no GPU, a function can still be traced. Running it then gives the handler's error.
+    key = handler.load(function, config) if has_gpu() else None
 
     buffers = Buffers(function.kernel, arguments.uses)
     operands, results = buffers.operands, buffers.results
@@ -157,7 +162,7 @@ def call(kernel: Any, /, *args: Any, **launch: Any) -> Any:
             input_layouts=[each.axis_order for each in operands],
             output_layouts=[each.axis_order for each in results],
             input_output_aliases=buffers.aliases,
-        )(*inputs, kernel=name, launch=handler.pack(key, config, arguments.data, buffers.patches))
+        )(*inputs, kernel=name, launch=handler.pack(key, config, arguments.data, buffers.patches) if key else b"")
 
     if 0 in config.grid:
         outputs = [jax.numpy.zeros(each.shape, each.dtype) if each.is_new else each.value for each in results]

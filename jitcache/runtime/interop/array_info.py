@@ -10,6 +10,9 @@ from jitcache.runtime.cuda.context import relaxed_capture
 from jitcache.runtime.cuda.stream_state import UNKNOWN, StreamState
 from jitcache.runtime.interop.strides import is_c_contiguous, is_f_contiguous
 
+#: Where the storage of an array with no memory is taken to start. It has every alignment that a kernel can ask for.
+ABSTRACT_ADDRESS = 1 << 32
+
 
 @dataclass(slots=True)  # Slots are several times quicker to read than the fields of a named tuple.
 class ArrayInfo:

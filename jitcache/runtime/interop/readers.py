@@ -17,7 +17,7 @@ from jitcache.runtime.cuda.library_streams import current_stream
 from jitcache.runtime.cuda.stream import handle_of
 from jitcache.runtime.cuda.stream_state import FOREIGN, UNKNOWN
 from jitcache.runtime.interop import dlpack
-from jitcache.runtime.interop.array_info import ArrayInfo
+from jitcache.runtime.interop.array_info import ABSTRACT_ADDRESS, ArrayInfo
 from jitcache.runtime.interop.classes import TRACED_CLASSES, find_by_class, refuse_traced
 from jitcache.runtime.interop.elements import element_name, struct_dtype_of
 from jitcache.runtime.interop.errors import ArgumentMismatch, raise_unless_repeated
@@ -113,7 +113,7 @@ def _torch(tensor: Any) -> ArrayInfo:
         device = stream_device = tensor.get_device()
         keep_alive = None
     elif getattr(tensor, "is_meta", False):
-        raise ArgumentMismatch("a tensor that has data", _META)
+        return _meta_tensor(tensor)
     else:
         cuda = sys.modules["torch"].cuda
         device, stream_device = None, cuda.current_device() if cuda.is_initialized() else None
@@ -136,6 +136,16 @@ def _torch(tensor: Any) -> ArrayInfo:
         pointer, element, nbytes, shape, strides, itemsize, device, stream, stream_device, chooses_stream, keep_alive,
         problem, True,
     )  # fmt: skip
+
+
+def _meta_tensor(tensor: Any) -> ArrayInfo:
+    """Describe a meta tensor, but only on a machine where nothing can be launched on it."""
+    if has_gpu():
+        raise ArgumentMismatch("a tensor that has data", f"{_META}, and pass no other arrays")
+    size, element = tensor.element_size(), _torch_element_name(tensor.dtype)
+    strides = None if tensor.is_contiguous() else [size * stride for stride in tensor.stride()]
+    address = ABSTRACT_ADDRESS + size * tensor.storage_offset()
+    return ArrayInfo(address, element, tensor.numel() * size, tuple(tensor.shape), strides, size, is_abstract=True)
 
 
 def _cupy_memory(memory: Any) -> ArrayInfo:

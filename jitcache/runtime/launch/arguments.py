@@ -242,7 +242,7 @@ class Arguments:
             _, member, value = self._path[-1]
             way = (param.name or "") + "".join(label for label, _, _ in self._path)
             subject = f"in {subject}, {way.lstrip('.')} ({member.rule.param._replace(name=None)})"
-        text = f"{self._kernel.name}: {subject} needs {mismatch.needs}, but it got {describe(value)}."
+        text = f"{self._kernel.label}: {subject} needs {mismatch.needs}, but it got {describe(value)}."
         return f"{text} {mismatch.fix.rstrip('.')}." if mismatch.fix else text
 
 

@@ -55,7 +55,7 @@ def sources_of(kernel: Kernel, args: Sequence[Any], keywords: Collection[str] = 
     for at, param in enumerate(params if len(args) < len(params) else ()):
         if is_empty(param) and at - len(skipped) < len(args) and not _is_empty_value(args[at - len(skipped)]):
             skipped.add(at)
-    sources = sources_by_name(kernel.name, [param.name for param in params], args, keywords, skipped)
+    sources = sources_by_name(kernel.label, [param.name for param in params], args, keywords, skipped)
     optional = [is_empty(param) or default_of(kernel, at) is not None for at, param in enumerate(params)]
     missing = [at for at, source in enumerate(sources[: len(params)]) if source is None and not optional[at]]
     if missing and (kernel.defaults or not LAUNCH_KEYWORDS.keys() >= set(keywords)):
@@ -63,9 +63,16 @@ def sources_of(kernel: Kernel, args: Sequence[Any], keywords: Collection[str] = 
     if missing or len(sources) > len(params):
         least, most = optional.count(False), len(params)
         count = f"{least} to {most} arguments" if least < most else f"{most} argument{'s' * (most != 1)}"
-        hint = ". Its empty parameters take () or nothing, unless every argument is given" if skipped else ""
-        raise ArgumentError(f"{kernel.signature} takes {count}, but it got {len(args)}{hint}")
+        problem = f"{_brief_signature(kernel)} takes {count}, but it got {len(args)}"
+        if any(map(is_empty, params)):
+            full = ", ".join(param.name or param.type for param in params if not is_empty(param))
+            problem += f". It needs {full}. Its empty parameters take () or nothing, unless every argument is given"
+        raise ArgumentError(problem)
     return sources
+
+
+def _brief_signature(kernel: Kernel) -> str:
+    return kernel.signature if kernel.label == kernel.name else kernel.label
 
 
 def default_of(kernel: Kernel, position: int) -> bytes | None:
@@ -80,10 +87,10 @@ def missing_argument(kernel: Kernel, position: int) -> ArgumentError:
     subject = f"argument {position + 1} ({kernel.params[position]})"
     if kernel.defaults and (default := kernel.defaults[position]):
         return ArgumentError(
-            f"{kernel.name}: {subject} must be passed. Its default, {default.text}, is not a constant in "
+            f"{kernel.label}: {subject} must be passed. Its default, {default.text}, is not a constant in "
             "device code, or is declared in a way that hides it, as by a macro."
         )
-    return ArgumentError(f"{kernel.signature} is missing {subject}")
+    return ArgumentError(f"{_brief_signature(kernel)} is missing {subject}")
 
 
 def placed(sources: Sources, args: Sequence[Any], options: Mapping[str, Any]) -> tuple[Any, ...]:

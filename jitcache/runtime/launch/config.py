@@ -52,7 +52,7 @@ class LaunchConfig:
         **unknown: Any,
     ) -> None:
         if unknown:
-            raise unknown_keyword(kernel.name, [param.name for param in kernel.params], next(iter(unknown)))
+            raise unknown_keyword(kernel.label, [param.name for param in kernel.params], next(iter(unknown)))
         if block is None and threads is None:
             raise ArgumentError(
                 f"{kernel.name} needs the number of threads in a block, as in block=256, or in all, as in threads=n"

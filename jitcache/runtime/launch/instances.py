@@ -54,10 +54,14 @@ def choose(
                 _check_type(rule, value, rule.param.name or "an argument")
             scores[kernel] = score
         except ArgumentError as error:
-            refusals[kernel] = str(error).replace(kernel.signature, "it").removeprefix(f"{kernel.name}: ")
+            refusals[kernel] = (
+                str(error).replace(kernel.signature, "it").replace(kernel.label, "it").removeprefix("it: ")
+            )
     best = [kernel for kernel, score in scores.items() if score == max(scores.values())]
     if len(best) == 1:
         return best[0]
+    if not best and len(reasons := set(refusals.values())) == 1 and (reason := reasons.pop()).startswith("it "):
+        raise ArgumentError(template.name + reason.removeprefix("it"))  # The call has the wrong shape for any instance.
     shown_kernels = best or list(refusals)
     labels = _labels(template, shown_kernels)
     lines = [f"\n  {labels[each]}{'' if best else ': ' + refusals[each]}" for each in shown_kernels[:_MOST_LISTED]]
@@ -104,7 +108,7 @@ def _labels(template: KernelTemplate, kernels: Sequence[Kernel]) -> dict[Kernel,
     """For each instance, the first few arguments that tell it from the others."""
     rows = list(map(_arguments, kernels))
     if any(len(row) != len(template.parameters) for row in rows) or len(rows) == 1:
-        return {kernel: kernel.name for kernel in kernels}
+        return {kernel: kernel.label for kernel in kernels}
     differing = [at for at, column in enumerate(zip(*rows, strict=True)) if len(set(column)) > 1]
     while len(differing) > 1 and len({tuple(row[at] for at in differing[:-1]) for row in rows}) == len(rows):
         differing.pop()

@@ -137,11 +137,11 @@ def _with_writes(rule: ParamRule, writes: Writes | None, position: int, offset: 
 
 
 def _flat_forms(rule: ParamRule, members: tuple[Member, ...] | None) -> tuple[ParamRule, ...]:
-    """A tuple of CuTe's takes all its integers, or only those that its type leaves open."""
+    """A tuple of CuTe's takes all its integers, or only those that its type leaves open. A tensor's array leads."""
     if members is None or rule.conversion != "struct" or not (integers := cute_integers(rule.param.type)):
         return ()
-    stored = list(_innermost(members, 0))
-    if len(stored) != integers.count(None) or any(member.rule.conversion != "integer" for member in stored):
+    stored = sorted(_innermost(members, 0), key=lambda member: member.rule.conversion != "pointer")
+    if len(stored) != integers.count(None) or not {each.rule.conversion for each in stored} <= {"integer", "pointer"}:
         return ()
     rest, fixed = iter(stored), Param(None, "fixed by the type", 0, "signed")
     every = [next(rest) if n is None else Member("", 0, ParamRule(fixed, "integer", 0, n, n)) for n in integers]
@@ -182,6 +182,9 @@ def _rule_for(param: Param, kernel_has_pointer: bool) -> ParamRule:
         return ParamRule(param, "bool", size, *_range(1, signed=False))
     if param.kind == "float":
         return ParamRule(param, "bfloat16" if "bfloat16" in param.type else "float", size)
+    wrapped = WRAPPED_FLOATS.get(param.type) if size == 2 and not param.type.endswith("_raw") else None
+    if wrapped:  # Its one field holds bits, so it takes a number as `__half` does, and never that field.
+        return ParamRule(param, "bfloat16" if wrapped == "bfloat16" else "float", size)
     if param.kind == "struct":
         return _struct_rule(param, kernel_has_pointer)
     return ParamRule(param, "unknown", size, takes_array=size == POINTER_SIZE, may_hold_address=fits_address)

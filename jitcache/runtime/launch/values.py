@@ -53,6 +53,8 @@ def _unwrap(value: Any) -> Any:
 def _float(rule: ParamRule, value: Any) -> bytes:
     real = isinstance(value, (float, int, np.floating, np.integer, np.bool_)) and not isinstance(value, np.timedelta64)
     if not real and not (isinstance(value, np.generic) and "float" in value.dtype.name):  # ml_dtypes has such types.
+        if rule.param.kind == "struct" and len(data := raw_bytes(value) or b"") == rule.size:  # A float's wrapper.
+            return data
         raise ArgumentMismatch("a real number")
     try:
         number = float(value)
@@ -241,8 +243,9 @@ def pair_up(rule: ParamRule, value: Any) -> list[tuple[str, Member, Any]]:
             if len(form.members or ()) == len(items):
                 return [(f"[{at}]", member, items[at]) for at, member in enumerate(form.members or ())]
         count, *others = (len(form.members or ()) for form in rule.forms)
+        items_are = "items, an array and then integers" if rule.param.type.startswith("cute::Tensor") else "integers"
         open_only = f", or only the {others[0]} that its type leaves open" if others else ""
-        raise ArgumentMismatch(f"a tuple of {count} integers{open_only}", f"This one has {len(items)}")
+        raise ArgumentMismatch(f"a tuple of {count} {items_are}{open_only}", f"This one has {len(items)}")
     if rule.conversion == "list":
         item = members[0]
         length, is_sequence = rule.size // item.rule.size, isinstance(value, (tuple, list, np.ndarray))

@@ -113,9 +113,11 @@ def _on_host(value: Any) -> Any:
     try:
         if info.struct_dtype is None and info.element not in np.sctypeDict:
             import ml_dtypes  # noqa: F401  This adds bfloat16 and the 8-bit floats to NumPy.
-        array = np.empty(math.prod(info.shape), info.struct_dtype or info.element)
+        array = np.zeros(math.prod(info.shape), info.struct_dtype or info.element)
     except (ImportError, TypeError):
         raise ArgumentMismatch("an array of a dtype that NumPy has", "Convert it, or install ml_dtypes") from None
+    if info.is_abstract:
+        return array.reshape(tuple(info.shape))
     if info.device is None and not hasattr(value, "__cuda_array_interface__"):
         ctypes.memmove(array.ctypes.data, info.pointer, array.nbytes)
     else:

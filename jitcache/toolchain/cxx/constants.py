@@ -42,7 +42,8 @@ constexpr @number @of(double @x) {{
 }}
 constexpr @number @of(bool @x) {{ return {{{_BOOL}, @x, 0}}; }}
 {_INTEGERS}
-template <class @T> void @of(@T*) = delete;
+template <class @T> @number @of(@T*) = delete;
+@number @of(...) = delete;
 template <class @T, bool = __is_enum(@T)> struct @integer {{}};
 template <class @T> struct @integer<@T, true> {{ typedef __underlying_type(@T) @type; }};
 template <class @T, class @I = typename @integer<@T>::@type> constexpr @number @of(@T @x) {{ return @of((@I)@x); }}

@@ -6,6 +6,7 @@ is then checked against. A missed one makes the user give that argument in brack
 
 from __future__ import annotations
 
+import re
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from itertools import islice
 from typing import NamedTuple
@@ -107,7 +108,9 @@ def declared_parameters(item: Declaration) -> list[tuple[TemplateParameter, str]
     found = []
     for head, text, default in _listed(item, head_tokens(item.head), 1):
         is_named = len(head) > 1 and lexer.is_word(head[-1]) and head[-1] not in lexer.KEYWORDS and head[-2] != "::"
-        found.append((TemplateParameter(name=head[-1] if is_named else "", default=default, is_pack="." in head), text))
+        pointer = re.search(r"\(\s*[*&]\s*(\w+)\s*\)\s*[([]", text) if head[-1:] in ([")"], ["]"]) else None
+        name = head[-1] if is_named else pointer[1] if pointer else ""
+        found.append((TemplateParameter(name=name, default=default, is_pack="." in head), text))
     return found
 
 

@@ -126,6 +126,8 @@ class LoweredC:
             spelled += "*"
         specifiers, star, stars = spelled.partition("*")
         words = [word for word in specifiers.split() if word not in _QUALIFIERS]
+        if words[:1] == ["signed"] and words != ["signed", "char"]:  # The C library's typedefs spell it out.
+            words = words[1:] or ["int"]
         base, suffix = " ".join(words), star + stars
         if "const" in specifiers.split():
             suffix = " const" + suffix

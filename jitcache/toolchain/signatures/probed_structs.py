@@ -29,6 +29,9 @@ template <class @T> struct @is_data { enum { @value = 0 }; };
 template <class @T, class @S> struct @is_data<@T @S::*> : @is_const<const @T> {};
 template <class @S> @list<sizeof(@S), alignof(@S), __is_class(@S), __is_union(@S), __is_empty(@S)> @measure(int);
 template <class @S> @list<> @measure(...);
+template <class @S, class @B, bool = __is_base_of(@B, @S) && sizeof(@B) == sizeof(@S)>
+struct @or_base { typedef @S @type; };
+template <class @S, class @B> struct @or_base<@S, @B, true> { typedef @B @type; };
 template <class @S> struct @size { typedef void @type(decltype(@measure<@S>(0)), typename @made_of<@S>::@type); };
 """
 # `@kind_NAME` is 1 for a data member, 2 for one that has no address, as a bit field or a reference, and otherwise 0.
@@ -154,7 +157,13 @@ class StructProbes:
         return probe.question(probe.prefixed(f"@probe::@{template}<{self._written_as.get(name, name)} >::@{member}"))
 
     def _learn(self, names: Sequence[str]) -> None:
-        texts = {name: self._definitions.text_of(name) for name in names}
+        texts = {}
+        for name in names:
+            # CuTe's layouts are tuples under a private base, whose fields can be asked for only in the base itself.
+            base = re.sub("^cute::Layout<", "cute::tuple<", name)
+            if base != name:
+                self._written_as[name] = f"@probe::@or_base<{name}, {base} >::@type"
+            texts[name] = self._definitions.text_of(base)
         words = {name: _candidates(text.words) for name, text in texts.items()}
         questions = {name: {word: self._question(name, word) for word in ("", *words[name])} for name in names}
         fields = "".join(_FIELD.replace("NAME", word) for word in sorted(set().union(*words.values())))
