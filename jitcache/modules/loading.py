@@ -14,7 +14,7 @@ from jitcache.core.binary import BuildResult
 from jitcache.errors import Error
 from jitcache.modules.module import Module
 from jitcache.runtime.cuda.api import has_gpu
-from jitcache.runtime.cuda.module import check_loadable, is_rejected_image
+from jitcache.runtime.cuda.loading import check_loadable, is_rejected_image
 from jitcache.toolchain import arch as archs
 
 

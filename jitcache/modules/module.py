@@ -58,6 +58,8 @@ class Module:
     """
 
     _variables: Variables | None = None
+    #: Whether it was built on demand for another module, whose variables it follows.
+    _is_instance = False
 
     def __init__(self, artifact: Artifact) -> None:
         self.artifact = artifact
@@ -115,6 +117,11 @@ class Module:
             if "<" not in name and not kernels.matches(name) and (template := kernels.find_template(name)):
                 return Template(self, template, check)
             module, kernel = self._find_kernel(name)
+            if self._is_instance and module is self and (own := self._module_loader.single_variables(kernel)):
+                raise LogicError(
+                    f"this is the module of an instance, in which {name} has its own copy of {', '.join(own)}. "
+                    "Get the kernel from the module that you built."
+                )
             found = self._found[name] = (None if module is self else module, kernel)
         return Function(found[0] or self, found[1], check)
 
@@ -229,6 +236,7 @@ def _with_variables(
     module = make(*arguments)
     if is_copy:
         module._follow_variables(owner)
+        module._is_instance = True
     else:
         module._variable_owner, module._module_loader = owner, owner.loader
     return module

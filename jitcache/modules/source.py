@@ -26,7 +26,8 @@ from jitcache.errors import (
 from jitcache.modules.function import Function
 from jitcache.modules.loading import load_or_rebuild
 from jitcache.modules.module import Module
-from jitcache.runtime.cuda.module import ModuleLoader, check_loadable
+from jitcache.runtime.cuda.loading import check_loadable
+from jitcache.runtime.cuda.module import ModuleLoader
 from jitcache.runtime.cuda.variables import can_copy
 
 
@@ -148,6 +149,7 @@ class SourceModule(Module):
         self._check_unchanged(job, name)
         if instance.artifact.state:
             instance._follow_variables(self._variable_owner)
+            instance._is_instance = True
         return instance
 
     def _check_unchanged(self, job: Job, name: str) -> None:

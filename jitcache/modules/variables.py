@@ -14,7 +14,8 @@ from jitcache.runtime.cuda.capture import captures, refuse_in_graph
 from jitcache.runtime.cuda.context import is_capturing_here, known_contexts
 from jitcache.runtime.cuda.device import Context, current_context
 from jitcache.runtime.cuda.library_streams import current_streams
-from jitcache.runtime.cuda.module import ModuleLoader, loading
+from jitcache.runtime.cuda.loading import loading
+from jitcache.runtime.cuda.sharing import VariableLoader
 from jitcache.runtime.cuda.stream_state import busy, can_use_default_stream
 from jitcache.runtime.launch.variable_values import VariableType, array_of
 from jitcache.runtime.memory.calls import NOW, call_plain
@@ -53,7 +54,7 @@ class Variables(Mapping[str, Any]):
         UsageError: A graph is being captured.
     """
 
-    def __init__(self, loader: ModuleLoader) -> None:
+    def __init__(self, loader: VariableLoader) -> None:
         self._loader = loader.owner or loader
         #: By each name that has been used.
         self._types: dict[str, VariableType] = {}

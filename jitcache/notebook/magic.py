@@ -21,7 +21,7 @@ from jitcache.modules.function import Function
 from jitcache.modules.module import Module
 from jitcache.modules.source import SourceModule
 from jitcache.notebook import names, tracebacks
-from jitcache.runtime.cuda.module import is_for_another_gpu
+from jitcache.runtime.cuda.loading import is_for_another_gpu
 
 _FILE = re.escape(SOURCE_NAME)
 # With line information, the compiler is given a lasting copy of the source, in a folder named by its digest.

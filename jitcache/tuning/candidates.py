@@ -22,7 +22,7 @@ from jitcache.modules.function import Function
 from jitcache.modules.module import VariableOwner
 from jitcache.modules.source import include_flags, module_of
 from jitcache.modules.template import Template
-from jitcache.runtime.cuda.module import loading
+from jitcache.runtime.cuda.loading import loading
 from jitcache.runtime.launch.deduction import NotDeduced, deduce
 from jitcache.runtime.launch.instances import built_instances
 

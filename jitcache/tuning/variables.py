@@ -15,7 +15,7 @@ from jitcache.errors import ArgumentError, UsageError
 from jitcache.modules.function import Function
 from jitcache.modules.module import VariableOwner
 from jitcache.modules.variables import Variables
-from jitcache.runtime.cuda.module import ModuleLoader
+from jitcache.runtime.cuda.sharing import VariableLoader
 from jitcache.runtime.cuda.variables import can_copy, not_shared
 from jitcache.runtime.launch.rules import has_pointer
 from jitcache.runtime.launch.variable_values import VariableType
@@ -108,7 +108,7 @@ def check_variables(function: Function) -> None:
             )
 
 
-def exact_values(owner: ModuleLoader) -> str:
+def exact_values(owner: VariableLoader) -> str:
     """A digest of which variables are set, and of the integers in them. Those could break a config."""
     assignments, fields = owner.assignments, []
     for name in sorted(assignments.names()):

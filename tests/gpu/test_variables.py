@@ -163,7 +163,10 @@ def test_an_instance_is_refused_only_for_a_variable_that_must_stay_single(backen
     }.items():
         with pytest.raises(LogicError, match=f"with its own copy of {variable}. To share"):
             module.get_function(name)
-    assert module.get_function("apply<float>").kernel.name == "apply<float>"
+    instance = module.get_function("apply<float>").module
+    assert instance is not module and instance.get_global("count") == module.get_global("count")
+    with pytest.raises(LogicError, match="bump has its own copy of count"):
+        instance.get_function("bump")
 
 
 def test_each_context_follows_the_last_assignment_until_it_has_its_own(backend):

@@ -16,7 +16,7 @@ from jitcache.errors import Error, UnsupportedError
 from jitcache.modules.function import Function
 from jitcache.runtime.cuda import api
 from jitcache.runtime.cuda.device import Context, primary_context
-from jitcache.runtime.cuda.module import is_for_another_gpu
+from jitcache.runtime.cuda.loading import is_for_another_gpu
 from jitcache.runtime.launch.config import LaunchConfig
 from jitcache.runtime.launch.dispatch import COMPILED
 
