@@ -30,6 +30,8 @@ if TYPE_CHECKING:
     from jitcache.modules.dynamic import DynamicModule as DynamicModule
     from jitcache.modules.dynamic import DynamicSourceModule as DynamicSourceModule
     from jitcache.modules.function import Function as Function
+    from jitcache.modules.host import HostModule as HostModule
+    from jitcache.modules.host_function import HostFunction as HostFunction
     from jitcache.modules.loading import load as load
     from jitcache.modules.module import Module as Module
     from jitcache.modules.source import SourceModule as SourceModule
@@ -61,6 +63,8 @@ _PUBLIC = {
     "modules.function": ("Function",),
     "modules.loading": ("load",),
     "modules.module": ("Module",),
+    "modules.host": ("HostModule",),
+    "modules.host_function": ("HostFunction",),
     "modules.source": ("SourceModule",),
     "modules.template": ("Template",),
     "runtime.graph": ("Graph",),

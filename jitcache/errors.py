@@ -15,6 +15,7 @@ __all__ = [
     "CompileTimeoutError",
     "CompilerWarning",
     "Error",
+    "HostError",
     "KernelError",
     "LaunchError",
     "LinkError",
@@ -146,6 +147,19 @@ class MemoryError(Error, builtins.MemoryError):
 
 class RuntimeError(Error, builtins.RuntimeError):
     """The driver failed for a reason outside the program."""
+
+
+class HostError(Error, builtins.RuntimeError):
+    """A host function threw a C++ exception. `msg` is the message.
+
+    Attributes:
+        what: The exception's `what()`, or the string that was thrown.
+        type: The exception's C++ type.
+    """
+
+    def __init__(self, msg: str, what: str = "", type: str = "") -> None:
+        super().__init__(msg)
+        self.what, self.type = what, type
 
 
 class CompilerWarning(UserWarning):

@@ -17,6 +17,7 @@ from jitcache.toolchain.cxx import text
 
 StrPath: TypeAlias = str | os.PathLike[str]
 Source: TypeAlias = str | bytes | os.PathLike[str]
+Sources: TypeAlias = Source | Sequence[Source]
 Arch: TypeAlias = str | int | float | Sequence[str | int | tuple[int, int]] | None
 Options: TypeAlias = str | Iterable[StrPath] | None
 Folders: TypeAlias = StrPath | Iterable[StrPath] | None
@@ -30,7 +31,11 @@ _MAX_OPTION_BYTES = 100_000
 def read_source(source: object) -> tuple[str, str | None]:
     """The code, and the absolute path of its file if it has one."""
     if isinstance(source, str):
-        if source.endswith((".cu", ".cuh")) and not any(char in source for char in "\n;{#") and "//" not in source:
+        if (
+            source.endswith((".cu", ".cuh", ".cpp"))
+            and not any(char in source for char in "\n;{#")
+            and "//" not in source
+        ):
             raise UsageError(
                 f"the source {source!r} looks like a file name. A str is code; pass pathlib.Path({source!r})."
             )
@@ -52,6 +57,35 @@ def read_source(source: object) -> tuple[str, str | None]:
     except OSError as problem:
         raise UsageError(f"the source file {path} cannot be read: {problem.strerror}") from None
     return text.clean(data, path), absolute
+
+
+def read_sources(sources: object, is_library: bool) -> list[tuple[str, str | None]]:
+    """What `read_source` gives for one source, or for each of a library's."""
+    if not isinstance(sources, list | tuple):
+        return [read_source(sources)]
+    if not is_library:
+        raise ArgumentError('only a library has a list of sources. Pass one source, or use target="library".')
+    if not sources:
+        raise UsageError("a library needs at least one source")
+    return list(dict.fromkeys(map(read_source, _limited(list(sources), "the list of sources"))))
+
+
+def library_flags(libraries: object, is_library: bool) -> tuple[str, ...]:
+    """The linker's flags for some libraries, each of which is a name such as `cublas`, or a file."""
+    if not is_library:
+        raise UsageError('libraries= is for host code. Use jitcache.HostModule, or target="library".')
+    flags: list[str] = []
+    for name in words(libraries, "libraries"):
+        folder, file = os.path.split(name)
+        if re.search(r"\.(?:a|so[.\d]*)$", file):
+            flags += ["-L", os.path.abspath(folder), f"-l:{file}"] if folder else [f"-l:{file}"]
+        elif re.fullmatch(r"\w[\w.+-]*", name):
+            flags += ["--library", name]
+        else:
+            raise UsageError(
+                f"{name!r} in libraries is neither a name such as 'cublas' nor the path of a .so or .a file"
+            )
+    return tuple(flags)
 
 
 def word(value: object, what: str) -> str:

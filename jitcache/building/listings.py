@@ -16,7 +16,7 @@ from jitcache.core.deadline import Deadline
 from jitcache.core.request import Request
 from jitcache.errors import CompileError, UsageError
 from jitcache.toolchain import options
-from jitcache.toolchain.binary import disassembler
+from jitcache.toolchain.binary import binaries, disassembler
 from jitcache.toolchain.cxx.text import readable
 
 
@@ -35,7 +35,9 @@ class Listing(str):
 def sass(binary: Binary, job: Job | None) -> Listing:
     settings = config.settings()
     nvcc = job.request.nvcc if job else settings.nvcc
-    if binary.target in ("cubin", "fatbin") and (text := disassembler.sass(binary.image, nvcc, settings.environ)):
+    images = [binary.image] if binary.target in ("cubin", "fatbin") else []
+    images += binaries.fatbins_in(binary.image) if binary.target == "library" else ()
+    if text := "".join(disassembler.sass(image, nvcc, settings.environ) or "" for image in images):
         return Listing(text)
     raise UsageError(
         f'this {binary.target} holds no machine code. For SASS, build a cubin for a real arch, such as "sm_90".'
@@ -46,7 +48,7 @@ def ptx(result: BuildResult, job: Job | None) -> Listing:
     binary = result.binary
     if binary.target == "ptx":
         return Listing(readable(binary.image.rstrip(b"\0")))
-    if binary.target not in ("cubin", "fatbin"):
+    if binary.target not in ("cubin", "fatbin", "library"):
         raise UsageError(f'{binary.target} is made before PTX is. Build the source with target="ptx".')
     if job is None:
         raise UsageError(
@@ -54,6 +56,8 @@ def ptx(result: BuildResult, job: Job | None) -> Listing:
             'Use .sass, or build the source with target="ptx".'
         )
     settings = config.settings()
+    if binary.target == "library":
+        return _ptx_of_library(result, job, settings)
     if kept := _kept_ptx(result, job, settings):
         if settings.record:  # `jitcache warm` then builds the listing too.
             for request in _ptx_requests(job.request, binary):
@@ -65,6 +69,19 @@ def ptx(result: BuildResult, job: Job | None) -> Listing:
     if any(each.origin == "compiled" for each in rebuilt):  # That took long enough for an editor to save a file.
         _check_unchanged(result, job)
     return Listing("\n".join(ptx(each, None) for each in rebuilt))
+
+
+def _ptx_of_library(result: BuildResult, job: Job, settings: Settings) -> Listing:
+    """The PTX of each of a library's sources. One whose PTX is no longer in the cache is compiled again."""
+    from jitcache.building.libraries import object_jobs
+
+    _check_unchanged(result, job)
+    texts, tiers = [], pipeline.tiers_of(job, settings)
+    for each in (each for each in object_jobs(job) if not each.request.is_plain_cxx):
+        built = pipeline.run(each, settings, exact=True)
+        kept = built.binary.ptx or tiers.stored_ptx(built.key)
+        texts.append(kept or pipeline.run(each, settings, recompile="its PTX is not in the cache").binary.ptx)
+    return Listing(readable(b"\n".join(texts)))
 
 
 def _kept_ptx(result: BuildResult, job: Job, settings: Settings) -> bytes | None:

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable, Mapping
 from typing import Any, NamedTuple
 
 from jitcache.building import arguments, gpu
-from jitcache.building.arguments import Arch, CacheDir, Folders, Options, Source, StrPath
+from jitcache.building.arguments import Arch, CacheDir, Folders, Options, Sources, StrPath
 from jitcache.core import config, log
 from jitcache.core.config import Settings
 from jitcache.core.request import Request
@@ -13,7 +13,7 @@ from jitcache.errors import Error, UsageError
 from jitcache.toolchain import arch as archs
 from jitcache.toolchain import options as flags
 
-TARGETS = ("cubin", "ptx", "fatbin", "ltoir", "optixir")
+TARGETS = ("cubin", "ptx", "fatbin", "ltoir", "optixir", "library")
 #: The macro that turns on the bounds checks of `span` and `mdspan`.
 _BOUNDS_CHECKS = "-DCCCL_ENABLE_DEVICE_ASSERTIONS"
 
@@ -67,24 +67,30 @@ class BuildOptions(NamedTuple):
     headers: Mapping[str, str | bytes] | None = None
     name_expressions: Iterable[str] = ()
     timeout: float | None = None
+    libraries: Iterable[str] = ()
 
-    def job(self, source: Source, settings: Settings, device_arch: Callable[[], str] | None = None) -> Job:
+    def job(self, source: Sources, settings: Settings, device_arch: Callable[[], str] | None = None) -> Job:
         """Validate these options and `source`, and apply the settings. Raises `ArgumentError` or `UsageError`.
 
         `device_arch` gives the GPU's arch in place of the driver. It is called only if the arch depends on it.
         """
         device_arch = device_arch or gpu.device_arch
-        text, path = arguments.read_source(source)
+        is_library = self.target != "cubin" and arguments.choice(self.target, "target", TARGETS) == "library"
+        (text, path), *more_sources = arguments.read_sources(source, is_library)
         options = arguments.default_options(settings) if self.options is None else arguments.option_words(self.options)
+        linked = arguments.library_flags(self.libraries, is_library) if self.libraries else ()
+        options += linked
         if config.debugging:
             options = (*options, "-g", "-G")
         options, arch_option, arch_flags = _split_off_arch(options) if options else ((), None, [])
-        own_options = () if self.options is None else options
+        own_options = linked if self.options is None else options
         if settings.debug:
             options = (*options, *_debug_flags(options))
         names, native = self._archs(arch_option, arch_flags, settings, device_arch)
         code = None if self.code is None else self._code(names, device_arch)
-        backend = self.backend
+        backend = self.backend or ("nvcc" if is_library else self.backend)
+        if is_library and arguments.choice(backend, "backend", config.BACKENDS) != "nvcc":
+            raise UsageError("NVRTC cannot compile host code, so leave out backend= for a library")
         request = Request(
             source=text,
             path=path,
@@ -102,6 +108,7 @@ class BuildOptions(NamedTuple):
             else (),
             nvcc=self.compiler(settings),
             native=native,
+            more_sources=tuple(more_sources),
         )
         arguments.check_timeout(self.timeout)
         arch_is_set = self.options is None if arch_option or arch_flags else settings.arch is not None
@@ -140,7 +147,7 @@ class BuildOptions(NamedTuple):
         target = "cubin" if self.target == "cubin" else arguments.choice(self.target, "target", TARGETS)
         if target == "cubin" and (code or arch_flags or len(names) > 1 or archs.is_virtual(names[0])):
             return _target_that_fits(names, code, arch_flags)
-        if target != "fatbin" and len(names) > 1:
+        if target not in ("fatbin", "library") and len(names) > 1:
             raise UsageError(f'target="{target}" holds one arch, and {len(names)} were given. Use target="fatbin".')
         return target
 

@@ -14,8 +14,8 @@ from jitcache.core import config
 from jitcache.core.binary import BuildResult
 from jitcache.core.config import Settings
 from jitcache.core.deadline import Deadline
-from jitcache.core.request import Request
-from jitcache.errors import CacheMissError, CompileError, CompileTimeoutError, ToolchainError
+from jitcache.core.request import HOST_TARGETS, Request
+from jitcache.errors import CacheMissError, CompileError, CompileTimeoutError, LinkError, ToolchainError
 from jitcache.toolchain import discovery
 
 if TYPE_CHECKING:
@@ -41,9 +41,24 @@ def run(
         exact: If True, never return a substitute, such as a binary for another arch or with other flags.
         may_compile: If False, a miss raises `CacheMissError` and starts no tool.
     """
-    request, tiers = job.request, tiers_of(job, settings)
     if job.keep or config.debugging:
         recompile = recompile or "keep=True needs a compile"
+    should_record, make = True, _run_library if job.request.target == "library" else _run_one
+    try:
+        return make(job, settings, deadline, recompile, exact, may_compile)
+    except (CompileError, CacheMissError, LinkError) as error:
+        # A source that does not compile would only make `jitcache warm` fail.
+        should_record = may_compile and isinstance(error, CompileTimeoutError | CacheMissError)
+        raise
+    finally:
+        if should_record:
+            record(job, settings)
+
+
+def _run_one(
+    job: Job, settings: Settings, deadline: Deadline | None, recompile: str | None, exact: bool, may_compile: bool
+) -> BuildResult:
+    request, tiers = job.request, tiers_of(job, settings)
 
     def make_lookup() -> Lookup:
         return Lookup(query.for_request(request, settings), tiers, settings, deadline or Deadline(job.timeout))
@@ -54,17 +69,28 @@ def run(
     # What an added bundle may serve depends on which parts of the request came from the settings.
     variables = query.variables(settings, request.backend)
     memory_key = (request, tiers, variables, shipped.bundles and job.own, settings.require_hit)
-    should_record = True
-    try:
-        # What is in memory may be a substitute, so an exact build skips it.
-        return fetch_or_make(memory_key, settings, make_lookup, on_miss, use_memory=not exact, recompile=recompile)
-    except (CompileError, CacheMissError) as error:
-        # A source that does not compile would only make `jitcache warm` fail.
-        should_record = may_compile and isinstance(error, CompileTimeoutError | CacheMissError)
-        raise
-    finally:
-        if should_record:
-            record(job, settings)
+    # What is in memory may be a substitute, so an exact build skips it.
+    return fetch_or_make(memory_key, settings, make_lookup, on_miss, use_memory=not exact, recompile=recompile)
+
+
+def _run_library(
+    job: Job, settings: Settings, deadline: Deadline | None, recompile: str | None, exact: bool, may_compile: bool
+) -> BuildResult:
+    from jitcache.building import libraries
+
+    def build_object(part: Job, until: Deadline) -> BuildResult:
+        return _run_one(part, settings, until, recompile, exact, may_compile)
+
+    def on_miss(miss: Miss) -> Hit:
+        if not may_compile:
+            raise CacheMissError("it is not in the cache", miss.reason())
+        return link.on_miss(miss)
+
+    until, tiers = deadline or Deadline(job.timeout), tiers_of(job, settings)
+    link = libraries.Link(job, libraries.build_objects(libraries.object_jobs(job), build_object, until), build_object)
+    lookup = Lookup(link.query(settings), tiers, settings, until)
+    memory_key = (link.key, *lookup.query.roots.values(), *lookup.query.path_variables.items(), job.request.nvcc, tiers)
+    return link.result(fetch_or_make(memory_key, settings, lambda: lookup, on_miss, recompile=recompile))
 
 
 def fetch_or_make(
@@ -119,6 +145,10 @@ def _backend(request: Request, settings: Settings) -> Backend[Request, Any, Any]
 
         return NvrtcBackend()
     discovery.require_nvcc(request.nvcc, settings.environ)  # A machine without nvcc is spared the import.
+    if request.target == "object":
+        from jitcache.toolchain.host.objects import ObjectBackend
+
+        return ObjectBackend()
     from jitcache.toolchain.nvcc.backend import NvccBackend
 
     return NvccBackend()
@@ -126,12 +156,12 @@ def _backend(request: Request, settings: Settings) -> Backend[Request, Any, Any]
 
 def tiers_of(job: Job, settings: Settings) -> Tiers:
     """The caches that a job uses. While debugging is on, it uses none."""
-    return NO_CACHE if config.debugging else tiers_for(job.cache_dir, settings)
+    return NO_CACHE if config.debugging else tiers_for(job.cache_dir, settings, job.request.target in HOST_TARGETS)
 
 
 def record(job: Job, settings: Settings) -> None:
     """Add a job's request to the recording, if there is one."""
-    if settings.record:
+    if settings.record and job.request.target != "object":  # Its library is recorded.
         from jitcache.building import recording
 
         recording.record(job.request, settings.record)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import itertools
 import os
 import re
 from collections.abc import Callable, Iterable, Mapping
@@ -53,6 +54,9 @@ def for_request(request: Request, settings: Settings) -> CacheQuery:
         "no_extern_c": request.no_extern_c,
     }
     compiler_variables = variables(settings, request.backend)
+    if request.target == "object":
+        flag_words = (*portable, *(value for _, value in compiler_variables[0]))
+        description["cpu"] = _cpu() if any("=native" in word for word in flag_words) else os.uname().machine
     flags, paths = map(dict, compiler_variables)
     if macros := [value or "" for flag, value in options.parse(request.options) if flag == "-D"]:
         # The description spells a plain -D like one of `defines`. They can differ: a -D reaches every header, and a
@@ -73,6 +77,15 @@ def for_request(request: Request, settings: Settings) -> CacheQuery:
         compiler_variables=compiler_variables,
         texts=texts,
     )
+
+
+@functools.cache
+def _cpu() -> str:
+    """A name for what `-march=native` stands for on this machine."""
+    with open("/proc/cpuinfo") as file:
+        first = itertools.takewhile(str.strip, file)
+        lines = [line for line in first if line.startswith(("model", "flags", "Features", "CPU part"))]
+    return f"{os.uname().machine} {format.make_key(lines)}"
 
 
 def _named_folders(texts: Iterable[str], flags: list[str]) -> dict[str, str]:

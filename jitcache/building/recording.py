@@ -19,7 +19,8 @@ from jitcache.core.request import Request
 from jitcache.errors import UsageError
 from jitcache.toolchain import options
 
-VERSION = 1
+#: Version 2 added `more_sources`. Only the line of a library has that version, so any release reads the others.
+VERSION = 2
 
 #: The recording's path and the request's hash, for each line that this process has written.
 _written: LruCache[tuple[str, int], bool] = LruCache(100_000)
@@ -32,7 +33,10 @@ def record(request: Request, path: str) -> None:
         return
     try:
         fields = request._asdict() | {"defines": dict(request.defines), "headers": dict(request.headers)}
-        line = codec.dump({"version": VERSION, "cwd": os.getcwd(), **fields}) + b"\n"
+        version = VERSION if request.target == "library" else 1
+        if version == 1:
+            del fields["more_sources"]
+        line = codec.dump({"version": version, "cwd": os.getcwd(), **fields}) + b"\n"
         os.makedirs(os.path.dirname(path) or ".", exist_ok=True)
         with open(path, "ab", buffering=0) as file:  # One write, so that processes' lines do not mix.
             file.write(line)
@@ -55,7 +59,7 @@ def _arguments(text: str) -> dict[str, Any]:
     """The arguments of `build` in one line. Raises `UsageError`."""
     try:
         line = codec.load(dict[str, Any], text)
-        if (version := codec.convert(int, line.get("version"))) != VERSION:
+        if (version := codec.convert(int, line.get("version"))) not in (1, VERSION):
             raise UsageError(version_refusal(version, VERSION))
         cwd = codec.convert(str, line.get("cwd"))
         defines, headers = (codec.convert(dict[str, Any], line.get(name)) for name in ("defines", "headers"))
@@ -63,8 +67,9 @@ def _arguments(text: str) -> dict[str, Any]:
     except codec.MalformedRecord:
         raise UsageError("it is not a request that JITCACHE_RECORD wrote") from None
     has_nvcc = request.nvcc and shutil.which(request.nvcc)
+    sources = [Path(_relocated(path, cwd)) if path else text for text, path in (request[:2], *request.more_sources)]
     return {
-        "source": Path(_relocated(request.path, cwd)) if request.path else request.source,
+        "source": sources if request.more_sources else sources[0],
         "options": options.with_folders(request.options, lambda folder: _relocated(folder, cwd)),
         "include_dirs": [_relocated(folder, cwd) for folder in request.include_dirs],
         "arch": list(request.arch) or None,

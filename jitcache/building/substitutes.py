@@ -183,7 +183,7 @@ def _explain(name: str, candidates: list[_Candidate], miss: Miss | None) -> str:
 
 def _archs_in(built: BuildTarget) -> list[str]:
     """The archs of a binary. Any code but machine code counts as that of a virtual arch."""
-    is_machine_code = built.binary_target in ("cubin", "fatbin")
+    is_machine_code = built.binary_target in ("cubin", "fatbin", "object")
     return [each if is_machine_code else archs.virtual(each) for each in built.binary_archs]
 
 

@@ -55,6 +55,7 @@ def _parser() -> argparse.ArgumentParser:
     build.add_argument("--backend", choices=BACKENDS)
     build.add_argument("-I", dest="include_dirs", action="append", default=[], metavar="DIR")
     build.add_argument("-D", dest="defines", action="append", default=[], metavar="NAME[=VALUE]")
+    build.add_argument("-l", dest="libraries", action="append", default=[], metavar="LIBRARY", help="for a library")
     build.add_argument("--options", metavar="FLAGS", help="the compiler's own flags, as in --options='--use_fast_math'")
     build.add_argument("--name-expression", action="append", default=[], metavar="EXPR", help="instantiate a template")
     build.add_argument("--no-extern-c", action="store_true")

@@ -58,18 +58,22 @@ def _output_paths(args: Namespace, names: list[str], results: list[Artifact | No
     if len(results) == 1 and not (os.path.isdir(output) or output.endswith(os.sep)):
         return [output if results[0] else None]
     return [
-        os.path.join(output, f"{Path(name).stem}.{a.arch.replace(',', '-')}.{a.target}") if a else None
+        os.path.join(output, f"{Path(name).stem}.{a.arch.replace(',', '-')}.{a.target.replace('library', 'so')}")
+        if a
+        else None
         for name, a in zip(names, results, strict=True)
     ]
 
 
 def build(args: Namespace) -> Report:
     extension = Path(args.output or "").suffix[1:]
-    target = args.target or (extension if extension in TARGETS else "cubin")
+    target = args.target or (extension if extension in TARGETS else "library" if extension == "so" else "cubin")
     named = _archs(args)
-    each: list[Any] = [named] if target == "fatbin" and named else [*named] or [None]
+    each: list[Any] = [named] if target in ("fatbin", "library") and named else [*named] or [None]
     files = list(dict.fromkeys(args.files))
-    if args.output and len(files) * len(each) > 1:
+    # All the files make one library.
+    sources: dict[str, Any] = {files[0]: [*map(Path, files)]} if target == "library" else {f: Path(f) for f in files}
+    if args.output and len(sources) * len(each) > 1:
         if extension in TARGETS or os.path.isfile(args.output):
             raise UsageError(
                 f"-o names one file, and there are {len(files) * len(each)} builds. Name a folder, or make a .fatbin."
@@ -84,11 +88,11 @@ def build(args: Namespace) -> Report:
         "defines": {name: value if equals else 1 for name, equals, value in (d.partition("=") for d in args.defines)},
         "name_expressions": args.name_expression,
         "no_extern_c": args.no_extern_c,
+        "libraries": args.libraries,
     }
-    names = [file for file in files for _ in each]
-    results, report = _run(
-        names, [{"source": Path(file), "arch": arch, **shared} for file in files for arch in each], args
-    )
+    names = [name for name in sources for _ in each]
+    requests = [{"source": source, "arch": arch, **shared} for source in sources.values() for arch in each]
+    results, report = _run(names, requests, args)
     failures = list(report.failures)
     for path, artifact, row in zip(
         _output_paths(args, names, results) if args.output else (), results, report.data["builds"], strict=False

@@ -20,7 +20,13 @@ class Deadline:
     def __init__(self, timeout: float | None = None, cancel: threading.Event | None = None) -> None:
         self._timeout = timeout
         self._end = float("inf") if timeout is None else time.monotonic() + timeout
-        self._cancel = cancel
+        self._cancels = [] if cancel is None else [cancel]
+
+    def until(self, cancel: threading.Event) -> Deadline:
+        """A deadline that passes with this one, or when `cancel` is set."""
+        earlier = Deadline(self._timeout)
+        earlier._end, earlier._cancels = self._end, [*self._cancels, cancel]
+        return earlier
 
     def remaining(self) -> float:
         """The seconds that are left: infinity with no timeout, and never less than 0."""
@@ -28,7 +34,7 @@ class Deadline:
 
     def check(self) -> None:
         """Raise `CompileTimeoutError` after the timeout, or KeyboardInterrupt if the build was cancelled."""
-        if self._cancel is not None and self._cancel.is_set():
+        if any(cancel.is_set() for cancel in self._cancels):
             raise KeyboardInterrupt
         if time.monotonic() > self._end:
             raise CompileTimeoutError(f"the build timed out after {self._timeout:g} s; give it a larger timeout=")

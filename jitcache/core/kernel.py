@@ -48,7 +48,8 @@ class Default(NamedTuple):
 
     Attributes:
         text: Its C++ text.
-        data: Its bytes as the compiler gave them, or None if it is not a constant.
+        data: Its bytes as the compiler gave them, or None if it is not a constant. They are empty for a host
+            function, which computes its defaults at each call.
     """
 
     text: str
@@ -82,7 +83,7 @@ class Variable(NamedTuple):
 
 
 class Kernel(NamedTuple):
-    """One `__global__` function.
+    """One `__global__` function, or one host function of a library.
 
     Attributes:
         name: Its C++ name, with namespaces and template arguments.
@@ -95,6 +96,8 @@ class Kernel(NamedTuple):
             known, so that `const` must tell.
         defaults: The default of each parameter, or None for one that has none. It is empty if none has.
         variables: The symbols of the variables among `Kernels.variables` that it uses.
+        result: The type that a host function returns, which may be `void`. None for a kernel. A host function's
+            `params` lack its `cudaStream_t`, which is filled in.
     """
 
     name: str
@@ -107,6 +110,12 @@ class Kernel(NamedTuple):
     writes: Writes | None = None
     defaults: tuple[Default | None, ...] = ()
     variables: tuple[str, ...] = ()
+    result: Param | None = None
+
+    @property
+    def returns_value(self) -> bool:
+        """Whether a call gives Python a value. A returned `cudaError_t` is raised, or else is None."""
+        return self.result is not None and self.result.type not in ("void", "cudaError_t")
 
     @property
     def label(self) -> str:
@@ -118,6 +127,27 @@ class Kernel(NamedTuple):
         """The declaration, as in `saxpy(float a, const float* x, int n = 4)`."""
         defaults = (f" = {each.text}" if each else "" for each in self.defaults or (None,) * len(self.params))
         return f"{self.name}({', '.join(map('{}{}'.format, self.params, defaults))})"
+
+
+class Library(NamedTuple):
+    """What is known of a library's host code.
+
+    Attributes:
+        state: The variables of the user's host code that can change.
+        needed: The shared libraries that the user had it linked with, by the names under which they are loaded.
+        keeps_default_stream: Whether it may do work on the default stream that cannot be sent to another.
+        may_wait: Whether it may wait for the device or allocate memory, which a graph cannot capture.
+    """
+
+    state: tuple[str, ...] = ()
+    needed: tuple[str, ...] = ()
+    keeps_default_stream: bool = False
+    may_wait: bool = False
+
+    @property
+    def can_replay(self) -> bool:
+        """Whether a graph of a call surely does what the call would."""
+        return not (self.state or self.keeps_default_stream or self.may_wait)
 
 
 def normalise_name(name: str) -> str:
@@ -142,6 +172,8 @@ class Kernels(Mapping[str, Kernel]):
     revision: int
     #: The device variables that the user's files define and that can change, by their symbols.
     variables: Mapping[str, Variable]
+    #: None unless the binary has host code.
+    library: Library | None = None
 
     def __init__(
         self,
@@ -150,8 +182,9 @@ class Kernels(Mapping[str, Kernel]):
         templates: Iterable[KernelTemplate] = (),
         variables: Mapping[str, Variable] | None = None,
         revision: int = ENTRY_REVISION,
+        library: Library | None = None,
     ) -> None:
-        self.revision, self.variables = revision, dict(variables or {})
+        self.revision, self.variables, self.library = revision, dict(variables or {}), library
         self.templates = tuple(templates)
         groups: dict[str, list[Kernel]] = {}
         for kernel in kernels:
@@ -180,7 +213,12 @@ class Kernels(Mapping[str, Kernel]):
         """The one template that has this name, with or without its namespaces. Of some, only instances are known."""
         wanted, declared = normalise_name(name), {template.name for template in self.templates}
         instantiated = {name.partition("<")[0] for name in self._by_name if "<" in name}
-        templates = [*self.templates, *map(KernelTemplate, instantiated - declared)]
+        on_host = {name.partition("<")[0]: each.returns_value for name, each in self._by_name.items() if each.result}
+        undeclared = (
+            KernelTemplate(name, is_host=name in on_host, may_return_value=on_host.get(name, False))
+            for name in instantiated - declared
+        )
+        templates = [*self.templates, *undeclared]
         found = [t for t in templates if t.name == wanted] or [t for t in templates if t.name.endswith("::" + wanted)]
         return found[0] if len(found) == 1 else None
 
@@ -194,12 +232,17 @@ class Kernels(Mapping[str, Kernel]):
             if "<" in name
             else f"A kernel needs __global__, and a template needs its arguments, as in get_function('{name}<float>')."
         )
+        what = "function" if self.library else "kernel"
+        if self.library and "<" not in name:
+            hint = f"For an inline or static function of a header, pass name_expressions=[{name!r}]."
+        elif "<" not in name:
+            hint += " To call a host function, build the source with jitcache.HostModule."
         if not self._by_name:
-            raise LogicError(f"no kernel is named {name!r}: this module has no kernels. {hint}")
+            raise LogicError(f"no {what} is named {name!r}: this module has no {what}s. {hint}")
         listing = "".join(f"\n  {label}" for label, k in self._by_name.items() if not found or k in found)
         if found:
-            raise LogicError(f"the kernel name {name!r} is ambiguous. Use one of:{listing}")
-        raise LogicError(f"no kernel is named {name!r}. This module has:{listing}\n{hint}")
+            raise LogicError(f"the {what} name {name!r} is ambiguous. Use one of:{listing}")
+        raise LogicError(f"no {what} is named {name!r}. This module has:{listing}\n{hint}")
 
     def __getitem__(self, name: str) -> Kernel:
         found = self.matches(name) if isinstance(name, str) else []

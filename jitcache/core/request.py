@@ -4,6 +4,8 @@ from typing import NamedTuple
 
 #: What diagnostics and `__FILE__` call a source that came as text.
 SOURCE_NAME = "kernel.cu"
+#: The targets that hold code for the CPU. An object is one source of a library, and users never ask for it.
+HOST_TARGETS = ("library", "object")
 
 
 class Request(NamedTuple):
@@ -30,7 +32,14 @@ class Request(NamedTuple):
     nvcc: str | None
     #: Whether the arch is the current device's. PTX will then do if the compiler is too old to know that arch.
     native: bool
+    #: For a library, the text and the path of each source after the first.
+    more_sources: tuple[tuple[str, str | None], ...] = ()
 
     @property
     def filename(self) -> str:
         return self.path or SOURCE_NAME
+
+    @property
+    def is_plain_cxx(self) -> bool:
+        """Whether this is an object whose source has no device code."""
+        return self.target == "object" and self.filename.endswith((".cpp", ".cc", ".cxx"))

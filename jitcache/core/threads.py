@@ -85,6 +85,21 @@ class Task(Generic[T]):
         return self._results[0]
 
 
+def cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+def side_by_side(*works: Callable[[], T]) -> list[T]:
+    """Run the first work on this thread and each other on its own. Wait for all, and raise the first one's error."""
+    tasks = list(map(Task, works[1:]))
+    try:
+        first = works[0]()
+    finally:
+        for task in tasks:
+            task.wait()
+    return [first, *(task.result() for task in tasks)]
+
+
 @atexit.register
 def wait_for_tasks() -> None:
     """Wait at exit for work that nobody waited for. A library's destructors would crash a thread still inside it."""

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 from jitcache.building.artifact import result_of
 from jitcache.core.kernel import Kernel
 from jitcache.runtime.launch.function import KernelFunction
-from jitcache.runtime.launch.keywords import LAUNCH_KEYWORDS, positions_by_keyword
+from jitcache.runtime.launch.keywords import own_keywords, positions_by_keyword
 
 if TYPE_CHECKING:
     import inspect
@@ -16,7 +16,7 @@ if TYPE_CHECKING:
     from jitcache.runtime.launch.python_path import Launch
 
 
-class _PerInstance:
+class PerInstance:
     """An attribute that is computed for an instance and has a plain value on the class, for `help` and `inspect`."""
 
     def __init__(self, compute: Callable[[Function], object], on_class: object) -> None:
@@ -30,8 +30,8 @@ def _python_signature(function: Function) -> inspect.Signature:
     import keyword
     from inspect import Parameter, Signature
 
-    kernel, taken = function.kernel, set(LAUNCH_KEYWORDS)
-    positions = positions_by_keyword([param.name for param in kernel.params])
+    kernel, own = function.kernel, own_keywords(function.kernel.result)
+    positions, taken = positions_by_keyword([param.name for param in kernel.params], kernel.result), set(own)
     parameters: list[Parameter] = []
     is_named = has_default = True  # Python allows either only where every later parameter has it too.
     for index, param in reversed(list(enumerate(kernel.params))):
@@ -45,7 +45,7 @@ def _python_signature(function: Function) -> inspect.Signature:
         kind = Parameter.POSITIONAL_OR_KEYWORD if is_named else Parameter.POSITIONAL_ONLY
         shown = default.text if default and has_default else Parameter.empty
         parameters.insert(0, Parameter(name, kind, default=shown, annotation=str(param._replace(name=None))))
-    keywords = ((name, value) for name, value in LAUNCH_KEYWORDS.items() if name != "texrefs")
+    keywords = ((name, value) for name, value in own.items() if name != "texrefs")
     return Signature(
         [*parameters, *(Parameter(name, Parameter.KEYWORD_ONLY, default=value) for name, value in keywords)]
     )
@@ -97,8 +97,11 @@ class Function(KernelFunction):
         KernelError: An earlier kernel has faulted, or in debug mode, this one went wrong.
     """
 
-    __doc__ = _PerInstance(_docstring, __doc__)
-    __signature__ = _PerInstance(_python_signature, None)
+    __doc__ = PerInstance(_docstring, __doc__)
+    __signature__ = PerInstance(_python_signature, None)
+    #: What the frameworks ask of anything that can be called. `HostFunction` explains them.
+    _is_host = _may_return_value = _has_host_state = False
+    _can_replay = True
 
     def __init__(self, module: Any, kernel: Kernel, check: bool = True) -> None:
         super().__init__(module._module_loader, kernel, check)

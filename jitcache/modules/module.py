@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import TYPE_CHECKING, Any, NoReturn
 
 from jitcache.building.artifact import Artifact, result_of, warn_if_outdated
@@ -28,6 +28,21 @@ def _required_block(image: bytes, symbol: str, loaded: tuple[int, int]) -> tuple
     return required_block(image, symbol, loaded)
 
 
+def _loader_for(artifact: Artifact) -> ModuleLoader:
+    binary, job = result_of(artifact).binary, artifact._job
+    if binary.target != "library":
+        return ModuleLoader(binary, _required_block)
+    from jitcache.runtime.host.library import LibraryLoader
+
+    def folders() -> Iterable[str]:
+        from jitcache.toolchain import options, shared_libraries
+
+        own = options.split_linking(job.request.options)[2] if job else []
+        return shared_libraries.load_folders(own, job.request.nvcc if job else None, config.settings().environ)
+
+    return LibraryLoader(binary, _required_block, folders)
+
+
 class VariableOwner:
     """The module whose variables an instance or a config follows. Modules that are pickled together keep sharing it.
 
@@ -35,7 +50,7 @@ class VariableOwner:
     """
 
     def __init__(self, artifact: Artifact, values: Mapping[str, bytes] | None = None) -> None:
-        self.artifact, self.loader = artifact, ModuleLoader(result_of(artifact).binary, _required_block)
+        self.artifact, self.loader = artifact, _loader_for(artifact)
         self.loader.assignments.latest.update(values or ())
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -54,7 +69,7 @@ class Module:
     It is loaded into a context on first use there, and unloaded when it and its functions are gone. It can be pickled.
 
     Args:
-        artifact: A cubin, PTX or fatbin.
+        artifact: A cubin, PTX, fatbin or library.
     """
 
     _variables: Variables | None = None
@@ -87,9 +102,10 @@ class Module:
             listener()
 
     def _register(self) -> None:
-        """Name this module for frameworks' graphs. The name is unique if it has, or may have, device variables."""
+        """Name this module for frameworks' graphs. The name is unique if it has, or may have, variables."""
         artifact = self._artifact
-        self._identity = identity.register(self, artifact.key, bool(artifact.state) or artifact.recipe is None)
+        has_state = artifact.state or (artifact.kernels.library and artifact.kernels.library.state)
+        self._identity = identity.register(self, artifact.key, bool(has_state) or artifact.recipe is None)
 
     def load(self) -> None:
         """Load into the current context now, and not on first use. Raises `Error` if the driver refuses the binary."""
@@ -104,11 +120,12 @@ class Module:
             check: Whether calls check their array arguments.
 
         Returns:
-            A `Function`, or for a template's bare name, a `Template`. Calling either launches the kernel.
+            A `Function`, or for a template's bare name, a `Template`. Calling either launches the kernel. For
+            a library's host function it is a `HostFunction`.
 
         Raises:
             LogicError: No kernel has this name, or several have. The message lists the kernels.
-            ArgumentError: `name` is not a str.
+            ArgumentError: `name` is not a str, or a host function has a type that Python cannot pass.
         """
         if not isinstance(name, str):
             raise ArgumentError(f"a kernel's name must be a str, but it is {name!r}")
@@ -123,6 +140,10 @@ class Module:
                     "Get the kernel from the module that you built."
                 )
             found = self._found[name] = (None if module is self else module, kernel)
+        if found[1].result:
+            from jitcache.modules.host_function import HostFunction
+
+            return HostFunction(found[0] or self, found[1], check)
         return Function(found[0] or self, found[1], check)
 
     def _find_kernel(self, name: str) -> tuple[Module, Kernel]:

@@ -12,7 +12,7 @@ from jitcache.errors import ArgumentError
 from jitcache.runtime.launch import binding
 from jitcache.runtime.launch.dispatch import COMPILED, Dispatcher
 from jitcache.runtime.launch.function import KernelFunction
-from jitcache.runtime.launch.keywords import LAUNCH_KEYWORDS, positions_by_keyword
+from jitcache.runtime.launch.keywords import own_keywords, positions_by_keyword
 
 
 class Template(Dispatcher):
@@ -41,7 +41,8 @@ class Template(Dispatcher):
         self._instances: dict[tuple[str, ...], Any] = {}
         self._indexed: dict[object, Any] = {}
         self._dispatch = []
-        #: As for a `Function`.
+        #: These three are as for a `Function`.
+        self._is_host, self._may_return_value = template.is_host, template.may_return_value
         self._identity = (module._identity, template.name, self._check, given)
 
     def _instance(self, arguments: tuple[str, ...], given: tuple[str, ...]) -> Any:
@@ -145,8 +146,9 @@ class Template(Dispatcher):
         template, given = self._template, self._given
         names = template.argument_names
         # Where the names are in doubt, the keywords take no part until there is an instance.
-        keywords = [name if name in positions_by_keyword(names) else "block" for name in options]
-        sources = binding.sources_by_name(template.name, names, args, keywords, self._likely_left_out(args))
+        keywords = [name if name in positions_by_keyword(names, self._is_host) else "stream" for name in options]
+        skipped = self._likely_left_out(args)
+        sources = binding.sources_by_name(template.name, names, args, keywords, skipped, self._is_host)
         for _ in range(2):  # Leaving out an empty parameter moves the later arguments.
             instance = self._instance(tuple(deduce(template, given, binding.placed(sources, args, options))), given)
             guess, sources = sources, binding.sources_of(instance.kernel, args, options)
@@ -159,9 +161,8 @@ class Template(Dispatcher):
         from jitcache.runtime.launch import deduction, instances
 
         template = self._template
-        for name in (
-            options.keys() - template.argument_names - LAUNCH_KEYWORDS.keys() if template.argument_names else ()
-        ):
+        own = own_keywords(self._is_host)
+        for name in options.keys() - template.argument_names - own.keys() if template.argument_names else ():
             if any(name == parameter.name for parameter in template.parameters):
                 raise ArgumentError(f"{name} is a template parameter of {template.name}. Give it by bind({name}=...).")
         candidates: Sequence[Kernel] = ()

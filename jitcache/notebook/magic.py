@@ -18,6 +18,7 @@ from jitcache.core import config
 from jitcache.core.request import SOURCE_NAME
 from jitcache.errors import CompileError, CompilerWarning, Error, UsageError
 from jitcache.modules.function import Function
+from jitcache.modules.host import HostModule
 from jitcache.modules.module import Module
 from jitcache.modules.source import SourceModule
 from jitcache.notebook import names, tracebacks
@@ -35,6 +36,8 @@ _ADVICE = {
     "include_dirs=['.']": "-I .",
     "its folder in include_dirs=, or its text in headers=": "its folder with -I",
     'backend="nvrtc"': "--backend nvrtc",
+    "build the source with jitcache.HostModule": "write %%cuda --host",
+    "libraries=": "this cell's -l options",
 }
 
 
@@ -60,6 +63,10 @@ class CellModule(SourceModule):
             raise
 
 
+class HostCellModule(CellModule, HostModule):
+    """The module of a cell that is built with its host code."""
+
+
 def _usage_error(problem: str) -> NoReturn:
     raise UsageError(f"%%cuda: {problem}. %%cuda? lists the options.")
 
@@ -74,6 +81,9 @@ def _parse(line: str) -> tuple[str | None, dict[str, Any]]:
     flags = []
     for word in words:
         match = re.fullmatch(r"(--(?:arch|backend|name|name-expression)(?==|$)|-[ID])=?(.*)", word)
+        if word == "--host":
+            build["host"] = True
+            continue
         if match is None:
             passes_next_on = word.startswith("-X") and "=" not in word  # As in `-Xcompiler -DNAME`.
             flags += [word, *itertools.islice(words, passes_next_on)]
@@ -92,6 +102,8 @@ def _parse(line: str) -> tuple[str | None, dict[str, Any]]:
             build[option[2:]] = value
     if flags and not flags[0].startswith("-"):
         _usage_error(f"{flags[0]!r} is not an option. To name the module, write --name {flags[0]}")
+    if "host" in build and build.pop("backend", "nvcc") != "nvcc":
+        _usage_error("NVRTC cannot compile host code, so leave out --backend")
     name = build.pop("name", None)
     if name and (not name.isidentifier() or keyword.iskeyword(name)):
         _usage_error(f"--name needs a Python name, and {name!r} is not one")
@@ -136,11 +148,12 @@ class CellMagic:
         """Build this cell as CUDA C++, and bind each kernel to its name.
 
         %%cuda [--arch ARCH] [--backend nvcc|nvrtc] [--name VAR] [--name-expression EXPR]
-               [-I FOLDER] [-D NAME=VALUE] [compiler flags]
+               [-I FOLDER] [-D NAME=VALUE] [--host [-lLIBRARY]] [compiler flags]
 
         --arch     sm_90, say, or several joined by commas. With it, no GPU is needed to build.
         --backend  the compiler.
         --name     also bind the module to VAR, for .ptx, .sass and get_global().
+        --host     build the host code too, and bind each host function to its name.
         --name-expression  build this instance of a template, such as "scale<float>", into the module. Repeatable.
 
         All else goes to the compiler. `{expression}` on this line is replaced by its Python value.
@@ -151,7 +164,7 @@ class CellMagic:
         try:
             with warnings.catch_warnings():
                 warnings.simplefilter("ignore", CompilerWarning)  # The cell shows them itself, every time.
-                module = CellModule(source, **options)
+                module = (HostCellModule if options.pop("host", False) else CellModule)(source, **options)
         except Error as error:
             _reword(error)
             raise

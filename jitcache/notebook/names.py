@@ -14,8 +14,10 @@ from jitcache.errors import ArgumentError
 from jitcache.modules.function import Function
 from jitcache.modules.module import Module
 from jitcache.modules.template import Template
+from jitcache.runtime.host.results import check_callable
 from jitcache.toolchain.cxx import directives
-from jitcache.toolchain.cxx.declarations import declarations
+from jitcache.toolchain.cxx.declarations import Declaration, declarations
+from jitcache.toolchain.cxx.declarations import Function as DeclaredFunction
 from jitcache.toolchain.cxx.lexer import Source
 from jitcache.toolchain.cxx.text import clean
 
@@ -38,6 +40,10 @@ class KernelFamily:
     def _identity(self) -> tuple[str, str]:
         """What tells this family from any other in a framework's graph."""
         return self.module._identity, self._name
+
+    @property
+    def _is_host(self) -> bool:
+        return bool(self._default()._is_host)
 
     @cached_property
     def _deducing(self) -> Template | None:
@@ -123,12 +129,26 @@ def _identifier(name: str) -> str:
     return word + "_" if keyword.iskeyword(word) else word
 
 
-def _templates(source: str) -> Iterator[str]:
-    """The full names of the kernel templates that a source spells out."""
+def _host_function(item: Declaration) -> DeclaredFunction | None:
+    return None if "__device__" in item.tokens else item.host_function()
+
+
+def _is_callable(kernel: Kernel) -> bool:
+    """Whether Python can pass a function's arguments. A cell's other host functions are its helpers."""
+    try:
+        if kernel.result:
+            check_callable(kernel)
+    except ArgumentError:
+        return False
+    return True
+
+
+def _templates(source: str, with_host: bool) -> Iterator[str]:
+    """The full names of the kernel templates that a source spells out, and `with_host`, of the host functions'."""
     lexed = Source(clean(source))
     for code in (directives.code_without(lexed, False), *(body for _, body in directives.macro_bodies(lexed))):
         for item in declarations(code + ";"):
-            if "template" in item.tokens and (kernel := item.kernel()):
+            if "template" in item.tokens and (kernel := item.kernel() or (with_host and _host_function(item))):
                 yield kernel.name
 
 
@@ -139,14 +159,14 @@ def bindings(module: Module, source: str) -> dict[str, Function | KernelFamily]:
     """
     plain: dict[str, list[Kernel]] = {}
     templates = []
-    for kernel in module.artifact.kernels.values():
+    for kernel in filter(_is_callable, module.artifact.kernels.values()):
         name, bracket, _ = kernel.name.partition("<")
         if bracket:
             templates.append(name)
         else:
             plain.setdefault(name, []).append(kernel)
     # A template with no instance is not in the binary. One that is may have a namespace that a macro opened.
-    written = list(_templates(source))
+    written = list(_templates(source, module.artifact.target == "library"))
     renamed = {_unqualified(name) for name in templates if name not in written}
     templates += [name for name in written if _unqualified(name) not in renamed]
     full = list(dict.fromkeys([*plain, *templates]))

@@ -56,8 +56,9 @@ static PyObject *launcher_vectorcall(PyObject *self, PyObject *const *args, size
     if (is_call_replaced(Py_TYPE(self)))
         return PyObject_Vectorcall(self, args, flagged_count, keywords);
     Py_ssize_t count = PyVectorcall_NARGS(flagged_count);
-    if (launch_plain((Launcher *)self, args, count, keywords, NULL))
-        Py_RETURN_NONE;
+    PyObject *result;
+    if (launch_plain((Launcher *)self, args, count, keywords, NULL, &result))
+        return result;
     return call_python_path(self, name__call, args, count, keywords);
 }
 
@@ -76,9 +77,7 @@ static PyObject *dispatcher_vectorcall(PyObject *self, PyObject *const *args, si
     else if (instance && (Py_TYPE(instance)->tp_call != shared_tp_call ||
                           ((Dispatcher *)instance)->vectorcall != launcher_vectorcall)) /* It has its own __call__. */
         result = PyObject_Vectorcall(instance, args, flagged_count, keywords);
-    else if (instance && launch_plain((Launcher *)instance, args, count, keywords, &described))
-        result = Py_NewRef(Py_None);
-    else if (instance)
+    else if (instance && !launch_plain((Launcher *)instance, args, count, keywords, &described, &result))
         result = call_python_path(is_among_built ? self : instance, name__call, args, count, keywords);
     Py_XDECREF(instance);
     return result;
@@ -86,8 +85,11 @@ static PyObject *dispatcher_vectorcall(PyObject *self, PyObject *const *args, si
 
 static PyObject *try_call(PyObject *self, PyObject *const *args, Py_ssize_t count, PyObject *keywords)
 {
-    if (launch_plain((Launcher *)self, args, count, keywords, NULL))
-        Py_RETURN_TRUE;
+    PyObject *result;
+    if (launch_plain((Launcher *)self, args, count, keywords, NULL, &result)) {
+        Py_XDECREF(result);
+        return result ? Py_NewRef(Py_True) : NULL;
+    }
     return clear_argument_error() ? Py_NewRef(Py_False) : NULL;
 }
 
@@ -142,13 +144,14 @@ static PyObject *bind(PyObject *object, PyObject *args)
     unsigned long long function, copies;
     PyObject *name;
     unsigned(*blocks)[3] = new.default_blocks, *cluster = new.required_cluster;
-    if (!PyArg_ParseTuple(args, "KKippppp((III)(III)(III))(III)KU", &new.context, &function, &new.device,
+    if (!PyArg_ParseTuple(args, "KKipppppp((III)(III)(III))(III)KU", &new.context, &function, &new.device,
                           &new.is_primary, &new.has_pdl, &new.requires_block, &new.grid_counts_clusters,
-                          &new.has_variables, &blocks[0][0], &blocks[0][1], &blocks[0][2], &blocks[1][0], &blocks[1][1],
-                          &blocks[1][2], &blocks[2][0], &blocks[2][1], &blocks[2][2], &cluster[0], &cluster[1],
-                          &cluster[2], &copies, &name))
+                          &new.has_variables, &new.is_host, &blocks[0][0], &blocks[0][1], &blocks[0][2], &blocks[1][0],
+                          &blocks[1][1], &blocks[1][2], &blocks[2][0], &blocks[2][1], &blocks[2][2], &cluster[0],
+                          &cluster[1], &cluster[2], &copies, &name))
         return NULL;
     Py_XSETREF(self->name, Py_NewRef(name));
+    self->is_host = new.is_host;
     new.function = (void *)(uintptr_t)function;
     new.copies = (const Copies *)(uintptr_t)copies;
     for (unsigned i = 0; i < MAX_CONTEXTS; i++)
@@ -319,7 +322,7 @@ static PyMethodDef module_methods[] = {
     {"quick_context_id", quick_context_id, METH_NOARGS, NULL},
     {"memory_at", memory_at, METH_O, NULL},
     {"set_driver", set_driver, METH_O, NULL},
-    {"xla_handler", get_xla_handler, METH_NOARGS, NULL},
+    {"xla_handler", get_xla_handler, METH_O, NULL},
     {"add_xla_kernel", add_xla_kernel, METH_VARARGS, NULL},
     {"enable", enable, METH_VARARGS, NULL},
     {"disable", disable, METH_NOARGS, NULL},
@@ -338,7 +341,7 @@ PyMODINIT_FUNC PyInit__fast(void)
 #define INTERN(name) ok = ok && (name_##name = PyUnicode_InternFromString(#name));
 #define EXPORT(name) ok = ok && PyModule_AddIntConstant(module, #name, name) == 0;
     NAMES(INTERN) CONVERSIONS(EXPORT) READERS(EXPORT) ORDERS(EXPORT) ASPECTS(EXPORT) CUDA_CONSTANTS(EXPORT)
-    EXPORT(MAX_PARAMS) EXPORT(MAX_BYTES) EXPORT(OTHER_ELEMENT) EXPORT(RECORD)
+    EXPORT(MAX_PARAMS) EXPORT(MAX_BYTES) EXPORT(OTHER_ELEMENT) EXPORT(RECORD) EXPORT(COMPUTED_DEFAULT)
     if (!ok)
         Py_CLEAR(module);
     return module;

@@ -7,6 +7,7 @@ MAX_BYTES: int
 MAX_PARAMS: int
 OTHER_ELEMENT: int
 RECORD: int
+COMPUTED_DEFAULT: int
 ASPECT_ELEMENT: int
 ASPECT_EQUALS: int
 ASPECT_EXTENT: int
@@ -71,6 +72,7 @@ class Launcher:
         requires_block: bool,
         grid_counts_clusters: bool,
         has_variables: bool,
+        is_host: bool,
         default_blocks: object,
         required_cluster: object,
         copies: int,
@@ -117,10 +119,10 @@ def quick_context_id() -> int | None:
 def memory_at(address: int, /) -> tuple[int, int] | None:
     """A pointer's attributes `DEVICE_POINTER` and `MEMORY_TYPE`. None if the driver fails, or if there is none."""
 
-def xla_handler() -> object:
-    """A capsule of the function through which XLA launches kernels."""
+def xla_handler(may_capture: bool, /) -> object:
+    """A capsule of the function through which XLA launches kernels. It says whether XLA `may_capture` them."""
 
-def add_xla_kernel(key: bytes, context: int, function: int, copies: int, /) -> None:
+def add_xla_kernel(key: bytes, context: int, function: int, copies: int, is_host: bool, /) -> None:
     """Give that function the `CUfunction` for a key of 16 bytes, in the context with that id. The first one stays.
 
     `copies` is the address of the kernel's `VariableCopies`, or 0, here and in `Launcher._bind`.

@@ -56,6 +56,8 @@ class BuildContext(NamedTuple):
     hash_ahead: Callable[[Sequence[str]], None] | None = None
     #: Whether a template argument `long` in a name expression is compiled as `long long`.
     uses_long_long: bool = False
+    #: Whether the source is one of a library's, whose name expressions may be host functions, or another source's.
+    is_for_library: bool = False
 
 
 class KeyMaterial(NamedTuple):

@@ -17,6 +17,8 @@ _WHEEL_LIBRARIES = {
     "libnvrtc": ("cu13/lib/libnvrtc.so.13", "cuda_nvrtc/lib/libnvrtc.so.12"),
     "libnvJitLink": ("cu13/lib/libnvJitLink.so.13", "nvjitlink/lib/libnvJitLink.so.12"),
 }
+#: CUDA 13's libraries share the first of these folders.
+_LIBRARY_WHEELS = ("cu13", "cublas", "cufft", "curand", "cusolver", "cusparse", "cudnn", "nccl")
 INSTALL_HINT = "install jitcache with its cuda13 extra (pip install '.[cuda13]' in a clone), or NVIDIA's CUDA toolkit"
 
 
@@ -50,6 +52,12 @@ def wheel_folders() -> list[str]:
     """The `nvidia` folders that NVIDIA's wheels install into."""
     folders = (os.path.join(item, "nvidia") for item in sys.path if os.path.isabs(item))
     return [folder for folder in folders if os.path.isdir(folder)]
+
+
+def library_wheels(part: str) -> list[str]:
+    """The `include` or the `lib` folders of the wheels that hold NVIDIA's libraries, such as cuBLAS."""
+    folders = (os.path.join(folder, name, part) for folder in wheel_folders() for name in _LIBRARY_WHEELS)
+    return list(filter(os.path.isdir, folders))
 
 
 def installations(environ: Mapping[str, str]) -> Iterator[tuple[str, str]]:

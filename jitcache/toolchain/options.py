@@ -215,6 +215,24 @@ def is_relocatable(arguments: Iterable[str]) -> bool:
     return any(option.has(RELOCATABLE) and option.value in (None, "true") for option in parse(arguments))
 
 
+def split_linking(arguments: Iterable[str]) -> tuple[list[str], list[str], list[str], list[str]]:
+    """The arguments that are not only for the host's linker, and its libraries, its folders and its other arguments."""
+    rest: list[str] = []
+    named: dict[str, list[str]] = {"-l": [], "-L": []}
+    others: list[str] = []
+    parsed = parse(arguments)
+    for option in parsed:
+        found = re.fullmatch(r"(-L|-l(?!to$|toir$|ineinfo$|ib$)|--library-path|--library)=?(.*)", option.flag)
+        if found:
+            value = found[2] or str(next(parsed, ""))
+            named["-l" if found[1] in ("-l", "--library") else "-L"] += filter(None, value.split(","))
+        elif option.flag == "-Xlinker":
+            others += option.words()
+        elif option.flag not in ("-shared", "--shared"):
+            rest += option.words()
+    return rest, named["-l"], named["-L"], others
+
+
 def _split(text: str, origin: str) -> list[str]:
     """Split the text of an options file or a variable into arguments. For nvcc, only double quotes group words."""
     import shlex

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterable, Mapping
 from concurrent.futures import Executor
 from typing import Any
 
-from jitcache.building.arguments import Source
+from jitcache.building.arguments import Sources
 from jitcache.building.batches.many import check_executor
 from jitcache.building.options import BuildOptions
 from jitcache.errors import ArgumentError, UsageError
@@ -16,7 +16,7 @@ from jitcache.tuning.candidates import ConfigBuilder
 from jitcache.tuning.digests import Reference
 from jitcache.tuning.kernel import TunedKernel
 from jitcache.tuning.macros import Macros
-from jitcache.tuning.problem import Problem
+from jitcache.tuning.problem import Problem, no_sizes
 from jitcache.tuning.search import LISTED_UP_TO
 from jitcache.tuning.space import Config, Space
 
@@ -29,10 +29,10 @@ def _check_number(name: str, value: Any, least: str) -> None:
 
 
 def autotune(
-    source: Source,
+    source: Sources,
     name: str,
     space: Mapping[str, Iterable[Any]],
-    launch: Callable[..., Mapping[str, Any]],
+    launch: Callable[..., Mapping[str, Any]] | None = None,
     *,
     where: Callable[[Config], object] | None = None,
     key: Callable[..., Any] | None = None,
@@ -57,6 +57,7 @@ def autotune(
         space: The values to try for each parameter. One that is not a field of `name` is a define, unless the source
             has a variable of that name.
         launch: Takes a config and a call's arguments, and returns the launch's keywords, such as `block` and `threads`.
+            It is left out for a host function, which needs `target="library"`.
         where: Takes a config, and returns whether to try it.
         key: Takes a call's arguments, and returns what tells one tuning from another, beside the arrays' dtypes. The
             default is their shapes and the integers, each rounded up to a power of two.
@@ -78,6 +79,8 @@ def autotune(
     """
     if not isinstance(name, str):
         raise ArgumentError(f"a kernel's name must be a str, but it is {name!r}")
+    if launch is None and build_options.get("target") == "library":
+        launch = no_sizes
     for keyword, function in {"launch": launch, "where": where, "key": key, "reference": reference}.items():
         if not callable(function) and (function is not None or keyword == "launch"):
             raise ArgumentError(f"{keyword}= must be a function, but it is {function!r}")
@@ -94,6 +97,7 @@ def autotune(
     ignored = (ignore,) if isinstance(ignore, str) or not isinstance(ignore, Iterable) else tuple(ignore)
     if not all(isinstance(each, str) for each in ignored):
         raise ArgumentError(f"ignore= must have the names of parameters, but it is {ignore!r}")
+    assert launch
     checks = (None if reference is None else Reference(reference), rtol, atol, ignored)
     how = (budget, bool(flush_cache), executor, options)
     return TunedKernel(Problem(builder, Macros(builder), configs, launch, key, *checks, *how))

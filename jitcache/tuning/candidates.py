@@ -10,13 +10,14 @@ from concurrent.futures import FIRST_COMPLETED, Executor, Future, ThreadPoolExec
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from jitcache.building.arguments import Source, read_source
+from jitcache.building.arguments import Sources, read_sources
 from jitcache.building.artifact import Artifact
-from jitcache.building.batches.many import cores, run_one
+from jitcache.building.batches.many import run_one
 from jitcache.building.builds import run_job
 from jitcache.building.options import BuildOptions, Job
 from jitcache.core import config
 from jitcache.core.cxx.type_names import split_commas
+from jitcache.core.threads import cores
 from jitcache.errors import CompileError, ToolchainError, UsageError
 from jitcache.modules.function import Function
 from jitcache.modules.module import VariableOwner
@@ -48,9 +49,12 @@ class Build(NamedTuple):
 class ConfigBuilder:
     """Builds a config and looks up its kernel. A parameter is a field of the kernel's name, or else a define."""
 
-    def __init__(self, source: Source, name: str, parameters: Iterable[str], options: BuildOptions) -> None:
-        self.source_text, path = read_source(source)
-        self.name, self._source, self._options = name, Path(path) if path else source, options
+    def __init__(self, source: Sources, name: str, parameters: Iterable[str], options: BuildOptions) -> None:
+        read = read_sources(source, options.target == "library")
+        self.source_text = "\n".join(text for text, _ in read)
+        sources = [Path(path) if path else text for text, path in read]
+        self._source: Sources = sources if len(sources) > 1 else sources[0]
+        self.name, self._options = name, options
         self._base, _, arguments = name.partition("<")
         self._arguments = arguments.rstrip().removesuffix(">")
         names, fields = list(parameters), set(_FIELD.findall(name))

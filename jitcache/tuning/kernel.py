@@ -38,7 +38,7 @@ from jitcache.tuning.candidates import Build, BuildQueue, ConfigTexts, function_
 from jitcache.tuning.choosing import MOST_CALLS, Call, Chooser
 from jitcache.tuning.digests import tuning_lock
 from jitcache.tuning.keys import Summaries, TracedValue
-from jitcache.tuning.problem import Choice, Problem, Trial
+from jitcache.tuning.problem import Choice, Problem, Trial, no_sizes
 from jitcache.tuning.ranking import Ranking
 from jitcache.tuning.search import Evolution
 from jitcache.tuning.space import Config
@@ -104,7 +104,13 @@ class TunedKernel:
         self._last: Choice | None = None
         builder = problem.builder
         key = make_key([builder.source_text, builder.name, keys.as_text(problem.space.texts)])
+        #: As for a `Function`.
+        self._is_host = problem.launch is no_sizes
         self._identity = (identity.register(self, key, is_unique=True), builder.name, True, None)
+
+    @property
+    def _may_return_value(self) -> bool:
+        return self._is_host and bool(self._first(self._problem.builder.kernel)._may_return_value)
 
     @property
     def best(self) -> Config | None:
@@ -162,7 +168,7 @@ class TunedKernel:
 
     def _by_position(self, args: Sequence[Any], options: Mapping[str, Any]) -> tuple[Sequence[Any], dict[str, Any]]:
         """A call's arguments with those that it names in their places, and its own keywords."""
-        own = binding.launch_keywords(options)
+        own = binding.launch_keywords(options, self._is_host)
         if unknown := sorted(own.keys() - _OWN_KEYWORDS):
             name = self._problem.builder.name
             raise ArgumentError(f"{name} got {unknown[0]}=, but a tuned kernel takes its sizes from launch=")

@@ -14,6 +14,7 @@ from collections.abc import Collection, Iterable, Sequence
 from jitcache.building import pipeline, shipped
 from jitcache.building.artifact import result_of
 from jitcache.building.builds import run_job
+from jitcache.building.libraries import object_jobs
 from jitcache.building.options import Job
 from jitcache.cache.storage import timings
 from jitcache.cache.storage.format import make_key
@@ -67,12 +68,17 @@ def _find_overrides(job: Job, names: Collection[str]) -> tuple[dict[str, str], l
     from jitcache.toolchain.nvcc import overrides as with_nvcc
     from jitcache.toolchain.nvrtc import overrides as with_nvrtc
 
+    if job.request.target == "library":
+        found = [_find_overrides(each, names) for each in object_jobs(job)]
+        return {name: path for paths, _ in found for name, path in paths.items()}, [
+            s for _, each in found for s in each
+        ]
     settings, request = config.settings(), job.request
     roots, persist = options.roots(request, settings.environ), pipeline.tiers_of(job, settings).persist
     with scratch.temporary_folder() as folder:
         context = BuildContext(folder, Deadline(job.timeout), settings.environ, roots, os.fspath, persist)
         find = with_nvrtc.find if request.backend == "nvrtc" else with_nvcc.find
-        return find(request, context, names)
+        return find(request, context._replace(is_for_library=request.target == "object"), names)
 
 
 def _headers_digest(build: Build) -> str:

@@ -20,6 +20,11 @@ from jitcache.tuning.space import Config, Space
 _REVISION = 2
 
 
+def no_sizes(config: Config, *args: Any) -> dict[str, Any]:
+    """The `launch` of a host function, which chooses its own sizes."""
+    return {}
+
+
 @dataclass(frozen=True, eq=False)
 class Problem:
     """The arguments of `autotune`, which documents them."""

@@ -101,7 +101,7 @@ def check_variables(function: Function) -> None:
                     f"{kernel.name} may write through an address in the variable {name}, and what it writes there "
                     "cannot be restored between runs. Pass that array as an argument."
                 )
-        elif variable.is_constant and variable.initial is None:
+        elif variable.is_constant and variable.initial is None and not (kernel.result and variable.is_single):
             raise UsageError(
                 f"{kernel.name} reads the __constant__ variable {name}, which has no value, so it would be tuned on "
                 f'zeros. Set it first, as in tuned.variables["{name}"] = values, or give it an initialiser.'

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import os
 import threading
 import time
 from collections.abc import Callable, Iterable, Mapping
@@ -19,6 +18,7 @@ from jitcache.building.options import BuildOptions, Job
 from jitcache.cache.storage.tiers import tiers_for
 from jitcache.core import config, turns
 from jitcache.core.deadline import POLL, Deadline
+from jitcache.core.threads import cores
 from jitcache.errors import ArgumentError, CacheMissError, CompileError, Error, UsageError
 
 _SHOWN_FAILURES = 10
@@ -102,10 +102,6 @@ def _job(request: object) -> Job:
     job = BuildOptions(**options).job(request["source"], settings)
     tiers_for(job.cache_dir, settings)  # This refuses a bad value now, while the request's position is known.
     return job
-
-
-def cores() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
 def _run_here(job: Job, cancel: threading.Event) -> Artifact:

@@ -23,7 +23,7 @@ from jitcache.core import config, scratch
 from jitcache.core.binary import BuildResult
 from jitcache.core.config import Settings
 from jitcache.core.deadline import Deadline
-from jitcache.core.request import Request
+from jitcache.core.request import HOST_TARGETS, Request
 from jitcache.toolchain import options
 
 #: The worker takes these variables from the caller.
@@ -84,7 +84,7 @@ def run_task(task: WorkerTask) -> WorkerReply:
 def receive(reply: WorkerReply, job: Job, deadline: Deadline) -> Artifact:
     """Add the worker's records to the job's cache. Returns the worker's result if it is right for this machine."""
     settings = config.settings()
-    tiers = tiers_for(job.cache_dir, settings)
+    tiers = tiers_for(job.cache_dir, settings, job.request.target in HOST_TARGETS)
     theirs = artifact_of(reply.result._replace(user_files={}), time.perf_counter() - reply.seconds, job)
     if tiers.local is None:
         pipeline.record(job, settings)

@@ -17,7 +17,7 @@ from jitcache.core.codec import MalformedRecord
 from jitcache.core.cxx.parameter import MAX_FIELDS, MAX_NESTING, Field, Param, Struct
 from jitcache.core.cxx.template import KernelTemplate
 from jitcache.core.cxx.types import Kind
-from jitcache.core.kernel import ENTRY_REVISION, Default, Kernel, Kernels, Variable, Writes
+from jitcache.core.kernel import ENTRY_REVISION, Default, Kernel, Kernels, Library, Variable, Writes
 
 #: A `Param` without its layout.
 _ParamRow = tuple[str | None, str, int, Kind, str | None, bool]
@@ -42,6 +42,7 @@ class _KernelDetails(NamedTuple):
     #: The position, the text and the hexadecimal bytes of each default argument.
     defaults: tuple[tuple[int, str, str | None], ...] = ()
     variables: tuple[str, ...] = ()
+    result: _FieldRow | None = None
 
 
 class _Details(NamedTuple):
@@ -54,6 +55,7 @@ class _Details(NamedTuple):
     variables: Mapping[str, str] = {}
     #: From version 5, each `Variable`.
     declared: Mapping[str, tuple[_FieldRow | None, int | None, bool, str | None, bool]] = {}
+    library: Library | None = None
 
 
 class _Header(NamedTuple):
@@ -104,15 +106,18 @@ def _encode_details(kernels: Kernels) -> dict[str, Any]:
         return None if layout is None else positions[layout]
 
     def defaults_of(kernel: Kernel) -> list[object]:
-        return [[at, each.text, each.data and each.data.hex()] for at, each in enumerate(kernel.defaults) if each]
+        given = ((at, each) for at, each in enumerate(kernel.defaults) if each)
+        return [[at, text, None if data is None else data.hex()] for at, (text, data) in given]
 
     rows = [
         [k.local_bytes, [position_of(param.layout) for param in k.params], k.writes, defaults_of(k), k.variables]
+        + ([row_of(Field(k.result, 0))] if k.result else [])
         for k in kernels.values()
     ]
     declared = {symbol: [each.field and row_of(each.field), *each[1:]] for symbol, each in kernels.variables.items()}
     details = {"version": kernels.revision, "structs": structs, "kernels": rows, "templates": kernels.templates}
-    return details | ({"declared": declared} if declared else {})
+    optional = {"declared": declared, "library": kernels.library}
+    return details | {name: value for name, value in optional.items() if value}
 
 
 def _join(header: object, image: bytes) -> bytes:
@@ -154,9 +159,9 @@ def _decode_kernels(header: _Header) -> Kernels:
     for (name, symbol, rows, *resources), own in zip(header.kernels, details.kernels, strict=True):
         params = tuple(Param(*row, _struct_at(at, structs)) for row, at in zip(rows, own.layouts, strict=True))
         defaults = _decode_defaults(own.defaults, params) if own.defaults else ()
-        kernels.append(
-            Kernel._make((name, symbol, params, *resources, own.local_bytes, own.writes, defaults, own.variables))
-        )
+        result = _decode_field(own.result, structs).param if own.result else None
+        later = (own.local_bytes, own.writes, defaults, own.variables, result)
+        kernels.append(Kernel._make((name, symbol, params, *resources, *later)))
     variables = {
         symbol: Variable._make((row and _decode_field(row, structs), *rest))
         for symbol, (row, *rest) in details.declared.items()
@@ -165,7 +170,7 @@ def _decode_kernels(header: _Header) -> Kernels:
         from jitcache.compat import entries
 
         variables = entries.variables_of(details.variables)
-    return Kernels(kernels, header.names, details.templates, variables, version)
+    return Kernels(kernels, header.names, details.templates, variables, version, details.library)
 
 
 def _decode_defaults(
@@ -177,7 +182,7 @@ def _decode_defaults(
         raise MalformedRecord("a default is not hexadecimal") from None
     defaults = tuple(map(found.get, range(len(params))))
     for default, param in zip(defaults, params, strict=True):
-        if default and default.data is not None and len(default.data) != param.size:
+        if default and default.data and len(default.data) != param.size:
             raise MalformedRecord("a default does not have its parameter's size")
     return defaults
 

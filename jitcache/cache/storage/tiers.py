@@ -15,6 +15,7 @@ from jitcache.core import log, scratch
 from jitcache.core.binary import Binary, BuildResult
 from jitcache.core.config import Settings, default_cache_dir
 from jitcache.core.deadline import Deadline
+from jitcache.core.request import HOST_TARGETS
 from jitcache.errors import ArgumentError
 
 if TYPE_CHECKING:
@@ -96,6 +97,8 @@ class Tiers:
     def _from_remote(self, key: str, content: bytes | None) -> BuildResult | None:
         if content is None or (binary := entry.decode(content)) is None:
             return None
+        if binary.target in HOST_TARGETS and not self._secret:  # Anybody may have put it under a kernel's key.
+            return None
         if self.local:
             self.local.put("entries", key, content)
         return BuildResult(binary, key, "remote")
@@ -174,8 +177,11 @@ def _tiers(
     return Tiers(DiskStore(folder, private=private, max_size=max_size) if folder else None, readonly, remote, secret)
 
 
-def tiers_for(cache_dir: object, settings: Settings) -> Tiers:
-    """The caches for a build's `cache_dir` argument. The same folders and servers give the same object."""
+def tiers_for(cache_dir: object, settings: Settings, is_host_code: bool = False) -> Tiers:
+    """The caches for a build's `cache_dir` argument. The same folders and servers give the same object.
+
+    Host code runs with all of its reader's rights, so it uses the remote only where entries are signed.
+    """
     if cache_dir is False or settings.disable_cache:
         return NO_CACHE
     if cache_dir is None or cache_dir is True or cache_dir == "":
@@ -188,5 +194,9 @@ def tiers_for(cache_dir: object, settings: Settings) -> Tiers:
     if folder and not folder.startswith("/"):
         with contextlib.suppress(OSError):
             folder = os.path.abspath(folder)
-    remote = (settings.remote, settings.remote_readonly) if settings.remote else None
+    remote = (
+        (settings.remote, settings.remote_readonly)
+        if settings.remote and (settings.secret or not is_host_code)
+        else None
+    )
     return _tiers(folder, named is None, settings.max_size, settings.readonly_dirs, remote, settings.secret)

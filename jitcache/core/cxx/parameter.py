@@ -3,7 +3,7 @@
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
 
 from jitcache.core.cxx.type_names import Numbers, ViewType, numbers_in, view_in
-from jitcache.core.cxx.types import POINTER_SIZE, Kind
+from jitcache.core.cxx.types import CONTAINERS, POINTER_SIZE, Kind
 
 # A quoted field type would start Python's compiler on import, which adds 2 ms to a process's first cache hit.
 if TYPE_CHECKING:
@@ -20,7 +20,8 @@ class Param(NamedTuple):
         type: C++ text with typedefs resolved, such as `const float*` or `ns::Point`, or "?" if it is not known.
         size: Its size in bytes.
         kind: How a Python value converts. "float" covers `__half` and `__nv_bfloat16` too, an enum has its integer's
-            kind, and a vector or a view is a "struct".
+            kind, and a vector or a view is a "struct". A host function's string is "text". Its "sequence", "optional"
+            or "tuple" has the types of the items as the fields of its layout.
         element: For a pointer, the type that it points to, without qualifiers or array bounds, or "?".
         const: For a pointer, whether the kernel cannot write through it.
         layout: The layout of `struct_name`. None if there is no such struct, or if no compile has looked at it.
@@ -65,6 +66,11 @@ class Param(NamedTuple):
                 _fields_of_numbers(numbers) if numbers.size == self.size and numbers.scalar.kind != "struct" else None
             )
         return self.layout.fields if self.layout and self.layout.size == self.size else None
+
+    @property
+    def items(self) -> "tuple[Field, ...]":
+        """The types that a host function's container holds. A `std::array`'s one item has its count as its shape."""
+        return self.layout.fields or () if self.kind in CONTAINERS and self.layout else ()
 
     @property
     def pointee(self) -> "Param | None":

@@ -46,7 +46,7 @@ class DeductionSite(NamedTuple):
 
 
 class KernelTemplate(NamedTuple):
-    """A `__global__` function template."""
+    """A `__global__` function template, or in a library, a host function's."""
 
     #: Its C++ name, with namespaces.
     name: str
@@ -57,3 +57,6 @@ class KernelTemplate(NamedTuple):
     absent_headers: tuple[str, ...] = ()
     #: The names of the kernel's own parameters. One that has none, or whose name is in doubt, has None.
     argument_names: tuple[str | None, ...] = ()
+    is_host: bool = False
+    #: For a host function, whether its declaration has another result than `void` or `cudaError_t`.
+    may_return_value: bool = False

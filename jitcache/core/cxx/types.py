@@ -4,7 +4,11 @@ import os
 from typing import Literal, NamedTuple
 
 #: How a Python value converts to a type. `Param` explains the values.
-Kind = Literal["signed", "unsigned", "bool", "float", "pointer", "struct", "unknown"]
+Kind = Literal[
+    "signed", "unsigned", "bool", "float", "pointer", "struct", "unknown", "text", "sequence", "optional", "tuple"
+]
+#: The kinds that only a host function has. The size of such a value depends on its content.
+CONTAINERS = ("text", "sequence", "optional", "tuple")
 
 POINTER_SIZE = 8
 #: On Arm, `char` and `wchar_t` are unsigned.

@@ -21,6 +21,7 @@ from jitcache.errors import UnsupportedError
 from jitcache.frameworks.pytorch import calls, dynamo_patches, ops, tracers, tracing
 from jitcache.frameworks.trees import Tree
 from jitcache.modules.function import Function
+from jitcache.modules.host_function import HostFunction
 from jitcache.modules.module import Module
 from jitcache.modules.template import Template
 from jitcache.modules.variables import Variables
@@ -68,6 +69,11 @@ def _evaluate(module: Any, identity: object, expression: str) -> Any:
 
 
 @_constant
+def _returns_value(name: str) -> Any:
+    return calls.kernel_named(name)._may_return_value
+
+
+@_constant
 def _write_call(name: str, tree: Tree) -> str:
     return calls.write_call(name, tree)
 
@@ -97,6 +103,8 @@ class _TracedKernel:
         if torch.compiler.is_dynamo_compiling():
             comptime(dynamo_patches.break_on_address)
             flat = tracing.FlatCall(args, options)
+            if _returns_value(self._name):
+                flat.obstacles.append("a host function that returns a value")
             if not flat.obstacles:
                 return ops.record(_write_call(self._name, flat.tree), flat.tensors, flat.numbers)
             torch._dynamo.graph_break(msg=_cannot_trace(flat))
@@ -168,7 +176,10 @@ def _take_fakes(cls: Any) -> None:
 
     @functools.wraps(python_path)
     def _call(self: Any, /, *args: Any, **options: Any) -> Any:
-        if _is_recorded() or _is_only_checked((*args, *options.values())):
+        values = (*args, *options.values())
+        # A host function that returns a value and takes no tensor, as to give a size, is simply called.
+        is_query = self._is_host and self._may_return_value and not _contains(torch.is_tensor, values)
+        if not is_query and (_is_recorded() or _is_only_checked(values)):
             return _launch_traced(self, args, options)
         return python_path(self, *args, **options)
 
@@ -214,6 +225,7 @@ def trace_family(cls: Any) -> None:
 def install() -> None:
     """Make kernels of every kind, `get_function`, `evaluate` and `TensorMap` traceable."""
     _trace_calls_of(Function)
+    _trace_calls_of(HostFunction)
     _trace_calls_of(Template)
     _take_fakes(TunedKernel)
     _trace_as(TunedKernel.__call__, lambda self, /, *args, **options: _traced(self)(*args, **options))

@@ -18,6 +18,7 @@ from torch.fx.experimental.proxy_tensor import ProxyTorchDispatchMode, get_proxy
 from jitcache.frameworks.pytorch.memory import storage_of
 from jitcache.frameworks.pytorch.tracing import hint
 from jitcache.modules.function import Function
+from jitcache.modules.host_function import HostFunction
 from jitcache.modules.template import Template
 
 #: One item for each tracer that is running, in any thread.
@@ -30,7 +31,7 @@ def _start() -> None:
     with _lock:
         running.append(None)
         if len(running) == 1:
-            for cls in (Function, Template):
+            for cls in (Function, HostFunction, Template):
                 cls.__call__ = cls.__call__  # type: ignore[method-assign]
             for name in _PREPARED:
                 setattr(Function, name, getattr(Function, f"_{name}"))

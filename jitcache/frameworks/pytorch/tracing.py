@@ -14,7 +14,7 @@ from numpy.lib.format import dtype_to_descr
 from torch.fx.experimental.symbolic_shapes import guard_scalar, has_static_value
 
 from jitcache.core.config import settings
-from jitcache.errors import ArgumentError
+from jitcache.errors import ArgumentError, UnsupportedError
 from jitcache.frameworks.abstract import AbstractArray
 from jitcache.frameworks.pytorch.calls import constant_of
 from jitcache.frameworks.trees import Tree, rebuild, tree_of
@@ -24,7 +24,7 @@ from jitcache.runtime.interop.errors import ArgumentMismatch
 from jitcache.runtime.interop.pointers import device_pointer
 from jitcache.runtime.interop.readers import LAZY_TENSOR, context_for, wrapper_mismatch
 from jitcache.runtime.launch.binding import bind
-from jitcache.runtime.launch.config import LaunchConfig
+from jitcache.runtime.launch.config import config_for
 from jitcache.runtime.launch.rules import has_pointer
 from jitcache.tuning.kernel import TunedKernel
 
@@ -135,7 +135,7 @@ class Effects(NamedTuple):
     has_addresses: bool
     #: Whether it may use memory that is not an operand's: through such an address, or its module's variables.
     is_opaque: bool
-    #: Whether a tensor's value is read on the host, which a CUDA graph would not do again.
+    #: Whether the host does something that a CUDA graph would not do again, such as reading a tensor's value.
     reads_values: bool
 
 
@@ -171,7 +171,12 @@ def check(kernel: Any, tree: Tree, tensors: Sequence[Any], numbers: Sequence[Any
     else:
         function = kernel if isinstance(kernel, Function) else kernel.instance_for(*args, **options)
         args, options = bind(function.kernel, args, options)
-        LaunchConfig(function.kernel, args, **options)
+        config_for(function.kernel, args, options)
+    if in_graph and function.kernel.returns_value:
+        raise UnsupportedError(
+            f"torch cannot trace a call of {function.kernel.label}, since it returns a value. Call it outside the "
+            "traced function, or from a function that returns void or a cudaError_t."
+        )
     only = ArgumentMismatch("a torch.Tensor", "Under torch.compile, every array must be one") if in_graph else None
     arguments = function._recorded_arguments(args, only_abstract=only)
     uses = [use for use in arguments.uses if isinstance(use.array, _AbstractTensor)]
@@ -183,6 +188,6 @@ def check(kernel: Any, tree: Tree, tensors: Sequence[Any], numbers: Sequence[Any
         {use.array.position for use in uses if use.may_write or use.place in by_any_config},
         {use.array.position for use in uses if use.rule.view is None and not use.is_tensor_map},
         has_addresses,
-        has_addresses or bool(function.module.artifact.state),
-        len(uses) < len(abstract),
+        has_addresses or bool(function.module.artifact.state) or function._has_host_state,
+        len(uses) < len(abstract) or not function._can_replay,
     )

@@ -15,8 +15,8 @@ from jitcache.modules.function import Function
 from jitcache.runtime.cuda.api import has_gpu
 from jitcache.runtime.interop.errors import ArgumentMismatch
 from jitcache.runtime.launch.binding import bind, launch_keywords
-from jitcache.runtime.launch.config import LaunchConfig
-from jitcache.runtime.launch.keywords import LAUNCH_KEYWORDS
+from jitcache.runtime.launch.config import config_for
+from jitcache.runtime.launch.keywords import own_keywords
 from jitcache.tuning.kernel import TunedKernel
 
 
@@ -52,10 +52,10 @@ def _is_tracing() -> bool:
 
 
 def _writes_variables(function: Function) -> bool:
-    """Whether some kernel of a function's module may write the module's variables."""
+    """Whether some function of a function's module may write the module's variables."""
     artifact = function.module.artifact
     writes = (kernel.writes for kernel in artifact.kernels.values())
-    return bool(artifact.state) and any(each is None or each.elsewhere for each in writes)
+    return function._has_host_state or (bool(artifact.state) and any(not each or each.elsewhere for each in writes))
 
 
 def _on_own_buffers(custom_call: Callable[..., Sequence[Any]], inputs: Sequence[Any]) -> list[Any]:
@@ -114,8 +114,10 @@ def call(kernel: Any, /, *args: Any, **launch: Any) -> Any:
         leaves.append(value)
         return Buffer(value) if isinstance(value, (jax.Array, jax.ShapeDtypeStruct)) else value
 
-    named = {name: _map_values(abstract, value) for name, value in launch.items() if name not in LAUNCH_KEYWORDS}
-    target, values, launch = handler.target(), _map_values(abstract, args), launch_keywords(launch)
+    handler.target()
+    own = own_keywords(kernel._is_host)
+    named = {name: _map_values(abstract, value) for name, value in launch.items() if name not in own}
+    values, launch = _map_values(abstract, args), launch_keywords(launch, kernel._is_host)
     if isinstance(kernel, TunedKernel):
         (values, launch), named = kernel._by_position(values, named | launch), {}
         if has_gpu():
@@ -130,7 +132,12 @@ def call(kernel: Any, /, *args: Any, **launch: Any) -> Any:
     launch |= unknown
     name = function.kernel.name
     _check_keywords(name, launch)
-    config = LaunchConfig(function.kernel, values, **launch)
+    if function.kernel.returns_value:
+        raise ArgumentError(
+            f"{name} returns {function.kernel.result}, which XLA would lose. Call it from a function that returns void "
+            "or a cudaError_t, or write that value to an array."
+        )
+    config, target = config_for(function.kernel, values, launch), handler.target(function._can_replay)
     arguments = function._recorded_arguments(values, 0, _not_jax())
     # With no GPU, a function can still be traced. Running it then gives the handler's error.
     key = handler.load(function, config) if has_gpu() else None

@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 import jax
 
-from jitcache.errors import Error, UnsupportedError
+from jitcache.errors import ArgumentError, Error, UnsupportedError
 from jitcache.modules.function import Function
 from jitcache.runtime.cuda import api
 from jitcache.runtime.cuda.device import Context, primary_context
@@ -20,6 +20,8 @@ from jitcache.runtime.cuda.loading import is_for_another_gpu
 from jitcache.runtime.launch.config import LaunchConfig
 from jitcache.runtime.launch.dispatch import COMPILED
 
+#: `MAX_PACKED_BYTES` of csrc/xla.h. No kernel has more, but a host function's vectors may.
+_MOST_BYTES = 32768
 # The keys of the kernels that the handler has, each with the function whose module it launches from.
 _functions: dict[bytes, Function] = {}
 
@@ -37,7 +39,7 @@ class Patch(NamedTuple):
 
 
 @functools.cache
-def target() -> str:
+def target(may_capture: bool = True) -> str:
     """Register the handler with XLA, and return its name. The name has the version of what `pack` writes."""
     if jax.__version_info__ < (0, 10):
         raise UnsupportedError(f"jitcache.jax needs JAX 0.10 or later, but this is {jax.__version__}. Upgrade JAX.")
@@ -48,9 +50,9 @@ def target() -> str:
         )
     from jitcache.runtime._fast import xla_handler
 
-    name = "jitcache_launch_v2"
+    name = "jitcache_launch_v2" if may_capture else "jitcache_uncaptured_v2"
     for platform in ("CUDA", "cpu"):  # On the CPU, the handler says what is wrong.
-        jax.ffi.register_ffi_target(name, xla_handler(), platform=platform)
+        jax.ffi.register_ffi_target(name, xla_handler(may_capture), platform=platform)
     return name
 
 
@@ -90,7 +92,9 @@ def load(function: Function, config: LaunchConfig) -> bytes:
             enable()
             loaded = function._loaded_kernel()
             config.fit(loaded)
-            add_xla_kernel(key, context.id, loaded.handle, loaded.copies.address if loaded.copies else 0)
+            add_xla_kernel(
+                key, context.id, loaded.handle, loaded.copies.address if loaded.copies else 0, loaded.is_host
+            )
         except Error as problem:
             refusals.append(problem)
             if not is_for_another_gpu(problem) or len(refusals) == len(_contexts()):
@@ -103,6 +107,8 @@ def load(function: Function, config: LaunchConfig) -> bytes:
 def pack(key: bytes, config: LaunchConfig, data: Sequence[bytes], patches: Sequence[Patch]) -> bytes:
     """A launch as the handler reads it. `data` has the bytes of each parameter."""
     *offsets, size = itertools.accumulate(map(len, data), initial=0)
+    if size > _MOST_BYTES:
+        raise ArgumentError(f"a call under JAX may have {_MOST_BYTES:,} bytes of arguments. Pass large data as arrays.")
     numbers = [*config.grid, *config.block, *(config.cluster or (0, 0, 0)), config.shared, config.cooperative]
     numbers += [config.pdl, len(data), len(patches), size, *offsets]
     for position, offset, *rest in patches:

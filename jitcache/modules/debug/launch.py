@@ -17,6 +17,7 @@ from jitcache.runtime.cuda import api
 from jitcache.runtime.cuda.context import relaxed_capture
 from jitcache.runtime.cuda.module import ModuleLoader
 from jitcache.runtime.launch.python_path import Launch
+from jitcache.runtime.launch.rules import has_pointer
 from jitcache.runtime.launch.uses import RecordedArguments
 
 T = TypeVar("T")
@@ -78,6 +79,8 @@ class DebugLaunch(Launch):
     def _make_copies(self, variables: Sequence[range], stream: int) -> Copies | None:
         groups = groups_of(self._arguments.uses, self._arguments.data)
         in_place = addresses.reached_otherwise(groups, self._arguments, variables, stream) if groups else set()
+        if self._may_keep_addresses():
+            in_place = set(groups)
         for group in in_place:
             names = ", ".join(array.use.name for array in group.arrays)
             log.info(
@@ -91,6 +94,11 @@ class DebugLaunch(Launch):
                 f"{self.loaded_kernel.name} runs with no guard bands, since the GPU has no room to copy its arrays"
             )
             return None
+
+    def _may_keep_addresses(self) -> bool:
+        """Whether a host function could remember an array's address, in a variable or in an object, or return it."""
+        result, library = self._call.kernel.result, self._loader.binary.kernels.library
+        return bool(result and library and (library.state or has_pointer([result]) or self._arguments.has_raw_address))
 
     def _run(self, enqueue: Callable[[], T], stream: int) -> T:
         with asserts.listening() as failed_asserts:

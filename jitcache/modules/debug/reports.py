@@ -33,8 +33,9 @@ class Call(NamedTuple):
     def lines(self) -> Iterator[str]:
         config = self.config
         sizes = {"grid": config.grid, "block": config.block, "shared": config.shared, "cluster": config.cluster}
-        yield f"The launch of {self.kernel.signature}"
-        yield "  " + ", ".join(f"{name}={value}" for name, value in sizes.items() if value)
+        yield f"The {'call' if self.kernel.result else 'launch'} of {self.kernel.signature}"
+        if not self.kernel.result:
+            yield "  " + ", ".join(f"{name}={value}" for name, value in sizes.items() if value)
         for position, (param, value) in enumerate(zip(self.kernel.params, self.args, strict=True)):
             uses = [use for use in self.uses if use.position == position]
             yield from (f"  {use.name}: {describe(use.array)}{_size_text(use)}" for use in uses)

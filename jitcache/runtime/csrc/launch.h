@@ -130,7 +130,7 @@ static inline int convert_all(Call *call, const Plan *plan, PyObject *const *arg
         if (call->sources)
             memcpy(&source, call->sources + i * sizeof source, sizeof source);
         if (source < 0) {
-            params[i] = (void *)(call->sources + ~source);
+            params[i] = source == COMPUTED_DEFAULT ? NULL : (void *)(call->sources + ~source);
             continue;
         }
         PyObject *value = args[source];
@@ -188,7 +188,7 @@ static inline int convert_and_launch(Launcher *self, int prepared, Call *call, P
         return 0;
     void *function = binding->function;
     const Copies *copies = binding->copies;
-    int is_primary = binding->is_primary, has_variables = binding->has_variables;
+    int is_primary = binding->is_primary, has_variables = binding->has_variables, is_host = binding->is_host;
     call->device = binding->device;
     call->pdl &= binding->has_pdl;
     call->check = plan.check;
@@ -230,7 +230,10 @@ static inline int convert_and_launch(Launcher *self, int prepared, Call *call, P
     int status;
     Py_BEGIN_ALLOW_THREADS /* When the driver's queue is full, a launch waits for the device. */
     status = copies ? copy_variables(copies, 0, call->stream) : CUDA_SUCCESS;
-    if (status == CUDA_SUCCESS)
+    call->host.stream = call->stream;
+    if (status == CUDA_SUCCESS && is_host)
+        call->host_status = ((HostEntry *)(uintptr_t)function)(&call->host, params);
+    else if (status == CUDA_SUCCESS)
         status = enqueue(call, function, count ? params : NULL);
     Py_END_ALLOW_THREADS
     if (status == CUDA_SUCCESS)
@@ -313,28 +316,48 @@ static inline int set_keyword(Call *call, PyObject *name, PyObject *value)
     return name == name_time_kernel && value == Py_False;
 }
 
-/* Launches a plain call. */
+/* Returns what a host function's call gave, or raises its error. Python's `_finish` reads all but plain success. */
+static PyObject *finish_host_call(Launcher *self, Call *call)
+{
+    if (!call->host_status && !call->host.data)
+        Py_RETURN_NONE;
+    const char *data = call->host.data ? call->host.data : "";
+    PyObject *arguments = Py_BuildValue("iy#", call->host_status, data, (Py_ssize_t)call->host.size);
+    PyObject *finish = arguments ? PyObject_GetAttr((PyObject *)self, name__finish) : NULL;
+    PyObject *result = finish ? PyObject_CallObject(finish, arguments) : NULL;
+    free(call->host.data);
+    Py_XDECREF(finish);
+    Py_XDECREF(arguments);
+    return result;
+}
+
+/* Launches a plain call. If it returns 1, `result` is the call's value, or NULL with the call's error set. */
 static inline int launch_plain(Launcher *self, PyObject *const *args, Py_ssize_t count, PyObject *keywords,
-                               const Described *described)
+                               const Described *described, PyObject **result)
 {
     Call call = {.described = described};
     const Plan *plan = &self->plans[0];
     PyObject *shape = NULL;
-    Py_ssize_t parameters = plan->count;
-    if (!enabled || !keywords || !plan->owner)
+    Py_ssize_t parameters = plan->count, named = keywords ? PyTuple_GET_SIZE(keywords) : 0;
+    if (!enabled || !plan->owner)
         return 0;
     if (count != parameters && !(shape = find_shape(plan->shapes, count, keywords)))
         return 0;
     const char *is_launch = shape ? PyBytes_AS_STRING(PyTuple_GET_ITEM(shape, 3)) : NULL;
     call.sources = shape ? PyBytes_AS_STRING(PyTuple_GET_ITEM(shape, 2)) : NULL;
     int ok = 1;
-    for (Py_ssize_t i = 0; ok && i < PyTuple_GET_SIZE(keywords); i++)
-        ok = (is_launch && !is_launch[i]) || set_keyword(&call, PyTuple_GET_ITEM(keywords, i), args[count + i]);
-    ok = ok && (call.thread_axes ? !call.grid[0] : call.block[0]);
+    for (Py_ssize_t i = 0; ok && i < named; i++) {
+        PyObject *name = PyTuple_GET_ITEM(keywords, i);
+        ok = (is_launch && !is_launch[i]) ||
+             ((!self->is_host || interned(name) == name_stream) && set_keyword(&call, name, args[count + i]));
+    }
+    ok = ok && (self->is_host || (call.thread_axes ? !call.grid[0] : call.block[0]));
     if (!call.grid[0])
         call.grid[0] = call.grid[1] = call.grid[2] = 1;
     ok = ok && launch(self, 0, &call, args, parameters);
     Py_XDECREF(shape);
+    if (ok)
+        *result = self->is_host ? finish_host_call(self, &call) : Py_NewRef(Py_None);
     return ok;
 }
 

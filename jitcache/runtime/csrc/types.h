@@ -34,9 +34,10 @@ enum {
     X(CU_POINTER_ATTRIBUTE_MEMORY_TYPE) X(CU_LAUNCH_ATTRIBUTE_COOPERATIVE) X(CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION) \
     X(CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION)
 
-/* The values of `Conversion` in rules.py. */
+/* The values of `Conversion` in rules.py, with the kinds of container in place of "container". */
 #define CONVERSIONS(X) X(CONVERT_INTEGER) X(CONVERT_BOOL) X(CONVERT_FLOAT) X(CONVERT_BFLOAT16) X(CONVERT_POINTER) \
-    X(CONVERT_VIEW) X(CONVERT_STRUCT) X(CONVERT_LIST) X(CONVERT_UNKNOWN)
+    X(CONVERT_VIEW) X(CONVERT_STRUCT) X(CONVERT_LIST) X(CONVERT_UNKNOWN) X(CONVERT_TEXT) X(CONVERT_SEQUENCE) \
+    X(CONVERT_OPTIONAL) X(CONVERT_TUPLE)
 
 /* The values of `Order` in type_names.py. */
 #define ORDERS(X) X(ORDER_SPAN) X(ORDER_LAYOUT_RIGHT) X(ORDER_LAYOUT_LEFT) X(ORDER_LAYOUT_STRIDE)
@@ -69,7 +70,7 @@ enum {
     X(is_neg) X(_call) X(_prepared_call) X(_prepared_async_call) X(stream_state) X(untracked) X(torch) \
     X(cupy) X(pycuda) X(threads) X(pdl) X(texrefs) X(shape) X(strides) X(itemsize) X(array) X(_address) X(_data) \
     X(_dispatch) X(instance_for) X(users) X(is_shared) X(event) X(has_moved) X(_readonly) X(_memory) X(_view_offset) \
-    X(_layout) X(_pointer) X(_context_id)
+    X(_layout) X(_pointer) X(_context_id) X(_finish)
 
 #define ENUMERATE(name) name,
 #define DECLARE(name) static PyObject *name_##name;
@@ -159,11 +160,21 @@ typedef struct {
     intptr_t (*stream_of_device)(int);
 } Library;
 
-/* A kernel's CUfunction in one context, which is known by its id. */
+/* What a host function's entry gets and gives, as toolchain/host/include/support.cpp has it. We free `data`. */
+typedef struct {
+    void *stream;
+    char *data;
+    size_t size;
+} HostCall;
+typedef int HostEntry(HostCall *call, void **params);
+/* In a shape's table, this stands for a default that a host function computes. */
+enum { COMPUTED_DEFAULT = INT32_MIN };
+
+/* A kernel's CUfunction or a host function's entry in one context, which is known by its id. */
 typedef struct {
     unsigned long long context;
     void *function;
-    int device, is_primary, has_pdl, requires_block, grid_counts_clusters, has_variables;
+    int device, is_primary, has_pdl, requires_block, grid_counts_clusters, has_variables, is_host;
     unsigned default_blocks[3][3]; /* For threads= with one, two and three sizes. */
     unsigned required_cluster[3];
     const Copies *copies; /* May be NULL. */
@@ -181,6 +192,7 @@ typedef struct {
     PyObject *name; /* The kernel's, interned. It is set with the first binding. */
     Plan plans[2]; /* For plain calls, and for prepared ones. */
     Binding bindings[MAX_CONTEXTS];
+    int is_host; /* It is set with the first binding too. */
     unsigned bound; /* How many bindings were ever made. When the array is full, the oldest is replaced. */
 } Launcher;
 
@@ -216,6 +228,8 @@ typedef struct {
     Uses *uses;
     const Described *described; /* May be NULL. */
     const char *sources;        /* The table of the call's shape, or NULL if it has every argument by position. */
+    HostCall host;              /* What a host function gave, and its status. */
+    int host_status;
     const Reader *last_asked; /* The type of array whose library's stream was read last, to avoid asking again. */
 } Call;
 

@@ -154,11 +154,42 @@ static int put_attributes(Call *call, const ParamRule *rule, PyObject *value, vo
     return ok;
 }
 
-/* Converts an argument or a field, and writes exactly the rule's size to `out`. */
+/* Writes a container as containers.py does, or an item of one. Returns where it ends, or NULL if that is past `end`. */
+static char *put_container(Call *call, const ParamRule *rule, PyObject *value, char *out, const char *end)
+{
+    int kind = rule->conversion;
+    if (kind < CONVERT_TEXT)
+        return rule->size <= end - out && convert(call, rule, value, out) ? out + rule->size : NULL;
+    Py_ssize_t count = value != Py_None;
+    const char *text = NULL;
+    if (kind == CONVERT_TEXT && !(PyUnicode_CheckExact(value) && (text = PyUnicode_AsUTF8AndSize(value, &count))))
+        return NULL;
+    if (kind == CONVERT_SEQUENCE || kind == CONVERT_TUPLE) {
+        if (!is_sequence(value) || (rule->count && Py_SIZE(value) != (Py_ssize_t)rule->count))
+            return NULL;
+        count = Py_SIZE(value);
+    }
+    if (end - out < (Py_ssize_t)sizeof count + (text ? count + 1 : 0))
+        return NULL;
+    if (kind != CONVERT_TUPLE)
+        out = (char *)memcpy(out, &count, sizeof count) + sizeof count;
+    if (text)
+        return (char *)memcpy(out, text, (size_t)count + 1) + count + 1;
+    for (Py_ssize_t i = 0; out && i < count; i++) {
+        PyObject *item = kind == CONVERT_OPTIONAL ? Py_NewRef(value) : item_of(value, i);
+        out = item ? put_container(call, rule + rule->members + (kind == CONVERT_TUPLE ? i : 0), item, out, end) : NULL;
+        Py_XDECREF(item);
+    }
+    return out;
+}
+
+/* Converts an argument or a field, and writes the rule's size to `out`, or for a container no more than that. */
 static int convert(Call *call, const ParamRule *rule, PyObject *value, void *out)
 {
     const Reader *reader;
     int ok;
+    if (rule->conversion >= CONVERT_TEXT)
+        return put_container(call, rule, value, out, (char *)out + rule->size) != NULL;
     if (PyLong_CheckExact(value) || (PyBool_Check(value) && rule->conversion != CONVERT_POINTER)) {
         int64_t number;
         ok = integer_of(value, &number) && put_integer(rule, number, out);

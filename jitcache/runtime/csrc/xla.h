@@ -51,7 +51,7 @@ typedef XLA_STRUCT(
 
 /* Our own description of a launch. */
 
-enum { KEY_BYTES = 16, TENSOR_MAP_BYTES = 128, MAX_PACKED_PARAMS = 8192, MAX_PACKED_BYTES = 32768 };
+enum { KEY_BYTES = 16, TENSOR_MAP_BYTES = 128, MAX_PACKED_PARAMS = 8192, MAX_PACKED_BYTES = 32768, DETAIL_BYTES = 512 };
 
 typedef struct {
     char key[KEY_BYTES];
@@ -71,6 +71,7 @@ typedef struct XlaKernel {
     unsigned long long context;
     void *function;
     const Copies *copies; /* May be NULL. */
+    int is_host;
     const struct XlaKernel *next;
 } XlaKernel;
 
@@ -110,8 +111,24 @@ static const char *apply_patch(const XlaCallFrame *frame, Patch patch, char *byt
     return *status ? "the driver refused the address of a tensor map" : NULL;
 }
 
+/* Calls a host function. Returns NULL, or else `detail`, which then says what went wrong. */
+static const char *call_host(const XlaKernel *kernel, void *stream, void **params, char detail[DETAIL_BYTES])
+{
+    HostCall call = {stream, NULL, 0};
+    int status = ((HostEntry *)(uintptr_t)kernel->function)(&call, params);
+    if (status > 0)
+        snprintf(detail, DETAIL_BYTES, "it ended with the cudaError_t %d", status & 0xFFFF);
+    else if (status && call.data) /* The exception's type and its message each end with a NUL. */
+        snprintf(detail, DETAIL_BYTES, "it threw %s: %s", call.data, call.data + strlen(call.data) + 1);
+    else
+        snprintf(detail, DETAIL_BYTES, "it cannot be captured in a graph");
+    free(call.data);
+    return status ? detail : NULL;
+}
+
 /* Launches on `stream`. Returns what went wrong, or NULL. If the driver failed, `status` gets its CUresult. */
-static const char *launch_packed(const XlaCallFrame *frame, const XlaBytes *packed, void *stream, int *status)
+static const char *launch_packed(const XlaCallFrame *frame, const XlaBytes *packed, void *stream, int *status,
+                                 char detail[DETAIL_BYTES])
 {
     PackedLaunch launch;
     if (packed->length < sizeof launch)
@@ -134,7 +151,9 @@ static const char *launch_packed(const XlaCallFrame *frame, const XlaBytes *pack
         memcpy(&offset, packed->data + sizeof launch + i * sizeof offset, sizeof offset);
         if (offset > launch.bytes)
             return DAMAGED;
-        params[i] = bytes + offset;
+        params[i] = offset < launch.bytes ? bytes + offset : NULL;
+        if (i && params[i - 1] == params[i]) /* A default that a host function computes has no bytes. */
+            params[i - 1] = NULL;
     }
     for (uint32_t i = 0; i < launch.patches; i++) {
         Patch patch;
@@ -150,18 +169,21 @@ static const char *launch_packed(const XlaCallFrame *frame, const XlaBytes *pack
     /* XLA may be capturing a graph, whose replays must see later changes too. */
     if (kernel->copies && (*status = copy_variables(kernel->copies, 1, stream)))
         return "the driver refused to copy its variables";
+    if (kernel->is_host)
+        return call_host(kernel, stream, params, detail);
     *status = enqueue(&call, kernel->function, launch.params ? params : NULL);
     return *status ? "the driver refused the launch" : NULL;
 }
 
-static void *xla_error(const XlaCallFrame *frame, XlaBytes kernel, const char *problem, int status)
+static void *xla_error(const XlaCallFrame *frame, XlaBytes kernel, const char *problem, int status, int has_run)
 {
-    char message[512], detail[64] = "";
+    char message[1024], detail[64] = "";
     const char *name;
     if (status)
         snprintf(detail, sizeof detail, " with %s", driver.error_name(status, &name) ? "an unknown error" : name);
     int length = kernel.length < 256 ? (int)kernel.length : 256;
-    snprintf(message, sizeof message, "%.*s was not launched: %s%s.", length, kernel.data, problem, detail);
+    snprintf(message, sizeof message, "%.*s %s: %s%s.", length, kernel.data, has_run ? "failed" : "was not launched",
+             problem, detail);
     XlaErrorArguments error = {sizeof error, NULL, message, XLA_FAILED_PRECONDITION};
     return frame->api->create_error(&error);
 }
@@ -176,23 +198,33 @@ static void *xla_handler(const XlaCallFrame *frame)
     }
     const XlaAttributes *attributes = &frame->attributes; /* XLA sorts them by name. */
     if (attributes->count != 2 || attributes->types[0] != XLA_STRING || attributes->types[1] != XLA_STRING)
-        return xla_error(frame, (XlaBytes){"a kernel", 8}, DAMAGED, 0);
+        return xla_error(frame, (XlaBytes){"a kernel", 8}, DAMAGED, 0, 0);
     XlaStreamArguments stream = {sizeof stream, NULL, frame->context, NULL};
     XlaDestroyArguments failure = {sizeof failure, NULL, frame->api->get_stream(&stream)};
     int status = CUDA_SUCCESS;
+    char detail[DETAIL_BYTES];
     const char *problem = "JAX is running this function on the CPU. Install JAX with CUDA, and put the arrays on a GPU";
     if (failure.error)
         frame->api->destroy_error(&failure);
     else
-        problem = launch_packed(frame, attributes->values[1], stream.stream, &status);
-    return problem ? xla_error(frame, *attributes->values[0], problem, status) : NULL;
+        problem = launch_packed(frame, attributes->values[1], stream.stream, &status, detail);
+    return problem ? xla_error(frame, *attributes->values[0], problem, status, problem == detail) : NULL;
+}
+
+/* The same for host functions that XLA must call each time, and so must not put in a graph. */
+static void *xla_uncaptured_handler(const XlaCallFrame *frame)
+{
+    void *error = xla_handler(frame);
+    if (frame->extension && frame->extension->type == XLA_METADATA)
+        frame->extension->metadata->traits = 0;
+    return error;
 }
 
 /* _fast.pyi documents these two. */
 
-static PyObject *get_xla_handler(PyObject *Py_UNUSED(module), PyObject *Py_UNUSED(args))
+static PyObject *get_xla_handler(PyObject *Py_UNUSED(module), PyObject *may_capture)
 {
-    return PyCapsule_New((void *)(uintptr_t)xla_handler, NULL, NULL);
+    return PyCapsule_New((void *)(uintptr_t)(may_capture == Py_True ? xla_handler : xla_uncaptured_handler), NULL, NULL);
 }
 
 static PyObject *add_xla_kernel(PyObject *Py_UNUSED(module), PyObject *args)
@@ -200,7 +232,8 @@ static PyObject *add_xla_kernel(PyObject *Py_UNUSED(module), PyObject *args)
     const char *key;
     Py_ssize_t length;
     unsigned long long context, function, copies;
-    if (!PyArg_ParseTuple(args, "y#KKK", &key, &length, &context, &function, &copies))
+    int is_host;
+    if (!PyArg_ParseTuple(args, "y#KKKp", &key, &length, &context, &function, &copies, &is_host))
         return NULL;
     if (length != KEY_BYTES)
         return PyErr_Format(PyExc_ValueError, "a key has %d bytes", KEY_BYTES);
@@ -208,7 +241,7 @@ static PyObject *add_xla_kernel(PyObject *Py_UNUSED(module), PyObject *args)
         XlaKernel *kernel = PyMem_RawMalloc(sizeof *kernel);
         if (!kernel)
             return PyErr_NoMemory();
-        *kernel = (XlaKernel){.context = context, .function = (void *)(uintptr_t)function};
+        *kernel = (XlaKernel){.context = context, .function = (void *)(uintptr_t)function, .is_host = is_host};
         kernel->copies = (const Copies *)(uintptr_t)copies;
         memcpy(kernel->key, key, KEY_BYTES);
         kernel->next = xla_kernels[(uint8_t)key[0]];

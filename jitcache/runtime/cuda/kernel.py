@@ -45,6 +45,9 @@ def dims(value: Any, what: str) -> Dims:
 class LoadedKernel:
     """A `CUfunction`, with the limits on its launches. It is valid while its module stays loaded."""
 
+    #: Whether it is a host function, which has the methods `call` and `finish`.
+    is_host = False
+
     def __init__(self, name: str, handle: int, device: int, has_variables: bool) -> None:
         self.name = sys.intern(name)
         self.handle = handle

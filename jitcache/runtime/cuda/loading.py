@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import re
 import threading
+from typing import Any
 
 from jitcache.core.binary import Binary
 from jitcache.errors import Error, UsageError
@@ -23,7 +24,7 @@ loading = threading.RLock()
 
 def check_loadable(target: str) -> None:
     """Raise `UsageError` unless the driver can load this kind of binary."""
-    if target not in ("cubin", "ptx", "fatbin"):
+    if target not in ("cubin", "ptx", "fatbin", "library"):
         way = "give it to OptiX" if target == "optixir" else "pass it to link() first, as in link([it], lto=True)"
         raise UsageError(f"the driver loads a cubin, PTX or fatbin, not {target}: take what build() returns, and {way}")
 
@@ -40,6 +41,10 @@ class LoadedModule:
         if status:
             raise _load_error(status, binary, log.partition(b"\0")[0].decode(errors="replace").strip())
         self.handle = int(handle)
+        context.release_with(self, "cuModuleUnload", self.handle)
+        self._start(binary, context)
+
+    def _start(self, binary: Binary, context: Context) -> None:
         #: By symbol.
         self.kernels: dict[str, LoadedKernel] = {}
         #: Whether its variables have got the values that the program has assigned. Nothing uses it before that.
@@ -47,8 +52,25 @@ class LoadedModule:
         #: The address, the size and the symbol of each variable that has been looked up.
         self.places: dict[str, tuple[int, int, str]] = {}
         self.may_require_blocks = any(mark in binary.image for mark in _REQUIRED_BLOCK_MARKS)
-        context.release_with(self, "cuModuleUnload", self.handle)
         context.has_modules = True
+
+    def find_kernel(self, symbol: str) -> tuple[int, Any]:
+        """The driver's status, and a kernel's handle."""
+        return api.attempt("cuModuleGetFunction", self.handle, symbol.encode())
+
+    def find_variable(self, symbol: str) -> tuple[int, Any]:
+        """The driver's status, and a variable's address and size."""
+        return api.attempt("cuModuleGetGlobal", self.handle, symbol.encode())
+
+    def list_kernels(self) -> str:
+        """A sentence for the error about a missing kernel."""
+        try:
+            count = api.call("cuModuleGetFunctionCount", self.handle)
+            handles = api.call("cuModuleEnumerateFunctions", count, self.handle) if count else []
+            symbols = sorted(api.call("cuFuncGetName", handle).decode() for handle in handles)
+        except Error:  # Drivers before CUDA 12.4 cannot list them.
+            return ""
+        return "This module has:" + ("".join(f"\n  {symbol}" for symbol in symbols) or " no kernels.")
 
 
 def _load_error(status: int, binary: Binary, log: str) -> Error:
@@ -91,11 +113,14 @@ class BinaryLoader:
         """Load into the current context now."""
         self._module_in(current_context())
 
+    def _new_module(self, context: Context) -> LoadedModule:
+        return LoadedModule(self.binary, context)
+
     def _module_in(self, context: Context) -> LoadedModule:
         loaded = self._loaded.get(context.id)
         if loaded is None:
             with loading:
-                loaded = self._loaded.get(context.id) or LoadedModule(self.binary, context)
+                loaded = self._loaded.get(context.id) or self._new_module(context)
                 living = {key: other for key, other in self._loaded.items() if is_alive(key)}
                 self._loaded = {**living, context.id: loaded}
         return loaded

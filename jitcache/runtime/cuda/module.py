@@ -8,7 +8,6 @@ from typing import Any
 from jitcache.core.binary import Binary
 from jitcache.core.cxx.parameter import Param
 from jitcache.core.kernel import Kernel
-from jitcache.errors import Error
 from jitcache.runtime.cuda import api
 from jitcache.runtime.cuda.device import Context, current_context
 from jitcache.runtime.cuda.kernel import LoadedKernel, dims
@@ -38,33 +37,27 @@ class ModuleLoader(VariableLoader):
         loaded = self._module_in(context)
         kernel = loaded.kernels.get(symbol)
         if kernel is None:
-            status, handle = api.attempt("cuModuleGetFunction", loaded.handle, symbol.encode())
-            if status:
-                advice = self._list_kernels(loaded) if status == Status.NOT_FOUND else ""
-                raise api.error(status, f"finding the kernel {name!r}", advice)
-            has_variables = bool(self.binary.state) or not self.binary.compiler  # Bare bytes do not list theirs.
-            kernel = LoadedKernel(name, int(handle), context.device.ordinal, has_variables)
-            if (loaded.may_require_blocks or kernel.grid_counts_clusters) and self._read_block:
-                archs = kernel.attribute("BINARY_VERSION"), kernel.attribute("PTX_VERSION")
-                if found := self._read_block(self.binary.image, symbol, archs):
-                    block, kernel.grid_counts_clusters = found
-                    kernel.required_block = dims(block, "block") if block else None
+            kernel = self._new_kernel(loaded, context, name, symbol)
             with loading:
-                if has_variables:
+                if kernel.has_variables:
                     self._with_values(context)
                     kernel.copies = self._copies_for(context, symbol)
                 kernel = loaded.kernels.setdefault(symbol, kernel)
         return kernel
 
-    @staticmethod
-    def _list_kernels(loaded: LoadedModule) -> str:
-        try:
-            count = api.call("cuModuleGetFunctionCount", loaded.handle)
-            handles = api.call("cuModuleEnumerateFunctions", count, loaded.handle) if count else []
-            symbols = sorted(api.call("cuFuncGetName", handle).decode() for handle in handles)
-        except Error:  # Drivers before CUDA 12.4 cannot list them.
-            return ""
-        return "This module has:" + ("".join(f"\n  {symbol}" for symbol in symbols) or " no kernels.")
+    def _new_kernel(self, loaded: LoadedModule, context: Context, name: str, symbol: str) -> LoadedKernel:
+        status, handle = loaded.find_kernel(symbol)
+        if status:
+            advice = loaded.list_kernels() if status == Status.NOT_FOUND else ""
+            raise api.error(status, f"finding the kernel {name!r}", advice)
+        has_variables = bool(self.binary.state) or not self.binary.compiler  # Bare bytes do not list theirs.
+        kernel = LoadedKernel(name, int(handle), context.device.ordinal, has_variables)
+        if (loaded.may_require_blocks or kernel.grid_counts_clusters) and self._read_block:
+            archs = kernel.attribute("BINARY_VERSION"), kernel.attribute("PTX_VERSION")
+            if found := self._read_block(self.binary.image, symbol, archs):
+                block, kernel.grid_counts_clusters = found
+                kernel.required_block = dims(block, "block") if block else None
+        return kernel
 
     def describe_kernel(self, name: str) -> Kernel:
         """Ask the driver for a kernel's parameter sizes. This is for a fatbin whose contents jitcache cannot read."""

@@ -144,15 +144,15 @@ class VariableLoader(BinaryLoader):
         """A variable's address, size and symbol. Copies to that address are checked from now on."""
         if name in loaded.places:
             return loaded.places[name]
-        names, handle = self.binary.names, loaded.handle
-        status, found = api.attempt("cuModuleGetGlobal", handle, (symbol := names.get(name, name)).encode())
+        names = self.binary.names
+        status, found = loaded.find_variable(symbol := names.get(name, name))
         if status:
             kernels = {kernel.symbol for kernel in self.binary.kernels.values()}
             variables = {normalise_name(key): symbol for key, symbol in names.items() if symbol not in kernels}
             wanted = normalise_name(name)
             symbols = {symbol for key, symbol in variables.items() if f"::{key}".endswith(f"::{wanted}")}
             if status == Status.NOT_FOUND and len(symbols) < 2 and (symbol := min(symbols, default=wanted)) != name:
-                status, found = api.attempt("cuModuleGetGlobal", handle, symbol.encode())
+                status, found = loaded.find_variable(symbol)
         if status:
             known = ", ".join(key for key, value in names.items() if value not in kernels)
             advice = f"This module has: {known}." if known else "It must be a __device__ or __constant__ variable."

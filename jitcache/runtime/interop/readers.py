@@ -350,7 +350,7 @@ def context_for(values: Sequence[Any]) -> Context:
         return current_context()
     if not has_gpu() and any(getattr(value, "is_meta", False) is True for value in values):
         raise ArgumentError(f"a meta tensor has no data, and this machine has no GPU. {_META}.")
-    return Context.get_current() or current_context(_device_of(values))
+    return Context.get_current() or current_context(device_of(values))
 
 
 def values_in(value: Any) -> Sequence[Any]:
@@ -362,11 +362,12 @@ def values_in(value: Any) -> Sequence[Any]:
     return [getattr(value, name, None) for name in getattr(type(value), "__dataclass_fields__", ())]
 
 
-def _device_of(values: Sequence[Any], depth: int = 0) -> int | None:
+def device_of(values: Sequence[Any], depth: int = 0) -> int | None:
+    """The ordinal of the GPU that holds the first of these values which is on one."""
     for value in values:
         if isinstance(value, Resource) and isinstance(value, PointerHolderBase):  # A `DeviceAllocation`.
             return value.context.device.ordinal
-        if depth < _MAX_NESTING and (ordinal := _device_of(values_in(value), depth + 1)) is not None:
+        if depth < _MAX_NESTING and (ordinal := device_of(values_in(value), depth + 1)) is not None:
             return ordinal
         if hasattr(value, "__dlpack_device__"):
             try:

@@ -21,6 +21,7 @@ from jitcache.runtime.interop.errors import ArgumentMismatch
 from jitcache.runtime.interop.pointers import address_in, device_pointer
 from jitcache.runtime.interop.readers import array_kind
 from jitcache.runtime.interop.strided import Strided
+from jitcache.runtime.launch import containers
 from jitcache.runtime.launch.arrays import (
     check_array,
     describe,
@@ -108,7 +109,11 @@ class Arguments:
     def _convert(self, rule: ParamRule, value: Any) -> bytes:
         cls: type = type(value)
         conversion = rule.conversion
+        if conversion == "container":
+            return self._container(rule, value)
         if conversion == "pointer":
+            if self._kernel.result and rule.param.type == "const char*" and isinstance(value, containers.TEXT):
+                return containers.TEXT_FOLLOWS + containers.encode_text(value, ends_at_nul=True)
             return self._pointer(rule, value).to_bytes(POINTER_SIZE, "little")
         if conversion == "view":
             return self._view(rule, value)
@@ -177,6 +182,16 @@ class Arguments:
             _, member, item = step
             self._path = (*outer, step)  # An error leaves this as it is, for `_explain`.
             data[member.offset : member.offset + member.rule.size] = self._convert(member.rule, item)
+        self._path = outer
+        return bytes(data)
+
+    def _container(self, rule: ParamRule, value: Any) -> bytes:
+        start, items = containers.split(rule, value)
+        data, outer = bytearray(start), self._path
+        for index, (item_rule, item) in enumerate(items):
+            label = "" if rule.param.kind == "optional" else f"[{index}]"
+            self._path = (*outer, (label, Member("", len(data), item_rule), item))
+            data += self._convert(item_rule, item)
         self._path = outer
         return bytes(data)
 

@@ -11,7 +11,7 @@ from typing import Any
 from jitcache.core.cxx.parameter import Param
 from jitcache.core.kernel import Kernel
 from jitcache.errors import ArgumentError
-from jitcache.runtime.launch.keywords import LAUNCH_KEYWORDS, positions_by_keyword, unknown_keyword
+from jitcache.runtime.launch.keywords import own_keywords, positions_by_keyword, unknown_keyword
 
 #: For each parameter, the position of its value among a call's arguments and then its keywords, or None.
 Sources = list[int | None]
@@ -32,16 +32,17 @@ def sources_by_name(
     args: Sequence[Any],
     keywords: Iterable[str],
     skipped: Collection[int] = (),
+    is_host: object = False,
 ) -> Sources:
     """Match a call with parameters of these `names`. The positional arguments pass over those that are `skipped`."""
     given = iter(range(len(args)))
     sources: Sources = [None if at in skipped else next(given, None) for at in range(len(names))]
     sources += given
-    positions = positions_by_keyword(names)
+    positions = positions_by_keyword(names, is_host)
     for index, keyword in enumerate(keywords, len(args)):
-        if keyword not in LAUNCH_KEYWORDS:
+        if keyword not in own_keywords(is_host):
             if keyword not in positions or sources[positions[keyword]] is not None:
-                raise unknown_keyword(kernel, names, keyword)
+                raise unknown_keyword(kernel, names, keyword, is_host)
             sources[positions[keyword]] = index
     return sources
 
@@ -55,10 +56,10 @@ def sources_of(kernel: Kernel, args: Sequence[Any], keywords: Collection[str] = 
     for at, param in enumerate(params if len(args) < len(params) else ()):
         if is_empty(param) and at - len(skipped) < len(args) and not _is_empty_value(args[at - len(skipped)]):
             skipped.add(at)
-    sources = sources_by_name(kernel.label, [param.name for param in params], args, keywords, skipped)
+    sources = sources_by_name(kernel.label, [param.name for param in params], args, keywords, skipped, kernel.result)
     optional = [is_empty(param) or default_of(kernel, at) is not None for at, param in enumerate(params)]
     missing = [at for at, source in enumerate(sources[: len(params)]) if source is None and not optional[at]]
-    if missing and (kernel.defaults or not LAUNCH_KEYWORDS.keys() >= set(keywords)):
+    if missing and (kernel.defaults or not own_keywords(kernel.result).keys() >= set(keywords)):
         raise missing_argument(kernel, missing[0])
     if missing or len(sources) > len(params):
         least, most = optional.count(False), len(params)
@@ -67,6 +68,8 @@ def sources_of(kernel: Kernel, args: Sequence[Any], keywords: Collection[str] = 
         if any(map(is_empty, params)):
             full = ", ".join(param.name or param.type for param in params if not is_empty(param))
             problem += f". It needs {full}. Its empty parameters take () or nothing, unless every argument is given"
+        if kernel.result and not missing:
+            problem += ". A cudaStream_t parameter is filled in, from the arrays or from stream="
         raise ArgumentError(problem)
     return sources
 
@@ -77,9 +80,9 @@ def _brief_signature(kernel: Kernel) -> str:
 
 def default_of(kernel: Kernel, position: int) -> bytes | None:
     """The bytes that a kernel gets for a parameter that is left out, or None if it cannot be."""
+    default = kernel.defaults[position] if kernel.defaults else None
     if is_empty(param := kernel.params[position]):
         return bytes(param.size)
-    default = kernel.defaults[position] if kernel.defaults else None
     return default.data if default else None
 
 
@@ -99,13 +102,13 @@ def placed(sources: Sources, args: Sequence[Any], options: Mapping[str, Any]) ->
     return tuple([... if source is None else values[source] for source in sources])
 
 
-def launch_keywords(options: Mapping[str, Any]) -> dict[str, Any]:
+def launch_keywords(options: Mapping[str, Any], is_host: object = False) -> dict[str, Any]:
     """A call's keywords without those that are the kernel's arguments."""
-    return {name: value for name, value in options.items() if name in LAUNCH_KEYWORDS}
+    return {name: value for name, value in options.items() if name in own_keywords(is_host)}
 
 
 def bind(kernel: Kernel, args: Sequence[Any], options: Mapping[str, Any]) -> tuple[Sequence[Any], Mapping[str, Any]]:
     """The value for each of a kernel's parameters, and the keywords of the launch. Raises `ArgumentError`."""
     if len(args) == len(kernel.params):
         return args, options
-    return placed(sources_of(kernel, args, options), args, options), launch_keywords(options)
+    return placed(sources_of(kernel, args, options), args, options), launch_keywords(options, kernel.result)

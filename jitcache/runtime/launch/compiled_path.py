@@ -19,7 +19,7 @@ import numpy as np
 from jitcache.core.config import DECLARED
 from jitcache.core.cxx.parameter import Param, dtype_name
 from jitcache.core.cxx.template import Aspect, DeductionSite
-from jitcache.core.cxx.types import POINTER_SIZE
+from jitcache.core.cxx.types import CONTAINERS, POINTER_SIZE
 from jitcache.core.kernel import Kernel, Writes
 from jitcache.errors import Error
 from jitcache.runtime import _fast
@@ -37,7 +37,7 @@ from jitcache.runtime.interop.structs import dtype_of_ctype
 from jitcache.runtime.interop.tensors import find_negation_bit, find_tracer_test, version_bumper
 from jitcache.runtime.launch import arrays, values
 from jitcache.runtime.launch.binding import Sources, default_of, is_empty
-from jitcache.runtime.launch.keywords import LAUNCH_KEYWORDS
+from jitcache.runtime.launch.keywords import own_keywords
 from jitcache.runtime.launch.rules import Member, ParamRule, rules_for
 from jitcache.runtime.launch.tensor_map import TensorMap
 from jitcache.runtime.launch.values import attributes_of
@@ -193,6 +193,8 @@ def _count(rule: ParamRule) -> int:
     """The number of a view's extents, of a list's items or of a struct's fields."""
     if rule.view:
         return len(rule.view.extents)
+    if rule.param.kind == "sequence":  # It is 0 for any number.
+        return sum(rule.param.items[0].shape) if rule.param.items[0].shape != (0,) else 1 << 31
     members = rule.members or ()
     return rule.size // members[0].rule.size if rule.conversion == "list" else len(members)
 
@@ -205,7 +207,9 @@ def _pack(member: Member, distance: int, objects: list[object]) -> bytes:
     elements = sum(rule.takes_element(name) << bit for name, bit in (*ELEMENT_BITS.items(), ("", _fast.OTHER_ELEMENT)))
     limits = (min(limit, _INT64_MAX) for limit in (rule.minimum, rule.maximum))  # C leaves larger ints to Python.
     numbers = (rule.size, member.offset, rule.element_size, distance, _count(rule))
-    conversion = getattr(_fast, f"CONVERT_{rule.conversion.upper()}")
+    conversion = getattr(
+        _fast, f"CONVERT_{(rule.param.kind if rule.param.kind in CONTAINERS else rule.conversion).upper()}"
+    )
     order = getattr(_fast, f"ORDER_{rule.view.order.upper()}") if rule.view else 0
     flags = (conversion, rule.alignment, rule.takes_array, rule.may_hold_address, order, rule.may_write)
     is_repeated = rule.conversion == "list" and len(rule.members or ()) == 1
@@ -244,10 +248,12 @@ def add_shape(kernel: Kernel, count: int, keywords: tuple[str, ...], sources: So
         return
     numbers, defaults = [], b""
     for position, source in enumerate(sources):
-        numbers.append(~(4 * len(sources) + len(defaults)) if source is None else source)
-        defaults += (default_of(kernel, position) or b"") if source is None else b""
+        default = default_of(kernel, position) if source is None else None
+        left_out = ~(4 * len(sources) + len(defaults)) if default else _fast.COMPUTED_DEFAULT
+        numbers.append(left_out if source is None else source)
+        defaults += default or b""
     table = struct.pack(f"={len(numbers)}i", *numbers) + defaults
-    is_launch = bytes(keyword in LAUNCH_KEYWORDS for keyword in keywords)
+    is_launch = bytes(keyword in own_keywords(kernel.result) for keyword in keywords)
     plan.shapes.append((count, tuple(map(sys.intern, keywords)), table, is_launch))
 
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from jitcache.core.kernel import Kernel
@@ -88,6 +88,26 @@ class LaunchConfig:
         loaded.check(self.grid, block, self.shared, self.cluster)
         # Without the overlap that `pdl` allows, kernels simply run one after the other.
         self.pdl = self.pdl and loaded.has_clusters
+
+
+class _HostConfig(LaunchConfig):
+    """The keywords of a host function's call. It has sizes only so that code for launches need not ask."""
+
+    block = grid = (1, 1, 1)
+    cluster, shared, cooperative, pdl = None, 0, False, False
+
+    def __init__(self, kernel: Kernel, args: Sequence[Any], /, *, stream: Any = None, **unknown: Any) -> None:
+        if unknown:
+            raise unknown_keyword(kernel.label, [param.name for param in kernel.params], next(iter(unknown)), True)
+        self.stream = stream
+
+    def fit(self, loaded: LoadedKernel) -> None:
+        pass
+
+
+def config_for(kernel: Kernel, args: Sequence[Any], options: Mapping[str, Any]) -> LaunchConfig:
+    """The config of a call of a kernel or a host function, with the keywords `options`."""
+    return (_HostConfig if kernel.result else LaunchConfig)(kernel, args, **options)
 
 
 def _refuse_copies(kernel: Kernel, stream: Any, args: Sequence[Any], sizes: dict[str, Any]) -> None:

@@ -84,7 +84,7 @@ class Launcher(_Base):
             enable()
             plan = plan_for(kernel.params, kernel.writes, kernel.defaults)
             flags = (loaded.has_clusters, loaded.required_block is not None, loaded.grid_counts_clusters)
-            limits = (*flags, loaded.has_variables, default_blocks(loaded), loaded.required_cluster)
+            limits = (*flags, loaded.has_variables, loaded.is_host, default_blocks(loaded), loaded.required_cluster)
             copies = loaded.copies.address if loaded.copies else 0
             binding = (context.id, loaded.handle, loaded.device, context.is_primary, *limits, copies, loaded.name)
             with _installing:
@@ -94,7 +94,7 @@ class Launcher(_Base):
                 self._bind(*binding)
                 for_plain, for_prepared = self._installed_for
                 self._installed_for = (for_plain, context.id) if prepared else (context.id, for_prepared)
-                shortcut = Shortcut(rules_for(kernel.params, kernel.writes)) if plan else None
+                shortcut = Shortcut(rules_for(kernel.params, kernel.writes)) if plan and not loaded.is_host else None
                 setattr(self, "_prepared_shortcut" if prepared else "_shortcut", shortcut)
             if not prepared:
                 loader.last_installed[kernel.symbol] = (kernel, plan, binding, shortcut)

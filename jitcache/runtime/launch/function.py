@@ -110,13 +110,13 @@ class KernelFunction(Launcher):
             self._install_plan(self._loader, launch.context, launch.loaded_kernel, kernel, self._check, prepared)
         return launch
 
-    def _call(self, /, *args: Any, **options: Any) -> float | None:
+    def _call(self, /, *args: Any, **options: Any) -> Any:
         """Launch through the Python path. The compiled path calls this for every call that it cannot take."""
         if len(args) != len(self.kernel.params):
             sources = sources_of(self.kernel, args, options)
             self._add_shape(len(args), tuple(options), sources)
-            args, options = placed(sources, args, options), launch_keywords(options)
-        time_kernel = options.pop("time_kernel", False)
+            args, options = placed(sources, args, options), launch_keywords(options, self.kernel.result)
+        time_kernel = not self.kernel.result and options.pop("time_kernel", False)
         if (shortcut := self._shortcut) and options.get("stream") is None:
             if not time_kernel and shortcut.run(self._try_call, args, options):
                 return None
@@ -128,7 +128,7 @@ class KernelFunction(Launcher):
         if time_kernel:
             return launch.run_timed()()
         launch.run()
-        return None
+        return launch.result
 
     def benchmark(
         self,

@@ -20,7 +20,7 @@ from jitcache.runtime.cuda.stream_state import UNKNOWN, busy, order_work
 from jitcache.runtime.interop.readers import address_of, context_for
 from jitcache.runtime.interop.tensors import version_bumper
 from jitcache.runtime.launch.arguments import Arguments
-from jitcache.runtime.launch.config import LaunchConfig
+from jitcache.runtime.launch.config import config_for
 from jitcache.runtime.memory.allocation import owns_memory, pooled_memory
 
 #: The ordering of a launch that involves no other stream than the default one.
@@ -46,11 +46,13 @@ class Launch:
     _arguments_class = Arguments
     #: What `order_work` has left to do once the kernel is queued.
     _finish_ordering: Callable[[], None] | None = None
+    #: What a host function has returned.
+    result: Any = None
 
     def __init__(
         self, loader: ModuleLoader, kernel: Kernel, check: bool, args: Sequence[Any], options: Mapping[str, Any]
     ) -> None:
-        config = self.config = LaunchConfig(kernel, args, **options)
+        config = self.config = config_for(kernel, args, options)
         self._loader, self.context = loader, context_for(args)
         loaded = self.loaded_kernel = loader.kernel_in(self.context, kernel.name, kernel.symbol)
         self._arguments = self._arguments_class(kernel, args, loaded.device, check, config.stream)
@@ -105,7 +107,12 @@ class Launch:
     def run(self) -> None:
         """Launch the kernel, with the copies and the waits that its arguments need."""
         self.before()
-        self.enqueue()
+        try:
+            self.enqueue()
+        except Exception:
+            if self.loaded_kernel.is_host:  # It may have queued work before it failed.
+                self.after(copy_back=False)
+            raise
         self.after()
 
     def run_timed(self) -> Callable[[], float]:
@@ -189,6 +196,9 @@ class Launch:
         """Hand the kernel to the driver, for the launch's own stream by default. An empty grid has nothing to run."""
         config, stream = self.config, self.stream if stream is None else stream
         if 0 in config.grid:
+            return
+        if self.loaded_kernel.is_host:
+            self.result = self.loaded_kernel.call(stream, self._arguments.data)  # type: ignore[attr-defined]
             return
         pointers = array.array("Q", [id(data) + _BYTES_OFFSET for data in self._arguments.data])
         params = pointers.buffer_info()[0]

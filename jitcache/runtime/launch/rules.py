@@ -12,7 +12,7 @@ from typing import Any, Literal, NamedTuple
 
 from jitcache.core.cxx.parameter import Field, Param
 from jitcache.core.cxx.type_names import ViewType, cute_integers, numbers_in
-from jitcache.core.cxx.types import INTEGERS, POINTER_SIZE, SCALAR_TYPES, WRAPPED_FLOATS
+from jitcache.core.cxx.types import CONTAINERS, INTEGERS, POINTER_SIZE, SCALAR_TYPES, WRAPPED_FLOATS
 from jitcache.core.kernel import Writes
 from jitcache.runtime.interop import dlpack
 from jitcache.runtime.interop.classes import TENSOR_MAP_BYTES
@@ -20,11 +20,16 @@ from jitcache.runtime.interop.elements import ElementRule, element_rule
 from jitcache.runtime.interop.structs import StructMatcher
 
 #: How a Python value becomes a parameter's bytes. "float" is for the IEEE formats, and "integer" covers enums too.
-#: "view" is for a span or an mdspan, and "list" for an array that is a struct's field.
-Conversion = Literal["integer", "bool", "float", "bfloat16", "pointer", "view", "struct", "list", "unknown"]
+#: "view" is for a span or an mdspan, and "list" for an array that is a struct's field. "container" is for a host
+#: function's text, sequence, optional or tuple, whose members are the rules of its items.
+Conversion = Literal[
+    "integer", "bool", "float", "bfloat16", "pointer", "view", "struct", "list", "unknown", "container"
+]
 
 #: No instruction needs more, and allocators promise little more.
 _MAX_ALIGNMENT = 128
+#: The room that the compiled path has for a container. Python takes a call with more.
+_CONTAINER_BYTES = 256
 _ONE_BYTE_TYPES = ("bool", *(name for name in dlpack.TYPES if name.startswith(("float8", "float4"))))
 _CUTLASS_ARRAY = re.compile(r"cutlass::(?:Aligned)?Array<([\w:]+),.*>")
 _STD_ARRAY = re.compile(r"(?:cuda::)?std::(?:__\w+::)?array<.*>")
@@ -167,13 +172,18 @@ def _with_shortcut(rule: ParamRule) -> ParamRule:
 
 def has_pointer(params: Iterable[Param]) -> bool:
     """Whether one of these parameters is a pointer, or has one among its fields."""
-    return any(param.kind == "pointer" or has_pointer(field.param for field in param.fields or ()) for param in params)
+    return any(
+        param.kind == "pointer" or has_pointer(field.param for field in param.fields or param.items) for param in params
+    )
 
 
 def _rule_for(param: Param, kernel_has_pointer: bool) -> ParamRule:
     size, fits_address = param.size, param.size >= POINTER_SIZE
     if param.kind == "pointer" or param.view:
         return _array_rule(param)
+    if param.kind in CONTAINERS:
+        items = tuple(Member("", 0, _rule_for(item.param, kernel_has_pointer)) for item in param.items)
+        return ParamRule(param, "container", _CONTAINER_BYTES, members=items)
     if param.kind in ("signed", "unsigned"):
         # A 64-bit integer is taken to be a size, unless the kernel has no pointer by which to reach memory.
         limits = _range(8 * size, signed=param.kind == "signed")

@@ -85,6 +85,17 @@ class TimedGraph(Resource):
         return self._events[1].time_since(self._events[0]) / 1000 / self._runs
 
 
+class TimedCalls(NamedTuple):
+    """Like `TimedGraph`, for a host function that cannot be captured. Its time includes any for which the GPU idles."""
+
+    launch: Launch
+    reset: Reset
+
+    def sample(self) -> float:
+        self.reset.enqueue(self.launch.stream)
+        return self.launch.enqueue_timed()()
+
+
 def measure(
     launch: Launch, warmup: int, repeat: int | None, graph: bool, flush_cache: bool, restored: RecordedArguments | None
 ) -> Timing:

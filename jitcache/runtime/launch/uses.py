@@ -94,7 +94,8 @@ class RecordedArguments(Arguments):
         if handle_reader(cls):
             may_write = (rule.is_stored or rule.escapes) and cls.__name__ != "TextureObject"
         else:
-            may_write = not has_members(rule, value) and _may_write_through(rule, if_unknown=True)
+            is_whole = rule.conversion != "container" and not has_members(rule, value)
+            may_write = is_whole and _may_write_through(rule, if_unknown=True)
         if self.has_raw_address and may_write:
             self.raw_outputs.append(len(self.data))
             if rule.is_stored or rule.is_indirect:

@@ -16,7 +16,8 @@ _FATBIN = b"\x50\xed\x55\xba"
 _LTOIR = (b"\xed\x43\x4e\x7f", b"BC\xc0\xde")
 _EM_CUDA, _ET_REL = 190, 1
 _SHT_SYMTAB, _SHT_RELA = 2, 4
-_STT_OBJECT, _STT_FUNC, _STT_CUDA_OBJECT = 1, 2, 13
+_STT_OBJECT, _STT_FUNC, _STT_TLS, _STT_CUDA_OBJECT = 1, 2, 6, 13
+_DT_NEEDED = 1
 _STO_ENTRY = 0x10
 _SYMBOL = struct.Struct("<IBBHQQ")
 _VARIABLE_SECTIONS = (".nv.global", ".nv.constant3")
@@ -119,7 +120,7 @@ class _Section(NamedTuple):
 
 
 class _Elf:
-    """The sections of a cubin. Raises `ValueError`, `IndexError` or `struct.error` if it is damaged."""
+    """The sections of an ELF file. Raises `ValueError`, `IndexError` or `struct.error` if it is damaged."""
 
     def __init__(self, image: bytes) -> None:
         segments_at, table, self.flags, _, segment_size, segments, _, count, names_index = struct.unpack_from(
@@ -128,6 +129,9 @@ class _Elf:
         if segments_at + segment_size * segments > len(image) or table + 64 * count > len(image):
             raise ValueError
         self._image = image
+        if table and not count:  # The first section holds the numbers that are too large for the header.
+            count, large_index = struct.unpack_from("<QI", image, table + 32)
+            names_index = large_index or names_index
         self.sections = [_Section(*struct.unpack_from("<II16xQQI", image, table + 64 * at)) for at in range(count)]
         names = self.content(self.sections[names_index])
         self.names = [_string(names, section.name_at) for section in self.sections]
@@ -161,6 +165,45 @@ class _Elf:
                     at, _, _, home, value, _ = _SYMBOL.unpack_from(symbols, number * _SYMBOL.size)
                     place = self.names[home] if 0 < home < len(self.names) else _string(strings, at)
                     yield offset, kind, addend, value, "" if place == name else place
+
+
+class HostSymbol(NamedTuple):
+    """A symbol of an object file for the CPU."""
+
+    name: str
+    #: The name of its section, which is empty if it is not defined here.
+    section: str
+    is_data: bool
+
+
+def host_symbols(image: bytes) -> list[HostSymbol]:
+    """The symbols of an object file."""
+    elf = _Elf(image)
+    table = elf.by_name[".symtab"]
+    strings, found = elf.content(elf.sections[table.link]), []
+    for at, info, _, home, _, _ in _SYMBOL.iter_unpack(elf.content(table)):
+        section = elf.names[home] if home < len(elf.names) else "?"
+        found.append(HostSymbol(_string(strings, at), section, info & 15 in (_STT_OBJECT, _STT_TLS)))
+    return found
+
+
+def fatbins_in(image: bytes, symbol: str = "") -> Iterator[bytes]:
+    """The fatbins of a shared library, or those that show a symbol."""
+    elf, at = _Elf(image), 0
+    data = elf.content(elf.by_name[".nv_fatbin"]) if ".nv_fatbin" in elf.by_name else b""
+    while (at := data.find(_FATBIN, at)) >= 0:
+        end = at + sum(struct.unpack_from("<HQ", data, at + 6))
+        if symbol.encode() in data[at:end]:
+            yield data[at:end]
+        at = end
+
+
+def needed_libraries(image: bytes) -> list[str]:
+    """The names of the shared libraries that a shared library loads."""
+    elf = _Elf(image)
+    table = elf.by_name[".dynamic"]
+    strings = elf.content(elf.sections[table.link])
+    return [_string(strings, at) for tag, at in struct.iter_unpack("<qQ", elf.content(table)) if tag == _DT_NEEDED]
 
 
 def _parameter_sizes(elf: _Elf, symbol: str) -> tuple[int, ...]:
@@ -253,6 +296,8 @@ def required_block(image: bytes, symbol: str, loaded: tuple[int, int]) -> tuple[
 
     `loaded` has the real and the virtual arch of the code that the driver chose, as in (90, 90).
     """
+    if kind_of(image) == "object":
+        return next(filter(None, (required_block(each, symbol, loaded) for each in fatbins_in(image, symbol))), None)
     if image.startswith(_FATBIN):
         members = [(arch.rstrip("af"), payload) for arch, payload in fatbin_members(image)]
         archs = (f"sm_{loaded[0]}", f"compute_{loaded[1]}")

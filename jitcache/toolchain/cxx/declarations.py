@@ -23,6 +23,8 @@ DECORATIONS = {
 }
 _TYPE_WORDS = {"void", *(word for name in SCALARS for word in name.split())}
 _QUALIFIERS = {"const", "volatile", "__restrict__", "__restrict", "__grid_constant__", "struct", "enum", "typename"}
+#: A declaration that has one of these before its parentheses is of no function that can be called by its name.
+_NO_FUNCTION = {"=", "operator", "typedef", "using", "~", "consteval", "["}
 _MAX_HEAD = 8192
 _ASSIGNMENT = re.compile(r"(?<![=<>!])=(?!=)")
 
@@ -78,7 +80,21 @@ class Declaration(NamedTuple):
 
     def kernel(self) -> Function | None:
         """The kernel or kernel template that this declares, if any. Its name includes its namespaces."""
-        outside = list(outside_brackets(self.tokens, "<")) if self.is_kernel else []
+        return self._named_function() if self.is_kernel else None
+
+    def host_function(self) -> Function | None:
+        """The function or function template for the CPU that this declares, if any. A member may be among them."""
+        spaces = re.findall(r"\(\(\s*(global|device|host)\s*\)\)", self.head)
+        if "(" not in self.tokens or "global" in spaces or ("device" in spaces and "host" not in spaces):
+            return None
+        outside = [self.tokens[index] for index in outside_brackets(self.tokens, "<")]
+        before = outside[: outside.index("(")] if "(" in outside else []
+        if len(before) < 2 or not _NO_FUNCTION.isdisjoint(before) or before[-1] in _TYPE_WORDS:
+            return None
+        return self._named_function()
+
+    def _named_function(self) -> Function | None:
+        outside = list(outside_brackets(self.tokens, "<"))
         opening = next((index for index in outside if self.tokens[index] == "("), None)
         before = [self.tokens[index] for index in outside if opening and index < opening]
         if opening is None or not before or not lexer.is_word(before[-1]):
@@ -126,7 +142,7 @@ def _without_attributes(tokens: list[str]) -> list[str]:
 def head_tokens(head: str) -> list[str]:
     """The `lexer.tokens` of a declaration's head. A `<` or `>` in a default that is surely no bracket is a `?`."""
     tokens = _template_head_tokens(head)
-    if "=" not in tokens or not _is_kernel(tokens):
+    if "=" not in tokens or not (_is_kernel(tokens) or _has_default(tokens)):
         return tokens
     spans = lexer.token_spans(head[:_MAX_HEAD])
     start = closing(tokens, 1) if tokens[:2] == ["template", "<"] else 0
@@ -138,6 +154,13 @@ def head_tokens(head: str) -> list[str]:
             if end == len(tokens) or any(index < at < end for at in defaults) or head.startswith("<=", spans[index][0]):
                 tokens[index] = "?"
     return tokens
+
+
+def _has_default(tokens: list[str]) -> bool:
+    """Whether the first `=` after any template parameters is inside parentheses."""
+    rest = tokens[closing(tokens, 1) :] if tokens[:2] == ["template", "<"] else tokens
+    before = rest[: rest.index("=")] if "=" in rest else []
+    return before.count("(") > before.count(")")
 
 
 def _is_kernel(tokens: Sequence[str]) -> bool:
@@ -193,9 +216,9 @@ def _without_constraint(tokens: list[str]) -> list[str]:
 
 
 def _is_in_head(tokens: list[str]) -> bool:
-    """Whether a brace after these tokens is still in a template's or a kernel's head: in a default or a constraint."""
+    """Whether a brace after these tokens is still in a declaration's head: in a default or a constraint."""
     if tokens[:2] != ["template", "<"]:
-        return _is_kernel(tokens) and "=" in tokens and tokens.count("(") > tokens.count(")")
+        return _has_default(tokens) and tokens.count("(") > tokens.count(")")
     if closing(tokens, 1) == len(tokens):  # Either that, or a comparison in a default was taken for a bracket.
         return tokens[-1] == "=" or tokens[-2:-1] == ["="]
     outside = [tokens[index] for index in outside_brackets(tokens, "(")]

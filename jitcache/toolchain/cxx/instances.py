@@ -40,10 +40,10 @@ def can_use_long_long(expressions: Sequence[str]) -> bool:
 
 def needs_expansion(expression: str) -> bool:
     """Whether a name expression asks for a constant's value, or has `default` among its template arguments."""
-    return constants.is_constant(expression) or (DEFAULT in expression and DEFAULT in _split(expression)[1])
+    return constants.is_constant(expression) or (DEFAULT in expression and DEFAULT in split(expression)[1])
 
 
-def _split(expression: str) -> tuple[str, list[str]]:
+def split(expression: str) -> tuple[str, list[str]]:
     """The name and the template arguments in a name expression."""
     name, _, arguments = expression.strip().removeprefix("&").partition("<")
     masked, start, found = lexer.Source(arguments.removesuffix(">")).masked, 0, []
@@ -59,7 +59,7 @@ def expand(expression: str, outline: Sequence[Declaration], number: int, undefin
         return Expansion("", expression)
     if constants.is_constant(expression):
         return Expansion(*constants.expand(expression, number))
-    name, arguments = _split(expression)
+    name, arguments = split(expression)
     named = (each for each in declared_templates(outline, lambda _: True) if f"::{each.name}".endswith(f"::{name}"))
     template = min(named, key=lambda each: len(each.name), default=None)
     if template is None or len(arguments) > len(template.parameters):

@@ -15,9 +15,10 @@ from jitcache.core.cxx.template import DEFAULT, Aspect, DeductionSite, KernelTem
 from jitcache.core.cxx.types import TYPES_BY_DTYPE
 from jitcache.toolchain.cxx import lexer
 from jitcache.toolchain.cxx.brackets import closing, comma_separated, outside_brackets
-from jitcache.toolchain.cxx.declarations import Declaration, declarations, head_tokens, parameter_names
+from jitcache.toolchain.cxx.declarations import Declaration, Function, declarations, head_tokens, parameter_names
 
 Tokens = Sequence[str]
+FunctionOf = Callable[[Declaration], Function | None]
 
 _NOT_FIELDS = {"static", "using", "typedef", "friend", "template", "enum", "operator", "("}
 #: Aliases and structs are followed to this depth, since one may mention itself.
@@ -39,20 +40,24 @@ class _TypeTemplate(NamedTuple):
 _PendingStruct = tuple[_TypeTemplate, Sequence[Tokens], DeductionSite, int]
 
 
-def kernel_templates(outline: Sequence[Declaration], includes: Callable[[str], bool]) -> list[KernelTemplate]:
+def kernel_templates(
+    outline: Sequence[Declaration], includes: Callable[[str], bool], function_of: FunctionOf = Declaration.kernel
+) -> list[KernelTemplate]:
     """The `declared_templates` for the cache. A default that has a string is not spelled out: it may be a path."""
 
     def stored(parameter: TemplateParameter) -> TemplateParameter:
         return parameter._replace(default=DEFAULT) if '"' in (parameter.default or "") else parameter
 
-    found = declared_templates(outline, includes)
+    found = declared_templates(outline, includes, function_of)
     return [each._replace(parameters=tuple(map(stored, each.parameters))) for each in found]
 
 
-def declared_templates(outline: Sequence[Declaration], includes: Callable[[str], bool]) -> list[KernelTemplate]:
-    """The kernel templates among some declarations. `includes` says whether the source includes a toolkit header."""
+def declared_templates(
+    outline: Sequence[Declaration], includes: Callable[[str], bool], function_of: FunctionOf = Declaration.kernel
+) -> list[KernelTemplate]:
+    """The templates of the functions that `function_of` finds. `includes` says whether a header is included."""
     templates = [item for item in outline if list(item.tokens[:2]) == ["template", "<"]]
-    functions = ((function, item) for item in templates if (function := item.kernel()))
+    functions = ((function, item) for item in templates if (function := function_of(item)))
     kernels = [(function, parameters) for function, item in functions if (parameters := _template_parameters(item))]
     if not kernels:
         return []
@@ -115,8 +120,8 @@ def declared_parameters(item: Declaration) -> list[tuple[TemplateParameter, str]
 
 
 def function_parameters(item: Declaration) -> list[tuple[str, str | None]]:
-    """The text of each of a kernel's own parameters before any default, and that default."""
-    function, tokens = item.kernel(), head_tokens(item.head)
+    """The text of each of a function's own parameters before any default, and that default."""
+    function, tokens = item.kernel() or item.host_function(), head_tokens(item.head)
     start = [function.name.rpartition("::")[2] if function else "", "("]
     opening = next((at + 1 for at in outside_brackets(tokens, "<(") if tokens[at : at + 2] == start), None)
     return [(text, default) for _, text, default in _listed(item, tokens, opening)] if opening else []

@@ -13,7 +13,7 @@ from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import NamedTuple
 
 from jitcache.core import scratch
-from jitcache.core.request import SOURCE_NAME, Request
+from jitcache.core.request import HOST_TARGETS, SOURCE_NAME, Request
 from jitcache.errors import UsageError
 from jitcache.toolchain import arch, defines, discovery, options, pycuda_headers, sources, wrappers
 from jitcache.toolchain.backend import BuildContext
@@ -28,6 +28,8 @@ PHASES = {
     "fatbin": ["-fatbin"],
     "ltoir": ["-ltoir", "-dlto"],
     "optixir": ["-optix-ir"],
+    "object": ["-c"],
+    "library": ["-shared"],
 }
 #: No tool knows this flag, so nvcc stops at the one that gets it.
 STOP_FLAG = "--jitcache-stop-here"
@@ -94,6 +96,11 @@ class Command(NamedTuple):
         words = re.split("[ =,]", " ".join([*self.flags.keyed, self.environ.get("PTXAS_FLAGS", "")]))
         return any(word in ("-v", "--verbose") or options.has_trait(word, options.RESOURCE_REPORT) for word in words)
 
+    @property
+    def phase(self) -> list[str]:
+        """The flags that choose nvcc's output, and the language where that is not CUDA."""
+        return [*PHASES[self.request.target], *(["-x", "c++"] if self.request.is_plain_cxx else [])]
+
     def pass_file(self, index: int, extension: str) -> str:
         """The path of an intermediate file. Each pass has a folder of its own."""
         return os.path.join(self.context.folder, f"pass{index}", f"kernel.{extension}")
@@ -126,6 +133,8 @@ def make_command(request: Request, context: BuildContext, *, copies_source: bool
     if request.path and not includes_source:
         host += ["-iquote", context.roots["source"]]
     host += [*flags.host, "-idirafter", pycuda_folder]
+    for folder in discovery.library_wheels("include") if context.is_for_library else ():
+        host += ["-idirafter", folder]
     macros += [f"-D{name}={value}" for name, value in as_flags]
     if _is_too_long(macros):  # gcc passes this file on to its preprocessor without expanding it.
         macros = [f"-Wp,@{write_response_file(context.folder, 'defines.rsp', macros)}"]
@@ -163,7 +172,9 @@ def _merge_options(request: Request, environ: Mapping[str, str]) -> tuple[list[O
 
 def _arch_options(request: Request, given: list[Option]) -> list[Option]:
     """The options that select the request's archs, in a form that can be combined with the `given` ones."""
-    if request.code or (len(request.arch) == 1 and not any(option.flag == "-gencode" for option in given)):
+    # For host code, a plain -arch would add a pass that makes PTX.
+    is_plain = request.target not in HOST_TARGETS and not any(option.flag == "-gencode" for option in given)
+    if request.code or (len(request.arch) == 1 and is_plain):
         has_code = request.code or any(option.flag == "-code" for option in given)
         named = [Option("-arch", arch.virtual(name) if has_code else name) for name in request.arch[:1]]
         return named + ([Option("-code", request.code)] if request.code else [])
@@ -328,9 +339,12 @@ def preprocessor_arguments(
     flags, folder = command.flags, os.path.dirname(command.pass_file(index, "ii"))
     os.makedirs(folder, exist_ok=True)
     host = write_response_file(command.context.folder, f"host{index}.rsp", ["-v", "-dI", *host_flags, *flags.host])
-    arguments = [*PHASES[command.request.target], *(arch_flags or flags.arch), *flags.common]
+    arguments = [*command.phase, *(arch_flags or flags.arch), *flags.common]
     arguments += ["-Xcompiler", f"@{host}", *flags.preprocessor]
-    arguments += ["-Xcicc", stop_word(command), "-v", "--keep", "--keep-dir", folder]
+    if command.request.is_plain_cxx:  # Its one step is told to stop early.
+        return [*arguments, "-Xcompiler", "-E", command.main_file, "-o", command.pass_file(index, "ii")]
+    second_step = "-Xcudafe" if command.request.target == "object" else "-Xcicc"
+    arguments += [second_step, stop_word(command), "-v", "--keep", "--keep-dir", folder]
     return [*arguments, command.main_file, "-o", os.path.join(folder, "unused")]
 
 

@@ -76,12 +76,15 @@ def _run(unit: Unit, each: Pass, linkage: Linkage, source: str, arguments: Seque
     return trimmed.compile_and_prepare(unit, each, arguments)
 
 
+def naming_flags(seed: int, compiler: str) -> list[str]:
+    """The front end names internal symbols after the source's path. This made-up one is the same in each build."""
+    flags = ["--orig_src_path_name", f"/jitcache/{seed:08x}"]
+    return [*flags, "--frandom-seed", str(seed)] if re.match(r"nvcc (1[3-9]|[2-9]\d)\.", compiler) else flags
+
+
 def _arguments(unit: Unit, index: int, source: str, seed: int) -> list[str]:
     command, target = unit.command, unit.command.request.target
-    # Internal symbols are named after the source's path. This made-up path is the same in each pass and each build.
-    front_end = ["--orig_src_path_name", f"/jitcache/{seed:08x}"]
-    if re.match(r"nvcc (1[3-9]|[2-9]\d)\.", unit.runner.compiler):
-        front_end += ["--frandom-seed", str(seed)]
+    front_end = naming_flags(seed, unit.runner.compiler)
     if target not in ("cubin", "fatbin"):  # For the other targets, the lowered C is written only on request.
         for flag, extension in (("gen_device", "gpu"), ("stub", "stub.c"), ("gen_c", "c")):
             front_end += [f"--{flag}_file_name", command.pass_file(index, f"cudafe1.{extension}")]

@@ -49,6 +49,12 @@ class DryRun:
             raise ToolchainError(
                 f"{nvcc} does not act like nvcc: --dryrun listed no commands. Check JITCACHE_NVCC and PATH."
             )
+        self.preprocessing = self.preprocessing or self.steps  # Plain C++ is preprocessed and compiled in one step.
+
+    def steps_in(self, folder: str) -> list[list[str]]:
+        """The steps with their programs' paths, for a build in another temporary folder."""
+        moved = ([word.replace(self._folder, folder) for word in step] for step in self.steps)
+        return [[self.program(name) or name, *arguments] for name, *arguments in moved]
 
     def commands(self, tool: str) -> list[list[str]]:
         """The steps that run `tool`."""

@@ -21,6 +21,8 @@ _TOOLKIT_NAMES = re.compile(
     r"cu(?:da|b|rand|Complex|fft|sparse|solver)|nv|crt/|cccl/|thrust/|cooperative_groups|mma\.h|sm_\d"
     r"|(?:builtin|channel|device|driver|host|library|math|surface|texture|vector)_"
 )
+#: Where one of NVIDIA's wheels has the headers of a library.
+_WHEEL_FOLDER = re.compile(r"/nvidia/(?:cu\d+|cublas|cufft|curand|cusolver|cusparse|cudnn|nccl)/include$")
 _GCC_FOLDER = re.compile(r"/c\+\+/|/lib(?:64)?/gcc/")
 #: The C library's headers share their folder with those of third parties.
 _LIBC_NAMES = re.compile(
@@ -82,7 +84,7 @@ class HostReport:
     def _is_toolkit_folder(self, path: str) -> bool:
         folders = (path, os.path.dirname(path)) if path.endswith("/cccl") else (path,)
         has_runtime = any(os.path.isfile(os.path.join(folder, "crt", "host_config.h")) for folder in folders)
-        return has_runtime or path == self._pycuda_folder
+        return has_runtime or path == self._pycuda_folder or bool(_WHEEL_FOLDER.search(path))
 
     def _classify(self, path: str) -> Location:
         path = path.rstrip("/") or "/"
@@ -130,6 +132,11 @@ class HostReport:
     def folders(self, temporary: str) -> Folders:
         """The include folders outside the build's `temporary` one."""
         return tuple(item for item in self._prefixes if not item[0].startswith(temporary))
+
+    def target_flags(self) -> list[str]:
+        """The flags that choose the CPU, as the compiler's driver spelled them out. That resolves `-march=native`."""
+        lines = re.findall(r'(?m)^ "?/.*?"? -(?:E|cc1) .*', self._text)
+        return re.findall(r'(?<= )"?(-m[\w=.+-]+|-target-(?:cpu|feature)"? "?[\w.+-]+)', " ".join(lines))
 
     def tools(self) -> list[str]:
         """The real compiler behind any wrapper script, and its preprocessor."""

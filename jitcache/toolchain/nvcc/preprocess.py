@@ -18,7 +18,6 @@ from jitcache.toolchain.backend import BuildContext
 from jitcache.toolchain.nvcc import installation
 from jitcache.toolchain.nvcc.command import (
     INCLUDE_LEVEL,
-    PHASES,
     Command,
     make_command,
     preprocessor_arguments,
@@ -39,7 +38,7 @@ def preprocess(request: Request, context: BuildContext) -> Unit:
         if not (request.native and error.substitute):
             raise ToolchainError(str(error)) from None
         log.info("this GPU is newer than nvcc, so it gets PTX for %s", error.substitute)
-        request = request._replace(arch=(error.substitute,), target="ptx")
+        request = request._replace(arch=(error.substitute,), target="object" if request.target == "object" else "ptx")
         return _preprocess_request(request, context)._replace(fallback=True)
 
 
@@ -88,11 +87,13 @@ def _query_nvcc(command: Command, start: Callable[[Sequence[str]], process.Child
     from jitcache.toolchain.nvcc.dry_run import DryRun, cached_tools, examine_tools
 
     flags, context = command.flags, command.context
-    arguments = [*PHASES[command.request.target], *flags.arch, *flags.common, *flags.preprocessor]
+    arguments = [*command.phase, *flags.arch, *flags.common, *flags.preprocessor]
     key = (command.nvcc, tuple(arguments), frozenset(command.environ.items()), process.working_directory())
     if cached := cached_tools(key):
         return lambda: cached
-    listing = start(["--dryrun", *arguments, command.main_file, "-o", os.path.join(context.folder, "output")])
+    # The steps of an object are run as they are listed, so their files need fixed names.
+    kept = ["--keep", "--keep-dir", context.folder] if command.request.target == "object" else []
+    listing = start(["--dryrun", *arguments, *kept, command.main_file, "-o", os.path.join(context.folder, "output")])
     versioning = start(["--version"])
 
     def finish() -> Tools:

@@ -51,6 +51,10 @@ class Preprocessed:
     its last include, and the rest. The first two are cached. `name` is what `__BASE_FILE__` should give.
     """
 
+    #: For a library, the name expressions that have no probe in the text, by their positions. One that names a host
+    #: function has its text with the macros expanded. One that this source does not define is empty.
+    host_expressions: Mapping[int, str] = {}
+
     def __init__(self, data: bytes, source: str, folders: Folders, folder: str, name: str = SOURCE_NAME) -> None:
         main_file, written = source.replace(folder, TEMPORARY), data.replace(folder.encode(), TEMPORARY.encode())
         data = _with_base_file(written, main_file, name)

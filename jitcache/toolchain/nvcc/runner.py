@@ -26,7 +26,7 @@ def preprocessing_result(command: Command, result: ProcessResult, index: int) ->
     stop = re.search(rf"(?m)^#\$ .*{STOP_FLAG}", printed)
     if stop is None or result.status < 0:
         return result
-    for path in glob.glob(glob.escape(command.pass_file(index, "")) + "*cpp1.ii"):
+    for path in glob.glob(glob.escape(command.pass_file(index, "")) + "*cpp[14].ii"):
         os.replace(path, command.pass_file(index, "ii"))
     return result._replace(status=0, stdout="", stderr=_COMMAND_LINES.sub("", printed[: stop.start()]))
 

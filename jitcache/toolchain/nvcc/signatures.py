@@ -60,7 +60,9 @@ def read_signatures(unit: Unit, output: Output) -> Binary:
             fields[own_symbol] = field if fields.get(own_symbol, field) == field else None
         names.update(describe.variable_names(contents.variables))
         probed = probed_symbols(lowered.text, len(request.name_expressions))
-        for expression, symbol in zip(request.name_expressions, probed, strict=True):
+        for index, (expression, symbol) in enumerate(zip(request.name_expressions, probed, strict=True)):
+            if index in each.text.host_expressions:
+                continue
             if symbol is None or (compiled.ptx and symbol not in contents.kernels and symbol not in contents.variables):
                 message = f"the name expression {expression!r} is not a kernel or a device variable"
                 raise unit.runner.error(message, output.passes[0].result)

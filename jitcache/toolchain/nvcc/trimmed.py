@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import contextlib
 import threading
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from functools import partial
 from typing import TypeVar
 
@@ -78,11 +78,16 @@ def _names_in(marked: bytes) -> set[str]:
 
 def trimmed_headers(unit: Unit, each: Pass) -> dict[bytes, bytes]:
     """What `Preprocessed.render` should put in place of each header that has an index. It is empty to trim nothing."""
-    texts = {marked: text for marked, text in _headers(unit, each).items() if text}
+    return trimmed_together([(unit, each)])
+
+
+def trimmed_together(passes: Sequence[tuple[Unit, Pass]], also: Iterable[str] = ()) -> dict[bytes, bytes]:
+    """Like `trimmed_headers`. Each pass keeps what the names that any of them reaches, or those in `also`, lead to."""
+    texts = {marked: text for unit, each in passes for marked, text in _headers(unit, each).items() if text}
     if not texts or not all(text.index.ends for text in texts.values()):
         return {}
-    names = set().union(*(_names_in(segment.marked) for segment in each.text.segments if segment.marked not in texts))
-    kept = reach.trim(list(texts.values()), names)
+    whole = (segment.marked for _, each in passes for segment in each.text.segments if segment.marked not in texts)
+    kept = reach.trim(list(texts.values()), set(also).union(*map(_names_in, whole)))
     log.debug("trimmed the headers from %d to %d bytes", sum(map(len, texts)), sum(map(len, kept)))
     return dict(zip(texts, kept, strict=True))
 
@@ -93,6 +98,7 @@ def must_repeat_whole(unit: Unit, result: ProcessResult) -> bool:
     folders = unit.host.folders(unit.command.context.folder)
     if result.status > 0 or (not result.status and any(is_system(file, folders) for file in files)):
         log.info("%s: compiling again with whole headers", unit.command.request.filename)
+        log.debug("with trimmed headers, the compiler said: %s", result.stderr + result.stdout)
         return True
     return False
 
@@ -130,12 +136,19 @@ def _store_indexes(indexes: dict[bytes, _NewIndex], store: HeaderStore) -> None:
 
 
 def compile_and_prepare(unit: Unit, each: Pass, arguments: Sequence[str]) -> ProcessResult:
-    """Run nvcc on a pass. If that is interrupted, the preparation is abandoned."""
+    """Run nvcc on a pass."""
+    with unit.runner.started(arguments) as child:
+        return while_preparing(unit, each, partial(child.wait, unit.command.context.deadline))
+
+
+def while_preparing(unit: Unit, each: Pass, compile: Callable[[], ProcessResult]) -> ProcessResult:
+    """Prepare a pass's headers while `compile` compiles it. If that is interrupted, the preparation is abandoned."""
     context, cancel = unit.command.context, threading.Event()
     deadline = Deadline(None, cancel)
     with contextlib.ExitStack() as stack:
 
         def start(kind: str, work: Callable[[], T], *, is_urgent: bool = False) -> Task[T] | None:
+            kind += " for the host" if unit.command.request.target == "object" else ""
             if _busy.setdefault(kind, unit) is not unit:
                 return None
             stack.callback(_busy.pop, kind, None)
@@ -144,13 +157,12 @@ def compile_and_prepare(unit: Unit, each: Pass, arguments: Sequence[str]) -> Pro
             stack.callback(cancel.set)
             return task
 
-        child = stack.enter_context(unit.runner.started(arguments))
         headers = [marked for marked, text in _headers(unit, each).items() if not text]
         indexing = start("indexing", partial(_make_indexes, unit, headers, deadline)) if headers else None
         fields = _prelude_to_save(unit)
         # Saving runs the preprocessor twice, one run after the other, and must start at once to end before nvcc does.
         saving = start("saving", partial(_save_prelude, unit, fields, deadline), is_urgent=True) if fields else None
-        result = child.wait(context.deadline)
+        result = compile()
         if (indexes := _result(indexing, context.deadline)) and context.header_store and not result.status:
             _store_indexes(indexes, context.header_store)
         _result(saving, context.deadline)

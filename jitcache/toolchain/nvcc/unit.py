@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from functools import partial
 from typing import NamedTuple
 
@@ -29,7 +29,11 @@ from jitcache.toolchain.nvcc.prelude.stored import Prelude
 from jitcache.toolchain.nvcc.preprocessed import Preprocessed
 from jitcache.toolchain.nvcc.runner import Runner
 from jitcache.toolchain.process import ProcessResult
-from jitcache.toolchain.signatures.name_probes import with_expanded_probes, with_stored_probe_spelling
+from jitcache.toolchain.signatures.name_probes import (
+    with_expanded_probes,
+    with_stored_probe_spelling,
+    without_host_probes,
+)
 
 
 class Pass(NamedTuple):
@@ -172,8 +176,13 @@ def _parse(runner: Runner, dry_run: DryRun, results: list[ProcessResult], resume
             Preprocessed, source=command.main_file, folders=folders, folder=context.folder, name=command.names.source
         )
         text = parse(data)
+        requested: Mapping[int, str] = {}
+        if context.is_for_library and request.name_expressions:
+            data, requested = without_host_probes(data, [*text.outline(forced=True), *text.outline()])
+            text = parse(data)
         if any(map(instances.needs_expansion, request.name_expressions)):
             text = parse(with_expanded_probes(data, [*text.outline(forced=True), *text.outline()]))
+        text.host_expressions = requested
         texts.append(text)
         if request.path and not command.includes_source:
             _check_quoted_includes(texts[-1], host, command)
@@ -199,7 +208,9 @@ def _check_quoted_includes(text: Preprocessed, host: HostReport, command: Comman
 
 def _arch_of_binary(command: Command, dry_run: DryRun) -> str:
     target = command.request.target
-    if target == "fatbin":
+    if command.request.is_plain_cxx:
+        return ""
+    if target in ("fatbin", "object"):
         codes = dict.fromkeys(code for code, _ in dry_run.fatbin_members())
         return ",".join(sorted(codes, key=lambda code: (arch.is_virtual(code), arch.number(code), code)))
     if target == "cubin":

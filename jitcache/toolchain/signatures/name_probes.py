@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
-from jitcache.toolchain.cxx import instances
+from jitcache.toolchain.cxx import constants, instances
 from jitcache.toolchain.cxx.declarations import Declaration
 from jitcache.toolchain.cxx.text import decode, encode
 
@@ -27,12 +27,44 @@ def with_expanded_probes(preprocessed: bytes, outline: Sequence[Declaration]) ->
     """Replace each probe's expression, and put the code that it needs before the probe. See `cxx.instances`."""
 
     def expanded(probe: re.Match[str]) -> str:
-        # The preprocessor puts line markers round what a system header's macro expands to.
-        code, expression = instances.expand(re.sub(r"\n(?:#.*)?", " ", probe["address"]), outline, int(probe["number"]))
+        code, expression = instances.expand(_expression_in(probe), outline, int(probe["number"]))
         return f"{code} {probe['head']}{expression}; }}" if code else probe[0]
 
-    start = preprocessed.rindex(b'extern "C"', 0, preprocessed.rindex(f"{NAME_PROBE}0_".encode()))
-    return preprocessed[:start] + encode(_PROBE.sub(expanded, decode(preprocessed[start:])))
+    return _with_probes_replaced(preprocessed, expanded)
+
+
+def _with_probes_replaced(preprocessed: bytes, replace: Callable[[re.Match[str]], str]) -> bytes:
+    if (first := preprocessed.find(NAME_PROBE.encode())) < 0:
+        return preprocessed
+    start = preprocessed.rindex(b'extern "C"', 0, first)
+    return preprocessed[:start] + encode(_PROBE.sub(replace, decode(preprocessed[start:])))
+
+
+def _expression_in(probe: re.Match[str]) -> str:
+    """The preprocessor puts line markers round what a system header's macro expands to."""
+    return re.sub(r"\n(?:#.*)?", " ", probe["address"])
+
+
+def without_host_probes(preprocessed: bytes, outline: Sequence[Declaration]) -> tuple[bytes, dict[int, str]]:
+    """Keep only the probes of what a library's source has on the device. Also returns `host_expressions`."""
+    removed: dict[int, str] = {}
+
+    def kept(probe: re.Match[str]) -> str:
+        expression = _expression_in(probe).strip()
+        name = instances.split(expression)[0].rpartition("::")[2]
+        functions = [(item, item.kernel() or item.host_function()) for item in outline if name in item.tokens]
+        defined = [item for item, found in functions if found and item.body and f"::{found.name}".endswith(f"::{name}")]
+        is_variable = any(not found and "(" not in item.tokens for item, found in functions)
+        if (
+            any(item.is_kernel for item in defined)
+            or constants.is_constant(expression)
+            or (is_variable and not defined)
+        ):
+            return probe[0]
+        removed[int(probe["number"])] = expression if defined else ""
+        return ""
+
+    return _with_probes_replaced(preprocessed, kept), removed
 
 
 def with_stored_probe_spelling(preprocessed: bytes) -> bytes:

@@ -1,4 +1,4 @@
-"""Getting the layouts of structs from NVRTC, which keeps no lowered C.
+"""Getting the layouts of structs from NVRTC or the host compiler, which keep no lowered C.
 
 Any word in a struct's definition might be the name of a field. A probe asks the compiler about each, and its symbol
 spells out the field's offset and type. The fields count only if together they account for the struct's bytes.
@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import math
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple
 
 from jitcache.core.cxx.parameter import Struct
@@ -25,6 +25,8 @@ from jitcache.toolchain.signatures.layouts import enum_layout, with_layouts
 _TEMPLATES = """
 template <class @T> struct @is_const { enum { @value = 0 }; };
 template <class @T> struct @is_const<const @T> { enum { @value = 1 }; };
+template <class @T> struct @lvalue {};
+template <class @T> struct @lvalue<@T&> { typedef @T @type; };
 template <class @T> struct @is_data { enum { @value = 0 }; };
 template <class @T, class @S> struct @is_data<@T @S::*> : @is_const<const @T> {};
 template <class @S> @list<sizeof(@S), alignof(@S), __is_class(@S), __is_union(@S), __is_empty(@S)> @measure(int);
@@ -50,6 +52,12 @@ template <class @S>
 struct @field_NAME<@S, @list<1>> : @field<decltype(@S::NAME), __INTADDR__(&((@S*)0)->NAME)> {};
 #endif
 """
+# gcc has no `__INTADDR__`, and the overload for enumerators would be an error there. An enumerator is no lvalue.
+_FIELD_FOR_GCC = (
+    re.sub(r".*@kind_NAME\(int, long\);", "", _FIELD)
+    .replace("class = decltype(((@S*)0)->NAME)", "class = typename @lvalue<decltype((((@S*)0)->NAME))>::@type")
+    .replace("__INTADDR__(&((@S*)0)->NAME)", "__builtin_offsetof(@S, NAME)")
+)
 #: The fields of the toolkit's `array` and `pair`, whose definitions are not searched.
 _TOOLKIT_FIELDS = ("__elems_", "first", "second")
 _DECLARED_NAME = re.compile(r"[\w*&>]\s*\b(\w+)\s*[;,\[]")
@@ -122,11 +130,16 @@ class _Definitions:
 
 
 class StructProbes:
-    """Asks NVRTC about the structs of one source. Each level of nesting takes one more run of the compiler."""
+    """Asks NVRTC, or the host compiler, about the structs of one source but for those that are `known`.
 
-    def __init__(self, sources: Sequence[Source], ask: probe.Ask) -> None:
-        self._sources, self._ask = sources, ask
-        self._known: dict[str, Struct] = {}
+    Each level of nesting takes one more run of the compiler.
+    """
+
+    def __init__(
+        self, sources: Sequence[Source], ask: probe.Ask, is_host: bool = False, known: Mapping[str, Struct] = {}
+    ) -> None:
+        self._sources, self._ask, self._field = sources, ask, _FIELD_FOR_GCC if is_host else _FIELD
+        self._known = dict(known)
         #: How to write the structs that are fields of others. Their own names may be private, or missing.
         self._written_as: dict[str, str] = {}
 
@@ -166,7 +179,7 @@ class StructProbes:
             texts[name] = self._definitions.text_of(base)
         words = {name: _candidates(text.words) for name, text in texts.items()}
         questions = {name: {word: self._question(name, word) for word in ("", *words[name])} for name in names}
-        fields = "".join(_FIELD.replace("NAME", word) for word in sorted(set().union(*words.values())))
+        fields = "".join(self._field.replace("NAME", word) for word in sorted(set().union(*words.values())))
         code = probe.prefixed(f"namespace @probe {{{_TEMPLATES}{fields}}}\n")
         symbols = self._ask(code, [question for each in questions.values() for question in each.values()])
         for name in names:

@@ -14,7 +14,7 @@ from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from jitcache.errors import KernelError, LaunchError, LogicError, UsageError
+from jitcache.errors import HostError, KernelError, LaunchError, LogicError, UsageError
 from jitcache.modules.debug.addresses import variables_of
 from jitcache.modules.function import Function
 from jitcache.runtime.cuda import api
@@ -22,7 +22,7 @@ from jitcache.runtime.cuda.library_streams import current_streams
 from jitcache.runtime.cuda.status import STICKY
 from jitcache.runtime.launch.arrays import is_handler
 from jitcache.runtime.launch.python_path import Launch
-from jitcache.runtime.launch.timing import Reset, TimedGraph
+from jitcache.runtime.launch.timing import Reset, TimedCalls, TimedGraph
 from jitcache.runtime.launch.uses import (
     ArrayUse,
     Output,
@@ -110,7 +110,7 @@ class Bench:
         """Turn the errors of a launch into `RunFailed`."""
         try:
             yield
-        except (LaunchError, LogicError) as error:
+        except (HostError, LaunchError, LogicError) as error:
             line = str(error).splitlines()[0]
             if isinstance(error, KernelError) and error.code is None:
                 raise RunFailed(run, f"{verdicts.STRAYED}: {line}") from None
@@ -344,11 +344,11 @@ class Bench:
         self._discard_expected()
         return not adds
 
-    def graph(self, run: Run) -> TimedGraph:
-        """A graph that times one run of a config on the original data."""
+    def graph(self, run: Run) -> TimedGraph | TimedCalls:
+        """What times one run of a config on the original data. That is a graph, unless a host function may wait."""
         self._save_outputs(run)
         self._reset = self._reset or Reset(self._original, self._problem.flush_cache, self._device)
-        return TimedGraph(run.launch, self._reset)
+        return (TimedGraph if run.function._can_replay else TimedCalls)(run.launch, self._reset)
 
     def close(self) -> None:
         """Put everything back as it was, unless a fault has ended the context, and free the copies."""

@@ -61,7 +61,8 @@ class Measurements:
 
     def candidate(self, run: Run) -> Candidate:
         """The candidate that a config gives, with what is stored about it."""
-        code = make_key(code_of(run.function.module.artifact.image, run.function.kernel.symbol))
+        artifact, symbol = run.function.module.artifact, run.function.kernel.symbol
+        code = make_key([artifact.key, symbol] if artifact.target == "library" else code_of(artifact.image, symbol))
         key = self._store.timing_key(code, run.launch.config)
         if key not in self._candidates:
             self._candidates[key] = Candidate(key, code, run, self._store.timing(key) or StoredTiming())

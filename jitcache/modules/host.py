@@ -1,0 +1,53 @@
+"""`HostModule`: sources that are built as written into a shared library, whose host functions Python can call."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping
+
+from jitcache.building.arguments import Arch, CacheDir, Folders, Options, Sources, StrPath
+from jitcache.building.options import BuildOptions
+from jitcache.core import config
+from jitcache.core.kernel import Kernel, Library
+from jitcache.modules.source import SourceModule
+from jitcache.runtime.cuda.module import ModuleLoader
+
+
+class HostModule(SourceModule):
+    """CUDA C++ with host code, built or fetched from the cache, and loaded into this process.
+
+    `get_function` gives a `HostFunction`, or for one of the library's kernels a `Function`. Both use the same
+    `variables`. The other parameters, the errors and the warnings are those of `build`.
+
+    Args:
+        sources: One source or a list. Text is CUDA, and so is any file whose name does not end in `.cpp`, `.cc` or
+            `.cxx`.
+        libraries: What to link with: names such as `"cublas"`, or the paths of `.so` and `.a` files.
+    """
+
+    def __init__(
+        self,
+        sources: Sources,
+        *,
+        libraries: Iterable[str] = (),
+        nvcc: StrPath = "nvcc",
+        options: Options = None,
+        keep: bool = False,
+        arch: Arch = None,
+        code: Arch = None,
+        cache_dir: CacheDir = None,
+        include_dirs: Folders = None,
+        defines: Mapping[str, object] | None = None,
+        headers: Mapping[str, str | bytes] | None = None,
+        name_expressions: Iterable[str] = (),
+        timeout: float | None = None,
+    ) -> None:
+        chosen = BuildOptions(
+            nvcc, options, keep, False, arch, code, cache_dir, include_dirs, "library", None, defines, headers,
+            name_expressions, timeout, libraries,
+        )  # fmt: skip
+        self._build(chosen.job(sources, config.settings()))
+
+    def _unshareable(self, instance: ModuleLoader, kernel: Kernel) -> list[str]:
+        own, its = (each.binary.kernels.library or Library() for each in (self._module_loader, instance))
+        on_host = [name for name in own.state if name in its.state] if kernel.result else []
+        return [*on_host, *super()._unshareable(instance, kernel)]

@@ -1,0 +1,139 @@
+"""The later stages of an object's build: its key, compiling it with its entries, and describing it."""
+
+from __future__ import annotations
+
+import os
+import re
+import zlib
+from collections.abc import Mapping
+from typing import NamedTuple
+
+from jitcache.core import log
+from jitcache.core.binary import Binary
+from jitcache.core.kernel import Kernels, Library
+from jitcache.toolchain import diagnostics
+from jitcache.toolchain.backend import KeyMaterial
+from jitcache.toolchain.binary import binaries, describe
+from jitcache.toolchain.cxx.text import encode
+from jitcache.toolchain.host import entries
+from jitcache.toolchain.host.entries import EntryWriter
+from jitcache.toolchain.host.exports import Export, host_templates
+from jitcache.toolchain.host.signatures import host_functions
+from jitcache.toolchain.host.steps import Steps
+from jitcache.toolchain.host.unit import ObjectUnit
+from jitcache.toolchain.nvcc import key, trimmed
+from jitcache.toolchain.nvcc.compile import Output
+from jitcache.toolchain.nvcc.signatures import read_signatures
+from jitcache.toolchain.nvcc.unit import Pass
+from jitcache.toolchain.process import ProcessResult
+
+#: What the code that nvcc generates for the host needs of the headers, and the object that starts up `std::cout`.
+_GENERATED_CODE_NAMES = (
+    *("cudaError", "cudaError_t", "cudaStream_t", "cudaKernel_t", "cudaLaunchKernel", "cudaSuccess", "atexit"),
+    *("__cudaGetKernel", "__cudaLaunchKernel_helper", "__cudaPopCallConfiguration", "textureReference", "__ioinit"),
+)
+_WRITABLE_SECTION = re.compile(r"\.(?:data(?!\.rel\.ro)|bss|tdata|tbss)|\?")
+_WRITES_VARIABLES = ("cudaMemcpyToSymbol", "cudaGetSymbolAddress")
+
+
+class ObjectOutput(NamedTuple):
+    """A compiled object. `exports` are those that have an entry, by their numbers."""
+
+    image: bytes
+    steps: Steps
+    exports: Mapping[int, Export]
+    result: ProcessResult
+
+
+def key_material(unit: ObjectUnit) -> KeyMaterial:
+    """The fields of both sides' keys, and the host compiler's. Another source's name expressions are left out."""
+    host, materials = unit.host, []
+    request, elsewhere = host.command.request, host.passes[0].text.host_expressions
+    own = tuple(text for at, text in enumerate(request.name_expressions) if elsewhere.get(at) != "")
+    for each in unit.units:
+        command = each.command._replace(request=each.command.request._replace(name_expressions=own))
+        materials.append(key.key_material(each._replace(runner=each.runner._replace(command=command))))
+    fields = [*filter(None, elsewhere.values()), "", *host.host.target_flags()]
+    fields += map(host.command.context.digest, unit.host_tools())
+    # Which functions get an entry depends on the file that each is in.
+    fields += (f"{export.name} {export.is_shared}" for export in unit.writer.exports)
+    if "-g" in host.dry_run.steps[-1]:
+        fields.append(os.getcwd())
+        materials.append(materials[0]._replace(fields=[host.passes[0].text.render()]))
+    return materials[0]._replace(
+        fields=[*map(encode, fields), *(field for each in materials for field in each.fields)],
+        log="".join(dict.fromkeys(each.log for each in materials)),
+    )
+
+
+def _seed(unit: ObjectUnit) -> int:
+    return zlib.crc32(b"".join(each.key_of(each.passes[0]) for each in unit.units))
+
+
+def compile_object(unit: ObjectUnit) -> ObjectOutput:
+    """Compile with trimmed headers, and if that fails with whole ones. An entry that does not compile is left out."""
+    host, device, seed = unit.host, unit.device, _seed(unit)
+    steps, exports = Steps(host, device, seed), dict(enumerate(unit.writer.exports, 1))
+    passes = [(each, one) for each in unit.units for one in each.passes]
+    headers = trimmed.trimmed_together(passes, _GENERATED_CODE_NAMES)
+
+    def device_text(each: Pass) -> bytes:
+        """The device's pass must see a use of each function that may launch a kernel, so as to compile the kernel."""
+        numbers = {export.identity: number for number, export in exports.items() if not export.is_emitted}
+        if not (device and numbers):
+            return each.text.render(trimmed=headers)
+        writer = EntryWriter(each.text, device.command)
+        own = {numbers[export.identity]: export for export in writer.exports if export.identity in numbers}
+        return writer.render(own, seed, headers)
+
+    while True:
+        result = steps.compile(unit.writer.render(exports, seed, headers), device_text)
+        printed = "".join(each.result.stderr for each in steps.device_outputs) + result.stderr
+        if headers and trimmed.must_repeat_whole(host, result._replace(stderr=printed)):
+            headers = {}
+        elif result.status > 0 and (rest := entries.without(exports, entries.numbers_in(result.stderr))) is not None:
+            log.info("some functions of %s cannot be called: %s", host.command.request.filename, result.stderr)
+            exports = rest
+        else:
+            break
+    host.runner.check(result, f"nvcc could not compile {host.command.request.filename}")
+    return ObjectOutput(host.runner.read_output(steps.output_file, result), steps, exports, result)
+
+
+def describe_object(unit: ObjectUnit, output: ObjectOutput) -> Binary:
+    """Describe an object's kernels, host functions and variables."""
+    host, (image, steps, exports, result) = unit.host, output
+    request, text, outline = host.command.request, host.passes[0].text, host.passes[0].outline
+    binary = Binary(image, "object", host.arch, Kernels(), {}, compiler=host.runner.compiler)
+    if unit.device:
+        binary = read_signatures(unit.device, Output(image, steps.device_outputs, "bare"))
+    symbols, on_device = binaries.host_symbols(image), binary.kernels
+    functions = host_functions(
+        (each.name for each in symbols), exports, _seed(unit), on_device.values(), text.marked_source, steps.symbols_of
+    )
+    asked = ((export.request[0], functions[number]) for number, export in exports.items() if export.request)
+    symbols_of: dict[str, list[str]] = {}
+    for position, function in asked:
+        symbols_of.setdefault(request.name_expressions[position], []).append(function.symbol)
+    names = {**binary.names, **{expression: found[0] for expression, found in symbols_of.items() if len(found) == 1}}
+    variables = on_device.variables
+    if any(each.name.startswith(_WRITES_VARIABLES) for each in symbols):
+        variables = {symbol: each._replace(is_single=True) for symbol, each in variables.items()}
+    # Two spellings of one instance have an entry each, of which the first is listed.
+    distinct = {(each.name, each.params): each for each in reversed(functions.values())}
+    listed = {each.symbol: distinct[each.name, each.params].symbol for each in functions.values()}
+    names = {expression: listed.get(symbol, symbol) for expression, symbol in names.items()}
+    called = (each._replace(variables=tuple(variables)) for each in reversed(distinct.values()))
+    templates = [*on_device.templates, *host_templates(outline, text.includes, [t.name for t in on_device.templates])]
+    written = (each.name for each in symbols if each.is_data and _WRITABLE_SECTION.match(each.section))
+    state = describe.user_state(written, text.user_code, outline)
+    library = Library(state=tuple(name for name in state if name not in binary.state))
+    messages = diagnostics.with_source_lines(result.stderr, request, host.command.names.source)
+    new = (each.text for each in diagnostics.parse_log(messages) if each.text.strip() not in binary.log)
+    return binary._replace(
+        target="object",
+        arch=host.arch,
+        kernels=Kernels([*on_device.values(), *called], names, templates, variables, library=library),
+        names=names,
+        log=binary.log + "".join(new),
+    )

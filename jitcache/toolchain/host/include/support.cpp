@@ -1,0 +1,437 @@
+/* What every library is linked with. It runs a call, and sends the call's work on the default stream to its own stream.
+ *
+ * The linker sends each use of NAME in the user's code to `__wrap_NAME` here, which reaches the original as
+ * `__real_NAME`. toolchain/host/linking.py takes the list of names from this file's symbols.
+ */
+#include <cuda_runtime_api.h>
+#include <cxxabi.h>
+#include <dlfcn.h>
+#include <pthread.h>
+#include <stdlib.h>
+#include <string.h>
+
+#include <exception>
+#include <string>
+#include <typeinfo>
+
+/* All else is hidden, so that the linker drops the wrappers that a library does not use. */
+#define EXPORTED __attribute__((visibility("default")))
+
+/* A function's type, without the default arguments that gcc keeps in `decltype`. */
+template <class R, class... A> auto type_of(R (*)(A...)) -> R (&)(A...);
+template <class F> struct Pointee;
+template <class F> struct Pointee<F&> { typedef F type; };
+#define TYPE_OF(name) Pointee<decltype(type_of(name))>::type
+#define REAL(name) extern "C" TYPE_OF(name) __real_##name;
+REAL(cudaEventRecord) REAL(cudaStreamWaitEvent) REAL(cudaStreamIsCapturing) REAL(cudaStreamSynchronize)
+
+/* Python sets this if the library does work on the default stream that cannot be sent elsewhere. */
+extern "C" {
+EXPORTED volatile bool jitcache_keeps_default_stream;
+}
+
+namespace {
+
+/* The struct `HostCall` of runtime/csrc/types.h. The caller frees `data`. */
+struct Call {
+    cudaStream_t stream;
+    char* data;
+    size_t size;
+};
+
+/* What an entry returns, beside 0 and the runtime's errors. runtime/host/results.py reads them. */
+enum { THREW = -1, CANNOT_CAPTURE = -2, FREED_IN_CAPTURE = -3, RETURNED = 1 << 16 };
+
+struct State {
+    cudaStream_t stream;
+    bool takes_stream;
+    /* Whether the call runs on the default stream as it is written, with its own stream waiting for that. */
+    bool is_as_written = false;
+    bool has_used_runtime = false, has_locked_handles = false;
+    int status = 0;
+    /* The context that was current before the code chose another device. */
+    void* context = nullptr;
+};
+
+thread_local State* active;
+
+void order(cudaStream_t first, cudaStream_t second)
+{
+    cudaEvent_t event;
+    if (cudaEventCreateWithFlags(&event, cudaEventDisableTiming) == cudaSuccess) {
+        __real_cudaEventRecord(event, first);
+        __real_cudaStreamWaitEvent(second, event, 0);
+        cudaEventDestroy(event);
+    }
+}
+
+bool is_capturing()
+{
+    cudaStreamCaptureStatus status = cudaStreamCaptureStatusNone;
+    return active && active->stream && __real_cudaStreamIsCapturing(active->stream, &status) == cudaSuccess && status;
+}
+
+void move_handles();
+
+/* Leaves the default stream's work where it is from now on. In a capture, a function that takes a stream is trusted to
+ * use it. */
+void keep_default_stream()
+{
+    jitcache_keeps_default_stream = true;
+    if (!active || active->is_as_written)
+        return;
+    if (is_capturing()) {
+        active->status = active->takes_stream ? active->status : CANNOT_CAPTURE;
+        return;
+    }
+    active->is_as_written = true;
+    if (active->stream)
+        order(active->stream, nullptr);
+    move_handles();
+}
+
+/* The stream to use in place of the default one. */
+cudaStream_t own_stream() { return active && !active->is_as_written ? active->stream : nullptr; }
+
+template <class T> inline T redirected(T value) { return value; }
+inline cudaStream_t redirected(cudaStream_t stream)
+{
+    if (stream == cudaStreamPerThread)
+        keep_default_stream();
+    if (!active || active->is_as_written || (stream && stream != cudaStreamLegacy))
+        return stream;
+    return active->stream ? active->stream : cudaStreamLegacy;
+}
+
+/* A launch's configuration lives until the end of the call that it is made for. */
+struct Config {
+    cudaLaunchConfig_t copy;
+    operator const cudaLaunchConfig_t*() const { return &copy; }
+};
+inline Config redirected(const cudaLaunchConfig_t* config)
+{
+    Config result = {*config};
+    result.copy.stream = redirected(config->stream);
+    return result;
+}
+
+inline void note_use()
+{
+    if (active)
+        active->has_used_runtime = true;
+}
+
+inline bool stays_on_device() { return false; }
+template <class... A> bool stays_on_device(cudaMemcpyKind kind, A...) { return kind == cudaMemcpyDeviceToDevice; }
+template <class T, class... A> bool stays_on_device(T, A... rest) { return stays_on_device(rest...); }
+
+/* cuBLAS does its work on the stream of a handle. These are the handles whose stream is the default one. A call that
+ * may use them holds the lock, since another thread's call would move them to its own stream. */
+struct Handle {
+    void* handle;
+    cudaStream_t stream;
+    int (*set_stream)(void*, cudaStream_t);
+    Handle* next;
+};
+Handle* volatile handles;
+pthread_mutex_t handles_lock = PTHREAD_RECURSIVE_MUTEX_INITIALIZER_NP;
+
+void lock_handles()
+{
+    if (!active || !active->has_locked_handles)
+        pthread_mutex_lock(&handles_lock);
+    if (active)
+        active->has_locked_handles = true;
+}
+
+void unlock_outside_call()
+{
+    if (!active)
+        pthread_mutex_unlock(&handles_lock);
+}
+
+void move_handles()
+{
+    if (!handles)
+        return;
+    lock_handles();
+    for (Handle* each = handles; each; each = each->next)
+        if (each->stream != own_stream())
+            each->set_stream(each->handle, each->stream = own_stream());
+    unlock_outside_call();
+}
+
+/* Forgets a handle, and follows it again if `set_stream` is given. */
+void follow(void* handle, int (*set_stream)(void*, cudaStream_t))
+{
+    lock_handles();
+    for (Handle* volatile* link = &handles; *link; link = &(*link)->next)
+        if ((*link)->handle == handle) {
+            Handle* found = *link;
+            *link = found->next;
+            delete found;
+            break;
+        }
+    if (set_stream) {
+        handles = new Handle{handle, own_stream(), set_stream, handles};
+        set_stream(handle, own_stream());
+    }
+    unlock_outside_call();
+}
+
+/* The kernels and variables, as they were registered with the runtime. */
+struct Symbol {
+    const char* name;
+    const void* address;
+    const Symbol* next;
+};
+const Symbol* symbols;
+
+const void* address_of(const char* name)
+{
+    const Symbol* found = symbols;
+    while (found && strcmp(found->name, name))
+        found = found->next;
+    return found ? found->address : nullptr;
+}
+
+template <class F> F* driver_function(const char* name)
+{
+    void* driver = dlopen("libcuda.so.1", RTLD_NOW | RTLD_NOLOAD);
+    return driver ? reinterpret_cast<F*>(dlsym(driver, name)) : nullptr;
+}
+
+/* Makes the exception that is being handled the call's data: its type, a NUL, and its message. */
+void describe_exception(Call* call, const char* message)
+{
+    const std::type_info* type = abi::__cxa_current_exception_type();
+    char* name = type ? abi::__cxa_demangle(type->name(), nullptr, nullptr, nullptr) : nullptr;
+    size_t name_size = name ? strlen(name) : 0, size = name_size + 1 + strlen(message);
+    free(call->data);
+    call->data = static_cast<char*>(calloc(size + 1, 1));
+    call->size = call->data ? size : 0;
+    if (call->data) {
+        strcpy(call->data, name ? name : "");
+        strcpy(call->data + name_size + 1, message);
+    }
+    free(name);
+    active->status = THREW;
+}
+
+}
+
+/* Each macro defines `__wrap_NAME` with the type of `like`, as the friend of a class that knows its parameters. */
+#define WRAP(name, like, ...)                                                                        \
+    extern "C" TYPE_OF(like) __real_##name, __wrap_##name;                                           \
+    template <class> struct Wrapper_##name;                                                          \
+    template <class R, class... A> struct Wrapper_##name<R(A...)> {                                  \
+        friend __attribute__((used)) R __wrap_##name(A... arguments) { note_use(); __VA_ARGS__ }     \
+    };                                                                                               \
+    template struct Wrapper_##name<TYPE_OF(like)>;                                                   \
+    __attribute__((used)) static auto* const instance_##name = __wrap_##name;
+#define WATCH(name) WRAP(name, name, return __real_##name(arguments...);)
+#define REDIRECT_AS(name, like) WRAP(name, like, return __real_##name(redirected(arguments)...);)
+/* `_ptsz` and `_ptds` end the names that code gets when its default stream is the thread's. */
+#define REDIRECT(name) REDIRECT_AS(name, name) REDIRECT_AS(name##_ptsz, name)
+#define SYNCHRONOUS_AS(name, like, waits)                                                            \
+    WRAP(name, like, if (!own_stream()) return __real_##name(arguments...);                          \
+         cudaError_t status = __real_##like##Async(arguments..., own_stream());                      \
+         return status || !(waits) ? status : __real_cudaStreamSynchronize(own_stream());)
+#define SYNCHRONOUS(name, waits) REDIRECT(name##Async) SYNCHRONOUS_AS(name, name, waits) SYNCHRONOUS_AS(name##_ptds, name, waits)
+
+extern "C" {
+cudaError_t __cudaLaunchKernel(cudaKernel_t, dim3, dim3, void**, size_t, cudaStream_t);
+int cublasLtMatmul(void*, void*, void*, void*, void*, void*, void*, void*, void*, void*, void*, void*, void*, void*,
+                   size_t, cudaStream_t);
+int cublasLtMatrixTransform(void*, void*, void*, void*, void*, void*, void*, void*, void*, void*, cudaStream_t);
+}
+
+REDIRECT(__cudaLaunchKernel) REDIRECT(cudaLaunchKernel) REDIRECT(cudaLaunchKernelExC)
+REDIRECT(cudaLaunchCooperativeKernel) REDIRECT(cudaLaunchHostFunc) REDIRECT(cudaGraphLaunch)
+REDIRECT(cudaEventRecord) REDIRECT(cudaEventRecordWithFlags) REDIRECT(cudaStreamWaitEvent)
+REDIRECT(cudaStreamSynchronize) REDIRECT(cudaStreamQuery) REDIRECT(cudaStreamIsCapturing)
+REDIRECT(cudaMallocAsync) REDIRECT(cudaMallocFromPoolAsync) REDIRECT(cudaFreeAsync)
+REDIRECT_AS(cublasLtMatmul, cublasLtMatmul) REDIRECT_AS(cublasLtMatrixTransform, cublasLtMatrixTransform)
+SYNCHRONOUS(cudaMemcpy, !stays_on_device(arguments...)) SYNCHRONOUS(cudaMemcpy2D, !stays_on_device(arguments...))
+SYNCHRONOUS(cudaMemcpyToSymbol, !stays_on_device(arguments...))
+SYNCHRONOUS(cudaMemcpyFromSymbol, !stays_on_device(arguments...))
+SYNCHRONOUS(cudaMemset, false) SYNCHRONOUS(cudaMemset2D, false)
+WATCH(cudaMalloc) WATCH(cudaFuncSetAttribute) WATCH(cudaDeviceSynchronize)
+
+REAL(cudaFree) REAL(cudaSetDevice) REAL(cudaStreamCreateWithFlags) REAL(cudaStreamCreateWithPriority)
+REAL(cudaStreamCreate)
+
+extern "C" {
+
+cudaError_t __wrap_cudaFree(void* memory)
+{
+    if (!memory || !is_capturing())
+        return __real_cudaFree(memory);
+    active->status = FREED_IN_CAPTURE; /* The graph would go on using the memory. */
+    return cudaSuccess;
+}
+
+cudaError_t __wrap_cudaSetDevice(int device)
+{
+    int current = device;
+    if (active && !active->context)
+        if (auto* get = driver_function<int(void**)>("cuCtxGetCurrent"))
+            get(&active->context);
+    if (active && cudaGetDevice(&current) == cudaSuccess && current != device)
+        keep_default_stream();
+    return __real_cudaSetDevice(device);
+}
+
+/* A blocking stream is ordered with the default stream, and the code may count on that. */
+
+cudaError_t __wrap_cudaStreamCreate(cudaStream_t* stream)
+{
+    keep_default_stream();
+    return __real_cudaStreamCreate(stream);
+}
+
+cudaError_t __wrap_cudaStreamCreateWithFlags(cudaStream_t* stream, unsigned flags)
+{
+    if (!(flags & cudaStreamNonBlocking))
+        keep_default_stream();
+    return __real_cudaStreamCreateWithFlags(stream, flags);
+}
+
+cudaError_t __wrap_cudaStreamCreateWithPriority(cudaStream_t* stream, unsigned flags, int priority)
+{
+    if (!(flags & cudaStreamNonBlocking))
+        keep_default_stream();
+    return __real_cudaStreamCreateWithPriority(stream, flags, priority);
+}
+
+int __real_cublasCreate_v2(void**), __real_cublasDestroy_v2(void*), __real_cublasSetStream_v2(void*, cudaStream_t);
+
+int __wrap_cublasCreate_v2(void** handle)
+{
+    int status = __real_cublasCreate_v2(handle);
+    if (!status)
+        follow(*handle, __real_cublasSetStream_v2);
+    return status;
+}
+
+int __wrap_cublasSetStream_v2(void* handle, cudaStream_t stream)
+{
+    bool is_default = !stream || stream == cudaStreamLegacy;
+    int status = __real_cublasSetStream_v2(handle, is_default ? stream : redirected(stream));
+    /* The call's own stream is followed too, since the next call may have another and not set it. */
+    if (!status)
+        follow(handle, is_default || stream == own_stream() ? __real_cublasSetStream_v2 : nullptr);
+    return status;
+}
+
+int __wrap_cublasDestroy_v2(void* handle)
+{
+    follow(handle, nullptr);
+    return __real_cublasDestroy_v2(handle);
+}
+
+void __real___cudaRegisterFunction(void**, const char*, char*, const char*, int, void*, void*, void*, void*, int*);
+void __real___cudaRegisterVar(void**, char*, char*, const char*, int, size_t, int, int);
+void __real___cudaRegisterManagedVar(void**, void**, char*, const char*, int, size_t, int, int);
+
+void __wrap___cudaRegisterFunction(void** binary, const char* stub, char* device, const char* name, int limit,
+                                   void* thread, void* block, void* block_size, void* grid_size, int* warp)
+{
+    symbols = new Symbol{name, stub, symbols};
+    __real___cudaRegisterFunction(binary, stub, device, name, limit, thread, block, block_size, grid_size, warp);
+}
+
+void __wrap___cudaRegisterVar(void** binary, char* shadow, char* device, const char* name, int is_extern, size_t size,
+                              int is_constant, int is_global)
+{
+    symbols = new Symbol{name, shadow, symbols};
+    __real___cudaRegisterVar(binary, shadow, device, name, is_extern, size, is_constant, is_global);
+}
+
+void __wrap___cudaRegisterManagedVar(void** binary, void** shadow, char* device, const char* name, int is_extern,
+                                     size_t size, int is_constant, int is_global)
+{
+    symbols = new Symbol{name, shadow, symbols};
+    __real___cudaRegisterManagedVar(binary, shadow, device, name, is_extern, size, is_constant, is_global);
+}
+
+/* These two find a kernel's CUfunction and a variable's memory in the current context. */
+
+EXPORTED int jitcache_find_kernel(const char* name, cudaFunction_t* function, size_t*)
+{
+    const void* stub = address_of(name);
+    cudaError_t status = stub ? cudaGetFuncBySymbol(function, stub) : cudaErrorSymbolNotFound;
+    cudaGetLastError();
+    return status;
+}
+
+EXPORTED int jitcache_find_variable(const char* name, void** memory, size_t* size)
+{
+    const void* shadow = address_of(name);
+    cudaError_t status = shadow ? cudaGetSymbolAddress(memory, shadow) : cudaErrorSymbolNotFound;
+    status = status ? status : cudaGetSymbolSize(size, shadow);
+    cudaGetLastError();
+    return status;
+}
+
+/* entries.hpp declares the rest. */
+
+void jitcache_write(Call* call, const void* data, size_t size)
+{
+    auto room = [](size_t used) { return used <= 64 ? 64 : size_t(2) << (63 - __builtin_clzl(used - 1)); };
+    if (!call->data || room(call->size + size) > room(call->size)) {
+        char* larger = static_cast<char*>(realloc(call->data, room(call->size + size)));
+        if (!larger)
+            throw std::bad_alloc();
+        call->data = larger;
+    }
+    if (size)
+        memcpy(call->data + call->size, data, size);
+    call->size += size;
+}
+
+void jitcache_return_status(int status)
+{
+    active->has_used_runtime |= status != 0;
+    if (status && !active->status)
+        active->status = RETURNED + status;
+}
+
+int jitcache_run(Call* call, void** params, void (*body)(Call*, void**, cudaStream_t), bool takes_stream)
+{
+    State state{call->stream, takes_stream}, *outer = active;
+    active = &state;
+    if (jitcache_keeps_default_stream)
+        keep_default_stream();
+    move_handles();
+    try {
+        if (!state.status)
+            body(call, params, own_stream());
+    } catch (const std::exception& error) {
+        describe_exception(call, error.what());
+    } catch (const std::string& message) {
+        describe_exception(call, message.c_str());
+    } catch (const char* message) {
+        describe_exception(call, message ? message : "");
+    } catch (abi::__forced_unwind&) {
+        throw;
+    } catch (...) {
+        describe_exception(call, "");
+    }
+    if (state.context)
+        driver_function<int(void*)>("cuCtxSetCurrent")(state.context);
+    if (state.is_as_written && state.stream)
+        order(nullptr, state.stream);
+    if (state.has_locked_handles)
+        pthread_mutex_unlock(&handles_lock);
+    cudaError_t ignored = state.has_used_runtime ? cudaGetLastError() : cudaSuccess;
+    active = outer;
+    return state.status ? state.status : ignored == cudaErrorNotReady ? 0 : ignored;
+}
+
+EXPORTED const char* jitcache_error_text(int status, bool is_name)
+{
+    return (is_name ? cudaGetErrorName : cudaGetErrorString)(static_cast<cudaError_t>(status));
+}
+
+}

@@ -1,0 +1,240 @@
+"""The backend that links objects into a shared library."""
+
+from __future__ import annotations
+
+import collections
+import itertools
+import os
+import re
+from collections.abc import Callable, Iterable, Sequence
+from typing import NamedTuple
+
+from jitcache.core import scratch
+from jitcache.core.binary import Binary
+from jitcache.core.dependencies import Dependencies, RootedPath
+from jitcache.core.kernel import Kernel, Kernels, Library
+from jitcache.core.request import Request
+from jitcache.errors import LinkError
+from jitcache.toolchain import discovery, options, shared_libraries
+from jitcache.toolchain.backend import BuildContext, KeyMaterial
+from jitcache.toolchain.binary import binaries
+from jitcache.toolchain.cxx.text import encode
+from jitcache.toolchain.host import entries
+from jitcache.toolchain.nvcc.command import Command, make_command, write_response_file
+from jitcache.toolchain.nvcc.runner import Runner
+from jitcache.toolchain.toolkit import toolkit_of
+
+#: Only the entries can be seen from outside, so that two libraries in one process share no symbol.
+_VERSION_SCRIPT = b"{ global: jitcache_*; local: *; };\n"
+#: The functions that may queue work on the default stream, or start a thread that does.
+_MAY_USE_DEFAULT_STREAM = re.compile(
+    r"cuda\w*(?:Memcpy|Memset|Launch|Async|Record|Upload|[Mm]apResources|Capture|Callback).*"
+    r"|cu(?!TensorMap|Get|Device|Driver|CtxGet|Occupancy|Func|Init|PointerGet|Module|Library|Kernel)[A-Z].*"
+    r"|cublas(?:[GS]et(?:Vector|Matrix)|Xt|Init).*|pthread_create|GOMP_.*|__kmpc_.*|_ZNSt6thread15_M_start.*"
+    r"|dlsym|cudaGetDriverEntryPoint.*"
+)
+#: The libraries that queue no such work, or none that `include/support.cpp` cannot send to another stream.
+_HARMLESS_LIBRARIES = {
+    "cublas",
+    "cublasLt",
+    "cuda",
+    "cudart",
+    "cudadevrt",
+    "m",
+    "dl",
+    "rt",
+    "pthread",
+    "stdc++",
+    "nvrtc",
+}
+_MAY_WAIT = re.compile(r"cuda(?:\w+Synchronize|Malloc(?!Async|FromPool)\w*|Free(?!Async)\w*|Memcpy(?!.*Async)\w*)")
+_UNDEFINED = re.compile(r"(?m)undefined reference to \W(.*?)\W$|undefined symbol: (.*)|Undefined reference to '(.*?)'")
+#: The library that has the functions which start like this.
+_LIBRARY_OF = ("cublasLt", "cublas", "cufft", "curand", "cusolver", "cusparse", "cudnn", "nccl", "nvrtc")
+_MOST_LISTED = 8
+
+
+class LinkRequest(NamedTuple):
+    """The `objects` of a library, and a `request` with no source that has its options. `digest` stands for both."""
+
+    request: Request
+    objects: Sequence[Binary]
+    digest: str
+    #: Builds `include/support.cpp`.
+    support: Callable[[], Binary]
+
+
+class PreparedLink(NamedTuple):
+    """A request, with the files that will be linked."""
+
+    link: LinkRequest
+    command: Command
+    support: Binary
+    #: The flags that are not about libraries.
+    flags: Sequence[str]
+    libraries: Sequence[str]
+    folders: Sequence[str]
+    #: The file of each library, where it is in one of the folders that jitcache searches.
+    files: Sequence[str | None]
+    tools: Sequence[str]
+
+
+class LinkOutput(NamedTuple):
+    image: bytes
+    messages: str
+
+
+class LibraryBackend:
+    """The stages of a link. `toolchain.backend.Backend` documents them."""
+
+    def preprocess(self, link: LinkRequest, context: BuildContext) -> PreparedLink:
+        command = make_command(link.request, context)
+        rest, libraries, folders, linker_flags = options.split_linking(command.flags.common)
+        toolkit = shared_libraries.toolkit_folders(toolkit_of(command.nvcc))
+        searched = shared_libraries.link_folders(folders, toolkit, context.environ)
+        files = [shared_libraries.find_for_link(name, searched) for name in libraries]
+        runtime = shared_libraries.find_for_link("cudart_static", toolkit)
+        tools = [
+            command.nvcc,
+            runtime,
+            *(discovery.locate(f"which:{name}:", None, context.environ) for name in ("ld", "g++")),
+        ]
+        tools += options.files_named(linker_flags)
+        flags = [*rest, *linker_flags, *(f"-L{folder}" for folder in toolkit)]
+        return PreparedLink(link, command, link.support(), flags, libraries, folders, files, list(filter(None, tools)))
+
+    def key(self, prepared: PreparedLink) -> KeyMaterial:
+        paths = [*filter(None, prepared.files), *prepared.tools[1:]]
+        fields = [prepared.link.digest, *prepared.libraries, *map(prepared.command.context.digest, paths)]
+        fields += (flag for flag in prepared.flags if not flag.startswith("-L"))
+        return KeyMaterial([*map(encode, fields), prepared.support.image], prepared.link.objects[0].compiler)
+
+    def dependencies(self, prepared: PreparedLink) -> Dependencies:
+        roots = {folder: name for name, folder in prepared.command.context.roots.items()}
+        files, absent, tools = [], list[RootedPath](), list(prepared.tools)
+        for name, path in zip(prepared.libraries, prepared.files, strict=True):
+            for folder in filter(roots.__contains__, prepared.folders):
+                names = (each for each in (f"lib{name}.so", f"lib{name}.a") if not os.path.exists(f"{folder}/{each}"))
+                absent += (RootedPath(roots[folder], each) for each in names)
+            if path and (folder := os.path.dirname(path)) in roots:
+                files.append(RootedPath(roots[folder], os.path.basename(path)))
+            elif path:
+                tools.append(path)
+        searches = (("nvcc", prepared.command.nvcc),)
+        return Dependencies(
+            tuple(files), tuple(absent), tools=(*tools, str(entries.SUPPORT_FILE)), tool_searches=searches
+        )
+
+    def compile(self, prepared: PreparedLink) -> LinkOutput:
+        command, objects = prepared.command, [*prepared.link.objects, prepared.support]
+        folder, runner = command.context.folder, Runner(command, objects[0].compiler)
+        paths = [scratch.write(f"{folder}/source{number}.o", each.image) for number, each in enumerate(objects, 1)]
+        script = scratch.write(f"{folder}/exports.map", _VERSION_SCRIPT)
+        words = [f"--version-script={script}", "--gc-sections", "-z", "defs", "--as-needed"]
+        words += (f"--wrap={name}" for name in _wrapped(prepared.support))
+        words += (f"-L{each}" for each in prepared.folders)
+        for name, path in zip(prepared.libraries, prepared.files, strict=True):
+            if name != "cudart":  # The static runtime is linked, as nvcc does by default.
+                words.append(path or (_driver_stub(runner, objects) if name == "cuda" else f"-l{name}"))
+        # The host compiler expands the file, so each later word needs the flag again.
+        response = write_response_file(folder, "link.rsp", [each for word in words for each in ("-Xlinker", word)][1:])
+        arguments = ["-shared", *command.flags.arch, *prepared.flags, *paths, "-Xlinker", f"@{response}"]
+        arguments += [] if options.is_relocatable(prepared.flags) else ["--no-device-link"]
+        result = runner.run([*arguments, "-o", output := f"{folder}/library.so"])
+        runner.check_installation(result)
+        messages = (result.stderr + result.stdout).replace(f"{folder}/", "")
+        if result.status:
+            raise _link_error(messages)
+        return LinkOutput(runner.read_output(output, result), messages)
+
+    def read_signatures(self, prepared: PreparedLink, output: LinkOutput) -> Binary:
+        objects = prepared.link.objects
+        used = _undefined(objects)
+        not_redirected = used.difference(_wrapped(prepared.support))
+        loaded = binaries.needed_libraries(output.image)
+        # A library that is not among those loaded was linked statically, or is not used.
+        is_used = [
+            not path or path.endswith(".a") or any(each.startswith(f"lib{name}.") for each in loaded)
+            for name, path in zip(prepared.libraries, prepared.files, strict=True)
+        ]
+        has_others = not _HARMLESS_LIBRARIES.issuperset(itertools.compress(prepared.libraries, is_used))
+        library = Library(
+            state=tuple(dict.fromkeys(name for each in objects for name in (each.kernels.library or Library()).state)),
+            needed=tuple(loaded),
+            keeps_default_stream=has_others or any(map(_MAY_USE_DEFAULT_STREAM.fullmatch, not_redirected)),
+            may_wait=any(_MAY_WAIT.fullmatch(name) or name.startswith(("cublas", "cudaStreamCreate")) for name in used),
+        )
+        return _merged(objects, library)._replace(image=output.image, log=output.messages)
+
+    def matches_key(self, prepared: PreparedLink, output: LinkOutput) -> bool:
+        return True  # The manifest notices a library that changes during the link.
+
+
+def _wrapped(support: Binary) -> list[str]:
+    names = (symbol.name for symbol in binaries.host_symbols(support.image) if symbol.section)
+    return [name.removeprefix("__wrap_") for name in names if name.startswith("__wrap_") and "." not in name]
+
+
+def _undefined(objects: Iterable[Binary]) -> set[str]:
+    """The symbols that the objects use, and that none of them defines."""
+    symbols = [symbol for each in objects for symbol in binaries.host_symbols(each.image)]
+    return {each.name for each in symbols if not each.section} - {each.name for each in symbols if each.section}
+
+
+def _driver_stub(runner: Runner, objects: Iterable[Binary]) -> str:
+    """Make a library that stands for the driver's while linking, on a machine that has neither it nor NVIDIA's stub."""
+    folder, names = runner.command.context.folder, (name for name in _undefined(objects) if re.match("cu[A-Z]", name))
+    source = scratch.write(f"{folder}/driver.c", encode("".join(f"void {name}(void) {{}}\n" for name in names)))
+    flags = ["-shared", "--no-device-link", "--cudart=none", "-Xcompiler=-fPIC", "-Xlinker=-soname=libcuda.so.1"]
+    compiler = [
+        word
+        for option in options.parse(runner.command.flags.common)
+        if option.flag == "-ccbin"
+        for word in option.words()
+    ]
+    runner.check(runner.run([*flags, *compiler, source, "-o", f"{folder}/libcuda.so"]), "nvcc could not link")
+    return f"{folder}/libcuda.so"
+
+
+def _link_error(messages: str) -> LinkError:
+    missing = list(dict.fromkeys("".join(groups).removeprefix("__real_") for groups in _UNDEFINED.findall(messages)))
+    if absent := re.search(r"(?:cannot|unable to) find (?:library )?-l([^\s:]+)", messages):
+        fix = "Pass its folder as options=['-L', folder]. NVIDIA's libraries are found in the toolkit and in its wheels"
+        return LinkError(f"the library {absent[1]} was not found. {fix}.", messages)
+    if not missing:
+        return LinkError(f"the library could not be linked:\n{messages.rstrip()}", messages)
+    wanted = {next((each for each in _LIBRARY_OF if name.startswith(each)), None) for name in missing}
+    wanted.add("cuda" if any(re.match("cu[A-Z]", name) for name in missing) else None)
+    fix = "Add the source that has it, or name its library in libraries="
+    if libraries := sorted(filter(None, wanted)):
+        fix = f"Add {libraries} to libraries="
+    listed = ", ".join(missing[:_MOST_LISTED]) + (" and more" if len(missing) > _MOST_LISTED else "")
+    return LinkError(f"no source defines {listed}. {fix}.", messages)
+
+
+def _merged(objects: Sequence[Binary], library: Library) -> Binary:
+    """One description of all the objects. A kernel or a variable of which two sources have their own is left out."""
+    counts = collections.Counter(symbol for each in objects for symbol in each.kernels.variables)
+    doubled = {symbol for symbol, count in counts.items() if count > 1}
+    variables = {s: each for binary in objects for s, each in binary.kernels.variables.items() if s not in doubled}
+    counts = collections.Counter(kernel.symbol for each in objects for kernel in each.kernels.values())
+    kernels: dict[object, Kernel] = {}
+    for kernel in (kernel for each in objects for kernel in each.kernels.values()):
+        if kernel.result:  # An inline function may be in several sources, and may launch any kernel.
+            key = (kernel.name, kernel.params) if kernel.symbol.endswith(entries.SHARED) else kernel.symbol
+            kernels.setdefault(key, kernel._replace(variables=tuple(variables)))
+        elif (counts[kernel.symbol] == 1 or "<" in kernel.name) and doubled.isdisjoint(kernel.variables):
+            kernels.setdefault(kernel.symbol, kernel)
+    names = {name: symbol for each in reversed(objects) for name, symbol in each.names.items()}
+    hidden = {name for each in objects for name in each.state if each.names.get(name, name) in doubled}
+    templates = {each.name: each for binary in reversed(objects) for each in binary.kernels.templates}
+    library = library._replace(state=(*library.state, *sorted(hidden)))
+    return Binary(
+        image=b"",
+        target="library",
+        arch=next(filter(None, (each.arch for each in objects)), ""),
+        kernels=Kernels(kernels.values(), names, templates.values(), variables, library=library),
+        names=names,
+        compiler=objects[0].compiler,
+        state=tuple(name for each in objects for name in each.state if name not in hidden),
+    )
