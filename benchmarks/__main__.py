@@ -29,7 +29,8 @@ if folder:
     folder.mkdir(parents=True, exist_ok=True)
 
 failed = False
-for name in ("launch", "writes", "debug", "memory", "arrays", "operations", "frameworks", "tuning", "builds", "scale"):
+NAMES = ("launch", "writes", "debug", "memory", "arrays", "operations", "frameworks", "tuning", "builds", "host")
+for name in (*NAMES, "scale"):
     print(f"\n== {name}", flush=True)
     if name in NEEDS and not can_run(name):
         print(f"left out: it needs a GPU, {NEEDS[name]}")

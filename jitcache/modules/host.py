@@ -5,10 +5,11 @@ from __future__ import annotations
 from collections.abc import Iterable, Mapping
 
 from jitcache.building.arguments import Arch, CacheDir, Folders, Options, Sources, StrPath
-from jitcache.building.options import BuildOptions
+from jitcache.building.options import BuildOptions, Job
 from jitcache.core import config
 from jitcache.core.kernel import Kernel, Library
 from jitcache.modules.source import SourceModule
+from jitcache.runtime.cuda.api import has_gpu
 from jitcache.runtime.cuda.module import ModuleLoader
 
 
@@ -46,6 +47,11 @@ class HostModule(SourceModule):
             name_expressions, timeout, libraries,
         )  # fmt: skip
         self._build(chosen.job(sources, config.settings()))
+
+    def _load_after_build(self, job: Job) -> None:
+        """Loading needs no driver, unless the library is linked with it. On a machine with none, a call then fails."""
+        if "libcuda.so.1" not in (self.artifact.kernels.library or Library()).needed or has_gpu():
+            self.load()
 
     def _unshareable(self, instance: ModuleLoader, kernel: Kernel) -> list[str]:
         own, its = (each.binary.kernels.library or Library() for each in (self._module_loader, instance))

@@ -111,7 +111,7 @@ def _encode_details(kernels: Kernels) -> dict[str, Any]:
 
     rows = [
         [k.local_bytes, [position_of(param.layout) for param in k.params], k.writes, defaults_of(k), k.variables]
-        + ([row_of(Field(k.result, 0))] if k.result else [])
+        + ([k.result and row_of(Field(k.result, 0))] if kernels.library else [])
         for k in kernels.values()
     ]
     declared = {symbol: [each.field and row_of(each.field), *each[1:]] for symbol, each in kernels.variables.items()}

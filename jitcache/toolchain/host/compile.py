@@ -31,6 +31,9 @@ from jitcache.toolchain.process import ProcessResult
 _GENERATED_CODE_NAMES = (
     *("cudaError", "cudaError_t", "cudaStream_t", "cudaKernel_t", "cudaLaunchKernel", "cudaSuccess", "atexit"),
     *("__cudaGetKernel", "__cudaLaunchKernel_helper", "__cudaPopCallConfiguration", "textureReference", "__ioinit"),
+    # It also defines CUDA's own mathematical functions, such as `rsqrt`, by these.
+    *("exit", "sqrt", "fabs", "floor", "fmod", "sin", "cos", "log", "exp", "exp2", "log2", "erfc", "copysign"),
+    *("__isnan", "__isinf", "__finite", "__signbit", "round", "log1p"),
 )
 _WRITABLE_SECTION = re.compile(r"\.(?:data(?!\.rel\.ro)|bss|tdata|tbss)|\?")
 _WRITES_VARIABLES = ("cudaMemcpyToSymbol", "cudaGetSymbolAddress")
