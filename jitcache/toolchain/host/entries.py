@@ -8,11 +8,13 @@ from __future__ import annotations
 
 import functools
 import re
+import zlib
 from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
 
 from jitcache.core.cxx.template import DEFAULT
 from jitcache.toolchain.cxx import instances
+from jitcache.toolchain.cxx.brackets import closing
 from jitcache.toolchain.cxx.declarations import Declaration, declarations
 from jitcache.toolchain.cxx.templates import declared_parameters, function_parameters
 from jitcache.toolchain.cxx.text import encode
@@ -30,6 +32,7 @@ SUPPORT_FILE = HEADER_FILE.with_name("support.cpp")
 #: What messages call our code. Its line is the number of the export, by which an error is traced to that.
 _FILE = "jitcache_entry"
 _MARKER = re.compile(r'\n# (\d+) "([^\n]*)"(?: [12])?([ 34]*)(?=\n)')
+_HANDLER = re.compile(r"\s*catch\b[^{]*")
 _STATUS = "namespace jitcache_host { template <> struct result<cudaError> { typedef status type; }; }\n"
 
 
@@ -50,8 +53,9 @@ def numbers_in(messages: str) -> set[int]:
 
 
 def symbol_of(number: int, export: Export, seed: int) -> str:
-    """The name of an entry. `seed` tells a library's sources apart."""
-    return f"jitcache_{seed:08x}_{number}{SHARED if export.is_shared else ''}"
+    """The name of an entry. It differs between a library's sources, by their `seed`, and between their instances."""
+    own = zlib.crc32(encode(export.request[1] if export.request else export.name), seed)
+    return f"jitcache_{own:08x}_{number}{SHARED if export.is_shared else ''}"
 
 
 class EntryWriter:
@@ -75,13 +79,19 @@ class EntryWriter:
     def _is_in_source(self, item: Declaration) -> bool:
         return unescape(encode(self._position(self._source.offset(item.start))[1])) in self._own_files
 
+    def _end_of(self, item: Declaration) -> int:
+        """The offset in the marked text at which a declaration ends, with any handlers of its `try`."""
+        code, end = self._source.code, item.start + len(item.head) + len(item.body or ";")
+        while handler := _HANDLER.match(code, end):
+            end = closing(code, handler.end()) + 1
+        return self._source.offset(end - 1) + 1
+
     def render(self, numbered: Mapping[int, Export], seed: int, trimmed: Mapping[bytes, bytes]) -> bytes:
         """The text to compile, with an entry for each of these exports. Their numbers start at 1."""
         edits, entries = [], []
         for number, export in numbered.items():
-            item = export.declaration
-            end = self._source.offset(item.start + len(item.head) + len(item.body or ";") - 1) + 1
-            code, struct = _struct(number, export)
+            end = self._end_of(export.declaration)
+            code, struct = _struct(f"{seed:08x}_{number}", export)
             edits.append((end, end, _marker(number) + code + '\n# {} "{}"{}\n'.format(*self._position(end))))
             head = f'extern "C" __attribute__((visibility("default"))) int {symbol_of(number, export, seed)}'
             body = f"return jitcache_host::entry<{number}, {struct} >::run(@call, @params);"
@@ -93,9 +103,12 @@ class EntryWriter:
         return b'%s# 1 "entries.hpp" 3\n%s%s\n' % (text, _templates(), encode(status + "".join(entries)))
 
 
-def _struct(number: int, export: Export) -> tuple[str, str]:
-    """The code that follows a function's declaration, on one line, and the name of the struct in it."""
-    item, name = export.declaration, f"jitcache_function_{number}"
+def _struct(suffix: str, export: Export) -> tuple[str, str]:
+    """The code that follows a function's declaration, on one line, and the name of the struct in it.
+
+    The `suffix` of its names must differ between sources, or the linker would take one struct's code for another's.
+    """
+    item, name = export.declaration, f"jitcache_function_{suffix}"
     scope, _, callee = export.name.rpartition("::")
     parameters = function_parameters(item)
     head, alias, struct = "class = void", "", f"{name}<>"
@@ -103,8 +116,8 @@ def _struct(number: int, export: Export) -> tuple[str, str]:
         arguments = instances.split(export.request[1])[1]
         head, names, reordered = _template_heads(item, arguments)
         callee += f"<{names}>"
-        alias = f"template <{reordered}> using jitcache_instance_{number} = {name}<{names}>;"
-        struct = f"jitcache_instance_{number}<{', '.join(each for each in arguments if each != DEFAULT)} >"
+        alias = f"template <{reordered}> using jitcache_instance_{suffix} = {name}<{names}>;"
+        struct = f"jitcache_instance_{suffix}<{', '.join(each for each in arguments if each != DEFAULT)} >"
     call = f"({callee})" + prefixed("(static_cast<@A&&>(@all)...)")
     members = [
         f"typedef void jitcache_type({', '.join(text for text, _ in parameters)});",

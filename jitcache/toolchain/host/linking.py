@@ -31,8 +31,9 @@ _MAY_USE_DEFAULT_STREAM = re.compile(
     r"cuda\w*(?:Memcpy|Memset|Launch|Async|Record|Upload|[Mm]apResources|Capture|Callback).*"
     r"|cu(?!TensorMap|Get|Device|Driver|CtxGet|Occupancy|Func|Init|PointerGet|Module|Library|Kernel)[A-Z].*"
     r"|cublas(?:[GS]et(?:Vector|Matrix)|Xt|Init).*|pthread_create|GOMP_.*|__kmpc_.*|_ZNSt6thread15_M_start.*"
-    r"|dlsym|cudaGetDriverEntryPoint.*"
 )
+#: The name of such a function of the driver's, by which code may look it up as it runs.
+_LOOKED_UP = re.compile(rb"cu(?:Launch|Memcpy|Memset)\w*\0")
 #: The libraries that queue no such work, or none that `include/support.cpp` cannot send to another stream.
 _HARMLESS_LIBRARIES = {
     "cublas",
@@ -158,6 +159,7 @@ class LibraryBackend:
             for name, path in zip(prepared.libraries, prepared.files, strict=True)
         ]
         has_others = not _HARMLESS_LIBRARIES.issuperset(itertools.compress(prepared.libraries, is_used))
+        has_others = has_others or any(_LOOKED_UP.search(each.image) for each in objects)
         library = Library(
             state=tuple(dict.fromkeys(name for each in objects for name in (each.kernels.library or Library()).state)),
             needed=tuple(loaded),

@@ -213,7 +213,8 @@ class LoweredTypes:
             if doubt := self._omissions.doubt_about(name, layout.alignment or 1, declared, doubts):
                 doubts[struct] = doubt
                 # In CUTLASS, many templates have bases, and another run of the front end would take seconds.
-                if layout.size and (doubt == Doubt.LAYOUT or "<" not in name):
+                # Some of their names are too long to demangle, and so cannot be asked about.
+                if layout.size and not name.startswith("_Z") and (doubt == Doubt.LAYOUT or "<" not in name):
                     to_ask[name] = None if layout.fields is None else [(each.name, each) for _, each in members or ()]
                 layout = layout._replace(alignment=None) if doubt == Doubt.ALIGNMENT else Struct()
             if name in layouts:

@@ -5,13 +5,14 @@ from __future__ import annotations
 import re
 from collections.abc import Callable, Sequence
 
-from jitcache.toolchain.cxx import constants, instances
+from jitcache.toolchain.cxx import constants, instances, lexer
 from jitcache.toolchain.cxx.declarations import Declaration
 from jitcache.toolchain.cxx.text import decode, encode
 
 NAME_PROBE = "jitcache_name_"
 _PROBE_PARAMETER = "jitcache_address"
 
+_DEVICE_DATA = re.compile(r"\(\(\s*(?:device|constant|managed)\s*\)\)")
 _PROBE = re.compile(rf'(?P<head>extern "C"[^;]*?{NAME_PROBE}(?P<number>\d+)_[^&]*&)(?P<address>.*?); \}}', re.DOTALL)
 
 
@@ -47,19 +48,20 @@ def _expression_in(probe: re.Match[str]) -> str:
 
 def without_host_probes(preprocessed: bytes, outline: Sequence[Declaration]) -> tuple[bytes, dict[int, str]]:
     """Keep only the probes of what a library's source has on the device. Also returns `host_expressions`."""
-    removed: dict[int, str] = {}
+    removed, source = dict[int, str](), preprocessed.partition(NAME_PROBE.encode())[0]
 
     def kept(probe: re.Match[str]) -> str:
         expression = _expression_in(probe).strip()
-        name = instances.split(expression)[0].rpartition("::")[2]
-        functions = [(item, item.kernel() or item.host_function()) for item in outline if name in item.tokens]
-        defined = [item for item, found in functions if found and item.body and f"::{found.name}".endswith(f"::{name}")]
-        is_variable = any(not found and "(" not in item.tokens for item, found in functions)
-        if (
-            any(item.is_kernel for item in defined)
-            or constants.is_constant(expression)
-            or (is_variable and not defined)
-        ):
+        if constants.is_constant(expression):
+            names = lexer.identifiers(expression) - lexer.KEYWORDS
+            defined, is_on_device = [], all(re.search(rb"\b%s\b" % encode(name), source) for name in names)
+        else:
+            name = instances.split(expression)[0].rpartition("::")[2]
+            named = [(item, item.kernel() or item.host_function()) for item in outline if name in item.tokens]
+            defined = [item for item, found in named if found and item.body and f"::{found.name}".endswith(f"::{name}")]
+            is_variable = not defined and any(not found and _DEVICE_DATA.search(item.head) for item, found in named)
+            is_on_device = is_variable or any(item.is_kernel for item in defined)
+        if is_on_device:
             return probe[0]
         removed[int(probe["number"])] = expression if defined else ""
         return ""

@@ -41,7 +41,7 @@ def source_of_prelude(command: Command) -> str | None:
     """The source up to its last include, which identifies its prelude, or None if the command cannot have a prelude."""
     request = command.request
     is_copied = request.path is not None and not command.includes_source
-    if command.context.header_store is None or request.target == "fatbin" or is_copied:
+    if command.context.header_store is None or request.target == "fatbin" or request.is_plain_cxx or is_copied:
         return None
     start = stored.up_to_last_include(request.source)
     if start is None or (start.text and command.names.source != request.filename):  # That name changes with each edit.
