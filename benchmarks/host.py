@@ -143,7 +143,9 @@ def time_calls(rounds=100):
     if HAS_TVM:
         import tvm_ffi.cpp
 
-        names["theirs"] = tvm_ffi.cpp.load_inline(name="add", cuda_sources=FOR_TVM.replace("EDIT", "1"), functions=["run"])
+        names["theirs"] = tvm_ffi.cpp.load_inline(
+            name="add", cuda_sources=FOR_TVM.replace("EDIT", "1"), functions=["run"]
+        )
         names["their_run"], rows["tvm-ffi"] = names["theirs"].run, "their_run(x, y, out, N)"
     timers = {name: timeit.Timer(code, globals=names) for name, code in rows.items()}
     times = {name: [] for name in rows}

@@ -9,7 +9,7 @@ from jitcache.errors import LogicError
 from jitcache.modules.function import Function, PerInstance
 from jitcache.runtime.cuda.api import has_gpu
 from jitcache.runtime.cuda.device import Context, primary_context
-from jitcache.runtime.host.results import check_callable
+from jitcache.runtime.host.results import check_callable, result_reader
 from jitcache.runtime.launch.binding import bind
 
 
@@ -45,6 +45,7 @@ class HostFunction(Function):
     def __init__(self, module: Any, kernel: Kernel, check: bool = True) -> None:
         check_callable(kernel)
         super().__init__(module, kernel, check)
+        self._read_result = result_reader(kernel)
         library = module.artifact.kernels.library or Library()
         #: Whether a call gives a value, which no framework's graph can hold.
         self._may_return_value = kernel.returns_value
@@ -79,7 +80,9 @@ class HostFunction(Function):
 
     def _finish(self, status: int, data: bytes) -> Any:
         """The compiled path calls this for a call's value or error."""
-        return self._loaded_kernel().finish(status, data)  # type: ignore[attr-defined]
+        if status:
+            return self._loaded_kernel().finish(status, data)  # type: ignore[attr-defined]
+        return self._read_result(data)
 
     def _only_for_kernels(self, *args: Any, **options: Any) -> NoReturn:
         """Raise `LogicError` for any `args` and `options`, since only a kernel has this method."""

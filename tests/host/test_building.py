@@ -51,7 +51,9 @@ def test_each_source_is_cached_alone_and_an_edit_that_only_the_host_sees_misses(
     header = write(tmp_path / "value.h", "#ifndef __CUDA_ARCH__\n#define VALUE 1\n#else\n#define VALUE 0\n#endif\n")
     files = [
         write(tmp_path / "a.cu", '#include "value.h"\nint value() { return VALUE; }'),
-        write(tmp_path / "b.cpp", "#ifdef __CUDACC__\n#error\n#endif\nint value(); int more() { return value() + 10; }"),
+        write(
+            tmp_path / "b.cpp", "#ifdef __CUDACC__\n#error\n#endif\nint value(); int more() { return value() + 10; }"
+        ),
     ]
     first = HostModule(files, arch=90)
     assert first.get_function("more")() == 11
@@ -194,8 +196,13 @@ def test_a_timeout_stops_every_source(cache):
 
 
 def test_the_command_builds_one_library_of_its_files(cache, tmp_path):
-    files = [write(tmp_path / "a.cu", "int b(); int a() { return b(); }"), write(tmp_path / "b.cpp", "int b() { return 5; }")]
-    (built,) = json.loads(cli("build", *files, "--arch", "90", "-lm", "-o", tmp_path / "ab.so", "--json").stdout)["builds"]
+    files = [
+        write(tmp_path / "a.cu", "int b(); int a() { return b(); }"),
+        write(tmp_path / "b.cpp", "int b() { return 5; }"),
+    ]
+    (built,) = json.loads(cli("build", *files, "--arch", "90", "-lm", "-o", tmp_path / "ab.so", "--json").stdout)[
+        "builds"
+    ]
     assert (built["target"], built["kernels"]) == ("library", ["a", "b"])
     assert (tmp_path / "ab.so").read_bytes()[:4] == b"\x7fELF"
 

@@ -126,7 +126,9 @@ def test_a_value_comes_back_as_it_went_in(call, name, value):
 
 
 @settings(derandomize=True, max_examples=60, deadline=None)
-@given(st.lists(st.tuples(st.integers(-(2**63), 2**63 - 1), st.none() | st.text(), st.lists(st.floats(allow_nan=False)))))
+@given(
+    st.lists(st.tuples(st.integers(-(2**63), 2**63 - 1), st.none() | st.text(), st.lists(st.floats(allow_nan=False))))
+)
 def test_containers_nest(module, value):
     assert module.get_function("echo_nested")(value) == value
 
@@ -210,7 +212,8 @@ def test_a_returned_error_of_cuda_is_raised(call):
 
 
 @pytest.mark.parametrize(
-    ("name", "kind"), [("out_parameter", "unsigned long&"), ("takes_map", "std::map<int, int"), ("returns_struct", "Inner")]
+    ("name", "kind"),
+    [("out_parameter", "unsigned long&"), ("takes_map", "std::map<int, int"), ("returns_struct", "Inner")],
 )
 def test_a_type_that_cannot_cross_is_named(module, name, kind):
     with pytest.raises(ArgumentError, match=f"cannot be called.* the type {kind}"):

@@ -121,7 +121,7 @@ class LoadedHostFunction(LoadedKernel):
         """The value of a call that gave this status and data, or its error."""
         if status:
             raise results.error_of(self._kernel, status, data, self._opened.jitcache_error_text)
-        return results.value_of(self._kernel, data)
+        return results.result_reader(self._kernel)(data)
 
 
 class LibraryLoader(ModuleLoader):

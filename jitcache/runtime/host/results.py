@@ -59,9 +59,15 @@ def _read(param: Param, data: io.BytesIO) -> Any:
     return bool(number) if param.kind == "bool" else number
 
 
-def value_of(kernel: Kernel, data: bytes) -> Any:
-    """What a call that succeeded returns."""
-    return _read(kernel.result, io.BytesIO(data)) if kernel.result and kernel.returns_value else None
+def result_reader(kernel: Kernel) -> Callable[[bytes], Any]:
+    """The function that gives the value of a call that succeeded, from its data."""
+    result = kernel.result
+    if not (result and kernel.returns_value):
+        return lambda data: None
+    if result.type in SCALARS and (characters := SCALARS[result.type].format_chars):
+        unpack = struct.Struct(characters[0]).unpack
+        return lambda data: unpack(data)[0]
+    return lambda data: _read(result, io.BytesIO(data))
 
 
 def error_of(kernel: Kernel, status: int, data: bytes, describe: Callable[[int, bool], bytes]) -> Error:

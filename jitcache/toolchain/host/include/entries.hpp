@@ -1,7 +1,8 @@
 /* The templates that turn a host function into an entry, which takes its arguments as `cuLaunchKernel` does.
  *
  * toolchain/host/entries.py appends this to the preprocessed text of each source. So it includes nothing, has no
- * macros and keeps to C++11. It knows the standard library's types by their members.
+ * macros and keeps to C++11. What every call runs is inlined even without -O.
+ * It knows the standard library's types by their members.
  *
  * Each parameter has a pointer to its bytes, which is null for its default. Values are packed with no alignment:
  *
@@ -33,7 +34,7 @@ template <class T> struct bare : without_const<T> {};
 template <class T> struct bare<T&> : without_const<T> {};
 template <class T> struct bare<T&&> : without_const<T> {};
 template <class T> T&& any();
-template <class T> T& named(T&& value) { return value; }
+template <class T> [[gnu::always_inline]] inline T& named(T&& value) { return value; }
 template <Size... I> struct indexes {};
 template <Size N, Size... I> struct count_to : count_to<N - 1, N - 1, I...> {};
 template <Size... I> struct count_to<0, I...> { typedef indexes<I...> type; };
@@ -57,7 +58,7 @@ struct stream { enum { readable = true, writable = false }; };
 
 template <class T, Size size, class Underlying> struct value {
     enum { readable = true, writable = true };
-    static T read(Input& input)
+    [[gnu::always_inline]] static T read(Input& input)
     {
         alignas(T) unsigned char bytes[size];
         __builtin_memcpy(bytes, input, size);
@@ -213,24 +214,24 @@ template <class F, Size at, Size slot, class T, class Form> struct argument {
     {
         return params[slot] ? make<G>(params, nullptr, 0L) : G::template jitcache_default<T>((char(*)[at + 1])0);
     }
-    template <class> static T make(void** params, CUstream_st*, long)
+    template <class> [[gnu::always_inline]] static T make(void** params, CUstream_st*, long)
     {
         Input input = static_cast<Input>(params[slot]);
         return Form::read(input);
     }
 };
 template <class F, Size at, Size slot, class T> struct argument<F, at, slot, T, stream> {
-    template <class> static T make(void**, CUstream_st* own, int) { return own; }
+    template <class> [[gnu::always_inline]] static T make(void**, CUstream_st* own, int) { return own; }
 };
 
 template <class Form> struct returning {
-    template <class F, class... A> static void call(void* call, A&&... arguments)
+    template <class F, class... A> [[gnu::always_inline]] static void call(void* call, A&&... arguments)
     {
         Form::write(call, F::jitcache_call(static_cast<A&&>(arguments)...));
     }
 };
 template <> struct returning<nothing> {
-    template <class F, class... A> static void call(void*, A&&... arguments)
+    template <class F, class... A> [[gnu::always_inline]] static void call(void*, A&&... arguments)
     {
         F::jitcache_call(static_cast<A&&>(arguments)...);
     }
@@ -247,7 +248,8 @@ template <int id, class F, class... A> struct entry<id, F, void(A...)> {
         enum { before = count_before(at, bool(is_stream<typename parameter<A>::type>::yes)...) };
     };
 
-    template <Size... I> static void pass(void* call, void** params, CUstream_st* own, indexes<I...>, rank<1>*)
+    template <Size... I>
+    [[gnu::always_inline]] static void pass(void* call, void** params, CUstream_st* own, indexes<I...>, rank<1>*)
     {
         returning<Result>::template call<F>(
             call, static_cast<A&&>(named(argument<F, I, I - streams<I>::before, typename bare<A>::type,

@@ -184,15 +184,18 @@ struct Symbol {
     const char* name;
     const void* address;
     const Symbol* next;
+    /* For a `__managed__` variable, `address` is that of a pointer to it, which is set when its binary is loaded. */
+    void** managed_in = nullptr;
+    size_t size = 0;
 };
 const Symbol* symbols;
 
-const void* address_of(const char* name)
+const Symbol* symbol_named(const char* name)
 {
     const Symbol* found = symbols;
     while (found && strcmp(found->name, name))
         found = found->next;
-    return found ? found->address : nullptr;
+    return found;
 }
 
 template <class F> F* driver_function(const char* name)
@@ -330,6 +333,7 @@ int __wrap_cublasDestroy_v2(void* handle)
     return __real_cublasDestroy_v2(handle);
 }
 
+char __cudaInitModule(void**);
 void __real___cudaRegisterFunction(void**, const char*, char*, const char*, int, void*, void*, void*, void*, int*);
 void __real___cudaRegisterVar(void**, char*, char*, const char*, int, size_t, int, int);
 void __real___cudaRegisterManagedVar(void**, void**, char*, const char*, int, size_t, int, int);
@@ -351,7 +355,7 @@ void __wrap___cudaRegisterVar(void** binary, char* shadow, char* device, const c
 void __wrap___cudaRegisterManagedVar(void** binary, void** shadow, char* device, const char* name, int is_extern,
                                      size_t size, int is_constant, int is_global)
 {
-    symbols = new Symbol{name, shadow, symbols};
+    symbols = new Symbol{name, shadow, symbols, binary, size};
     __real___cudaRegisterManagedVar(binary, shadow, device, name, is_extern, size, is_constant, is_global);
 }
 
@@ -359,17 +363,25 @@ void __wrap___cudaRegisterManagedVar(void** binary, void** shadow, char* device,
 
 EXPORTED int jitcache_find_kernel(const char* name, cudaFunction_t* function, size_t*)
 {
-    const void* stub = address_of(name);
-    cudaError_t status = stub ? cudaGetFuncBySymbol(function, stub) : cudaErrorSymbolNotFound;
+    const Symbol* found = symbol_named(name);
+    cudaError_t status = found ? cudaGetFuncBySymbol(function, found->address) : cudaErrorSymbolNotFound;
     cudaGetLastError();
     return status;
 }
 
 EXPORTED int jitcache_find_variable(const char* name, void** memory, size_t* size)
 {
-    const void* shadow = address_of(name);
-    cudaError_t status = shadow ? cudaGetSymbolAddress(memory, shadow) : cudaErrorSymbolNotFound;
-    status = status ? status : cudaGetSymbolSize(size, shadow);
+    const Symbol* found = symbol_named(name);
+    if (!found)
+        return cudaErrorSymbolNotFound;
+    cudaError_t status;
+    if (found->managed_in) {
+        status = __cudaInitModule(found->managed_in) ? cudaSuccess : cudaErrorInitializationError;
+        *memory = *static_cast<void* const*>(found->address);
+        *size = found->size;
+    } else if (!(status = cudaGetSymbolAddress(memory, found->address))) {
+        status = cudaGetSymbolSize(size, found->address);
+    }
     cudaGetLastError();
     return status;
 }
