@@ -49,7 +49,7 @@ sanitize: .venv/.test
 	cd build/sanitize && PYTHONPATH="$$PWD" JITCACHE_NVCC="$$PWD/nvcc" PYTHONMALLOC=malloc ASAN_OPTIONS=detect_leaks=0 \
 		LD_PRELOAD="$$(gcc -print-file-name=libasan.so) $$(gcc -print-file-name=libstdc++.so)" \
 		../../$(BIN)/python -m pytest tests/runtime/launch tests/runtime/cuda/test_lifetimes.py \
-			tests/modules/test_templates.py tests/modules/test_calls.py -k 'not long_long'
+			tests/modules/test_templates.py tests/modules/test_calls.py tests/host/test_compiled_path.py -k 'not long_long'
 
 bench: .venv/.test
 	$(BIN)/python benchmarks

@@ -23,6 +23,7 @@ NEED_A_GPU = {
     "variables.md",
     "arrays.md",
     "graphs.md",
+    "host.md",
     "from-pycuda.md",
     "linking.md",
     "torch.md",

@@ -6,7 +6,7 @@ import time
 from collections.abc import Iterable, Mapping
 
 from jitcache.building import pipeline
-from jitcache.building.arguments import Arch, CacheDir, Folders, Options, Source, Sources, StrPath
+from jitcache.building.arguments import Arch, CacheDir, Folders, Options, Sources, StrPath
 from jitcache.building.artifact import Artifact, artifact_of, warn_if_outdated
 from jitcache.building.options import BuildOptions, Job
 from jitcache.core import config, log
@@ -78,7 +78,7 @@ def build(
 
 
 def compile(
-    source: Source,
+    source: Sources,
     nvcc: StrPath = "nvcc",
     options: Options = None,
     keep: bool = False,
@@ -94,11 +94,12 @@ def compile(
     headers: Mapping[str, str | bytes] | None = None,
     name_expressions: Iterable[str] = (),
     timeout: float | None = None,
+    libraries: Iterable[str] = (),
 ) -> bytes:
-    """Like `build`, with its parameters up to `timeout` and its errors, but return only bytes, as PyCUDA does."""
+    """Like `build`, with the same parameters and errors, but return only the binary's bytes, as PyCUDA does."""
     chosen = BuildOptions(
         nvcc, options, keep, no_extern_c, arch, code, cache_dir, include_dirs, target, backend, defines, headers,
-        name_expressions, timeout,
+        name_expressions, timeout, libraries,
     )  # fmt: skip
     return _build(source, chosen).image
 

@@ -232,17 +232,17 @@ class Kernels(Mapping[str, Kernel]):
             if "<" in name
             else f"A kernel needs __global__, and a template needs its arguments, as in get_function('{name}<float>')."
         )
-        what = "function" if self.library else "kernel"
+        missing = f"no function is named {name!r}" if self.library else f"no kernel is named {name!r}"
         if self.library and "<" not in name:
             hint = f"For an inline or static function of a header, pass name_expressions=[{name!r}]."
         elif "<" not in name:
             hint += " To call a host function, build the source with jitcache.HostModule."
         if not self._by_name:
-            raise LogicError(f"no {what} is named {name!r}: this module has no {what}s. {hint}")
+            raise LogicError(f"{missing}: this module has no {'functions' if self.library else 'kernels'}. {hint}")
         listing = "".join(f"\n  {label}" for label, k in self._by_name.items() if not found or k in found)
         if found:
-            raise LogicError(f"the {what} name {name!r} is ambiguous. Use one of:{listing}")
-        raise LogicError(f"no {what} is named {name!r}. This module has:{listing}\n{hint}")
+            raise LogicError(f"the kernel name {name!r} is ambiguous. Use one of:{listing}")
+        raise LogicError(f"{missing}. This module has:{listing}\n{hint}")
 
     def __getitem__(self, name: str) -> Kernel:
         found = self.matches(name) if isinstance(name, str) else []

@@ -17,7 +17,7 @@ class HostModule(SourceModule):
     """CUDA C++ with host code, built or fetched from the cache, and loaded into this process.
 
     `get_function` gives a `HostFunction`, or for one of the library's kernels a `Function`. Both use the same
-    `variables`. The other parameters, the errors and the warnings are those of `build`.
+    `variables`. The errors, the warnings and the other parameters are those of `build`.
 
     Args:
         sources: One source or a list. Text is CUDA, and so is any file whose name does not end in `.cpp`, `.cc` or

@@ -9,7 +9,7 @@ from jitcache.errors import LogicError
 from jitcache.modules.function import Function, PerInstance
 from jitcache.runtime.cuda.api import has_gpu
 from jitcache.runtime.cuda.device import Context, primary_context
-from jitcache.runtime.host.results import check_callable, result_reader
+from jitcache.runtime.host_code.results import check_callable, result_reader
 from jitcache.runtime.launch.binding import bind
 
 

@@ -32,7 +32,7 @@ def _loader_for(artifact: Artifact) -> ModuleLoader:
     binary, job = result_of(artifact).binary, artifact._job
     if binary.target != "library":
         return ModuleLoader(binary, _required_block)
-    from jitcache.runtime.host.library import LibraryLoader
+    from jitcache.runtime.host_code.library import LibraryLoader
 
     def folders() -> Iterable[str]:
         from jitcache.toolchain import options, shared_libraries

@@ -14,7 +14,7 @@ from jitcache.errors import ArgumentError
 from jitcache.modules.function import Function
 from jitcache.modules.module import Module
 from jitcache.modules.template import Template
-from jitcache.runtime.host.results import check_callable
+from jitcache.runtime.host_code.results import check_callable
 from jitcache.toolchain.cxx import directives
 from jitcache.toolchain.cxx.declarations import Declaration, declarations
 from jitcache.toolchain.cxx.declarations import Function as DeclaredFunction

@@ -96,6 +96,16 @@ def test_what_version_0_10_stored():
     assert variant.is_imported
 
 
+def test_the_library_and_its_recording_that_version_0_10_stored():
+    kernels = entry.decode((ROOT / "tests/samples/v0.10/library-entry").read_bytes()).kernels
+    function = kernels["f"]
+    assert (str(function.result), function.signature) == ("std::vector<int>", "f(std::vector<float*> x, int n = 4)")
+    assert (function.params[0].items[0].param.element, function.defaults[1].data) == ("float", b"")
+    assert kernels.library.state == ("calls",) and kernels.find_template("g").is_host
+    (request,) = recording.read(str(ROOT / "tests/samples/v0.10/recording-v2.jsonl"))
+    assert (request["target"], len(request["source"]), request["options"]) == ("library", 2, ("--library", "m"))
+
+
 def test_an_entry_with_a_const_between_two_pointers():
     kernels = entry.decode((ROOT / "tests/samples/v0.8/entry").read_bytes()).kernels
     assert (kernels.revision, kernels["k"].signature) == (4, "k(const float* const* rows, float* y)")

@@ -27,6 +27,14 @@ def test_a_cell_binds_its_kernel_and_is_a_hit_the_second_time(kernel):
     assert (launch["kernel"], launch["params"][0]) == ("saxpy", struct.pack("f", 2))
 
 
+def test_a_cell_with_host_binds_the_host_functions_that_can_be_called(kernel):
+    source = (
+        "int add(int x, int y = 2) { return x + y; } template <class T> T same(T x) { return x; } void aid(int&) {}"
+    )
+    assert "add(int x, int y = 2)" in kernel.run(f"%%cuda --host -lm\n{source}").shown()
+    assert kernel.value("add(1), same(7), 'aid' in globals()") == "(3, 7, False)"
+
+
 def test_help_and_tables_show_the_parameters(kernel):
     kernel.run("%%cuda --name module" + SAXPY)
     assert "saxpy(float a, const float* x, float* y, unsigned long n)" in kernel.run("saxpy?").page

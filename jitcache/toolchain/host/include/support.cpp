@@ -39,7 +39,7 @@ struct Call {
     size_t size;
 };
 
-/* What an entry returns, beside 0 and the runtime's errors. runtime/host/results.py reads them. */
+/* What an entry returns, beside 0 and the runtime's errors. runtime/host_code/results.py reads them. */
 enum { THREW = -1, CANNOT_CAPTURE = -2, FREED_IN_CAPTURE = -3, RETURNED = 1 << 16 };
 
 struct State {

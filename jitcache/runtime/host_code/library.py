@@ -18,7 +18,7 @@ from jitcache.runtime.cuda.device import Context
 from jitcache.runtime.cuda.kernel import LoadedKernel
 from jitcache.runtime.cuda.loading import LoadedModule, loading
 from jitcache.runtime.cuda.module import BlockReader, ModuleLoader
-from jitcache.runtime.host import results
+from jitcache.runtime.host_code import results
 
 #: Every C++ program has these, and the system's loader finds them.
 _SYSTEM_LIBRARIES = ("libc.", "libm.", "libstdc++.", "libgcc_s.", "libdl.", "librt.", "libpthread.", "ld-linux")
