@@ -6,6 +6,7 @@ import os
 import threading
 from collections.abc import Callable, Sequence
 from functools import partial
+from pathlib import Path
 
 from jitcache.building import query
 from jitcache.building.lookup import Hit, Lookup, Miss
@@ -77,13 +78,13 @@ class Link:
         self._request = blank._replace(arch=tuple(archs.split(",")) if archs else ())
         rest, libraries, self._folders, others = options.split_linking(flags)
         self._flags = [*rest, *(f"-l{name}" for name in libraries), *others]
+        paths = (path for _, path in (job.request[:2], *job.request.more_sources))
+        self._names = [os.path.basename(path or f"source {number}") for number, path in enumerate(paths, 1)]
         self._source_key = format.make_key([each.key for each in objects])
         self.key = format.make_key([self._source_key, str(len(self._folders)), *self._flags])
 
     def query(self, settings: Settings) -> CacheQuery:
-        request = self._job.request
-        names = (os.path.basename(path or "text") for _, path in (request[:2], *request.more_sources))
-        name, archs = "library of " + ", ".join(names), ",".join(self._request.arch)
+        name, archs = "library of " + ", ".join(self._names), ",".join(self._request.arch)
         flags, paths = map(dict, query.variables(settings, "nvcc"))
         return CacheQuery(
             key=self.key,
@@ -92,15 +93,15 @@ class Link:
             roots={f"L{number}": folder for number, folder in enumerate(self._folders)},
             flag_variables={},
             path_variables=paths | flags | {"LIBRARY_PATH": settings.environ.get("LIBRARY_PATH", "")},
-            locate=query.locator(request),
+            locate=query.locator(self._request),
         )
 
     def on_miss(self, miss: Miss) -> Hit:
         from jitcache.building.compilation import Compilation
         from jitcache.toolchain.host.linking import LibraryBackend, LinkRequest
 
-        support = partial(self._support, miss.lookup)
-        request = LinkRequest(self._request, [each.binary for each in self._objects], self._source_key, support)
+        objects, build = [each.binary for each in self._objects], partial(self._support, miss.lookup)
+        request = LinkRequest(self._request, objects, self._source_key, self._names, build)
         try:
             return Compilation(miss, LibraryBackend(), keep=self._job.keep).run(request)
         except NoCompilerError as error:
@@ -108,15 +109,15 @@ class Link:
 
             return substitutes.instead_of_error(error, miss, None)
 
-    def _support(self, lookup: Lookup) -> Binary:
-        """The object that every library has. Of the user's flags, only the choice of host compiler applies to it."""
+    def _support(self, lookup: Lookup, file: Path, defines: Sequence[str]) -> Binary:
+        """An object of jitcache's own. Of the user's flags, only the choice of host compiler applies to it."""
         from jitcache.building.arguments import read_source
-        from jitcache.toolchain.host.entries import SUPPORT_FILE
 
-        chosen = (option for option in options.parse(self._request.options) if option.flag == "-ccbin")
-        flags: tuple[str, ...] = ("-O2", "-Xcompiler", "-ffunction-sections,-fdata-sections,-fvisibility=hidden")
-        flags += tuple(word for option in chosen for word in option.words())
-        text, path = read_source(SUPPORT_FILE)
+        chosen = (
+            word for each in options.parse(self._request.options) if each.flag == "-ccbin" for word in each.words()
+        )
+        flags = ("-O2", "-Xcompiler", "-fvisibility=hidden", *defines, *chosen)
+        text, path = read_source(file)
         request = self._request._replace(source=text, path=path, options=flags, arch=(), target="object")
         return build_objects([Job(request, self._job.cache_dir)], self._build, lookup.deadline)[0].binary
 

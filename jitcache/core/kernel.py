@@ -136,6 +136,7 @@ class Library(NamedTuple):
         state: The variables of the user's host code that can change.
         needed: The shared libraries that the user had it linked with, by the names under which they are loaded.
         keeps_default_stream: Whether it may do work on the default stream that cannot be sent to another.
+        reached: For each host function that uses some of `state`, by its symbol, the part that it uses.
         may_wait: Whether it may wait for the device or allocate memory, which a graph cannot capture.
     """
 
@@ -143,11 +144,7 @@ class Library(NamedTuple):
     needed: tuple[str, ...] = ()
     keeps_default_stream: bool = False
     may_wait: bool = False
-
-    @property
-    def can_replay(self) -> bool:
-        """Whether a graph of a call surely does what the call would."""
-        return not (self.state or self.keeps_default_stream or self.may_wait)
+    reached: Mapping[str, tuple[str, ...]] = {}
 
 
 def normalise_name(name: str) -> str:
@@ -193,7 +190,10 @@ class Kernels(Mapping[str, Kernel]):
         for name, group in groups.items():
             for kernel in group:
                 label = name if len(group) == 1 else _with_types(kernel)
-                self._by_name[kernel.symbol if label in self._by_name else label] = kernel
+                if label in self._by_name:
+                    spellings = (alias for alias, symbol in (aliases or {}).items() if symbol == kernel.symbol)
+                    label = next(spellings, kernel.symbol) if kernel.result else kernel.symbol
+                self._by_name[label] = kernel
         self._aliases = dict(aliases or {})
 
     def matches(self, name: str) -> list[Kernel]:
@@ -234,7 +234,7 @@ class Kernels(Mapping[str, Kernel]):
         )
         missing = f"no function is named {name!r}" if self.library else f"no kernel is named {name!r}"
         if self.library and "<" not in name:
-            hint = f"For an inline or static function of a header, pass name_expressions=[{name!r}]."
+            hint = f"A member cannot be called. For a header's inline function, pass name_expressions=[{name!r}]."
         elif "<" not in name:
             hint += " To call a host function, build the source with jitcache.HostModule."
         if not self._by_name:

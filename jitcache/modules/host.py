@@ -8,9 +8,10 @@ from jitcache.building.arguments import Arch, CacheDir, Folders, Options, Source
 from jitcache.building.options import BuildOptions, Job
 from jitcache.core import config
 from jitcache.core.kernel import Kernel, Library
+from jitcache.errors import LogicError
+from jitcache.modules.module import Module
 from jitcache.modules.source import SourceModule
 from jitcache.runtime.cuda.api import has_gpu
-from jitcache.runtime.cuda.module import ModuleLoader
 
 
 class HostModule(SourceModule):
@@ -53,7 +54,21 @@ class HostModule(SourceModule):
         if "libcuda.so.1" not in (self.artifact.kernels.library or Library()).needed or has_gpu():
             self.load()
 
-    def _unshareable(self, instance: ModuleLoader, kernel: Kernel) -> list[str]:
-        own, its = (each.binary.kernels.library or Library() for each in (self._module_loader, instance))
-        on_host = [name for name in own.state if name in its.state] if kernel.result else []
-        return [*on_host, *super()._unshareable(instance, kernel)]
+    def _find_kernel(self, name: str) -> tuple[Module, Kernel]:
+        """Each instance's library has its own host variables. So each variable may be used through only one."""
+        module, kernel = super()._find_kernel(name)
+        key, reached = (
+            module.artifact.key,
+            (module.artifact.kernels.library or Library()).reached.get(kernel.symbol, ()),
+        )
+        users: dict[str, tuple[str, str]] = vars(self).setdefault("_users_of_state", {})
+        if shared := [each for each in reached if users.get(each, (key,))[0] != key]:
+            other = users[shared[0]][1]
+            instances = [each for each in (other, kernel.name) if "<" in each]
+            raise LogicError(
+                f"{kernel.name} would have its own copy of {', '.join(shared)}, which {other} uses too, since an "
+                f"instance is built as a library of its own. Build the module with name_expressions={instances}."
+            )
+        for each in reached:
+            users.setdefault(each, (key, kernel.name))
+        return module, kernel

@@ -49,10 +49,10 @@ class HostFunction(Function):
         library = module.artifact.kernels.library or Library()
         #: Whether a call gives a value, which no framework's graph can hold.
         self._may_return_value = kernel.returns_value
-        #: Whether its library has host variables, so that calls must be neither dropped nor reordered.
-        self._has_host_state = bool(library.state)
+        #: Whether it uses host variables, so that calls must be neither dropped nor reordered.
+        self._has_host_state = kernel.symbol in library.reached
         #: Whether a framework may capture a call in a CUDA graph without being asked to.
-        self._can_replay = library.can_replay
+        self._can_replay = not (self._has_host_state or library.keeps_default_stream or library.may_wait)
 
     def _call(self, /, *args: Any, **options: Any) -> Any:
         from jitcache.runtime.interop.readers import device_of

@@ -15,6 +15,7 @@ from jitcache.modules import identity
 from jitcache.modules.function import Function
 from jitcache.modules.template import Template
 from jitcache.runtime.cuda.module import ModuleLoader
+from jitcache.toolchain.options import split_linking
 
 if TYPE_CHECKING:
     from jitcache.building.listings import Listing
@@ -35,12 +36,11 @@ def _loader_for(artifact: Artifact) -> ModuleLoader:
     from jitcache.runtime.host_code.library import LibraryLoader
 
     def folders() -> Iterable[str]:
-        from jitcache.toolchain import options, shared_libraries
+        from jitcache.toolchain import shared_libraries
 
-        own = options.split_linking(job.request.options)[2] if job else []
-        return shared_libraries.load_folders(own, job.request.nvcc if job else None, config.settings().environ)
+        return shared_libraries.load_folders(job.request.nvcc if job else None, config.settings().environ)
 
-    return LibraryLoader(binary, _required_block, folders)
+    return LibraryLoader(binary, _required_block, split_linking(job.request.options)[2] if job else [], folders)
 
 
 class VariableOwner:

@@ -104,7 +104,7 @@ class SourceModule(Module):
         if single := self._unshareable(loader, kernel):
             raise LogicError(
                 f"{name} would be built as a module of its own, with its own copy of {', '.join(single)}. "
-                f"To share this module's variables, build it with name_expressions=[{name!r}]."
+                f"To share this module's device variables, build it with name_expressions=[{name!r}]."
             )
         loader.variables_in_use.update(loader.used_by(kernel))
         return instance, kernel

@@ -35,9 +35,8 @@ def find_for_link(name: str, folders: Iterable[str]) -> str | None:
     return None
 
 
-def load_folders(own: Iterable[str], nvcc: str | None, environ: Mapping[str, str]) -> Iterator[str]:
+def load_folders(nvcc: str | None, environ: Mapping[str, str]) -> Iterator[str]:
     """The folders to search when loading. Wheels come before toolkits, since torch would load their copies later."""
-    yield from own
     yield from discovery.library_wheels("lib")
     from jitcache.toolchain.toolkit import toolkit_of
 

@@ -59,6 +59,8 @@ float first(const float* x, float* y, int n) {
     cudaMemcpy(&value, y, 4, cudaMemcpyDeviceToHost);
     return value;
 }
+void upload(float* y) { float value = 1; cudaMemcpyAsync(y, &value, 4, cudaMemcpyHostToDevice); }
+void ignores_failure() { void* memory; cudaMallocHost(&memory, size_t(1) << 60); }
 void with_scratch(const float* x, float* y, int n) {
     float* scratch;
     cudaMalloc(&scratch, 4 * n);
@@ -181,6 +183,49 @@ def test_cublas_follows_the_stream_and_is_torchs_copy(torch):
         assert len({line.split()[-1] for line in maps if "libcublas.so" in line}) == 1
 
 
+def test_a_handle_from_elsewhere_follows_the_stream_and_is_left_as_it_was(torch):
+    source = """#include <cublas_v2.h>
+    void* make() { cublasHandle_t handle; cublasCreate(&handle); return handle; }
+    size_t stream_of(void* handle) { cudaStream_t s; cublasGetStream((cublasHandle_t)handle, &s); return (size_t)s; }
+    template <class T> int square(const T* x, T* y, int n, void* handle) {
+        T one = 1, zero = 0;
+        return cublasGemmStridedBatchedEx((cublasHandle_t)handle, CUBLAS_OP_N, CUBLAS_OP_N, 1, 1, 1, &one, x, CUDA_R_32F, 1, 1,
+            x, CUDA_R_32F, 1, 1, &zero, y, CUDA_R_32F, 1, 1, n, CUBLAS_COMPUTE_32F, CUBLAS_GEMM_DEFAULT);
+    }"""
+    get = module(source, libraries="cublas").get_function
+    assert on_busy_stream(torch, get("square"), handle := get("make")()) == [25, 36, 49]
+    assert get("stream_of")(handle) == 0
+
+
+def test_calls_that_share_a_variable_stay_in_order_across_streams(torch):
+    source = """__device__ float kept; __global__ void put(float v) { kept = v; } __global__ void take(float* y) { *y = kept; }
+    void store(float value) { put<<<1, 1>>>(value); } void load(float* y) { take<<<1, 1>>>(y); }"""
+    store, load = map(module(source).get_function, ("store", "load"))
+    y, slow, other = torch.zeros(1, device="cuda"), torch.cuda.Stream(), torch.cuda.Stream()
+    for value in (1, 2, 3):
+        with torch.cuda.stream(slow):
+            torch.cuda._sleep(20_000_000)
+        store(value, stream=slow)
+        load(y, stream=other)
+        torch.cuda.synchronize()
+        assert y.item() == value
+
+
+def test_a_copy_from_ordinary_memory_cannot_be_captured():
+    y, upload = gpuarray.zeros(1, np.float32), module(WAITING).get_function("upload")
+    upload(y)
+    with pytest.raises(UsageError, match="pinned memory that outlives"), jitcache.Graph():
+        upload(y)
+    assert y.get()[0] == 1
+
+
+def test_a_failure_is_blamed_on_its_own_call():
+    get = module(WAITING).get_function
+    with pytest.raises(LaunchError, match="in ignores_failure failed"):
+        get("ignores_failure")()
+    get("upload")(gpuarray.zeros(1, np.float32))
+
+
 def test_threads_keep_their_own_streams(torch):
     run, results = module(CUBLAS, libraries="cublas").get_function("run"), []
 
@@ -205,7 +250,7 @@ def test_arrays_are_checked_wherever_they_are(torch):
         each([x, y], N, "up")
         with pytest.raises(ArgumentError, match=r"arrays\[1\] \(float\*\) needs"):
             each([x, y.double()], N, "up")
-        with pytest.raises(ArgumentError, match=r"argument 1 \(const float\* x\)"):
+        with pytest.raises(ArgumentError, match=r"argument 1 \(const float\* x\).*ctypes.data"):
             module().get_function("add")(np.zeros(N, "f4"), y, N)
     assert x._version > version and (x[0].item(), y[0].item()) == (2, 3)
     each([x] * 100, N, "down", y)

@@ -88,6 +88,8 @@ def test_a_missing_symbol_or_library_is_an_error_of_the_build():
         library("int missing(int); int f() { return missing(1); }")
     with pytest.raises(LinkError, match=r"cublasCreate_v2.*\['cublas'\]"):
         library('extern "C" int cublasCreate_v2(void**); int f() { return cublasCreate_v2(0); }')
+    with pytest.raises(LinkError, match=r"(?s)source 2.*multiple definition of .f\(\)"):
+        library(["int f() { return 1; }", "int f() { return 2; }"])
     with pytest.raises(LinkError, match="the library nowhere was not found"):
         library(LAUNCHER, libraries=["nowhere"])
 
@@ -105,21 +107,37 @@ def test_a_library_is_found_in_nvidias_wheels():
     assert module.artifact.kernels.library.keeps_default_stream
 
 
-@pytest.mark.parametrize("kind", ["a", "so"])
-def test_a_linked_library_is_part_of_the_key(cache, tmp_path, kind):
-    def make(value):
-        source = write(tmp_path / "part.c", f"int part(void) {{ return {value}; }}")
-        subprocess.run(["gcc", "-fPIC", "-c", source, "-o", tmp_path / "part.o"], check=True)
-        pack = ["ar", "rcs"] if kind == "a" else ["gcc", "-shared", f"-Wl,-soname,libpart{kind}.so", "-o"]
-        subprocess.run([*pack, tmp_path / f"libpart{kind}.{kind}", tmp_path / "part.o"], check=True)
+USES_PART = 'extern "C" int part(); int f() { return part(); }'
 
-    source = 'extern "C" int part(); int f() { return part(); }'
-    make(1)
-    first = HostModule(source, arch=90, libraries=[tmp_path / f"libpart{kind}.{kind}"])
-    make(2)
-    second = HostModule(source, arch=90, libraries=[tmp_path / f"libpart{kind}.{kind}"])
-    assert first.get_function("f")() == 1 and second.artifact.key != first.artifact.key
-    assert kind == "so" or second.get_function("f")() == 2
+
+def make_part(folder, value, pack, name):
+    source = write(folder / "part.c", f"int part(void) {{ return {value}; }}")
+    subprocess.run(["gcc", "-fPIC", "-c", source, "-o", folder / "part.o"], check=True)
+    (folder / name).unlink(missing_ok=True)
+    subprocess.run([*pack.split(), folder / name, folder / "part.o"], check=True)
+    return folder / name
+
+
+@pytest.mark.parametrize("how", ["by path", "thin", "for the linker"])
+def test_a_static_library_is_never_stale(cache, tmp_path, how):
+    for value in (1, 2):
+        path = make_part(tmp_path, value, "ar rcsT" if how == "thin" else "ar rcs", "libpart.a")
+        named = {"options": ["-Xlinker", f"-L{tmp_path},-lpart"]} if how == "for the linker" else {"libraries": [path]}
+        assert HostModule(USES_PART, arch=90, **named).get_function("f")() == value
+
+
+def test_a_shared_library_is_never_stale(cache, tmp_path):
+    def value_with(folder, value, pack="gcc -shared -o", name="libnameless.so"):
+        (tmp_path / folder).mkdir(exist_ok=True)
+        path = make_part(tmp_path / folder, value, pack, name)
+        return HostModule(USES_PART, arch=90, libraries=[path]).get_function("f")()
+
+    assert [value_with("a", 1), value_with("b", 1), value_with("c", 3)] == [1, 1, 3]
+    named = "gcc -shared -Wl,-soname,libnamed.so -o"
+    assert value_with("a", 4, named, "libnamed.so") == 4
+    for again in (("b", 2), ("a", 5, named, "libnamed.so"), ("b", 5, named, "libnamed.so")):
+        with pytest.raises(jitcache.ToolchainError, match=r"has loaded another .*Restart"):
+            value_with(*again)
 
 
 def test_march_native_is_resolved_in_the_key_and_the_manifest(cache, monkeypatch, tmp_path):
@@ -159,7 +177,7 @@ def test_a_header_gives_its_launchers_and_any_function_that_is_asked_for():
     [
         ({"arch": "sm_90a"}, "sm_90a"),
         ({"arch": [80, "compute_90"]}, "sm_80,compute_90"),
-        ({"options": "-rdc=true -lineinfo -g -std=c++14 --default-stream per-thread"}, "sm_90"),
+        ({"options": "-rdc=true -lineinfo -g -std=c++14 --default-stream per-thread -Xcompiler -flto"}, "sm_90"),
     ],
 )
 def test_archs_and_flags(options, arch):

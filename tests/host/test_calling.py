@@ -246,13 +246,46 @@ def test_templates_are_deduced_given_and_bound():
         module.get_function("checked")[0]
 
 
-def test_an_instance_never_gets_its_own_copy_of_the_state():
-    source = "static int total; int get() { return total; } template <int N> void add() { total += N; }"
+@pytest.mark.parametrize(
+    ("variable", "total"),
+    [
+        ("static int total;", "total"),
+        ("static int* const total = new int();", "*total"),
+        ("struct Box { mutable int value; }; const Box total = {};", "total.value"),
+        ("int& find() { static int total; return total; }", "find()"),
+        ("namespace other { const int total = 1; } int total;", "total"),
+    ],
+)
+def test_a_variable_is_used_through_only_one_library(variable, total):
+    source = f"""{variable} int get() {{ return {total}; }} template <int N> void add() {{ {total} += N; }}
+    template <int N> int same() {{ return N; }}"""
     module = HostModule(source, arch=90, name_expressions=["add<1>"])
     module.get_function("add")[1]()
-    with pytest.raises(LogicError, match=r"own copy of total.*name_expressions"):
+    with pytest.raises(LogicError, match=r"own copy of \S*total.*name_expressions=\['add<1>', 'add<2>'\]"):
         module.get_function("add")[2]
-    assert module.get_function("get")() == 1
+    assert (module.get_function("get")(), module.get_function("same")[5]()) == (1, 5)
+
+
+def test_an_instance_may_have_a_variable_that_nothing_else_uses():
+    module = HostModule("int n; int get() { return n; } template <int N> int add() { return n += N; }", arch=90)
+    add = module.get_function("add")
+    assert [add[2](), add[2]()] == [2, 4]
+    with pytest.raises(LogicError, match="own copy of n"):
+        module.get_function("get")
+
+
+def test_each_overload_is_itself_and_has_its_own_defaults():
+    source = """int pick(int x, int y = 1); int pick(const char* x, int y = 2);
+    int pick(const char*, int y) { return y; } int pick(int, int y) { return 10 * y; }
+    int split(int a, int b, int c = 3); int split(int a, int b = 2, int c); int split(int a, int b, int c) { return a * b * c; }
+    inline int reads(float*, cudaStream_t) { return 1; } inline int reads(const float*, cudaStream_t) { return 2; }
+    int twin(int x, cudaStream_t) { return 2 * x; } int twin(int x) { return 3 * x; }
+    int code(char letter) { return letter; }"""
+    get = HostModule(source, arch=90).get_function
+    assert (get("pick(int, int)")(0), get("pick(const char*, int)")("")) == (10, 2)
+    assert (get("reads(float*)")(None), get("reads(const float*)")(None)) == (1, 2)
+    assert (get("twin(int)")(1), get("twin(int, cudaStream_t)")(1)) == (3, 2)
+    assert (get("split")(1), get("code")("N"), get("code")(78)) == (6, 78, 78)
 
 
 def test_a_source_module_points_to_host_modules():

@@ -97,8 +97,10 @@ class DebugLaunch(Launch):
 
     def _may_keep_addresses(self) -> bool:
         """Whether a host function could remember an array's address, in a variable or in an object, or return it."""
-        result, library = self._call.kernel.result, self._loader.binary.kernels.library
-        return bool(result and library and (library.state or has_pointer([result]) or self._arguments.has_raw_address))
+        kernel, library = self._call.kernel, self._loader.binary.kernels.library
+        if not (kernel.result and library):
+            return False
+        return kernel.symbol in library.reached or has_pointer([kernel.result]) or self._arguments.has_raw_address
 
     def _run(self, enqueue: Callable[[], T], stream: int) -> T:
         with asserts.listening() as failed_asserts:

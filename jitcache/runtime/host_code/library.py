@@ -7,7 +7,8 @@ import ctypes
 import itertools
 import os
 import sys
-from collections.abc import Callable, Iterable, Sequence
+import zlib
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NoReturn
 
 from jitcache.core.binary import Binary
@@ -26,6 +27,8 @@ _SYSTEM_LIBRARIES = ("libc.", "libm.", "libstdc++.", "libgcc_s.", "libdl.", "lib
 _serial_numbers = itertools.count(2)
 #: The libraries that have no state, by their images. Any module may use these.
 _stateless: dict[bytes, ctypes.CDLL] = {}
+#: The checksum of each shared library of the user's that has been loaded, by its name.
+_own_libraries: dict[str, int] = {}
 _libc = ctypes.CDLL(None)
 
 
@@ -35,34 +38,45 @@ class _Call(ctypes.Structure):
     _fields_ = (("stream", ctypes.c_void_p), ("data", ctypes.c_void_p), ("size", ctypes.c_size_t))
 
 
-def _load_needed(name: str, folders: Callable[[], Iterable[str]]) -> None:
+def _load_needed(name: str, folders: Callable[[], Iterable[str]], own_folders: Iterable[str]) -> None:
     """Load a library that another needs, unless the process has one of that name already, as it may through torch."""
+    if own := _first_file(name, own_folders):
+        with open(own, "rb") as file:
+            digest = zlib.crc32(file.read())
+        if _own_libraries.setdefault(name, digest) != digest:
+            raise OSError(f"this process has loaded another {name} than {own}, and can have only one. Restart it")
     with contextlib.suppress(OSError):
         ctypes.CDLL(name, os.RTLD_NOLOAD)
         return
-    if path := next(filter(os.path.isfile, (os.path.join(folder, name) for folder in folders())), None):
+    if path := own or _first_file(name, folders()):
         ctypes.CDLL(path)
 
 
-def _open(image: bytes, library: Library, folders: Callable[[], Iterable[str]]) -> ctypes.CDLL:
-    """Load an image from memory, so that it depends on no file of the cache. It is never unloaded."""
+def _first_file(name: str, folders: Iterable[str]) -> str | None:
+    return next(filter(os.path.isfile, (os.path.join(folder, name) for folder in folders)), None)
+
+
+@contextlib.contextmanager
+def _explaining_failure() -> Iterator[None]:
     try:
-        for name in library.needed:
-            if not name.startswith(_SYSTEM_LIBRARIES):
-                _load_needed(name, folders)
-        with open(os.memfd_create("jitcache-library"), "wb") as file:
-            file.write(image)
-            file.flush()
-            # The loader takes a path that it has seen for the same library, so each spells the folder its own way.
-            detour = "".join("./" if digit == "1" else "/" for digit in f"{next(_serial_numbers):b}")
-            opened = ctypes.CDLL(f"{os.path.realpath('/proc/self')}/fd/{detour}{file.fileno()}")
+        yield
     except OSError as problem:
         reason = str(problem).split(": ", 1)[-1] if str(problem).startswith("/proc/") else problem
         raise ToolchainError(
-            f"the library cannot be loaded: {reason}. Install what it needs, or build it on a system like this one."
+            f"the library cannot be loaded: {reason}. It needs the libraries that it was linked with."
         ) from None
-    if library.keeps_default_stream:
-        ctypes.c_bool.in_dll(opened, "jitcache_keeps_default_stream").value = True
+
+
+def _open(binary: Binary, library: Library) -> ctypes.CDLL:
+    """Load an image from memory, so that it depends on no file of the cache. It is never unloaded."""
+    with _explaining_failure(), open(os.memfd_create("jitcache-library"), "wb") as file:
+        file.write(binary.image)
+        file.flush()
+        # The loader takes a path that it has seen for the same library, so each spells the folder its own way.
+        detour = "".join("./" if digit == "1" else "/" for digit in f"{next(_serial_numbers):b}")
+        opened = ctypes.CDLL(f"{os.path.realpath('/proc/self')}/fd/{detour}{file.fileno()}")
+    ctypes.c_bool.in_dll(opened, "jitcache_keeps_default_stream").value |= library.keeps_default_stream
+    ctypes.c_bool.in_dll(opened, "jitcache_has_state").value = bool(library.reached or binary.state)
     opened.jitcache_error_text.restype = ctypes.c_char_p
     return opened
 
@@ -125,18 +139,27 @@ class LoadedHostFunction(LoadedKernel):
 
 
 class LibraryLoader(ModuleLoader):
-    """The kernels, variables and host functions of a library. `folders` are searched for those that it needs."""
+    """The kernels, variables and host functions of a library.
 
-    def __init__(self, binary: Binary, read_block: BlockReader | None, folders: Callable[[], Iterable[str]]) -> None:
+    The libraries that it needs are searched for in the user's `own_folders`, and then in `folders`.
+    """
+
+    def __init__(
+        self, binary: Binary, read_block: BlockReader, own_folders: Sequence[str], folders: Callable[[], Iterable[str]]
+    ) -> None:
         super().__init__(binary, read_block)
-        self._folders = folders
+        self._own_folders, self._folders = own_folders, folders
         self._opened: ctypes.CDLL | None = None
 
     def _library(self) -> ctypes.CDLL:
         with loading:
             if self._opened is None:
                 image, library = self.binary.image, self.binary.kernels.library or Library()
-                self._opened = _stateless.get(image) or _open(image, library, self._folders)
+                with _explaining_failure():
+                    for name in library.needed:
+                        if not name.startswith(_SYSTEM_LIBRARIES):
+                            _load_needed(name, self._folders, self._own_folders)
+                self._opened = _stateless.get(image) or _open(self.binary, library)
                 if not (library.state or self.binary.state):
                     _stateless[image] = self._opened
             return self._opened

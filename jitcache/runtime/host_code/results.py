@@ -15,7 +15,7 @@ from jitcache.runtime.cuda import api
 from jitcache.runtime.cuda.status import STICKY
 
 #: The statuses of `support.cpp`. The last is added to a `cudaError_t` that the function returned.
-THREW, CANNOT_CAPTURE, FREED_IN_CAPTURE, RETURNED = -1, -2, -3, 1 << 16
+THREW, CANNOT_CAPTURE, FREED_IN_CAPTURE, PAGEABLE_IN_CAPTURE, RETURNED = -1, -2, -3, -4, 1 << 16
 _NUMBERS = ("signed", "unsigned", "bool", "float", "pointer")
 
 
@@ -85,6 +85,11 @@ def error_of(kernel: Kernel, status: int, data: bytes, describe: Callable[[int, 
         return UsageError(
             f"{name} cannot be captured in a graph, since it calls cudaFree on memory that a replay would use. "
             "Pass that memory in, or use cudaMallocAsync and cudaFreeAsync."
+        )
+    if status == PAGEABLE_IN_CAPTURE:
+        return UsageError(
+            f"{name} cannot be captured in a graph, since it copies from or to ordinary host memory, which a replay "
+            "would use again. Use pinned memory that outlives the graph, or pass the values to a kernel."
         )
     code = status % RETURNED
     if code in STICKY:  # The runtime and the driver number these alike.

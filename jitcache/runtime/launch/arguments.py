@@ -37,6 +37,7 @@ from jitcache.runtime.launch.tensor_map import TensorMap, array_rule
 from jitcache.runtime.launch.values import encode, has_members, pair_up, raw_bytes
 
 _HOW_TO_SKIP = "To skip the array checks, use get_function(name, check=False) or JITCACHE_CHECK=off."
+_FOR_THE_CPU = "If it is the CPU that reads it, pass the array's ctypes.data."
 
 # Under JITCACHE_CHECK=warn, the kernels that have had their one warning.
 _warned: set[tuple[str, tuple[Param, ...]]] = set()
@@ -117,6 +118,8 @@ class Arguments:
             return self._pointer(rule, value).to_bytes(POINTER_SIZE, "little")
         if conversion == "view":
             return self._view(rule, value)
+        if cls is str and self._kernel.result and rule.param.type == "char" and len(value) == 1 and value.isascii():
+            return bytes(value, "ascii")
         if cls is not int and cls is not float and (data := self._convert_object(rule, value)) is not None:
             return data
         if rule.may_hold_address:
@@ -232,7 +235,8 @@ class Arguments:
             is_in_place = has_no_memory or (pointer and info.device == self._device)
             return pointer if is_in_place else device_address(info, self._device)
         except ArgumentMismatch as mismatch:
-            self._report(f"{self._explain(mismatch)} {_HOW_TO_SKIP}")
+            is_for_cpu = self._kernel.result and isinstance(array, np.ndarray) and "pinned" in mismatch.needs
+            self._report(f"{self._explain(mismatch)} {_FOR_THE_CPU if is_for_cpu else _HOW_TO_SKIP}")
             return pointer
 
     def _field_offset(self) -> int:

@@ -17,7 +17,8 @@ _LTOIR = (b"\xed\x43\x4e\x7f", b"BC\xc0\xde")
 _EM_CUDA, _ET_REL = 190, 1
 _SHT_SYMTAB, _SHT_RELA = 2, 4
 _STT_OBJECT, _STT_FUNC, _STT_TLS, _STT_CUDA_OBJECT = 1, 2, 6, 13
-_DT_NEEDED = 1
+_DT_NEEDED, _DT_SONAME = 1, 14
+_NO_CODE = (".rela.debug", ".rela.eh_frame")
 _STO_ENTRY = 0x10
 _SYMBOL = struct.Struct("<IBBHQQ")
 _VARIABLE_SECTIONS = (".nv.global", ".nv.constant3")
@@ -117,6 +118,8 @@ class _Section(NamedTuple):
     offset: int
     size: int
     link: int
+    #: For relocations, the section that they apply to.
+    target: int
 
 
 class _Elf:
@@ -132,7 +135,7 @@ class _Elf:
         if table and not count:  # The first section holds the numbers that are too large for the header.
             count, large_index = struct.unpack_from("<QI", image, table + 32)
             names_index = large_index or names_index
-        self.sections = [_Section(*struct.unpack_from("<II16xQQI", image, table + 64 * at)) for at in range(count)]
+        self.sections = [_Section(*struct.unpack_from("<II16xQQII", image, table + 64 * at)) for at in range(count)]
         names = self.content(self.sections[names_index])
         self.names = [_string(names, section.name_at) for section in self.sections]
         self.by_name = dict(zip(self.names, self.sections, strict=True))
@@ -173,7 +176,11 @@ class HostSymbol(NamedTuple):
     name: str
     #: The name of its section, which is empty if it is not defined here.
     section: str
+    #: That section's position.
+    home: int
+    size: int
     is_data: bool
+    is_global: bool
 
 
 def host_symbols(image: bytes) -> list[HostSymbol]:
@@ -181,10 +188,24 @@ def host_symbols(image: bytes) -> list[HostSymbol]:
     elf = _Elf(image)
     table = elf.by_name[".symtab"]
     strings, found = elf.content(elf.sections[table.link]), []
-    for at, info, _, home, _, _ in _SYMBOL.iter_unpack(elf.content(table)):
+    for at, info, _, home, _, size in _SYMBOL.iter_unpack(elf.content(table)):
         section = elf.names[home] if home < len(elf.names) else "?"
-        found.append(HostSymbol(_string(strings, at), section, info & 15 in (_STT_OBJECT, _STT_TLS)))
+        found.append(
+            HostSymbol(_string(strings, at), section, home, size, info & 15 in (_STT_OBJECT, _STT_TLS), info >> 4 > 0)
+        )
     return found
+
+
+def host_references(image: bytes) -> set[tuple[int, int]]:
+    """The position of each section of an object file, with that of each symbol to which its code or data refers."""
+    elf = _Elf(image)
+    tables = (each for name, each in zip(elf.names, elf.sections, strict=True) if not name.startswith(_NO_CODE))
+    return {
+        (section.target, symbol)
+        for section in tables
+        if section.kind == _SHT_RELA
+        for (symbol,) in struct.iter_unpack("<12xI8x", elf.content(section))
+    }
 
 
 def fatbins_in(image: bytes, symbol: str = "") -> Iterator[bytes]:
@@ -200,10 +221,19 @@ def fatbins_in(image: bytes, symbol: str = "") -> Iterator[bytes]:
 
 def needed_libraries(image: bytes) -> list[str]:
     """The names of the shared libraries that a shared library loads."""
+    return _dynamic_names(image, _DT_NEEDED)
+
+
+def has_soname(image: bytes) -> bool:
+    """Whether a shared library names itself. What is linked with one that does not holds its path."""
+    return not image.startswith(_ELF) or bool(_dynamic_names(image, _DT_SONAME))
+
+
+def _dynamic_names(image: bytes, wanted: int) -> list[str]:
     elf = _Elf(image)
     table = elf.by_name[".dynamic"]
     strings = elf.content(elf.sections[table.link])
-    return [_string(strings, at) for tag, at in struct.iter_unpack("<qQ", elf.content(table)) if tag == _DT_NEEDED]
+    return [_string(strings, at) for tag, at in struct.iter_unpack("<qQ", elf.content(table)) if tag == wanted]
 
 
 def _parameter_sizes(elf: _Elf, symbol: str) -> tuple[int, ...]:

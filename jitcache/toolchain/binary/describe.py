@@ -94,12 +94,17 @@ def with_variables(
     return kernels, variables
 
 
+def is_users(name: str) -> bool:
+    """Whether a variable's name is not a library's, nor that of something which the compiler adds, such as a guard."""
+    return not _LIBRARY.match(name) and " for " not in name
+
+
 def user_state(symbols: Iterable[str], code: str, outline: Iterable[Declaration]) -> tuple[str, ...]:
     """The names of the device variables among `symbols` that the user's masked `code` defines and that can change."""
-    names = [name for name in map(demangle, symbols) if not _LIBRARY.match(name) and " for " not in name]
+    names = [name for name in map(demangle, symbols) if is_users(name)]
     if not names:
         return ()
-    const_names, const_statics = {item.constant() for item in outline}, _static_constants(code)
+    const_names, const_statics = {item.constant() for item in outline}, static_constants(code)
     words, pastes_tokens = set(lexer.words(code)), "##" in code
     state = []
     for name in dict.fromkeys(names):
@@ -110,7 +115,7 @@ def user_state(symbols: Iterable[str], code: str, outline: Iterable[Declaration]
     return tuple(state)
 
 
-def _static_constants(code: str) -> set[str]:
+def static_constants(code: str) -> set[str]:
     """The names for which every static variable of that name, in a function or a class, is const."""
     is_const: dict[str, bool] = {}
     for head in re.findall(r"\b(?:const\s+|constexpr\s+)?static\b[^;=(){}]*", code) if "static" in code else ():

@@ -3,22 +3,22 @@
 from __future__ import annotations
 
 import os
-import re
 import zlib
 from collections.abc import Mapping
 from typing import NamedTuple
 
 from jitcache.core import log
 from jitcache.core.binary import Binary
-from jitcache.core.kernel import Kernels, Library
+from jitcache.core.kernel import Kernel, Kernels, Library
 from jitcache.toolchain import diagnostics
 from jitcache.toolchain.backend import KeyMaterial
-from jitcache.toolchain.binary import binaries, describe
+from jitcache.toolchain.binary import binaries
 from jitcache.toolchain.cxx.text import encode
 from jitcache.toolchain.host import entries
 from jitcache.toolchain.host.entries import EntryWriter
 from jitcache.toolchain.host.exports import Export, host_templates
-from jitcache.toolchain.host.signatures import host_functions
+from jitcache.toolchain.host.signatures import host_functions, takes_streams
+from jitcache.toolchain.host.state import host_state
 from jitcache.toolchain.host.steps import Steps
 from jitcache.toolchain.host.unit import ObjectUnit
 from jitcache.toolchain.nvcc import key, trimmed
@@ -35,7 +35,6 @@ _GENERATED_CODE_NAMES = (
     *("exit", "sqrt", "fabs", "floor", "fmod", "sin", "cos", "log", "exp", "exp2", "log2", "erfc", "copysign"),
     *("__isnan", "__isinf", "__finite", "__signbit", "round", "log1p"),
 )
-_WRITABLE_SECTION = re.compile(r"\.(?:data(?!\.rel\.ro)|bss|tdata|tbss)|\?")
 _WRITES_VARIABLES = ("cudaMemcpyToSymbol", "cudaGetSymbolAddress")
 
 
@@ -123,20 +122,25 @@ def describe_object(unit: ObjectUnit, output: ObjectOutput) -> Binary:
     if any(each.name.startswith(_WRITES_VARIABLES) for each in symbols):
         variables = {symbol: each._replace(is_single=True) for symbol, each in variables.items()}
     # Two spellings of one instance have an entry each, of which the first is listed.
-    distinct = {(each.name, each.params): each for each in reversed(functions.values())}
-    listed = {each.symbol: distinct[each.name, each.params].symbol for each in functions.values()}
+    with_streams = takes_streams(each.name for each in symbols)
+    keys = {number: (each.name, each.params, number in with_streams) for number, each in functions.items()}
+    distinct = {keys[number]: each for number, each in reversed(functions.items())}
+    listed = {each.symbol: distinct[keys[number]].symbol for number, each in functions.items()}
     names = {expression: listed.get(symbol, symbol) for expression, symbol in names.items()}
-    called = (each._replace(variables=tuple(variables)) for each in reversed(distinct.values()))
+    called, last = list[Kernel](), list[Kernel]()
+    for (name, params, has_stream), each in reversed(distinct.items()):
+        if is_twin := has_stream and (name, params, False) in distinct:  # Only its stream tells it from an overload.
+            names[f"{name}({', '.join([*(param.type for param in params), 'cudaStream_t'])})"] = each.symbol
+        (last if is_twin else called).append(each)
     templates = [*on_device.templates, *host_templates(outline, text.includes, [t.name for t in on_device.templates])]
-    written = (each.name for each in symbols if each.is_data and _WRITABLE_SECTION.match(each.section))
-    state = describe.user_state(written, text.user_code, outline)
+    state = host_state(symbols, text.user_code)
     library = Library(state=tuple(name for name in state if name not in binary.state))
     messages = diagnostics.with_source_lines(result.stderr, request, host.command.names.source)
     new = (each.text for each in diagnostics.parse_log(messages) if each.text.strip() not in binary.log)
     return binary._replace(
         target="object",
         arch=host.arch,
-        kernels=Kernels([*on_device.values(), *called], names, templates, variables, library=library),
+        kernels=Kernels([*on_device.values(), *called, *last], names, templates, variables, library=library),
         names=names,
         log=binary.log + "".join(new),
     )

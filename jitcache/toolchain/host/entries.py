@@ -27,7 +27,7 @@ from jitcache.toolchain.signatures.probe import prefixed
 #: Ends the name of an entry whose function any source that includes its header has too.
 SHARED = "_shared"
 HEADER_FILE = Path(__file__).parent / "include" / "entries.hpp"
-SUPPORT_FILE = HEADER_FILE.with_name("support.cpp")
+SUPPORT_FILE, CUBLAS_FILE = HEADER_FILE.with_name("support.cpp"), HEADER_FILE.with_name("cublas.cpp")
 
 #: What messages call our code. Its line is the number of the export, by which an error is traced to that.
 _FILE = "jitcache_entry"
@@ -64,7 +64,7 @@ class EntryWriter:
     def __init__(self, text: Preprocessed, command: Command) -> None:
         self._text, self._source = text, text.marked_source
         self._own_files = (command.names.source, command.request.path)
-        is_ours = command.request.path == str(SUPPORT_FILE)
+        is_ours = command.request.path in (str(SUPPORT_FILE), str(CUBLAS_FILE))
         outline = [] if is_ours else declarations(self._source.code, self._source.spliced)
         self.exports = find_exports(outline, self._is_in_source, text.host_expressions)
 
@@ -90,11 +90,14 @@ class EntryWriter:
         """The text to compile, with an entry for each of these exports. Their numbers start at 1."""
         edits, entries = [], []
         for number, export in numbered.items():
-            end = self._end_of(export.declaration)
-            code, struct = _struct(f"{seed:08x}_{number}", export)
-            edits.append((end, end, _marker(number) + code + '\n# {} "{}"{}\n'.format(*self._position(end))))
+            structs = []
+            for position, item in enumerate(export.declarations):
+                end = self._end_of(item)
+                code, struct = _struct(f"{seed:08x}_{number}_{position}", export, item)
+                edits.append((end, end, _marker(number) + code + '\n# {} "{}"{}\n'.format(*self._position(end))))
+                structs.append(struct)
             head = f'extern "C" __attribute__((visibility("default"))) int {symbol_of(number, export, seed)}'
-            body = f"return jitcache_host::entry<{number}, {struct} >::run(@call, @params);"
+            body = f"return jitcache_host::entry<{number}, {', '.join(structs)} >::run(@call, @params);"
             entries.append(_marker(number) + prefixed(f"{head}(void* @call, void** @params) {{ {body} }}"))
         text = self._text.render(trimmed=trimmed, edits=edits)
         if not entries:
@@ -103,18 +106,18 @@ class EntryWriter:
         return b'%s# 1 "entries.hpp" 3\n%s%s\n' % (text, _templates(), encode(status + "".join(entries)))
 
 
-def _struct(suffix: str, export: Export) -> tuple[str, str]:
+def _struct(suffix: str, export: Export, item: Declaration) -> tuple[str, str]:
     """The code that follows a function's declaration, on one line, and the name of the struct in it.
 
     The `suffix` of its names must differ between sources, or the linker would take one struct's code for another's.
     """
-    item, name = export.declaration, f"jitcache_function_{suffix}"
+    name = f"jitcache_function_{suffix}"
     scope, _, callee = export.name.rpartition("::")
     parameters = function_parameters(item)
     head, alias, struct = "class = void", "", f"{name}<>"
     if export.request and "<" in export.request[1]:
         arguments = instances.split(export.request[1])[1]
-        head, names, reordered = _template_heads(item, arguments)
+        head, names, reordered = _template_heads(item, arguments, export.declarations)
         callee += f"<{names}>"
         alias = f"template <{reordered}> using jitcache_instance_{suffix} = {name}<{names}>;"
         struct = f"jitcache_instance_{suffix}<{', '.join(each for each in arguments if each != DEFAULT)} >"
@@ -134,15 +137,19 @@ def _struct(suffix: str, export: Export) -> tuple[str, str]:
     return code, "::".join(["", *filter(None, [scope]), struct])
 
 
-def _template_heads(item: Declaration, arguments: Sequence[str]) -> tuple[str, str, str]:
-    """A template's parameters without defaults, their names, and those that have `arguments` before the others."""
+def _template_heads(item: Declaration, arguments: Sequence[str], every: Sequence[Declaration]) -> tuple[str, str, str]:
+    """A template's parameters without defaults, their names, and those that have `arguments` before the others.
+
+    A default may be in any of `every` declaration of it.
+    """
     plain, names, given, defaulted = (list[str]() for _ in range(4))
     for at, (parameter, text) in enumerate(declared_parameters(item)):
         name = parameter.name or f"jitcache_{at}"
         plain.append(text if parameter.name else f"{text} {name}")
         names.append(f"{name}..." if parameter.is_pack else name)
-        if parameter.default and (at >= len(arguments) or arguments[at] == DEFAULT):
-            defaulted.append(f"{plain[-1]} = {parameter.default}")
+        default = next(filter(None, (declared_parameters(each)[at][0].default for each in every)), None)
+        if default and (at >= len(arguments) or arguments[at] == DEFAULT):
+            defaulted.append(f"{plain[-1]} = {default}")
         else:
             (defaulted if parameter.is_pack and defaulted else given).append(plain[-1])
     return ", ".join(plain), ", ".join(names), ", ".join([*given, *defaulted])

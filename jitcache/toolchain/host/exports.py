@@ -16,7 +16,7 @@ from jitcache.toolchain.cxx.templates import declared_parameters, kernel_templat
 _LOCAL = {"static", "inline", "__inline", "__inline__", "constexpr"}
 _STREAMS = {"cudaStream_t", "CUstream"}
 #: The words that may differ between two declarations of one function.
-_QUALIFIERS = {"const", "__restrict__", "__restrict"}
+_QUALIFIERS = {"__restrict__", "__restrict"}
 
 
 class Export(NamedTuple):
@@ -25,8 +25,8 @@ class Export(NamedTuple):
     #: With its namespaces.
     name: str
     definition: Declaration
-    #: The declaration that has its default arguments. That is often a prototype.
-    declaration: Declaration
+    #: The prototypes that may have some of its defaults. The compiler tells which are of this very overload.
+    prototypes: Sequence[Declaration]
     #: Whether it is a header's, so that other sources may have it too.
     is_shared: bool
     #: The name expression that asked for it, by its position and with its macros expanded.
@@ -43,9 +43,14 @@ class Export(NamedTuple):
         return not self.request and not _is_local(self.definition)
 
     @property
+    def declarations(self) -> list[Declaration]:
+        return [self.definition, *self.prototypes]
+
+    @property
     def parameter_names(self) -> list[str | None]:
-        own, declared = (parameter_names(_function(each).parameters) for each in (self.definition, self.declaration))
-        return [one or other for one, other in zip(own, declared, strict=False)]
+        same = (each for each in self.declarations if _types(each) == _types(self.definition))
+        columns = zip(*(parameter_names(_function(each).parameters) for each in same), strict=False)
+        return [next(filter(None, names), None) for names in columns]
 
 
 def _function(item: Declaration) -> Function:
@@ -89,16 +94,16 @@ def _without_defaults(function: Function) -> Iterator[str]:
         yield from tokens[: tokens.index("=")] if "=" in tokens else tokens
 
 
-def _with_defaults(definition: Declaration, overloads: Sequence[Declaration]) -> Declaration:
-    """The declaration of the same function that has the most defaults."""
+def _prototypes(definition: Declaration, overloads: Sequence[Declaration]) -> list[Declaration]:
+    """The declarations with defaults that may be of the same function. A template's must spell its types alike."""
     own = _types(definition)
-    alike = [
-        each for each in overloads if (len(_types(each)), is_template(each)) == (len(own), is_template(definition))
+    alike = (each for each in overloads if not each.body and "=" in each.tokens and len(_types(each)) == len(own))
+    if not is_template(definition):
+        return [each for each in alike if not is_template(each)]
+    count = len(declared_parameters(definition))
+    return [
+        each for each in alike if is_template(each) and (_types(each), len(declared_parameters(each))) == (own, count)
     ]
-    same = [each for each in alike if _types(each) == own]
-    # A prototype may spell a type in another way. It is this function's if there is no other that it could belong to.
-    candidates = alike if len(alike) == 2 and sum(bool(each.body) for each in alike) == 1 else same
-    return max(reversed(candidates), key=lambda each: each.tokens.count("="))
 
 
 def _launches(item: Declaration) -> bool:
@@ -116,13 +121,19 @@ def find_exports(
     functions, found = _functions(outline), list[Export]()
     wanted = [(instances.split(text)[0], (index, text)) for index, text in expressions.items() if text]
     for name, overloads in functions.items():
-        requests = [request for asked, request in wanted if f"::{name}".endswith(f"::{asked}")]
+        # A name that is some function's whole name means no other, such as one in a library's namespace.
+        requests = [
+            request
+            for asked, request in wanted
+            if name == asked or (asked not in functions and name.endswith(f"::{asked}"))
+        ]
         for item in (each for each in overloads if each.body):
             own: list[tuple[int, str] | None] = [each for each in requests if ("<" in each[1]) == is_template(item)]
             if not is_template(item) and (is_in_source(item) or not _is_local(item) or _launches(item)):
                 own = own[:1] or [None]
-            declaration = _with_defaults(item, overloads) if own else item
-            found += (Export(name, item, declaration, not is_in_source(item), request) for request in own)
+            found += (
+                Export(name, item, _prototypes(item, overloads), not is_in_source(item), request) for request in own
+            )
     return found
 
 

@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import collections
-import itertools
 import os
 import re
+import uuid
 from collections.abc import Callable, Iterable, Sequence
+from pathlib import Path
 from typing import NamedTuple
 
 from jitcache.core import scratch
@@ -20,6 +21,7 @@ from jitcache.toolchain.backend import BuildContext, KeyMaterial
 from jitcache.toolchain.binary import binaries
 from jitcache.toolchain.cxx.text import encode
 from jitcache.toolchain.host import entries
+from jitcache.toolchain.host.state import reached_state
 from jitcache.toolchain.nvcc.command import Command, make_command, write_response_file
 from jitcache.toolchain.nvcc.runner import Runner
 from jitcache.toolchain.toolkit import toolkit_of
@@ -30,29 +32,28 @@ _VERSION_SCRIPT = b"{ global: jitcache_*; local: *; };\n"
 _MAY_USE_DEFAULT_STREAM = re.compile(
     r"cuda\w*(?:Memcpy|Memset|Launch|Async|Record|Upload|[Mm]apResources|Capture|Callback).*"
     r"|cu(?!TensorMap|Get|Device|Driver|CtxGet|Occupancy|Func|Init|PointerGet|Module|Library|Kernel)[A-Z].*"
-    r"|cublas(?:[GS]et(?:Vector|Matrix)|Xt|Init).*|pthread_create|GOMP_.*|__kmpc_.*|_ZNSt6thread15_M_start.*"
+    r"|cublas(?!Create|Destroy|Lt|Logger|[GS]et(?!Vector|Matrix)).*"
+    r"|pthread_create|GOMP_.*|__kmpc_.*|_ZNSt6thread15_M_start.*"
 )
 #: The name of such a function of the driver's, by which code may look it up as it runs.
 _LOOKED_UP = re.compile(rb"cu(?:Launch|Memcpy|Memset)\w*\0")
-#: The libraries that queue no such work, or none that `include/support.cpp` cannot send to another stream.
-_HARMLESS_LIBRARIES = {
-    "cublas",
-    "cublasLt",
-    "cuda",
-    "cudart",
-    "cudadevrt",
-    "m",
-    "dl",
-    "rt",
-    "pthread",
-    "stdc++",
-    "nvrtc",
-}
+#: The libraries that queue no such work, or none that the wrappers in `include` cannot send to another stream.
+_HARMLESS_LIBRARY = re.compile(
+    r"(?:lib(?:cublas(?:Lt)?|cuda|cudart|cudadevrt|nvrtc|c|m|dl|rt|pthread|stdc\+\+|gcc_s|gomp|atomic)(?:_static)?"
+    r"|ld-linux[\w-]*)\.(?:a|so[.\d]*)"
+)
+#: The functions of cuBLAS that queue work on their handle's stream.
+_CUBLAS_WORK = re.compile(
+    r"cublas(?!Create|Destroy|Lt|Xt|[GS]et)\w*(?:_v2|_64|Ex|Batched|Hgemm|geam|dgmm|3m|rkx|tpttr|trttp)"
+)
+#: A word for the linker that makes it read files that jitcache does not find.
+_NAMES_INPUT = re.compile(r"(?:^|[,= ])(?:-[lL]|--library)")
 _MAY_WAIT = re.compile(r"cuda(?:\w+Synchronize|Malloc(?!Async|FromPool)\w*|Free(?!Async)\w*|Memcpy(?!.*Async)\w*)")
 _UNDEFINED = re.compile(r"(?m)undefined reference to \W(.*?)\W$|undefined symbol: (.*)|Undefined reference to '(.*?)'")
 #: The library that has the functions which start like this.
 _LIBRARY_OF = ("cublasLt", "cublas", "cufft", "curand", "cusolver", "cusparse", "cudnn", "nccl", "nvrtc")
 _MOST_LISTED = 8
+_THIN_ARCHIVE = b"!<thin>"
 
 
 class LinkRequest(NamedTuple):
@@ -61,8 +62,10 @@ class LinkRequest(NamedTuple):
     request: Request
     objects: Sequence[Binary]
     digest: str
-    #: Builds `include/support.cpp`.
-    support: Callable[[], Binary]
+    #: What to call each object in a message.
+    names: Sequence[str]
+    #: Builds a file of `include`, with these flags.
+    build: Callable[[Path, Sequence[str]], Binary]
 
 
 class PreparedLink(NamedTuple):
@@ -70,7 +73,8 @@ class PreparedLink(NamedTuple):
 
     link: LinkRequest
     command: Command
-    support: Binary
+    #: The objects with the wrappers.
+    support: Sequence[Binary]
     #: The flags that are not about libraries.
     flags: Sequence[str]
     libraries: Sequence[str]
@@ -78,6 +82,23 @@ class PreparedLink(NamedTuple):
     #: The file of each library, where it is in one of the folders that jitcache searches.
     files: Sequence[str | None]
     tools: Sequence[str]
+
+    def named_by_path(self) -> list[str]:
+        """The user's shared libraries that have no name of their own, so that the result holds their paths."""
+        own = (path for path in self.files if path and os.path.dirname(path) in self.folders)
+        return [path for path in own if not binaries.has_soname(Path(path).read_bytes())]
+
+    def unknown_input(self) -> str | None:
+        """What the linker reads that the key cannot cover, if anything."""
+        for name, path in zip(self.libraries, self.files, strict=True):
+            if not path and not _HARMLESS_LIBRARY.fullmatch(f"lib{name}.so"):
+                return f"only the linker knows where the library {name} is"
+            if path:
+                with open(path, "rb") as file:
+                    if file.read(len(_THIN_ARCHIVE)) == _THIN_ARCHIVE:
+                        return f"{path} is a thin archive"
+        passed = (option.value or "" for option in options.parse(self.flags) if option.flag == "-Xlinker")
+        return "-Xlinker names a library or a folder" if any(map(_NAMES_INPUT.search, passed)) else None
 
 
 class LinkOutput(NamedTuple):
@@ -91,6 +112,7 @@ class LibraryBackend:
     def preprocess(self, link: LinkRequest, context: BuildContext) -> PreparedLink:
         command = make_command(link.request, context)
         rest, libraries, folders, linker_flags = options.split_linking(command.flags.common)
+        folders = list(map(os.path.abspath, folders))
         toolkit = shared_libraries.toolkit_folders(toolkit_of(command.nvcc))
         searched = shared_libraries.link_folders(folders, toolkit, context.environ)
         files = [shared_libraries.find_for_link(name, searched) for name in libraries]
@@ -101,17 +123,24 @@ class LibraryBackend:
             *(discovery.locate(f"which:{name}:", None, context.environ) for name in ("ld", "g++")),
         ]
         tools += options.files_named(linker_flags)
-        flags = [*rest, *linker_flags, *(f"-L{folder}" for folder in toolkit)]
-        return PreparedLink(link, command, link.support(), flags, libraries, folders, files, list(filter(None, tools)))
+        support = [link.build(entries.SUPPORT_FILE, ())]
+        if of_cublas := sorted(filter(_CUBLAS_WORK.fullmatch, _undefined(link.objects))):
+            wrappers = "".join(f"WRAP({name})" for name in of_cublas)
+            support.append(link.build(entries.CUBLAS_FILE, [f"-DJITCACHE_FUNCTIONS={wrappers}"]))
+        flags = [*rest, *linker_flags]
+        return PreparedLink(link, command, support, flags, libraries, folders, files, list(filter(None, tools)))
 
     def key(self, prepared: PreparedLink) -> KeyMaterial:
         paths = [*filter(None, prepared.files), *prepared.tools[1:]]
         fields = [prepared.link.digest, *prepared.libraries, *map(prepared.command.context.digest, paths)]
-        fields += (flag for flag in prepared.flags if not flag.startswith("-L"))
-        return KeyMaterial([*map(encode, fields), prepared.support.image], prepared.link.objects[0].compiler)
+        fields += (*prepared.flags, *prepared.named_by_path())
+        if unknown := prepared.unknown_input():
+            fields.append(uuid.uuid4().hex)  # Modules with one key count as the same.
+        images = (each.image for each in prepared.support)
+        return KeyMaterial([*map(encode, fields), *images], prepared.link.objects[0].compiler, uncacheable=unknown)
 
     def dependencies(self, prepared: PreparedLink) -> Dependencies:
-        roots = {folder: name for name, folder in prepared.command.context.roots.items()}
+        roots = {os.path.abspath(folder): name for name, folder in prepared.command.context.roots.items()}
         files, absent, tools = [], list[RootedPath](), list(prepared.tools)
         for name, path in zip(prepared.libraries, prepared.files, strict=True):
             for folder in filter(roots.__contains__, prepared.folders):
@@ -121,19 +150,23 @@ class LibraryBackend:
                 files.append(RootedPath(roots[folder], os.path.basename(path)))
             elif path:
                 tools.append(path)
-        searches = (("nvcc", prepared.command.nvcc),)
         return Dependencies(
-            tuple(files), tuple(absent), tools=(*tools, str(entries.SUPPORT_FILE)), tool_searches=searches
+            tuple(files),
+            tuple(absent),
+            tools=(*tools, str(entries.SUPPORT_FILE), str(entries.CUBLAS_FILE)),
+            tool_searches=(("nvcc", prepared.command.nvcc),),
+            pinned=bool(prepared.named_by_path()),
         )
 
     def compile(self, prepared: PreparedLink) -> LinkOutput:
-        command, objects = prepared.command, [*prepared.link.objects, prepared.support]
+        command, objects = prepared.command, [*prepared.link.objects, *prepared.support]
         folder, runner = command.context.folder, Runner(command, objects[0].compiler)
         paths = [scratch.write(f"{folder}/source{number}.o", each.image) for number, each in enumerate(objects, 1)]
         script = scratch.write(f"{folder}/exports.map", _VERSION_SCRIPT)
         words = [f"--version-script={script}", "--gc-sections", "-z", "defs", "--as-needed"]
         words += (f"--wrap={name}" for name in _wrapped(prepared.support))
-        words += (f"-L{each}" for each in prepared.folders)
+        toolkit = shared_libraries.toolkit_folders(toolkit_of(command.nvcc))
+        words += (f"-L{each}" for each in (*prepared.folders, *toolkit))
         for name, path in zip(prepared.libraries, prepared.files, strict=True):
             if name != "cudart":  # The static runtime is linked, as nvcc does by default.
                 words.append(path or (_driver_stub(runner, objects) if name == "cuda" else f"-l{name}"))
@@ -145,7 +178,9 @@ class LibraryBackend:
         runner.check_installation(result)
         messages = (result.stderr + result.stdout).replace(f"{folder}/", "")
         if result.status:
-            raise _link_error(messages)
+            names = {f"source{number}.o": name for number, name in enumerate(prepared.link.names, 1)}
+            messages = re.sub(r"source\d+\.o", lambda file: names.get(file[0], file[0]), messages)
+            raise _link_error(re.sub(r"[^\s:]*:\(\.[^\s()]+\): ", "", messages))
         return LinkOutput(runner.read_output(output, result), messages)
 
     def read_signatures(self, prepared: PreparedLink, output: LinkOutput) -> Binary:
@@ -153,15 +188,16 @@ class LibraryBackend:
         used = _undefined(objects)
         not_redirected = used.difference(_wrapped(prepared.support))
         loaded = binaries.needed_libraries(output.image)
-        # A library that is not among those loaded was linked statically, or is not used.
-        is_used = [
-            not path or path.endswith(".a") or any(each.startswith(f"lib{name}.") for each in loaded)
-            for name, path in zip(prepared.libraries, prepared.files, strict=True)
-        ]
-        has_others = not _HARMLESS_LIBRARIES.issuperset(itertools.compress(prepared.libraries, is_used))
-        has_others = has_others or any(_LOOKED_UP.search(each.image) for each in objects)
+        static = [os.path.basename(path) for path in prepared.files if path and path.endswith(".a")]
+        static = [name for name in static if not _HARMLESS_LIBRARY.fullmatch(name)]
+        has_others = not all(_HARMLESS_LIBRARY.fullmatch(os.path.basename(name)) for name in loaded)
+        has_others |= bool(static or prepared.unknown_input()) or any(_LOOKED_UP.search(each.image) for each in objects)
+        state = tuple(dict.fromkeys(name for each in objects for name in (each.kernels.library or Library()).state))
+        functions = [kernel.symbol for each in objects for kernel in each.kernels.values() if kernel.result]
+        reached = reached_state([each.image for each in objects], functions, state) if state else {}
         library = Library(
-            state=tuple(dict.fromkeys(name for each in objects for name in (each.kernels.library or Library()).state)),
+            state=(*state, *static),  # Any function may use the variables of a static library.
+            reached={each: names for each in functions if (names := (*reached.get(each, ()), *static))},
             needed=tuple(loaded),
             keeps_default_stream=has_others or any(map(_MAY_USE_DEFAULT_STREAM.fullmatch, not_redirected)),
             may_wait=any(_MAY_WAIT.fullmatch(name) or name.startswith(("cublas", "cudaStreamCreate")) for name in used),
@@ -172,8 +208,8 @@ class LibraryBackend:
         return True  # The manifest notices a library that changes during the link.
 
 
-def _wrapped(support: Binary) -> list[str]:
-    names = (symbol.name for symbol in binaries.host_symbols(support.image) if symbol.section)
+def _wrapped(support: Iterable[Binary]) -> list[str]:
+    names = (symbol.name for each in support for symbol in binaries.host_symbols(each.image) if symbol.section)
     return [name.removeprefix("__wrap_") for name in names if name.startswith("__wrap_") and "." not in name]
 
 
@@ -220,11 +256,13 @@ def _merged(objects: Sequence[Binary], library: Library) -> Binary:
     doubled = {symbol for symbol, count in counts.items() if count > 1}
     variables = {s: each for binary in objects for s, each in binary.kernels.variables.items() if s not in doubled}
     counts = collections.Counter(kernel.symbol for each in objects for kernel in each.kernels.values())
-    kernels: dict[object, Kernel] = {}
-    for kernel in (kernel for each in objects for kernel in each.kernels.values()):
+    kernels: dict[str, Kernel] = {}
+    shared: dict[object, int] = {}
+    for number, kernel in ((at, kernel) for at, each in enumerate(objects) for kernel in each.kernels.values()):
         if kernel.result:  # An inline function may be in several sources, and may launch any kernel.
             key = (kernel.name, kernel.params) if kernel.symbol.endswith(entries.SHARED) else kernel.symbol
-            kernels.setdefault(key, kernel._replace(variables=tuple(variables)))
+            if shared.setdefault(key, number) == number:
+                kernels[kernel.symbol] = kernel._replace(variables=tuple(variables))
         elif (counts[kernel.symbol] == 1 or "<" in kernel.name) and doubled.isdisjoint(kernel.variables):
             kernels.setdefault(kernel.symbol, kernel)
     names = {name: symbol for each in reversed(objects) for name, symbol in each.names.items()}

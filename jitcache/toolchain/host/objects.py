@@ -19,6 +19,9 @@ if TYPE_CHECKING:
     from jitcache.toolchain.host.unit import ObjectUnit
     from jitcache.toolchain.nvcc.unit import Unit
 
+#: The entries' types and the variables that each reaches are read from the object's symbols and sections.
+_HOST_FLAGS = "-fPIC,-ffunction-sections,-fdata-sections,-fno-lto"
+
 
 def _device_target(request: Request) -> str:
     """The target whose passes over the source are those of the object."""
@@ -33,7 +36,7 @@ class ObjectBackend:
     """
 
     def preprocess(self, request: Request, context: BuildContext) -> ObjectUnit:
-        request = request._replace(options=(*request.options, "-Xcompiler", "-fPIC"), no_extern_c=True)
+        request = request._replace(options=(*request.options, "-Xcompiler", _HOST_FLAGS), no_extern_c=True)
         requests = {"host": request}
         if not request.is_plain_cxx:
             requests["device"] = request._replace(target=_device_target(request))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import re
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 
@@ -18,9 +19,10 @@ from jitcache.toolchain.host.exports import Export
 from jitcache.toolchain.signatures import probe
 from jitcache.toolchain.signatures.probed_structs import StructProbes
 
-_DESCRIPTION = re.compile(r"_ZN13jitcache_host8describeILi(\d+)ELm(\d+)E")
+_DESCRIPTION = re.compile(r"_ZN13jitcache_host8describeILi(\d+)ELm(\d+)ELi(\d+)E")
 _CONTAINERS: dict[str, Kind] = {"vector": "sequence", "array": "sequence", "optional": "optional", "tuple": "tuple"}
 _NO_NUMBER = re.compile(r"long double|_Float\w+|__float128|decltype\(nullptr\)|.*::\*.*|.* _Complex")
+_STREAM = "jitcache_host::stream"
 _TEXT = Param(None, "const char*", POINTER_SIZE, "text")
 
 
@@ -51,13 +53,13 @@ def _param(form: str, leaf: Callable[[Param], Param], is_result: bool) -> Param:
     return params.unknown(None, None, _shown(name))
 
 
-def _forms(symbols: Iterable[str]) -> dict[int, list[str]]:
-    """For each export, its struct, the form of its result, and those of its parameters."""
-    found: dict[int, dict[int, str]] = {}
+def _forms(symbols: Iterable[str]) -> dict[int, list[tuple[str, int]]]:
+    """For each export: its struct, its result and its parameters. Each has its form, and where its default is."""
+    found: dict[int, dict[int, tuple[str, int]]] = {}
     for symbol in symbols:
         if match := _DESCRIPTION.match(symbol):
-            arguments = demangle(symbol).partition("describe<")[2].removesuffix(">()").split(", ", 2)
-            found.setdefault(int(match[1]), {})[int(match[2])] = arguments[-1]
+            arguments = demangle(symbol).partition("describe<")[2].removesuffix(">()").split(", ", 3)
+            found.setdefault(int(match[1]), {})[int(match[2])] = arguments[-1], int(match[3])
     return {number: [forms[at] for at in sorted(forms)] for number, forms in found.items()}
 
 
@@ -79,7 +81,7 @@ def host_functions(
     """The signature of each export. `kernels` are the source's, and `ask` runs the host compiler on it."""
     forms, leaves = _forms(symbols), dict[Param, None]()
     for _, _, *parameters in forms.values():
-        for form in parameters:
+        for form, _ in parameters:
             _param(form, lambda param: leaves.setdefault(param) or param, False)
 
     def ask_with_support(code: str, expressions: Sequence[str]) -> Mapping[str, str] | None:
@@ -96,16 +98,21 @@ def host_functions(
     }
 
 
-def _function(export: Export, symbol: str, forms: Sequence[str], complete: Mapping[Param, Param]) -> Kernel:
-    struct, result, *parameters = forms
-    name = export.name
+def _function(export: Export, symbol: str, forms: Sequence[tuple[str, int]], complete: Mapping[Param, Param]) -> Kernel:
+    (struct, _), (result, _), *parameters = forms
+    name, found, defaults = export.name, [], []
     if export.request and "<" in export.request[1]:
         name += f"<{(struct or export.request[1]).partition('<')[2]}"
-    # A template's pack stands for any number of parameters.
-    names = [*export.parameter_names, *[None] * len(parameters)]
-    texts = [*(default for _, default in function_parameters(export.declaration)), *[None] * len(parameters)]
-    passed = [at for at, form in enumerate(parameters) if form != "jitcache_host::stream"]
-    found = tuple(_param(parameters[at], complete.__getitem__, False)._replace(name=names[at]) for at in passed)
-    defaults = tuple(Default("..." if "/" in text else text, b"") if (text := texts[at]) else None for at in passed)
+    names = itertools.chain(export.parameter_names, itertools.repeat(None))  # A pack stands for any number.
+    for at, ((form, declaration), own) in enumerate(zip(parameters, names, strict=False)):
+        if form != _STREAM:
+            found.append(_param(form, complete.__getitem__, False)._replace(name=own))
+            text = declaration and function_parameters(export.declarations[declaration - 1])[at][1]
+            defaults.append(Default("..." if "/" in text else text, b"") if text else None)  # It may be a path.
     returned = _param(result, lambda param: param, True)
-    return Kernel(name, symbol, found, defaults=defaults if any(defaults) else (), result=returned)
+    return Kernel(name, symbol, tuple(found), defaults=tuple(defaults) if any(defaults) else (), result=returned)
+
+
+def takes_streams(symbols: Iterable[str]) -> set[int]:
+    """The exports that have a `cudaStream_t` parameter."""
+    return {number for number, forms in _forms(symbols).items() if any(form == _STREAM for form, _ in forms[2:])}

@@ -207,21 +207,44 @@ template <> struct result<void> { typedef nothing type; };
 template <class Form> struct is_stream { enum { yes = false }; };
 template <> struct is_stream<stream> { enum { yes = true }; };
 
-/* The argument at position `at` of the function that `F` stands for. Its bytes are `params[slot]`. */
-template <class F, Size at, Size slot, class T, class Form> struct argument {
-    template <class G>
-    static auto make(void** params, CUstream_st*, int) -> decltype(G::template jitcache_default<T>((char(*)[at + 1])0))
+/* Finds which of the declarations `D` has the default of the parameter at `at`. One of another overload has not. */
+template <class D, class Type, Size at, class T>
+auto has_default(Type*) -> decltype(D::template jitcache_default<T>((char(*)[at + 1])0), rank<1>());
+template <class, class, Size, class> rank<0> has_default(...);
+template <class Found, Size position, class Type, Size at, class T, class... D> struct default_in;
+template <Size position, class Type, Size at, class T, class... D> struct first_default {
+    typedef void declaration;
+    enum { number = 0 };
+};
+template <Size position, class Type, Size at, class T, class First, class... D>
+struct first_default<position, Type, at, T, First, D...>
+    : default_in<decltype(has_default<First, Type, at, T>((typename First::jitcache_type*)0)), position, Type, at, T,
+                 First, D...> {};
+template <Size position, class Type, Size at, class T, class First, class... D>
+struct default_in<rank<0>, position, Type, at, T, First, D...> : first_default<position + 1, Type, at, T, D...> {};
+template <Size position, class Type, Size at, class T, class First, class... D>
+struct default_in<rank<1>, position, Type, at, T, First, D...> {
+    typedef First declaration;
+    enum { number = position };
+};
+
+/* The argument at position `at`. Its bytes are `params[slot]`, and `D` is the declaration with its default, or void. */
+template <class D, Size at, Size slot, class T, class Form, bool = is_stream<Form>::yes> struct argument {
+    [[gnu::always_inline]] static T make(void** params, CUstream_st*)
     {
-        return params[slot] ? make<G>(params, nullptr, 0L) : G::template jitcache_default<T>((char(*)[at + 1])0);
+        return params[slot] ? argument<void, at, slot, T, Form>::make(params, nullptr)
+                            : D::template jitcache_default<T>((char(*)[at + 1])0);
     }
-    template <class> [[gnu::always_inline]] static T make(void** params, CUstream_st*, long)
+};
+template <Size at, Size slot, class T, class Form> struct argument<void, at, slot, T, Form, false> {
+    [[gnu::always_inline]] static T make(void** params, CUstream_st*)
     {
         Input input = static_cast<Input>(params[slot]);
         return Form::read(input);
     }
 };
-template <class F, Size at, Size slot, class T> struct argument<F, at, slot, T, stream> {
-    template <class> [[gnu::always_inline]] static T make(void**, CUstream_st* own, int) { return own; }
+template <class D, Size at, Size slot, class T, class Form> struct argument<D, at, slot, T, Form, true> {
+    [[gnu::always_inline]] static T make(void**, CUstream_st* own) { return own; }
 };
 
 template <class Form> struct returning {
@@ -237,11 +260,15 @@ template <> struct returning<nothing> {
     }
 };
 
-/* The symbol of each instance is read: at position 0 it has the function, at 1 its result, and then its parameters. */
-template <int id, Size at, class T> __attribute__((used)) void describe() {}
+/* The symbol of each instance is read: at position 0 it has the function, at 1 its result, and then its parameters.
+ * `declaration` counts from 1 to the one that has a parameter's default. */
+template <int id, Size at, int declaration, class T> __attribute__((used)) void describe() {}
 
-template <int id, class F, class = typename F::jitcache_type> struct entry;
-template <int id, class F, class... A> struct entry<id, F, void(A...)> {
+/* `F` stands for a function's definition, and each of `D` for a declaration that may have some of its defaults. */
+template <int id, class Type, class F, class... D> struct entry_of;
+template <int id, class F, class... D> using entry = entry_of<id, typename F::jitcache_type, F, D...>;
+template <int id, class... A, class F, class... D> struct entry_of<id, void(A...), F, D...> {
+    template <Size at, class T> using defaults = first_default<1, void(A...), at, typename bare<T>::type, F, D...>;
     typedef typename result<decltype(F::jitcache_call(any<A>()...))>::type Result;
     typedef typename count_to<sizeof...(A)>::type Positions;
     template <Size at> struct streams {
@@ -252,8 +279,8 @@ template <int id, class F, class... A> struct entry<id, F, void(A...)> {
     [[gnu::always_inline]] static void pass(void* call, void** params, CUstream_st* own, indexes<I...>, rank<1>*)
     {
         returning<Result>::template call<F>(
-            call, static_cast<A&&>(named(argument<F, I, I - streams<I>::before, typename bare<A>::type,
-                                                  typename parameter<A>::type>::template make<F>(params, own, 0)))...);
+            call, static_cast<A&&>(named(argument<typename defaults<I, A>::declaration, I, I - streams<I>::before,
+                                                  typename bare<A>::type, typename parameter<A>::type>::make(params, own)))...);
     }
     template <Size... I> static void pass(void*, void**, CUstream_st*, indexes<I...>, rank<0>*) {}
 
@@ -266,7 +293,8 @@ template <int id, class F, class... A> struct entry<id, F, void(A...)> {
     template <Size... I> static void mention(indexes<I...>)
     {
         void (*descriptions[])() = {
-            describe<id, 0, F>, describe<id, 1, Result>, describe<id, I + 2, typename parameter<A>::type>...,
+            describe<id, 0, 0, F>, describe<id, 1, 0, Result>,
+            describe<id, I + 2, defaults<I, A>::number, typename parameter<A>::type>...,
         };
         static_cast<void>(descriptions);
     }

@@ -25,9 +25,10 @@ template <class F> struct Pointee<F&> { typedef F type; };
 #define REAL(name) extern "C" TYPE_OF(name) __real_##name;
 REAL(cudaEventRecord) REAL(cudaStreamWaitEvent) REAL(cudaStreamIsCapturing) REAL(cudaStreamSynchronize)
 
-/* Python sets this if the library does work on the default stream that cannot be sent elsewhere. */
+/* Python sets these. The library does work on the default stream that cannot be sent elsewhere, or has variables. */
 extern "C" {
 EXPORTED volatile bool jitcache_keeps_default_stream;
+EXPORTED bool jitcache_has_state;
 }
 
 namespace {
@@ -40,14 +41,14 @@ struct Call {
 };
 
 /* What an entry returns, beside 0 and the runtime's errors. runtime/host_code/results.py reads them. */
-enum { THREW = -1, CANNOT_CAPTURE = -2, FREED_IN_CAPTURE = -3, RETURNED = 1 << 16 };
+enum { THREW = -1, CANNOT_CAPTURE = -2, FREED_IN_CAPTURE = -3, PAGEABLE_IN_CAPTURE = -4, RETURNED = 1 << 16 };
 
 struct State {
     cudaStream_t stream;
     bool takes_stream;
     /* Whether the call runs on the default stream as it is written, with its own stream waiting for that. */
     bool is_as_written = false;
-    bool has_used_runtime = false, has_locked_handles = false;
+    bool has_used_runtime = false, has_followed = false;
     int status = 0;
     /* The context that was current before the code chose another device. */
     void* context = nullptr;
@@ -71,8 +72,6 @@ bool is_capturing()
     return active && active->stream && __real_cudaStreamIsCapturing(active->stream, &status) == cudaSuccess && status;
 }
 
-void move_handles();
-
 /* Leaves the default stream's work where it is from now on. In a capture, a function that takes a stream is trusted to
  * use it. */
 void keep_default_stream()
@@ -87,11 +86,65 @@ void keep_default_stream()
     active->is_as_written = true;
     if (active->stream)
         order(active->stream, nullptr);
-    move_handles();
+}
+
+template <class F> F* driver_function(const char* name)
+{
+    void* driver = dlopen("libcuda.so.1", RTLD_NOW | RTLD_NOLOAD);
+    return driver ? reinterpret_cast<F*>(dlsym(driver, name)) : nullptr;
+}
+
+unsigned long long context_id()
+{
+    static auto* const get = driver_function<int(void*, unsigned long long*)>("cuCtxGetId");
+    unsigned long long id = 0;
+    return get && !get(nullptr, &id) ? id : 0;
+}
+
+/* As it is written, all of a library's work on the default stream is in order, and calls that share a variable may count
+ * on that. So a call on another stream than the latest one waits for that one's work. */
+struct {
+    pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
+    unsigned long long context = 0;
+    cudaStream_t stream = nullptr;
+    cudaEvent_t event = nullptr;
+} latest;
+
+void follow_latest_call()
+{
+    if (!jitcache_has_state || active->has_followed || is_capturing())
+        return;
+    active->has_followed = true;
+    pthread_mutex_lock(&latest.lock);
+    if (latest.stream != active->stream && latest.context == context_id()) {
+        if (latest.stream)
+            __real_cudaStreamWaitEvent(active->stream, latest.event, 0);
+        else
+            order(nullptr, active->stream);
+    }
+    pthread_mutex_unlock(&latest.lock);
+}
+
+void note_latest_call()
+{
+    pthread_mutex_lock(&latest.lock);
+    if (latest.context != context_id()) /* The old event may have ended with its context, so it is left alone. */
+        latest.event = nullptr;
+    latest.context = context_id();
+    latest.stream = active->stream;
+    if (latest.stream && (latest.event || !cudaEventCreateWithFlags(&latest.event, cudaEventDisableTiming)))
+        __real_cudaEventRecord(latest.event, latest.stream);
+    pthread_mutex_unlock(&latest.lock);
 }
 
 /* The stream to use in place of the default one. */
-cudaStream_t own_stream() { return active && !active->is_as_written ? active->stream : nullptr; }
+cudaStream_t own_stream()
+{
+    if (!active || active->is_as_written)
+        return nullptr;
+    follow_latest_call();
+    return active->stream;
+}
 
 template <class T> inline T redirected(T value) { return value; }
 inline cudaStream_t redirected(cudaStream_t stream)
@@ -100,7 +153,7 @@ inline cudaStream_t redirected(cudaStream_t stream)
         keep_default_stream();
     if (!active || active->is_as_written || (stream && stream != cudaStreamLegacy))
         return stream;
-    return active->stream ? active->stream : cudaStreamLegacy;
+    return own_stream() ? active->stream : cudaStreamLegacy;
 }
 
 /* A launch's configuration lives until the end of the call that it is made for. */
@@ -121,63 +174,26 @@ inline void note_use()
         active->has_used_runtime = true;
 }
 
+/* A graph would copy from or to this address at each replay, when ordinary memory has long been used for other data. */
+void refuse_pageable(const void* address)
+{
+    cudaPointerAttributes attributes;
+    if (is_capturing() && !cudaPointerGetAttributes(&attributes, address) && !attributes.type)
+        active->status = PAGEABLE_IN_CAPTURE;
+}
+template <class... A> void check_copy(void* target, const void* source, A...)
+{
+    refuse_pageable(target);
+    refuse_pageable(source);
+}
+template <class... A> void check_copy(void* target, size_t, const void* source, A...) { check_copy(target, source); }
+template <class... A> void check_source(const void*, const void* source, A...) { refuse_pageable(source); }
+template <class... A> void check_target(void* target, A...) { refuse_pageable(target); }
+template <class... A> void check_nothing(A...) {}
+
 inline bool stays_on_device() { return false; }
 template <class... A> bool stays_on_device(cudaMemcpyKind kind, A...) { return kind == cudaMemcpyDeviceToDevice; }
 template <class T, class... A> bool stays_on_device(T, A... rest) { return stays_on_device(rest...); }
-
-/* cuBLAS does its work on the stream of a handle. These are the handles whose stream is the default one. A call that
- * may use them holds the lock, since another thread's call would move them to its own stream. */
-struct Handle {
-    void* handle;
-    cudaStream_t stream;
-    int (*set_stream)(void*, cudaStream_t);
-    Handle* next;
-};
-Handle* volatile handles;
-pthread_mutex_t handles_lock = PTHREAD_RECURSIVE_MUTEX_INITIALIZER_NP;
-
-void lock_handles()
-{
-    if (!active || !active->has_locked_handles)
-        pthread_mutex_lock(&handles_lock);
-    if (active)
-        active->has_locked_handles = true;
-}
-
-void unlock_outside_call()
-{
-    if (!active)
-        pthread_mutex_unlock(&handles_lock);
-}
-
-void move_handles()
-{
-    if (!handles)
-        return;
-    lock_handles();
-    for (Handle* each = handles; each; each = each->next)
-        if (each->stream != own_stream())
-            each->set_stream(each->handle, each->stream = own_stream());
-    unlock_outside_call();
-}
-
-/* Forgets a handle, and follows it again if `set_stream` is given. */
-void follow(void* handle, int (*set_stream)(void*, cudaStream_t))
-{
-    lock_handles();
-    for (Handle* volatile* link = &handles; *link; link = &(*link)->next)
-        if ((*link)->handle == handle) {
-            Handle* found = *link;
-            *link = found->next;
-            delete found;
-            break;
-        }
-    if (set_stream) {
-        handles = new Handle{handle, own_stream(), set_stream, handles};
-        set_stream(handle, own_stream());
-    }
-    unlock_outside_call();
-}
 
 /* The kernels and variables, as they were registered with the runtime. */
 struct Symbol {
@@ -196,12 +212,6 @@ const Symbol* symbol_named(const char* name)
     while (found && strcmp(found->name, name))
         found = found->next;
     return found;
-}
-
-template <class F> F* driver_function(const char* name)
-{
-    void* driver = dlopen("libcuda.so.1", RTLD_NOW | RTLD_NOLOAD);
-    return driver ? reinterpret_cast<F*>(dlsym(driver, name)) : nullptr;
 }
 
 /* Makes the exception that is being handled the call's data: its type, a NUL, and its message. */
@@ -240,7 +250,11 @@ void describe_exception(Call* call, const char* message)
     WRAP(name, like, if (!own_stream()) return __real_##name(arguments...);                          \
          cudaError_t status = __real_##like##Async(arguments..., own_stream());                      \
          return status || !(waits) ? status : __real_cudaStreamSynchronize(own_stream());)
-#define SYNCHRONOUS(name, waits) REDIRECT(name##Async) SYNCHRONOUS_AS(name, name, waits) SYNCHRONOUS_AS(name##_ptds, name, waits)
+#define CHECKED_AS(name, like, check) WRAP(name, like, check(arguments...); return __real_##name(redirected(arguments)...);)
+#define SYNCHRONOUS(name, waits, check)                                                              \
+    CHECKED_AS(name##Async, name##Async, check) CHECKED_AS(name##Async_ptsz, name##Async, check)     \
+    SYNCHRONOUS_AS(name, name, waits) SYNCHRONOUS_AS(name##_ptds, name, waits)
+#define COPY(name, check) SYNCHRONOUS(name, !stays_on_device(arguments...), check)
 
 extern "C" {
 cudaError_t __cudaLaunchKernel(cudaKernel_t, dim3, dim3, void**, size_t, cudaStream_t);
@@ -255,10 +269,9 @@ REDIRECT(cudaEventRecord) REDIRECT(cudaEventRecordWithFlags) REDIRECT(cudaStream
 REDIRECT(cudaStreamSynchronize) REDIRECT(cudaStreamQuery) REDIRECT(cudaStreamIsCapturing)
 REDIRECT(cudaMallocAsync) REDIRECT(cudaMallocFromPoolAsync) REDIRECT(cudaFreeAsync)
 REDIRECT_AS(cublasLtMatmul, cublasLtMatmul) REDIRECT_AS(cublasLtMatrixTransform, cublasLtMatrixTransform)
-SYNCHRONOUS(cudaMemcpy, !stays_on_device(arguments...)) SYNCHRONOUS(cudaMemcpy2D, !stays_on_device(arguments...))
-SYNCHRONOUS(cudaMemcpyToSymbol, !stays_on_device(arguments...))
-SYNCHRONOUS(cudaMemcpyFromSymbol, !stays_on_device(arguments...))
-SYNCHRONOUS(cudaMemset, false) SYNCHRONOUS(cudaMemset2D, false)
+COPY(cudaMemcpy, check_copy) COPY(cudaMemcpy2D, check_copy)
+COPY(cudaMemcpyToSymbol, check_source) COPY(cudaMemcpyFromSymbol, check_target)
+SYNCHRONOUS(cudaMemset, false, check_nothing) SYNCHRONOUS(cudaMemset2D, false, check_nothing)
 WATCH(cudaMalloc) WATCH(cudaFuncSetAttribute) WATCH(cudaDeviceSynchronize)
 
 REAL(cudaFree) REAL(cudaSetDevice) REAL(cudaStreamCreateWithFlags) REAL(cudaStreamCreateWithPriority)
@@ -305,32 +318,6 @@ cudaError_t __wrap_cudaStreamCreateWithPriority(cudaStream_t* stream, unsigned f
     if (!(flags & cudaStreamNonBlocking))
         keep_default_stream();
     return __real_cudaStreamCreateWithPriority(stream, flags, priority);
-}
-
-int __real_cublasCreate_v2(void**), __real_cublasDestroy_v2(void*), __real_cublasSetStream_v2(void*, cudaStream_t);
-
-int __wrap_cublasCreate_v2(void** handle)
-{
-    int status = __real_cublasCreate_v2(handle);
-    if (!status)
-        follow(*handle, __real_cublasSetStream_v2);
-    return status;
-}
-
-int __wrap_cublasSetStream_v2(void* handle, cudaStream_t stream)
-{
-    bool is_default = !stream || stream == cudaStreamLegacy;
-    int status = __real_cublasSetStream_v2(handle, is_default ? stream : redirected(stream));
-    /* The call's own stream is followed too, since the next call may have another and not set it. */
-    if (!status)
-        follow(handle, is_default || stream == own_stream() ? __real_cublasSetStream_v2 : nullptr);
-    return status;
-}
-
-int __wrap_cublasDestroy_v2(void* handle)
-{
-    follow(handle, nullptr);
-    return __real_cublasDestroy_v2(handle);
 }
 
 char __cudaInitModule(void**);
@@ -386,6 +373,14 @@ EXPORTED int jitcache_find_variable(const char* name, void** memory, size_t* siz
     return status;
 }
 
+/* This is for cublas.cpp. */
+cudaStream_t jitcache_stream_for(cudaStream_t stream)
+{
+    note_use();
+    cudaStream_t wanted = redirected(stream);
+    return wanted == cudaStreamLegacy ? stream : wanted;
+}
+
 /* entries.hpp declares the rest. */
 
 void jitcache_write(Call* call, const void* data, size_t size)
@@ -415,10 +410,9 @@ int jitcache_run(Call* call, void** params, void (*body)(Call*, void**, cudaStre
     active = &state;
     if (jitcache_keeps_default_stream)
         keep_default_stream();
-    move_handles();
     try {
         if (!state.status)
-            body(call, params, own_stream());
+            body(call, params, state.is_as_written ? nullptr : state.stream);
     } catch (const std::exception& error) {
         describe_exception(call, error.what());
     } catch (const std::string& message) {
@@ -434,9 +428,11 @@ int jitcache_run(Call* call, void** params, void (*body)(Call*, void**, cudaStre
         driver_function<int(void*)>("cuCtxSetCurrent")(state.context);
     if (state.is_as_written && state.stream)
         order(nullptr, state.stream);
-    if (state.has_locked_handles)
-        pthread_mutex_unlock(&handles_lock);
-    cudaError_t ignored = state.has_used_runtime ? cudaGetLastError() : cudaSuccess;
+    cudaError_t ignored = cudaGetLastError();
+    if (ignored && !state.has_used_runtime && cudaGetLastError())
+        ignored = cudaSuccess; /* The runtime cannot start, as with no GPU, and this call did not need it. */
+    if (state.has_followed)
+        note_latest_call();
     active = outer;
     return state.status ? state.status : ignored == cudaErrorNotReady ? 0 : ignored;
 }
