@@ -570,6 +570,7 @@ NOT_TIMED = {
         r"tools\.((Argument|ScalarArg|VectorArg)(\.declarator|\.struct_char)?|dtype_to_ctype|get_arg_type|parse_c_arg)",
         r"tools\.(get_or_)?register_dtype",
     ],
+    "host.py times it.": [r"Host(Module|Function)(\.\w+)?"],
     "launch.py or tuning.py times it.": [r"autotune|(Template|TensorMap|TunedKernel)(\.\w+)?|Function\.benchmark"],
     "It is a step or a result of a call that is timed.": [
         r"(In|Out|InOut|driver\.ArgumentHandler)\.(get_device_alloc|pre_call|post_call)|driver\.ArgumentHandler",

@@ -163,18 +163,21 @@ def test_the_entry_points_take_the_same_parameters():
     def parameters(function):
         return [(p.name, p.default) for p in inspect.signature(function).parameters.values()]
 
-    assert parameters(build) == parameters(jitcache.compile) == parameters(jitcache.SourceModule)
+    assert parameters(build) == parameters(jitcache.compile)
+    assert parameters(jitcache.SourceModule) == [each for each in parameters(build) if each[0] != "libraries"]
     fields = [(name, BuildOptions._field_defaults[name]) for name in BuildOptions._fields]
     assert parameters(build)[1:] == fields
 
 
-@pytest.mark.parametrize("name", ["build", "compile", "SourceModule"])
+@pytest.mark.parametrize("name", ["build", "compile", "SourceModule", "HostModule"])
 def test_each_argument_reaches_the_field_of_its_name(name, monkeypatch):
     def stop(options, source, settings):
         raise LookupError(options._asdict())
 
     monkeypatch.setattr(BuildOptions, "job", stop)
     given = {field: f"the {field}" for field in BuildOptions._fields}
+    fixed = {"SourceModule": {"libraries": ()}, "HostModule": {"target": "library"}}.get(name, {})
+    taken = {field: given[field] for field in list(inspect.signature(getattr(jitcache, name)).parameters)[1:]}
     with pytest.raises(LookupError) as caught:
-        getattr(jitcache, name)(SAXPY, **given)
-    assert caught.value.args == (given,)
+        getattr(jitcache, name)(SAXPY, **taken)
+    assert caught.value.args == (BuildOptions._field_defaults | fixed | taken,)

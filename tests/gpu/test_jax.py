@@ -36,10 +36,10 @@ def shim(tmp_path_factory):
     subprocess.run(["gcc", *flags, ROOT / "tests/standin/xla.c", standin.library()], check=True)
     library, address_in = ctypes.CDLL(str(path)), ctypes.pythonapi.PyCapsule_GetPointer
     address_in.argtypes, address_in.restype = [ctypes.py_object, ctypes.c_char_p], ctypes.c_void_p
-    ctypes.c_void_p.in_dll(library, "handler").value = address_in(_fast.xla_handler(), None)
+    ctypes.c_void_p.in_dll(library, "handler").value = address_in(_fast.xla_handler(True), None)
     ctypes.c_void_p.in_dll(library, "context").value = jitcache.driver.Context.get_current().handle
-    with mock.patch.object(_fast, "xla_handler", lambda: jax.ffi.pycapsule(library.with_stream)):
-        handler.target()
+    with mock.patch.object(_fast, "xla_handler", lambda _: jax.ffi.pycapsule(library.with_stream)):
+        handler.target(True)
     return library
 
 
@@ -472,4 +472,4 @@ def test_an_old_jax_is_told_which_version_is_needed():
         mock.patch.object(jax, "__version_info__", (0, 9, 2)),
         pytest.raises(jitcache.UnsupportedError, match=r"0\.10 or"),
     ):
-        handler.target.__wrapped__()
+        handler.target.__wrapped__(True)

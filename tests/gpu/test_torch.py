@@ -635,5 +635,5 @@ def test_an_eager_launch_runs_no_python():
 
 
 def test_a_meta_tensor_beside_a_real_one_is_refused():
-    with pytest.raises(jitcache.ArgumentError, match=r"argument 1 .* needs device, pinned or managed memory"):
+    with pytest.raises(jitcache.ArgumentError, match=r"argument 1 .* needs a tensor that has data"):
         twice(torch.empty(8, device="meta"), rand(8), 8, block=8)

@@ -114,7 +114,7 @@ def call(kernel: Any, /, *args: Any, **launch: Any) -> Any:
         leaves.append(value)
         return Buffer(value) if isinstance(value, (jax.Array, jax.ShapeDtypeStruct)) else value
 
-    handler.target()
+    handler.target(True)
     own = own_keywords(kernel._is_host)
     named = {name: _map_values(abstract, value) for name, value in launch.items() if name not in own}
     values, launch = _map_values(abstract, args), launch_keywords(launch, kernel._is_host)

@@ -39,7 +39,7 @@ class Patch(NamedTuple):
 
 
 @functools.cache
-def target(may_capture: bool = True) -> str:
+def target(may_capture: bool, /) -> str:
     """Register the handler with XLA, and return its name. The name has the version of what `pack` writes."""
     if jax.__version_info__ < (0, 10):
         raise UnsupportedError(f"jitcache.jax needs JAX 0.10 or later, but this is {jax.__version__}. Upgrade JAX.")

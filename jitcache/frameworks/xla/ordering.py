@@ -40,7 +40,7 @@ def _lower(context: Any, ticket: Any, writes: bool) -> list[Any]:
     with_token = context.replace(
         avals_in=[*context.avals_in, core.abstract_token], avals_out=[*context.avals_out, core.abstract_token]
     )
-    lower = jax.ffi.ffi_lowering(handler.target(), has_side_effect=True)
+    lower = jax.ffi.ffi_lowering(handler.target(True), has_side_effect=True)
     ticket, token = lower(with_token, ticket, context.tokens_in.get(_ORDER), kernel="a fence", launch=b"")
     context.set_tokens_out(context.tokens_in.update_tokens(mlir.TokenSet({_ORDER: token})))
     return [ticket]

@@ -44,7 +44,10 @@ def _load_needed(name: str, folders: Callable[[], Iterable[str]], own_folders: I
         with open(own, "rb") as file:
             digest = zlib.crc32(file.read())
         if _own_libraries.setdefault(name, digest) != digest:
-            raise OSError(f"this process has loaded another {name} than {own}, and can have only one. Restart it")
+            raise ToolchainError(
+                f"this process has loaded another {os.path.basename(name)}, and can have only one. "
+                f"Restart it to use {own} as it is now."
+            )
     with contextlib.suppress(OSError):
         ctypes.CDLL(name, os.RTLD_NOLOAD)
         return
