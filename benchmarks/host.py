@@ -9,6 +9,7 @@ it ends with the loading, and calls are not timed. tvm-ffi is left out if it is 
 import importlib.util
 import itertools
 import os
+import random
 import statistics
 import subprocess
 import sys
@@ -150,7 +151,7 @@ def time_calls(rounds=100):
     timers = {name: timeit.Timer(code, globals=names) for name, code in rows.items()}
     times = {name: [] for name in rows}
     for _ in range(rounds):
-        for name, timer in timers.items():
+        for name, timer in random.sample(list(timers.items()), len(timers)):
             torch.cuda.synchronize()
             times[name].append(timer.timeit(1 if "BATCH" in rows[name] else BATCH) / BATCH * 1e6)
     figures = {name: statistics.median(each) for name, each in times.items()}

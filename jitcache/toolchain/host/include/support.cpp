@@ -9,6 +9,7 @@
 #include <pthread.h>
 #include <stdlib.h>
 #include <string.h>
+#include <unistd.h>
 
 #include <exception>
 #include <string>
@@ -174,11 +175,23 @@ inline void note_use()
         active->has_used_runtime = true;
 }
 
+/* The runtime knows a graph's own allocations no better than it knows ordinary memory, but the CPU cannot read them. */
+bool is_readable(const void* address)
+{
+    int ends[2];
+    if (pipe(ends))
+        return true;
+    bool result = write(ends[1], address, 1) == 1;
+    close(ends[0]);
+    close(ends[1]);
+    return result;
+}
+
 /* A graph would copy from or to this address at each replay, when ordinary memory has long been used for other data. */
 void refuse_pageable(const void* address)
 {
     cudaPointerAttributes attributes;
-    if (is_capturing() && !cudaPointerGetAttributes(&attributes, address) && !attributes.type)
+    if (is_capturing() && !cudaPointerGetAttributes(&attributes, address) && !attributes.type && is_readable(address))
         active->status = PAGEABLE_IN_CAPTURE;
 }
 template <class... A> void check_copy(void* target, const void* source, A...)
