@@ -22,7 +22,8 @@ int device_of(const float*) {
 }
 """
 PROGRAM = """
-import sys, numpy as np, pytest, jitcache
+import os, sys, numpy as np, pytest, jitcache
+os.environ.pop("LD_PRELOAD", None)  # nvcc's tools crash under the sanitizer of `make sanitize`.
 from jitcache import HostFunction, driver, gpuarray
 module = jitcache.HostModule(sys.argv[1])
 echo, stream_of, device_of = map(module.get_function, ("echo", "stream_of", "device_of"))
