@@ -95,7 +95,7 @@ def test_torch_tensors_that_are_refused(torch, kernel):
     y = torch.zeros(4, 4, device="cuda")
     lazy = torch.ones(4, dtype=torch.complex64, device="cuda").conj()
     cases = {"C-contiguous": y.T, "pinned": y.cpu(), "Reading it failed": y.to_sparse(), "resolve_conj": lazy}
-    for message, x in {**cases, "managed": y.to("meta"), "resolve_neg": lazy[:1].imag}.items():
+    for message, x in {**cases, "that has data": y.to("meta"), "resolve_neg": lazy[:1].imag}.items():
         with pytest.raises(ArgumentError, match=message):
             kernel("copy")(x, y, 4, block=4)
 
