@@ -35,8 +35,7 @@ def object_jobs(job: Job) -> list[Job]:
     shared = request._replace(
         options=tuple(options.split_linking(request.options)[0]), target="object", more_sources=()
     )
-    sources = ((request.source, request.path), *request.more_sources)
-    return [job._replace(request=shared._replace(source=text, path=path), own=own) for text, path in sources]
+    return [job._replace(request=shared._replace(source=text, path=path), own=own) for text, path in request.sources]
 
 
 def build_objects(jobs: Sequence[Job], build: BuildObject, deadline: Deadline) -> list[BuildResult]:
@@ -78,8 +77,8 @@ class Link:
         self._request = blank._replace(arch=tuple(archs.split(",")) if archs else ())
         rest, libraries, self._folders, others = options.split_linking(flags)
         self._flags = [*rest, *(f"-l{name}" for name in libraries), *others]
-        paths = (path for _, path in (job.request[:2], *job.request.more_sources))
-        self._names = [os.path.basename(path or f"source {number}") for number, path in enumerate(paths, 1)]
+        numbered = enumerate(job.request.sources, 1)
+        self._names = [os.path.basename(path or f"source {number}") for number, (_, path) in numbered]
         self._source_key = format.make_key([each.key for each in objects])
         self.key = format.make_key([self._source_key, str(len(self._folders)), *self._flags])
 
@@ -113,9 +112,7 @@ class Link:
         """An object of jitcache's own. Of the user's flags, only the choice of host compiler applies to it."""
         from jitcache.building.arguments import read_source
 
-        chosen = (
-            word for each in options.parse(self._request.options) if each.flag == "-ccbin" for word in each.words()
-        )
+        chosen = options.host_compiler_choice(self._request.options)
         flags = ("-O2", "-Xcompiler", "-fvisibility=hidden", *defines, *chosen)
         text, path = read_source(file)
         request = self._request._replace(source=text, path=path, options=flags, arch=(), target="object")

@@ -67,7 +67,7 @@ def _arguments(text: str) -> dict[str, Any]:
     except codec.MalformedRecord:
         raise UsageError("it is not a request that JITCACHE_RECORD wrote") from None
     has_nvcc = request.nvcc and shutil.which(request.nvcc)
-    sources = [Path(_relocated(path, cwd)) if path else text for text, path in (request[:2], *request.more_sources)]
+    sources = [Path(_relocated(path, cwd)) if path else text for text, path in request.sources]
     return {
         "source": sources if request.more_sources else sources[0],
         "options": options.with_folders(request.options, lambda folder: _relocated(folder, cwd)),

@@ -40,6 +40,11 @@ class Request(NamedTuple):
         return self.path or SOURCE_NAME
 
     @property
+    def sources(self) -> tuple[tuple[str, str | None], ...]:
+        """The text and the path of each source."""
+        return ((self.source, self.path), *self.more_sources)
+
+    @property
     def is_plain_cxx(self) -> bool:
         """Whether this is an object whose source has no device code."""
         return self.target == "object" and self.filename.endswith((".cpp", ".cc", ".cxx"))

@@ -126,6 +126,12 @@ class Template(Dispatcher):
 
         return built_instances(self._template, self._given, self.module.artifact.kernels)
 
+    def _function_of(self, built: Kernel) -> Any:
+        """The `Function` for one of the instances that `_built` gives."""
+        if (key := (built.symbol, "")) not in self._instances:
+            self._instances.setdefault(key, self.module.get_function(built.symbol, self._check))
+        return self._instances[key]
+
     def _likely_left_out(self, args: Sequence[Any]) -> set[int]:
         """The parameters that are of a struct which was given, and would get an array or a number.
 
@@ -172,8 +178,7 @@ class Template(Dispatcher):
             if not (candidates := self._built()):
                 raise ArgumentError(*error.args) from None
             kernel = instances.choose(self._template, candidates, args, options)
-            instance = self._instances.get((kernel.symbol, "")) or self.module.get_function(kernel.symbol, self._check)
-            self._instances[kernel.symbol, ""], sources = instance, binding.sources_of(kernel, args, options)
+            instance, sources = self._function_of(kernel), binding.sources_of(kernel, args, options)
         if COMPILED and not any(each[:2] == (len(args), tuple(options)) for each in self._dispatch):
             from jitcache.runtime.launch.compiled_path import add_dispatch
 
@@ -204,8 +209,7 @@ class Template(Dispatcher):
             return getattr(self._instance(tuple(deduce(self._template, self._given, ())), self._given), name)
         if len(built := self._built()) != 1:
             raise AttributeError(f"{name} belongs to an instance of {self!r}. Choose one with [...] or instance_for().")
-        key = (built[0].symbol, "")
-        return getattr(self._instances.setdefault(key, self.module.get_function(key[0], self._check)), name)
+        return getattr(self._function_of(built[0]), name)
 
     __iter__ = None  # Or Python would iterate by building `name<0>`, `name<1>`...
 

@@ -215,6 +215,11 @@ def is_relocatable(arguments: Iterable[str]) -> bool:
     return any(option.has(RELOCATABLE) and option.value in (None, "true") for option in parse(arguments))
 
 
+def host_compiler_choice(arguments: Iterable[str]) -> list[str]:
+    """Those of the arguments that choose the host compiler."""
+    return [word for option in parse(arguments) if option.flag == "-ccbin" for word in option.words()]
+
+
 def split_linking(arguments: Iterable[str]) -> tuple[list[str], list[str], list[str], list[str]]:
     """The arguments that are not only for the host's linker, and its libraries, its folders and its other arguments."""
     rest: list[str] = []

@@ -261,8 +261,13 @@ class Arguments:
             _, member, value = self._path[-1]
             way = (param.name or "") + "".join(label for label, _, _ in self._path)
             subject = f"in {subject}, {way.lstrip('.')} ({member.rule.param._replace(name=None)})"
-        text = f"{self._kernel.label}: {subject} needs {mismatch.needs}, but it got {describe(value)}."
-        return f"{text} {mismatch.fix.rstrip('.')}." if mismatch.fix else text
+        return explain(f"{self._kernel.label}: {subject}", mismatch, value)
+
+
+def explain(subject: str, mismatch: ArgumentMismatch, value: Any) -> str:
+    """The message for a value that does not fit the argument or the variable which `subject` names."""
+    text = f"{subject} needs {mismatch.needs}, but it got {describe(value)}."
+    return f"{text} {mismatch.fix.rstrip('.')}." if mismatch.fix else text
 
 
 @functools.lru_cache(maxsize=256)

@@ -16,8 +16,8 @@ from jitcache.errors import ArgumentError
 from jitcache.runtime.cuda.api import has_gpu
 from jitcache.runtime.cuda.context import current_ordinal
 from jitcache.runtime.interop.errors import ArgumentMismatch
-from jitcache.runtime.launch.arguments import Arguments
-from jitcache.runtime.launch.arrays import describe, is_handler, read_array
+from jitcache.runtime.launch.arguments import Arguments, explain
+from jitcache.runtime.launch.arrays import is_handler, read_array
 from jitcache.runtime.launch.rules import ParamRule, has_pointer, rule_for_variable
 from jitcache.runtime.launch.values import encode
 from jitcache.runtime.memory.copies import memcpy_dtoh
@@ -97,8 +97,7 @@ class _Value(Arguments):
         rule, value = (self._path[-1][1].rule, self._path[-1][2]) if self._path else (self._rule, self._value)
         way = "".join(label for label, _, _ in self._path)
         subject = f"the variable {self._kernel.name}{way} ({rule.param._replace(name=None)})"
-        text = f"{subject} needs {mismatch.needs}, but it got {describe(value)}."
-        return f"{text} {mismatch.fix.rstrip('.')}." if mismatch.fix else text
+        return explain(subject, mismatch, value)
 
 
 def _on_host(value: Any) -> Any:

@@ -64,6 +64,10 @@ class Declaration(NamedTuple):
     def is_kernel(self) -> bool:
         return bool(re.search(r"\b__global__\b|\(\(\s*global\s*\)\)", self.head))
 
+    @property
+    def is_template(self) -> bool:
+        return list(self.tokens[:2]) == ["template", "<"]
+
     def qualified(self, *names: str) -> str:
         """A name with this declaration's namespaces before it."""
         return "::".join(filter(None, (*self.namespace, *names)))

@@ -56,7 +56,7 @@ def declared_templates(
     outline: Sequence[Declaration], includes: Callable[[str], bool], function_of: FunctionOf = Declaration.kernel
 ) -> list[KernelTemplate]:
     """The templates of the functions that `function_of` finds. `includes` says whether a header is included."""
-    templates = [item for item in outline if list(item.tokens[:2]) == ["template", "<"]]
+    templates = [item for item in outline if item.is_template]
     functions = ((function, item) for item in templates if (function := function_of(item)))
     kernels = [(function, parameters) for function, item in functions if (parameters := _template_parameters(item))]
     if not kernels:
@@ -68,7 +68,7 @@ def declared_templates(
     for function, parameters in kernels:
         finder = _SiteFinder(parameters, types)
         for position, tokens in enumerate(comma_separated(function.parameters)):
-            finder.search_parameter(_without_default(tokens), position)
+            finder.search_parameter(without_default(tokens), position)
         names = tuple(parameter_names(function.parameters))
         new = KernelTemplate(function.name, tuple(parameters), tuple(finder.sites), absent, names)
         found[function.name] = _merged(found.get(function.name, new), new)
@@ -86,7 +86,8 @@ def _merged(first: KernelTemplate, second: KernelTemplate) -> KernelTemplate:
     return first._replace(parameters=parameters, argument_names=names)
 
 
-def _without_default(tokens: Tokens) -> Tokens:
+def without_default(tokens: Tokens) -> Tokens:
+    """The tokens of a parameter or a member, up to its `=`."""
     return tokens[: next((index for index in outside_brackets(tokens, "<([{") if tokens[index] == "="), len(tokens))]
 
 
@@ -101,7 +102,7 @@ def _listed(item: Declaration, tokens: Tokens, opening: int) -> Iterator[tuple[T
 
     start = opening + 1
     for whole in comma_separated(tokens[start : closing(tokens, opening)]):
-        head, end = _without_default(whole), start + len(whole)
+        head, end = without_default(whole), start + len(whole)
         yield head, spelled(start, start + len(head)), spelled(start + len(head) + 1, end) or None
         start = end + 1
 
@@ -149,7 +150,7 @@ def _fields(body: str) -> Iterator[tuple[str, Tokens]]:
     """The name and the declaration of each data member in a struct's body."""
     for item in declarations(body[1:-1]):
         tokens = item.tokens[2:] if item.tokens[1:2] == [":"] else item.tokens  # As after `public:`.
-        first, *others = map(_without_default, comma_separated(tokens))
+        first, *others = map(without_default, comma_separated(tokens))
         outside = list(outside_brackets(first, "<["))
         if len(outside) < 2 or _NOT_FIELDS.intersection(first[index] for index in outside):
             continue

@@ -17,7 +17,7 @@ from jitcache.toolchain.cxx.text import encode
 from jitcache.toolchain.host import entries
 from jitcache.toolchain.host.entries import EntryWriter
 from jitcache.toolchain.host.exports import Export, host_templates
-from jitcache.toolchain.host.signatures import host_functions, takes_streams
+from jitcache.toolchain.host.signatures import host_functions, read_forms, takes_streams
 from jitcache.toolchain.host.state import host_state
 from jitcache.toolchain.host.steps import Steps
 from jitcache.toolchain.host.unit import ObjectUnit
@@ -110,9 +110,8 @@ def describe_object(unit: ObjectUnit, output: ObjectOutput) -> Binary:
     if unit.device:
         binary = read_signatures(unit.device, Output(image, steps.device_outputs, "bare"))
     symbols, on_device = binaries.host_symbols(image), binary.kernels
-    functions = host_functions(
-        (each.name for each in symbols), exports, _seed(unit), on_device.values(), text.marked_source, steps.symbols_of
-    )
+    forms = read_forms(each.name for each in symbols)
+    functions = host_functions(forms, exports, _seed(unit), on_device.values(), text.marked_source, steps.symbols_of)
     asked = ((export.request[0], functions[number]) for number, export in exports.items() if export.request)
     symbols_of: dict[str, list[str]] = {}
     for position, function in asked:
@@ -122,7 +121,7 @@ def describe_object(unit: ObjectUnit, output: ObjectOutput) -> Binary:
     if any(each.name.startswith(_WRITES_VARIABLES) for each in symbols):
         variables = {symbol: each._replace(is_single=True) for symbol, each in variables.items()}
     # Two spellings of one instance have an entry each, of which the first is listed.
-    with_streams = takes_streams(each.name for each in symbols)
+    with_streams = takes_streams(forms)
     keys = {number: (each.name, each.params, number in with_streams) for number, each in functions.items()}
     distinct = {keys[number]: each for number, each in reversed(functions.items())}
     listed = {each.symbol: distinct[keys[number]].symbol for number, each in functions.items()}

@@ -11,7 +11,7 @@ from jitcache.core.cxx.template import KernelTemplate
 from jitcache.toolchain.cxx import instances
 from jitcache.toolchain.cxx.brackets import comma_separated, outside_brackets
 from jitcache.toolchain.cxx.declarations import Declaration, Function, parameter_names
-from jitcache.toolchain.cxx.templates import declared_parameters, kernel_templates
+from jitcache.toolchain.cxx.templates import declared_parameters, kernel_templates, without_default
 
 _LOCAL = {"static", "inline", "__inline", "__inline__", "constexpr"}
 _STREAMS = {"cudaStream_t", "CUstream"}
@@ -59,10 +59,6 @@ def _function(item: Declaration) -> Function:
     return function
 
 
-def is_template(item: Declaration) -> bool:
-    return list(item.tokens[:2]) == ["template", "<"]
-
-
 def _is_local(item: Declaration) -> bool:
     """Whether a function is inline, or has internal linkage."""
     return "" in item.namespace or not _LOCAL.isdisjoint(item.tokens[: item.tokens.index("(")])
@@ -72,7 +68,7 @@ def _types(item: Declaration) -> tuple[tuple[str, ...], ...]:
     """The tokens of each parameter's type, as far as the text shows them."""
     parameters = _function(item).parameters
     pairs = zip(comma_separated(parameters), parameter_names(parameters), strict=False)
-    heads = ((tokens[: tokens.index("=")] if "=" in tokens else tokens, name) for tokens, name in pairs)
+    heads = ((without_default(tokens), name) for tokens, name in pairs)
     return tuple(tuple(token for token in head if token != name and token not in _QUALIFIERS) for head, name in heads)
 
 
@@ -84,25 +80,25 @@ def _functions(outline: Sequence[Declaration]) -> dict[str, list[Declaration]]:
         function = item.host_function()
         if function and function.name.rpartition("::")[0] in namespaces and function.name != "main":
             is_plain = "template" not in item.tokens and "." not in _without_defaults(function)
-            if is_plain or (is_template(item) and declared_parameters(item)):
+            if is_plain or (item.is_template and declared_parameters(item)):
                 found[function.name].append(item)
     return found
 
 
 def _without_defaults(function: Function) -> Iterator[str]:
     for tokens in comma_separated(function.parameters):
-        yield from tokens[: tokens.index("=")] if "=" in tokens else tokens
+        yield from without_default(tokens)
 
 
 def _prototypes(definition: Declaration, overloads: Sequence[Declaration]) -> list[Declaration]:
     """The declarations with defaults that may be of the same function. A template's must spell its types alike."""
     own = _types(definition)
     alike = (each for each in overloads if not each.body and "=" in each.tokens and len(_types(each)) == len(own))
-    if not is_template(definition):
-        return [each for each in alike if not is_template(each)]
+    if not definition.is_template:
+        return [each for each in alike if not each.is_template]
     count = len(declared_parameters(definition))
     return [
-        each for each in alike if is_template(each) and (_types(each), len(declared_parameters(each))) == (own, count)
+        each for each in alike if each.is_template and (_types(each), len(declared_parameters(each))) == (own, count)
     ]
 
 
@@ -128,8 +124,8 @@ def find_exports(
             if name == asked or (asked not in functions and name.endswith(f"::{asked}"))
         ]
         for item in (each for each in overloads if each.body):
-            own: list[tuple[int, str] | None] = [each for each in requests if ("<" in each[1]) == is_template(item)]
-            if not is_template(item) and (is_in_source(item) or not _is_local(item) or _launches(item)):
+            own: list[tuple[int, str] | None] = [each for each in requests if ("<" in each[1]) == item.is_template]
+            if not item.is_template and (is_in_source(item) or not _is_local(item) or _launches(item)):
                 own = own[:1] or [None]
             found += (
                 Export(name, item, _prototypes(item, overloads), not is_in_source(item), request) for request in own
@@ -168,5 +164,5 @@ def _may_return_value(item: Declaration) -> bool:
 
 
 def _is_stream(tokens: Sequence[str]) -> bool:
-    head = tokens[: tokens.index("=")] if "=" in tokens else tokens
+    head = without_default(tokens)
     return not _STREAMS.isdisjoint(head) and {"*", "<", "&", "["}.isdisjoint(head)

@@ -224,12 +224,7 @@ def _driver_stub(runner: Runner, objects: Iterable[Binary]) -> str:
     folder, names = runner.command.context.folder, (name for name in _undefined(objects) if re.match("cu[A-Z]", name))
     source = scratch.write(f"{folder}/driver.c", encode("".join(f"void {name}(void) {{}}\n" for name in names)))
     flags = ["-shared", "--no-device-link", "--cudart=none", "-Xcompiler=-fPIC", "-Xlinker=-soname=libcuda.so.1"]
-    compiler = [
-        word
-        for option in options.parse(runner.command.flags.common)
-        if option.flag == "-ccbin"
-        for word in option.words()
-    ]
+    compiler = options.host_compiler_choice(runner.command.flags.common)
     runner.check(runner.run([*flags, *compiler, source, "-o", f"{folder}/libcuda.so"]), "nvcc could not link")
     return f"{folder}/libcuda.so"
 

@@ -25,6 +25,8 @@ _NO_NUMBER = re.compile(r"long double|_Float\w+|__float128|decltype\(nullptr\)|.
 _STREAM = "jitcache_host::stream"
 _TEXT = Param(None, "const char*", POINTER_SIZE, "text")
 
+Forms = Mapping[int, Sequence[tuple[str, int]]]
+
 
 def _shown(name: str) -> str:
     """A type of the standard library as a programmer writes it."""
@@ -53,7 +55,7 @@ def _param(form: str, leaf: Callable[[Param], Param], is_result: bool) -> Param:
     return params.unknown(None, None, _shown(name))
 
 
-def _forms(symbols: Iterable[str]) -> dict[int, list[tuple[str, int]]]:
+def read_forms(symbols: Iterable[str]) -> Forms:
     """For each export: its struct, its result and its parameters. Each has its form, and where its default is."""
     found: dict[int, dict[int, tuple[str, int]]] = {}
     for symbol in symbols:
@@ -71,7 +73,7 @@ def _known_layouts(found: Iterable[Param]) -> Iterator[tuple[str, Struct]]:
 
 
 def host_functions(
-    symbols: Iterable[str],
+    forms: Forms,
     exports: Mapping[int, Export],
     seed: int,
     kernels: Iterable[Kernel],
@@ -79,7 +81,7 @@ def host_functions(
     ask: probe.Ask,
 ) -> dict[int, Kernel]:
     """The signature of each export. `kernels` are the source's, and `ask` runs the host compiler on it."""
-    forms, leaves = _forms(symbols), dict[Param, None]()
+    leaves = dict[Param, None]()
     for _, _, *parameters in forms.values():
         for form, _ in parameters:
             _param(form, lambda param: leaves.setdefault(param) or param, False)
@@ -113,6 +115,6 @@ def _function(export: Export, symbol: str, forms: Sequence[tuple[str, int]], com
     return Kernel(name, symbol, tuple(found), defaults=tuple(defaults) if any(defaults) else (), result=returned)
 
 
-def takes_streams(symbols: Iterable[str]) -> set[int]:
+def takes_streams(forms: Forms) -> set[int]:
     """The exports that have a `cudaStream_t` parameter."""
-    return {number for number, forms in _forms(symbols).items() if any(form == _STREAM for form, _ in forms[2:])}
+    return {number for number, own in forms.items() if any(form == _STREAM for form, _ in own[2:])}

@@ -8,13 +8,13 @@ from __future__ import annotations
 import re
 from collections.abc import Collection, Iterable, Sequence
 
+from jitcache.core.cxx.types import POINTER_SIZE
 from jitcache.toolchain.binary import binaries, describe
 from jitcache.toolchain.binary.binaries import HostSymbol
 from jitcache.toolchain.binary.demangle import demangle
 from jitcache.toolchain.cxx import lexer
 
 _WRITABLE_SECTION = re.compile(r"\.(?:data(?!\.rel\.ro)|bss|tdata|tbss)|\?")
-_POINTER_BYTES = 8
 
 #: A section, by the position of its object and its own.
 _Section = tuple[int, int]
@@ -35,7 +35,7 @@ def host_state(symbols: Iterable[HostSymbol], code: str) -> tuple[str, ...]:
     state = []
     for name, symbol in named:
         word = re.sub(r"<.*>", "", name.rpartition("::")[2])
-        if word in words and not (")::" in name and word in constants and symbol.size < _POINTER_BYTES):
+        if word in words and not (")::" in name and word in constants and symbol.size < POINTER_SIZE):
             state.append(name)
     return tuple(dict.fromkeys(state))
 

@@ -90,8 +90,9 @@ class Program(NamedTuple):
     def optimised_ptx(self, linkage: Linkage, code: str, edits: Edits) -> CallResult:
         """Compile the edited source with `code` after it to PTX, without the flags that turn the optimiser off."""
         source, headers = self.headers.texts(linkage, edits)
-        flags = options.without_traits(self._replace(pch_folder=None).flags("ptx"), options.LTO | options.DEBUG)
-        text = self._replace(pch_folder=None)._text(source, linkage) + code
+        plain = self._replace(pch_folder=None)
+        flags = options.without_traits(plain.flags("ptx"), options.LTO | options.DEBUG)
+        text = plain._text(source, linkage) + code
         return Call(text, self.unit.request.path or _NO_FILE, headers, flags, [], "ptx").run(self.unit.context.deadline)
 
     def flags(self, target: str) -> list[str]:
