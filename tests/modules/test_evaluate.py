@@ -52,6 +52,12 @@ def test_numbers_of_each_kind(standard, backend):
     assert list(map(type, found.values())) == list(map(type, values.values()))
 
 
+@pytest.mark.parametrize("backend", ["nvcc", "nvrtc"])
+def test_a_zero_keeps_its_sign(backend):
+    module = SourceModule("constexpr float ZERO = 0;", arch=ARCH, backend=backend)
+    assert [repr(module.evaluate(text)) for text in ("-0.0", "-ZERO", "ZERO")] == ["-0.0", "-0.0", "0.0"]
+
+
 def test_infinity_and_nan():
     module = SourceModule("#include <math.h>", arch=ARCH, name_expressions=["constexpr(-INFINITY)", "constexpr(NAN)"])
     assert module.evaluate("-INFINITY") == -math.inf and math.isnan(module.evaluate("NAN"))

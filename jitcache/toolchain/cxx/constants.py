@@ -38,7 +38,8 @@ constexpr @number @scaled(int @kind, double @x, int @e) {{
         : @number{{@kind, (unsigned long long)@x, @e}};
 }}
 constexpr @number @of(double @x) {{
-    return @x != @x ? @number{{{_NAN}, 0, 0}} : @x < 0 ? @scaled({_NEGATIVE}, -@x, 0) : @scaled({_POSITIVE}, @x, 0);
+    return @x != @x ? @number{{{_NAN}, 0, 0}}
+        : __builtin_copysign(1.0, @x) < 0 ? @scaled({_NEGATIVE}, -@x, 0) : @scaled({_POSITIVE}, @x, 0);
 }}
 constexpr @number @of(bool @x) {{ return {{{_BOOL}, @x, 0}}; }}
 {_INTEGERS}
