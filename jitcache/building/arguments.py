@@ -70,15 +70,22 @@ def read_sources(sources: object, is_library: bool) -> list[tuple[str, str | Non
     return list(dict.fromkeys(map(read_source, _limited(list(sources), "the list of sources"))))
 
 
-def library_flags(libraries: object, is_library: bool) -> tuple[str, ...]:
-    """The linker's flags for some libraries, each of which is a name such as `cublas`, or a file."""
+def library_flags(libraries: object, is_library: bool, folders: Sequence[str]) -> tuple[str, ...]:
+    """The linker's flags for some libraries, each of which is a name such as `cublas`, or a file.
+
+    The linker searches `folders` before a file's own, which is given as a folder so that the project can move.
+    """
     if not is_library:
         raise UsageError('libraries= is for host code. Use jitcache.HostModule, or target="library".')
     flags: list[str] = []
     for name in words(libraries, "libraries"):
         folder, file = os.path.split(name)
         if re.search(r"\.(?:a|so[.\d]*)$", file):
-            flags += ["-L", os.path.abspath(folder), f"-l:{file}"] if folder else [f"-l:{file}"]
+            if folder:
+                _refuse_if_hidden(name, folders)
+                folders = [*folders, folder]
+                flags += ["-L", os.path.abspath(folder)]
+            flags.append(f"-l:{file}")
         elif re.fullmatch(r"\w[\w.+-]*", name):
             flags += ["--library", name]
         else:
@@ -86,6 +93,15 @@ def library_flags(libraries: object, is_library: bool) -> tuple[str, ...]:
                 f"{name!r} in libraries is neither a name such as 'cublas' nor the path of a .so or .a file"
             )
     return tuple(flags)
+
+
+def _refuse_if_hidden(library: str, folders: Iterable[str]) -> None:
+    others = (os.path.join(folder, os.path.basename(library)) for folder in folders)
+    first = next(filter(os.path.isfile, others), library)
+    if os.path.realpath(first) != os.path.realpath(library):
+        raise UsageError(
+            f"the linker would take {first} in place of {library}, since its folder comes first. Rename one."
+        )
 
 
 def word(value: object, what: str) -> str:

@@ -78,7 +78,9 @@ class BuildOptions(NamedTuple):
         is_library = self.target != "cubin" and arguments.choice(self.target, "target", TARGETS) == "library"
         (text, path), *more_sources = arguments.read_sources(source, is_library)
         options = arguments.default_options(settings) if self.options is None else arguments.option_words(self.options)
-        linked = arguments.library_flags(self.libraries, is_library) if self.libraries else ()
+        linked: tuple[str, ...] = ()
+        if self.libraries:
+            linked = arguments.library_flags(self.libraries, is_library, flags.split_linking(options)[2])
         options += linked
         if config.debugging:
             options = (*options, "-g", "-G")

@@ -23,16 +23,19 @@ def link_folders(own: Iterable[str], toolkit: list[str], environ: Mapping[str, s
     return [*own, *toolkit, *stubs, *listed, *_SYSTEM_FOLDERS, *discovery.library_wheels("lib")]
 
 
-def find_for_link(name: str, folders: Iterable[str]) -> str | None:
-    """The file for `-lNAME`. In one of NVIDIA's wheels, a library's name ends with its major version."""
+def candidates(name: str, folders: Iterable[str]) -> Iterator[str]:
+    """The paths to try for `-lNAME`, in order. In one of NVIDIA's wheels, a library's name ends with its version."""
     wheels = discovery.library_wheels("lib")
     for folder in folders:
         names = [name[1:]] if name.startswith(":") else [f"lib{name}.so", f"lib{name}.a"]
         if folder in wheels:
             names += sorted((each for each in os.listdir(folder) if each.startswith(f"lib{name}.so.")), key=len)
-        if found := next(filter(os.path.isfile, (os.path.join(folder, each) for each in names)), None):
-            return found
-    return None
+        yield from (os.path.join(folder, each) for each in names)
+
+
+def find_for_link(name: str, folders: Iterable[str]) -> str | None:
+    """The file for `-lNAME`."""
+    return next(filter(os.path.isfile, candidates(name, folders)), None)
 
 
 def load_folders(nvcc: str | None, environ: Mapping[str, str]) -> Iterator[str]:

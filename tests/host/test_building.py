@@ -126,6 +126,36 @@ def test_a_static_library_is_never_stale(cache, tmp_path, how):
         assert HostModule(USES_PART, arch=90, **named).get_function("f")() == value
 
 
+def test_a_library_behind_a_linker_script_is_never_stale(cache, tmp_path):
+    script = write(tmp_path / "libscript.so", f"GROUP({tmp_path}/libpart.a)")
+    for value in (1, 2):
+        make_part(tmp_path, value, "ar rcs", "libpart.a")
+        assert HostModule(USES_PART, arch=90, libraries=[script]).get_function("f")() == value
+
+
+@pytest.mark.parametrize("how", ["LIBRARY_PATH", "-L"])
+def test_a_new_library_earlier_in_the_search_is_noticed(cache, tmp_path, how):
+    first, second = folders = [tmp_path / "first", tmp_path / "second"]
+    variables = {"LIBRARY_PATH": f"{first}:{second}"} if how == "LIBRARY_PATH" else {}
+    options = [] if variables else [f"-L{folder}" for folder in folders]
+    code = f"""import jitcache
+print(jitcache.HostModule({USES_PART!r}, arch=90, options={options}, libraries="libpart.a").get_function("f")())"""
+    for folder in folders:
+        folder.mkdir()
+    for folder, value in ((second, 2), (first, 1)):
+        make_part(folder, value, "ar rcs", "libpart.a")
+        assert python(code, **variables).stdout.split() == [str(value)]
+
+
+def test_a_library_that_is_named_by_its_path_is_not_taken_from_another_folder(tmp_path):
+    (tmp_path / "other").mkdir()
+    other, wanted = (make_part(folder, 1, "ar rcs", "libpart.a") for folder in (tmp_path / "other", tmp_path))
+    for named in ({"libraries": [other, wanted]}, {"libraries": [wanted], "options": ["-L", other.parent]}):
+        with pytest.raises(UsageError, match=r"would take .*other/libpart.a in place of"):
+            library(USES_PART, **named)
+    assert "f" in library(USES_PART, libraries=[wanted], options=["-L", tmp_path]).kernels
+
+
 def test_a_shared_library_is_never_stale(cache, tmp_path):
     def value_with(folder, value, pack="gcc -shared -o", name="libnameless.so"):
         (tmp_path / folder).mkdir(exist_ok=True)

@@ -53,7 +53,8 @@ _UNDEFINED = re.compile(r"(?m)undefined reference to \W(.*?)\W$|undefined symbol
 #: The library that has the functions which start like this.
 _LIBRARY_OF = ("cublasLt", "cublas", "cufft", "curand", "cusolver", "cusparse", "cudnn", "nccl", "nvrtc")
 _MOST_LISTED = 8
-_THIN_ARCHIVE = b"!<thin>"
+#: How a library starts that has all of its code, as a thin archive and a linker script have not.
+_SELF_CONTAINED = (b"\x7fELF", b"!<ar")
 
 
 class LinkRequest(NamedTuple):
@@ -78,8 +79,10 @@ class PreparedLink(NamedTuple):
     #: The flags that are not about libraries.
     flags: Sequence[str]
     libraries: Sequence[str]
+    #: The user's folders of libraries, and all the folders that jitcache searches.
     folders: Sequence[str]
-    #: The file of each library, where it is in one of the folders that jitcache searches.
+    searched: Sequence[str]
+    #: The file of each library, where it is in one of those.
     files: Sequence[str | None]
     tools: Sequence[str]
 
@@ -93,10 +96,10 @@ class PreparedLink(NamedTuple):
         for name, path in zip(self.libraries, self.files, strict=True):
             if not path and not _HARMLESS_LIBRARY.fullmatch(f"lib{name}.so"):
                 return f"only the linker knows where the library {name} is"
-            if path:
+            if path and not _HARMLESS_LIBRARY.fullmatch(os.path.basename(path)):
                 with open(path, "rb") as file:
-                    if file.read(len(_THIN_ARCHIVE)) == _THIN_ARCHIVE:
-                        return f"{path} is a thin archive"
+                    if file.read(4) not in _SELF_CONTAINED:
+                        return f"{path} is a thin archive or a linker script"
         passed = (option.value or "" for option in options.parse(self.flags) if option.flag == "-Xlinker")
         return "-Xlinker names a library or a folder" if any(map(_NAMES_INPUT.search, passed)) else None
 
@@ -128,7 +131,9 @@ class LibraryBackend:
             wrappers = "".join(f"WRAP({name})" for name in of_cublas)
             support.append(link.build(entries.CUBLAS_FILE, [f"-DJITCACHE_FUNCTIONS={wrappers}"]))
         flags = [*rest, *linker_flags]
-        return PreparedLink(link, command, support, flags, libraries, folders, files, list(filter(None, tools)))
+        return PreparedLink(
+            link, command, support, flags, libraries, folders, searched, files, list(filter(None, tools))
+        )
 
     def key(self, prepared: PreparedLink) -> KeyMaterial:
         paths = [*filter(None, prepared.files), *prepared.tools[1:]]
@@ -141,18 +146,20 @@ class LibraryBackend:
 
     def dependencies(self, prepared: PreparedLink) -> Dependencies:
         roots = {os.path.abspath(folder): name for name, folder in prepared.command.context.roots.items()}
-        files, absent, tools = [], list[RootedPath](), list(prepared.tools)
+
+        def rooted(path: str) -> RootedPath:
+            folder, name = os.path.split(path)
+            return RootedPath(roots[folder], name) if folder in roots else RootedPath(None, path)
+
+        found, absent = [rooted(path) for path in prepared.files if path], list[RootedPath]()
         for name, path in zip(prepared.libraries, prepared.files, strict=True):
-            for folder in filter(roots.__contains__, prepared.folders):
-                names = (each for each in (f"lib{name}.so", f"lib{name}.a") if not os.path.exists(f"{folder}/{each}"))
-                absent += (RootedPath(roots[folder], each) for each in names)
-            if path and (folder := os.path.dirname(path)) in roots:
-                files.append(RootedPath(roots[folder], os.path.basename(path)))
-            elif path:
-                tools.append(path)
+            tried = list(shared_libraries.candidates(name, prepared.searched))
+            absent += map(rooted, tried[: tried.index(path)] if path else tried)
+        tools = [*prepared.tools, *(each.path for each in found if not each.root)]
         return Dependencies(
-            tuple(files),
-            tuple(absent),
+            tuple(each for each in found if each.root),
+            tuple(each for each in absent if each.root),
+            system_absent=tuple(each for each in absent if not each.root),
             tools=(*tools, str(entries.SUPPORT_FILE), str(entries.CUBLAS_FILE)),
             tool_searches=(("nvcc", prepared.command.nvcc),),
             pinned=bool(prepared.named_by_path()),
