@@ -7,6 +7,7 @@ import threading
 from collections.abc import Callable, Sequence
 from functools import partial
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from jitcache.building import query
 from jitcache.building.lookup import Hit, Lookup, Miss
@@ -22,6 +23,9 @@ from jitcache.errors import CompileError
 from jitcache.toolchain import options
 from jitcache.toolchain.discovery import NoCompilerError
 
+if TYPE_CHECKING:
+    from jitcache.toolchain.host.linking import LibraryBackend
+
 #: Fetches or compiles one object.
 BuildObject = Callable[[Job, Deadline], BuildResult]
 _NOT_FOR_LINKING = options.FOLDER | options.PREPROCESSOR_ONLY | options.DEBUG | options.ARCH
@@ -36,6 +40,16 @@ def object_jobs(job: Job) -> list[Job]:
         options=tuple(options.split_linking(request.options)[0]), target="object", more_sources=()
     )
     return [job._replace(request=shared._replace(source=text, path=path), own=own) for text, path in request.sources]
+
+
+def support_job(library: Job, file: Path, defines: Sequence[str]) -> Job:
+    """The job for an object of jitcache's own. Of the library's flags, only the choice of host compiler applies."""
+    from jitcache.building.arguments import read_source
+
+    chosen = options.host_compiler_choice(library.request.options)
+    flags = ("-O2", "-Xcompiler", "-fvisibility=hidden", *defines, *chosen)
+    request = Request(*read_source(file), flags, (), None, "object", "nvcc", True, (), (), (), (), None, False)
+    return Job(request._replace(nvcc=library.request.nvcc), library.cache_dir)
 
 
 def build_objects(jobs: Sequence[Job], build: BuildObject, deadline: Deadline) -> list[BuildResult]:
@@ -66,10 +80,10 @@ def build_objects(jobs: Sequence[Job], build: BuildObject, deadline: Deadline) -
 
 
 class Link:
-    """The link of a job's `objects`."""
+    """The link of a job's `objects`. `kind` stands for all that a subclass changes in its result."""
 
-    def __init__(self, job: Job, objects: Sequence[BuildResult], build: BuildObject) -> None:
-        self._job, self._objects, self._build = job, objects, build
+    def __init__(self, job: Job, objects: Sequence[BuildResult], build: BuildObject, kind: str = "") -> None:
+        self.job, self._objects, self._build = job, objects, build
         archs = next(filter(None, (each.binary.arch for each in objects)), None)
         parsed = options.parse(job.request.options)
         flags = tuple(word for option in parsed if not option.has(_NOT_FOR_LINKING) for word in option.words())
@@ -79,7 +93,7 @@ class Link:
         self._flags = [*rest, *(f"-l{name}" for name in libraries), *others]
         numbered = enumerate(job.request.sources, 1)
         self._names = [os.path.basename(path or f"source {number}") for number, (_, path) in numbered]
-        self._source_key = format.make_key([each.key for each in objects])
+        self._source_key = format.make_key([*(each.key for each in objects), *filter(None, [kind])])
         self.key = format.make_key([self._source_key, str(len(self._folders)), *self._flags])
 
     def query(self, settings: Settings) -> CacheQuery:
@@ -95,33 +109,31 @@ class Link:
             locate=query.locator(self._request),
         )
 
+    def backend(self) -> LibraryBackend:
+        from jitcache.toolchain.host.linking import LibraryBackend
+
+        return LibraryBackend()
+
     def on_miss(self, miss: Miss) -> Hit:
         from jitcache.building.compilation import Compilation
-        from jitcache.toolchain.host.linking import LibraryBackend, LinkRequest
+        from jitcache.toolchain.host.linking import LinkRequest
 
         objects, build = [each.binary for each in self._objects], partial(self._support, miss.lookup)
         request = LinkRequest(self._request, objects, self._source_key, self._names, build)
         try:
-            return Compilation(miss, LibraryBackend(), keep=self._job.keep).run(request)
+            return Compilation(miss, self.backend(), keep=self.job.keep).run(request)
         except NoCompilerError as error:
             from jitcache.building import substitutes
 
             return substitutes.instead_of_error(error, miss, None)
 
     def _support(self, lookup: Lookup, file: Path, defines: Sequence[str]) -> Binary:
-        """An object of jitcache's own. Of the user's flags, only the choice of host compiler applies to it."""
-        from jitcache.building.arguments import read_source
-
-        chosen = options.host_compiler_choice(self._request.options)
-        flags = ("-O2", "-Xcompiler", "-fvisibility=hidden", *defines, *chosen)
-        text, path = read_source(file)
-        request = self._request._replace(source=text, path=path, options=flags, arch=(), target="object")
-        return build_objects([Job(request, self._job.cache_dir)], self._build, lookup.deadline)[0].binary
+        return build_objects([support_job(self.job, file, defines)], self._build, lookup.deadline)[0].binary
 
     def result(self, linked: BuildResult) -> BuildResult:
         """The link's result, with what only its objects tell."""
         binary, objects = linked.binary, self._objects
-        for expression in self._job.request.name_expressions:
+        for expression in self.job.request.name_expressions:
             if expression not in binary.names and not binary.kernels.matches(expression):
                 raise CompileError(f"the name expression {expression!r} is nothing that the sources define")
         reason = next(filter(None, (each.miss_reason for each in objects)), linked.miss_reason)

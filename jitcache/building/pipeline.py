@@ -19,7 +19,10 @@ from jitcache.errors import CacheMissError, CompileError, CompileTimeoutError, L
 from jitcache.toolchain import discovery
 
 if TYPE_CHECKING:
+    from jitcache.building.libraries import Link
     from jitcache.toolchain.backend import Backend
+
+    MakeBackend = Callable[[], Backend[Request, Any, Any]]
 
 
 def run(
@@ -43,7 +46,7 @@ def run(
     """
     if job.keep or config.debugging:
         recompile = recompile or "keep=True needs a compile"
-    should_record, make = True, _run_library if job.request.target == "library" else _run_one
+    should_record, make = True, _run_library if job.request.target == "library" else run_one
     try:
         return make(job, settings, deadline, recompile, exact, may_compile)
     except (CompileError, CacheMissError, LinkError) as error:
@@ -55,16 +58,23 @@ def run(
             record(job, settings)
 
 
-def _run_one(
-    job: Job, settings: Settings, deadline: Deadline | None, recompile: str | None, exact: bool, may_compile: bool
+def run_one(
+    job: Job,
+    settings: Settings,
+    deadline: Deadline | None,
+    recompile: str | None,
+    exact: bool,
+    may_compile: bool,
+    make_backend: MakeBackend | None = None,
 ) -> BuildResult:
+    """`run`, for anything but a library, and with no recording. `make_backend` replaces the request's own backend."""
     request, tiers = job.request, tiers_of(job, settings)
 
     def make_lookup() -> Lookup:
         return Lookup(query.for_request(request, settings), tiers, settings, deadline or Deadline(job.timeout))
 
     def on_miss(miss: Miss) -> Hit:
-        return _handle_miss(job, miss, exact, may_compile)
+        return _handle_miss(job, miss, exact, may_compile, make_backend)
 
     # What an added bundle may serve depends on which parts of the request came from the settings.
     variables = query.variables(settings, request.backend)
@@ -79,16 +89,25 @@ def _run_library(
     from jitcache.building import libraries
 
     def build_object(part: Job, until: Deadline) -> BuildResult:
-        return _run_one(part, settings, until, recompile, exact, may_compile)
+        return run_one(part, settings, until, recompile, exact, may_compile)
+
+    until = deadline or Deadline(job.timeout)
+    link = libraries.Link(job, libraries.build_objects(libraries.object_jobs(job), build_object, until), build_object)
+    return run_link(link, settings, until, recompile, may_compile)
+
+
+def run_link(
+    link: Link, settings: Settings, deadline: Deadline, recompile: str | None, may_compile: bool
+) -> BuildResult:
+    """Fetch the library of some objects from the cache, or link it."""
 
     def on_miss(miss: Miss) -> Hit:
         if not may_compile:
             raise CacheMissError("it is not in the cache", miss.reason())
         return link.on_miss(miss)
 
-    until, tiers = deadline or Deadline(job.timeout), tiers_of(job, settings)
-    link = libraries.Link(job, libraries.build_objects(libraries.object_jobs(job), build_object, until), build_object)
-    lookup = Lookup(link.query(settings), tiers, settings, until)
+    job, tiers = link.job, tiers_of(link.job, settings)
+    lookup = Lookup(link.query(settings), tiers, settings, deadline)
     memory_key = (link.key, *lookup.query.roots.values(), *lookup.query.path_variables.items(), job.request.nvcc, tiers)
     return link.result(fetch_or_make(memory_key, settings, lambda: lookup, on_miss, recompile=recompile))
 
@@ -116,7 +135,7 @@ def fetch_or_make(
     return result
 
 
-def _handle_miss(job: Job, miss: Miss, exact: bool, may_compile: bool) -> Hit:
+def _handle_miss(job: Job, miss: Miss, exact: bool, may_compile: bool, make_backend: MakeBackend | None) -> Hit:
     """Compile the job. Where that is needless or not possible, use a stored binary of the same source."""
     if shipped.bundles and not miss.is_forced:
         from jitcache.building import substitutes
@@ -126,7 +145,7 @@ def _handle_miss(job: Job, miss: Miss, exact: bool, may_compile: bool) -> Hit:
     if not may_compile:
         raise CacheMissError("it is not in the cache", miss.reason())
     try:
-        backend = _backend(job.request, miss.lookup.settings)
+        backend = _backend(job.request, miss.lookup.settings, make_backend)
         from jitcache.building.compilation import Compilation
 
         return Compilation(miss, backend, keep=job.keep or config.debugging).run(
@@ -138,13 +157,15 @@ def _handle_miss(job: Job, miss: Miss, exact: bool, may_compile: bool) -> Hit:
         return substitutes.instead_of_error(error, miss, None if exact else job)
 
 
-def _backend(request: Request, settings: Settings) -> Backend[Request, Any, Any]:
+def _backend(request: Request, settings: Settings, make_backend: MakeBackend | None) -> Backend[Request, Any, Any]:
     """Import the request's backend. That is slow, so only a miss does it."""
     if request.backend == "nvrtc":
         from jitcache.toolchain.nvrtc.backend import NvrtcBackend
 
         return NvrtcBackend()
     discovery.require_nvcc(request.nvcc, settings.environ)  # A machine without nvcc is spared the import.
+    if make_backend:
+        return make_backend()
     if request.target == "object":
         from jitcache.toolchain.host.objects import ObjectBackend
 

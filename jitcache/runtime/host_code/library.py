@@ -4,10 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import ctypes
-import itertools
-import os
 import sys
-import zlib
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NoReturn
 
@@ -19,16 +16,10 @@ from jitcache.runtime.cuda.device import Context
 from jitcache.runtime.cuda.kernel import LoadedKernel
 from jitcache.runtime.cuda.loading import LoadedModule, loading
 from jitcache.runtime.cuda.module import BlockReader, ModuleLoader
-from jitcache.runtime.host_code import results
+from jitcache.runtime.host_code import images, results
 
-#: Every C++ program has these, and the system's loader finds them.
-_SYSTEM_LIBRARIES = ("libc.", "libm.", "libstdc++.", "libgcc_s.", "libdl.", "librt.", "libpthread.", "ld-linux")
-
-_serial_numbers = itertools.count(2)
 #: The libraries that have no state, by their images. Any module may use these.
 _stateless: dict[bytes, ctypes.CDLL] = {}
-#: The checksum of each shared library of the user's that has been loaded, by its name.
-_own_libraries: dict[str, int] = {}
 _libc = ctypes.CDLL(None)
 
 
@@ -38,33 +29,12 @@ class _Call(ctypes.Structure):
     _fields_ = (("stream", ctypes.c_void_p), ("data", ctypes.c_void_p), ("size", ctypes.c_size_t))
 
 
-def _load_needed(name: str, folders: Callable[[], Iterable[str]], own_folders: Iterable[str]) -> None:
-    """Load a library that another needs, unless the process has one of that name already, as it may through torch."""
-    if own := _first_file(name, own_folders):
-        with open(own, "rb") as file:
-            digest = zlib.crc32(file.read())
-        if _own_libraries.setdefault(name, digest) != digest:
-            raise ToolchainError(
-                f"this process has loaded another {os.path.basename(name)}, and can have only one. "
-                f"Restart it to use {own} as it is now."
-            )
-    with contextlib.suppress(OSError):
-        ctypes.CDLL(name, os.RTLD_NOLOAD)
-        return
-    if path := own or _first_file(name, folders()):
-        ctypes.CDLL(path)
-
-
-def _first_file(name: str, folders: Iterable[str]) -> str | None:
-    return next(filter(os.path.isfile, (os.path.join(folder, name) for folder in folders)), None)
-
-
 @contextlib.contextmanager
 def _explaining_failure() -> Iterator[None]:
     try:
         yield
     except OSError as problem:
-        reason = str(problem).split(": ", 1)[-1] if str(problem).startswith("/proc/") else problem
+        reason = images.reason_of(problem)
         raise ToolchainError(
             f"the library cannot be loaded: {reason}. It needs the libraries that it was linked with."
         ) from None
@@ -72,14 +42,9 @@ def _explaining_failure() -> Iterator[None]:
 
 def _open(binary: Binary, library: Library) -> ctypes.CDLL:
     """Load an image from memory, so that it depends on no file of the cache. It is never unloaded."""
-    with _explaining_failure(), open(os.memfd_create("jitcache-library"), "wb") as file:
-        file.write(binary.image)
-        file.flush()
-        # The loader takes a path that it has seen for the same library, so each spells the folder its own way.
-        detour = "".join("./" if digit == "1" else "/" for digit in f"{next(_serial_numbers):b}")
-        opened = ctypes.CDLL(f"{os.path.realpath('/proc/self')}/fd/{detour}{file.fileno()}")
-    ctypes.c_bool.in_dll(opened, "jitcache_keeps_default_stream").value |= library.keeps_default_stream
-    ctypes.c_bool.in_dll(opened, "jitcache_has_state").value = bool(library.reached or binary.state)
+    with _explaining_failure(), images.in_memory(binary.image) as path:
+        opened = ctypes.CDLL(path)
+    images.set_flags(opened, library.keeps_default_stream, bool(library.reached or binary.state))
     opened.jitcache_error_text.restype = ctypes.c_char_p
     return opened
 
@@ -159,9 +124,7 @@ class LibraryLoader(ModuleLoader):
             if self._opened is None:
                 image, library = self.binary.image, self.binary.kernels.library or Library()
                 with _explaining_failure():
-                    for name in library.needed:
-                        if not name.startswith(_SYSTEM_LIBRARIES):
-                            _load_needed(name, self._folders, self._own_folders)
+                    images.load_needed(library.needed, self._folders, self._own_folders)
                 self._opened = _stateless.get(image) or _open(self.binary, library)
                 if not (library.state or self.binary.state):
                     _stateless[image] = self._opened

@@ -33,6 +33,7 @@ _MAY_USE_DEFAULT_STREAM = re.compile(
     r"cuda\w*(?:Memcpy|Memset|Launch|Async|Record|Upload|[Mm]apResources|Capture|Callback).*"
     r"|cu(?!TensorMap|Get|Device|Driver|CtxGet|Occupancy|Func|Init|PointerGet|Module|Library|Kernel)[A-Z].*"
     r"|cublas(?!Create|Destroy|Lt|Logger|[GS]et(?!Vector|Matrix)).*"
+    r"|cu(?:fft|rand|solver|sparse|dnn)[A-Z].*|nccl[A-Z].*"
     r"|pthread_create|GOMP_.*|__kmpc_.*|_ZNSt6thread15_M_start.*"
 )
 #: The name of such a function of the driver's, by which code may look it up as it runs.
@@ -84,6 +85,7 @@ class PreparedLink(NamedTuple):
     searched: Sequence[str]
     #: The file of each library, where it is in one of those.
     files: Sequence[str | None]
+    runtime: str | None
     tools: Sequence[str]
 
     def named_by_path(self) -> list[str]:
@@ -112,6 +114,27 @@ class LinkOutput(NamedTuple):
 class LibraryBackend:
     """The stages of a link. `toolchain.backend.Backend` documents them."""
 
+    #: The library of the CUDA runtime, and the sources of what a library is linked with.
+    runtime = "cudart_static"
+    support_files: Sequence[Path] = (entries.SUPPORT_FILE, entries.CUBLAS_FILE)
+
+    def support(self, link: LinkRequest) -> list[Binary]:
+        """The objects of jitcache's own that a library needs."""
+        support = [link.build(entries.SUPPORT_FILE, ())]
+        if of_cublas := sorted(filter(_CUBLAS_WORK.fullmatch, undefined(link.objects))):
+            wrappers = "".join(f"WRAP({name})" for name in of_cublas)
+            support.append(link.build(entries.CUBLAS_FILE, [f"-DJITCACHE_FUNCTIONS={wrappers}"]))
+        return support
+
+    def boundary(self, prepared: PreparedLink) -> tuple[list[str], list[str]]:
+        """The flags for nvcc and for the linker that say what the library shows to others, and may take from them."""
+        script = scratch.write(f"{prepared.command.context.folder}/exports.map", _VERSION_SCRIPT)
+        return [], [f"--version-script={script}", "-z", "defs"]
+
+    def is_harmless(self, library: str) -> bool:
+        """Whether the library in a file of this name queues no work on the default stream that stays there."""
+        return bool(_HARMLESS_LIBRARY.fullmatch(library))
+
     def preprocess(self, link: LinkRequest, context: BuildContext) -> PreparedLink:
         command = make_command(link.request, context)
         rest, libraries, folders, linker_flags = options.split_linking(command.flags.common)
@@ -119,20 +142,25 @@ class LibraryBackend:
         toolkit = shared_libraries.toolkit_folders(toolkit_of(command.nvcc))
         searched = shared_libraries.link_folders(folders, toolkit, context.environ)
         files = [shared_libraries.find_for_link(name, searched) for name in libraries]
-        runtime = shared_libraries.find_for_link("cudart_static", toolkit)
+        runtime = shared_libraries.find_for_link(self.runtime, [*toolkit, *searched])
         tools = [
             command.nvcc,
             runtime,
             *(discovery.locate(f"which:{name}:", None, context.environ) for name in ("ld", "g++")),
         ]
         tools += options.files_named(linker_flags)
-        support = [link.build(entries.SUPPORT_FILE, ())]
-        if of_cublas := sorted(filter(_CUBLAS_WORK.fullmatch, _undefined(link.objects))):
-            wrappers = "".join(f"WRAP({name})" for name in of_cublas)
-            support.append(link.build(entries.CUBLAS_FILE, [f"-DJITCACHE_FUNCTIONS={wrappers}"]))
         flags = [*rest, *linker_flags]
         return PreparedLink(
-            link, command, support, flags, libraries, folders, searched, files, list(filter(None, tools))
+            link,
+            command,
+            self.support(link),
+            flags,
+            libraries,
+            folders,
+            searched,
+            files,
+            runtime,
+            list(filter(None, tools)),
         )
 
     def key(self, prepared: PreparedLink) -> KeyMaterial:
@@ -160,7 +188,7 @@ class LibraryBackend:
             tuple(each for each in found if each.root),
             tuple(each for each in absent if each.root),
             system_absent=tuple(each for each in absent if not each.root),
-            tools=(*tools, str(entries.SUPPORT_FILE), str(entries.CUBLAS_FILE)),
+            tools=(*tools, *map(str, self.support_files)),
             tool_searches=(("nvcc", prepared.command.nvcc),),
             pinned=bool(prepared.named_by_path()),
         )
@@ -169,17 +197,17 @@ class LibraryBackend:
         command, objects = prepared.command, [*prepared.link.objects, *prepared.support]
         folder, runner = command.context.folder, Runner(command, objects[0].compiler)
         paths = [scratch.write(f"{folder}/source{number}.o", each.image) for number, each in enumerate(objects, 1)]
-        script = scratch.write(f"{folder}/exports.map", _VERSION_SCRIPT)
-        words = [f"--version-script={script}", "--gc-sections", "-z", "defs", "--as-needed"]
+        flags, words = self.boundary(prepared)
+        words += ("--gc-sections", "--as-needed")
         words += (f"--wrap={name}" for name in _wrapped(prepared.support))
         toolkit = shared_libraries.toolkit_folders(toolkit_of(command.nvcc))
         words += (f"-L{each}" for each in (*prepared.folders, *toolkit))
         for name, path in zip(prepared.libraries, prepared.files, strict=True):
-            if name != "cudart":  # The static runtime is linked, as nvcc does by default.
+            if name != "cudart":  # The runtime is linked anyway.
                 words.append(path or (_driver_stub(runner, objects) if name == "cuda" else f"-l{name}"))
         # The host compiler expands the file, so each later word needs the flag again.
         response = write_response_file(folder, "link.rsp", [each for word in words for each in ("-Xlinker", word)][1:])
-        arguments = ["-shared", *command.flags.arch, *prepared.flags, *paths, "-Xlinker", f"@{response}"]
+        arguments = ["-shared", *command.flags.arch, *prepared.flags, *flags, *paths, "-Xlinker", f"@{response}"]
         arguments += [] if options.is_relocatable(prepared.flags) else ["--no-device-link"]
         result = runner.run([*arguments, "-o", output := f"{folder}/library.so"])
         runner.check_installation(result)
@@ -192,12 +220,12 @@ class LibraryBackend:
 
     def read_signatures(self, prepared: PreparedLink, output: LinkOutput) -> Binary:
         objects = prepared.link.objects
-        used = _undefined(objects)
+        used = undefined(objects)
         not_redirected = used.difference(_wrapped(prepared.support))
         loaded = binaries.needed_libraries(output.image)
         static = [os.path.basename(path) for path in prepared.files if path and path.endswith(".a")]
         static = [name for name in static if not _HARMLESS_LIBRARY.fullmatch(name)]
-        has_others = not all(_HARMLESS_LIBRARY.fullmatch(os.path.basename(name)) for name in loaded)
+        has_others = not all(self.is_harmless(os.path.basename(name)) for name in loaded)
         has_others |= bool(static or prepared.unknown_input()) or any(_LOOKED_UP.search(each.image) for each in objects)
         state = tuple(dict.fromkeys(name for each in objects for name in (each.kernels.library or Library()).state))
         functions = [kernel.symbol for each in objects for kernel in each.kernels.values() if kernel.result]
@@ -220,7 +248,7 @@ def _wrapped(support: Iterable[Binary]) -> list[str]:
     return [name.removeprefix("__wrap_") for name in names if name.startswith("__wrap_") and "." not in name]
 
 
-def _undefined(objects: Iterable[Binary]) -> set[str]:
+def undefined(objects: Iterable[Binary]) -> set[str]:
     """The symbols that the objects use, and that none of them defines."""
     symbols = [symbol for each in objects for symbol in binaries.host_symbols(each.image)]
     return {each.name for each in symbols if not each.section} - {each.name for each in symbols if each.section}
@@ -228,7 +256,7 @@ def _undefined(objects: Iterable[Binary]) -> set[str]:
 
 def _driver_stub(runner: Runner, objects: Iterable[Binary]) -> str:
     """Make a library that stands for the driver's while linking, on a machine that has neither it nor NVIDIA's stub."""
-    folder, names = runner.command.context.folder, (name for name in _undefined(objects) if re.match("cu[A-Z]", name))
+    folder, names = runner.command.context.folder, (name for name in undefined(objects) if re.match("cu[A-Z]", name))
     source = scratch.write(f"{folder}/driver.c", encode("".join(f"void {name}(void) {{}}\n" for name in names)))
     flags = ["-shared", "--no-device-link", "--cudart=none", "-Xcompiler=-fPIC", "-Xlinker=-soname=libcuda.so.1"]
     compiler = options.host_compiler_choice(runner.command.flags.common)

@@ -23,10 +23,13 @@ if TYPE_CHECKING:
 _HOST_FLAGS = "-fPIC,-ffunction-sections,-fdata-sections,-fno-lto"
 
 
-def _device_target(request: Request) -> str:
-    """The target whose passes over the source are those of the object."""
-    is_one = len(request.arch) == 1 and not request.code and not options.mentions(request.options, options.ARCH)
-    return "cubin" if is_one and not arch.is_virtual(request.arch[0]) else "fatbin"
+def _device_request(request: Request) -> Request:
+    """The request whose passes over the source are those of the object."""
+    real = tuple(name for name in request.arch if not arch.is_virtual(name))
+    is_plain = not request.code and not options.mentions(request.options, options.ARCH)
+    if is_plain and len(real) == len(set(map(arch.virtual, request.arch))) == 1:
+        return request._replace(target="cubin", arch=real)
+    return request._replace(target="fatbin")
 
 
 class ObjectBackend:
@@ -35,11 +38,14 @@ class ObjectBackend:
     As in the nvcc backend, the later stages are imported while the preprocessors run.
     """
 
+    #: Whether the source's host functions get entries, by which Python calls them.
+    has_entries = True
+
     def preprocess(self, request: Request, context: BuildContext) -> ObjectUnit:
         request = request._replace(options=(*request.options, "-Xcompiler", _HOST_FLAGS), no_extern_c=True)
         requests = {"host": request}
         if not request.is_plain_cxx:
-            requests["device"] = request._replace(target=_device_target(request))
+            requests["device"] = _device_request(request)
 
         def run(name: str) -> Unit:
             os.mkdir(folder := os.path.join(context.folder, name))
@@ -48,7 +54,7 @@ class ObjectBackend:
         host, *device = side_by_side(*(partial(run, name) for name in requests))
         from jitcache.toolchain.host.unit import ObjectUnit
 
-        return ObjectUnit(host, device[0] if device else None)
+        return ObjectUnit(host, device[0] if device else None, self.has_entries)
 
     def key(self, unit: ObjectUnit) -> KeyMaterial:
         from jitcache.toolchain.host.compile import key_material
@@ -61,7 +67,7 @@ class ObjectBackend:
         found = [each for each in map(find_dependencies, unit.units) if each is not None]
         if len(found) < len(unit.units):
             return None
-        found.append(Dependencies(tools=tuple(unit.host_tools())))
+        found.append(Dependencies(tools=(*unit.host_tools(), *unit.generators)))
         *lists, pinned = zip(*found, strict=True)
         merged = (tuple(dict.fromkeys(item for items in field for item in items)) for field in lists)
         return Dependencies._make((*merged, any(pinned)))

@@ -132,7 +132,8 @@ def make_command(request: Request, context: BuildContext, *, copies_source: bool
     host = [word for folder in header_folders for word in ("-I", folder)]
     if request.path and not includes_source:
         host += ["-iquote", context.roots["source"]]
-    host += [*flags.host, "-idirafter", pycuda_folder]
+    host += [*flags.host, *(word for folder in context.system_folders for word in ("-isystem", folder))]
+    host += ["-idirafter", pycuda_folder]
     for folder in discovery.library_wheels("include") if context.is_for_library else ():
         host += ["-idirafter", folder]
     macros += [f"-D{name}={value}" for name, value in as_flags]

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 from jitcache.core import scratch
 from jitcache.core.dependencies import RootedPath, Roots
@@ -51,15 +51,21 @@ def _named_folders(arguments: list[str], environ: Mapping[str, str]) -> set[str]
 class HostReport:
     """The host compiler's programs and include folders, read from the `stderr` of a run with these `arguments`.
 
-    A system folder is the toolkit's, PyCUDA's, or one that the host compiler searches without being told to.
+    A system folder is the toolkit's, PyCUDA's, one of `system_folders`, or one that the host compiler searches unasked.
     """
 
     def __init__(
-        self, stderr: str, arguments: list[str], roots: Roots, environ: Mapping[str, str], pycuda_folder: str
+        self,
+        stderr: str,
+        arguments: list[str],
+        roots: Roots,
+        environ: Mapping[str, str],
+        pycuda_folder: str,
+        system_folders: Sequence[str] = (),
     ) -> None:
         self._roots, self._pycuda_folder = roots, pycuda_folder
         self._text = text = stderr.rpartition(_END)[0]
-        self._named = _named_folders(arguments, environ)
+        self._named = _named_folders(arguments, environ) - {readable(encode(each)) for each in system_folders}
         # The report was decoded for display, so a folder whose name is not UTF-8 is recognised by its displayed form.
         self._root_of = {readable(encode(path)): name for name, path in reversed(list(roots.items()))}
         listing = text.rpartition('#include "..." search starts here:\n')[2]

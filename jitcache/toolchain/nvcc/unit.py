@@ -167,7 +167,9 @@ def _parse(runner: Runner, dry_run: DryRun, results: list[ProcessResult], resume
     for result in results:
         runner.check(result, f"nvcc could not preprocess {request.filename}")
     arguments = [*command.flags.host, *dry_run.preprocessing[0]]
-    host = HostReport(results[0].stderr, arguments, context.roots, command.environ, command.pycuda_folder)
+    host = HostReport(
+        results[0].stderr, arguments, context.roots, command.environ, command.pycuda_folder, context.system_folders
+    )
     folders, texts = host.folders(context.folder), []
     for index, result in enumerate(results):
         data = resumed or runner.read_output(command.pass_file(index, "ii"), result)

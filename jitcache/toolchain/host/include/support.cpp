@@ -12,6 +12,7 @@
 #include <unistd.h>
 
 #include <exception>
+#include <stdexcept>
 #include <string>
 #include <typeinfo>
 
@@ -30,6 +31,12 @@ REAL(cudaEventRecord) REAL(cudaStreamWaitEvent) REAL(cudaStreamIsCapturing) REAL
 extern "C" {
 EXPORTED volatile bool jitcache_keeps_default_stream;
 EXPORTED bool jitcache_has_state;
+
+/* Only a torch extension has these: the stream that its work follows, and the words for a status. The linker adds the
+ * last if the code never asks CUDA for an error. */
+__attribute__((weak, visibility("hidden"))) cudaStream_t jitcache_current_stream();
+__attribute__((weak, visibility("hidden"))) const char* jitcache_problem(int status);
+__attribute__((weak, visibility("hidden"))) extern const char jitcache_ignores_errors;
 }
 
 namespace {
@@ -169,11 +176,39 @@ inline Config redirected(const cudaLaunchConfig_t* config)
     return result;
 }
 
-inline void note_use()
-{
-    if (active)
-        active->has_used_runtime = true;
-}
+/* Lasts for one wrapped call of CUDA.
+ *
+ * In an extension, torch may queue work or change its stream between any two of these, so each looks the stream up and is
+ * fenced alone. torch also runs an extension's code with no `jitcache_run`, and then each is a call of its own. */
+struct Use {
+    Use()
+    {
+        if (jitcache_current_stream) {
+            cudaStream_t stream = jitcache_current_stream();
+            active = active ? active : &own;
+            active->stream = stream;
+            active->is_as_written = false;
+            if (jitcache_keeps_default_stream)
+                keep_default_stream();
+        }
+        if (active)
+            active->has_used_runtime = true;
+    }
+    ~Use() noexcept(false)
+    {
+        if (jitcache_current_stream && active->is_as_written && active->stream)
+            order(nullptr, active->stream);
+        if (active != &own)
+            return;
+        if (own.has_followed)
+            note_latest_call();
+        active = nullptr;
+        int status = own.status || !&jitcache_ignores_errors ? own.status : cudaGetLastError();
+        if (status && status != cudaErrorNotReady)
+            throw std::runtime_error(jitcache_problem(status));
+    }
+    State own{nullptr, true};
+};
 
 /* The runtime knows a graph's own allocations no better than it knows ordinary memory, but the CPU cannot read them. */
 bool is_readable(const void* address)
@@ -251,7 +286,7 @@ void describe_exception(Call* call, const char* message)
     extern "C" TYPE_OF(like) __real_##name, __wrap_##name;                                           \
     template <class> struct Wrapper_##name;                                                          \
     template <class R, class... A> struct Wrapper_##name<R(A...)> {                                  \
-        friend __attribute__((used)) R __wrap_##name(A... arguments) { note_use(); __VA_ARGS__ }     \
+        friend __attribute__((used)) R __wrap_##name(A... arguments) { Use use; __VA_ARGS__ }        \
     };                                                                                               \
     template struct Wrapper_##name<TYPE_OF(like)>;                                                   \
     __attribute__((used)) static auto* const instance_##name = __wrap_##name;
@@ -294,6 +329,7 @@ extern "C" {
 
 cudaError_t __wrap_cudaFree(void* memory)
 {
+    Use use;
     if (!memory || !is_capturing())
         return __real_cudaFree(memory);
     active->status = FREED_IN_CAPTURE; /* The graph would go on using the memory. */
@@ -303,6 +339,8 @@ cudaError_t __wrap_cudaFree(void* memory)
 cudaError_t __wrap_cudaSetDevice(int device)
 {
     int current = device;
+    if (jitcache_current_stream) /* An extension follows torch's stream on any device. */
+        return __real_cudaSetDevice(device);
     if (active && !active->context)
         if (auto* get = driver_function<int(void**)>("cuCtxGetCurrent"))
             get(&active->context);
@@ -389,7 +427,7 @@ EXPORTED int jitcache_find_variable(const char* name, void** memory, size_t* siz
 /* This is for cublas.cpp. */
 cudaStream_t jitcache_stream_for(cudaStream_t stream)
 {
-    note_use();
+    Use use;
     cudaStream_t wanted = redirected(stream);
     return wanted == cudaStreamLegacy ? stream : wanted;
 }
@@ -421,9 +459,11 @@ int jitcache_run(Call* call, void** params, void (*body)(Call*, void**, cudaStre
 {
     State state{call->stream, takes_stream}, *outer = active;
     active = &state;
-    if (jitcache_keeps_default_stream)
-        keep_default_stream();
     try {
+        if (jitcache_keeps_default_stream) {
+            state.stream = jitcache_current_stream ? jitcache_current_stream() : state.stream;
+            keep_default_stream();
+        }
         if (!state.status)
             body(call, params, state.is_as_written ? nullptr : state.stream);
     } catch (const std::exception& error) {
@@ -441,7 +481,7 @@ int jitcache_run(Call* call, void** params, void (*body)(Call*, void**, cudaStre
         driver_function<int(void*)>("cuCtxSetCurrent")(state.context);
     if (state.is_as_written && state.stream)
         order(nullptr, state.stream);
-    cudaError_t ignored = cudaGetLastError();
+    cudaError_t ignored = state.has_used_runtime || !jitcache_current_stream ? cudaGetLastError() : cudaSuccess;
     if (ignored && !state.has_used_runtime && cudaGetLastError())
         ignored = cudaSuccess; /* The runtime cannot start, as with no GPU, and this call did not need it. */
     if (state.has_followed)

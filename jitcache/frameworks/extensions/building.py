@@ -1,0 +1,107 @@
+"""Builds an extension's library with the stand-in headers or with the real ones, or fetches it from the cache."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, TypeVar
+
+from jitcache.building import libraries, pipeline
+from jitcache.building.arguments import CacheDir
+from jitcache.building.options import Job
+from jitcache.core import log
+from jitcache.core.binary import BuildResult
+from jitcache.core.config import Settings
+from jitcache.core.deadline import Deadline
+from jitcache.errors import CacheMissError, ToolchainError
+from jitcache.frameworks.extensions.extension import CALLS_FILE, QUICK_FILE, Extension, NeedsRealHeaders, headers_flag
+from jitcache.toolchain import discovery
+
+if TYPE_CHECKING:
+    from jitcache.frameworks.extensions.backends import ExtensionLinker, RealBackend
+
+T = TypeVar("T")
+_CUDA_FILE = Path(__file__).parents[2] / "toolchain" / "host" / "include" / "support.cpp"
+
+
+class _Build:
+    """One way of building an extension. With `may_compile` off, a miss raises `CacheMissError`."""
+
+    def __init__(self, extension: Extension, settings: Settings, cache_dir: CacheDir, is_quick: bool) -> None:
+        self.extension, self.settings, self.is_quick = extension, settings, is_quick
+        *self._jobs, self.library = extension.jobs(settings, is_quick, cache_dir)
+        self._deadline = Deadline(None)
+
+    def _backend(self, job: Job) -> RealBackend:
+        from jitcache.frameworks.extensions.backends import QuickBackend, RealBackend
+
+        return QuickBackend() if self.is_quick and job.request.path != str(CALLS_FILE) else RealBackend()
+
+    def build_object(self, job: Job, deadline: Deadline, may_compile: bool = True) -> BuildResult:
+        is_for_any_library = os.path.dirname(job.request.path or "") == str(_CUDA_FILE.parent)
+        make = None if is_for_any_library else lambda: self._backend(job)
+        return pipeline.run_one(job, self.settings, deadline, None, False, may_compile, make)
+
+    def support_jobs(self) -> list[Job]:
+        """The jobs for the objects that only extensions are linked with."""
+        flags = [headers_flag(True)]
+        jobs = [libraries.support_job(self.library, QUICK_FILE, flags)] if self.is_quick else []
+        flags += ["-DJITCACHE_CUDA"] if self.extension.with_cuda else []
+        return [*jobs, libraries.support_job(self.library, CALLS_FILE, flags)]
+
+    def build_objects(self, jobs: Sequence[Job]) -> list[BuildResult]:
+        return libraries.build_objects(jobs, self.build_object, self._deadline)
+
+    def fetch(self) -> BuildResult | None:
+        """The library, if it is in the cache."""
+        try:
+            objects = [self.build_object(job, self._deadline, may_compile=False) for job in self._jobs]
+            return pipeline.run_link(_Link(self, objects), self.settings, self._deadline, None, False)
+        except CacheMissError:
+            return None
+
+    def run(self, has_compiler: bool) -> BuildResult:
+        """Build the library. What it is linked with is compiled beside its sources."""
+        extra = self.support_jobs() if has_compiler else []
+        if extra and self.extension.with_cuda:
+            extra.append(libraries.support_job(self.library, _CUDA_FILE, ()))
+        objects = self.build_objects([*self._jobs, *extra])[: len(self._jobs)]
+        return pipeline.run_link(_Link(self, objects), self.settings, self._deadline, None, True)
+
+
+class _Link(libraries.Link):
+    def __init__(self, build: _Build, objects: Sequence[BuildResult]) -> None:
+        kind = f"{headers_flag(build.is_quick)} {build.extension.with_cuda}"
+        super().__init__(build.library, objects, build.build_object, kind)
+        self._of = build
+
+    def backend(self) -> ExtensionLinker:
+        from jitcache.frameworks.extensions.backends import ExtensionLinker
+
+        build = self._of
+        support = [each.binary for each in build.build_objects(build.support_jobs())]
+        return ExtensionLinker(support, is_quick=build.is_quick, with_cuda=build.extension.with_cuda)
+
+
+def build(
+    extension: Extension, settings: Settings, use: Callable[[BuildResult, bool], T], cache_dir: CacheDir = None
+) -> T:
+    """Give the library to `use`, with whether it took the quick path. `use` may raise `NeedsRealHeaders` too."""
+    quick = _Build(extension, settings, cache_dir, True)
+    result = quick.fetch()
+    real = None if result else _Build(extension, settings, cache_dir, False)
+    if real and (cached := real.fetch()):
+        return use(cached, False)
+    can_compile = result is not None or (
+        not settings.require_hit and bool(discovery.find_nvcc(quick.library.request.nvcc, settings.environ))
+    )
+    try:
+        return use(result or quick.run(can_compile), True)
+    except NeedsRealHeaders as reason:
+        log.info("%s is built with torch's real headers, because it uses %s", extension.name, reason)
+    except (CacheMissError, ToolchainError):
+        if can_compile:
+            raise
+    real = real or _Build(extension, settings, cache_dir, False)
+    return use(real.fetch() or real.run(can_compile), False)

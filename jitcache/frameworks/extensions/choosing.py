@@ -1,0 +1,108 @@
+"""Deciding whether a source needs torch's real headers: before it is compiled, and after that has failed."""
+
+from __future__ import annotations
+
+import os
+import re
+from collections.abc import Callable
+
+from jitcache.frameworks.extensions import installation, stand_ins
+from jitcache.frameworks.extensions.real_names import RealNames
+from jitcache.frameworks.extensions.stand_ins import Usage
+from jitcache.toolchain import diagnostics
+from jitcache.toolchain.cxx import lexer
+from jitcache.toolchain.diagnostics import Diagnostic
+
+#: Gives the real headers' names, which takes seconds the first time, or None if they cannot be known.
+Names = Callable[[], RealNames | None]
+
+_TORCH_MACRO = re.compile(r"(?:TORCH|AT|ATEN|C10|CAFFE2?|PYBIND11|THO|STD_TORCH|USE)_\w+")
+_TORCH_SCOPES = ("torch", "at", "c10", "caffe2", "cuda", "pybind11")
+_TENSOR = ("Tensor", "TensorBase")
+_TORCH_TYPE = re.compile(r"\b(?:torch|at|c10|caffe2|pybind11|jitcache_torch)::")
+_QUOTE = "[\"'‘’]"  # noqa: RUF001
+#: How the CUDA front end and gcc say that a name is not declared. Each has the group `name`, and most have `scope`.
+_UNDECLARED = [
+    re.compile(pattern.replace("~", _QUOTE))
+    for pattern in (
+        r"(?:identifier )?~(?P<name>\w+)~ (?:is undefined|(?:was not|has not been) declared|does not name a type)",
+        r"(?:namespace|class) ~(?P<scope>.+)~ has no member ~(?P<name>\w+)~",
+        r"~(?:const )?(?:class |struct |using .* = class )?(?P<scope>.+?)~"
+        r"(?: \{aka .*\})? has no member named ~(?P<name>\w+)~",
+        r"~(?P<name>\w+)~ (?:is not a member of|in namespace) ~(?P<scope>[\w:]+)~",
+    )
+]
+#: These hold whatever else torch declares: it adds no conversion to a number, a pointer or an enum to these types.
+_CERTAIN = re.compile(
+    rf"no suitable conversion function from {_QUOTE}(?:const )?at::(?:Tensor|DeprecatedTypeProperties)\b"
+    r"|argument of type .* is incompatible with parameter of type|a value of type .* cannot be"
+)
+#: These may come from a missing declaration, though they name no type of torch's.
+_DOUBTFUL = re.compile(r"std::|incomplete|not a template|non-template|must be a class or namespace name|ambiguous")
+
+
+def is_real_header(name: str) -> bool:
+    """Whether a header is torch's, and has no stand-in."""
+    folders = installation.SYSTEM_FOLDERS[:2]
+    return name not in stand_ins.REPLACED and any(os.path.isfile(os.path.join(each, name)) for each in folders)
+
+
+def reason_before(used: Usage, main_header: str, names: Names) -> str | None:
+    """What the source uses that only the real headers have, as far as its words show."""
+    if name := next(filter(is_real_header, sorted(used.headers)), None):
+        return f"<{name}>"
+    known = stand_ins.known_words(main_header) | used.defined | {"TORCH_EXTENSION_NAME"}
+    macros, qualified = set(filter(_TORCH_MACRO.fullmatch, used.words)) - known, used.qualified - known
+    for name in sorted(macros | qualified):
+        real = names()
+        if real is None or real.has(name, _TORCH_SCOPES if name in qualified else [""]):
+            return name
+    return None
+
+
+def reason_after(log: str, used: Usage, main_header: str, names: Names) -> str | None:
+    """What may have made a compile fail that the real headers have. None if they would fail too.
+
+    Only the first error counts, since the others may follow from it.
+    """
+    errors = diagnostics.errors_in(log)
+    if not errors:
+        return None
+    error = errors[0]
+    if undeclared := next(filter(None, (pattern.match(error.message) for pattern in _UNDECLARED)), None):
+        name, scope = undeclared["name"], undeclared.groupdict().get("scope")
+        return name if _may_be_declared(name, scope, used, names) else None
+    in_ours = error.file.startswith((installation.INCLUDE, stand_ins.MAIN_HEADER)) or error.file in os.listdir(
+        stand_ins.FOLDER
+    )
+    if in_ours or (
+        not _CERTAIN.match(error.message) and (_TORCH_TYPE.search(error.text) or _DOUBTFUL.search(error.message))
+    ):
+        return f"what the stand-ins lack here: {error.message}"
+    if "No such file" in error.message or "cannot open source file" in error.message:
+        return None
+    return _unknown_macro(error, used, main_header, names)
+
+
+def _may_be_declared(name: str, scope: str | None, used: Usage, names: Names) -> bool:
+    scope = scope and re.sub(r"<.*>", "", scope)
+    if scope and scope.partition("::")[0] not in (*_TORCH_SCOPES, "py", "std", "thrust"):
+        return False
+    if (real := names()) is None:
+        return True
+    if scope is None:  # A function may be found through its arguments' namespaces.
+        return real.has(name, None if used.opened or name in used.called else [""])
+    if scope.endswith(_TENSOR):
+        return real.has(name, _TENSOR)
+    if scope in (*_TORCH_SCOPES, "std"):
+        return real.has(name, [scope, *_TORCH_SCOPES] if scope != "std" else [scope])
+    return name in real.words
+
+
+def _unknown_macro(error: Diagnostic, used: Usage, main_header: str, names: Names) -> str | None:
+    """A macro or a type of the real headers that is not declared can cause any error on its line."""
+    quoted = lexer.identifiers(error.text.partition("\n")[2]) & used.words
+    suspects = {
+        word for word in quoted - stand_ins.known_words(main_header) - used.defined if word.isupper() and "_" in word
+    }
+    return next((name for name in sorted(suspects) if (real := names()) is None or real.has(name, [""])), None)

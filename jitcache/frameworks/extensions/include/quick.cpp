@@ -1,0 +1,15 @@
+/* What every extension on the quick path is linked with: the definitions that the stand-in headers leave out. */
+#include <Python.h>
+#include <cxxabi.h>
+#include <torch/extension.h>
+
+#include <sstream>
+#include <stdexcept>
+#include <vector>
+
+/* This is in calls.cpp. */
+extern "C" const char* jitcache_call(void (*body)(void*), void* data);
+
+#include "tensors.hpp"
+#include "functions.hpp"
+#include "operators.hpp"

@@ -1,0 +1,89 @@
+"""The names that torch's real headers declare. They tell a misspelt name from one that the stand-ins lack."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
+
+from jitcache.core import codec, scratch
+from jitcache.frameworks.extensions import installation, stand_ins
+from jitcache.frameworks.extensions.extension import headers_flag
+from jitcache.toolchain import options
+from jitcache.toolchain.cxx import lexer
+from jitcache.toolchain.cxx.brackets import closing
+from jitcache.toolchain.nvcc.command import write_response_file
+from jitcache.toolchain.nvcc.runner import Runner
+
+#: The version of the record, which is kept beside the indexes of headers.
+VERSION = 1
+_MARK = re.compile(r"[{}(;]")
+_SCOPE = re.compile(r"\b(?:namespace (?:\w+ ?:: ?)*(\w+)|class (?:__attribute__ )?(Tensor|TensorBase)\b)")
+#: What these hold is in the enclosing scope too.
+_TRANSPARENT = re.compile(r'\binline namespace\b|\bextern ""|\benum\b(?! class)|\bnamespace$')
+
+
+class RealNames(NamedTuple):
+    """Each list has more words than are declared, and never fewer."""
+
+    #: The words outside all bodies and parentheses, by the last name of their namespace, or of one of the two classes
+    #: of a tensor. The macros count as the global namespace's, which is "".
+    scopes: Mapping[str, Sequence[str]]
+    words: Sequence[str]
+
+    def has(self, name: str, scopes: Sequence[str] | None = None) -> bool:
+        """Whether one of these scopes may have the name. None stands for any namespace."""
+        return any(name in self.scopes.get(each, ()) for each in (self.scopes if scopes is None else scopes))
+
+
+def _scan(text: str) -> RealNames:
+    pieces = lexer.split_verbatim(text)
+    macros = [piece.split()[1].partition("(")[0] for piece in pieces[1::2] if piece.startswith("#define")]
+    pieces[1::2] = [" " if piece[0] == "#" else '""' for piece in pieces[1::2]]
+    code, at, head, stack = "".join(pieces), 0, "", [""]
+    heads: dict[str, list[str]] = {"": macros}
+    while mark := _MARK.search(code, at):
+        head, at = head + code[at : mark.start()], mark.end()
+        if mark[0] == "(":
+            inside, at = code[at : at + 80], closing(code, mark.start()) + 1
+            head += inside.partition(")")[0] + " " if inside.startswith("*") else " "  # As in `void (*name)()`.
+            continue
+        heads.setdefault(stack[-1], []).append(head)
+        head, before = "", " ".join(head.split())
+        if mark[0] == "}":
+            stack = stack[:-1] or stack
+        elif mark[0] == "{" and _TRANSPARENT.search(before):
+            stack.append(stack[-1])
+        elif mark[0] == "{" and (scope := _SCOPE.search(before)):
+            stack.append(scope[1] or scope[2])
+        elif mark[0] == "{":
+            at = closing(code, mark.start()) + 1
+    scopes = {name: sorted(lexer.identifiers(" ".join(texts))) for name, texts in heads.items()}
+    return RealNames(scopes, sorted(lexer.identifiers(code)))
+
+
+def real_names(runner: Runner) -> RealNames | None:
+    """The names, from the cache or from a run of the preprocessor. None if that fails."""
+    command = runner.command
+    context, fields = command.context, [f"torch's names {VERSION} {headers_flag(False)}".encode()]
+    store = context.header_store
+    if store and (found := codec.load_or_none(RealNames, store.fetch_index(fields))):
+        return found
+    # A torch for the CPU has headers for CUDA that cannot be used.
+    has_cuda = installation.header("c10/cuda/impl/cuda_cmake_macros.h")
+    text = "".join(f"#include <{name}>\n" for name in stand_ins.REPLACED if has_cuda or "cuda/" not in name)
+    path = scratch.write(f"{context.folder}/real.cu", text.encode())
+    folders = [
+        word
+        for pair in zip(command.flags.host, command.flags.host[1:], strict=False)
+        for word in pair
+        if pair[0] in ("-isystem", "-idirafter")
+    ]
+    response = write_response_file(context.folder, "real.rsp", ["-dD", "-P", *folders])
+    flags = [installation.standard(), *options.host_compiler_choice(command.flags.common)]
+    if runner.run(["-E", *flags, "-Xcompiler", f"@{response}", path, "-o", path + ".ii"]).status:
+        return None
+    names = _scan(scratch.read(path + ".ii").decode("latin-1"))
+    if store:
+        store.store_index(fields, codec.dump(names._asdict()))
+    return names
