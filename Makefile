@@ -80,5 +80,5 @@ $(BIN)/python:
 
 # The tests of tracing use these if they are there. They need no GPU, so the CPU builds will do.
 .venv/.frameworks: .venv/.test
-	$(BIN)/python -m pip install --quiet torch==2.13.0 jax
+	$(BIN)/python -m pip install --quiet torch==2.13.0 jax ninja
 	touch $@

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import importlib.util
 import os
 import re
 from argparse import Namespace
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -14,7 +16,7 @@ from jitcache.building.batches.many import BuildManyError, build_many
 from jitcache.building.options import TARGETS
 from jitcache.cli.output import Report, Table, counted
 from jitcache.core.durations import format_duration
-from jitcache.errors import UsageError
+from jitcache.errors import Error, UsageError
 from jitcache.toolchain import arch as archs
 from jitcache.toolchain import options
 
@@ -23,12 +25,19 @@ def _archs(args: Namespace) -> tuple[str, ...]:
     return archs.parse(args.arch, gpu.device_arch) if args.arch else ()
 
 
-def _run(names: list[str], requests: list[dict[str, Any]], args: Namespace) -> tuple[list[Artifact | None], Report]:
+def _run(
+    names: list[str], requests: list[dict[str, Any]], args: Namespace, done: Iterable[tuple[str, Artifact | Error]] = ()
+) -> tuple[list[Artifact | None], Report]:
+    """Build the requests, and report on them and on the builds that are `done`."""
     results: list[Artifact | None]
     try:
         results, errors = [*build_many([{**r, "cache_dir": args.cache_dir} for r in requests], jobs=args.jobs)], {}
     except BuildManyError as failed:
         results, errors = failed.results, failed.errors
+    for name, outcome in done:
+        if isinstance(outcome, Error):
+            errors[len(results)] = outcome
+        names, results = [*names, name], [*results, None if isinstance(outcome, Error) else outcome]
     builds: list[dict[str, Any]] = []
     for index, (name, artifact) in enumerate(zip(names, results, strict=True)):
         if artifact is None:
@@ -125,6 +134,18 @@ def _for_archs(request: dict[str, Any], named: tuple[str, ...]) -> list[dict[str
     return [{**request, "arch": [name]} for name in dict.fromkeys(named if native else (*named, *recorded))]
 
 
+def _warm_extensions(
+    lines: list[dict[str, Any]], named: tuple[str, ...], args: Namespace
+) -> Iterator[tuple[str, Artifact | Error]]:
+    if not importlib.util.find_spec("torch"):
+        yield "extensions", UsageError("the recording has torch extensions, and torch is not installed")
+        return
+    from jitcache.frameworks.extensions import recorded
+
+    for line in {repr(line): line for line in lines}.values():
+        yield from recorded.build_again(line["extension"], line["is_quick"], named, args.cache_dir)
+
+
 def warm(args: Namespace) -> Report:
     lines = list(recording.read(args.recording))
     if not lines:
@@ -132,9 +153,11 @@ def warm(args: Namespace) -> Report:
             f"the recording {args.recording} is empty. Run the program with JITCACHE_RECORD set to write it."
         )
     named = _archs(args)
-    wanted = (request for line in lines if isinstance(line, dict) for request in _for_archs(line, named))
+    extensions = [line for line in lines if isinstance(line, dict) and "extension" in line]
+    others = (line for line in lines if isinstance(line, dict) and "extension" not in line)
+    wanted = (request for line in others for request in _for_archs(line, named))
     requests = list({repr(sorted(request.items())): request for request in wanted}.values())
     names = [r["source"].name if isinstance(r["source"], Path) else f"source {n}" for n, r in enumerate(requests, 1)]
-    _, report = _run(names, requests, args)
+    _, report = _run(names, requests, args, _warm_extensions(extensions, named, args) if extensions else ())
     unread = [str(line) for line in lines if not isinstance(line, dict)]
     return Report({**report.data, "unreadable": unread}, report.parts, [*unread, *report.failures])

@@ -16,6 +16,7 @@ from jitcache.errors import CompileError, CompileTimeoutError, LinkError
 from jitcache.frameworks.extensions import choosing, installation, stand_ins
 from jitcache.frameworks.extensions.extension import QUICK_FILE, TORCH_FOLDER, TORCH_LIBRARIES, NeedsRealHeaders
 from jitcache.frameworks.extensions.real_names import RealNames, real_names
+from jitcache.frameworks.extensions.stand_ins import Usage
 from jitcache.toolchain import diagnostics
 from jitcache.toolchain.backend import BuildContext
 from jitcache.toolchain.binary import binaries, describe, stubs
@@ -29,7 +30,6 @@ from jitcache.toolchain.host.state import host_state
 from jitcache.toolchain.host.unit import ObjectUnit
 from jitcache.toolchain.nvcc.command import make_command
 from jitcache.toolchain.nvcc.line_markers import TEMPORARY, Enter
-from jitcache.toolchain.nvcc.runner import Runner
 
 #: torch compiles C++ without nvcc, which defines these even there.
 _NVCC_MACROS = (
@@ -84,7 +84,7 @@ class QuickBackend(RealBackend):
     def preprocess(self, request: Request, context: BuildContext) -> ObjectUnit:
         if name := installation.unknown_layout():
             raise NeedsRealHeaders(f"a torch whose {name} is new to jitcache")
-        self._names = functools.cache(lambda: _real_names(request, context))
+        self._names = functools.cache(lambda: _real_names(request, context, self._used))
         self._is_ours = request.path == str(QUICK_FILE)
         sources = [Source(request.source)]
         if self._is_ours:
@@ -141,9 +141,9 @@ def _with_folders(context: BuildContext) -> BuildContext:
     return context._replace(system_folders=folders, is_for_library=True)
 
 
-def _real_names(request: Request, context: BuildContext) -> RealNames | None:
+def _real_names(request: Request, context: BuildContext, used: Usage) -> RealNames | None:
     os.mkdir(folder := os.path.join(context.folder, "names"))
-    return real_names(Runner(make_command(request, _with_folders(context)._replace(folder=folder)), "nvcc"))
+    return real_names(make_command(request, _with_folders(context)._replace(folder=folder)), used.has_cuda_headers)
 
 
 def _users_headers(unit: ObjectUnit, request: Request) -> list[str]:

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import functools
 import os
 from collections.abc import Callable, Sequence
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, TypeVar
 
@@ -26,7 +28,7 @@ _CUDA_FILE = Path(__file__).parents[2] / "toolchain" / "host" / "include" / "sup
 
 
 class _Build:
-    """One way of building an extension. With `may_compile` off, a miss raises `CacheMissError`."""
+    """One of the two ways of building an extension."""
 
     def __init__(self, extension: Extension, settings: Settings, cache_dir: CacheDir, is_quick: bool) -> None:
         self.extension, self.settings, self.is_quick = extension, settings, is_quick
@@ -61,9 +63,17 @@ class _Build:
         except CacheMissError:
             return None
 
-    def run(self, has_compiler: bool) -> BuildResult:
+    def can_compile(self) -> bool:
+        settings = self.settings
+        return not settings.require_hit and bool(discovery.find_nvcc(self.library.request.nvcc, settings.environ))
+
+    def run(self) -> BuildResult:
         """Build the library. What it is linked with is compiled beside its sources."""
-        extra = self.support_jobs() if has_compiler else []
+        extra = self.support_jobs() if self.can_compile() else []
+        if extra and self.is_quick and len(self._jobs) > 2:  # The last source could undo the work on all the others.
+            from jitcache.frameworks.extensions import choosing
+
+            choosing.check_includes(job.request.source for job in self._jobs)
         if extra and self.extension.with_cuda:
             extra.append(libraries.support_job(self.library, _CUDA_FILE, ()))
         objects = self.build_objects([*self._jobs, *extra])[: len(self._jobs)]
@@ -85,23 +95,28 @@ class _Link(libraries.Link):
 
 
 def build(
-    extension: Extension, settings: Settings, use: Callable[[BuildResult, bool], T], cache_dir: CacheDir = None
+    extension: Extension,
+    settings: Settings,
+    use: Callable[[BuildResult, bool], T],
+    cache_dir: CacheDir = None,
+    *,
+    may_be_quick: bool = True,
 ) -> T:
     """Give the library to `use`, with whether it took the quick path. `use` may raise `NeedsRealHeaders` too."""
-    quick = _Build(extension, settings, cache_dir, True)
-    result = quick.fetch()
-    real = None if result else _Build(extension, settings, cache_dir, False)
-    if real and (cached := real.fetch()):
+    quick, real = (functools.cache(partial(_Build, extension, settings, cache_dir, each)) for each in (True, False))
+    result = quick().fetch() if may_be_quick else None
+    if not result and (cached := real().fetch()):
         return use(cached, False)
-    can_compile = result is not None or (
-        not settings.require_hit and bool(discovery.find_nvcc(quick.library.request.nvcc, settings.environ))
-    )
     try:
-        return use(result or quick.run(can_compile), True)
+        if may_be_quick:
+            return use(result or quick().run(), True)
     except NeedsRealHeaders as reason:
         log.info("%s is built with torch's real headers, because it uses %s", extension.name, reason)
-    except (CacheMissError, ToolchainError):
-        if can_compile:
+    except (CacheMissError, ToolchainError) as error:  # What was shipped may have been built with the real headers.
+        if result or quick().can_compile():
             raise
-    real = real or _Build(extension, settings, cache_dir, False)
-    return use(real.fetch() or real.run(can_compile), False)
+        try:
+            return use(real().run(), False)
+        except (CacheMissError, ToolchainError):
+            raise error from None
+    return use(real().fetch() or real().run(), False)

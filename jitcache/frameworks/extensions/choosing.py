@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import os
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 
 from jitcache.frameworks.extensions import installation, stand_ins
+from jitcache.frameworks.extensions.extension import NeedsRealHeaders
 from jitcache.frameworks.extensions.real_names import RealNames
 from jitcache.frameworks.extensions.stand_ins import Usage
 from jitcache.toolchain import diagnostics
-from jitcache.toolchain.cxx import lexer
+from jitcache.toolchain.cxx import directives, lexer
 from jitcache.toolchain.diagnostics import Diagnostic
 
 #: Gives the real headers' names, which takes seconds the first time, or None if they cannot be known.
@@ -44,7 +45,16 @@ _DOUBTFUL = re.compile(r"std::|incomplete|not a template|non-template|must be a 
 def is_real_header(name: str) -> bool:
     """Whether a header is torch's, and has no stand-in."""
     folders = installation.SYSTEM_FOLDERS[:2]
-    return name not in stand_ins.REPLACED and any(os.path.isfile(os.path.join(each, name)) for each in folders)
+    return name not in (*stand_ins.REPLACED, *stand_ins.LIGHT) and any(
+        os.path.isfile(os.path.join(each, name)) for each in folders
+    )
+
+
+def check_includes(texts: Iterable[str]) -> None:
+    """Raise `NeedsRealHeaders` if one of these sources includes a header that has no stand-in."""
+    for include in (each for text in texts for each in directives.includes(lexer.Source(text))):
+        if include.name and is_real_header(include.name):
+            raise NeedsRealHeaders(f"<{include.name}>")
 
 
 def reason_before(used: Usage, main_header: str, names: Names) -> str | None:

@@ -13,7 +13,7 @@ import torch
 from jitcache.building import arguments
 from jitcache.core import config, log
 from jitcache.core.binary import BuildResult
-from jitcache.errors import ArgumentError, CompileError, LinkError, ToolchainError, UsageError
+from jitcache.errors import ArgumentError, CacheMissError, CompileError, LinkError, ToolchainError, UsageError
 from jitcache.frameworks.extensions import building, loading
 from jitcache.frameworks.extensions.extension import Extension, is_cuda_file, split_flags
 from jitcache.toolchain.cxx.text import clean
@@ -46,8 +46,15 @@ def load(function: str, given: dict[str, Any]) -> Any:
     extension = _extension(given).with_arch(settings)
     folder = given["build_directory"] and arguments.word(given["build_directory"], "build_directory")
 
+    def record(is_quick: bool) -> None:
+        if settings.record:
+            from jitcache.building import recording
+
+            recording.record_extension(extension._asdict(), is_quick, settings.record)
+
     def use(result: BuildResult, is_quick: bool) -> Any:
         loaded = loading.load(extension, settings, bool(given["is_python_module"]), folder, result, is_quick)
+        record(is_quick)
         if given["verbose"]:
             how = "compiled" if result.origin == "compiled" else "found in the cache"
             line = f"jitcache: {extension.name} was {how}, with {'stand-ins for ' if is_quick else ''}torch's headers"
@@ -57,6 +64,9 @@ def load(function: str, given: dict[str, Any]) -> Any:
     failure = f"Error building extension '{extension.name}'"
     try:
         return building.build(extension, settings, use)
+    except CacheMissError:
+        record(True)
+        raise
     except CompileError as error:
         parts = (error.command_line, error.stdout, error.stderr, error.source, error.filename)
         raise ExtensionCompileError(f"{failure}: {error.msg}", *parts) from None

@@ -23,6 +23,9 @@ LAYOUTS = {
     "c10/util/OptionalArrayRef.h": r"\n  std::optional<ArrayRef<T>> wrapped_opt_array_ref;\n};",
     "torch/headeronly/util/HeaderOnlyArrayRef.h": r"\n  const T\* Data;.*?\n  size_type Length;",
     "ATen/core/IListRef.h": r"\.\.\.\) \\\n  _\(Unboxed.*\n  Payload payload_;\n  IListRefTag tag_;\n};",
+    "ATen/TensorIndexing.h": r"\{ None, Ellipsis, SymInt, Boolean, Slice, Tensor \}"
+    r".*SymInt start_;\s+c10::SymInt stop_;"
+    r".*SymInt integer_ = 0;\s+bool boolean_ = false;\s+Slice slice_;\s+Tensor tensor_;\s+TensorIndexType type_;\n};",
     "ATen/core/TensorBase.h": r"\n  c10::intrusive_ptr<TensorImpl, UndefinedTensorImpl> impl_;",
     "torch/csrc/Dtype.h": r"THPDtype \{\s+PyObject_HEAD\s+at::ScalarType scalar_type;",
     "torch/csrc/utils/pybind.h": r"type_caster<at::IntArrayRef> \{[^}]*private:\s+std::vector<int64_t> v_value;\n};",

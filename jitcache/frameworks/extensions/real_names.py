@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Mapping, Sequence
+from itertools import pairwise
 from typing import NamedTuple
 
 from jitcache.core import codec, scratch
@@ -12,7 +13,7 @@ from jitcache.frameworks.extensions.extension import headers_flag
 from jitcache.toolchain import options
 from jitcache.toolchain.cxx import lexer
 from jitcache.toolchain.cxx.brackets import closing
-from jitcache.toolchain.nvcc.command import write_response_file
+from jitcache.toolchain.nvcc.command import Command, write_response_file
 from jitcache.toolchain.nvcc.runner import Runner
 
 #: The version of the record, which is kept beside the indexes of headers.
@@ -62,26 +63,22 @@ def _scan(text: str) -> RealNames:
     return RealNames(scopes, sorted(lexer.identifiers(code)))
 
 
-def real_names(runner: Runner) -> RealNames | None:
-    """The names, from the cache or from a run of the preprocessor. None if that fails."""
-    command = runner.command
-    context, fields = command.context, [f"torch's names {VERSION} {headers_flag(False)}".encode()]
-    store = context.header_store
+def real_names(command: Command, with_cuda_headers: bool) -> RealNames | None:
+    """The names for a command's language, from the cache or from a run of the preprocessor. None if that fails."""
+    context, store, language = (
+        command.context,
+        command.context.header_store,
+        "c++" if command.request.is_plain_cxx else "cu",
+    )
+    fields = [f"torch's names {VERSION} {headers_flag(False)} {language} {with_cuda_headers}".encode()]
     if store and (found := codec.load_or_none(RealNames, store.fetch_index(fields))):
         return found
-    # A torch for the CPU has headers for CUDA that cannot be used.
-    has_cuda = installation.header("c10/cuda/impl/cuda_cmake_macros.h")
-    text = "".join(f"#include <{name}>\n" for name in stand_ins.REPLACED if has_cuda or "cuda/" not in name)
+    text = "".join(f"#include <{name}>\n" for name in stand_ins.REPLACED if with_cuda_headers or "cuda/" not in name)
     path = scratch.write(f"{context.folder}/real.cu", text.encode())
-    folders = [
-        word
-        for pair in zip(command.flags.host, command.flags.host[1:], strict=False)
-        for word in pair
-        if pair[0] in ("-isystem", "-idirafter")
-    ]
+    folders = [word for pair in pairwise(command.flags.host) if pair[0] in ("-isystem", "-idirafter") for word in pair]
     response = write_response_file(context.folder, "real.rsp", ["-dD", "-P", *folders])
-    flags = [installation.standard(), *options.host_compiler_choice(command.flags.common)]
-    if runner.run(["-E", *flags, "-Xcompiler", f"@{response}", path, "-o", path + ".ii"]).status:
+    flags = ["-x", language, installation.standard(), *options.host_compiler_choice(command.flags.common)]
+    if Runner(command, "nvcc").run(["-E", *flags, "-Xcompiler", f"@{response}", path, "-o", path + ".ii"]).status:
         return None
     names = _scan(scratch.read(path + ".ii").decode("latin-1"))
     if store:

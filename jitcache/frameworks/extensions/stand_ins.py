@@ -24,9 +24,11 @@ REPLACED = (
     *(f"ATen/{name}.h" for name in ("ATen", "Tensor", "core/Tensor", "Dispatch", "Functions", "Operators")),
     *(f"ATen/cuda/{name}.h" for name in ("CUDAContext", "CUDAContextLight", "Exceptions")),
     *(f"c10/cuda/CUDA{name}.h" for name in ("Guard", "Stream", "Exception", "Functions")),
-    *(f"c10/util/{name}.h" for name in ("Half", "BFloat16", "Exception", "Optional", "ArrayRef", "irange")),
+    *(f"c10/util/{name}.h" for name in ("Half", "BFloat16", "Exception", "Optional", "ArrayRef")),
     *("c10/core/ScalarType.h", "c10/macros/Macros.h", "pybind11/pybind11.h", "pybind11/stl.h"),
 )
+#: torch's own headers that a source may include beside those.
+LIGHT = ("c10/util/irange.h", "torch/version.h")
 #: torch's own headers that the main header may include. They need nothing of the rest.
 _MACROS, _VERSION = "torch/headeronly/macros/Macros.h", "torch/headeronly/version.h"
 _FLOATS = ("Half", "BFloat16", "Float8_e4m3fn", "Float8_e5m2", "Float8_e4m3fnuz", "Float8_e5m2fnuz", "Float8_e8m0fnu")
@@ -82,6 +84,11 @@ class Usage(NamedTuple):
     defined: set[str]
     #: The headers that it includes or asks about.
     headers: set[str]
+
+    @property
+    def has_cuda_headers(self) -> bool:
+        """Whether it includes one of torch's headers for CUDA."""
+        return any("cuda/" in name for name in self.headers.intersection(REPLACED))
 
 
 def usage(sources: Iterable[Source]) -> Usage:
@@ -143,7 +150,7 @@ def _toolkit_headers(used: Usage, floats: list[str], has_other_headers: bool) ->
         "cuda_bf16.h": has_other_headers or "BFloat16" in floats or mentions(r"\w*(?:bfloat16|_BF16)"),
     }
     lines = ["#ifdef __CUDACC__", *(f"#include <{name}>" for name, wanted in in_kernels.items() if wanted), "#endif"]
-    if any("cuda/" in name for name in used.headers.intersection(REPLACED)):
+    if used.has_cuda_headers:
         lines += ["#include <cuda_runtime_api.h>", "#include <cuda.h>"]
         for prefix, name in (("cublas|CUBLAS|\\w*Blas", "cublas_v2"), ("cublasLt|CUBLASLT|\\w*BlasLt", "cublasLt")):
             lines += [f"#include <{name}.h>"] if mentions(prefix) else []
@@ -201,15 +208,20 @@ def main_header(used: Usage, *, has_other_headers: bool) -> str:
     lines = ["#pragma once", "#pragma GCC system_header", *(f"#include <{name}>" for name in (*_ALWAYS, *standard))]
     lines += (f"#define JITCACHE_HAS_{name}" for name in standard if name in ("vector", "tuple", "string_view"))
     lines += ["#include <ostream>", "#include <limits>"] if floats else []
+    lines += ["#include <algorithm>", "#include <iterator>"] if "irange" in used.words else []
     lines += _toolkit_headers(used, floats, has_other_headers)
     lines += (f"#include <{name}>" for name in (_MACROS, _VERSION, *(f"torch/headeronly/util/{x}.h" for x in floats)))
     lines += [_enums(), _own("values.hpp")]
     if has_accessors:
         lines += ["#define JITCACHE_HAS_accessors", "#include <ATen/core/TensorAccessor.h>"]
     lines += [_own("tensor.hpp").replace("JITCACHE_TENSOR_METHODS", members), definitions]
+    if "indexing" in used.words or used.members & {"index", "index_put_"}:
+        lines.append(_own("indexing.hpp"))
+    if "irange" in used.words:
+        lines.append("#include <c10/util/irange.h>")
     if re.search("AT_DISPATCH|CppTypeToScalarType|ScalarTypeToCPP", " ".join(used.words)):
         lines.append(_dispatch(floats))
-    if any("cuda/" in name for name in used.headers.intersection(REPLACED)):
+    if used.has_cuda_headers:
         lines.append(_cuda(used))
     if re.search(r"PYBIND11|TORCH_LIBRARY|\b(?:py|pybind11|Library)\b", " ".join(used.words)):
         lines.append(_own("binding.hpp"))
@@ -223,5 +235,5 @@ def headers(main: str) -> tuple[tuple[str, str], ...]:
 
 def known_words(main: str) -> set[str]:
     """The words of a main header, and of the headers of torch's that it includes."""
-    included = re.findall(r"#include <((?:torch|ATen)/.*)>", main)
+    included = re.findall(r"#include <((?:torch|ATen|c10)/.*)>", main)
     return lexer.identifiers(" ".join([main, *map(header, included)]))

@@ -3,6 +3,7 @@
  * A type that has no conversion here does not compile, and its program then gets the real headers.
  */
 struct _object;
+namespace pybind11 { class object; struct none; }
 
 namespace jitcache_torch {
 
@@ -14,6 +15,7 @@ struct Python {
     _object* const* arguments;
     _object* kept = nullptr;
     _object* result = nullptr;
+    ~Python();
 
     /* The items of a sequence and their number, or null if it is none. */
     _object* const* items(_object*, size_t& count, bool may_iterate);
@@ -27,9 +29,10 @@ struct Python {
 #define JITCACHE_CONVERT(T) bool take(_object*, T&); _object* give(T const&);
     JITCACHE_INTEGERS(JITCACHE_CONVERT) JITCACHE_CONVERT(float) JITCACHE_CONVERT(double) JITCACHE_CONVERT(bool)
     JITCACHE_CONVERT(std::string) JITCACHE_CONVERT(at::Tensor) JITCACHE_CONVERT(at::Scalar)
-    JITCACHE_CONVERT(at::IntArrayRef) JITCACHE_CONVERT(at::ScalarType)
+    JITCACHE_CONVERT(at::IntArrayRef) JITCACHE_CONVERT(at::ScalarType) JITCACHE_CONVERT(pybind11::object)
     _object* give(const char*);
     _object* give(std::nullopt_t) { return none(); }
+    _object* give(const pybind11::none&) { return none(); }
 
     template <class T> bool take(_object* object, std::optional<T>& value)
     {
@@ -141,6 +144,7 @@ struct Speller {
     JITCACHE_SPELL(void, "()") JITCACHE_SPELL(bool, "bool") JITCACHE_SPELL(std::string, "str")
     JITCACHE_SPELL(const char*, "str") JITCACHE_SPELL(at::Tensor, "Tensor") JITCACHE_SPELL(at::Scalar, "Scalar")
     JITCACHE_SPELL(at::IntArrayRef, "int[]") JITCACHE_SPELL(at::ScalarType, "ScalarType")
+    JITCACHE_SPELL(pybind11::object, "object")
     template <class T> void spell(std::optional<T>*) { then<T>("?"); }
 #ifdef JITCACHE_HAS_vector
     template <class T> void spell(std::vector<T>*) { then<T>("[]"); }
@@ -208,6 +212,30 @@ struct Function;
 }
 
 namespace pybind11 {
+
+class object {
+public:
+    object() {}
+    object(const object&);
+    ~object();
+    object& operator=(object other) & { return std::swap(pointer_, other.pointer_), *this; }
+    bool is_none() const { return jitcache_torch::Python::is_none(pointer_); }
+    object attr(const char* name) const;
+    template <class T> T cast() const
+    {
+        static_assert(!std::is_same_v<T, at::IntArrayRef>, "the list would not outlive the cast");
+        T value{};
+        TORCH_CHECK(jitcache_torch::Python().take(pointer_, value), "Unable to cast a Python object to the C++ type");
+        return value;
+    }
+
+protected:
+    friend jitcache_torch::Python;
+    _object* pointer_ = nullptr;
+};
+struct none : object {
+    none() { pointer_ = jitcache_torch::Python::none(); }
+};
 
 struct arg {
     explicit arg(const char* name) : name(name) {}

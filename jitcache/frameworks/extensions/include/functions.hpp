@@ -39,8 +39,15 @@ namespace jitcache_torch {
 
 using pybind11::detail::type_caster;
 
-/* Thrown where Python's error is set. */
-struct PythonError {};
+/* Holds Python's error while it is thrown through the user's code, which may handle it. */
+struct PythonError : std::exception {
+    PythonError() { PyErr_Fetch(&type, &value, &traceback); }
+    PythonError(const PythonError&) = delete;
+    ~PythonError() { Py_XDECREF(type), Py_XDECREF(value), Py_XDECREF(traceback); }
+    const char* what() const noexcept override { return type ? reinterpret_cast<PyTypeObject*>(type)->tp_name : "error"; }
+    void restore() const { PyErr_Restore(Py_XNewRef(type), Py_XNewRef(value), Py_XNewRef(traceback)); }
+    PyObject *type, *value, *traceback;
+};
 
 static PyObject* checked(PyObject* object)
 {
@@ -60,6 +67,7 @@ static PyObject* keep(Python& python, PyObject* object)
     return checked(status ? nullptr : object);
 }
 
+Python::~Python() { Py_XDECREF(kept); }
 PyObject* Python::none() { return Py_NewRef(Py_None); }
 bool Python::is_none(PyObject* object) { return object == Py_None; }
 
@@ -155,6 +163,8 @@ CONVERT_AS_TORCH(at::Tensor) CONVERT_AS_TORCH(at::Scalar) CONVERT_AS_TORCH(at::I
 CONVERT(at::ScalarType, Py_TYPE(object) == &THPDtypeType && (value = reinterpret_cast<torch::Dtype_*>(object)->type, true),
         Py_NewRef(torch::getTHPDtype(value)))
 
+CONVERT(pybind11::object, (value.pointer_ = Py_NewRef(object)), Py_NewRef(value.pointer_ ? value.pointer_ : Py_None))
+
 /* The types of a function's parameters, and then that of its result. */
 static std::vector<std::string> types_of(void (*spell)(Speller))
 {
@@ -200,6 +210,8 @@ struct Function {
             torch::PyWarningHandler warnings;
             try {
                 return bound.call(python, bound.function);
+            } catch (const PythonError&) {
+                throw;
             } catch (const std::exception&) {
                 error = std::current_exception();
             }
@@ -225,7 +237,8 @@ static void set_error()
 {
     try {
         throw;
-    } catch (const PythonError&) {
+    } catch (const PythonError& error) {
+        error.restore();
 #define TRANSLATE(from, to) } catch (const std::from& error) { PyErr_SetString(PyExc_##to, error.what());
     TRANSLATE(bad_alloc, MemoryError) TRANSLATE(domain_error, ValueError) TRANSLATE(invalid_argument, ValueError)
     TRANSLATE(length_error, ValueError) TRANSLATE(out_of_range, IndexError) TRANSLATE(range_error, ValueError)
@@ -254,7 +267,6 @@ static PyObject* dispatch(PyObject* capsule, PyObject* const* given, Py_ssize_t 
         Py_CLEAR(python.result);
         set_error();
     }
-    Py_XDECREF(python.kept);
     return python.result;
 }
 
@@ -281,6 +293,15 @@ PyObject* module_definition(const char* name, void (*body)(pybind11::module_&))
 namespace pybind11 {
 
 using namespace jitcache_torch;
+
+object::object(const object& other) : pointer_(Py_XNewRef(other.pointer_)) {}
+object::~object() { Py_XDECREF(pointer_); }
+object object::attr(const char* name) const
+{
+    object found;
+    found.pointer_ = checked(PyObject_GetAttrString(pointer_, name));
+    return found;
+}
 
 void module_::Docstring::operator=(const char* text) { PyModule_SetDocString(module, text); }
 Function* module_::start(const char* name, Bound<Python> bound, bool is_wrapped) { return new Function{bound, is_wrapped, name}; }
@@ -314,7 +335,6 @@ module_& module_::finish(Function* function)
     PyObject* capsule = checked(keep(owner, PyCapsule_New(function, nullptr, nullptr)));
     PyObject* made = PyCFunction_NewEx(&function->definition, capsule, keep(owner, PyModule_GetNameObject(module_object_)));
     PyModule_AddObjectRef(module_object_, name, checked(keep(owner, made)));
-    Py_DECREF(owner.kept);
     return *this;
 }
 

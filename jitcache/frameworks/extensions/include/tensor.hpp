@@ -3,6 +3,7 @@ namespace c10 { struct TensorImpl; }
 
 namespace at {
 
+namespace indexing { struct TensorIndex; }
 typedef ArrayRef<Tensor> TensorList;
 typedef c10::IListRef<Tensor> ITensorListRef;
 typedef OptionalArrayRef<SymInt> OptionalSymIntArrayRef;
@@ -128,6 +129,11 @@ public:
     template <class T> T* data() const { return data_ptr<T>(); }
     Tensor data() const = delete;
     template <class T> T item() const;
+#define JITCACHE_INDEX(List)                         \
+    Tensor index(List) const;                        \
+    Tensor& index_put_(List, const Tensor&);         \
+    Tensor& index_put_(List, const Scalar&);
+    JITCACHE_INDEX(ArrayRef<indexing::TensorIndex>) JITCACHE_INDEX(std::initializer_list<indexing::TensorIndex>)
 
     Tensor operator-() const;
     Tensor operator~() const;
