@@ -67,6 +67,11 @@ class Diagnostic(NamedTuple):
         return quote["code"] if quote else None
 
     @property
+    def without_quotes(self) -> str:
+        """Its text without the lines of the source that it shows."""
+        return _GCC_QUOTE.sub("", _FRONT_END_QUOTE.sub("", self.text))
+
+    @property
     def is_syntax_error(self) -> bool:
         """Whether it is about the spelling of the code or an undeclared name, and not about a type or a value."""
         return bool(re.fullmatch(_SYNTAX_ERROR, self.message))

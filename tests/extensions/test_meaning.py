@@ -18,7 +18,7 @@ import torch
 from torch.utils import cpp_extension as torchs
 
 from jitcache import cpp_extension
-from jitcache.frameworks.extensions import installation
+from jitcache.frameworks.extensions import installation, operators
 from jitcache.toolchain.binary import binaries
 
 SOURCE = Path(__file__).with_name("everything.cpp")
@@ -37,10 +37,31 @@ class Index:
 def values():
     """New each time, since some can be read only once."""
     numbers = [0, -1, 255, 256, 2**31, 2**63, 2**64, -(2**63), True, 1.5, 2.0, 1e40, float("inf"), 1j, Index()]
-    numbers += [np.int32(3), np.uint64(2**63), np.float32(2.5), np.float64(2.5), np.bool_(True), np.array(2), np.array([1, 2])]
+    numbers += [
+        np.int32(3),
+        np.uint64(2**63),
+        np.float32(2.5),
+        np.float64(2.5),
+        np.bool_(True),
+        np.array(2),
+        np.array([1, 2]),
+    ]
     numbers += [decimal.Decimal("2.5"), fractions.Fraction(5, 2), torch.tensor(3), torch.tensor(2.5), grid()]
     texts = ["é", "3", "\ud800", b"ab", b"\xff", bytearray(b"ab"), Path("a")]
-    lists = [[], [1, 2], (1, 2), [1.5], [[1]], (1, [2, 3]), [1, (2.5,)], range(2), {1}, {1: 2}, {1: 2}.keys(), iter([1])]
+    lists = [
+        [],
+        [1, 2],
+        (1, 2),
+        [1.5],
+        [[1]],
+        (1, [2, 3]),
+        [1, (2.5,)],
+        range(2),
+        {1},
+        {1: 2},
+        {1: 2}.keys(),
+        iter([1]),
+    ]
     lists += [(i for i in (1, 2)), map(int, "12"), torch.Size([2, 3]), [grid(), grid()], [grid(), None], [True, None]]
     return [*numbers, *texts, *lists, None, object, torch.float16, torch.nn.Parameter(grid())]
 
@@ -59,14 +80,29 @@ def calls():
     dtypes = sorted({each for each in vars(torch).values() if isinstance(each, torch.dtype)}, key=str)
     common = [each for each in dtypes if not re.search(r"q|bits|u?int[1-7]$", str(each))]
     add("facts", lambda: [grid(grad=True).t()[1:]], lambda: [torch.tensor(1)], lambda: [torch.empty(0, device="meta")])
-    found |= {f"facts of {dtype}": lambda m, _, dtype=dtype: m.facts(torch.empty(2, 3, dtype=dtype)) for dtype in common}
+    found |= {
+        f"facts of {dtype}": lambda m, _, dtype=dtype: m.facts(torch.empty(2, 3, dtype=dtype)) for dtype in common
+    }
     add("size_of", *(lambda dim=dim: [grid(), dim] for dim in range(-3, 3)), lambda: [torch.tensor(1), 0])
     for name in ("first", "made", "dispatched", "without_grad"):
-        add(name, *(lambda dtype=dtype: [grid(dtype)] for dtype in (torch.float32, torch.half, torch.bfloat16, torch.int64)))
+        add(
+            name,
+            *(lambda dtype=dtype: [grid(dtype)] for dtype in (torch.float32, torch.half, torch.bfloat16, torch.int64)),
+        )
         found[f"{name} with autograd"] = lambda m, _, name=name: getattr(m, name)(grid(grad=True))
-    add("dispatched", lambda: [torch.ones(3)], lambda: [grid(torch.half)], lambda: [grid(torch.bfloat16)], lambda: [grid(torch.int8)])
+    add(
+        "dispatched",
+        lambda: [torch.ones(3)],
+        lambda: [grid(torch.half)],
+        lambda: [grid(torch.bfloat16)],
+        lambda: [grid(torch.int8)],
+    )
     add("item", lambda: [torch.tensor(2)], lambda: [grid()], lambda: [torch.tensor(1e300, dtype=torch.double)])
-    pairs = [lambda: [grid(), grid() + 1], lambda: [grid(grad=True), grid(torch.half) + 1], lambda: [grid(), grid().t()]]
+    pairs = [
+        lambda: [grid(), grid() + 1],
+        lambda: [grid(grad=True), grid(torch.half) + 1],
+        lambda: [grid(), grid().t()],
+    ]
     for name in ("operators", "written"):
         add(name, *pairs)
     for name in ("throws", "throws_wrapped"):
@@ -76,7 +112,10 @@ def calls():
     add("warns", lambda: [grid()])
     add("with_object", lambda: [grid()], lambda: [grid(), 2], lambda: [grid(), "2"], lambda: ["no real"], lambda: [2])
     others = [
-        *(lambda m, _, given=given: m.named(1, **given) for given in ({"c": 3}, {"b": 4, "c": None}, {"a": 1}, {"d": 1})),
+        *(
+            lambda m, _, given=given: m.named(1, **given)
+            for given in ({"c": 3}, {"b": 4, "c": None}, {"a": 1}, {"d": 1})
+        ),
         lambda m, _: m.named(b=1, a=2),
         lambda m, _: m.same_int(arg0=1),
         lambda m, _: (m.__doc__, m.warns.__name__, type(m.warns), m.warns.__doc__.endswith("\n\nIt warns.\n")),
@@ -98,7 +137,14 @@ def calls():
 
 def described(value):
     if isinstance(value, torch.Tensor):
-        facts = (value.dtype, value.stride(), value.requires_grad, type(value.grad_fn), value._version, value._is_view())
+        facts = (
+            value.dtype,
+            value.stride(),
+            value.requires_grad,
+            type(value.grad_fn),
+            value._version,
+            value._is_view(),
+        )
         return type(value), repr(value.tolist()), facts
     if isinstance(value, list | tuple):
         return type(value), [described(each) for each in value]
@@ -128,11 +174,13 @@ def test_results_conversions_and_exceptions_are_torchs(tmp_path, messages, monke
     expected = {name: outcome(call, real, torch.ops.real) for name, call in calls().items()}
     actual = {name: outcome(call, quick, torch.ops.quick) for name, call in calls().items()}
     assert [(name, actual[name], expected[name]) for name in expected if actual[name] != expected[name]] == []
-    assert not any(expected[f"{name} 0"][0][0] == "raises" for name in ("made", "operators", "written", "facts", "warns"))
+    assert not any(
+        expected[f"{name} 0"][0][0] == "raises" for name in ("made", "operators", "written", "facts", "warns")
+    )
     assert expected["warns 0"][1] == [UserWarning]
 
     def message(module, kind):
-        with pytest.raises(Exception, match=".") as raised:
+        with pytest.raises(Exception, match=r".") as raised:
             module.throws(kind, grid())
         return str(raised.value)
 
@@ -146,7 +194,11 @@ def test_a_call_leaks_no_reference():
     def run():
         module.operators(x, x), module.same_tensors(parts), module.same_shape(shape), module.with_object(x)
         torch.ops.leaks.joined(parts, shape, "a"), torch.ops.leaks.scaled(x, bias=x)
-        for call in (lambda: module.throws(0, x), lambda: module.same_ints(parts), lambda: torch.ops.leaks.scaled(x, -1)):
+        for call in (
+            lambda: module.throws(0, x),
+            lambda: module.same_ints(parts),
+            lambda: torch.ops.leaks.scaled(x, -1),
+        ):
             with pytest.raises((RuntimeError, TypeError, ValueError)):
                 call()
         return sys.getrefcount(x), x._use_count(), sys.getrefcount(parts), sys.getrefcount(shape)
@@ -203,3 +255,17 @@ def test_kernels_get_the_machine_code_of_torchs_command(tmp_path, monkeypatch, m
     expected = machine_code((tmp_path / "kernels.o").read_bytes())
     assert len(next(iter(expected))) == 7
     assert machine_code(Path(path).read_bytes()) == expected
+
+
+def test_each_operator_that_is_declared_compiles_and_is_in_torch(messages):
+    roots = [path.name.removesuffix("_ops.h") for path in Path(installation.INCLUDE, "ATen/ops").glob("*_ops.h")]
+    public = [root for root in roots if not root.startswith("_") and "backward" not in root]
+    methods = [name for root in public for name in (root, f"{root}_") if operators.declare([name], []).members]
+    functions = [name for name in public if f" {name}(" in operators.declare([], [name]).definitions]
+    assert len(methods) > 450 and len(functions) > 700
+    mentions = " ".join([*(f"x.{name}()" for name in methods), *(f"at::{name}" for name in functions)])
+    # With this flag, loading the library finds each of torch's functions that the declarations call.
+    cpp_extension.load_inline(
+        "all", f"#define UNUSED {mentions}", functions=[], extra_cflags=["-fkeep-inline-functions"]
+    )
+    assert not messages(REAL)

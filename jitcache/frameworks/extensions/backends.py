@@ -20,6 +20,7 @@ from jitcache.frameworks.extensions.stand_ins import Usage
 from jitcache.toolchain import diagnostics
 from jitcache.toolchain.backend import BuildContext
 from jitcache.toolchain.binary import binaries, describe, stubs
+from jitcache.toolchain.cxx import lexer
 from jitcache.toolchain.cxx.lexer import Source
 from jitcache.toolchain.cxx.text import clean
 from jitcache.toolchain.host import linking
@@ -31,12 +32,6 @@ from jitcache.toolchain.host.unit import ObjectUnit
 from jitcache.toolchain.nvcc.command import make_command
 from jitcache.toolchain.nvcc.line_markers import TEMPORARY, Enter
 
-#: torch compiles C++ without nvcc, which defines these even there.
-_NVCC_MACROS = (
-    "__NVCC__",
-    "__NVCC_DIAG_PRAGMA_SUPPORT__",
-    *(f"__CUDACC_VER_{x}__" for x in ("MAJOR", "MINOR", "BUILD")),
-)
 #: The C++ symbols that torch's headers define and that must be one in the process. All others are hidden, since the
 #: loader would let an edited extension share its static variables with the earlier one.
 _SHARED_SYMBOLS = [
@@ -58,7 +53,7 @@ class RealBackend(ObjectBackend):
     def _preprocess(self, request: Request, context: BuildContext) -> ObjectUnit:
         added = [] if re.search(r"-std[= ]", " ".join(request.options)) else [installation.standard()]
         if request.is_plain_cxx:
-            added += ("-Xcompiler", ",".join(f"-U{name}" for name in _NVCC_MACROS))
+            added += ("-Xcompiler", "-U__NVCC__")  # torch compiles C++ without nvcc.
         request = request._replace(options=(*added, *request.options))
         return super().preprocess(request, _with_folders(context))
 
@@ -114,21 +109,22 @@ class QuickBackend(RealBackend):
                 request._replace(headers=stand_ins.headers(self._header)), context._replace(folder=folder)
             )
         except CompileError as error:
-            raise self._judged(error) from None
+            raise self._judged(error, set()) from None
 
     def compile(self, unit: ObjectUnit) -> ObjectOutput:
         try:
             return super().compile(unit)
         except CompileError as error:
-            raise self._judged(error) from None
+            code = " ".join(one.text.user_code for each in unit.units for one in each.passes)
+            raise self._judged(error, lexer.identifiers(code) & self._used.words) from None
 
-    def _judged(self, error: CompileError) -> Exception:
+    def _judged(self, error: CompileError, unexpanded: set[str]) -> Exception:
         """The error itself if the real headers would give it too."""
         if isinstance(error, CompileTimeoutError):
             return error
         if self._is_ours:
             return NeedsRealHeaders(f"a torch or a compiler for which the stand-ins do not compile: {error}")
-        reason = choosing.reason_after(error.stderr + error.stdout, self._used, self._header, self._names)
+        reason = choosing.reason_after(error.stderr + error.stdout, self._used, unexpanded, self._names)
         return NeedsRealHeaders(reason) if reason else error
 
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 import re
 from collections.abc import Callable, Iterable
+from itertools import takewhile
 
 from jitcache.frameworks.extensions import installation, stand_ins
 from jitcache.frameworks.extensions.extension import NeedsRealHeaders
@@ -12,7 +13,6 @@ from jitcache.frameworks.extensions.real_names import RealNames
 from jitcache.frameworks.extensions.stand_ins import Usage
 from jitcache.toolchain import diagnostics
 from jitcache.toolchain.cxx import directives, lexer
-from jitcache.toolchain.diagnostics import Diagnostic
 
 #: Gives the real headers' names, which takes seconds the first time, or None if they cannot be known.
 Names = Callable[[], RealNames | None]
@@ -70,28 +70,31 @@ def reason_before(used: Usage, main_header: str, names: Names) -> str | None:
     return None
 
 
-def reason_after(log: str, used: Usage, main_header: str, names: Names) -> str | None:
+def reason_after(log: str, used: Usage, unexpanded: set[str], names: Names) -> str | None:
     """What may have made a compile fail that the real headers have. None if they would fail too.
 
-    Only the first error counts, since the others may follow from it.
+    Only the first error counts, since the others may follow from it. `unexpanded` are the words of the user's code that
+    the preprocessor left. One that is a macro of the real headers can cause any error.
     """
-    errors = diagnostics.errors_in(log)
-    if not errors:
+    found = diagnostics.parse_log(log)
+    first = next((at for at, each in enumerate(found) if each.severity == "error"), None)
+    if first is None or re.search("No such file|cannot open source file", found[first].message):
         return None
-    error = errors[0]
-    if undeclared := next(filter(None, (pattern.match(error.message) for pattern in _UNDECLARED)), None):
-        name, scope = undeclared["name"], undeclared.groupdict().get("scope")
-        return name if _may_be_declared(name, scope, used, names) else None
-    in_ours = error.file.startswith((installation.INCLUDE, stand_ins.MAIN_HEADER)) or error.file in os.listdir(
-        stand_ins.FOLDER
-    )
-    if in_ours or (
-        not _CERTAIN.match(error.message) and (_TORCH_TYPE.search(error.text) or _DOUBTFUL.search(error.message))
-    ):
+    error, notes = found[first], takewhile(lambda each: each.severity == "note", found[first + 1 :])
+    said = " ".join(each.without_quotes for each in (error, *notes))
+    if error.file.startswith((installation.INCLUDE, stand_ins.MAIN_HEADER, *os.listdir(stand_ins.FOLDER))):
         return f"what the stand-ins lack here: {error.message}"
-    if "No such file" in error.message or "cannot open source file" in error.message:
-        return None
-    return _unknown_macro(error, used, main_header, names)
+    if undeclared := next(filter(None, (pattern.match(error.message) for pattern in _UNDECLARED)), None):
+        if _may_be_declared(undeclared["name"], undeclared.groupdict().get("scope"), used, names):
+            return undeclared["name"]
+    elif not _CERTAIN.match(error.message) and (_TORCH_TYPE.search(said) or _DOUBTFUL.search(error.message)):
+        return f"what the stand-ins lack here: {error.message}"
+    macros = set(real.macros) if (real := names()) else None
+    words = (word for word in sorted(unexpanded) if word not in used.defined)
+    return next(
+        (word for word in words if macros is None or word in macros or (word in used.called and f"{word}(" in macros)),
+        None,
+    )
 
 
 def _may_be_declared(name: str, scope: str | None, used: Usage, names: Names) -> bool:
@@ -107,12 +110,3 @@ def _may_be_declared(name: str, scope: str | None, used: Usage, names: Names) ->
     if scope in (*_TORCH_SCOPES, "std"):
         return real.has(name, [scope, *_TORCH_SCOPES] if scope != "std" else [scope])
     return name in real.words
-
-
-def _unknown_macro(error: Diagnostic, used: Usage, main_header: str, names: Names) -> str | None:
-    """A macro or a type of the real headers that is not declared can cause any error on its line."""
-    quoted = lexer.identifiers(error.text.partition("\n")[2]) & used.words
-    suspects = {
-        word for word in quoted - stand_ins.known_words(main_header) - used.defined if word.isupper() and "_" in word
-    }
-    return next((name for name in sorted(suspects) if (real := names()) is None or real.has(name, [""])), None)

@@ -107,9 +107,10 @@ def _demangled(reason: str) -> str:
 def _import(name: str, key: str, opened: ctypes.PyDLL, path: str, is_quick: bool) -> ModuleType:
     """pybind11 remembers a module by its spec's name, so that has the key. Only its last part names the entry point."""
     loader = ExtensionFileLoader(f"jitcache_{key}.{name}", path)
-    module = loader.create_module(ModuleSpec(loader.name, loader, origin=path))
-    module.__name__, module.__file__ = name, path
+    module = loader.create_module(spec := ModuleSpec(loader.name, loader, origin=path))
+    module.__name__, module.__file__, module.__spec__ = name, path, spec
     loader.exec_module(module)
+    spec.name = name
     if is_quick:
         registrations.check_support(opened)
     error = ctypes.py_object(getattr(torch, "AcceleratorError", RuntimeError))

@@ -64,7 +64,7 @@ def _method(name: str) -> tuple[list[str], list[str]]:
     declared = _find(r"  (?:const )?(?:at::|::std::|bool |int64_t |double |void ).* NAME\(.*\) const;\n", name, body)
     declared += _find(r"  (?:bool|int64_t|double|void) NAME\(.*\) const;\n", name, body)
     defined = _find(rf"inline .* Tensor::NAME{_BODY}\}}\n", name, after)
-    is_whole = name in _PLAIN | _DECLARED or len(_find(r"  \w.*[ &]NAME\(", name, body)) == len(defined)
+    is_whole = name in _PLAIN | _DECLARED or len(_find(r"  [\w:].*[ &]NAME\(", name, body)) == len(defined)
     inside, outside = _usable(declared, name), _usable(defined, name)
     if inside is None or outside is None or not is_whole or len(inside) != len(outside):
         return [], []

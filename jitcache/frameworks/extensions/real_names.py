@@ -18,6 +18,7 @@ from jitcache.toolchain.nvcc.runner import Runner
 
 #: The version of the record, which is kept beside the indexes of headers.
 VERSION = 1
+_DEFINITION = re.compile(r"#define (\w+)(\(?) ?(.*)")
 _MARK = re.compile(r"[{}(;]")
 _SCOPE = re.compile(r"\b(?:namespace (?:\w+ ?:: ?)*(\w+)|class (?:__attribute__ )?(Tensor|TensorBase)\b)")
 #: What these hold is in the enclosing scope too.
@@ -31,6 +32,8 @@ class RealNames(NamedTuple):
     #: of a tensor. The macros count as the global namespace's, which is "".
     scopes: Mapping[str, Sequence[str]]
     words: Sequence[str]
+    #: The macros but those that stand for themselves. One that has parameters ends with a parenthesis.
+    macros: Sequence[str]
 
     def has(self, name: str, scopes: Sequence[str] | None = None) -> bool:
         """Whether one of these scopes may have the name. None stands for any namespace."""
@@ -39,10 +42,11 @@ class RealNames(NamedTuple):
 
 def _scan(text: str) -> RealNames:
     pieces = lexer.split_verbatim(text)
-    macros = [piece.split()[1].partition("(")[0] for piece in pieces[1::2] if piece.startswith("#define")]
+    definitions = [match for piece in pieces[1::2] if (match := _DEFINITION.match(piece))]
+    macros = sorted({each[1] + each[2] for each in definitions if each[1] != each[3]})
     pieces[1::2] = [" " if piece[0] == "#" else '""' for piece in pieces[1::2]]
     code, at, head, stack = "".join(pieces), 0, "", [""]
-    heads: dict[str, list[str]] = {"": macros}
+    heads: dict[str, list[str]] = {"": [each[1] for each in definitions]}
     while mark := _MARK.search(code, at):
         head, at = head + code[at : mark.start()], mark.end()
         if mark[0] == "(":
@@ -60,7 +64,7 @@ def _scan(text: str) -> RealNames:
         elif mark[0] == "{":
             at = closing(code, mark.start()) + 1
     scopes = {name: sorted(lexer.identifiers(" ".join(texts))) for name, texts in heads.items()}
-    return RealNames(scopes, sorted(lexer.identifiers(code)))
+    return RealNames(scopes, sorted(lexer.identifiers(code)), macros)
 
 
 def real_names(command: Command, with_cuda_headers: bool) -> RealNames | None:

@@ -16,12 +16,16 @@ from jitcache.errors import ToolchainError
 from jitcache.toolchain import discovery, options, wrappers
 from jitcache.toolchain.search import file_stamp
 
-_ARGUMENT = re.compile(r'(?:"(?:[^"\\]|\\.)*"|[^\s"])+')
+_QUOTED = r""""((?:[^"\\]|\\.)*)"|'([^']*)'"""
+_ARGUMENT = re.compile(rf"""(?:{_QUOTED}|[^\s"])+""")
 _CICC_LINE_INFO_FLAGS = ("-g", "--debug_mode", "-generate-line-info", "-show-src", "--gen-opt-info")
 
 
 def _arguments(line: str) -> list[str]:
-    return [re.sub(r'\\(["\\])|"', lambda match: match[1] or "", word) for word in _ARGUMENT.findall(line)]
+    def unquoted(match: re.Match[str]) -> str:
+        return re.sub(r'\\(["\\])', r"\1", match[1]) if match[1] else match[2] or match[3] or ""
+
+    return [re.sub(rf"""{_QUOTED}|\\(["\\])""", unquoted, word[0]) for word in _ARGUMENT.finditer(line)]
 
 
 def _script_identity(text: str) -> str:
