@@ -17,6 +17,7 @@ NEEDS = {
     "operations": "torch, cupy",
     "frameworks": "torch, triton, jax",
     "tuning": "torch, triton",
+    "extensions": "torch",
 }
 
 
@@ -30,7 +31,7 @@ if folder:
 
 failed = False
 NAMES = ("launch", "writes", "debug", "memory", "arrays", "operations", "frameworks", "tuning", "builds", "host")
-for name in (*NAMES, "scale"):
+for name in (*NAMES, "extensions", "scale"):
     print(f"\n== {name}", flush=True)
     if name in NEEDS and not can_run(name):
         print(f"left out: it needs a GPU, {NEEDS[name]}")

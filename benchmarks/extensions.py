@@ -2,7 +2,7 @@
 
     python benchmarks/extensions.py [PROGRAMS]
 
-Each build runs in a new process, which has imported torch and started CUDA. Its time includes the import of the function.
+Each build runs in a new process, which has imported torch and started CUDA. Its time includes importing the function.
 PROGRAMS is a JSON file with a list of the keyword arguments of other calls, whose edits are timed too. They run side by
 side, one for every two cores. With no GPU, calls are not timed. This needs a torch for CUDA, and ninja.
 """
