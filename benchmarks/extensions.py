@@ -99,11 +99,9 @@ def time_calls(folder, edits, rounds=100, batch=400):
 def main(programs):
     edits = {"jitcache": 3, "torch": 1}
     with tempfile.TemporaryDirectory() as folder:
-        with ThreadPoolExecutor(max(len(os.sched_getaffinity(0)) // 2 - 1, 1)) as pool:
-            jobs = [
-                pool.submit(time_builds, call, f"{folder}/{at}", edits) for at, call in enumerate([SMALL, *programs])
-            ]
-            small, *others = (job.result() for job in jobs)
+        small = time_builds(SMALL, f"{folder}/small", edits)
+        with ThreadPoolExecutor(max(len(os.sched_getaffinity(0)) // 2, 1)) as pool:
+            others = list(pool.map(lambda at: time_builds(programs[at], f"{folder}/{at}", edits), range(len(programs))))
         ours, torchs = small.values()
         report("the first build, in an empty cache", ours[0], torchs[0], "s", 10)
         report("a build after an edit", ours[1], torchs[1], "s", 50)
@@ -114,7 +112,7 @@ def main(programs):
                 f"an edit, at the median of {len(others)} programs", middle["jitcache"][1], middle["torch"][1], "s", 50
             )
         if torch.cuda.is_available():
-            time_calls(f"{folder}/0", edits)
+            time_calls(f"{folder}/small", edits)
 
 
 if __name__ == "__main__":

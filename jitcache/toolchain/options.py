@@ -54,7 +54,7 @@ RESOURCE_REPORT = 1 << 8
 PREPROCESSOR_ONLY = 1 << 9
 #: nvcc's result key leaves it out, since its whole effect shows in the preprocessed text or in the dry run.
 NOT_IN_KEY = 1 << 10
-#: nvcc never gets it, since jitcache decides what is kept and what is printed.
+#: nvcc never gets it, since jitcache decides what is kept, what is printed and what runs side by side.
 NVCC_DROPS = 1 << 11
 #: It chooses nvcc's output, so it is refused unless it agrees with the target. The number of dashes does not matter.
 CHOOSES_OUTPUT = 1 << 12
@@ -121,8 +121,7 @@ TABLE = (
     OptionSpec("-Wno-deprecated-declarations --Wno-deprecated-declarations", NVRTC_IGNORES),
     # How nvcc itself runs.
     OptionSpec("-optf --options-file", TAKES_VALUE | PATH_LIST | CHOOSES_OUTPUT),
-    OptionSpec("-t", NVRTC_IGNORES | NVRTC_JOINS_VALUE, r"=?\d+"),
-    OptionSpec("--threads", NVRTC_IGNORES | NVRTC_JOINS_VALUE, r"=\d+"),
+    OptionSpec("-t --threads", TAKES_VALUE | NVCC_DROPS | NVRTC_IGNORES, r"=?\d+"),
     OptionSpec("-Wno-deprecated-gpu-targets --Wno-deprecated-gpu-targets", NVRTC_IGNORES),
     OptionSpec("-allow-unsupported-compiler --allow-unsupported-compiler", NVRTC_IGNORES),
     OptionSpec("-use-local-env --use-local-env -forward-unknown-opts --forward-unknown-opts", NVRTC_IGNORES),

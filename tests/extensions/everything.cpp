@@ -1,4 +1,6 @@
 // What the stand-in headers cover. test_meaning.py builds it with them and with torch's own function.
+#include <ATen/AccumulateType.h>
+#include <ATen/OpMathType.h>
 #include <torch/extension.h>
 
 using torch::Tensor;
@@ -62,7 +64,8 @@ Tensor dispatched(Tensor x) {
         auto to = out.packed_accessor32<scalar_t, 2>();
         for (const auto i : c10::irange(x.size(0)))
             for (int j = 0; j < in.size(1); ++j)
-                to[i][j] = in[i][j] * scalar_t(1.1) + 1;
+                to[i][j] = float(in[i][j] * scalar_t(1.1)) + sizeof(at::acc_type<scalar_t, false>) + 2 * sizeof(at::acc_type<scalar_t, true>)
+                           + 4 * sizeof(at::opmath_type<scalar_t>);
     });
     return out;
 }
@@ -83,6 +86,7 @@ void throws(int kind, Tensor x) {
     AT_ASSERTM(kind != 15, "assert");
     TORCH_CHECK(kind != 16);
     if (kind == 17) torch::zeros({2}, torch::dtype(torch::kInt).requires_grad(true));
+    try { py::none().cast<int>(); } catch (const std::runtime_error&) { }
     try { x.view({7}); } catch (const std::exception&) { }
 }
 void warns(Tensor x) { Tensor out = torch::zeros({1}); torch::add_out(out, x, x); }
@@ -100,14 +104,14 @@ std::tuple<Tensor, int64_t> joined(std::vector<Tensor> parts, at::IntArrayRef sh
 }
 void fill(Tensor& x, std::optional<double> value) { x.fill_(value.value_or(-1)); }
 
-TORCH_LIBRARY(SCOPE, m) {
+TORCH_LIBRARY(TORCH_EXTENSION_NAME, m) {
     m.def("scaled(Tensor x, float by=2, *, int plus=0, bool flips=False, Tensor? bias=None) -> Tensor");
     m.def("joined", &joined);
     m.def("fill(Tensor(a!) x, float? value) -> ()");
     m.impl("fill", torch::kCPU, TORCH_FN(fill));
     m.def("twice(Tensor x) -> Tensor", [](Tensor x) { return x * 2; });
 }
-TORCH_LIBRARY_IMPL(SCOPE, CPU, m) { m.impl("scaled", scaled); }
+TORCH_LIBRARY_IMPL(TORCH_EXTENSION_NAME, CPU, m) { m.impl("scaled", scaled); }
 
 PYBIND11_MODULE(TORCH_EXTENSION_NAME, m) {
     m.doc() = "everything";

@@ -70,6 +70,8 @@ def function(body, before="", *, cuda=False, **options):
         ("return torch::zeros({1}, torch::float32).numel();", "float32"),
         ("TORCH_CHEK(true); return 0;", "TORCH_CHEK"),
         ("return std::maxx(1, 2);", "maxx"),
+        ("return x.size();", "size"),
+        ("return f(x, 1);", "arguments"),
         ("int a = 1 return a;", "expected"),
         ("float* p = x.data_ptr<int>(); return *p;", "float"),
     ],
@@ -88,7 +90,13 @@ def test_a_typo_needs_no_slow_build(quick_only, body, named, cuda):
         ("#include <ATen/Context.h>", "return 0;", "<ATen/Context.h>", False),
         ("#if __has_include(<ATen/Context.h>)\n#endif", "return 0;", "<ATen/Context.h>", False),
         ("#ifdef TORCH_WARN\n#endif", "return 0;", "TORCH_WARN", False),
-        ("", "return torch::nn::functional::relu(x).numel();", "nn", False),
+        ("", "return torch::nn::functional::relu(x).numel();", "functional", False),
+        ("#ifndef CHECK\n#define CHECK(x)\n#endif", "return 0;", "CHECK", False),
+        ("struct F : torch::autograd::Function<F> {};", "return 0;", "Function", False),
+        ("namespace th = torch;", "return th::tensor(1).numel();", "tensor", True),
+        ("using namespace torch::autograd; struct F : Function<F> {};", "return 0;", "Function", True),
+        ("using namespace torch; using namespace nn;", "return 0;", "nn", True),
+        ("", "x.options().dtype<float>(); return 0;", "dtype", True),
         ("", "return x.grad().defined();", "grad", True),
         ("", "return x.is_contiguous(at::MemoryFormat::ChannelsLast);", "is_contiguous", True),
         ("", "LOG(INFO) << 1; return 0;", "LOG", True),
@@ -174,15 +182,17 @@ def test_an_edit_of_a_header_is_noticed(quick_only, tmp_path):
 
 
 def test_operators_are_replaced_by_their_edits(quick_only):
-    source = 'TORCH_LIBRARY(edited, m) { m.def("f(%s x) -> int", [](int64_t x) { return x + %d; }); }'
+    source = '#define SCOPE edited\nint unused; TORCH_LIBRARY(SCOPE, m) { m.def("f(%s x) -> int", [](int64_t x) { return x + %d; }); }'
+    held = []
     for step in (1, 2, 1):
         path = load_inline("operators", source % ("int", step), is_python_module=False)
         torch.ops.load_library(path)
-        assert torch.ops.edited.f(1) == 1 + step
+        held += (torch.ops.edited.f, torch.ops.edited.f.default)
+        assert {each(1) for each in held} == {1 + step}
     assert (
         support.python(f"import torch; torch.ops.load_library({path!r}); print(torch.ops.edited.f(1))").stdout == "2\n"
     )
-    with pytest.raises(RuntimeError, match=r"edited::f has the types \(int _0\) -> int, and its schema is .*Tensor x"):
+    with pytest.raises(RuntimeError, match=r"edited::f has the types \(int _0\) -> \(int _0\), and its schema is .*Tensor x"):
         load_inline("operators", source % ("Tensor", 1), is_python_module=False)
     assert not hasattr(torch.ops.edited, "f")
 
@@ -205,12 +215,33 @@ def test_flags_mean_what_they_do_to_torchs_shell(quick_only, tmp_path):
     """
     module = load_inline(
         "flags", [source], functions={"f": "Its doc."}, build_directory=tmp_path / "build",
-        extra_cflags=["", "-O2 -fopenmp", r"""'-DTEXT="a, \\b "'""", "'-DSUM(a,b)=a+b'", f"-I'{tmp_path}/in c'"],
-        extra_ldflags=[f"-L{tmp_path}/lib -lseven", "-lc10", "-fopenmp", "-Wl,-z,now"],
+        extra_cflags=["", "-O2 -fopenmp", r"""'-DTEXT="a, \\b "'""", "'-DSUM(a,b)=a+b'", "-I'../in c'"],
+        extra_ldflags=["-L ../lib -lseven", "-lc10", "-fopenmp", "-Wl,-z,now"],
         extra_include_paths=[installation.INCLUDE],
     )  # fmt: skip
     assert module.f() == "a, \\b flags10" and "Its doc." in module.f.__doc__
     assert ctypes.CDLL(tmp_path / "build" / "flags.so").plain() == 5
+
+
+def test_an_extension_can_be_linked_with_another(quick_only):
+    path = load_inline("helper", "double helper(at::Tensor x) { return x.numel(); }", is_python_module=False)
+    assert function("return helper(x);", "double helper(at::Tensor);", extra_ldflags=[path])() == 2
+
+
+def test_a_modules_file_is_the_library_that_is_loaded(quick_only):
+    module = load_inline(
+        "filed", 'TORCH_LIBRARY(TORCH_EXTENSION_NAME, m) { m.def("f", [] { return 1.5; }); }', functions=[]
+    )
+    torch.ops.load_library(module.__file__)
+    assert torch.ops.filed.f() == 1.5
+
+
+def test_errors_of_cuda_that_the_code_handles_or_that_come_at_exit_are_left_alone():
+    source = """struct Holder { void* p = nullptr; ~Holder() { cudaFree(p); } } holder;
+    bool fails() { return cudaMalloc(&holder.p, 1ull << 50); }"""
+    program = f"""from jitcache.cpp_extension import load_inline
+print(load_inline("handled", "bool fails();", {source!r}, functions="fails").fails())"""
+    assert support.python(program).stdout == "True\n"
 
 
 @pytest.mark.parametrize(
@@ -221,6 +252,7 @@ def test_flags_mean_what_they_do_to_torchs_shell(quick_only, tmp_path):
         ("9.0", ["-arch=sm_80"], "sm_80,compute_80"),
         ("8.0", ["-arch", "sm_90a"], "sm_90a,compute_90,compute_90a"),
         ("9.0", ["-gencode arch=compute_80,code=sm_86", "-lineinfo"], "sm_86"),
+        ("8.0;9.0", ["--threads", "4", "-t2"], "sm_80,sm_90"),
     ],
 )
 def test_the_archs_are_torchs(quick_only, monkeypatch, listed, flags, expected):
@@ -295,11 +327,13 @@ ours.install(), ours.install()
 from torch.utils.cpp_extension import load, load_inline
 print(load_inline("installed", "int f() { return 4; }", functions=["f"]).f())
 load("program", ["a.cpp"], is_python_module=False, is_standalone=True)
+load("shell", "a.cpp", ["-I$$HOME"])
 torch.__version__ = "2.9.1"
 load_inline("old", "", verbose=True)
 """
     assert support.python(program).stdout.splitlines() == [
         "4",
         "{'name': 'program', 'sources': ['a.cpp'], 'is_python_module': False, 'is_standalone': True}",
+        "{'name': 'shell', 'sources': 'a.cpp', 'extra_cflags': ['-I$$HOME']}",
         "{'name': 'old', 'cpp_sources': '', 'verbose': True}",
     ]

@@ -21,7 +21,7 @@ from jitcache import cpp_extension
 from jitcache.frameworks.extensions import installation, operators
 from jitcache.toolchain.binary import binaries
 
-SOURCE = Path(__file__).with_name("everything.cpp")
+SOURCE = Path(__file__).with_name("everything.cpp").read_text()
 REAL = "with torch's real headers"
 
 
@@ -128,7 +128,7 @@ def calls():
         lambda _, ops: ops.scaled(grid(), "1"),
         lambda _, ops: ops.scaled(grid().to("meta")),
         lambda _, ops: ops.joined([grid(), grid()], [3, 4], "word"),
-        lambda _, ops: [str(each.type) for each in ops.joined.default._schema.arguments],
+        lambda _, ops: str(ops.joined.default._schema).partition("(")[2],
         lambda _, ops: (ops.fill(x := grid(), None), ops.fill(y := grid(), 2), x, y),
         lambda _, ops: ops.twice(grid(grad=True)),
     ]
@@ -161,16 +161,11 @@ def outcome(call, *arguments):
     return result, [each.category for each in warned if "resized" in str(each.message)]
 
 
-def with_scope_expanded(scope):
-    """TORCH_LIBRARY does not expand a macro in its namespace."""
-    return SOURCE.read_text().replace("SCOPE", scope)
-
-
 def test_results_conversions_and_exceptions_are_torchs(tmp_path, messages, monkeypatch):
     monkeypatch.setenv("PATH", os.path.dirname(sys.executable) + os.pathsep + os.environ["PATH"])  # For ninja.
-    quick = cpp_extension.load_inline("quick", with_scope_expanded("quick"))
+    quick = cpp_extension.load_inline("quick", SOURCE)
     assert not messages(REAL)
-    real = torchs.load_inline("real", with_scope_expanded("real"), build_directory=str(tmp_path))
+    real = torchs.load_inline("real", SOURCE, build_directory=str(tmp_path))
     expected = {name: outcome(call, real, torch.ops.real) for name, call in calls().items()}
     actual = {name: outcome(call, quick, torch.ops.quick) for name, call in calls().items()}
     assert [(name, actual[name], expected[name]) for name in expected if actual[name] != expected[name]] == []
@@ -188,7 +183,7 @@ def test_results_conversions_and_exceptions_are_torchs(tmp_path, messages, monke
 
 
 def test_a_call_leaks_no_reference():
-    module, x = cpp_extension.load_inline("leaks", with_scope_expanded("leaks")), grid()
+    module, x = cpp_extension.load_inline("leaks", SOURCE), grid()
     parts, shape = [x, x], [3, 4]
 
     def run():

@@ -37,7 +37,7 @@ static Tensor launch(Tensor x, cudaStream_t stream, int block = 256) {
     add_kernel<<<(x.numel() + 255) / 256, block, 0, stream>>>(x.data_ptr<float>(), y.data_ptr<float>(), x.numel(), 1);
     return y;
 }
-Tensor add(Tensor x) { return launch(x, 0, x.numel() == 7 ? 5000 : 256) * 1; }
+Tensor add(Tensor x) { return x.numel() == 7 ? launch(x, 0, 5000) : launch(x, 0) * 1; }
 Tensor on_current(Tensor x) {
     const at::cuda::OptionalCUDAGuard guard(device_of(x));
     TORCH_CHECK(at::cuda::getCurrentDeviceProperties()->warpSize == 32);
@@ -45,7 +45,8 @@ Tensor on_current(Tensor x) {
 }
 Tensor fails(Tensor x) { return launch(x, 0, 5000); }
 Tensor launches_nothing(Tensor x) { c10::cuda::CUDAGuard guard(x.device()); return x.to("cpu").cuda() + 1; }
-Tensor checked(Tensor x) { launch(x, 0, 5000); C10_CUDA_KERNEL_LAUNCH_CHECK(); return x; }
+Tensor checked(Tensor x) { C10_CUDA_CHECK(cudaSetDevice(99)); return x; }
+struct Holder { void* memory = nullptr; ~Holder() { cudaFree(memory); } } holder;
 Tensor with_constant(Tensor x) {
     cudaMemcpyToSymbol(step, x.data_ptr<float>(), 4, 0, cudaMemcpyDeviceToDevice);
     Tensor y = launch(x, 0);
@@ -60,7 +61,7 @@ Tensor product(Tensor x) {
     cublasSaxpy(at::cuda::getCurrentCUDABlasHandle(), x.numel(), &two, x.data_ptr<float>(), 1, y.data_ptr<float>(), 1);
     return y;
 }
-Tensor frees(Tensor x) { void* memory; cudaMalloc(&memory, 4); cudaFree(memory); return x; }
+Tensor frees(Tensor x) { cudaMalloc(&holder.memory, 4); void* memory; cudaMalloc(&memory, 4); cudaFree(memory); return x; }
 Tensor halved(Tensor x) {
     Tensor y = torch::zeros_like(x);
     AT_DISPATCH_FLOATING_TYPES_AND2(at::kHalf, at::kBFloat16, x.scalar_type(), "halved", [&] {
@@ -147,7 +148,7 @@ def test_a_blocking_stream_keeps_its_order_with_the_default_one(torch):
     assert y.unique().tolist() == [4]
 
 
-def test_a_launch_outside_any_call_follows_torch_and_raises(torch):
+def test_a_launch_outside_any_call_follows_torch(torch):
     """torch runs an operator of the real headers, or a function of a library that is no module, with no word to us."""
     import ctypes
 
@@ -156,10 +157,12 @@ def test_a_launch_outside_any_call_follows_torch_and_raises(torch):
     source = """
     __global__ void step(float* x) { x[blockIdx.x * blockDim.x + threadIdx.x] += 1; }
     extern "C" bool run(float* x, int block) {
-        try { step<<<4096, block>>>(x); } catch (const std::runtime_error&) { return false; }
+        step<<<4096, block>>>(x);
         return true;
     }"""
     run = ctypes.CDLL(load_inline("bare", "", source, is_python_module=False)).run
     run.restype, run.argtypes = ctypes.c_bool, (ctypes.c_void_p, ctypes.c_int)
     assert behind_a_busy_stream(torch, lambda x: x if run(x.data_ptr(), 256) else None) == [4]
-    assert not run(None, 5000)
+    assert run(None, 5000)  # Nothing could catch an exception, so the error is left for torch's next launch.
+    with pytest.raises(torch.AcceleratorError, match="invalid"):
+        torch.ones(1, device="cuda")

@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import os
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from jitcache.core import scratch
@@ -14,7 +14,7 @@ from jitcache.core.kernel import Kernels, Library
 from jitcache.core.request import Request
 from jitcache.errors import CompileError, CompileTimeoutError, LinkError
 from jitcache.frameworks.extensions import choosing, installation, stand_ins
-from jitcache.frameworks.extensions.extension import QUICK_FILE, TORCH_FOLDER, TORCH_LIBRARIES, NeedsRealHeaders
+from jitcache.frameworks.extensions.extension import TORCH_FOLDER, TORCH_LIBRARIES, NeedsRealHeaders
 from jitcache.frameworks.extensions.real_names import RealNames, real_names
 from jitcache.frameworks.extensions.stand_ins import Usage
 from jitcache.toolchain import diagnostics
@@ -32,13 +32,16 @@ from jitcache.toolchain.host.unit import ObjectUnit
 from jitcache.toolchain.nvcc.command import make_command
 from jitcache.toolchain.nvcc.line_markers import TEMPORARY, Enter
 
-#: The C++ symbols that torch's headers define and that must be one in the process. All others are hidden, since the
-#: loader would let an edited extension share its static variables with the earlier one.
+#: The C++ symbols that torch's headers define and that must be one in the process. The user's C++ variables are
+#: hidden, since the loader would let an edited extension share its static ones with the earlier one.
 _SHARED_SYMBOLS = [
     f"_Z{kind}N{scope}*"
     for kind in ("", "Z", "GVZ", "GV", "TI", "TS")
     for scope in ("3c10", "2at", "5torch", "6caffe2")
 ]
+
+
+_OF_TORCH = re.compile(r"_Z[A-Z]*(?:St|3c10|2at|5torch|6caffe2|8pybind11|14jitcache_torch)|.*[^\w]")
 
 
 class RealBackend(ObjectBackend):
@@ -80,12 +83,12 @@ class QuickBackend(RealBackend):
         if name := installation.unknown_layout():
             raise NeedsRealHeaders(f"a torch whose {name} is new to jitcache")
         self._names = functools.cache(lambda: _real_names(request, context, self._used))
-        self._is_ours = request.path == str(QUICK_FILE)
+        self._is_ours = os.path.dirname(request.path or "") == str(stand_ins.FOLDER)
         sources = [Source(request.source)]
-        if self._is_ours:
-            sources += (
-                Source(path.read_text("utf-8")) for path in map(QUICK_FILE.with_name, ("tensors.hpp", "functions.hpp"))
-            )
+        if self._is_ours:  # It is compiled once, so its headers are not worth preparing.
+            context = context._replace(header_store=None)
+            parts = re.findall(r'#include "(.*)"', request.source)
+            sources += (Source((stand_ins.FOLDER / name).read_text("utf-8")) for name in parts)
         unit = self._preprocess_with(sources, False, request, context, "first")
         # Only now is it known which of the user's headers the source includes.
         if paths := [] if self._is_ours else _users_headers(unit, request):
@@ -124,7 +127,9 @@ class QuickBackend(RealBackend):
             return error
         if self._is_ours:
             return NeedsRealHeaders(f"a torch or a compiler for which the stand-ins do not compile: {error}")
-        reason = choosing.reason_after(error.stderr + error.stdout, self._used, unexpanded, self._names)
+        reason = choosing.reason_after(
+            error.stderr + error.stdout, self._used, unexpanded, stand_ins.known_words(self._header), self._names
+        )
         return NeedsRealHeaders(reason) if reason else error
 
 
@@ -149,21 +154,29 @@ def _users_headers(unit: ObjectUnit, request: Request) -> list[str]:
 
 
 class ExtensionLinker(LibraryBackend):
-    """Links as torch does: with its libraries and the shared CUDA runtime. Missing symbols are left to the loader."""
+    """Links as torch does: with its libraries and the shared CUDA runtime. Missing symbols are left to the loader.
+
+    `support` builds the objects that only extensions need, given whether this one has TORCH_LIBRARY.
+    """
 
     runtime = "cudart"
 
-    def __init__(self, support: Sequence[Binary], *, is_quick: bool, with_cuda: bool) -> None:
+    def __init__(self, support: Callable[[bool], list[Binary]], *, is_quick: bool, with_cuda: bool) -> None:
         self._support, self._is_quick, self._with_cuda = support, is_quick, with_cuda
         self.support_files = (*LibraryBackend.support_files, *stand_ins.FOLDER.iterdir(), Path(__file__))
 
     def support(self, link: LinkRequest) -> list[Binary]:
-        return [*(super().support(link) if self._with_cuda else ()), *self._support]
+        has_operators = self._is_quick and any("5torch7Library" in name for name in linking.undefined(link.objects))
+        return [*(super().support(link) if self._with_cuda else ()), *self._support(has_operators)]
 
     def boundary(self, prepared: PreparedLink) -> tuple[list[str], list[str]]:
         folder = prepared.command.context.folder
-        shared = "" if self._is_quick else f"global: {'; '.join(_SHARED_SYMBOLS)};"
-        script = scratch.write(f"{folder}/exports.map", f"{{ {shared} local: _Z*; }};\n".encode())
+        # Another extension may be linked with this one's functions.
+        symbols = (each for one in prepared.link.objects for each in binaries.host_symbols(one.image))
+        own = (each.name for each in symbols if each.is_global and each.section.startswith(".text"))
+        shared = [name for name in own if not _OF_TORCH.match(name)] + ([] if self._is_quick else _SHARED_SYMBOLS)
+        script = f"{{ global: {'; '.join(['jitcache_*', *shared])}; local: _Z*; }};\n"
+        script = scratch.write(f"{folder}/exports.map", script.encode())
         words = [
             f"--version-script={script}",
             "--no-as-needed",

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
+import gc
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, TypeVar
@@ -13,17 +15,25 @@ from jitcache.building import libraries, pipeline
 from jitcache.building.arguments import CacheDir
 from jitcache.building.options import Job
 from jitcache.core import log
-from jitcache.core.binary import BuildResult
+from jitcache.core.binary import Binary, BuildResult
 from jitcache.core.config import Settings
 from jitcache.core.deadline import Deadline
 from jitcache.errors import CacheMissError, ToolchainError
-from jitcache.frameworks.extensions.extension import CALLS_FILE, QUICK_FILE, Extension, NeedsRealHeaders, headers_flag
+from jitcache.frameworks.extensions.extension import (
+    CALLS_FILE,
+    OPERATORS_FILE,
+    QUICK_FILE,
+    Extension,
+    NeedsRealHeaders,
+    headers_flag,
+)
 from jitcache.toolchain import discovery
 
 if TYPE_CHECKING:
     from jitcache.frameworks.extensions.backends import ExtensionLinker, RealBackend
 
 T = TypeVar("T")
+_NEVER = 1 << 30
 _CUDA_FILE = Path(__file__).parents[2] / "toolchain" / "host" / "include" / "support.cpp"
 
 
@@ -45,12 +55,13 @@ class _Build:
         make = None if is_for_any_library else lambda: self._backend(job)
         return pipeline.run_one(job, self.settings, deadline, None, False, may_compile, make)
 
-    def support_jobs(self) -> list[Job]:
+    def support_jobs(self, has_operators: bool = False) -> list[Job]:
         """The jobs for the objects that only extensions are linked with."""
         flags = [headers_flag(True)]
-        jobs = [libraries.support_job(self.library, QUICK_FILE, flags)] if self.is_quick else []
-        flags += ["-DJITCACHE_CUDA"] if self.extension.with_cuda else []
-        return [*jobs, libraries.support_job(self.library, CALLS_FILE, flags)]
+        files = [QUICK_FILE, OPERATORS_FILE][: 1 + has_operators] if self.is_quick else []
+        for_calls = [*flags, "-DJITCACHE_CUDA"] if self.extension.with_cuda else flags
+        pairs = [*((file, flags) for file in files), (CALLS_FILE, for_calls)]
+        return [libraries.support_job(self.library, *pair) for pair in pairs]
 
     def build_objects(self, jobs: Sequence[Job]) -> list[BuildResult]:
         return libraries.build_objects(jobs, self.build_object, self._deadline)
@@ -90,8 +101,24 @@ class _Link(libraries.Link):
         from jitcache.frameworks.extensions.backends import ExtensionLinker
 
         build = self._of
-        support = [each.binary for each in build.build_objects(build.support_jobs())]
+
+        def support(has_operators: bool) -> list[Binary]:
+            return [each.binary for each in build.build_objects(build.support_jobs(has_operators))]
+
         return ExtensionLinker(support, is_quick=build.is_quick, with_cuda=build.extension.with_cuda)
+
+
+@contextlib.contextmanager
+def _without_full_collections() -> Iterator[None]:
+    """With torch imported, one collection of all of Python's objects takes a sixth as long as a build."""
+    young, middle, old = before = gc.get_threshold()
+    if is_ours := 0 < old < _NEVER:  # Another thread's build may have set it.
+        gc.set_threshold(young, middle, _NEVER)
+    try:
+        yield
+    finally:
+        if is_ours:
+            gc.set_threshold(*before)
 
 
 def build(
@@ -109,7 +136,9 @@ def build(
         return use(cached, False)
     try:
         if may_be_quick:
-            return use(result or quick().run(), True)
+            with _without_full_collections():
+                result = result or quick().run()
+            return use(result, True)
     except NeedsRealHeaders as reason:
         log.info("%s is built with torch's real headers, because it uses %s", extension.name, reason)
     except (CacheMissError, ToolchainError) as error:  # What was shipped may have been built with the real headers.

@@ -18,7 +18,9 @@ from jitcache.toolchain.cxx import directives, lexer
 Names = Callable[[], RealNames | None]
 
 _TORCH_MACRO = re.compile(r"(?:TORCH|AT|ATEN|C10|CAFFE2?|PYBIND11|THO|STD_TORCH|USE)_\w+")
-_TORCH_SCOPES = ("torch", "at", "c10", "caffe2", "cuda", "pybind11")
+#: These have the macros whose names do not show that they are torch's, such as `CHECK`.
+_LOGGING_HEADERS = ("Logging", "logging_is_not_google_glog")
+_TORCH_SCOPES = (*stand_ins.SCOPES, "cuda")
 _TENSOR = ("Tensor", "TensorBase")
 _TORCH_TYPE = re.compile(r"\b(?:torch|at|c10|caffe2|pybind11|jitcache_torch)::")
 _QUOTE = "[\"'‘’]"  # noqa: RUF001
@@ -37,6 +39,7 @@ _UNDECLARED = [
 _CERTAIN = re.compile(
     rf"no suitable conversion function from {_QUOTE}(?:const )?at::(?:Tensor|DeprecatedTypeProperties)\b"
     r"|argument of type .* is incompatible with parameter of type|a value of type .* cannot be"
+    rf"|too (?:few|many) arguments|no matching function for call to {_QUOTE}at::Tensor::(?:size|stride)\("
 )
 #: These may come from a missing declaration, though they name no type of torch's.
 _DOUBTFUL = re.compile(r"std::|incomplete|not a template|non-template|must be a class or namespace name|ambiguous")
@@ -63,18 +66,21 @@ def reason_before(used: Usage, main_header: str, names: Names) -> str | None:
         return f"<{name}>"
     known = stand_ins.known_words(main_header) | used.defined | {"TORCH_EXTENSION_NAME"}
     macros, qualified = set(filter(_TORCH_MACRO.fullmatch, used.words)) - known, used.qualified - known
+    logging = "".join(installation.header(f"c10/util/{name}.h") for name in _LOGGING_HEADERS)
+    macros |= {name for name in used.tested - known if name.startswith("HAVE_") or f"#define {name}(" in logging}
     for name in sorted(macros | qualified):
         real = names()
-        if real is None or real.has(name, _TORCH_SCOPES if name in qualified else [""]):
+        if real is None or real.has(name, None if name in qualified else [""]):
             return name
     return None
 
 
-def reason_after(log: str, used: Usage, unexpanded: set[str], names: Names) -> str | None:
+def reason_after(log: str, used: Usage, unexpanded: set[str], known: set[str], names: Names) -> str | None:
     """What may have made a compile fail that the real headers have. None if they would fail too.
 
     Only the first error counts, since the others may follow from it. `unexpanded` are the words of the user's code that
     the preprocessor left. One that is a macro of the real headers can cause any error.
+    `known` are the stand-ins' words.
     """
     found = diagnostics.parse_log(log)
     first = next((at for at, each in enumerate(found) if each.severity == "error"), None)
@@ -90,6 +96,11 @@ def reason_after(log: str, used: Usage, unexpanded: set[str], names: Names) -> s
     elif not _CERTAIN.match(error.message) and (_TORCH_TYPE.search(said) or _DOUBTFUL.search(error.message)):
         return f"what the stand-ins lack here: {error.message}"
     macros = set(real.macros) if (real := names()) else None
+    if real and not undeclared:  # gcc takes an unknown template or namespace for a mistake of syntax.
+        scoped = re.findall(r"(\w+)\s*(?:::|<[^<>;]*>)|using\s+namespace\s+(\w+)", error.text.partition("\n")[2])
+        unknown: set[str] = {word for pair in scoped for word in pair} & unexpanded - known
+        if name := next((word for word in sorted(unknown) if real.has(word) and not real.has(word, ["std"])), None):
+            return name
     words = (word for word in sorted(unexpanded) if word not in used.defined)
     return next(
         (word for word in words if macros is None or word in macros or (word in used.called and f"{word}(" in macros)),
@@ -99,7 +110,7 @@ def reason_after(log: str, used: Usage, unexpanded: set[str], names: Names) -> s
 
 def _may_be_declared(name: str, scope: str | None, used: Usage, names: Names) -> bool:
     scope = scope and re.sub(r"<.*>", "", scope)
-    if scope and scope.partition("::")[0] not in (*_TORCH_SCOPES, "py", "std", "thrust"):
+    if scope and scope.partition("::")[0] not in (*_TORCH_SCOPES, *used.aliases, "std", "thrust"):
         return False
     if (real := names()) is None:
         return True

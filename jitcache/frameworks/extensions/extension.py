@@ -20,9 +20,9 @@ from jitcache.toolchain import options
 
 #: Says which headers a request is for, and of which torch and Python.
 HEADERS_MACRO = "JITCACHE_TORCH"
-#: What an extension on the quick path is linked with, and what any is.
+#: What an extension on the quick path is linked with, what one with TORCH_LIBRARY is too, and what any is.
 QUICK_FILE = Path(__file__).with_name("include") / "quick.cpp"
-CALLS_FILE = QUICK_FILE.with_name("calls.cpp")
+OPERATORS_FILE, CALLS_FILE = map(QUICK_FILE.with_name, ("operators.cpp", "calls.cpp"))
 TORCH_FOLDER = os.path.dirname(torch.__file__)
 #: The libraries of torch's that an extension may use. The process has loaded them already.
 TORCH_LIBRARIES = ("c10", "c10_cuda", "torch_cpu", "torch_cuda", "torch", "torch_python")
@@ -134,12 +134,21 @@ def headers_flag(is_quick: bool) -> str:
     return f"-D{HEADERS_MACRO}=" + re.sub(r"\W", "_", f"{'_'.join(parts)}_{sys.implementation.cache_tag}{sys.abiflags}")
 
 
-def split_flags(flags: object, what: str) -> list[str]:
-    """torch joins its flags into a command for a shell. This splits them as the shell would, and expands nothing."""
+def split_flags(flags: object, what: str, folder: str | None) -> list[str]:
+    """torch joins its flags into a command for a shell. This splits them as the shell would, and expands nothing.
+
+    torch runs that command in the build's `folder`, so the folders in the flags are relative to that if it is given.
+    """
     try:
-        return shlex.split(" ".join(arguments.words(flags or (), what)))
+        words = shlex.split(" ".join(arguments.words(flags or (), what)))
     except ValueError as problem:
         raise UsageError(f"{what} cannot be split into flags: {problem}") from None
+    for at, word in enumerate(words if folder else ()):
+        is_apart = at and words[at - 1] in ("-I", "-L", "-isystem")
+        if folder and (is_apart or (word.startswith(("-I", "-L")) and word[2:])):
+            flag = "" if is_apart else word[:2]
+            words[at] = flag + os.path.normpath(os.path.join(os.path.abspath(folder), word[len(flag) :]))
+    return words
 
 
 def _nvcc(settings: Settings) -> str | None:

@@ -18,6 +18,7 @@ from jitcache.frameworks.extensions import building, loading
 from jitcache.frameworks.extensions.extension import Extension, is_cuda_file, split_flags
 from jitcache.toolchain.cxx.text import clean
 
+_FLAGS = ("extra_cflags", "extra_cuda_cflags", "extra_ldflags")
 #: torch's own functions, once they have been replaced.
 _torchs: dict[str, Callable[..., Any]] = {}
 
@@ -43,8 +44,8 @@ def load(function: str, given: dict[str, Any]) -> Any:
     if reason := _reason_to_hand_over(given):
         return _hand_over(function, given, reason)
     settings = config.settings()
-    extension = _extension(given).with_arch(settings)
     folder = given["build_directory"] and arguments.word(given["build_directory"], "build_directory")
+    extension = _extension(given, folder).with_arch(settings)
 
     def record(is_quick: bool) -> None:
         if settings.record:
@@ -86,6 +87,8 @@ def _reason_to_hand_over(given: Mapping[str, Any]) -> str | None:
         return "this torch is not one for CUDA on Linux"
     if given["with_sycl"] or given.get("sycl_sources") or ".sycl'" in repr(sources):
         return "it has SYCL"
+    if re.search("[$`]", repr([given[each] for each in _FLAGS])):
+        return "its flags are for a shell to expand"
     return "it is a program of its own" if given.get("is_standalone") else None
 
 
@@ -100,7 +103,7 @@ def _hand_over(function: str, given: Mapping[str, Any], reason: str) -> Any:
     return (_torchs.get(function) or getattr(cpp_extension, function))(**chosen)
 
 
-def _extension(given: Mapping[str, Any]) -> Extension:
+def _extension(given: Mapping[str, Any], folder: str | None) -> Extension:
     name = given["name"]
     if not isinstance(name, str) or not re.fullmatch(r"[^\s/'\"\\$`,]+", name):
         raise UsageError(f"{name!r} cannot be the name of an extension. Use letters, digits and underscores.")
@@ -112,12 +115,10 @@ def _extension(given: Mapping[str, Any]) -> Extension:
             raise UsageError("an extension needs at least one source")
     else:
         cpp, cuda = _inline_sources(given)
-        if given["build_directory"]:  # torch writes the two files there, so they can include what is beside them.
-            folders.insert(0, arguments.word(given["build_directory"], "build_directory"))
+        if folder:  # torch writes the two files there, so they can include what is beside them.
+            folders.insert(0, folder)
     has_cuda = cuda is not None or any(map(is_cuda_file, paths))
-    cflags, cuda_cflags, ldflags = (
-        split_flags(given[each], each) for each in ("extra_cflags", "extra_cuda_cflags", "extra_ldflags")
-    )
+    cflags, cuda_cflags, ldflags = (split_flags(given[each], each, folder) for each in _FLAGS)
     folders = [os.path.abspath(each) for each in folders]
     return Extension(
         name, cpp, cuda, paths, cflags, cuda_cflags, ldflags, folders, has_cuda or bool(given["with_cuda"])

@@ -5,6 +5,7 @@ from __future__ import annotations
 import ctypes
 import os
 import re
+import sys
 from collections.abc import Iterator
 from importlib.machinery import ExtensionFileLoader, ModuleSpec
 from types import ModuleType
@@ -43,14 +44,10 @@ def load(
         _save(os.path.join(folder, file), result.binary.image)
     with _lock:
         if key not in _libraries:
-            # A library that is no module is given to torch by its path, and must be loaded only once.
-            stored = (
-                None
-                if is_module
-                else os.path.join(tiers_for(None, settings).persist({file: result.binary.image}), file)
-            )
-            registrations.make_room(extension, is_quick)
-            _libraries[key] = _open(extension, settings, result, stored, is_quick)
+            # Programs give this path to torch, which must find the library that is loaded.
+            stored = os.path.join(tiers_for(None, settings).persist({file: result.binary.image}), file)
+            registrations.make_room(extension)
+            _libraries[key] = _open(extension, settings, result, stored, is_module, is_quick)
         opened, path = _libraries[key]
         registrations.register(extension, opened, is_quick)
         if not is_module:
@@ -75,23 +72,23 @@ def _save(path: str, image: bytes) -> None:
 
 
 def _open(
-    extension: Extension, settings: Settings, result: BuildResult, stored: str | None, is_quick: bool
+    extension: Extension, settings: Settings, result: BuildResult, stored: str, is_module: bool, is_quick: bool
 ) -> tuple[ctypes.PyDLL, str]:
     library = result.binary.kernels.library or Library()
     needed = [name for name in library.needed if name[3:-3] not in TORCH_LIBRARIES]
     own_folders = options.split_linking(extension.link_flags)[2]
     try:
         images.load_needed(needed, lambda: shared_libraries.load_folders(settings.nvcc, settings.environ), own_folders)
-        if stored and not os.statvfs(stored).f_flag & os.ST_NOEXEC:
+        if not os.statvfs(stored).f_flag & os.ST_NOEXEC:
             opened, path = ctypes.PyDLL(stored), stored
         else:
             with images.in_memory(result.binary.image) as path:
                 opened = ctypes.PyDLL(path)
     except OSError as problem:
-        reason = images.reason_of(problem)
+        reason = images.reason_of(problem).removeprefix(f"{stored}: ")
         if is_quick and _TORCH_SYMBOL.search(reason) and not _INSTANCE.search(reason):
             raise NeedsRealHeaders(_demangled(reason).partition(": ")[2]) from None
-        error = ImportError if stored is None else OSError
+        error = ImportError if is_module else OSError
         raise error(f"the extension {extension.name} cannot be loaded: {_demangled(reason)}") from None
     if extension.with_cuda:
         images.set_flags(opened, library.keeps_default_stream, bool(library.state))
@@ -108,6 +105,8 @@ def _import(name: str, key: str, opened: ctypes.PyDLL, path: str, is_quick: bool
     """pybind11 remembers a module by its spec's name, so that has the key. Only its last part names the entry point."""
     loader = ExtensionFileLoader(f"jitcache_{key}.{name}", path)
     module = loader.create_module(spec := ModuleSpec(loader.name, loader, origin=path))
+    if sys.modules.pop(loader.name, None):  # Python lists a module that has only one phase.
+        sys.modules[name] = module
     module.__name__, module.__file__, module.__spec__ = name, path, spec
     loader.exec_module(module)
     spec.name = name

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ctypes
+import operator
 import re
 from typing import Any, NamedTuple
 
@@ -25,37 +26,59 @@ class _Owner(NamedTuple):
 _owners: list[_Owner] = []
 
 
-def _scopes(extension: Extension, macro: str) -> frozenset[str]:
-    """The namespaces that the sources name after a macro that matches this pattern."""
+def _code(extension: Extension) -> str:
+    """The masked text of those sources that register operators."""
     texts = (extension.cpp, extension.cuda, *(scratch.read(path).decode("latin-1") for path in extension.paths))
-    found = (
-        name
-        for text in texts
-        if text and "TORCH_LIBRARY" in text
-        for name in re.findall(rf"(?m)^\s*{macro}\(\s*(\w+)", text)
-    )
-    return frozenset(extension.name if name == "TORCH_EXTENSION_NAME" else name for name in found)
+    found = [text for text in texts if text and "TORCH_LIBRARY" in text]
+    if not found:
+        return ""
+    from jitcache.toolchain.cxx.lexer import Source
+
+    return "\n".join(Source(text).masked for text in found).replace("TORCH_EXTENSION_NAME", extension.name)
+
+
+def _defined_in(code: str) -> frozenset[str]:
+    """The namespaces of TORCH_LIBRARY. Each counts with the value of the macro of its name, if there is one."""
+    names = re.findall(r"\bTORCH_LIBRARY\s*\(\s*(\w+)", code)
+    return frozenset(names).union(*(re.findall(rf"#\s*define\s+{name}\s+(\w+)", code) for name in names))
 
 
 def _lines(opened: ctypes.PyDLL) -> list[list[str]]:
     """The namespace, the operator and the C++ function's schema of each registration. The last two may be empty."""
+    if not hasattr(opened, "jitcache_registrations"):
+        return []
     opened.jitcache_registrations.restype = ctypes.c_char_p
     return [line.split("\t") for line in opened.jitcache_registrations().decode().splitlines()]
 
 
 def _unregister(opened: ctypes.PyDLL) -> None:
-    for scope, name, _ in _lines(opened):
+    lines = _lines(opened)
+    for scope, name, _ in lines:
         namespace, name = getattr(torch.ops, scope), name.rpartition("::")[2].partition(".")[0]
-        if vars(namespace).pop(name, None):  # torch remembers each operator that has been looked up.
+        if packet := vars(namespace).pop(name, None):  # torch remembers each operator that has been looked up.
             namespace._dir.remove(name)
-    opened.jitcache_register(False)
+            for each in (packet, *(getattr(packet, overload) for overload in packet._dir)):
+                _forward(each, f"{scope}.{name}" if each is packet else f"{scope}.{name}.{each._overloadname}")
+    if lines:
+        opened.jitcache_register(False)
 
 
-def make_room(extension: Extension, is_quick: bool) -> None:
+def _forward(held: Any, path: str) -> None:
+    """Make an operator that the program may still hold call the current one, since torch is about to free its own."""
+
+    def call(*args: Any, **kwargs: Any) -> Any:
+        return operator.attrgetter(path)(torch.ops)(*args, **kwargs)
+
+    held._op = call
+    vars(held).pop("_handle", None)
+
+
+def make_room(extension: Extension) -> None:
     """Remove the operators of an earlier build of the extension, before the new one is loaded."""
-    scopes, defined = (_scopes(extension, rf"TORCH_LIBRARY{rest}") if _owners else frozenset() for rest in (r"\w*", ""))
+    code = _code(extension) if any(owner.scopes for owner in _owners) else ""
+    words, defined = set(re.findall(r"\w+", " ".join([code, *extension.cflags]) if code else "")), _defined_in(code)
     for owner in list(_owners):
-        if owner.name == extension.name and owner.scopes & scopes and owner.is_quick:
+        if owner.name == extension.name and owner.scopes & words and owner.is_quick:
             _unregister(owner.opened)
             _owners.remove(owner)
         elif owner.scopes & defined:  # torch would end the process.
@@ -70,10 +93,12 @@ def register(extension: Extension, opened: ctypes.PyDLL, is_quick: bool) -> None
     if any(owner.opened is opened for owner in _owners):
         return
     if not is_quick:
-        _owners.append(_Owner(extension.name, opened, _scopes(extension, "TORCH_LIBRARY"), False))
+        _owners.append(_Owner(extension.name, opened, _defined_in(_code(extension)), False))
+        return
+    if not hasattr(opened, "jitcache_register"):
         return
     if not _lines(opened):
-        make_room(extension, True)
+        make_room(extension)
         opened.jitcache_register(True)
     try:
         if ctypes.c_bool.in_dll(opened, "jitcache_registration_failed").value:
@@ -104,9 +129,9 @@ def _check_kernel(name: str, of_function: str) -> None:
         parts = (schema.arguments, schema.returns)
         return [[str(getattr(each, kind)).replace("SymInt", "int") for each in part] for part in parts]
 
-    operator, _, overload = name.partition(".")
-    found = [each for each in torch._C._jit_get_schemas_for_operator(operator) if each.overload_name == overload]
-    ours = torch._C.parse_schema(operator + of_function)
+    base, _, overload = name.partition(".")
+    found = [each for each in torch._C._jit_get_schemas_for_operator(base) if each.overload_name == overload]
+    ours = torch._C.parse_schema(base + of_function)
     if found and types(found[0], "type") != types(ours, "type"):
         raise RuntimeError(f"the C++ function of {name} has the types {of_function}, and its schema is {found[0]}")
     if not found or types(found[0], "real_type") != types(ours, "real_type"):

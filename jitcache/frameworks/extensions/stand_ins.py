@@ -18,17 +18,19 @@ from jitcache.toolchain.cxx.lexer import Source
 
 FOLDER = Path(__file__).with_name("include")
 MAIN_HEADER = "jitcache_torch.h"
+SCOPES = ("torch", "at", "c10", "caffe2", "py", "pybind11")
 #: The headers of torch's that the main header stands in for.
 REPLACED = (
     *(f"torch/{name}.h" for name in ("extension", "types", "all", "torch", "library", "python", "serialize/tensor")),
     *(f"ATen/{name}.h" for name in ("ATen", "Tensor", "core/Tensor", "Dispatch", "Functions", "Operators")),
+    *("ATen/AccumulateType.h", "ATen/OpMathType.h"),
     *(f"ATen/cuda/{name}.h" for name in ("CUDAContext", "CUDAContextLight", "Exceptions")),
     *(f"c10/cuda/CUDA{name}.h" for name in ("Guard", "Stream", "Exception", "Functions")),
     *(f"c10/util/{name}.h" for name in ("Half", "BFloat16", "Exception", "Optional", "ArrayRef")),
     *("c10/core/ScalarType.h", "c10/macros/Macros.h", "pybind11/pybind11.h", "pybind11/stl.h"),
 )
 #: torch's own headers that a source may include beside those.
-LIGHT = ("c10/util/irange.h", "torch/version.h")
+LIGHT = ("c10/util/irange.h", "c10/cuda/CUDAMathCompat.h", "torch/version.h")
 #: torch's own headers that the main header may include. They need nothing of the rest.
 _MACROS, _VERSION = "torch/headeronly/macros/Macros.h", "torch/headeronly/version.h"
 _FLOATS = ("Half", "BFloat16", "Float8_e4m3fn", "Float8_e5m2", "Float8_e4m3fnuz", "Float8_e5m2fnuz", "Float8_e8m0fnu")
@@ -78,6 +80,9 @@ class Usage(NamedTuple):
     called: set[str]
     #: After `using namespace`.
     opened: set[str]
+    #: The other names that the code gives torch's namespaces, and the macros that it asks about.
+    aliases: set[str]
+    tested: set[str]
     #: Whether a device may be given as text.
     has_device_name: bool
     #: The macros that the code defines, without testing whether they exist.
@@ -98,13 +103,19 @@ def usage(sources: Iterable[Source]) -> Usage:
     defined = {directives.macro_name(directive) or "" for each in sources for directive in each.directives}
     headers = [name for each in sources for name in directives.probed_headers(each)]
     headers += (include.name for each in sources for include in directives.includes(each))
+    aliases = re.findall(rf"namespace\s+(\w+)\s*=\s*(?:::)?(?:{'|'.join(SCOPES)})\b", code)
+    scopes = "|".join((*SCOPES, *aliases))
     return Usage(
         words=lexer.identifiers(code) | tested,
         members=set(re.findall(r"(?:\.|->)\s*(\w+)\s*[(<]", code)),
         standard=set(re.findall(r"std\s*::\s*(\w+)", code)),
-        qualified=set(re.findall(r"\b(?:torch|at|c10|caffe2|py|pybind11)\s*::\s*(?:cuda::|ScalarType::)?(\w+)", code)),
+        qualified={
+            word for chain in re.findall(rf"\b(?:{scopes})((?:\s*::\s*\w+)+)", code) for word in lexer.words(chain)
+        },
         called=set(re.findall(r"(?<![\w.:>])(\w+)\s*\(", code)),
-        opened=set(re.findall(r"using\s+namespace\s+(?:::)?(\w+)", code)),
+        opened={"torch" if name in aliases else name for name in re.findall(r"using\s+namespace\s+(?:::)?(\w+)", code)},
+        aliases=set(aliases),
+        tested=tested,
         has_device_name=bool(re.search(r'(?:[Dd]evice(?: \w+)?|\.to|TensorOptions)\s*\(\s*"', code)),
         defined=defined - tested,
         headers=set(filter(None, headers)),
@@ -187,6 +198,19 @@ def _dispatch(floats: list[str]) -> str:
     return "\n".join([*lines, "}", *(installation.macro(name, text) for name in names if "COMPLEX" not in name)])
 
 
+def _accumulators() -> str:
+    """The types in which torch adds up each real type of 16 bits or more. Any other does not compile."""
+    found = re.findall(r"(?m)^(CPU|CUDA)_ACC_TYPE\((\w+), (\w+)\)", header("ATen/AccumulateType.h"))
+    lines = ["namespace at {", "template <class, bool> struct JitcacheSum;"]
+    for device, name, wider in (each for each in found if not each[1].startswith(("Float8", "half"))):
+        lines.append(f"template <> struct JitcacheSum<{name}, {int(device == 'CUDA')}> {{ typedef {wider} type; }};")
+    lines.append("template <class T, bool is_cuda> using acc_type = typename JitcacheSum<T, is_cuda>::type;")
+    lines.append(
+        "template <class T> using opmath_type = std::conditional_t<std::is_arithmetic_v<T>, T, acc_type<T, 1>>;"
+    )
+    return "\n".join([*lines, "}"])
+
+
 def _cuda(used: Usage) -> str:
     """Some functions' signatures differ between releases of torch, or need a library's header."""
     check = re.search(r"void c10_cuda_check_implementation\([^;]*;", header("c10/cuda/CUDAException.h"))
@@ -214,7 +238,11 @@ def main_header(used: Usage, *, has_other_headers: bool) -> str:
     lines += [_enums(), _own("values.hpp")]
     if has_accessors:
         lines += ["#define JITCACHE_HAS_accessors", "#include <ATen/core/TensorAccessor.h>"]
-    lines += [_own("tensor.hpp").replace("JITCACHE_TENSOR_METHODS", members), definitions]
+    pointers = re.findall(r"template <.*>\n  const .* const_data_ptr\(\) const;", header("ATen/core/TensorBase.h"))
+    tensor = _own("tensor.hpp").replace("JITCACHE_CONST_DATA_PTR", " ".join(pointers))  # Releases differ in these.
+    lines += [tensor.replace("JITCACHE_TENSOR_METHODS", members), definitions]
+    if used.words & {"acc_type", "opmath_type"}:
+        lines.append(_accumulators())
     if "indexing" in used.words or used.members & {"index", "index_put_"}:
         lines.append(_own("indexing.hpp"))
     if "irange" in used.words:

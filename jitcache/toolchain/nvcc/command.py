@@ -189,7 +189,12 @@ def _is_too_long(macros: Iterable[str]) -> bool:
 def _is_redundant(option: Option, target: str) -> bool:
     """Whether the option says only what jitcache tells nvcc anyway."""
     is_phase = "-" + option.flag.lstrip("-") in PHASES[target]
-    return is_phase or option == ("-x", "cu") or option.has(options.NVCC_DROPS)
+    return (
+        is_phase
+        or bool(re.fullmatch(r"-t\d+", option.flag))
+        or option == ("-x", "cu")
+        or option.has(options.NVCC_DROPS)
+    )
 
 
 def _sort_options(merged: list[Option], request: Request, folder: str) -> tuple[Flags, list[str]]:

@@ -148,7 +148,8 @@ def while_preparing(unit: Unit, each: Pass, compile: Callable[[], ProcessResult]
     with contextlib.ExitStack() as stack:
 
         def start(kind: str, work: Callable[[], T], *, is_urgent: bool = False) -> Task[T] | None:
-            kind += " for the host" if unit.command.request.target == "object" else ""
+            if (request := unit.command.request).target == "object":
+                kind += " for plain C++" if request.is_plain_cxx else " for the host"
             if _busy.setdefault(kind, unit) is not unit:
                 return None
             stack.callback(_busy.pop, kind, None)

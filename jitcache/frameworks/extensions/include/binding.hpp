@@ -1,4 +1,4 @@
-/* The stand-ins for the plain forms of PYBIND11_MODULE and TORCH_LIBRARY. functions.hpp and operators.hpp run them.
+/* The stand-ins for the plain forms of PYBIND11_MODULE and TORCH_LIBRARY. functions.hpp and operators.cpp run them.
  *
  * A type that has no conversion here does not compile, and its program then gets the real headers.
  */
@@ -207,7 +207,7 @@ template <class Converter, class F> Bound<Converter> bind(F function)
 
 /* A function whose exceptions and warnings torch translates. */
 template <class F> struct Wrapped { F function; };
-struct Function;
+struct Exported;
 
 }
 
@@ -225,12 +225,14 @@ public:
     {
         static_assert(!std::is_same_v<T, at::IntArrayRef>, "the list would not outlive the cast");
         T value{};
-        TORCH_CHECK(jitcache_torch::Python().take(pointer_, value), "Unable to cast a Python object to the C++ type");
+        if (!jitcache_torch::Python().take(pointer_, value))
+            refuse_cast();
         return value;
     }
 
 protected:
     friend jitcache_torch::Python;
+    [[noreturn]] static void refuse_cast();
     _object* pointer_ = nullptr;
 };
 struct none : object {
@@ -267,15 +269,15 @@ public:
     Docstring doc() { return {module_object_}; }
 
 private:
-    template <class... E> module_& add(jitcache_torch::Function* function, const E&... extras)
+    template <class... E> module_& add(jitcache_torch::Exported* function, const E&... extras)
     {
         (describe(function, extras), ...);
         return finish(function);
     }
-    static jitcache_torch::Function* start(const char* name, jitcache_torch::Bound<jitcache_torch::Python>, bool is_wrapped);
-    static void describe(jitcache_torch::Function*, const char* docstring);
-    static void describe(jitcache_torch::Function*, const arg&);
-    module_& finish(jitcache_torch::Function*);
+    static jitcache_torch::Exported* start(const char* name, jitcache_torch::Bound<jitcache_torch::Python>, bool is_wrapped);
+    static void describe(jitcache_torch::Exported*, const char* docstring);
+    static void describe(jitcache_torch::Exported*, const arg&);
+    module_& finish(jitcache_torch::Exported*);
     _object* module_object_;
 };
 typedef module_ module;
@@ -318,7 +320,7 @@ public:
         return implement(name, key_of(device), jitcache_torch::bind<jitcache_torch::Stack>(function));
     }
 
-    /* These two are for operators.hpp. */
+    /* These two are for operators.cpp. */
     void run();
     Library* next_ = nullptr;
 
@@ -336,11 +338,11 @@ private:
 
 #define JITCACHE_BLOCK(scope, key, is_fragment, variable, block)                               \
     static void block(::torch::Library&);                                                      \
-    static ::torch::Library C10_CONCATENATE(block, _library)(scope, key, is_fragment, block);  \
+    static ::torch::Library C10_CONCATENATE(block, _library)(#scope, key, is_fragment, block); \
     void block(::torch::Library& variable)
-#define TORCH_LIBRARY(scope, variable) JITCACHE_BLOCK(#scope, nullptr, false, variable, C10_ANONYMOUS_VARIABLE(jitcache_block))
+#define TORCH_LIBRARY(scope, variable) JITCACHE_BLOCK(scope, nullptr, false, variable, C10_ANONYMOUS_VARIABLE(jitcache_block))
 #define TORCH_LIBRARY_FRAGMENT(scope, variable) \
-    JITCACHE_BLOCK(#scope, nullptr, true, variable, C10_ANONYMOUS_VARIABLE(jitcache_block))
+    JITCACHE_BLOCK(scope, nullptr, true, variable, C10_ANONYMOUS_VARIABLE(jitcache_block))
 #define TORCH_LIBRARY_IMPL(scope, key, variable) \
-    JITCACHE_BLOCK(#scope, #key, false, variable, C10_ANONYMOUS_VARIABLE(jitcache_block))
+    JITCACHE_BLOCK(scope, C10_STRINGIZE(key), false, variable, C10_ANONYMOUS_VARIABLE(jitcache_block))
 #define TORCH_FN(function) (+function)

@@ -6,7 +6,7 @@
 #include <Python.h>
 #include <dlfcn.h>
 
-#include <stdexcept>
+#include <exception>
 #include <utility>
 
 #ifdef JITCACHE_CUDA
@@ -29,7 +29,11 @@ const char* jitcache_error_text(int status, bool is_name);
 
 CUstream_st* jitcache_current_stream()
 {
-    return c10::cuda::device_count && c10::cuda::device_count() ? c10::cuda::getCurrentCUDAStream(-1).stream() : nullptr;
+    try {
+        return c10::cuda::device_count && c10::cuda::device_count() ? c10::cuda::getCurrentCUDAStream(-1).stream() : nullptr;
+    } catch (const std::exception&) { /* As the process ends, or after a fault. The call of CUDA then fails too. */
+        return nullptr;
+    }
 }
 
 const char* jitcache_problem(int status)
@@ -37,7 +41,7 @@ const char* jitcache_problem(int status)
     static thread_local char text[300];
     if (status < 0)
         return "a CUDA graph cannot capture this call, since it frees device memory or copies memory that is not pinned";
-    snprintf(text, sizeof text, "CUDA error: %s (%s), from a launch or a call of CUDA that the extension did not check",
+    snprintf(text, sizeof text, "CUDA error: %s (%s), from a launch that the extension did not check",
              jitcache_error_text(status, false), jitcache_error_text(status, true));
     return text;
 }

@@ -166,7 +166,7 @@ CONVERT(at::ScalarType, Py_TYPE(object) == &THPDtypeType && (value = reinterpret
 CONVERT(pybind11::object, (value.pointer_ = Py_NewRef(object)), Py_NewRef(value.pointer_ ? value.pointer_ : Py_None))
 
 /* The types of a function's parameters, and then that of its result. */
-static std::vector<std::string> types_of(void (*spell)(Speller))
+std::vector<std::string> types_of(void (*spell)(Speller))
 {
     std::stringstream lines;
     spell({lines});
@@ -176,7 +176,7 @@ static std::vector<std::string> types_of(void (*spell)(Speller))
     return types;
 }
 
-struct Function {
+struct Exported {
     Bound<Python> bound;
     bool is_wrapped;
     std::string name, docstring, signature;
@@ -254,7 +254,7 @@ static void set_error()
 
 static PyObject* dispatch(PyObject* capsule, PyObject* const* given, Py_ssize_t positional, PyObject* keywords)
 {
-    const Function& function = *static_cast<Function*>(PyCapsule_GetPointer(capsule, nullptr));
+    const Exported& function = *static_cast<Exported*>(PyCapsule_GetPointer(capsule, nullptr));
     std::vector<PyObject*> arranged;
     Python python{given};
     try {
@@ -296,6 +296,7 @@ using namespace jitcache_torch;
 
 object::object(const object& other) : pointer_(Py_XNewRef(other.pointer_)) {}
 object::~object() { Py_XDECREF(pointer_); }
+void object::refuse_cast() { throw std::runtime_error("Unable to cast a Python object to the C++ type"); }
 object object::attr(const char* name) const
 {
     object found;
@@ -304,16 +305,16 @@ object object::attr(const char* name) const
 }
 
 void module_::Docstring::operator=(const char* text) { PyModule_SetDocString(module, text); }
-Function* module_::start(const char* name, Bound<Python> bound, bool is_wrapped) { return new Function{bound, is_wrapped, name}; }
-void module_::describe(Function* function, const char* docstring) { function->docstring = docstring; }
+Exported* module_::start(const char* name, Bound<Python> bound, bool is_wrapped) { return new Exported{bound, is_wrapped, name}; }
+void module_::describe(Exported* function, const char* docstring) { function->docstring = docstring; }
 
-void module_::describe(Function* function, const arg& parameter)
+void module_::describe(Exported* function, const arg& parameter)
 {
     function->names.push_back(checked(PyUnicode_InternFromString(parameter.name)));
     function->defaults.push_back(parameter.value);
 }
 
-module_& module_::finish(Function* function)
+module_& module_::finish(Exported* function)
 {
     const char* name = function->name.c_str();
     std::vector<std::string> types = types_of(function->bound.spell);

@@ -7,9 +7,5 @@
 #include <stdexcept>
 #include <vector>
 
-/* This is in calls.cpp. */
-extern "C" const char* jitcache_call(void (*body)(void*), void* data);
-
 #include "tensors.hpp"
 #include "functions.hpp"
-#include "operators.hpp"

@@ -83,7 +83,7 @@ public:
     const void* const_data_ptr() const { return data_ptr(); }
     template <class T> T* data_ptr() const;
     template <class T> T* mutable_data_ptr() const;
-    template <class T> const T* const_data_ptr() const { return data_ptr<std::remove_const_t<T>>(); }
+    JITCACHE_CONST_DATA_PTR
 
 #ifdef JITCACHE_HAS_accessors
     template <class T, size_t N> TensorAccessor<T, N> accessor() const& { return access<TensorAccessor<T, N>, T>(N); }
@@ -103,7 +103,10 @@ private:
     template <class Accessor, class T> Accessor access(int64_t dims) const
     {
         TORCH_CHECK(dim() == dims, "TensorAccessor expected ", dims, " dims but tensor has ", dim());
-        return Accessor(data_ptr<std::remove_const_t<T>>(), sizes().data(), strides().data());
+        if constexpr (std::is_const_v<T>)
+            return Accessor(const_data_ptr<T>(), sizes().data(), strides().data());
+        else
+            return Accessor(data_ptr<T>(), sizes().data(), strides().data());
     }
 #endif
 

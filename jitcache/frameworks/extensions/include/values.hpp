@@ -270,6 +270,7 @@ struct TensorOptions {
     TensorOptions device_index(DeviceIndex) const;
     TensorOptions dtype(std::optional<ScalarType>) const;
     TensorOptions dtype(caffe2::TypeMeta) const;
+    template <class T> TensorOptions& dtype() = delete;
     TensorOptions layout(std::optional<Layout>) const;
     TensorOptions requires_grad(std::optional<bool>) const;
     TensorOptions pinned_memory(std::optional<bool>) const;
@@ -295,6 +296,7 @@ struct TensorOptions {
 std::ostream& operator<<(std::ostream&, const TensorOptions&);
 TensorOptions dtype(ScalarType);
 TensorOptions dtype(caffe2::TypeMeta);
+template <class T> TensorOptions dtype() = delete;
 TensorOptions device(Device);
 TensorOptions layout(Layout);
 TensorOptions requires_grad(bool = true);

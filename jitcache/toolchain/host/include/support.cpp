@@ -6,6 +6,7 @@
 #include <cuda_runtime_api.h>
 #include <cxxabi.h>
 #include <dlfcn.h>
+#include <execinfo.h>
 #include <pthread.h>
 #include <stdlib.h>
 #include <string.h>
@@ -56,7 +57,7 @@ struct State {
     bool takes_stream;
     /* Whether the call runs on the default stream as it is written, with its own stream waiting for that. */
     bool is_as_written = false;
-    bool has_used_runtime = false, has_followed = false;
+    bool has_used_runtime = false, has_followed = false, has_failed_launch = false;
     int status = 0;
     /* The context that was current before the code chose another device. */
     void* context = nullptr;
@@ -176,6 +177,17 @@ inline Config redirected(const cudaLaunchConfig_t* config)
     return result;
 }
 
+/* Whether torch is among the callers, and so would catch an exception. */
+bool is_called_by_torch()
+{
+    void* frames[64];
+    Dl_info place;
+    for (int count = backtrace(frames, 64); count--;)
+        if (dladdr(frames[count], &place) && strstr(place.dli_fname, "/libtorch_"))
+            return true;
+    return false;
+}
+
 /* Lasts for one wrapped call of CUDA.
  *
  * In an extension, torch may queue work or change its stream between any two of these, so each looks the stream up and is
@@ -203,9 +215,15 @@ struct Use {
         if (own.has_followed)
             note_latest_call();
         active = nullptr;
-        int status = own.status || !&jitcache_ignores_errors ? own.status : cudaGetLastError();
-        if (status && status != cudaErrorNotReady)
-            throw std::runtime_error(jitcache_problem(status));
+        bool is_ignored = own.has_failed_launch && &jitcache_ignores_errors;
+        if ((own.status || is_ignored) && is_called_by_torch())
+            throw std::runtime_error(jitcache_problem(own.status ? own.status : cudaGetLastError()));
+    }
+    cudaError_t launched(cudaError_t status)
+    {
+        if (active && status)
+            active->has_failed_launch = true;
+        return status;
     }
     State own{nullptr, true};
 };
@@ -294,6 +312,8 @@ void describe_exception(Call* call, const char* message)
 #define REDIRECT_AS(name, like) WRAP(name, like, return __real_##name(redirected(arguments)...);)
 /* `_ptsz` and `_ptds` end the names that code gets when its default stream is the thread's. */
 #define REDIRECT(name) REDIRECT_AS(name, name) REDIRECT_AS(name##_ptsz, name)
+#define LAUNCH_AS(name, like) WRAP(name, like, return use.launched(__real_##name(redirected(arguments)...));)
+#define LAUNCH(name) LAUNCH_AS(name, name) LAUNCH_AS(name##_ptsz, name)
 #define SYNCHRONOUS_AS(name, like, waits)                                                            \
     WRAP(name, like, if (!own_stream()) return __real_##name(arguments...);                          \
          cudaError_t status = __real_##like##Async(arguments..., own_stream());                      \
@@ -311,8 +331,8 @@ int cublasLtMatmul(void*, void*, void*, void*, void*, void*, void*, void*, void*
 int cublasLtMatrixTransform(void*, void*, void*, void*, void*, void*, void*, void*, void*, void*, cudaStream_t);
 }
 
-REDIRECT(__cudaLaunchKernel) REDIRECT(cudaLaunchKernel) REDIRECT(cudaLaunchKernelExC)
-REDIRECT(cudaLaunchCooperativeKernel) REDIRECT(cudaLaunchHostFunc) REDIRECT(cudaGraphLaunch)
+LAUNCH(__cudaLaunchKernel) LAUNCH(cudaLaunchKernel) LAUNCH(cudaLaunchKernelExC) LAUNCH(cudaLaunchCooperativeKernel)
+REDIRECT(cudaLaunchHostFunc) REDIRECT(cudaGraphLaunch)
 REDIRECT(cudaEventRecord) REDIRECT(cudaEventRecordWithFlags) REDIRECT(cudaStreamWaitEvent)
 REDIRECT(cudaStreamSynchronize) REDIRECT(cudaStreamQuery) REDIRECT(cudaStreamIsCapturing)
 REDIRECT(cudaMallocAsync) REDIRECT(cudaMallocFromPoolAsync) REDIRECT(cudaFreeAsync)
@@ -330,7 +350,7 @@ extern "C" {
 cudaError_t __wrap_cudaFree(void* memory)
 {
     Use use;
-    if (!memory || !is_capturing())
+    if (!memory || active == &use.own || !is_capturing())
         return __real_cudaFree(memory);
     active->status = FREED_IN_CAPTURE; /* The graph would go on using the memory. */
     return cudaSuccess;
@@ -481,7 +501,8 @@ int jitcache_run(Call* call, void** params, void (*body)(Call*, void**, cudaStre
         driver_function<int(void*)>("cuCtxSetCurrent")(state.context);
     if (state.is_as_written && state.stream)
         order(nullptr, state.stream);
-    cudaError_t ignored = state.has_used_runtime || !jitcache_current_stream ? cudaGetLastError() : cudaSuccess;
+    /* An extension shares the runtime with torch, and its other errors are left there, as they are in torch's build. */
+    cudaError_t ignored = state.has_failed_launch || !jitcache_current_stream ? cudaGetLastError() : cudaSuccess;
     if (ignored && !state.has_used_runtime && cudaGetLastError())
         ignored = cudaSuccess; /* The runtime cannot start, as with no GPU, and this call did not need it. */
     if (state.has_followed)

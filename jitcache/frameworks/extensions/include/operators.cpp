@@ -1,5 +1,15 @@
-/* The part of quick.cpp that registers the operators of TORCH_LIBRARY, through torch's stable C interface. */
+/* What an extension on the quick path is linked with if it has TORCH_LIBRARY. It uses torch's stable C interface. */
+#include <torch/extension.h>
+
+#include <exception>
+#include <string>
+#include <vector>
+
 extern "C" {
+/* These two are in calls.cpp and in quick.cpp. */
+const char* jitcache_call(void (*body)(void*), void* data);
+extern const char* jitcache_unsupported;
+
 typedef void Boxed(uint64_t* stack, uint64_t arguments, uint64_t results);
 int32_t aoti_torch_library_init_def(const char* scope, const char* file, uint32_t line, void** library);
 int32_t aoti_torch_library_init_fragment(const char* scope, const char* file, uint32_t line, void** library);
@@ -21,6 +31,8 @@ int32_t torch_delete_string(uint64_t box);
 }
 
 namespace jitcache_torch {
+
+std::vector<std::string> types_of(void (*spell)(Speller));
 
 /* The version of the interface, which is that of torch 2.10. */
 constexpr uint64_t VERSION = uint64_t(2) << 56 | uint64_t(10) << 48;
@@ -106,7 +118,10 @@ static std::string schema_of(const Bound<Stack>& bound)
     std::string schema = "(";
     for (size_t at = 0; at + 1 < types.size(); ++at)
         schema.append(at ? ", " : "").append(types[at]).append(" _").append(std::to_string(at));
-    return schema + ") -> " + types.back();
+    std::string result = types.back()[0] == '(' ? types.back() : "(" + types.back() + ")";
+    for (size_t at = 1, number = 0; result != "()" && (at = result.find_first_of(",)", at)) != result.npos; at += 5)
+        result.insert(at, " _" + std::to_string(number++));
+    return schema + ") -> " + result;
 }
 
 static bool succeeded(int32_t status)
