@@ -23,6 +23,7 @@ import jitcache
 MODULES = {
     "jitcache": "MemoryError RuntimeError",
     "jitcache.jax": "",
+    "jitcache.cpp_extension": "",
     "jitcache.compiler": "",
     "jitcache.driver": "CUDA_DEBUGGING MemoryError RuntimeError",
     "jitcache.gpuarray": "all any max min sum",

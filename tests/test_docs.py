@@ -25,6 +25,7 @@ NEED_A_GPU = {
     "graphs.md",
     "host.md",
     "from-pycuda.md",
+    "from-load-inline.md",
     "linking.md",
     "torch.md",
     "jax.md",

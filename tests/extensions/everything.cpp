@@ -35,7 +35,7 @@ std::vector<Tensor> made(Tensor x) {
 std::vector<Tensor> operators(Tensor x, Tensor y) {
     auto [values, places] = torch::max(x, 1);
     return {x + y, x - 1, 1 - x, 2 / y, x * 2.5, 3 * x, -x, x / y, x > 1, 1 >= x, x == y, 2 != x, (x > 0) & ~(y > 2), x[1], x[-1][0],
-            x.sum(), x.sum(0), x.sum({0, 1}, true), x.to(torch::kDouble).mean(1, true), x.to(torch::kDouble).var(0),
+            x.sum(), x.sum(0), x.sum({-2, -1}, true), x.to(torch::kDouble).mean(1, true), x.to(torch::kDouble).var(0),
             x.toType(torch::kFloat).std(1), x.t().contiguous(), x.view({-1}), x.reshape({3, 2}), x.slice(1, 1), x.slice(1, 0, -1, 2),
             x.unsqueeze(0).squeeze(), x.permute({1, 0}), x.transpose(0, 1), x.expand({2, 2, 3}), x.flatten(), x.clone(), x.cpu(),
             x.to(y.dtype()), x.to(y.options()), x.to(y.device(), torch::kInt), torch::matmul(x, x.t()), torch::cat({x, x}, 1),

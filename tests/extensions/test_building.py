@@ -192,7 +192,9 @@ def test_operators_are_replaced_by_their_edits(quick_only):
     assert (
         support.python(f"import torch; torch.ops.load_library({path!r}); print(torch.ops.edited.f(1))").stdout == "2\n"
     )
-    with pytest.raises(RuntimeError, match=r"edited::f has the types \(int _0\) -> \(int _0\), and its schema is .*Tensor x"):
+    with pytest.raises(
+        RuntimeError, match=r"edited::f has the types \(int _0\) -> \(int _0\), and its schema is .*Tensor x"
+    ):
         load_inline("operators", source % ("Tensor", 1), is_python_module=False)
     assert not hasattr(torch.ops.edited, "f")
 

@@ -176,10 +176,9 @@ def _enums() -> str:
     lines = [f"enum class ScalarType : int8_t {{ {', '.join(name for _, name in types)}, Undefined, NumOptions }};"]
     lines += (f"constexpr ScalarType k{name} = ScalarType::{name};" for _, name in types)
     aliases = re.findall(r"(?m)^constexpr auto k\w+ = [\w:]+;", header("torch/csrc/api/include/torch/types.h"))
-    names = ", ".join(f'"{name}"' for _, name in types)
-    return "\n".join(["namespace c10 {", *enums, *lines, "}", "namespace torch {", *aliases, "}"]) + (
-        f"\n#define JITCACHE_SCALAR_TYPE_NAMES {names}\n"
-    )
+    for macro, texts in zip(("CPP_TYPES", "TYPE_NAMES"), zip(*types, strict=True), strict=True):
+        lines.append(f"#define JITCACHE_SCALAR_{macro} " + ", ".join(f'"{text}"' for text in texts))
+    return "\n".join(["namespace c10 {", *enums, *lines, "}", "namespace torch {", *aliases, "}"])
 
 
 def _dispatch(floats: list[str]) -> str:

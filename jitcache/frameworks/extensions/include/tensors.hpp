@@ -88,13 +88,13 @@ size_t caffe2::TypeMeta::itemsize() const { return c10::elementSize(type_); }
 /* torch names the C++ type, as gcc spells it. */
 std::ostream& caffe2::operator<<(std::ostream& stream, TypeMeta meta)
 {
+    static const char* const spelled[] = {JITCACHE_SCALAR_CPP_TYPES};
     switch (meta.toScalarType()) {
 #define NAME(type, text) case c10::ScalarType::type: return stream << text;
-    NAME(Byte, "unsigned char") NAME(Char, "signed char") NAME(Short, "short int") NAME(Int, "int") NAME(Long, "long int")
-    NAME(Float, "float") NAME(Double, "double") NAME(Bool, "bool") NAME(UInt16, "short unsigned int")
-    NAME(UInt32, "unsigned int") NAME(UInt64, "long unsigned int") NAME(ComplexFloat, "c10::complex<float>")
-    NAME(ComplexDouble, "c10::complex<double>") NAME(ComplexHalf, "c10::complex<c10::Half>")
-    default: return stream << "c10::" << meta.toScalarType();
+    NAME(Byte, "unsigned char") NAME(Char, "signed char") NAME(Short, "short int") NAME(Long, "long int")
+    NAME(UInt16, "short unsigned int")
+    NAME(UInt32, "unsigned int") NAME(UInt64, "long unsigned int")
+    default: return stream << (meta.toScalarType() < c10::ScalarType::Undefined ? spelled[int(meta.toScalarType())] : "nullptr");
     }
 }
 
