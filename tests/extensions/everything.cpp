@@ -104,14 +104,14 @@ std::tuple<Tensor, int64_t> joined(std::vector<Tensor> parts, at::IntArrayRef sh
 }
 void fill(Tensor& x, std::optional<double> value) { x.fill_(value.value_or(-1)); }
 
-TORCH_LIBRARY(TORCH_EXTENSION_NAME, m) {
+TORCH_LIBRARY(SCOPE, m) {
     m.def("scaled(Tensor x, float by=2, *, int plus=0, bool flips=False, Tensor? bias=None) -> Tensor");
     m.def("joined", &joined);
     m.def("fill(Tensor(a!) x, float? value) -> ()");
     m.impl("fill", torch::kCPU, TORCH_FN(fill));
     m.def("twice(Tensor x) -> Tensor", [](Tensor x) { return x * 2; });
 }
-TORCH_LIBRARY_IMPL(TORCH_EXTENSION_NAME, CPU, m) { m.impl("scaled", scaled); }
+TORCH_LIBRARY_IMPL(SCOPE, CPU, m) { m.impl("scaled", scaled); }
 
 PYBIND11_MODULE(TORCH_EXTENSION_NAME, m) {
     m.doc() = "everything";

@@ -163,9 +163,9 @@ def outcome(call, *arguments):
 
 def test_results_conversions_and_exceptions_are_torchs(tmp_path, messages, monkeypatch):
     monkeypatch.setenv("PATH", os.path.dirname(sys.executable) + os.pathsep + os.environ["PATH"])  # For ninja.
-    quick = cpp_extension.load_inline("quick", SOURCE)
+    quick = cpp_extension.load_inline("quick", SOURCE.replace("SCOPE", "quick"))
     assert not messages(REAL)
-    real = torchs.load_inline("real", SOURCE, build_directory=str(tmp_path))
+    real = torchs.load_inline("real", SOURCE.replace("SCOPE", "real"), build_directory=str(tmp_path))
     expected = {name: outcome(call, real, torch.ops.real) for name, call in calls().items()}
     actual = {name: outcome(call, quick, torch.ops.quick) for name, call in calls().items()}
     assert [(name, actual[name], expected[name]) for name in expected if actual[name] != expected[name]] == []
@@ -183,7 +183,7 @@ def test_results_conversions_and_exceptions_are_torchs(tmp_path, messages, monke
 
 
 def test_a_call_leaks_no_reference():
-    module, x = cpp_extension.load_inline("leaks", SOURCE), grid()
+    module, x = cpp_extension.load_inline("leaks", SOURCE.replace("SCOPE", "leaks")), grid()
     parts, shape = [x, x], [3, 4]
 
     def run():
