@@ -70,6 +70,15 @@ def load(
     return _front.load("load", dict(locals()))
 
 
+def __getattr__(name: str) -> Any:
+    """Any other public name, such as `CUDA_HOME`, is torch's, so that an import needs no other change."""
+    if name.startswith("_"):
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    from torch.utils import cpp_extension
+
+    return getattr(cpp_extension, name)
+
+
 def install() -> None:
     """Put `load_inline` and `load` in place of torch's, for the programs that import those afterwards."""
     _front.replace_torchs({"load_inline": load_inline, "load": load})

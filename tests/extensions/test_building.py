@@ -2,6 +2,7 @@
 
 import ctypes
 import json
+import re
 import signal
 import subprocess
 import sys
@@ -210,16 +211,16 @@ def test_flags_mean_what_they_do_to_torchs_shell(quick_only, tmp_path):
     #include <omp.h>
     extern "C" int seven();
     extern "C" int plain() { return 5; }
-    #if defined __NVCC__ || defined __CUDACC__ || !defined __OPTIMIZE__ || !defined TORCH_API_INCLUDE_EXTENSION_H
+    #if defined __NVCC__ || defined __CUDACC__ || !defined __OPTIMIZE__ || __cplusplus != 201703 || !defined TORCH_API_INCLUDE_EXTENSION_H
     #error
     #endif
     std::string f() { return TEXT C10_STRINGIZE(TORCH_EXTENSION_NAME) + std::to_string(SUM(BESIDE, FAR) + seven() + omp_in_parallel()); }
     """
     module = load_inline(
         "flags", [source], functions={"f": "Its doc."}, build_directory=tmp_path / "build",
-        extra_cflags=["", "-O2 -fopenmp", r"""'-DTEXT="a, \\b "'""", "'-DSUM(a,b)=a+b'", "-I'../in c'"],
+        extra_cflags=["", "-O2 -fopenmp -std=c++17", f"-I{installation.INCLUDE}", r"""'-DTEXT="a, \\b "'""", "'-DSUM(a,b)=a+b'", "-I'../in c'"],
         extra_ldflags=["-L ../lib -lseven", "-lc10", "-fopenmp", "-Wl,-z,now"],
-        extra_include_paths=[installation.INCLUDE],
+        extra_include_paths=jitcache.cpp_extension.include_paths(),
     )  # fmt: skip
     assert module.f() == "a, \\b flags10" and "Its doc." in module.f.__doc__
     assert ctypes.CDLL(tmp_path / "build" / "flags.so").plain() == 5
@@ -287,6 +288,8 @@ def test_a_hit_starts_no_process_and_imports_no_compiler(cache):
     watch = "import sys, torch; sys.addaudithook(lambda event, _: event.startswith(('subprocess', 'os.posix_spawn')) and 1 / 0)\n"
     heavy = "\nprint([name for name in sys.modules if name.endswith(('extensions.backends', 'setuptools', 'toolchain.nvcc'))])"
     assert support.python(watch + PRINT + heavy, 1, cwd=cache).stdout == "1.0\n[]\n"
+    edited = support.python(PRINT, 2, cwd=cache, JITCACHE_LOG="info").stderr
+    assert re.findall(r"jitcache: (\S+): (?:compiling,|hit .* after)", edited) == ["cuda.cu"], edited
 
 
 def test_builds_run_at_once_and_survive_a_kill(cache):

@@ -284,3 +284,9 @@ def test_a_remote_holds_host_code_only_if_it_is_signed(tmp_path, monkeypatch):
     assert (origin("b"), origin("c")) == ("compiled", "remote")
     monkeypatch.delenv("JITCACHE_SECRET")
     assert origin("d") == "compiled"
+
+
+def test_threads_and_a_quoted_flag_for_the_host_compiler():
+    options = ["--threads", "2", "-Xcompiler", "'-DSUM=1 + 2'"]
+    module = jitcache.HostModule("__global__ void k() {}\nint f() { return SUM; }", arch=[80, 90], options=options)
+    assert module.get_function("f")() == 3

@@ -17,7 +17,7 @@ from jitcache.frameworks.extensions import choosing, installation, stand_ins
 from jitcache.frameworks.extensions.extension import TORCH_FOLDER, TORCH_LIBRARIES, NeedsRealHeaders
 from jitcache.frameworks.extensions.real_names import RealNames, real_names
 from jitcache.frameworks.extensions.stand_ins import Usage
-from jitcache.toolchain import diagnostics
+from jitcache.toolchain import diagnostics, options
 from jitcache.toolchain.backend import BuildContext
 from jitcache.toolchain.binary import binaries, describe, stubs
 from jitcache.toolchain.cxx import lexer
@@ -54,7 +54,8 @@ class RealBackend(ObjectBackend):
         return self._preprocess(request, context._replace(header_store=None))
 
     def _preprocess(self, request: Request, context: BuildContext) -> ObjectUnit:
-        added = [] if re.search(r"-std[= ]", " ".join(request.options)) else [installation.standard()]
+        has_standard = any(option.flag == "-std" for option in options.parse(request.options))
+        added = [] if has_standard else [installation.standard()]
         if request.is_plain_cxx:
             added += ("-Xcompiler", "-U__NVCC__")  # torch compiles C++ without nvcc.
         request = request._replace(options=(*added, *request.options))
@@ -187,13 +188,21 @@ class ExtensionLinker(LibraryBackend):
             if not prepared.runtime:
                 raise LinkError("the toolkit has no libcudart.so, with which torch's extensions are linked")
             words.append(prepared.runtime)
-            if not linking.undefined(prepared.link.objects) & {"cudaGetLastError", "cudaPeekAtLastError"}:
+            if not any(_asks_for_errors(each.image) for each in prepared.link.objects):
                 words.append("--defsym=jitcache_ignores_errors=jitcache_has_state")
         return ["--cudart=none"], words
 
     def is_harmless(self, library: str) -> bool:
         """torch's own work is on its current stream."""
         return library.removeprefix("lib").removesuffix(".so") in TORCH_LIBRARIES or super().is_harmless(library)
+
+
+def _asks_for_errors(image: bytes) -> bool:
+    """Whether an object's code looks at CUDA's last error. The functions of torch's headers do not count."""
+    symbols = binaries.host_symbols(image)
+    asking = {at for at, each in enumerate(symbols) if each.name in ("cudaGetLastError", "cudaPeekAtLastError")}
+    sections = {section for section, at in (binaries.host_references(image) if asking else ()) if at in asking}
+    return any(each.home in sections and each.name and not _OF_TORCH.match(each.name) for each in symbols)
 
 
 def _stubs(folder: str, like: bytes) -> list[str]:

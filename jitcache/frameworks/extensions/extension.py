@@ -100,13 +100,13 @@ class Extension(NamedTuple):
         environ = settings.environ
         blank = Request("", None, (), (), None, "object", "nvcc", True, (), (), (), (), _nvcc(settings), False)
         shared = [headers_flag(is_quick), f"-DTORCH_EXTENSION_NAME={self.name}", "-DTORCH_API_INCLUDE_EXTENSION_H"]
-        shared += (word for folder in self.include_dirs if not is_torchs(folder) for word in ("-I", folder))
+        shared += (word for folder in self.include_dirs for word in ("-I", folder))
         cxx, cc = (["-ccbin", environ[name]] if environ.get(name) else [] for name in ("CXX", "CC"))
         cuda_flags = [_with_gpu_arch(option) for option in options.parse(self.cuda_cflags)]
         cuda_words = options.split_linking(word for each in cuda_flags for word in each)[0]
-        for_cxx = blank._replace(options=(*cxx, *shared, *_for_host_compiler(self.cflags)))
-        for_cuda = blank._replace(options=(*cc, *shared, *_CUDA_FLAGS, *cuda_words), arch=tuple(self.arch))
-        for_cuda = for_cuda._replace(native=self.native)
+        for_cxx = blank._replace(options=_without_torchs(*cxx, *shared, *_for_host_compiler(self.cflags)))
+        for_cuda = blank._replace(options=_without_torchs(*cc, *shared, *_CUDA_FLAGS, *cuda_words))
+        for_cuda = for_cuda._replace(arch=tuple(self.arch), native=self.native)
         requests: list[Request] = []
         for text, kind, base in ((self.cpp, MainCpp, for_cxx), (self.cuda, CudaCu, for_cuda)):
             if text is not None:
@@ -124,8 +124,14 @@ def is_cuda_file(path: str) -> bool:
     return path.endswith((".cu", ".cuh"))
 
 
-def is_torchs(folder: str) -> bool:
+def _is_torchs(folder: str) -> bool:
     return os.path.realpath(folder).startswith(os.path.realpath(TORCH_FOLDER) + "/")
+
+
+def _without_torchs(*words: str) -> tuple[str, ...]:
+    """The flags but those that name torch's include folders, which are searched anyway and are not the user's."""
+    kept = (each for each in options.parse(words) if not (each.has(options.FOLDER) and _is_torchs(each.value or "")))
+    return tuple(word for each in kept for word in each.words())
 
 
 def headers_flag(is_quick: bool) -> str:
@@ -214,7 +220,7 @@ def _for_linker(flags: Sequence[str]) -> list[str]:
             kind, value = named[1], named[2] or next(rest, "")
             if kind == "-Xlinker":
                 words += _forwarded(kind, value)
-            elif kind == "-L" and not is_torchs(value):
+            elif kind == "-L" and not _is_torchs(value):
                 words += ("-L", value)
             elif kind == "-l" and value not in (*TORCH_LIBRARIES, "cudart"):
                 words += ("--library", value)

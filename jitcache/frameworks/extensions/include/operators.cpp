@@ -1,4 +1,5 @@
 /* What an extension on the quick path is linked with if it has TORCH_LIBRARY. It uses torch's stable C interface. */
+#line 3 "operators.cpp" /* With its path in `__FILE__`, a hit would depend on the working directory. */
 #include <torch/extension.h>
 
 #include <exception>

@@ -1,4 +1,5 @@
 /* The part of quick.cpp that defines values.hpp and tensor.hpp. It reads a tensor through torch's stable C interface. */
+#line 3 "tensors.hpp" /* With its path in `__FILE__`, a hit would depend on the working directory. */
 #define GETTER(name, T) int32_t aoti_torch_##name(const at::TensorBase*, T*);
 extern "C" {
 GETTER(get_dim, int64_t) GETTER(get_numel, int64_t) GETTER(get_sizes, int64_t*) GETTER(get_strides, int64_t*)
