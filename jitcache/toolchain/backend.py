@@ -58,6 +58,8 @@ class BuildContext(NamedTuple):
     uses_long_long: bool = False
     #: Whether the source is one of a library's, whose name expressions may be host functions, or another source's.
     is_for_library: bool = False
+    #: Whether Python will call the result's functions by their signatures. It imports a torch extension instead.
+    reads_signatures: bool = True
     #: Folders to search last, whose headers count as the system's and not the user's.
     system_folders: Sequence[str] = ()
 

@@ -1,53 +1,39 @@
-"""The backends that compile an extension's sources and link them. They add torch's headers and libraries."""
+"""The backends that compile an extension's sources, with torch's headers or with their stand-ins."""
 
 from __future__ import annotations
 
 import functools
 import os
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from jitcache.core import scratch
 from jitcache.core.binary import Binary
-from jitcache.core.kernel import Kernels, Library
+from jitcache.core.dependencies import Dependencies
 from jitcache.core.request import Request
-from jitcache.errors import CompileError, CompileTimeoutError, LinkError
+from jitcache.errors import CompileError, CompileTimeoutError
 from jitcache.frameworks.extensions import choosing, installation, stand_ins
-from jitcache.frameworks.extensions.extension import TORCH_FOLDER, TORCH_LIBRARIES, NeedsRealHeaders
+from jitcache.frameworks.extensions.extension import NeedsRealHeaders
 from jitcache.frameworks.extensions.real_names import RealNames, real_names
 from jitcache.frameworks.extensions.stand_ins import Usage
-from jitcache.toolchain import diagnostics, options
+from jitcache.toolchain import options
 from jitcache.toolchain.backend import BuildContext
-from jitcache.toolchain.binary import binaries, describe, stubs
 from jitcache.toolchain.cxx import lexer
 from jitcache.toolchain.cxx.lexer import Source
 from jitcache.toolchain.cxx.text import clean
-from jitcache.toolchain.host import linking
-from jitcache.toolchain.host.compile import ObjectOutput
-from jitcache.toolchain.host.linking import LibraryBackend, LinkRequest, PreparedLink
 from jitcache.toolchain.host.objects import ObjectBackend
-from jitcache.toolchain.host.state import host_state
-from jitcache.toolchain.host.unit import ObjectUnit
 from jitcache.toolchain.nvcc.command import make_command
 from jitcache.toolchain.nvcc.line_markers import TEMPORARY, Enter
 
-#: The C++ symbols that torch's headers define and that must be one in the process. The user's C++ variables are
-#: hidden, since the loader would let an edited extension share its static ones with the earlier one.
-_SHARED_SYMBOLS = [
-    f"_Z{kind}N{scope}*"
-    for kind in ("", "Z", "GVZ", "GV", "TI", "TS")
-    for scope in ("3c10", "2at", "5torch", "6caffe2")
-]
-
-
-_OF_TORCH = re.compile(r"_Z[A-Z]*(?:St|3c10|2at|5torch|6caffe2|8pybind11|14jitcache_torch)|.*[^\w]")
+if TYPE_CHECKING:
+    from jitcache.toolchain.host.compile import ObjectOutput
+    from jitcache.toolchain.host.unit import ObjectUnit
 
 
 class RealBackend(ObjectBackend):
     """Compiles a source with torch's real headers."""
-
-    has_entries = False
 
     def preprocess(self, request: Request, context: BuildContext) -> ObjectUnit:
         # Too little of these headers can be trimmed to pay for looking.
@@ -61,20 +47,16 @@ class RealBackend(ObjectBackend):
         request = request._replace(options=(*added, *request.options))
         return super().preprocess(request, _with_folders(context))
 
+    def dependencies(self, unit: ObjectUnit) -> Dependencies | None:
+        """This runs while the compiler does, which is the time to import the later stages."""
+        from jitcache.frameworks.extensions import linking  # noqa: F401
+
+        return super().dependencies(unit)
+
     def read_signatures(self, unit: ObjectUnit, output: ObjectOutput) -> Binary:
-        """Python calls no kernel of an extension, so only its variables and the compiler's messages are read."""
-        host, symbols = unit.host, binaries.host_symbols(output.image)
-        code = host.passes[0].text.user_code
-        state = host_state(symbols, code)
-        if re.search(r"\(\((?:constant|managed)\)\)|\(\(device\)\)\)?[^(){};]*[;={]", code):
-            state += ("its device variables",)
-        printed = "".join(dict.fromkeys(each.result.stderr for each in output.steps.device_outputs))
-        printed = printed if host.command.reports_resources else describe.without_report(printed)
-        log = diagnostics.with_source_lines(
-            printed + output.result.stderr, host.command.request, host.command.names.source
-        )
-        kernels = Kernels(library=Library(state=state))
-        return Binary(output.image, "object", host.arch, kernels, {}, log=log, compiler=host.runner.compiler)
+        from jitcache.frameworks.extensions.linking import describe_object
+
+        return describe_object(unit, output)
 
 
 class QuickBackend(RealBackend):
@@ -140,7 +122,7 @@ def _with_folders(context: BuildContext) -> BuildContext:
     cudnn = environ.get("CUDNN_HOME") or environ.get("CUDNN_PATH")
     added = (environ.get("CUDA_INC_PATH"), cudnn and os.path.join(cudnn, "include"))
     folders = (*installation.SYSTEM_FOLDERS, *(each for each in added if each and each != "/usr/include"))
-    return context._replace(system_folders=folders, is_for_library=True)
+    return context._replace(system_folders=folders, is_for_library=True, reads_signatures=False)
 
 
 def _real_names(request: Request, context: BuildContext, used: Usage) -> RealNames | None:
@@ -152,60 +134,3 @@ def _users_headers(unit: ObjectUnit, request: Request) -> list[str]:
     events = (event for each in unit.units for one in each.passes for event in one.text.events)
     paths = dict.fromkeys(event.path for event in events if isinstance(event, Enter) and not event.system)
     return [path for path in paths if path != request.path and not path.startswith(TEMPORARY) and os.path.isfile(path)]
-
-
-class ExtensionLinker(LibraryBackend):
-    """Links as torch does: with its libraries and the shared CUDA runtime. Missing symbols are left to the loader.
-
-    `support` builds the objects that only extensions need, given whether this one has TORCH_LIBRARY.
-    """
-
-    runtime = "cudart"
-
-    def __init__(self, support: Callable[[bool], list[Binary]], *, is_quick: bool, with_cuda: bool) -> None:
-        self._support, self._is_quick, self._with_cuda = support, is_quick, with_cuda
-        self.support_files = (*LibraryBackend.support_files, *stand_ins.FOLDER.iterdir(), Path(__file__))
-
-    def support(self, link: LinkRequest) -> list[Binary]:
-        has_operators = self._is_quick and any("5torch7Library" in name for name in linking.undefined(link.objects))
-        return [*(super().support(link) if self._with_cuda else ()), *self._support(has_operators)]
-
-    def boundary(self, prepared: PreparedLink) -> tuple[list[str], list[str]]:
-        folder = prepared.command.context.folder
-        # Another extension may be linked with this one's functions.
-        symbols = (each for one in prepared.link.objects for each in binaries.host_symbols(one.image))
-        own = (each.name for each in symbols if each.is_global and each.section.startswith(".text"))
-        shared = [name for name in own if not _OF_TORCH.match(name)] + ([] if self._is_quick else _SHARED_SYMBOLS)
-        script = f"{{ global: {'; '.join(['jitcache_*', *shared])}; local: _Z*; }};\n"
-        script = scratch.write(f"{folder}/exports.map", script.encode())
-        words = [
-            f"--version-script={script}",
-            "--no-as-needed",
-            *_stubs(folder, prepared.link.objects[0].image),
-            "--as-needed",
-        ]
-        if self._with_cuda:
-            if not prepared.runtime:
-                raise LinkError("the toolkit has no libcudart.so, with which torch's extensions are linked")
-            words.append(prepared.runtime)
-            if not any(_asks_for_errors(each.image) for each in prepared.link.objects):
-                words.append("--defsym=jitcache_ignores_errors=jitcache_has_state")
-        return ["--cudart=none"], words
-
-    def is_harmless(self, library: str) -> bool:
-        """torch's own work is on its current stream."""
-        return library.removeprefix("lib").removesuffix(".so") in TORCH_LIBRARIES or super().is_harmless(library)
-
-
-def _asks_for_errors(image: bytes) -> bool:
-    """Whether an object's code looks at CUDA's last error. The functions of torch's headers do not count."""
-    symbols = binaries.host_symbols(image)
-    asking = {at for at, each in enumerate(symbols) if each.name in ("cudaGetLastError", "cudaPeekAtLastError")}
-    sections = {section for section, at in (binaries.host_references(image) if asking else ()) if at in asking}
-    return any(each.home in sections and each.name and not _OF_TORCH.match(each.name) for each in symbols)
-
-
-def _stubs(folder: str, like: bytes) -> list[str]:
-    """Empty libraries with the names of torch's. The real ones would take the linker longer than all else."""
-    names = [f"lib{name}.so" for name in TORCH_LIBRARIES if os.path.isfile(f"{TORCH_FOLDER}/lib/lib{name}.so")]
-    return [scratch.write(f"{folder}/{name}", stubs.empty_library(name, like)) for name in names]

@@ -30,7 +30,8 @@ from jitcache.frameworks.extensions.extension import (
 from jitcache.toolchain import discovery
 
 if TYPE_CHECKING:
-    from jitcache.frameworks.extensions.backends import ExtensionLinker, RealBackend
+    from jitcache.frameworks.extensions.backends import RealBackend
+    from jitcache.frameworks.extensions.linking import ExtensionLinker
 
 T = TypeVar("T")
 _NEVER = 1 << 30
@@ -98,7 +99,7 @@ class _Link(libraries.Link):
         self._of = build
 
     def backend(self) -> ExtensionLinker:
-        from jitcache.frameworks.extensions.backends import ExtensionLinker
+        from jitcache.frameworks.extensions.linking import ExtensionLinker
 
         build = self._of
 

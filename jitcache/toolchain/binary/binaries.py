@@ -7,6 +7,7 @@ import struct
 from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
+from jitcache.core.lru import LruCache
 from jitcache.errors import UsageError
 from jitcache.toolchain.ptx import parser
 from jitcache.toolchain.ptx.variables import Declared, declared_variables
@@ -183,8 +184,16 @@ class HostSymbol(NamedTuple):
     is_global: bool
 
 
-def host_symbols(image: bytes) -> list[HostSymbol]:
+#: A link asks for each object's symbols several times.
+_symbols: LruCache[bytes, Sequence[HostSymbol]] = LruCache(16, max_bytes=16 << 20)
+
+
+def host_symbols(image: bytes) -> Sequence[HostSymbol]:
     """The symbols of an object file."""
+    return _symbols.get(image) or _symbols.put(image, _read_host_symbols(image), len(image))
+
+
+def _read_host_symbols(image: bytes) -> list[HostSymbol]:
     elf = _Elf(image)
     table = elf.by_name[".symtab"]
     strings, found = elf.content(elf.sections[table.link]), []

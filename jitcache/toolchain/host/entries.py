@@ -61,11 +61,15 @@ def symbol_of(number: int, export: Export, seed: int) -> str:
 class EntryWriter:
     """Finds the exports in one pass over a source, and writes its text with their entries."""
 
-    def __init__(self, text: Preprocessed, command: Command, has_entries: bool = True) -> None:
+    def __init__(self, text: Preprocessed, command: Command) -> None:
         self._text, self._source = text, text.marked_source
         self._own_files = (command.names.source, command.request.path)
         is_ours = command.request.path in (str(SUPPORT_FILE), str(CUBLAS_FILE))
-        outline = [] if is_ours or not has_entries else declarations(self._source.code, self._source.spliced)
+        outline = (
+            []
+            if is_ours or not command.context.reads_signatures
+            else declarations(self._source.code, self._source.spliced)
+        )
         self.exports = find_exports(outline, self._is_in_source, text.host_expressions)
 
     def _position(self, offset: int) -> tuple[int, str, str]:

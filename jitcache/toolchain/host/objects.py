@@ -38,9 +38,6 @@ class ObjectBackend:
     As in the nvcc backend, the later stages are imported while the preprocessors run.
     """
 
-    #: Whether the source's host functions get entries, by which Python calls them.
-    has_entries = True
-
     def preprocess(self, request: Request, context: BuildContext) -> ObjectUnit:
         request = request._replace(options=(*request.options, "-Xcompiler", _HOST_FLAGS), no_extern_c=True)
         requests = {"host": request}
@@ -54,7 +51,7 @@ class ObjectBackend:
         host, *device = side_by_side(*(partial(run, name) for name in requests))
         from jitcache.toolchain.host.unit import ObjectUnit
 
-        return ObjectUnit(host, device[0] if device else None, self.has_entries)
+        return ObjectUnit(host, device[0] if device else None)
 
     def key(self, unit: ObjectUnit) -> KeyMaterial:
         from jitcache.toolchain.host.compile import key_material
@@ -78,7 +75,7 @@ class ObjectBackend:
         return compile_object(unit)
 
     def read_signatures(self, unit: ObjectUnit, output: ObjectOutput) -> Binary:
-        from jitcache.toolchain.host.compile import describe_object
+        from jitcache.toolchain.host.describe import describe_object
 
         return describe_object(unit, output)
 

@@ -11,12 +11,12 @@ from jitcache.toolchain.nvcc.unit import Unit
 class ObjectUnit:
     """A source as the `host` and the `device` see it. Plain C++ has only the first."""
 
-    def __init__(self, host: Unit, device: Unit | None, has_entries: bool) -> None:
+    def __init__(self, host: Unit, device: Unit | None) -> None:
         self.host, self.device = host, device
         #: The files that have made the request, beside those of the compiler.
         self.generators: list[str] = []
         self.units = [host, device] if device else [host]
-        self.writer = EntryWriter(host.passes[0].text, host.command, has_entries)
+        self.writer = EntryWriter(host.passes[0].text, host.command)
 
     def host_tools(self) -> list[str]:
         """The files that turn the host's text into an object, beside the compiler's driver."""

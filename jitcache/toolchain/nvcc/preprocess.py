@@ -72,7 +72,10 @@ def _preprocess_command(command: Command) -> Unit:
         tools = finish_query()
         children = children or list(map(start, unit.arguments_of_passes(command, tools.dry_run)))
         # This imports all the later stages, at a time when there is nothing else to do.
-        from jitcache.toolchain.nvcc import key, signatures  # noqa: F401
+        from jitcache.toolchain.nvcc import key  # noqa: F401
+
+        if context.reads_signatures:
+            from jitcache.toolchain.nvcc import signatures  # noqa: F401
 
         ended = (child.wait(context.deadline) for child in children)
         results = [runner.preprocessing_result(command, result, index) for index, result in enumerate(ended)]
