@@ -98,6 +98,7 @@ def test_a_typo_needs_no_slow_build(quick_only, body, named, cuda):
         ("using namespace torch::autograd; struct F : Function<F> {};", "return 0;", "Function", True),
         ("using namespace torch; using namespace nn;", "return 0;", "nn", True),
         ("", "x.options().dtype<float>(); return 0;", "dtype", True),
+        ("typedef at::Tensor T;", "const T y = x; return y.grad().defined();", "grad", True),
         ("", "return x.grad().defined();", "grad", True),
         ("", "return x.is_contiguous(at::MemoryFormat::ChannelsLast);", "is_contiguous", True),
         ("", "LOG(INFO) << 1; return 0;", "LOG", True),
@@ -224,6 +225,13 @@ def test_flags_mean_what_they_do_to_torchs_shell(quick_only, tmp_path):
     )  # fmt: skip
     assert module.f() == "a, \\b flags10" and "Its doc." in module.f.__doc__
     assert ctypes.CDLL(tmp_path / "build" / "flags.so").plain() == 5
+
+
+def test_cudnn_home_is_searched_and_its_change_is_noticed(quick_only, tmp_path, monkeypatch):
+    for value in (1, 2):
+        support.write(tmp_path / str(value) / "include" / "value.h", f"#define VALUE {value}")
+        monkeypatch.setenv("CUDNN_HOME", str(tmp_path / str(value)))
+        assert function("return VALUE;", "#include <value.h>", with_cuda=True)() == value
 
 
 def test_an_extension_can_be_linked_with_another(quick_only):

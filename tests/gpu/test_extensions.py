@@ -18,6 +18,7 @@ NAMES = [
     "product",
     "frees",
     "halved",
+    "forks",
 ]
 DECLARATIONS = "".join(f"torch::Tensor {name}(torch::Tensor x);\n" for name in NAMES) + """
 TORCH_LIBRARY(SCOPE, m) { m.def("add(Tensor x) -> Tensor"); }
@@ -77,6 +78,22 @@ Tensor on_own_stream(Tensor x) {
     return z * 1;
 }
 """
+#: Only the real headers can change torch's stream. This passes its caller's, which may be the default one.
+FORKS = """
+Tensor forks(Tensor x) {
+    auto callers = at::cuda::getCurrentCUDAStream(), other = at::cuda::getStreamFromPool();
+    at::cuda::CUDAStreamGuard guard(other);
+    cudaEvent_t event;
+    cudaEventCreate(&event);
+    cudaEventRecord(event, callers);
+    cudaStreamWaitEvent(other, event);
+    Tensor y = launch(x, other);
+    cudaEventRecord(event, other);
+    cudaStreamWaitEvent(callers, event);
+    cudaEventDestroy(event);
+    return y;
+}
+"""
 N = 1 << 20
 
 
@@ -86,7 +103,8 @@ def build(is_quick, kind):
     from jitcache.cpp_extension import load_inline
 
     name, start = f"{kind}_{'quick' if is_quick else 'real'}", "" if is_quick else "#include <ATen/Context.h>\n"
-    return load_inline(name, start + DECLARATIONS.replace("SCOPE", name), PLAIN, functions=NAMES)
+    forks = "Tensor forks(Tensor x) { return add(x); }" if is_quick else FORKS
+    return load_inline(name, start + DECLARATIONS.replace("SCOPE", name), PLAIN + forks, functions=NAMES)
 
 
 def behind_a_busy_stream(torch, function):
@@ -115,6 +133,11 @@ def test_streams_graphs_and_errors(torch, is_quick, messages):
         x.fill_(3)
         graph.replay()
         assert y.unique().tolist() == [expected]
+
+    x = torch.zeros(N, device="cuda")
+    assert behind_a_busy_stream(torch, module.forks) == [4]
+    torch.cuda._sleep(100_000_000)
+    assert module.forks(x.fill_(3)).unique().tolist() == [4]
 
     x = torch.ones(8, device="cuda")
     with pytest.raises(torch.AcceleratorError, match=r"invalid .*did not check"):

@@ -117,12 +117,7 @@ class QuickBackend(RealBackend):
 
 
 def _with_folders(context: BuildContext) -> BuildContext:
-    """With torch's folders, and those that its variables add."""
-    environ = context.environ
-    cudnn = environ.get("CUDNN_HOME") or environ.get("CUDNN_PATH")
-    added = (environ.get("CUDA_INC_PATH"), cudnn and os.path.join(cudnn, "include"))
-    folders = (*installation.SYSTEM_FOLDERS, *(each for each in added if each and each != "/usr/include"))
-    return context._replace(system_folders=folders, is_for_library=True, reads_signatures=False)
+    return context._replace(system_folders=installation.SYSTEM_FOLDERS, is_for_library=True, reads_signatures=False)
 
 
 def _real_names(request: Request, context: BuildContext, used: Usage) -> RealNames | None:

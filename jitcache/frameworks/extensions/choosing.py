@@ -91,7 +91,9 @@ def reason_after(log: str, used: Usage, unexpanded: set[str], known: set[str], n
     if error.file.startswith((installation.INCLUDE, stand_ins.MAIN_HEADER, *os.listdir(stand_ins.FOLDER))):
         return f"what the stand-ins lack here: {error.message}"
     if undeclared := next(filter(None, (pattern.match(error.message) for pattern in _UNDECLARED)), None):
-        if _may_be_declared(undeclared["name"], undeclared.groupdict().get("scope"), used, names):
+        alias = re.search(rf"\{{aka {_QUOTE}(?:const )?(?:class |struct )?(.*?){_QUOTE}\}}", error.message)
+        scope = undeclared.groupdict().get("scope")
+        if _may_be_declared(undeclared["name"], alias[1] if alias and scope else scope, used, names):
             return undeclared["name"]
     elif not _CERTAIN.match(error.message) and (_TORCH_TYPE.search(said) or _DOUBTFUL.search(error.message)):
         return f"what the stand-ins lack here: {error.message}"

@@ -119,10 +119,14 @@ def _extension(given: Mapping[str, Any], folder: str | None) -> Extension:
             folders.insert(0, folder)
     has_cuda = cuda is not None or any(map(is_cuda_file, paths))
     cflags, cuda_cflags, ldflags = (split_flags(given[each], each, folder) for each in _FLAGS)
-    folders = [os.path.abspath(each) for each in folders]
-    return Extension(
-        name, cpp, cuda, paths, cflags, cuda_cflags, ldflags, folders, has_cuda or bool(given["with_cuda"])
-    )
+    with_cuda = has_cuda or bool(given["with_cuda"])
+    if with_cuda and (added := os.environ.get("CUDA_INC_PATH")):
+        folders.append(added)
+    if with_cuda and (cudnn := os.environ.get("CUDNN_HOME") or os.environ.get("CUDNN_PATH")):
+        folders.append(os.path.join(cudnn, "include"))
+        ldflags += ("-L", os.path.join(cudnn, "lib64"))
+    folders = [os.path.abspath(each) for each in folders if each != "/usr/include"]
+    return Extension(name, cpp, cuda, paths, cflags, cuda_cflags, ldflags, folders, with_cuda)
 
 
 def _inline_sources(given: Mapping[str, Any]) -> tuple[str, str | None]:

@@ -15,13 +15,43 @@ struct CUstream_st;
 namespace c10::cuda {
 struct CUDAStream {
     __attribute__((weak)) CUstream_st* stream() const;
-    int64_t device, id;
+    bool operator==(CUDAStream other) const { return device == other.device && id == other.id; }
+    signed char device_type, device;
+    int64_t id;
 };
 __attribute__((weak)) CUDAStream getCurrentCUDAStream(signed char);
 __attribute__((weak)) signed char device_count() noexcept;
 }
 
+using c10::cuda::CUDAStream;
+
+/* While the extension's own code has changed a device's current stream, the default stream still stands for its caller's.
+ * Such code passes the default stream on purpose, as to wait for it. */
+static thread_local struct {
+    CUDAStream callers, own;
+    bool is_changed;
+} changes[128];
+static thread_local bool has_changes;
+
+static CUDAStream callers_stream(signed char device)
+{
+    CUDAStream current = c10::cuda::getCurrentCUDAStream(device);
+    auto& change = changes[current.device];
+    change.is_changed &= change.own == current;
+    return change.is_changed ? change.callers : current;
+}
+
 extern "C" {
+
+/* This is `c10::cuda::setCurrentCUDAStream`. */
+void __real__ZN3c104cuda20setCurrentCUDAStreamENS0_10CUDAStreamE(CUDAStream);
+void __wrap__ZN3c104cuda20setCurrentCUDAStreamENS0_10CUDAStreamE(CUDAStream stream)
+{
+    CUDAStream callers = callers_stream(stream.device);
+    has_changes = true;
+    changes[stream.device] = {callers, stream, !(stream == callers)};
+    __real__ZN3c104cuda20setCurrentCUDAStreamENS0_10CUDAStreamE(stream);
+}
 
 /* These two are in support.cpp, which uses the next two. */
 int jitcache_run(void* call, void** params, void (*body)(void*, void**, CUstream_st*), bool takes_stream);
@@ -30,7 +60,7 @@ const char* jitcache_error_text(int status, bool is_name);
 CUstream_st* jitcache_current_stream()
 {
     try {
-        return c10::cuda::device_count && c10::cuda::device_count() ? c10::cuda::getCurrentCUDAStream(-1).stream() : nullptr;
+        return c10::cuda::device_count && c10::cuda::device_count() ? callers_stream(-1).stream() : nullptr;
     } catch (const std::exception&) { /* As the process ends, or after a fault. The call of CUDA then fails too. */
         return nullptr;
     }
@@ -56,6 +86,8 @@ extern "C" const char* jitcache_call(void (*body)(void*), void* data)
     void *call[3] = {}, *params[] = {reinterpret_cast<void*>(body), data};
     auto run = [](void*, void** params, CUstream_st*) { reinterpret_cast<void (*)(void*)>(params[0])(params[1]); };
     int status = jitcache_run(call, params, run, true);
+    if (std::exchange(has_changes, false)) /* A change that the call leaves behind is its next caller's. */
+        memset(changes, 0, sizeof changes);
     return status ? jitcache_problem(status) : nullptr;
 #else
     return body(data), nullptr;
