@@ -368,8 +368,7 @@ def test_autotune(torch, wait):
     tuned = jitcache.autotune(source.replace("WAIT", wait), "bump", space, target="library")
     y = torch.zeros(1 << 20, device="cuda")
     tuned(y, n=y.numel())
-    # The time of a function that waits includes the turns of the other tests on the GPU, so either may win.
-    assert (y == 1).all() and tuned.best["BLOCK"] in ((256, 1) if wait else (256,))
+    assert (y == 1).all() and tuned.best == {"BLOCK": 256}
     assert sorted(trial.config["BLOCK"] for trial in tuned.trials if trial.error) == [48, 96, 2048]
 
 
