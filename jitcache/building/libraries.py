@@ -42,14 +42,20 @@ def object_jobs(job: Job) -> list[Job]:
     return [job._replace(request=shared._replace(source=text, path=path), own=own) for text, path in request.sources]
 
 
+def blank_request(target: str, nvcc: str | None) -> Request:
+    """A request for host code that has no source, flag or arch yet."""
+    return Request("", None, (), (), None, target, "nvcc", True, (), (), (), (), nvcc, False)
+
+
 def support_job(library: Job, file: Path, defines: Sequence[str]) -> Job:
     """The job for an object of jitcache's own. Of the library's flags, only the choice of host compiler applies."""
     from jitcache.building.arguments import read_source
 
     chosen = options.host_compiler_choice(library.request.options)
     flags = ("-O2", "-Xcompiler", "-fvisibility=hidden", *defines, *chosen)
-    request = Request(*read_source(file), flags, (), None, "object", "nvcc", True, (), (), (), (), None, False)
-    return Job(request._replace(nvcc=library.request.nvcc), library.cache_dir)
+    text, path = read_source(file)
+    blank = blank_request("object", library.request.nvcc)
+    return Job(blank._replace(source=text, path=path, options=flags), library.cache_dir)
 
 
 def build_objects(jobs: Sequence[Job], build: BuildObject, deadline: Deadline) -> list[BuildResult]:
@@ -87,8 +93,8 @@ class Link:
         archs = next(filter(None, (each.binary.arch for each in objects)), None)
         parsed = options.parse(job.request.options)
         flags = tuple(word for option in parsed if not option.has(_NOT_FOR_LINKING) for word in option.words())
-        blank = Request("", None, flags, (), None, "library", "nvcc", True, (), (), (), (), job.request.nvcc, False)
-        self._request = blank._replace(arch=tuple(archs.split(",")) if archs else ())
+        blank = blank_request("library", job.request.nvcc)
+        self._request = blank._replace(options=flags, arch=tuple(archs.split(",")) if archs else ())
         rest, libraries, self._folders, others = options.split_linking(flags)
         self._flags = [*rest, *(f"-l{name}" for name in libraries), *others]
         numbered = enumerate(job.request.sources, 1)

@@ -11,6 +11,7 @@ from typing import NamedTuple
 import torch
 
 from jitcache.building import arguments
+from jitcache.building.libraries import blank_request
 from jitcache.building.options import Job, OwnChoices, resolve_arch
 from jitcache.core.config import Settings
 from jitcache.core.request import Request
@@ -77,8 +78,7 @@ class Extension(NamedTuple):
     @property
     def needs_arch(self) -> bool:
         """torch adds none if the word is anywhere in a flag."""
-        has_cuda = self.cuda is not None or any(map(is_cuda_file, self.paths))
-        return has_cuda and not any("arch" in flag for flag in self.cuda_cflags)
+        return has_cuda_source(self.cuda, self.paths) and not any("arch" in flag for flag in self.cuda_cflags)
 
     @property
     def link_flags(self) -> list[str]:
@@ -98,7 +98,7 @@ class Extension(NamedTuple):
     def jobs(self, settings: Settings, is_quick: bool, cache_dir: arguments.CacheDir = None) -> list[Job]:
         """The job for each source, and last the one for their link."""
         environ = settings.environ
-        blank = Request("", None, (), (), None, "object", "nvcc", True, (), (), (), (), _nvcc(settings), False)
+        blank = blank_request("object", _nvcc(settings))
         shared = [headers_flag(is_quick), f"-DTORCH_EXTENSION_NAME={self.name}", "-DTORCH_API_INCLUDE_EXTENSION_H"]
         shared += (word for folder in self.include_dirs for word in ("-I", folder))
         cxx, cc = (["-ccbin", environ[name]] if environ.get(name) else [] for name in ("CXX", "CC"))
@@ -112,7 +112,7 @@ class Extension(NamedTuple):
             if text is not None:
                 requests.append(kind._make(base)._replace(source=text))
         for path in self.paths:
-            base = for_cuda if is_cuda_file(path) else CxxFile._make(for_cxx)
+            base = for_cuda if _is_cuda_file(path) else CxxFile._make(for_cxx)
             requests.append(base._replace(source=arguments.read_source(Path(path))[0], path=path))
         jobs = [Job(each, cache_dir, own=OwnChoices(each.options, "object", self.native, False)) for each in requests]
         first, *others = (("", each.filename) for each in requests)
@@ -120,8 +120,12 @@ class Extension(NamedTuple):
         return [*jobs, Job(link._replace(options=(*cxx, *self.link_flags)), cache_dir)]
 
 
-def is_cuda_file(path: str) -> bool:
+def _is_cuda_file(path: str) -> bool:
     return path.endswith((".cu", ".cuh"))
+
+
+def has_cuda_source(inline: str | None, paths: Sequence[str]) -> bool:
+    return inline is not None or any(map(_is_cuda_file, paths))
 
 
 def _is_torchs(folder: str) -> bool:

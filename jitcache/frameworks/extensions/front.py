@@ -15,7 +15,7 @@ from jitcache.core import config, log
 from jitcache.core.binary import BuildResult
 from jitcache.errors import ArgumentError, CacheMissError, CompileError, LinkError, ToolchainError, UsageError
 from jitcache.frameworks.extensions import building, loading
-from jitcache.frameworks.extensions.extension import Extension, is_cuda_file, split_flags
+from jitcache.frameworks.extensions.extension import Extension, has_cuda_source, split_flags
 from jitcache.toolchain.cxx.text import clean
 
 _FLAGS = ("extra_cflags", "extra_cuda_cflags", "extra_ldflags")
@@ -117,9 +117,8 @@ def _extension(given: Mapping[str, Any], folder: str | None) -> Extension:
         cpp, cuda = _inline_sources(given)
         if folder:  # torch writes the two files there, so they can include what is beside them.
             folders.insert(0, folder)
-    has_cuda = cuda is not None or any(map(is_cuda_file, paths))
     cflags, cuda_cflags, ldflags = (split_flags(given[each], each, folder) for each in _FLAGS)
-    with_cuda = has_cuda or bool(given["with_cuda"])
+    with_cuda = has_cuda_source(cuda, paths) or bool(given["with_cuda"])
     if with_cuda and (added := os.environ.get("CUDA_INC_PATH")):
         folders.append(added)
     if with_cuda and (cudnn := os.environ.get("CUDNN_HOME") or os.environ.get("CUDNN_PATH")):

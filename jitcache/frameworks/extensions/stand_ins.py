@@ -8,15 +8,15 @@ from __future__ import annotations
 import functools
 import re
 from collections.abc import Iterable
-from pathlib import Path
 from typing import NamedTuple
 
 from jitcache.frameworks.extensions import installation, operators
+from jitcache.frameworks.extensions.extension import QUICK_FILE
 from jitcache.frameworks.extensions.installation import header
 from jitcache.toolchain.cxx import directives, lexer
 from jitcache.toolchain.cxx.lexer import Source
 
-FOLDER = Path(__file__).with_name("include")
+FOLDER = QUICK_FILE.parent
 MAIN_HEADER = "jitcache_torch.h"
 SCOPES = ("torch", "at", "c10", "caffe2", "py", "pybind11")
 #: The headers of torch's that the main header stands in for.
