@@ -18,6 +18,7 @@ std::string facts(const Tensor& x) {
 }
 int64_t size_of(Tensor x, int dim) { return x.size(dim) * 100 + x.stride(dim); }
 float first(Tensor x) { return *x.data_ptr<float>() + *x.const_data_ptr<float>() + *static_cast<float*>(x.data_ptr()); }
+bool has_data(Tensor x) { return x.data_ptr(); }
 double item(Tensor x) { return x.item<double>() + x.item().toFloat(); }
 std::string scalar(at::Scalar s) { return text(s, s.toDouble(), s.toBool(), -s, s.toLong(), s.to<int>()); }
 std::string undefined() { Tensor x; return text(x.defined(), x.is_cuda(), x.is_cpu()); }
@@ -116,7 +117,7 @@ TORCH_LIBRARY_IMPL(SCOPE, CPU, m) { m.impl("scaled", scaled); }
 PYBIND11_MODULE(TORCH_EXTENSION_NAME, m) {
     m.doc() = "everything";
 #define BIND(name) m.def(#name, &name);
-    BIND(facts) BIND(size_of) BIND(first) BIND(item) BIND(scalar) BIND(undefined) BIND(made) BIND(operators) BIND(written)
+    BIND(facts) BIND(size_of) BIND(first) BIND(has_data) BIND(item) BIND(scalar) BIND(undefined) BIND(made) BIND(operators) BIND(written)
     BIND(without_grad) BIND(dispatched) BIND(throws)
     m.def("throws_wrapped", torch::wrap_pybind_function(throws)).def("warns", torch::wrap_pybind_function(warns), "It warns.");
     m.def("with_object", with_object, py::arg("holder"), py::arg("bias") = py::none());

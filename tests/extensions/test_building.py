@@ -158,6 +158,27 @@ def test_the_real_headers_serve_the_rest_and_a_name_can_be_reused(messages):
         load_inline("reused", 'TORCH_LIBRARY(real0, m) { m.def("other() -> ()"); }', is_python_module=False)
 
 
+def test_a_generic_stream_guard_leaves_the_default_streams_work_in_place():
+    def keeps_default_stream(source):
+        library = ctypes.CDLL(load_inline("guarded", source, with_cuda=True, is_python_module=False))
+        return ctypes.c_bool.in_dll(library, "jitcache_keeps_default_stream").value
+
+    assert keeps_default_stream(
+        "#include <c10/core/StreamGuard.h>\nvoid f(c10::Stream s) { c10::StreamGuard guard(s); }"
+    )
+    assert not keeps_default_stream("void f() {}")
+
+
+def test_a_change_of_torchs_schemas_is_noticed(quick_only, tmp_path, monkeypatch, messages):
+    assert len(installation.schema_files()) == 3
+    schemas = support.write(tmp_path / "schemas.h", "one")
+    monkeypatch.setattr(installation, "schema_files", lambda: [str(schemas)])
+    function("return 78;")
+    support.write(schemas, "another")
+    messages.clear()
+    assert function("return 78;")() == 78 and messages("main.cpp: hit (disk) after preprocessing")
+
+
 def test_overloads_need_the_real_headers(quick_only, messages):
     with pytest.raises(TookRealHeaders):
         load_inline("two", 'PYBIND11_MODULE(two, m) { m.def("f", [](int) {}).def("f", [](double) {}); }')

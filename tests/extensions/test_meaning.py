@@ -109,6 +109,7 @@ def calls():
         add(name, *(lambda kind=kind: [kind, grid()] for kind in range(19)))
     for name in ("undefined", "nothing", "named"):
         add(name, lambda: [], lambda: [1], lambda: [1, 2, 3], lambda: [1, 2, 3, 4])
+    add("has_data", lambda: [grid()], lambda: [grid().to_mkldnn()], lambda: [grid().to_sparse()])
     add("warns", lambda: [grid()])
     add("with_object", lambda: [grid()], lambda: [grid(), 2], lambda: [grid(), "2"], lambda: ["no real"], lambda: [2])
     others = [

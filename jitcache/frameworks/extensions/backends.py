@@ -78,6 +78,7 @@ class QuickBackend(RealBackend):
             sources += (Source(clean(scratch.read(path), path)) for path in paths)
             unit = self._preprocess_with(sources, True, request, context, "second")
         unit.generators += map(str, (*Path(__file__).parent.glob("*.py"), *stand_ins.FOLDER.glob("*.hpp")))
+        unit.generators += installation.schema_files()
         return unit
 
     def _preprocess_with(

@@ -32,6 +32,12 @@ LAYOUTS = {
 }
 
 
+def schema_files() -> list[str]:
+    """The headers that change with any operator, as they may under one version where torch is built from source."""
+    paths = (f"{INCLUDE}/ATen/{name}.h" for name in ("RegistrationDeclarations", "core/TensorBody", "Dispatch"))
+    return list(filter(os.path.isfile, paths))
+
+
 @functools.lru_cache(maxsize=256)
 def header(name: str) -> str:
     """The text of one of torch's headers. It is empty if this torch has no such header."""

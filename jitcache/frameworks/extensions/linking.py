@@ -43,7 +43,9 @@ def describe_object(unit: ObjectUnit, output: ObjectOutput) -> Binary:
     printed = "".join(dict.fromkeys(each.result.stderr for each in output.steps.device_outputs))
     printed = printed if host.command.reports_resources else describe.without_report(printed)
     log = diagnostics.with_source_lines(printed + output.result.stderr, host.command.request, host.command.names.source)
-    kernels = Kernels(library=Library(state=state))
+    # calls.cpp does not see these change torch's stream, so it could not tell which one the default stream stands for.
+    has_generic_guard = bool(re.search(r"\b(?:(?:Optional|Multi)?StreamGuard|exchangeStream)\b", code))
+    kernels = Kernels(library=Library(state=state, keeps_default_stream=has_generic_guard))
     return Binary(output.image, "object", host.arch, kernels, {}, log=log, compiler=host.runner.compiler)
 
 

@@ -227,6 +227,7 @@ class LibraryBackend:
         static = [name for name in static if not _HARMLESS_LIBRARY.fullmatch(name)]
         has_others = not all(self.is_harmless(os.path.basename(name)) for name in loaded)
         has_others |= bool(static or prepared.unknown_input()) or any(_LOOKED_UP.search(each.image) for each in objects)
+        has_others |= any((each.kernels.library or Library()).keeps_default_stream for each in objects)
         state = tuple(dict.fromkeys(name for each in objects for name in (each.kernels.library or Library()).state))
         functions = [kernel.symbol for each in objects for kernel in each.kernels.values() if kernel.result]
         reached = reached_state([each.image for each in objects], functions, state) if state else {}

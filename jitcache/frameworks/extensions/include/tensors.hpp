@@ -218,7 +218,12 @@ bool TensorBase::is_sparse() const { return layout() == kSparse; }
 bool TensorBase::is_contiguous() const { return ask(aoti_torch_is_contiguous, this, "strides"); }
 bool TensorBase::requires_grad() const { return impl_->requires_grad(); }
 const TensorBase& TensorBase::set_requires_grad(bool wanted) const { return impl_->set_requires_grad(wanted), *this; }
-void* TensorBase::data_ptr() const { return ask(aoti_torch_get_data_ptr, this, "storage"); }
+
+void* TensorBase::data_ptr() const
+{
+    TORCH_CHECK(layout() != kMkldnn, "an mkldnn tensor has no storage"); /* The C interface would give its opaque buffer. */
+    return ask(aoti_torch_get_data_ptr, this, "storage");
+}
 
 size_t TensorBase::nbytes() const
 {
