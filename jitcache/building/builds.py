@@ -110,11 +110,16 @@ def _build(source: Sources, options: BuildOptions) -> Artifact:
 
 
 def run_job(
-    job: Job, settings: Settings, deadline: Deadline | None = None, *, recompile: str | None = None
+    job: Job,
+    settings: Settings,
+    deadline: Deadline | None = None,
+    *,
+    recompile: str | None = None,
+    takes_partial: bool = False,
 ) -> Artifact:
     """Run the pipeline for a job, and return the result as an artifact."""
     started = time.perf_counter()
-    result = pipeline.run(job, settings, deadline, recompile=recompile)
+    result = pipeline.run(job, settings, deadline, recompile=recompile, takes_partial=takes_partial)
     warn_if_outdated(result, job.request.filename)
     return artifact_of(result, started, job)
 

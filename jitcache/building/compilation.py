@@ -32,7 +32,7 @@ class Compilation(Generic[RequestT]):
 
     def __init__(self, miss: Miss, backend: Backend[RequestT, Any, Any], *, keep: bool = False) -> None:
         self._miss, self._backend, self._keep = miss, backend, keep
-        self._query, self._tiers, self._settings, self._deadline = miss.lookup
+        self._query, self._tiers, self._settings, self._deadline = miss.lookup[:4]
 
     def run(self, request: RequestT, name_expressions: Sequence[str] = ()) -> Hit:
         """Make the request's result. Raises `NoCompilerError` if the backend's tools are not installed.
@@ -55,12 +55,18 @@ class Compilation(Generic[RequestT]):
 
     def _attempt(self, request: RequestT, uses_long_long: bool) -> Hit:
         started = time.time_ns()
+        with self._compiling(started) as context:
+            preprocessed = self._backend.preprocess(request, context._replace(uses_long_long=uses_long_long))
+            return self._fetch_or_compile(preprocessed, started)
+
+    @contextlib.contextmanager
+    def _compiling(self, started: int) -> Iterator[BuildContext]:
+        """Give a context, tell the listeners, and report a failure of the disk as the toolchain's."""
         try:
             with self._context(started) as context, contextlib.ExitStack() as listeners:
                 for listener in hooks.while_compiling:
                     listeners.enter_context(listener(self._query.name))
-                preprocessed = self._backend.preprocess(request, context._replace(uses_long_long=uses_long_long))
-                return self._fetch_or_compile(preprocessed, started)
+                yield context
         except OSError as problem:
             if isinstance(problem, Error):  # A CompileTimeoutError is an OSError.
                 raise
@@ -108,11 +114,13 @@ class Compilation(Generic[RequestT]):
         def if_usable(result: BuildResult | None) -> BuildResult | None:
             return None if result and reason_to_recompile(result.binary, self._settings) else result
 
+        lookup = self._miss.lookup
         if self._miss.is_forced:
             return None
-        if (result := if_usable(self._tiers.fetch(key, self._deadline))) or self._settings.require_hit:
+        if (result := if_usable(lookup.fetch(key))) or self._settings.require_hit:
             return result
-        return if_usable(stack.enter_context(self._tiers.compile_lock(key, self._deadline)))
+        result = stack.enter_context(self._tiers.compile_lock(key, self._deadline))
+        return if_usable(result or (self._tiers.fetch_partial(key) if lookup.takes_partial else None))
 
     def _compile(self, preprocessed: object, key: str, reason: str) -> tuple[BuildResult, object]:
         """Compile, and read the signatures. Returns the result, and the backend's raw output."""
@@ -123,7 +131,10 @@ class Compilation(Generic[RequestT]):
 
     def _store_entry(self, result: BuildResult, variant: Variant | None) -> None:
         files = variant.user_files.files if variant else ()
-        paths = [RootedPath(file.root, file.path).locate(self._query.roots) for file in files]
+        self._store_with_files(result, [RootedPath(file.root, file.path) for file in files])
+
+    def _store_with_files(self, result: BuildResult, files: Sequence[RootedPath]) -> None:
+        paths = [file.locate(self._query.roots) for file in files]
         self._tiers.store(result.key, result.binary, {**self._query.description, "files": paths}, self._deadline)
 
     def _make_variant(self, preprocessed: object, key: str, material: KeyMaterial, started: int) -> Variant | None:

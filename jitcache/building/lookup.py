@@ -25,6 +25,12 @@ class Lookup(NamedTuple):
     tiers: Tiers
     settings: Settings
     deadline: Deadline
+    #: Whether an outline or a part will do, where the whole binary is not stored.
+    takes_partial: bool = False
+
+    def fetch(self, key: str) -> BuildResult | None:
+        """The stored result with this key."""
+        return self.tiers.fetch(key, self.deadline) or (self.tiers.fetch_partial(key) if self.takes_partial else None)
 
 
 class Hit(NamedTuple):
@@ -83,7 +89,7 @@ def try_manifests(lookup: Lookup, *, portable: bool = False, compiler: str | Non
     With `portable`, the installed compiler and its headers are not compared. Nor are they for a bundle's variant while
     `JITCACHE_REQUIRE_HIT` is on, since no compiler will run.
     """
-    query, tiers, settings, deadline = lookup
+    query, tiers, settings = lookup[:3]
     stored = [(each, store) for store in tiers.on_disk for each in decode_manifest(store.get("manifests", query.key))]
     cause = None
     for variant, store in stored:
@@ -96,8 +102,10 @@ def try_manifests(lookup: Lookup, *, portable: bool = False, compiler: str | Non
             cause = cause or change
         elif compiler not in (None, variant.compiler):
             cause = cause or _compiler_change(variant.compiler, str(compiler))
-        elif (result := tiers.fetch(variant.key, deadline)) is None:
+        elif (result := lookup.fetch(variant.key)) is None:
             cause = "its entry is damaged or no longer in the cache"
+            if tiers.get("parts", variant.key):
+                cause = "it has only been compiled a kernel at a time"
         elif not is_portable and (outdated := reason_to_recompile(result.binary, settings)):
             cause = outdated
         else:

@@ -33,6 +33,7 @@ def run(
     recompile: str | None = None,
     exact: bool = False,
     may_compile: bool = True,
+    takes_partial: bool = False,
 ) -> BuildResult:
     """Fetch a job's result from the cache, or compile it.
 
@@ -43,12 +44,16 @@ def run(
         recompile: A reason to compile even on a cache hit.
         exact: If True, never return a substitute, such as a binary for another arch or with other flags.
         may_compile: If False, a miss raises `CacheMissError` and starts no tool.
+        takes_partial: If True, the result for a large source may be its outline, or the part for its one name
+            expression. See `parts`.
     """
     if job.keep or config.debugging:
         recompile = recompile or "keep=True needs a compile"
-    should_record, make = True, _run_library if job.request.target == "library" else run_one
+    should_record = True
     try:
-        return make(job, settings, deadline, recompile, exact, may_compile)
+        if job.request.target == "library":
+            return _run_library(job, settings, deadline, recompile, exact, may_compile)
+        return run_one(job, settings, deadline, recompile, exact, may_compile, takes_partial=takes_partial)
     except (CompileError, CacheMissError, LinkError) as error:
         # A source that does not compile would only make `jitcache warm` fail.
         should_record = may_compile and isinstance(error, CompileTimeoutError | CacheMissError)
@@ -66,12 +71,16 @@ def run_one(
     exact: bool,
     may_compile: bool,
     make_backend: MakeBackend | None = None,
+    takes_partial: bool = False,
 ) -> BuildResult:
     """`run`, for anything but a library, and with no recording. `make_backend` replaces the request's own backend."""
     request, tiers = job.request, tiers_of(job, settings)
 
     def make_lookup() -> Lookup:
-        return Lookup(query.for_request(request, settings), tiers, settings, deadline or Deadline(job.timeout))
+        # Other machines count on finding whole binaries at a remote that this one writes to.
+        is_partial = takes_partial and not recompile and not (settings.remote and not settings.remote_readonly)
+        until = deadline or Deadline(job.timeout)
+        return Lookup(query.for_request(request, settings), tiers, settings, until, is_partial)
 
     def on_miss(miss: Miss) -> Hit:
         return _handle_miss(job, miss, exact, may_compile, make_backend)
@@ -80,6 +89,8 @@ def run_one(
     variables = query.variables(settings, request.backend)
     memory_key = (request, tiers, variables, shipped.bundles and job.own, settings.require_hit)
     # What is in memory may be a substitute, so an exact build skips it.
+    if takes_partial and not recompile and (result := memory.get((memory_key, "partial"), settings.environ)):
+        return result
     return fetch_or_make(memory_key, settings, make_lookup, on_miss, use_memory=not exact, recompile=recompile)
 
 
@@ -131,7 +142,7 @@ def fetch_or_make(
     found = Miss(lookup, recompile, is_forced=True) if recompile else try_cache(lookup)
     result, conditions = found if isinstance(found, Hit) else on_miss(found)
     if conditions:
-        memory.put(memory_key, result, conditions)
+        memory.put((memory_key, "partial") if result.is_partial else memory_key, result, conditions)
     return result
 
 
@@ -146,11 +157,14 @@ def _handle_miss(job: Job, miss: Miss, exact: bool, may_compile: bool, make_back
         raise CacheMissError("it is not in the cache", miss.reason())
     try:
         backend = _backend(job.request, miss.lookup.settings, make_backend)
+        request = job.request
+        if miss.lookup.takes_partial and (request.backend, request.target) == ("nvcc", "cubin"):
+            from jitcache.building.partial_compilation import PartialCompilation
+
+            return PartialCompilation(miss, backend).run(request, request.name_expressions)
         from jitcache.building.compilation import Compilation
 
-        return Compilation(miss, backend, keep=job.keep or config.debugging).run(
-            job.request, job.request.name_expressions
-        )
+        return Compilation(miss, backend, keep=job.keep or config.debugging).run(request, request.name_expressions)
     except (CacheMissError, CompileError, ToolchainError) as error:
         from jitcache.building import substitutes
 

@@ -32,7 +32,7 @@ def get(key: Hashable, environ: Mapping[str, str]) -> BuildResult | None:
     now, store = time.monotonic(), item.conditions.tiers.local
     if store and now > item.touched + _TOUCH_EVERY:
         item.touched = now
-        store.touch("entries", item.result.key)
+        store.touch("parts" if item.result.is_partial else "entries", item.result.key)
         store.touch("manifests", item.conditions.query.key)
     return item.result
 

@@ -32,3 +32,5 @@ class BuildResult(NamedTuple):
     miss_reason: str | None = None
     #: The digest of each of the user's files that the build read, by root and path. Empty if it has no manifest.
     user_files: Mapping[tuple[str, str], str] = {}
+    #: Whether `binary` is only an outline or one kernel of the binary that has this key. See `building.part_store`.
+    is_partial: bool = False

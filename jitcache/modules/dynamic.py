@@ -179,7 +179,7 @@ class DynamicModule(Module):
         self._linked = True
         self._artifact, self._module_loader, self._found = loaded.artifact, loaded._module_loader, {}
         self._is_debugged, self._values, self._variable_owner = loaded._is_debugged, {}, loaded._variable_owner
-        self._register()
+        self._register(loaded.artifact)
         return self
 
     def __repr__(self) -> str:

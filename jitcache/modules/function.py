@@ -104,7 +104,9 @@ class Function(KernelFunction):
     _can_replay = True
 
     def __init__(self, module: Any, kernel: Kernel, check: bool = True) -> None:
-        super().__init__(module._module_loader, kernel, check)
+        #: Of a large source, this holds only the one kernel.
+        self._holder = module._holder_of(kernel)
+        super().__init__(self._holder._module_loader, kernel, check)
         self.module = module
 
         if module._is_debugged:
@@ -113,7 +115,14 @@ class Function(KernelFunction):
         self._identity = (module._identity, kernel.symbol, self._check, None)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _unpickle, (self.module, self.kernel.symbol, self.check, self.arg_format)
+        # An instance that was compiled alone may have another symbol in the whole binary.
+        is_known = self._holder is self.module or self.module.artifact.kernels.matches(self.kernel.symbol)
+        return _unpickle, (
+            self.module,
+            self.kernel.symbol if is_known else self.kernel.name,
+            self.check,
+            self.arg_format,
+        )
 
     def __repr__(self) -> str:
         return f"<Function {self.kernel.signature}>"
@@ -121,12 +130,12 @@ class Function(KernelFunction):
     def _repr_html_(self) -> str:
         from jitcache.building import display
 
-        return display.html(result_of(self.module.artifact), self.module.artifact.seconds, [self.kernel])
+        return display.html(result_of(self._holder.artifact), self._holder.artifact.seconds, [self.kernel])
 
     def _repr_pretty_(self, printer: Any, cycle: bool) -> None:
         from jitcache.building import display
 
-        printer.text(display.text(result_of(self.module.artifact), self.module.artifact.seconds, [self.kernel]))
+        printer.text(display.text(result_of(self._holder.artifact), self._holder.artifact.seconds, [self.kernel]))
 
 
 def _unpickle(module: Any, symbol: str, check: bool, arg_format: str | None) -> Any:

@@ -41,7 +41,7 @@ def load(binary: Artifact | bytes | bytearray | memoryview | StrPath) -> Module:
     check_loadable(artifact.target)
     module = Module(artifact)
     if has_gpu():
-        _warn_if_newer(artifact)
+        warn_if_newer(artifact)
         module.load()
     return module
 
@@ -89,7 +89,7 @@ def module_from_buffer(
     return module
 
 
-def _warn_if_newer(artifact: Artifact) -> None:
+def warn_if_newer(artifact: Artifact) -> None:
     device = gpu.device_arch()
     if artifact.arch not in ("", device) and min(map(archs.number, artifact.arch.split(","))) > archs.number(device):
         log.warn(
@@ -105,7 +105,7 @@ def load_or_rebuild(module: Module, rebuild: Callable[[str], Artifact]) -> None:
     """
     if not has_gpu():
         return
-    _warn_if_newer(module.artifact)
+    warn_if_newer(module.artifact)
     try:
         module.load()
     except Error as rejection:

@@ -75,6 +75,8 @@ class Module:
     _variables: Variables | None = None
     #: Whether it was built on demand for another module, whose variables it follows.
     _is_instance = False
+    #: Whether its whole binary has yet to be compiled.
+    _is_partial: Any = False
 
     def __init__(self, artifact: Artifact) -> None:
         self.artifact = artifact
@@ -89,6 +91,19 @@ class Module:
         warn_if_outdated(result_of(artifact), "this module")
         self._variable_owner = VariableOwner(artifact)
         self._artifact, self._module_loader = artifact, self._variable_owner.loader
+        self._describe_by(artifact)
+
+    @property
+    def _described(self) -> Artifact:
+        """The artifact, or what stands for it until it is compiled. That has its key and the names of its kernels."""
+        return self.artifact
+
+    def _holder_of(self, kernel: Kernel) -> Module:
+        """The module whose binary has the code of one of this module's kernels."""
+        return self
+
+    def _describe_by(self, artifact: Artifact) -> None:
+        """Forget what was looked up, and become known as the module of this artifact."""
         #: What each name that `get_function` was given has meant. The module is None if it is this one.
         self._found: dict[str, tuple[Module | None, Kernel]] = {}
         #: The modules of the template instances that were built on demand, by normalised name.
@@ -97,15 +112,15 @@ class Module:
         self._values: dict[str, bool | int | float] = {}
         self._variables = None
         self._is_debugged = config.settings().debug
-        self._register()
+        self._register(artifact)
         for listener in hooks.module_created:
             listener()
 
-    def _register(self) -> None:
+    def _register(self, artifact: Artifact) -> None:
         """Name this module for frameworks' graphs. The name is unique if it has, or may have, variables."""
-        artifact = self._artifact
         has_state = artifact.state or (artifact.kernels.library and artifact.kernels.library.state)
-        self._identity = identity.register(self, artifact.key, bool(has_state) or artifact.recipe is None)
+        is_unique = bool(has_state) or artifact.recipe is None or result_of(artifact).is_partial
+        self._identity = identity.register(self, artifact.key, is_unique)
 
     def load(self) -> None:
         """Load into the current context now, and not on first use. Raises `Error` if the driver refuses the binary."""
@@ -129,7 +144,7 @@ class Module:
         """
         if not isinstance(name, str):
             raise ArgumentError(f"a kernel's name must be a str, but it is {name!r}")
-        kernels, found = self.artifact.kernels, self._found.get(name)
+        kernels, found = self._described.kernels, self._found.get(name)
         if found is None:
             if "<" not in name and not kernels.matches(name) and (template := kernels.find_template(name)):
                 return Template(self, template, check)
@@ -182,7 +197,7 @@ class Module:
         """
         if not isinstance(expression, str):
             raise ArgumentError(f"an expression must be C++ text, but it is {expression!r}")
-        artifact = self.artifact
+        artifact = self._described
         if expression not in self._values:
             from jitcache.toolchain.cxx import constants
 
@@ -241,13 +256,16 @@ class Module:
         self._module_loader.copy_variables_of(owner.loader)
 
     def __repr__(self) -> str:
-        return f"<{type(self).__name__} {self.artifact.arch}: {', '.join(self.artifact.kernels)}>"
+        return f"<{type(self).__name__} {self._described.arch}: {', '.join(self._described.kernels)}>"
 
     def _repr_html_(self) -> str | None:
-        return self.artifact._repr_html_()
+        return None if self._is_partial else self.artifact._repr_html_()
 
     def _repr_pretty_(self, printer: Any, cycle: bool) -> None:
-        self.artifact._repr_pretty_(printer, cycle)
+        if self._is_partial:
+            printer.text(repr(self))
+        else:
+            self.artifact._repr_pretty_(printer, cycle)
 
 
 def _with_variables(

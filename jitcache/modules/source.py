@@ -10,6 +10,7 @@ from jitcache.building.arguments import Arch, CacheDir, Folders, Options, Source
 from jitcache.building.artifact import Artifact
 from jitcache.building.builds import run_job, warn_about_log
 from jitcache.building.options import BuildOptions, Job
+from jitcache.building.usage import LEAST_KERNELS
 from jitcache.core import config
 from jitcache.core.attributes import old_names
 from jitcache.core.cxx.template import KernelTemplate
@@ -24,6 +25,7 @@ from jitcache.errors import (
     UsageError,
 )
 from jitcache.modules.function import Function
+from jitcache.modules.lazy import LazyModule
 from jitcache.modules.loading import load_or_rebuild
 from jitcache.modules.module import Module
 from jitcache.runtime.cuda.loading import check_loadable
@@ -31,12 +33,18 @@ from jitcache.runtime.cuda.module import ModuleLoader
 from jitcache.runtime.cuda.variables import can_copy
 
 
-class SourceModule(Module):
+class SourceModule(LazyModule):
     """CUDA C++ source, built or fetched from the cache, and loaded into the current context.
 
     The parameters, errors and warnings are those of `build`. It also raises `UsageError` for a `target` that the
     driver cannot load. On a machine with no GPU it needs an arch, and is built but not loaded.
+
+    A large source is only checked at first, and each kernel is compiled when it is asked for. Anything that needs the
+    whole binary, such as `artifact`, `variables` or a pickle, then compiles that.
     """
+
+    #: Whether a large source may be compiled a kernel at a time.
+    _is_lazy = True
 
     def __init__(
         self,
@@ -63,11 +71,19 @@ class SourceModule(Module):
         )  # fmt: skip
         job = chosen.job(source, config.settings())
         check_loadable(job.request.target)
-        self._build(job)
+        self._build(job, takes_partial=self._is_lazy and not job.request.name_expressions)
 
-    def _build(self, job: Job) -> None:
-        self.artifact = warn_about_log(run_job(job, config.settings()))
-        self._load_after_build(job._replace(keep=False) if job.keep else job)
+    def _build(self, job: Job, *, takes_partial: bool = False) -> None:
+        settings = config.settings()
+        artifact = warn_about_log(run_job(job, settings, takes_partial=takes_partial and not settings.debug))
+        self._start_with(artifact, job, settings)
+        if not self._is_partial:
+            self._load_after_build(job._replace(keep=False) if job.keep else job)
+
+    @property
+    def _has_many_kernels(self) -> bool:
+        """Whether an instance is better compiled without the other kernels."""
+        return self._is_lazy and (self._is_partial or len(self._described.kernels) >= LEAST_KERNELS)
 
     def _load_after_build(self, job: Job) -> None:
         load_or_rebuild(self, lambda reason: run_job(job, config.settings(), recompile=reason))
@@ -85,22 +101,27 @@ class SourceModule(Module):
         Raises:
             LogicError: There is no such kernel, or the instance uses a device variable that must stay single.
             ArgumentError: `name` is not a str.
-            CompileError: The instance does not compile.
+            CompileError: The instance does not compile, or ptxas refuses a kernel of a large source.
             UsageError: A header or the compiler has changed since this module was built.
         """
         return super().get_function(name, check=check)
 
     def _find_kernel(self, name: str) -> tuple[Module, Kernel]:
-        job = self.artifact._job
-        if "<" not in name or self.artifact.kernels.matches(name) or job is None:
+        job, kernels = self._described._job, self._described.kernels
+        if "<" not in name or kernels.matches(name) or job is None:
+            return super()._find_kernel(name)
+        if self._is_partial and name.endswith(")") and self.artifact.kernels.matches(name):
             return super()._find_kernel(name)
         wanted = normalise_name(name)
         instance = self._instances.get(wanted) or self._instances.setdefault(wanted, self._instantiate(job, name))
-        symbol = instance.artifact.kernels.find(name).symbol
+        symbol = instance._described.kernels.find(name).symbol
         # Under another spelling, such as a typedef, this module may have that kernel already.
-        if self.artifact.kernels.matches(symbol):
+        if kernels.matches(symbol) and not (self._is_partial and instance._is_partial):
             return super()._find_kernel(symbol)
-        kernel, loader = instance.artifact.kernels.find(symbol), instance._module_loader
+        kernel = instance._find_kernel(symbol)[1]
+        loader = instance._holder_of(kernel)._module_loader
+        if not loader.used_by(kernel):
+            return instance, kernel
         if single := self._unshareable(loader, kernel):
             raise LogicError(
                 f"{name} would be built as a module of its own, with its own copy of {', '.join(single)}. "
@@ -120,34 +141,35 @@ class SourceModule(Module):
         ]
 
     def _symbol_of_value(self, name: str) -> str:
-        if (job := self.artifact._job) is None:
+        if (job := self._described._job) is None:
             return super()._symbol_of_value(name)
         try:
-            built = run_job(job.with_instances([name]), config.settings())
+            built = run_job(job.with_instances([name]), config.settings(), takes_partial=self._has_many_kernels)
         except CompileError as error:
             if not isinstance(error, CompileTimeoutError):
                 error.msg = f"{name.removeprefix('constexpr')} cannot be evaluated as a constant number: {error.msg}"
             raise
         self._check_unchanged(job, name)
-        if built.arch != self.artifact.arch:  # A bundle may have had only another arch's.
+        if built.arch != self._described.arch:  # A bundle may have had only another arch's.
             raise UsageError(
-                f"{name} was shipped for {built.arch} but not for {self.artifact.arch}, which this module is built "
+                f"{name} was shipped for {built.arch} but not for {self._described.arch}, which this module is built "
                 "for, and its value may differ. Build the bundle with both for the same archs."
             )
         return built.names[name]
 
     def _instantiate(self, job: Job, name: str) -> SourceModule:
-        flags = include_flags(name, self.artifact.kernels.find_template)
+        flags = include_flags(name, self._described.kernels.find_template)
         instance = type(self).__new__(type(self))  # A subclass's constructor may take other arguments.
         try:
-            instance._build(job.with_instances(arguments.words(name, "the name")).with_flags(flags))
+            own = job.with_instances(arguments.words(name, "the name")).with_flags(flags)
+            instance._build(own, takes_partial=self._has_many_kernels)
         except CompileError as error:
             if not isinstance(error, CompileTimeoutError):
-                listing = ", ".join(self.artifact.kernels) or "none"
+                listing = ", ".join(self._described.kernels) or "none"
                 error.msg = f"{name} is not among this module's kernels ({listing}), and cannot be built: {error.msg}"
             raise
         self._check_unchanged(job, name)
-        if instance.artifact.state:
+        if instance._described.state:
             instance._follow_variables(self._variable_owner)
             instance._is_instance = True
         return instance
@@ -162,7 +184,7 @@ class SourceModule(Module):
     def _change_since_built(self, job: Job) -> str | None:
         """Why this module's request would now give other code, or None if that cannot be shown."""
         try:
-            again = run_job(job, config.settings())
+            again = run_job(job, config.settings(), takes_partial=self._is_partial)
         except (CacheMissError, ToolchainError):  # The instance was cached, and nothing may be compiled here.
             return None
         except CompileTimeoutError:
@@ -170,9 +192,11 @@ class SourceModule(Module):
         except CompileError:
             return "the module no longer compiles"
         # Equal images prove nothing: a template with no instance leaves no code.
-        if again.key == self.artifact.key:
+        if again.key == self._described.key:
             return None
-        if again.compiler != self.artifact.compiler:  # As after unpickling elsewhere. Keys then always differ.
+        if (
+            again.compiler != self._described.compiler and not self._is_partial
+        ):  # As after unpickling elsewhere. Keys then always differ.
             now, then = (
                 {tuple(param._replace(layout=None) for param in kernel.params) for kernel in each.kernels.values()}
                 for each in (again, self.artifact)

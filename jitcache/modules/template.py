@@ -50,7 +50,7 @@ class Template(Dispatcher):
         if arguments not in self._instances or given != self._given:
             from jitcache.runtime.launch.deduction import built_instance
 
-            name, kernels = f"{self._template.name}<{', '.join(arguments)}>", self.module.artifact.kernels
+            name, kernels = f"{self._template.name}<{', '.join(arguments)}>", self.module._described.kernels
             if not kernels.matches(name):
                 name = built_instance(self._template, arguments, given, kernels) or name
             function = self.module.get_function(name, self._check)
@@ -124,7 +124,9 @@ class Template(Dispatcher):
     def _built(self) -> list[Kernel]:
         from jitcache.runtime.launch.instances import built_instances
 
-        return built_instances(self._template, self._given, self.module.artifact.kernels)
+        # Only the whole binary has the parameters of them all.
+        named = built_instances(self._template, self._given, self.module._described.kernels)
+        return named and built_instances(self._template, self._given, self.module.artifact.kernels)
 
     def _function_of(self, built: Kernel) -> Any:
         """The `Function` for one of the instances that `_built` gives."""

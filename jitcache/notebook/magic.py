@@ -44,6 +44,8 @@ _ADVICE = {
 class CellModule(SourceModule):
     """A cell's module. Where it cannot run, it is still built, and its kernels raise when they are called."""
 
+    _is_lazy = False  # A cell defines a name for each of its kernels.
+
     def _load_after_build(self, job: Job) -> None:
         try:
             gpu.device_arch()

@@ -14,6 +14,7 @@
 | `tools` | the md5 of a path and its stat | the digest of a large file, such as a compiler |
 | `preludes` | the md5 of a source's start and its flags | that start, preprocessed: see `cache.header_cache` |
 | `indexes` | the md5 of a preprocessed header | its declarations: see `toolchain.trimming.index` |
+| `parts` | a result key, or one made from it | what stands for a binary that is not whole: see `building.part_store` |
 | `timings` | the md5 of what was timed or tuned | a trial of one kernel, or the result of a tuning: see `timings` |
 """
 
@@ -27,7 +28,7 @@ from typing import Annotated, Literal, Protocol, get_args
 #: The version of keys, records and the folder's layout.
 VERSION = 1
 
-Kind = Literal["entries", "ptx", "manifests", "headers", "recent", "tools", "preludes", "indexes", "timings"]
+Kind = Literal["entries", "ptx", "manifests", "headers", "recent", "tools", "preludes", "indexes", "parts", "timings"]
 KINDS: tuple[Kind, ...] = get_args(Kind)
 
 _MAGIC = b"jitcache" + bytes([VERSION])

@@ -15,6 +15,7 @@ from jitcache.core import log, scratch
 from jitcache.core.binary import Binary, BuildResult
 from jitcache.core.config import Settings, default_cache_dir
 from jitcache.core.deadline import Deadline
+from jitcache.core.kernel import ENTRY_REVISION
 from jitcache.core.request import HOST_TARGETS
 from jitcache.errors import ArgumentError
 
@@ -108,6 +109,12 @@ class Tiers:
         if result := self._from_disk(key):
             return result
         return self._from_remote(key, remote.get(key, deadline)) if (remote := self.remote) else None
+
+    def fetch_partial(self, key: str) -> BuildResult | None:
+        """The outline or the part that was stored in place of the binary with this result key."""
+        binary = entry.decode(self.get("parts", key))
+        is_usable = binary and binary.kernels.revision == ENTRY_REVISION
+        return BuildResult(binary, key, "disk", is_partial=True) if binary and is_usable else None
 
     @contextlib.contextmanager
     def compile_lock(self, key: str, deadline: Deadline) -> Iterator[BuildResult | None]:

@@ -96,7 +96,7 @@ def _about(kernel: Any) -> str:
         artifact = kernel._any_artifact()
         what = f"{kernel._identity[1]} with autotune (first config {artifact.key})"
     else:
-        artifact = kernel.module.artifact
+        artifact = kernel.module._described
         what = f"{repr(kernel)[1:-1].partition(' ')[2]} (artifact key {artifact.key})"
     return f"{what} for {artifact.arch or 'an unknown arch'} with {artifact.compiler or 'an unknown compiler'}"
 
@@ -144,7 +144,7 @@ def _find_kernel(module_identity: str, name: str, check: bool, given: Sequence[s
         return module
     if given is None:
         return module.get_function(name, check)
-    return Template(module, module.artifact.kernels.find_template(name), check, tuple(given))
+    return Template(module, module._described.kernels.find_template(name), check, tuple(given))
 
 
 def _view(base: Any, dtype: Any, offset: int, shape: Sequence[int], strides: Sequence[int]) -> Any:

@@ -188,6 +188,6 @@ def check(kernel: Any, tree: Tree, tensors: Sequence[Any], numbers: Sequence[Any
         {use.array.position for use in uses if use.may_write or use.place in by_any_config},
         {use.array.position for use in uses if use.rule.view is None and not use.is_tensor_map},
         has_addresses,
-        has_addresses or bool(function.module.artifact.state) or function._has_host_state,
+        has_addresses or bool(function._holder.artifact.state) or function._has_host_state,
         len(uses) < len(abstract) or not function._can_replay,
     )

@@ -53,7 +53,7 @@ def _is_tracing() -> bool:
 
 def _writes_variables(function: Function) -> bool:
     """Whether some function of a function's module may write the module's variables."""
-    artifact = function.module.artifact
+    artifact = function._holder.artifact
     writes = (kernel.writes for kernel in artifact.kernels.values())
     return function._has_host_state or (bool(artifact.state) and any(not each or each.elsewhere for each in writes))
 

@@ -26,6 +26,9 @@ class ModuleLoader(VariableLoader):
     The driver does not tell which block a kernel requires, so `read_block` finds that in the binary.
     """
 
+    #: Whether the binary is one kernel of another, whose symbol there is in `names`.
+    is_part = False
+
     def __init__(self, binary: Binary, read_block: BlockReader | None = None) -> None:
         super().__init__(binary)
         self._read_block = read_block
@@ -46,6 +49,7 @@ class ModuleLoader(VariableLoader):
         return kernel
 
     def _new_kernel(self, loaded: LoadedModule, context: Context, name: str, symbol: str) -> LoadedKernel:
+        symbol = self.binary.names.get(symbol, symbol) if self.is_part else symbol
         status, handle = loaded.find_kernel(symbol)
         if status:
             advice = loaded.list_kernels() if status == Status.NOT_FOUND else ""

@@ -171,6 +171,12 @@ class _Elf:
                     yield offset, kind, addend, value, "" if place == name else place
 
 
+def instructions_of(cubin: bytes, symbol: str) -> bytes:
+    """A kernel's instructions. They are empty if the cubin has no such kernel."""
+    elf = _Elf(cubin)
+    return elf.content(section) if (section := elf.by_name.get(f".text.{symbol}")) else b""
+
+
 class HostSymbol(NamedTuple):
     """A symbol of an object file for the CPU."""
 

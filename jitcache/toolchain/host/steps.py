@@ -16,7 +16,7 @@ from jitcache.core.threads import side_by_side
 from jitcache.errors import ToolchainError
 from jitcache.toolchain import arch, process
 from jitcache.toolchain.nvcc import trimmed
-from jitcache.toolchain.nvcc.compile import PassOutput, naming_flags
+from jitcache.toolchain.nvcc.compile import PassOutput, assembler_flags, naming_flags
 from jitcache.toolchain.nvcc.unit import Pass, Unit
 from jitcache.toolchain.process import ProcessResult
 
@@ -114,7 +114,8 @@ class Steps:
 
     def _compile_for_device(self, unit: Unit, each: Pass, step: Step, text: Callable[[Pass], bytes]) -> ProcessResult:
         scratch.write(_input_of(step), text(each))
-        assemblers = [[other[0], "-v", *other[1:]] for other in self._named("ptxas") if step[-1] in other]
+        flags = assembler_flags(self._host)
+        assemblers = [[other[0], *flags, *other[1:]] for other in self._named("ptxas") if step[-1] in other]
         return trimmed.while_preparing(unit, each, partial(self._run, self._own(step), *assemblers))
 
     def host_compiler(self, *arguments: str, language: str = "c++") -> Step:

@@ -13,11 +13,17 @@ from jitcache.core import log, scratch
 from jitcache.toolchain import diagnostics
 from jitcache.toolchain.binary import binaries
 from jitcache.toolchain.cxx.linkage import Linkage, for_retry
+from jitcache.toolchain.cxx.text import readable
 from jitcache.toolchain.nvcc import trimmed
 from jitcache.toolchain.nvcc.command import PHASES
 from jitcache.toolchain.nvcc.dry_run import DryRun
-from jitcache.toolchain.nvcc.unit import Pass, Unit
+from jitcache.toolchain.nvcc.own_headers import OwnHeaders
+from jitcache.toolchain.nvcc.unit import Unit
 from jitcache.toolchain.process import ProcessResult
+from jitcache.toolchain.signatures.registered import instantiated_templates
+
+#: ptxas compiles this many kernels at once, which changes no code. A binary records the number, so it is fixed.
+_PTXAS_THREADS = 8
 
 
 class PassOutput(NamedTuple):
@@ -40,57 +46,78 @@ class Output(NamedTuple):
     linkage: Linkage
 
 
-def compile_unit(unit: Unit) -> Output:
-    """Compile, and repeat that without the `extern "C"` block if the block may have made it fail."""
-    results = _compile_passes(unit, linkage := unit.linkage)
+def compile_unit(unit: Unit, flags: Sequence[str] = ()) -> Output:
+    """Compile, and repeat that without the `extern "C"` block if the block may have made it fail.
+
+    `flags` are for nvcc, beyond the request's.
+    """
+    results = _compile_passes(unit, linkage := unit.linkage, flags)
     if unit.linkage == "C" and results[-1].status:
         unit.runner.check_installation(results[-1])
         printed, codes = results[-1].stderr + results[-1].stdout, [each.text.user_code for each in unit.passes]
         if results[-1].status < 0 or diagnostics.may_blame_linkage(printed, codes):
             log.debug('trying again without extern "C"')
-            results = _compile_passes(unit, linkage := for_retry(codes))
+            results = _compile_passes(unit, linkage := for_retry(codes), flags)
     unit.runner.check(results[-1], f"nvcc could not compile {unit.command.request.filename}")
     return _output(unit, results, linkage)
 
 
-def _compile_passes(unit: Unit, linkage: Linkage) -> list[ProcessResult]:
+def _compile_passes(unit: Unit, linkage: Linkage, flags: Sequence[str]) -> list[ProcessResult]:
     """Compile each pass, up to the first that fails."""
     # Internal symbols are named after this number. Like the result key, it depends only on the code.
     results, seed = [], zlib.crc32(unit.key_of(unit.passes[0]))
-    for index, each in enumerate(unit.passes):
-        source = unit.command.pass_file(index, "cup")
-        results.append(_run(unit, each, linkage, source, _arguments(unit, index, source, seed)))
+    for index in range(len(unit.passes)):
+        results.append(_run(unit, index, linkage, [*flags, *_arguments(unit, index, seed)]))
         if results[-1].status:
             break
     return results
 
 
-def _run(unit: Unit, each: Pass, linkage: Linkage, source: str, arguments: Sequence[str]) -> ProcessResult:
-    """Write a pass's text to the file `source`, and run nvcc on it."""
-    if headers := trimmed.trimmed_headers(unit, each):
-        scratch.write(source, each.text.render(linkage, trimmed=headers))
-        result = trimmed.compile_and_prepare(unit, each, arguments)
-        if not trimmed.must_repeat_whole(unit, result):
-            return result
-    scratch.write(source, each.text.render(linkage))
-    return trimmed.compile_and_prepare(unit, each, arguments)
+def _run(unit: Unit, index: int, linkage: Linkage, arguments: Sequence[str]) -> ProcessResult:
+    """Write a pass's text to its file, and run nvcc on it."""
+    each = unit.passes[index]
+    own = OwnHeaders(unit, each, linkage)
+
+    def run(headers: dict[bytes, bytes]) -> ProcessResult:
+        scratch.write(unit.command.pass_file(index, "cup"), each.text.render(linkage, trimmed=headers))
+        return trimmed.compile_and_prepare(unit, each, arguments, own.segments)
+
+    result = run(headers := trimmed.trimmed_together([(unit, each)], own.roots, own.trimmable))
+    if is_repeated := bool(headers) and trimmed.must_repeat_whole(unit, result, bool(own.trimmable)):
+        result = run({})
+    if own.segments and not result.status:
+        is_refused = (is_repeated and bool(own.trimmable)) or trimmed.warns_about_own_header(unit, result)
+        own.remember(instantiated_templates(readable(_kept_file(unit, index, "cudafe1.stub.c"))), is_refused)
+    return result
+
+
+def is_recent(compiler: str) -> bool:
+    """Whether this is nvcc 13 or later."""
+    return bool(re.match(r"nvcc (1[3-9]|[2-9]\d)\.", compiler))
+
+
+def assembler_flags(unit: Unit) -> list[str]:
+    """What ptxas gets beyond the request's flags."""
+    is_chosen = any("split-compile" in word for step in unit.dry_run.steps for word in step)
+    is_split = is_recent(unit.runner.compiler) and not is_chosen and not unit.dry_run.is_debug
+    return ["-v", f"--split-compile={_PTXAS_THREADS}"] if is_split else ["-v"]
 
 
 def naming_flags(seed: int, compiler: str) -> list[str]:
     """The front end names internal symbols after the source's path. This made-up one is the same in each build."""
     flags = ["--orig_src_path_name", f"/jitcache/{seed:08x}"]
-    return [*flags, "--frandom-seed", str(seed)] if re.match(r"nvcc (1[3-9]|[2-9]\d)\.", compiler) else flags
+    return [*flags, "--frandom-seed", str(seed)] if is_recent(compiler) else flags
 
 
-def _arguments(unit: Unit, index: int, source: str, seed: int) -> list[str]:
-    command, target = unit.command, unit.command.request.target
+def _arguments(unit: Unit, index: int, seed: int) -> list[str]:
+    command, target, source = unit.command, unit.command.request.target, unit.command.pass_file(index, "cup")
     front_end = naming_flags(seed, unit.runner.compiler)
     if target not in ("cubin", "fatbin"):  # For the other targets, the lowered C is written only on request.
         for flag, extension in (("gen_device", "gpu"), ("stub", "stub.c"), ("gen_c", "c")):
             front_end += [f"--{flag}_file_name", command.pass_file(index, f"cudafe1.{extension}")]
     arguments = [*PHASES[target], *unit.passes[index].arch_flags, *command.flags.common, "-Xcicc", ",".join(front_end)]
     if unit.dry_run.real_archs:
-        arguments += ["-Xptxas", "-v"]
+        arguments += ["-Xptxas", ",".join(assembler_flags(unit))]
     if len(unit.passes) > 1:
         arguments.append("-v")  # `_join_fatbins` reads the fatbinary command from what this prints.
     return [*arguments, "--keep", "--keep-dir", os.path.dirname(source), source, "-o", command.pass_file(index, target)]

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import bisect
 import re
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from itertools import chain
 
 from jitcache.core.fork import cached_property
@@ -13,9 +14,10 @@ from jitcache.toolchain.cxx.declarations import Declaration, declarations
 from jitcache.toolchain.cxx.linkage import Linkage
 from jitcache.toolchain.cxx.text import decode, edited, encode, escaped
 from jitcache.toolchain.nvcc.line_markers import NO_OPEN_FILES, TEMPORARY, Folders, Segment, start_of_main_file
-from jitcache.toolchain.nvcc.sections import HashedSection, cached_section
+from jitcache.toolchain.nvcc.sections import HashedSection, cached_section, digest_of
 
 _MARKER_START = re.compile(rb'# \d+ "')
+_MARKER_LINE = re.compile(rb'\n# \d+ "[^\n]*')
 _SEPARATOR = b"\n#jitcache_system_header\n"
 
 
@@ -54,6 +56,8 @@ class Preprocessed:
     #: For a library, the name expressions that have no probe in the text, by their positions. One that names a host
     #: function has its text with the macros expanded. One that this source does not define is empty.
     host_expressions: Mapping[int, str] = {}
+    #: The digest of a `sliced` copy, which has no sections.
+    _digest = b""
 
     def __init__(self, data: bytes, source: str, folders: Folders, folder: str, name: str = SOURCE_NAME) -> None:
         main_file, written = source.replace(folder, TEMPORARY), data.replace(folder.encode(), TEMPORARY.encode())
@@ -67,6 +71,8 @@ class Preprocessed:
         self._sections = (self._forced, head, HashedSection(data[end:], head.open_files, folders))
         self._main = [segment for section in self._sections[1:] for segment in section.segments]
         self.segments = [*self._forced.segments, *self._main]
+        #: The segments up to the end of the last include.
+        self.included = [*self._forced.segments, *head.segments]
         self.events = tuple(chain.from_iterable(section.events for section in self._sections))
         #: Whether the path of one of the user's files is in the code, as `__FILE__` puts it there.
         self.uses_file_macro = data is not written or any(section.uses_file_macro for section in self._sections)
@@ -109,23 +115,49 @@ class Preprocessed:
         marker = b'/%s" 1' % encode(header)
         return any(segment.system and marker in segment.marked for segment in self.segments)
 
+    def _starting_inside(self, outline: Sequence[Declaration]) -> Iterator[int]:
+        """The position in `_main` of each segment that starts inside one of the declarations of `user_code`."""
+        at = 0
+        for position, segment in enumerate(self._main):
+            if before := bisect.bisect_left(outline, at, key=lambda item: item.start):
+                item = outline[before - 1]
+                # A declaration's last character is its closing brace, or else its semicolon.
+                if at <= item.start + len(item.head) + max(len(item.body) - 1, 0):
+                    yield position
+            if not segment.system and position + 1 < len(self._main):
+                at += len(decode(segment.code).replace("\\\n", ""))
+
     def includes_inside(self, outline: Sequence[Declaration]) -> bool:
         """Whether a system header's code lies inside one of these declarations, which are those of `user_code`."""
-        at, positions = 0, []
-        for segment in self._main[:-1]:
-            if not segment.system:
-                at += len(decode(segment.code).replace("\\\n", ""))
-            elif segment.has_tokens:
-                positions.append(at)
-        # Each span ends at the declaration's last character: its closing brace, or else its semicolon.
-        spans = (
-            (item.start, item.start + len(item.head) + max(len(item.body) - 1, 0)) for item in outline if positions
-        )
-        return any(start < position <= end for start, end in spans for position in positions)
+        return any(self._main[at].system and self._main[at].has_tokens for at in self._starting_inside(outline))
+
+    def user_segments(self, outline: Sequence[Declaration]) -> list[Segment]:
+        """The segments of `user_code` that start between its declarations."""
+        inside = {self._main[at].marked for at in self._starting_inside(outline)}
+        return [each for each in self._main if not each.system and each.has_tokens and each.marked not in inside]
+
+    def sliced(self, texts: Mapping[bytes, bytes], added: bytes) -> Preprocessed:
+        """A copy with other `texts` in place of the marked text of some of the user's segments, and more at its end."""
+
+        def replaced(segment: Segment, marked: bytes) -> Segment:
+            return segment._replace(marked=marked, code=_MARKER_LINE.sub(b"", marked))
+
+        main = [replaced(each, texts[each.marked]) if each.marked in texts else each for each in self._main]
+        main.append(Segment(False, added, added, ""))
+        copy = object.__new__(Preprocessed)
+        copy._forced, copy._main, copy.segments = self._forced, main, [*self._forced.segments, *main]
+        copy.uses_file_macro, copy.reads_positions = self.uses_file_macro, self.reads_positions
+        copy._digest = self._forced.digest + digest_of(main)
+        return copy
+
+    def with_marked_source(self, text: str) -> Preprocessed:
+        """A copy in which `marked_source` has this text."""
+        users = (each.marked for each in self._main if not each.system)
+        return self.sliced(dict(zip(users, encode(text).split(_SEPARATOR), strict=True)), b"")
 
     def digest(self) -> bytes:
         """The hash of the code for the result key, unless positions in the source matter."""
-        return b"".join(section.digest for section in self._sections)
+        return self._digest or b"".join(section.digest for section in self._sections)
 
     def digest_of_includes(self) -> bytes:
         """Like `digest`, but only of the code up to the end of the last include."""
@@ -139,7 +171,8 @@ class Preprocessed:
     ) -> bytes:
         """The text to compile, with the user's code in a block of this linkage. System headers keep C++ linkage.
 
-        `trimmed` maps the marked text of system segments to what takes its place. `edits` are for `marked_source`.
+        `trimmed` maps the marked text of segments to what takes its place. `edits` are for `marked_source`, and undo
+        any trimming of the user's segments.
         """
         forced, main = (_texts(segments, trimmed) for segments in (self._forced.segments, self._main))
         if chosen == "C":
@@ -161,7 +194,7 @@ class Preprocessed:
 
 
 def _texts(segments: Iterable[Segment], trimmed: Mapping[bytes, bytes] | None) -> list[bytes]:
-    return [trimmed.get(each.marked, each.marked) if trimmed and each.system else each.marked for each in segments]
+    return [trimmed.get(each.marked, each.marked) if trimmed else each.marked for each in segments]
 
 
 def _in_block(chosen: Linkage, *texts: bytes) -> bytes:

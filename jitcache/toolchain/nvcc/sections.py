@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import hashlib
-from collections.abc import Hashable
+from collections.abc import Hashable, Iterable
 
 from jitcache.core.fork import cached_property
 from jitcache.core.lru import LruCache
 from jitcache.toolchain.cxx import lexer
 from jitcache.toolchain.cxx.text import decode, encode
-from jitcache.toolchain.nvcc.line_markers import NO_OPEN_FILES, Folders, Section
+from jitcache.toolchain.nvcc.line_markers import NO_OPEN_FILES, Folders, Section, Segment
 
 _SPACES = bytes.maketrans(b"\t\n\v\f", b"    ")
 
@@ -28,19 +28,23 @@ def tokens_only(text: bytes) -> bytes:
     return b"".join(out).removeprefix(b"\0").removesuffix(b"\0").strip()
 
 
+def digest_of(segments: Iterable[Segment]) -> bytes:
+    """The hash of the code, without line markers and with the user's code as `tokens_only` gives it."""
+    md5 = hashlib.md5(usedforsecurity=False)
+    for segment in segments:
+        if segment.has_tokens:
+            code = segment.code if segment.system else tokens_only(segment.code)
+            md5.update(b"%d %d " % (segment.system, len(code)))
+            md5.update(code)
+    return md5.digest()
+
+
 class HashedSection(Section):
     """A section with its hash, which is computed once for all the builds that share the section."""
 
     @cached_property
     def digest(self) -> bytes:
-        """The hash of the code, without line markers and with the user's code as `tokens_only` gives it."""
-        md5 = hashlib.md5(usedforsecurity=False)
-        for segment in self.segments:
-            if segment.has_tokens:
-                code = segment.code if segment.system else tokens_only(segment.code)
-                md5.update(b"%d %d " % (segment.system, len(code)))
-                md5.update(code)
-        return md5.digest()
+        return digest_of(self.segments)
 
 
 # Nearly all of the text comes from headers, and is the same from one build to the next, so parsed sections are kept.

@@ -82,7 +82,7 @@ def read_signatures(unit: Unit, output: Output) -> Binary:
         unit.arch,
         Kernels(kernels, names, templates.values(), variables),
         names,
-        _log(unit, printed),
+        shown_log(unit, printed),
         compiler=unit.runner.compiler,
         state=tuple(dict.fromkeys(state)),
         ptx=ptx if request.target in ("cubin", "fatbin") else b"",
@@ -105,7 +105,7 @@ def _unsigned_characters(unit: Unit) -> dict[str, bool]:
     return {"char": "--unsigned_chars" in flags, "wchar_t": "--unsigned_wchar_t" in flags}
 
 
-def _log(unit: Unit, printed: list[str]) -> str:
+def shown_log(unit: Unit, printed: list[str]) -> str:
     """What the passes printed, without repeats, and without the warnings that nvcc already gave when preprocessing."""
     command = unit.command
     shown = printed if command.reports_resources else map(describe.without_report, printed)

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import contextlib
 import threading
-from collections.abc import Callable, Hashable, Iterable, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterable, Mapping, Sequence
 from functools import partial
 from typing import TypeVar
 
@@ -19,7 +19,7 @@ from jitcache.core.threads import Task
 from jitcache.toolchain import diagnostics
 from jitcache.toolchain.backend import HeaderStore
 from jitcache.toolchain.nvcc.dependencies import find_dependencies
-from jitcache.toolchain.nvcc.line_markers import is_system
+from jitcache.toolchain.nvcc.line_markers import Segment, is_system
 from jitcache.toolchain.nvcc.prelude import resuming, stored
 from jitcache.toolchain.nvcc.unit import Pass, Unit
 from jitcache.toolchain.process import ProcessResult
@@ -31,12 +31,13 @@ T = TypeVar("T")
 _NewIndex = tuple[index.Index, bytes]
 
 #: A smaller header is not worth an index.
-_MIN_BYTES = 4096
+MIN_BYTES = 4096
 
 # These are keyed by a segment's marked text. That is usually the same object from build to build, with its hash stored.
 _indexed: LruCache[bytes, IndexedText] = LruCache(256, max_bytes=32 << 20)
 #: The indexes of headers that have not yet compiled without trimming.
 _not_yet_stored: LruCache[bytes, _NewIndex] = LruCache(32, max_bytes=32 << 20)
+_made_now: LruCache[bytes, IndexedText] = LruCache(256, max_bytes=32 << 20)
 _names: LruCache[bytes, set[str]] = LruCache(256, max_bytes=32 << 20)
 
 #: The build that is doing each kind of work.
@@ -61,17 +62,36 @@ def _find(marked: bytes, store: HeaderStore) -> IndexedText | None:
     return None if found is None else _indexed.put(marked, IndexedText(marked, found), len(marked))
 
 
+def can_trim(unit: Unit, each: Pass) -> bool:
+    """Whether anything may be left out of a pass."""
+    if unit.command.context.header_store is None or not unit.host.is_gcc or unit.dry_run.is_debug:
+        return False
+    return not each.text.includes_inside(each.outline)
+
+
+def indexes_of(unit: Unit, segments: Iterable[Segment]) -> dict[bytes, IndexedText | None]:
+    """The marked text of each of these segments that is worth trimming, with its index if it has one yet."""
+    store = unit.command.context.header_store
+    return {each.marked: _find(each.marked, store) for each in segments if store and len(each.marked) >= MIN_BYTES}
+
+
+def indexed_now(unit: Unit, segment: Segment) -> IndexedText:
+    """A segment with its stored index, or else with one that is made now and kept only in memory."""
+    from jitcache.toolchain.trimming.indexing import make_index
+
+    marked = segment.marked
+    found = indexes_of(unit, [segment]).get(marked) or _made_now.get(marked)
+    return found or _made_now.put(marked, IndexedText(marked, make_index(marked)), len(marked))
+
+
 def _headers(unit: Unit, each: Pass) -> dict[bytes, IndexedText | None]:
-    """The marked text of each header that may be trimmed, with its index if it has one yet."""
-    store, host = unit.command.context.header_store, unit.host
-    if store is None or not host.is_gcc or unit.dry_run.is_debug or each.text.includes_inside(each.outline):
-        return {}
-    large = (segment for segment in each.text.segments if segment.system and len(segment.marked) >= _MIN_BYTES)
-    return {segment.marked: _find(segment.marked, store) for segment in large if host.is_standard_header(segment.path)}
+    """`indexes_of` the standard headers, which mean the same wherever they are included."""
+    segments = each.text.segments if can_trim(unit, each) else ()
+    return indexes_of(unit, (one for one in segments if one.system and unit.host.is_standard_header(one.path)))
 
 
 def _names_in(marked: bytes) -> set[str]:
-    if len(marked) < _MIN_BYTES:
+    if len(marked) < MIN_BYTES:
         return reach.names_in(marked)
     return _names.get(marked) or _names.put(marked, reach.names_in(marked), len(marked))
 
@@ -81,22 +101,43 @@ def trimmed_headers(unit: Unit, each: Pass) -> dict[bytes, bytes]:
     return trimmed_together([(unit, each)])
 
 
-def trimmed_together(passes: Sequence[tuple[Unit, Pass]], also: Iterable[str] = ()) -> dict[bytes, bytes]:
-    """Like `trimmed_headers`. Each pass keeps what the names that any of them reaches, or those in `also`, lead to."""
+def trimmed_together(
+    passes: Sequence[tuple[Unit, Pass]],
+    also: Iterable[str] = (),
+    others: Mapping[bytes, IndexedText] = {},
+    sliced: Collection[IndexedText] = (),
+) -> dict[bytes, bytes]:
+    """Like `trimmed_headers`. Each pass keeps what the names that any of them reaches, or those in `also`, lead to.
+
+    `others` are further segments to trim, and `sliced` is as for `reach.trim`.
+    """
     texts = {marked: text for unit, each in passes for marked, text in _headers(unit, each).items() if text}
-    if not texts or not all(text.index.ends for text in texts.values()):
+    texts = {**(texts if all(text.index.ends for text in texts.values()) else {}), **others}
+    if not texts:
         return {}
     whole = (segment.marked for _, each in passes for segment in each.text.segments if segment.marked not in texts)
-    kept = reach.trim(list(texts.values()), set(also).union(*map(_names_in, whole)))
+    names, keeps_columns = set(also).union(*map(_names_in, whole)), any(unit.uses_positions for unit, _ in passes)
+    kept = reach.trim(list(texts.values()), names, keeps_columns=keeps_columns, sliced=sliced)
     log.debug("trimmed the headers from %d to %d bytes", sum(map(len, texts)), sum(map(len, kept)))
     return dict(zip(texts, kept, strict=True))
 
 
-def must_repeat_whole(unit: Unit, result: ProcessResult) -> bool:
-    """Whether a trimmed compile failed, or warned about a system header. Trimming could be the cause of either."""
+def warns_about_own_header(unit: Unit, result: ProcessResult) -> bool:
+    """Whether the compiler said something about a file other than the source and the standard headers."""
+    files = {diagnostic.file for diagnostic in diagnostics.parse_log(result.stderr + result.stdout)}
+    folders = unit.host.folders(unit.command.context.folder)
+    files -= {unit.command.names.source, unit.command.request.filename}
+    return any(not (is_system(file, folders) and unit.host.is_standard_header(file)) for file in files)
+
+
+def must_repeat_whole(unit: Unit, result: ProcessResult, has_own_headers: bool = False) -> bool:
+    """Whether a trimmed compile failed, or warned about a trimmed header. Trimming could be the cause of either."""
     files = (diagnostic.file for diagnostic in diagnostics.parse_log(result.stderr + result.stdout))
     folders = unit.host.folders(unit.command.context.folder)
-    if result.status > 0 or (not result.status and any(is_system(file, folders) for file in files)):
+    warns = any(is_system(file, folders) for file in files) or (
+        has_own_headers and warns_about_own_header(unit, result)
+    )
+    if result.status > 0 or (not result.status and warns):
         log.info("%s: compiling again with whole headers", unit.command.request.filename)
         log.debug("with trimmed headers, the compiler said: %s", result.stderr + result.stdout)
         return True
@@ -135,14 +176,23 @@ def _store_indexes(indexes: dict[bytes, _NewIndex], store: HeaderStore) -> None:
         store.store_index(_fields(marked), content)
 
 
-def compile_and_prepare(unit: Unit, each: Pass, arguments: Sequence[str]) -> ProcessResult:
+def compile_and_prepare(
+    unit: Unit, each: Pass, arguments: Sequence[str], others: Iterable[Segment] = ()
+) -> ProcessResult:
     """Run nvcc on a pass."""
     with unit.runner.started(arguments) as child:
-        return while_preparing(unit, each, partial(child.wait, unit.command.context.deadline))
+        return while_preparing(unit, each, partial(child.wait, unit.command.context.deadline), others)
 
 
-def while_preparing(unit: Unit, each: Pass, compile: Callable[[], ProcessResult]) -> ProcessResult:
-    """Prepare a pass's headers while `compile` compiles it. If that is interrupted, the preparation is abandoned."""
+def while_preparing(
+    unit: Unit, each: Pass, compile: Callable[[], ProcessResult], others: Iterable[Segment] = ()
+) -> ProcessResult:
+    """Prepare a pass's headers while `compile` compiles it. If that is interrupted, the preparation is abandoned.
+
+    The segments in `others` are indexed too.
+    """
+    if unit.is_kept:
+        return compile()
     context, cancel = unit.command.context, threading.Event()
     deadline = Deadline(None, cancel)
     with contextlib.ExitStack() as stack:
@@ -158,7 +208,7 @@ def while_preparing(unit: Unit, each: Pass, compile: Callable[[], ProcessResult]
             stack.callback(cancel.set)
             return task
 
-        headers = [marked for marked, text in _headers(unit, each).items() if not text]
+        headers = [marked for marked, text in (_headers(unit, each) | indexes_of(unit, others)).items() if not text]
         indexing = start("indexing", partial(_make_indexes, unit, headers, deadline)) if headers else None
         fields = _prelude_to_save(unit)
         # Saving runs the preprocessor twice, one run after the other, and must start at once to end before nvcc does.

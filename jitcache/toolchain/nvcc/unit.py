@@ -11,6 +11,7 @@ from typing import NamedTuple
 from jitcache.core import log
 from jitcache.errors import UsageError
 from jitcache.toolchain import arch, diagnostics
+from jitcache.toolchain.backend import BuildContext
 from jitcache.toolchain.cxx import instances, linkage
 from jitcache.toolchain.cxx.declarations import Declaration
 from jitcache.toolchain.cxx.linkage import Linkage
@@ -62,6 +63,8 @@ class Unit(NamedTuple):
     prelude: Prelude | None
     #: Whether PTX for an older arch is built, because nvcc does not know the device's.
     fallback: bool = False
+    #: Whether its build has ended, and its text was kept to generate code from. Its headers are then not prepared.
+    is_kept: bool = False
 
     @property
     def command(self) -> Command:
@@ -75,6 +78,10 @@ class Unit(NamedTuple):
     def uses_positions(self) -> bool:
         """Whether file names, lines or columns can reach the binary, so that the source's whitespace matters."""
         return self.dry_run.has_line_info or any(each.text.reads_positions for each in self.passes)
+
+    def in_context(self, context: BuildContext) -> Unit:
+        """This unit, to be compiled in another folder or by another deadline."""
+        return self._replace(runner=self.runner._replace(command=self.command._replace(context=context)))
 
     def key_of(self, each: Pass) -> bytes:
         """What the result key holds of a pass's code."""

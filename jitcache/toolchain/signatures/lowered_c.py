@@ -7,6 +7,7 @@ mangled signature, even under `extern "C"`. Both are undocumented, so whatever c
 from __future__ import annotations
 
 import re
+from collections import Counter
 from collections.abc import Collection
 from typing import NamedTuple
 
@@ -148,6 +149,18 @@ class LoweredC:
         body = _ATTRIBUTE.sub("", self.definitions[struct].text).partition("{")[2].rpartition("}")[0]
         statements = (text.partition(":")[0] for text in re.split("[;{}]", body) if text.strip())
         return list(map(self.declarator, statements)), ":" not in body and "{" not in body
+
+    def changing_variables_in_use(self) -> list[str]:
+        """The symbols of the device variables that are not const, and that some function or initialiser names."""
+        declared: Counter[str] = Counter()
+        for text in _VARIABLE.findall(self.text):
+            declarator = self.declarator(text)
+            if "const" not in declarator.suffix.rpartition("*")[2] or "volatile" in text:
+                declared[declarator.name or "?"] += 1
+        return [name for name, count in declared.items() if name == "?" or self._uses(name) != count]
+
+    def _uses(self, symbol: str) -> int:
+        return len(re.findall(rf"{re.escape(symbol)}(?<![\w$]{re.escape(symbol)})(?![\w$])", self.text))
 
     def variables(self, symbols: Collection[str]) -> dict[str, str]:
         """The text that declares each of these device variables."""

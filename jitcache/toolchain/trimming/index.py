@@ -1,7 +1,7 @@
 """The index of a preprocessed header: where its chunks end, and which names lead to each.
 
-    index = JSON: {"ends": [offset], "always": [chunk], "scopes": [chunk], "names": {name: [chunk]},
-                   "pragmas": [[chunk, text]]}
+    index = JSON: {"ends": [offset], "always": [chunk], "emitted": [chunk], "scopes": [chunk],
+                   "names": {name: [chunk]}, "pragmas": [[chunk, text]]}
 
 A chunk is given by its position in `ends`. An index with no chunks stands for a header that could not be split.
 """
@@ -13,7 +13,7 @@ from typing import NamedTuple
 from jitcache.core import codec
 
 #: The version of the format, and of the rules that make an index. It is in the key of each cached index.
-VERSION = 1
+VERSION = 2
 
 
 class Index(NamedTuple):
@@ -22,6 +22,8 @@ class Index(NamedTuple):
     ends: Sequence[int]
     #: The chunks that are kept whatever the code mentions.
     always: Sequence[int]
+    #: The chunks that the compiler emits even if nothing uses them. Only a whole binary needs those that are not named.
+    emitted: Sequence[int]
     #: The chunks that open or close a namespace or a linkage block. They are kept too, but lead to no other chunk.
     scopes: Sequence[int]
     names: Mapping[str, Sequence[int]]
@@ -29,7 +31,7 @@ class Index(NamedTuple):
     pragmas: Sequence[tuple[int, str]]
 
 
-NOT_SPLIT = Index([], [], [], {}, [])
+NOT_SPLIT = Index([], [], [], [], {}, [])
 
 
 def encode(index: Index) -> bytes:
@@ -39,5 +41,5 @@ def encode(index: Index) -> bytes:
 def decode(content: bytes) -> Index | None:
     """The index that `encode` gave this content for, or None if it is malformed."""
     index = codec.load_or_none(Index, content)
-    chunks = set(chain(index.always, index.scopes, *index.names.values())) if index else set()
+    chunks = set(chain(index.always, index.emitted, index.scopes, *index.names.values())) if index else set()
     return index if index and chunks.issubset(range(len(index.ends))) else None

@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import bisect
 import re
+from collections.abc import Collection, Iterator
 
 from jitcache.core import log
 from jitcache.toolchain.cxx import lexer
 from jitcache.toolchain.trimming.index import NOT_SPLIT, Index
 from jitcache.toolchain.trimming.names import Header
-from jitcache.toolchain.trimming.split import SplitError, split
+from jitcache.toolchain.trimming.split import SplitError, is_function, split
 
 _LASTING_PRAGMA = re.compile(r"#pragma (?:GCC (?:diagnostic|visibility)|nv_diag|diag_|pack\b)")
 #: These apply to the next declaration or statement, and are dropped with it.
@@ -17,6 +18,8 @@ _ATTACHED_PRAGMA = re.compile(r"#pragma (?:nv_exec_check_disable|hd_warning_disa
 _MARKER = re.compile(r'# \d+ "')
 #: These attributes make the compiler emit an entity that nothing uses.
 _RETAINED = re.compile(r"__attribute__ ?\(\([^()]*\b_*(?:used|nv_used|retain)_*\b")
+#: The body of such a function can decide a type or a constant.
+_EVALUATED = re.compile(r"\b(?:auto|constexpr|consteval)\b")
 
 
 def _mask(text: str) -> tuple[str, list[tuple[int, str]]]:
@@ -59,10 +62,24 @@ def make_index(marked: bytes) -> Index:
     header, start = Header(code, chunks), 0
     scopes = [position for position, chunk in enumerate(chunks) if chunk.skeleton is None]
     by_name: dict[str, list[int]] = {}
+    emitted = []
     for position, chunk in enumerate(chunks):
+        if header.is_emitted(chunk, start):
+            emitted.append(position)
         names, start = header.names(chunk, start), chunk.end
         if names is None:
             always.add(position)
         for name in names or ():
             by_name.setdefault(name, []).append(position)
-    return Index(ends=ends, always=sorted(always), scopes=scopes, names=by_name, pragmas=lasting)
+    return Index(ends=ends, always=sorted(always), emitted=emitted, scopes=scopes, names=by_name, pragmas=lasting)
+
+
+def interfaces(marked: bytes) -> Iterator[tuple[Collection[str] | None, str]]:
+    """The names of each declaration, and its masked text without a function's body. Raises `SplitError`."""
+    code = _mask(marked.decode("latin-1"))[0]
+    chunks = split(code)
+    header, start = Header(code, chunks), 0
+    for chunk in chunks:
+        has_body = is_function(chunk.skeleton or "") and not _EVALUATED.search(chunk.head)
+        yield header.names(chunk, start), chunk.head if has_body else " ".join(code[start : chunk.end].split())
+        start = chunk.end

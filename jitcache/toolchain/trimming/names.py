@@ -1,7 +1,7 @@
 """The names through which code can reach each declaration of a header.
 
 A name too many only keeps a declaration that is not needed. So a declaration that fits no known form has no names, and
-is always kept, as is any that the compiler emits or finds without being given its name.
+is always kept, as is any that the compiler finds without being given its name.
 """
 
 from __future__ import annotations
@@ -56,10 +56,8 @@ class Header:
         skeleton = chunk.skeleton
         if skeleton is None:
             return ()
-        is_template = _TEMPLATE.search(skeleton)
-        if not is_template and (_is_emitted(chunk.head, skeleton) or self._has_static_local(chunk, start)):
-            return None
-        if skeleton.startswith("static_assert"):  # It held when the header was compiled whole.
+        # An assertion held when the text was compiled whole. An explicit instantiation does nothing but emit.
+        if skeleton.startswith("static_assert") or _EXPLICIT_INSTANTIATION.match(skeleton):
             return ()
         if is_function(skeleton):
             return self._function_names(chunk.head, skeleton)
@@ -76,13 +74,20 @@ class Header:
             names.update(re.findall(r"[{,]\s*(\w+)", self._code[start : chunk.end]))
         return names - _KEYWORDS or None
 
+    def is_emitted(self, chunk: Chunk, start: int) -> bool:
+        """Whether the compiler may put a chunk into its output although nothing uses it."""
+        skeleton = chunk.skeleton
+        if skeleton is None or _TEMPLATE.search(skeleton):
+            return False
+        return _is_emitted(chunk.head, skeleton) or self._has_static_local(chunk, start)
+
     def _has_static_local(self, chunk: Chunk, start: int) -> bool:
         """Whether device code in a chunk has a static variable. `-rdc` and nvcc 12 emit that for an unused function."""
         if "{" not in chunk.head:
             return False
         text = self._code[start : chunk.end]
         depth = 1 if is_function(chunk.skeleton or "") else 2
-        statics = (match.start() for match in _STATIC.finditer(text)) if "device" in text else ()
+        statics = (match.start() for match in _STATIC.finditer(text)) if _MEMORY_SPACE.search(text) else ()
         return any(text.count("{", 0, at) - text.count("}", 0, at) >= depth for at in statics)
 
     def _owner(self, qualifiers: str, name: str) -> str | None:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import bisect
 import re
-from collections.abc import Hashable, Iterable, Iterator, Sequence
+from collections.abc import Collection, Hashable, Iterable, Iterator, Sequence
 
 from jitcache.core.lru import LruCache
 from jitcache.toolchain.cxx import lexer
@@ -28,7 +28,7 @@ IMPLICIT_NAMES = frozenset(
 _MARKER = re.compile(rb"\n# (\d+)( [^\n]*)")
 
 # Most edits leave the set of library names that a kernel mentions as it was.
-_recent: LruCache[Hashable, list[bytes]] = LruCache(4, max_bytes=32 << 20)
+_recent: LruCache[Hashable, list[bytes]] = LruCache(8, max_bytes=32 << 20)
 
 
 def names_in(marked: bytes) -> set[str]:
@@ -53,8 +53,8 @@ class IndexedText:
             names = self._names[chunk] = tuple(names_in(self._marked[self._starts[chunk] : self._starts[chunk + 1]]))
         return names
 
-    def _position(self, offset: int) -> bytes:
-        """A line marker and spaces, after which text has the file, line and column that it has at `offset`."""
+    def _position(self, offset: int, keeps_columns: bool) -> bytes:
+        """A line marker, after which text has the file and the line that it has at `offset`, and perhaps the column."""
         marked = self._marked
         marker = _MARKER.match(marked, marked.rfind(b"\n# ", 0, offset)) if offset else None
         if marker is None:
@@ -62,15 +62,17 @@ class IndexedText:
         line = int(marker[1]) + marked.count(b"\n", marker.end() + 1, offset)
         name, _, flags = marker[2].rpartition(b'"')
         flags = flags.removeprefix(b" 1").removeprefix(b" 2")  # No file is entered or left here.
-        return b'\n# %d%s"%s\n' % (line, name, flags) + b" " * (offset - marked.rfind(b"\n", 0, offset) - 1)
+        column = offset - marked.rfind(b"\n", 0, offset) - 1 if keeps_columns else 0
+        return b'\n# %d%s"%s\n' % (line, name, flags) + b" " * column
 
-    def with_only(self, chunks: Iterable[int]) -> bytes:
+    def with_only(self, chunks: Iterable[int], keeps_columns: bool = True) -> bytes:
         """The text of these chunks, each in its original position, and the lasting pragmas of the others."""
         pragmas, out, dropped_from = self.index.pragmas, [], 0
         for first, stop in _runs(sorted(chunks)):
             between = pragmas[bisect.bisect(pragmas, (dropped_from,)) : bisect.bisect(pragmas, (first,))]
             out += [b"\n" + pragma.encode("latin-1") for _, pragma in between]
-            out += (self._position(self._starts[first]), self._marked[self._starts[first] : self._starts[stop]])
+            start = self._starts[first]
+            out += (self._position(start, keeps_columns), self._marked[start : self._starts[stop]])
             dropped_from = stop
         return b"".join(out)
 
@@ -84,19 +86,25 @@ def _runs(ordered: Sequence[int]) -> Iterator[tuple[int, int]]:
             first = at + 1
 
 
-def trim(texts: Sequence[IndexedText], names: set[str]) -> list[bytes]:
-    """Each text with only the chunks that are always kept, or that can be reached from these names."""
-    key = (*texts, frozenset().union(*(text.index.names.keys() & names for text in texts)))
-    if (trimmed := _recent.get(key)) is None:
-        trimmed = _trim(texts, names)
+def trim(
+    texts: Sequence[IndexedText], names: set[str], *, keeps_columns: bool = True, sliced: Collection[IndexedText] = ()
+) -> list[bytes]:
+    """Each text with only the chunks that are always kept, or that can be reached from these names.
+
+    The texts among `sliced` also lose what the compiler would emit unasked, such as their other kernels.
+    """
+    own_names = frozenset().union(*(text.index.names.keys() & names for text in texts))
+    if (trimmed := _recent.get(key := (*texts, own_names, keeps_columns, *sliced))) is None:
+        kept = _reached(texts, names, sliced)
+        trimmed = [text.with_only(chunks, keeps_columns) for text, chunks in zip(texts, kept, strict=True)]
         _recent.put(key, trimmed, sum(text.index.ends[-1] for text in texts))
     return trimmed
 
 
-def _trim(texts: Sequence[IndexedText], names: set[str]) -> list[bytes]:
-    kept = [{*text.index.always, *text.index.scopes} for text in texts]
+def _reached(texts: Sequence[IndexedText], names: set[str], sliced: Collection[IndexedText]) -> list[set[int]]:
+    kept = [{*text.index.always, *(() if text in sliced else text.index.emitted)} for text in texts]
     new = {*IMPLICIT_NAMES, *names}
-    new.update(*(text.names_in(chunk) for text in texts for chunk in text.index.always))
+    new.update(*(text.names_in(chunk) for text, chunks in zip(texts, kept, strict=True) for chunk in chunks))
     followed: set[str] = set()
     while new:
         followed |= new
@@ -107,4 +115,19 @@ def _trim(texts: Sequence[IndexedText], names: set[str]) -> list[bytes]:
             chunks |= found
             mentioned.update(*map(text.names_in, found))
         new = mentioned - followed
-    return [text.with_only(chunks) for text, chunks in zip(texts, kept, strict=True)]
+    return [chunks.union(text.index.scopes) for text, chunks in zip(texts, kept, strict=True)]
+
+
+def leading_to(texts: Sequence[IndexedText], names: set[str]) -> set[str]:
+    """The names of the chunks from which one of these names can be reached."""
+    names = {name for name in names if any(name in text.index.names for text in texts)}
+    users: dict[str, set[str]] = {}
+    for text in texts if names else ():
+        for name, chunks in text.index.names.items():
+            for mentioned in set().union(*map(text.names_in, chunks)):
+                users.setdefault(mentioned, set()).add(name)
+    found, new = set[str](), names
+    while new:
+        found |= new
+        new = set().union(*(users.get(name, ()) for name in new)) - found
+    return found

@@ -38,10 +38,13 @@ from jitcache.toolchain.nvcc.prelude.macros import FORBID_POISON, CannotSave, Ma
 from jitcache.toolchain.nvcc.prelude.resuming import ResumedRun, from_line, is_silent
 from jitcache.toolchain.nvcc.prelude.stored import Prelude
 from jitcache.toolchain.nvcc.runner import Runner, preprocessing_result
+from jitcache.toolchain.search import spliced
 
 _ENTERED = re.compile(rb'\n# 1 "([^\n]*)" 1\b')
 #: The macros are logged from a copy of the source's start in the main file, where this would cause a warning.
 _PRAGMA_ONCE = re.compile(r"(?m)^[ \t]*#[ \t]*pragma[ \t]+once\b")
+#: Any use but `__has_include(<...>)` and the tests of whether it is defined.
+_LOCAL_PROBE = re.compile(rb"(?mi)has_include(?!\s*\(\s*<|\s*\)|[ \t\r]*$)")
 _TOKEN_LINE = re.compile(rb"(?m)^[ \t]*[^#\s]")
 
 
@@ -170,13 +173,21 @@ def _without_source(dependencies: Dependencies, command: Command, end: _End, ful
     if command.includes_source:
         files_of_that_name = sum(os.path.basename(path) == name for path in _entered(full))
         # The macros were logged from a copy of the source, beside which `__has_include` may find other files.
-        if files_of_that_name > 1 or dependencies.has_include_paths:
+        if files_of_that_name > 1 or (dependencies.has_include_paths and _probes_own_folder(dependencies, command)):
             raise CannotSave("its headers depend on the folder or the name of the source")
     files = tuple(file for file in dependencies.files if file != RootedPath("source", name))
     # All sources with no includes share one prelude, which must therefore not depend on this one's folder.
     if not end.line and any(path.root == "source" for path in (*files, *dependencies.absent)):
         raise CannotSave("the source's folder is searched for the toolkit's headers")
     return dependencies._replace(files=files, copies=(), pinned=False)
+
+
+def _probes_own_folder(dependencies: Dependencies, command: Command) -> bool:
+    """Whether one of the user's files or macros may give `__has_include` a name that is not in angle brackets."""
+    files = (scratch.read(file.locate(command.context.roots)) for file in dependencies.files)
+    return any(
+        _LOCAL_PROBE.search(spliced(text)) for text in chain(files, [encode(repr(command.request._replace(source="")))])
+    )
 
 
 def _flags_of_last_token(output: bytes) -> bytes:

@@ -1,0 +1,81 @@
+"""What is remembered of a large source from one edit to the next, to choose between its parts and its whole binary.
+
+Either gives the same kernels, so a record that is missing or that is another source's costs only time. It is among
+the cache's `parts`:
+
+    record = JSON: {"kernels": number, "asked": [expression], "refused": [expression]}
+"""
+
+from collections.abc import Mapping
+from typing import NamedTuple
+
+from jitcache.cache.storage.format import make_key
+from jitcache.cache.storage.tiers import Tiers
+from jitcache.core import codec
+
+#: A source is large if its whole binary had this many kernels, and this much PTX.
+LEAST_KERNELS, LEAST_PTX_BYTES = 6, 200_000
+#: A source with this many kernels is large even if it was never built.
+MANY_KERNELS = 64
+
+
+class Usage(NamedTuple):
+    """How a program used a source's latest build. Kernels are given by their C++ expressions."""
+
+    #: The number of the source's kernels if it is large, and otherwise 0.
+    kernels: int = 0
+    #: The kernels that the program asked for, up to one more than `is_broad` allows.
+    asked: tuple[str, ...] = ()
+    #: Those of them that could not be parts.
+    refused: tuple[str, ...] = ()
+
+    @property
+    def _spare(self) -> int:
+        """So many parts add little to the time of a program that goes on to ask for every kernel."""
+        return max(1, min(3, self.kernels // 6), self.kernels // 48)
+
+    @property
+    def is_broad(self) -> bool:
+        """Whether the program asked for so many kernels that the whole binary is quicker than their parts."""
+        return len(self.asked) > max(self._spare, self.kernels // 8)
+
+    @property
+    def favours_parts(self) -> bool:
+        return bool(self.kernels) and not self.refused and (self.kernels >= MANY_KERNELS or not self.is_broad)
+
+    @property
+    def most_parts(self) -> int:
+        """The number of parts that a module may compile before it turns to the whole binary."""
+        return 1 if self.is_broad else self._spare
+
+
+def _key(identity: str) -> str:
+    return make_key(["usage 1", identity])
+
+
+def load(tiers: Tiers, identity: str) -> Usage | None:
+    """The record of the source with this identity."""
+    return codec.load_or_none(Usage, tiers.get("parts", _key(identity)))
+
+
+def store(tiers: Tiers, identity: str, usage: Usage) -> None:
+    tiers.put_if_room("parts", _key(identity), codec.dump(usage._asdict()))
+
+
+class Recorder:
+    """Records the use of a new build, whose kernels have these `expressions` by their symbols."""
+
+    def __init__(self, tiers: Tiers, identity: str, expressions: Mapping[str, str], earlier: Usage) -> None:
+        self._tiers, self._identity, self._expressions = tiers, identity, expressions
+        #: The use of the build before this one.
+        self.earlier = earlier._replace(kernels=len(expressions))
+        self._usage = Usage(len(expressions))
+        store(tiers, identity, self._usage)
+
+    def add(self, symbol: str, is_refused: bool = False) -> None:
+        """Note that the program has asked for a kernel."""
+        usage, expression = self._usage, self._expressions.get(symbol)
+        if expression and expression not in usage.asked and not usage.is_broad:
+            refused = (expression,) if is_refused or expression in self.earlier.refused else ()
+            self._usage = Usage(usage.kernels, (*usage.asked, expression), usage.refused + refused)
+            store(self._tiers, self._identity, self._usage)
