@@ -25,6 +25,7 @@ from jitcache.errors import CompileError, CompileTimeoutError, Error, UsageError
 from jitcache.toolchain.backend import BuildContext
 from jitcache.toolchain.cxx.text import readable
 from jitcache.toolchain.nvcc.backend import NvccBackend
+from jitcache.toolchain.signatures.registered import name_in, registered_kernels
 
 if TYPE_CHECKING:
     from jitcache.toolchain.nvcc.unit import Unit
@@ -47,7 +48,7 @@ class _PartMaker(Compilation[Request]):
             with local.compile_lock(key, unit.command.context.deadline) if local else contextlib.nullcontext():
                 if found := part_store.fetch(self._tiers, key):
                     return found
-                log.info("%s: compiling %s alone", self._query.name, name)
+                log.info("%s: compiling %s alone", self._query.name, name_in(name))
                 part = Part(key, parts.compile_part(sliced), is_new=True)
                 if self._backend.matches_key(sliced, None):
                     part_store.store(self._tiers, part)
@@ -90,7 +91,6 @@ class PartialCompilation(_PartMaker):
     ) -> tuple[BuildResult, object]:
         """Compile, and record whether the source is large. Raises `ManyKernels`, unless parts were refused."""
         from jitcache.toolchain.nvcc import outline
-        from jitcache.toolchain.signatures.registered import registered_kernels
 
         if not earlier.refused:
             deadline = outline.UntilManyKernels(unit, usage.MANY_KERNELS)

@@ -5,16 +5,23 @@ A part that is in the cache starts no process, so `partial_compilation` is impor
 
 from __future__ import annotations
 
+import contextlib
+from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
 from jitcache.building import part_store, pipeline, query
 from jitcache.building.lookup import Hit, Lookup, Miss, try_cache
 from jitcache.building.options import Job
 from jitcache.building.usage import Usage
+from jitcache.cache.storage import entry
+from jitcache.cache.storage.disk import DiskStore
+from jitcache.core import codec
 from jitcache.core.binary import Binary, BuildResult
 from jitcache.core.config import Settings
 from jitcache.core.deadline import Deadline
 from jitcache.core.kernel import Kernel, Kernels
+from jitcache.core.request import Request
+from jitcache.errors import Error
 from jitcache.toolchain import discovery
 
 if TYPE_CHECKING:
@@ -80,3 +87,26 @@ class Parts:
         from jitcache.building.partial_compilation import LaterCompilation
 
         return LaterCompilation(miss, self._job.request, self._result, self._unit)
+
+
+def complete_all(store: DiskStore, settings: Settings) -> Iterator[str]:
+    """Compile the whole binary of each partial result in a folder. Gives the name of each source for which that fails.
+
+    A result whose files have changed since cannot be completed. That is no failure if a later version can.
+    """
+    from jitcache.cache.storage import eviction
+
+    is_complete: dict[str, bool] = {}
+    for item in eviction.scan(store.base):
+        content = store.peek("parts", item.key) if item.kind == "parts" else None
+        about = entry.description(content) if content and entry.decode(content) else {}
+        if "request" in about and not store.read("entries", item.key):
+            job = Job(codec.convert(Request, about["request"]), store.folder)
+            name = job.request.filename
+            is_complete.setdefault(name, False)
+            with contextlib.suppress(Error):
+                result = pipeline.run_one(job, settings, None, None, True, may_compile=False, takes_partial=True)
+                if result.key == item.key:
+                    Parts(job, settings, result).whole()
+                is_complete[name] = True
+    return (name for name, is_done in is_complete.items() if not is_done)

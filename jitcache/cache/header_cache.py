@@ -24,7 +24,7 @@ from jitcache.core.lru import LruCache
 # These serve builds with any cache folder, such as the empty one that each build of an executor's worker has.
 _recent: LruCache[str, tuple[Conditions, bytes]] = LruCache(16, max_bytes=32 << 20)
 #: An index is looked for and then stored, and its fields hold the whole text of a header.
-_index_keys: LruCache[tuple[bytes, ...], str] = LruCache(32, max_bytes=32 << 20)
+_index_keys: LruCache[tuple[bytes, ...], str] = LruCache(1024, max_bytes=32 << 20)
 
 
 def _index_key(*fields: bytes) -> str:
@@ -42,6 +42,9 @@ class HeaderCache:
 
     def store_index(self, fields: Sequence[bytes], content: bytes) -> None:
         self._tiers.put_if_room("indexes", _index_key(*fields), content)
+
+    def digest_of_index(self, fields: Sequence[bytes]) -> str:
+        return _index_key(*fields)
 
     def _prelude_key(self, fields: Sequence[bytes]) -> str:
         return make_key([*fields, codec.dump(self._query.compiler_variables)])

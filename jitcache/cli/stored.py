@@ -11,6 +11,7 @@ from collections import Counter
 from collections.abc import Iterator
 from typing import Any
 
+from jitcache.building.parts import complete_all
 from jitcache.cache.manifest import reasons
 from jitcache.cache.publishing import Publisher
 from jitcache.cache.storage import bundle, entry, eviction, timings
@@ -186,6 +187,11 @@ def clear(args: Namespace) -> Report:
 def export(args: Namespace) -> Report:
     secret = config.settings().secret
     store = _store(args)
+    for name in sorted(complete_all(store, config.settings())):
+        log.warn(
+            f"this bundle lacks {name}, which was only compiled a kernel at a time and cannot be compiled whole now. "
+            "Build it with jitcache.build, or export where its files and nvcc are as they were."
+        )
     private: set[str] = set()
     count = bundle.export(Publisher(store, private.add).records(), args.bundle, secret)
     for path in sorted(private):

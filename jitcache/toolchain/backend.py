@@ -29,6 +29,9 @@ class HeaderStore(Protocol):
     def store_index(self, fields: Sequence[bytes], content: bytes) -> None:
         """Store content that depends on nothing but the fields."""
 
+    def digest_of_index(self, fields: Sequence[bytes]) -> str:
+        """A digest of the fields of an index. Those that were used lately are not hashed again."""
+
     def fetch_prelude(self, fields: Sequence[bytes]) -> bytes | None:
         """The content that `store_prelude` was given, if its dependencies and the flag variables are unchanged."""
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Collection, Iterable, Mapping, Sequence
+from functools import cache, partial
 from typing import Any
 
 from jitcache.core.binary import Binary
@@ -104,15 +105,19 @@ def user_state(symbols: Iterable[str], code: str, outline: Iterable[Declaration]
     names = [name for name in map(demangle, symbols) if is_users(name)]
     if not names:
         return ()
-    const_names, const_statics = {item.constant() for item in outline}, static_constants(code)
-    words, pastes_tokens = set(lexer.words(code)), "##" in code
+    const_names, pastes_tokens = {item.constant() for item in outline}, "##" in code
+    words, const_statics = (cache(partial(read, code)) for read in (_words, static_constants))
     state = []
     for name in dict.fromkeys(names):
         word = re.sub(r"<.*>", "", name).rpartition("::")[2]
-        is_const = word in const_names or "$" in word or ("::" in name and word in const_statics)
-        if not is_const and (word in words or (pastes_tokens and not word.startswith("__"))):
+        is_const = word in const_names or "$" in word or ("::" in name and word in const_statics())
+        if not is_const and (word in words() or (pastes_tokens and not word.startswith("__"))):
             state.append(name)
     return tuple(state)
+
+
+def _words(code: str) -> set[str]:
+    return set(lexer.words(code))
 
 
 def static_constants(code: str) -> set[str]:

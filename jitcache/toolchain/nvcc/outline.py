@@ -17,7 +17,7 @@ from jitcache.toolchain.nvcc import trimmed
 from jitcache.toolchain.nvcc.compile import compile_unit, is_recent
 from jitcache.toolchain.nvcc.signatures import shown_log
 from jitcache.toolchain.nvcc.unit import Unit
-from jitcache.toolchain.signatures.registered import registered_kernels
+from jitcache.toolchain.signatures.registered import name_in, registered_kernels
 
 #: The flags, of cicc or of ptxas, with which a kernel is not all that its binary is for, or is not built on its own.
 _NEEDS_WHOLE = re.compile(
@@ -54,7 +54,7 @@ def check(unit: Unit) -> Binary | None:
     if not (expressions := registered_kernels(readable(compiled.lowered_stubs))):
         return None
     kernels = [
-        Kernel((split_function(demangle(symbol)) or (expression,))[0], symbol, ())
+        Kernel((split_function(demangle(symbol)) or (name_in(expression),))[0], symbol, ())
         for symbol, expression in expressions.items()
     ]
     names = {expression: symbol for symbol, expression in expressions.items()}

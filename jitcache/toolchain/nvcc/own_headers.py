@@ -38,10 +38,6 @@ class _Record(NamedTuple):
     is_refused: bool = False
 
 
-def _md5(data: bytes) -> str:
-    return hashlib.md5(data, usedforsecurity=False).hexdigest()
-
-
 def _later_declarations(headers: Sequence[Segment], later: Iterable[Segment]) -> str | None:
     """A digest of what the code after some headers declares for their use, such as specialisations. None in doubt."""
     from jitcache.toolchain.trimming.indexing import interfaces
@@ -60,7 +56,8 @@ def _later_declarations(headers: Sequence[Segment], later: Iterable[Segment]) ->
         names &= set().union(*(reach.names_in(each.code) for each in headers))
     else:
         names = set(filter(is_mentioned, names))
-    return _md5(encode("\n".join(text for own, text in found if own is None or not names.isdisjoint(own))))
+    texts = (text for own, text in found if own is None or not names.isdisjoint(own))
+    return hashlib.md5(encode("\n".join(texts)), usedforsecurity=False).hexdigest()
 
 
 class OwnHeaders:
@@ -92,7 +89,7 @@ class OwnHeaders:
 
     @cached_property
     def _digests(self) -> list[str]:
-        return [_md5(each.marked) for each in self._pass.text.included]
+        return [trimmed.digest_of(self._unit, each.marked) for each in self._pass.text.included]
 
     @cached_property
     def _unchanged(self) -> int:

@@ -16,6 +16,7 @@ from jitcache.core.kernel import Kernels
 from jitcache.core.threads import side_by_side
 from jitcache.errors import CompileError, CompileTimeoutError
 from jitcache.toolchain.binary import binaries
+from jitcache.toolchain.binary.demangle import demangle
 from jitcache.toolchain.cxx import constants, lexer
 from jitcache.toolchain.cxx.declarations import declarations
 from jitcache.toolchain.cxx.text import edited, encode, readable
@@ -26,6 +27,7 @@ from jitcache.toolchain.nvcc.signatures import read_signatures
 from jitcache.toolchain.nvcc.unit import Pass, Unit
 from jitcache.toolchain.signatures.lowered_c import LoweredC
 from jitcache.toolchain.signatures.name_probes import NAME_PROBE, name_probe
+from jitcache.toolchain.signatures.registered import name_in
 
 #: A slice has lost the users of some of its declarations.
 _FLAGS = ("-diag-suppress", "177,550")
@@ -36,8 +38,8 @@ _ALIGNED_DYNAMIC_SHARED = re.compile(
 )
 #: Ends the slices of a source that matches that pattern, and so is in their keys.
 _ALIGNMENT_MARK = b"typedef int jitcache_aligns_dynamic_shared;\n"
-#: What PTX numbers through a whole module: labels, local stacks, calls, literals and private copies.
-_NUMBERED = re.compile(r"(?:\$L__BB|\$L__tmp|_depot|\$str\$?|__unnamed_|\$L__info_string)\d*|\.loc\s[^\n]*")
+#: What PTX numbers through a whole module, such as labels and literals, and the module's id in internal names.
+_NUMBERED = re.compile(r"(?:\$L__BB|_depot|\$str\$?|__unnamed_)\d*|\.loc\s[^\n]*|_[\da-f]{8}_10_kernel_cup_")
 
 
 def _with_text(unit: Unit, text: Preprocessed) -> Unit:
@@ -93,6 +95,7 @@ def compile_part(unit: Unit) -> Binary | None:
     compiled as if each function had callers that are not known.
     """
     (expression,) = unit.command.request.name_expressions
+    name = name_in(expression)
     works: list[Callable[[], Output]] = [partial(compile_unit, unit, _FLAGS)]
     if not constants.is_constant(expression):
         works.append(lambda: compile_unit(_with_unknown_callers(unit), [*_FLAGS, "--keep-device-functions"]))
@@ -102,10 +105,10 @@ def compile_part(unit: Unit) -> Binary | None:
     except CompileTimeoutError:
         raise
     except CompileError as error:
-        log.info("%s does not compile on its own: %s", expression, error)
+        log.info("%s does not compile on its own: %s", name, error)
         return None
     if generic and (doubt := next(_doubts(unit, binary, output, generic[0]), None)):
-        log.info("%s needs the whole source, because %s", expression, doubt)
+        log.info("%s needs the whole source, because %s", name, doubt)
         return None
     wanted = [kernel for kernel in binary.kernels.values() if kernel.symbol == binary.names[expression]]
     names = {expression: binary.names[expression]}
@@ -133,9 +136,12 @@ def _doubts(unit: Unit, binary: Binary, output: Output, generic: Output) -> Iter
         and text.segments[-1].code.endswith(_ALIGNMENT_MARK)
     ):
         yield "another kernel may decide the alignment of its dynamic shared memory"
-    bodies = [
-        [_NUMBERED.sub("", each.body.partition("\n}\n")[0]) for each in listed if each.name == symbol]
-        for listed in (functions, binaries.read_ptx(generic.passes[0].ptx).functions)
-    ]
-    if bodies[0] != bodies[1] and len({binaries.instructions_of(each.image, symbol) for each in (output, generic)}) > 1:
+    if not any(ours == theirs for ours, theirs in zip(_code(output, symbol), _code(generic, symbol), strict=True)):
         yield "its code depends on how other kernels call its functions"
+
+
+def _code(output: Output, symbol: str) -> tuple[str, bytes]:
+    """A kernel's PTX and its instructions. Internal names, which may be in its symbol, differ between two compiles."""
+    functions = binaries.read_ptx(output.passes[0].ptx).functions
+    own = next(each for each in functions if demangle(each.name) == demangle(symbol))
+    return _NUMBERED.sub("", own.body.partition("\n}\n")[0]), binaries.instructions_of(output.image, own.name)

@@ -12,7 +12,7 @@ from collections.abc import Callable, Collection, Hashable, Iterable, Mapping, S
 from functools import partial
 from typing import TypeVar
 
-from jitcache.core import fork, log, turns
+from jitcache.core import codec, fork, log, turns
 from jitcache.core.deadline import POLL, Deadline
 from jitcache.core.lru import LruCache
 from jitcache.core.threads import Task
@@ -32,6 +32,7 @@ _NewIndex = tuple[index.Index, bytes]
 
 #: A smaller header is not worth an index.
 MIN_BYTES = 4096
+_MIN_BYTES_FOR_BASE = 3 << 20
 
 # These are keyed by a segment's marked text. That is usually the same object from build to build, with its hash stored.
 _indexed: LruCache[bytes, IndexedText] = LruCache(256, max_bytes=32 << 20)
@@ -60,6 +61,31 @@ def _find(marked: bytes, store: HeaderStore) -> IndexedText | None:
     content = store.fetch_index(_fields(marked))
     found = index.decode(content) if content else None
     return None if found is None else _indexed.put(marked, IndexedText(marked, found), len(marked))
+
+
+def digest_of(unit: Unit, marked: bytes) -> str:
+    """A digest of a segment's marked text."""
+    store = unit.command.context.header_store
+    return store.digest_of_index(_fields(marked)) if store else ""
+
+
+def _base(unit: Unit, texts: Mapping[bytes, IndexedText]) -> reach.Base:
+    """`reach.base_of` the texts that have stored indexes. It is stored too, if they are large:
+
+    base = JSON: [[[chunk]], [name]]
+    """
+    store = unit.command.context.header_store
+    texts = {marked: text for marked, text in texts.items() if _indexed.get(marked)}
+    if store is None or sum(map(len, texts)) < _MIN_BYTES_FOR_BASE:
+        return reach.Base()
+    ordered = sorted(texts, key=partial(digest_of, unit))
+    fields = [b"base", *(digest_of(unit, marked).encode() for marked in ordered)]
+    stored = codec.load_or_none(tuple[list[list[int]], list[str]], store.fetch_index(fields))
+    if stored and len(stored[0]) == len(ordered):
+        return reach.Base(dict(zip(map(texts.__getitem__, ordered), stored[0], strict=True)), stored[1])
+    base = reach.base_of(list(texts.values()))
+    store.store_index(fields, codec.dump([[sorted(base.chunks[texts[each]]) for each in ordered], sorted(base.names)]))
+    return base
 
 
 def can_trim(unit: Unit, each: Pass) -> bool:
@@ -117,7 +143,8 @@ def trimmed_together(
         return {}
     whole = (segment.marked for _, each in passes for segment in each.text.segments if segment.marked not in texts)
     names, keeps_columns = set(also).union(*map(_names_in, whole)), any(unit.uses_positions for unit, _ in passes)
-    kept = reach.trim(list(texts.values()), names, keeps_columns=keeps_columns, sliced=sliced)
+    base = partial(_base, passes[0][0], texts)
+    kept = reach.trim(list(texts.values()), names, keeps_columns=keeps_columns, sliced=sliced, base=base)
     log.debug("trimmed the headers from %d to %d bytes", sum(map(len, texts)), sum(map(len, kept)))
     return dict(zip(texts, kept, strict=True))
 

@@ -18,11 +18,12 @@ from jitcache.toolchain.binary.demangle import demangle, split_function
 from jitcache.toolchain.cxx.brackets import closing
 from jitcache.toolchain.cxx.lexer import LETTER
 
+# The text can have many megabytes, and a search is much quicker when its pattern starts with a literal.
 _ATTRIBUTE = re.compile(r"__attribute__\s*\(\((?:[^()]|\((?:[^()]|\([^()]*\))*\))*\)\)")
-_KERNEL = re.compile(r"\b__global__ [^\n;]*?\bvoid\s+([\w$]+)\(")
+_KERNEL = re.compile(r"__global__ (?<!\w__global__ )[^\n;]*?\bvoid\s+([\w$]+)\(")
 _STUB = re.compile(r"__device_stub_(_Z\w+)\(")
-_VARIABLE = re.compile(r"(?m)^(?:static|extern)? *(?:__device__|__constant__) (?:__\w+__ | )*([^;=\n]+)[;=]")
-_DEFINITION = re.compile(r"(?m)^(?:#pragma pack\((?P<pack>\d*)\)|(?P<tag>(?:struct|union|enum) [\w$]+) \{|typedef )")
+_VARIABLE = re.compile(r"\n(?:static|extern)? *(?:__device__|__constant__) (?:__\w+__ | )*([^;=\n]+)[;=]")
+_DEFINITION = re.compile(r"\n(?:#pragma pack\((?P<pack>\d*)\)|(?P<tag>(?:struct|union|enum) [\w$]+) \{|typedef )")
 _BOUNDS = r"(?:\[\d*\])*"
 #: Such as `const float *x[2]`, `float (*rows)[4]` and `float (*function)(int)`.
 _DECLARATOR = re.compile(
@@ -70,9 +71,9 @@ class LoweredC:
 
     def __init__(self, gpu: str, stub: str) -> None:
         #: The device code, with no directive but `#pragma pack`.
-        self.text = re.sub(r"(?m)^#(?!pragma pack).*\n", "", gpu)
+        self.text = re.sub(r"\n#(?!pragma pack).*", "", "\n" + gpu)
         # A parameter that the kernel assigns to, or takes the address of, is wrapped in a macro.
-        self.text = re.sub(r"\b__val_param(?:ref)?\(([^()]*)\)", r"\1", self.text)
+        self.text = re.sub(r"__val_param(?<!\w__val_param)(?:ref)?\(([^()]*)\)", r"\1", self.text)
         #: The symbol of each kernel that is defined here, with the text of its parameters.
         self.kernels: dict[str, list[str]] = {}
         demangled = set()
@@ -103,7 +104,7 @@ class LoweredC:
                 pack = match["pack"]
                 continue
             end = text.index(";", closing(text, match.end() - 1) if match["tag"] else match.end())
-            declaration = text[match.start() : end]
+            declaration = text[match.start() + 1 : end]
             name = match["tag"] or declaration.rpartition(" ")[2]
             if not (match["tag"] or name.isidentifier()):  # CuTe has thousands of typedefs, so the pattern comes last.
                 declarator = _DECLARATOR.fullmatch(_ATTRIBUTE.sub("", declaration).strip())
@@ -151,11 +152,13 @@ class LoweredC:
         return list(map(self.declarator, statements)), ":" not in body and "{" not in body
 
     def changing_variables_in_use(self) -> list[str]:
-        """The symbols of the device variables that are not const, and that some function or initialiser names."""
+        """The symbols of the device variables that can change, and that some function or initialiser names."""
         declared: Counter[str] = Counter()
         for text in _VARIABLE.findall(self.text):
             declarator = self.declarator(text)
-            if "const" not in declarator.suffix.rpartition("*")[2] or "volatile" in text:
+            # The front end also lists some empty parameter packs, with a type that it never defines.
+            is_pack = (found := re.search(r"\b__T\d+(?= \w)", text)) and found[0] not in self.definitions
+            if not is_pack and ("const" not in declarator.suffix.rpartition("*")[2] or "volatile" in text):
                 declared[declarator.name or "?"] += 1
         return [name for name, count in declared.items() if name == "?" or self._uses(name) != count]
 

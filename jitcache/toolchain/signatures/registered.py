@@ -8,16 +8,35 @@ from jitcache.toolchain.binary.demangle import demangle
 from jitcache.toolchain.cxx import lexer
 from jitcache.toolchain.cxx.brackets import closing
 
-_ENTRY = re.compile(r"__cudaRegisterEntry\(\w+, \((\(.*?)\), ([\w$]+), \([^()]*\)\);")
+_ENTRY = re.compile(r"__cudaRegisterEntry\(\w+, (?=\(\()")
+_SYMBOL = re.compile(r"\), ([\w$]+), ")
+_TYPEDEF = re.compile(r"(?m)^typedef (.*) (_Z\w+|__T\d+);$")
 _INSTANCE_OF_VARIABLE = re.compile(r"__shadow_var\((_Z\w+)")
 
 
 def registered_kernels(stubs: str) -> dict[str, str]:
-    """The C++ expression that names each kernel, by its symbol. It is empty if the stubs are not understood."""
+    """A C++ expression for each kernel, by its symbol. It is empty if the stubs are not understood.
+
+    The expression casts the kernel's name to its type, which chooses among overloads.
+    """
+    types: dict[str, str] = {}
+
+    def spelled(text: str) -> str:
+        whole = re.sub(r"\b_(?:Z|_T)\w+", lambda word: types.get(word[0], word[0]), text)
+        return " ".join(whole.replace("_NV_ANON_NAMESPACE::", "").split())
+
+    for text, name in _TYPEDEF.findall(stubs):
+        types[name] = spelled(text)
     found = {}
-    for cast, symbol in _ENTRY.findall(stubs):
-        found[symbol] = " ".join(cast[closing(cast, 0) + 1 :].replace("_NV_ANON_NAMESPACE::", "").split())
+    for entry in _ENTRY.finditer(stubs):
+        if symbol := _SYMBOL.match(stubs, closing(stubs, entry.end())):
+            found[symbol[1]] = "*" + spelled(stubs[entry.end() + 1 : symbol.start()])
     return found if len(found) == stubs.count("__cudaRegisterEntry(") else {}
+
+
+def name_in(expression: str) -> str:
+    """The kernel's name in one of those expressions. A name expression is returned as it is."""
+    return expression[closing(expression, 1) + 1 :].strip() if expression.startswith("*(") else expression
 
 
 def instantiated_templates(stubs: str) -> set[str]:

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import bisect
 import re
-from collections.abc import Collection, Hashable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Mapping, Sequence
+from typing import NamedTuple
 
 from jitcache.core.lru import LruCache
 from jitcache.toolchain.cxx import lexer
@@ -86,36 +87,58 @@ def _runs(ordered: Sequence[int]) -> Iterator[tuple[int, int]]:
             first = at + 1
 
 
+class Base(NamedTuple):
+    """What any code reaches in some texts. In large headers, that is most of what a kernel reaches."""
+
+    #: The chunks of each text.
+    chunks: Mapping[IndexedText, Collection[int]] = {}
+    #: All the names that those chunks mention.
+    names: Collection[str] = ()
+
+
+def base_of(texts: Sequence[IndexedText]) -> Base:
+    """What these texts keep for code that mentions nothing, and needs nothing that they would emit."""
+    return _reached(texts, set(), texts, Base())
+
+
 def trim(
-    texts: Sequence[IndexedText], names: set[str], *, keeps_columns: bool = True, sliced: Collection[IndexedText] = ()
+    texts: Sequence[IndexedText],
+    names: set[str],
+    *,
+    keeps_columns: bool = True,
+    sliced: Collection[IndexedText] = (),
+    base: Callable[[], Base] = Base,
 ) -> list[bytes]:
     """Each text with only the chunks that are always kept, or that can be reached from these names.
 
-    The texts among `sliced` also lose what the compiler would emit unasked, such as their other kernels.
+    The texts among `sliced` also lose what the compiler would emit unasked, such as their other kernels. `base` gives
+    `base_of` some of the texts, which saves time.
     """
     own_names = frozenset().union(*(text.index.names.keys() & names for text in texts))
     if (trimmed := _recent.get(key := (*texts, own_names, keeps_columns, *sliced))) is None:
-        kept = _reached(texts, names, sliced)
-        trimmed = [text.with_only(chunks, keeps_columns) for text, chunks in zip(texts, kept, strict=True)]
+        kept = _reached(texts, names, sliced, base()).chunks
+        trimmed = [text.with_only({*kept[text], *text.index.scopes}, keeps_columns) for text in texts]
         _recent.put(key, trimmed, sum(text.index.ends[-1] for text in texts))
     return trimmed
 
 
-def _reached(texts: Sequence[IndexedText], names: set[str], sliced: Collection[IndexedText]) -> list[set[int]]:
-    kept = [{*text.index.always, *(() if text in sliced else text.index.emitted)} for text in texts]
-    new = {*IMPLICIT_NAMES, *names}
-    new.update(*(text.names_in(chunk) for text, chunks in zip(texts, kept, strict=True) for chunk in chunks))
-    followed: set[str] = set()
+def _reached(texts: Sequence[IndexedText], names: set[str], sliced: Collection[IndexedText], base: Base) -> Base:
+    kept = {text: set(base.chunks.get(text, ())) for text in texts}
+    new, followed = {*IMPLICIT_NAMES, *names, *base.names}, set[str]()
+    for text, chunks in kept.items():
+        found = {*text.index.always, *(() if text in sliced else text.index.emitted)} - chunks
+        chunks |= found
+        new.update(*map(text.names_in, found))
     while new:
         followed |= new
         mentioned: set[str] = set()
-        for text, chunks in zip(texts, kept, strict=True):
+        for text, chunks in kept.items():
             by_name = text.index.names
             found = {chunk for name in new & by_name.keys() for chunk in by_name[name]} - chunks
             chunks |= found
             mentioned.update(*map(text.names_in, found))
         new = mentioned - followed
-    return [chunks.union(text.index.scopes) for text, chunks in zip(texts, kept, strict=True)]
+    return Base(kept, followed)
 
 
 def leading_to(texts: Sequence[IndexedText], names: set[str]) -> set[str]:
