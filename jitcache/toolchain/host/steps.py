@@ -114,7 +114,7 @@ class Steps:
 
     def _compile_for_device(self, unit: Unit, each: Pass, step: Step, text: Callable[[Pass], bytes]) -> ProcessResult:
         scratch.write(_input_of(step), text(each))
-        flags = assembler_flags(self._host)
+        flags = assembler_flags(unit)
         assemblers = [[other[0], *flags, *other[1:]] for other in self._named("ptxas") if step[-1] in other]
         return trimmed.while_preparing(unit, each, partial(self._run, self._own(step), *assemblers))
 

@@ -22,8 +22,10 @@ from jitcache.toolchain.nvcc.unit import Unit
 from jitcache.toolchain.process import ProcessResult
 from jitcache.toolchain.signatures.registered import instantiated_templates
 
-#: ptxas compiles this many kernels at once, which changes no code. A binary records the number, so it is fixed.
+#: ptxas compiles this many kernels at once, and a binary records the number, so it is the same on each machine.
 _PTXAS_THREADS = 8
+#: The flags with which threads do change the code, as of relocatable functions, or that choose them already.
+_NO_THREADS = re.compile(r"--compile-only|-c$|-ewp|--extensible|-g$|--device-debug|--?split-compile")
 
 
 class PassOutput(NamedTuple):
@@ -98,8 +100,10 @@ def is_recent(compiler: str) -> bool:
 
 def assembler_flags(unit: Unit) -> list[str]:
     """What ptxas gets beyond the request's flags."""
-    is_chosen = any("split-compile" in word for step in unit.dry_run.steps for word in step)
-    is_split = is_recent(unit.runner.compiler) and not is_chosen and not unit.dry_run.is_debug
+    each, words = unit.passes[0], (word for step in unit.dry_run.commands("ptxas") for word in step)
+    kernels = [item for item in each.outline if item.is_kernel]
+    has_several = len(kernels) > 1 or any(item.is_template for item in kernels) or each.text.includes("cub/config.cuh")
+    is_split = has_several and is_recent(unit.runner.compiler) and not any(map(_NO_THREADS.match, words))
     return ["-v", f"--split-compile={_PTXAS_THREADS}"] if is_split else ["-v"]
 
 

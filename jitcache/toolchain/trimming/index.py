@@ -22,16 +22,16 @@ class Index(NamedTuple):
     ends: Sequence[int]
     #: The chunks that are kept whatever the code mentions.
     always: Sequence[int]
-    #: The chunks that the compiler emits even if nothing uses them. Only a whole binary needs those that are not named.
-    emitted: Sequence[int]
     #: The chunks that open or close a namespace or a linkage block. They are kept too, but lead to no other chunk.
     scopes: Sequence[int]
     names: Mapping[str, Sequence[int]]
     #: The pragmas that stay in effect after the chunk that holds them, in order.
     pragmas: Sequence[tuple[int, str]]
+    #: The chunks that the compiler emits even if nothing uses them. Only a whole binary needs those that are not named.
+    emitted: Sequence[int] = ()
 
 
-NOT_SPLIT = Index([], [], [], [], {}, [])
+NOT_SPLIT = Index([], [], [], {}, [], [])
 
 
 def encode(index: Index) -> bytes:

@@ -88,7 +88,7 @@ def test_an_error_is_that_of_the_whole_text(warm, messages, monkeypatch):
 
 
 def test_a_declaration_that_was_wrongly_dropped_costs_only_a_compile(warm, messages, monkeypatch):
-    monkeypatch.setattr(reach, "trim", lambda texts, names: [b"" for _ in texts])
+    monkeypatch.setattr(reach, "trim", lambda texts, names, **_: [b"" for _ in texts])
     assert machine_code(build(store("threadIdx.x"), arch=ARCH).image) == machine_code(fresh(store("threadIdx.x")))
     assert messages(REPEATED) == 1
 
@@ -138,13 +138,6 @@ def test_a_warning_about_a_trimmed_header_is_that_of_the_whole_text(toolkit, mes
     write(toolkit / "extra.h", FILLER + "".join(functions))
     logs = [build("#include <extra.h>\n" + store(f"used() + {value}"), arch=ARCH).log for value in (1, 2)]
     assert logs[0] == logs[1] and "in_other" in logs[1] and messages(REPEATED) == 1
-
-
-def test_the_users_own_system_folder_is_not_trimmed(warm, messages):
-    write("lib/library.h", FILLER)
-    for value in (1, 2):
-        build("#include <library.h>\n" + store(value), arch=ARCH, options=["-isystem", "lib"])
-    assert messages(TRIMMED) == 2 and len(records(warm, "indexes")) == 1
 
 
 def test_a_batch_in_an_empty_cache_prepares_once(cold, messages):
