@@ -2,12 +2,12 @@
 
 import pickle
 import random
-import re
 import shutil
 import warnings
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
+import standin
 from support import ARCH, HIDE_NVCC, ROOT, cli, code, files_in, fresh, processes, python, write
 
 from jitcache import CacheMissError, CompileError, CompilerWarning, LogicError, SourceModule, UsageError, build
@@ -131,7 +131,7 @@ def test_a_hit_starts_no_process(large, monkeypatch):
     large(PLAIN).get_function("scale")
     large(PLAIN).get_function("fill<short, 7>")
     program = """
-import sys, jitcache
+import sys, jitcache, cuda.bindings.driver
 sys.addaudithook(lambda event, _: event == "subprocess.Popen" and sys.exit("a process was started"))
 module = jitcache.SourceModule(sys.argv[1], arch=sys.argv[2], no_extern_c=True, options=[])
 print(module.get_function("scale"), module.get_function("fill<short, 7>"))
@@ -306,7 +306,7 @@ def test_random_edits_give_bare_nvccs_kernels(options, large, monkeypatch):
     for _ in range(4 - len(options)):
         for at in rng.sample(range(len(numbers)), 4):
             numbers[at] = rng.randrange(2, 90)
-        source = re.sub("@", lambda _, values=iter(numbers): str(next(values)), LANGUAGE)
+        source = "".join(map("{}{}".format, LANGUAGE.split("@"), [*numbers, ""]))
         module, expected = large(source, options=options), bare(source, *options)
         kernels = module._described.kernels.values()
         assert {demangle(kernel.symbol) for kernel in kernels} == expected.keys()
@@ -415,6 +415,10 @@ def test_damaged_parts_are_made_again(large, cache):
         path.write_bytes(format.seal("parts", path.name, b"{}"))
     new_process()
     assert instructions(large(PLAIN).get_function("scale")) == expected
+
+
+def test_on_the_stand_in():
+    standin.run_pytest("tests/gpu/test_large_sources.py", expected_skips=["the stand-in cannot do this"])
 
 
 def test_the_stored_samples_open():

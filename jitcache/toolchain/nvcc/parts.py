@@ -18,6 +18,7 @@ from jitcache.errors import CompileError, CompileTimeoutError
 from jitcache.toolchain.binary import binaries
 from jitcache.toolchain.binary.demangle import demangle
 from jitcache.toolchain.cxx import constants, lexer
+from jitcache.toolchain.cxx.brackets import closing
 from jitcache.toolchain.cxx.declarations import declarations
 from jitcache.toolchain.cxx.text import edited, encode, readable
 from jitcache.toolchain.nvcc import trimmed
@@ -25,6 +26,7 @@ from jitcache.toolchain.nvcc.compile import Output, compile_unit
 from jitcache.toolchain.nvcc.preprocessed import Preprocessed
 from jitcache.toolchain.nvcc.signatures import read_signatures
 from jitcache.toolchain.nvcc.unit import Pass, Unit
+from jitcache.toolchain.ptx.variables import with_uses
 from jitcache.toolchain.signatures.lowered_c import LoweredC
 from jitcache.toolchain.signatures.name_probes import NAME_PROBE, name_probe
 from jitcache.toolchain.signatures.registered import name_in
@@ -32,6 +34,7 @@ from jitcache.toolchain.signatures.registered import name_in
 #: A slice has lost the users of some of its declarations.
 _FLAGS = ("-diag-suppress", "177,550")
 _DEVICE = re.compile(r"__attribute__\(\(device\)\)(?=(?:[^;={}()]|\(\(.*?\)\))*\((?!\())")
+_CLASS_KEYS = {"struct", "class", "union"}
 _SALTED_PROBE = re.compile(rf"({NAME_PROBE}0_)\w+".encode())
 _ALIGNED_DYNAMIC_SHARED = re.compile(
     r"\bextern\b(?=[^;{]*\(\(shared\)\))[^;{]*\balign|align[^;{]*\bextern\b[^;{]*\(\(shared"
@@ -73,8 +76,10 @@ def _with_unknown_callers(unit: Unit) -> Unit:
     text = unit.passes[0].text
     source, ends = text.marked_source, list[int]()
     for item in declarations(source.code, source.spliced):
-        # A class in an unnamed namespace has internal members.
-        is_class = "" in item.namespace and "(" not in item.tokens
+        # A template is internal if one of its arguments is. The members of an internal class are too.
+        is_class = not _CLASS_KEYS.isdisjoint(
+            item.tokens[closing(item.tokens, 1) + 1 :][:1] if item.is_template else item.tokens[:2]
+        )
         if "static" in item.tokens or "" in item.namespace or item.is_template:
             end = item.start + len(item.head) + len(item.body) * is_class
             ends += (source.offset(found.end()) for found in _DEVICE.finditer(source.code, item.start, end))
@@ -120,14 +125,17 @@ def compile_part(unit: Unit) -> Binary | None:
 def _doubts(unit: Unit, binary: Binary, output: Output, generic: Output) -> Iterator[str]:
     """The reasons why a part might not stand for its kernel in the whole binary."""
     (expression,), (compiled,) = unit.command.request.name_expressions, output.passes
-    symbol, functions = binary.names[expression], binaries.read_ptx(compiled.ptx).functions
+    symbol, ptx = binary.names[expression], binaries.read_ptx(compiled.ptx)
     if not (found := binary.kernels.matches(symbol)):
         yield "it is not a kernel"
     if output.linkage != generic.linkage:
         yield "its linkage is in doubt"
-    if used := LoweredC(readable(compiled.lowered_device_code), "").changing_variables_in_use():
-        yield f"it uses the variable {used[0]}"
-    if any(not each.is_kernel or ".callprototype" in each.body for each in functions):
+    # The C may give a parameter the same name as a variable. PTX does not, but the optimiser has been at it.
+    named = LoweredC(readable(compiled.lowered_device_code), "").changing_variables_in_use()
+    reached = with_uses(found, ptx.functions, ptx.declared, named)[0].variables
+    if used := [name for name in named if name in reached or name not in ptx.declared]:
+        yield f"it uses the variable {demangle(used[0])}"
+    if any(not each.is_kernel or ".callprototype" in each.body for each in ptx.functions):
         yield "it calls a function that is not inlined, or takes the address of one"
     text = unit.passes[0].text
     if (
