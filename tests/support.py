@@ -86,6 +86,17 @@ def machine_code(cubin):
     return sorted(code(cubin).values())
 
 
+def without_slots(text):
+    """sm_90's instructions without the numbers that choose a slot in the table of addresses, in bank 4."""
+    words = [int.from_bytes(text[at : at + 16], "little") for at in range(0, len(text), 16)]
+    uses = [word >> 54 & 31 == 4 and word & 0xFFF in (0xAB9, 0xB82) for word in words]
+    # A function's address is loaded through a register, which a move sets.
+    return [
+        word & ~(0x3FFFFF << 32) if used or (any(uses) and word & 0xFFF == 0x802) else word
+        for word, used in zip(words, uses, strict=True)
+    ]
+
+
 def include_folder(home):
     """The folder in which the nvcc of the toolkit at `home` finds its headers."""
     return next(Path(home).glob("targets/*/include"), Path(home, "include"))

@@ -102,6 +102,7 @@ class PartialCompilation(_PartMaker):
             count >= usage.LEAST_KERNELS and len(result.binary.ptx) >= usage.LEAST_PTX_BYTES
         ):
             expressions = registered_kernels(readable(output.passes[0].lowered_stubs))
+            earlier = earlier._replace(ptx_bytes=len(result.binary.ptx))
             part_store.new_builds.put(key, NewBuild(None, Recorder(self._tiers, identity, expressions, earlier)))
         elif earlier.kernels:
             usage.store(self._tiers, identity, Usage())

@@ -34,6 +34,8 @@ class Parts:
     def __init__(self, job: Job, settings: Settings, result: BuildResult) -> None:
         self._job, self._settings, self._result = job, settings, result
         self._tiers, self._compiled = pipeline.tiers_of(job, settings), 0
+        #: Whether no kernel has been asked for. The first may always be a part.
+        self._is_first = True
         self._unit, self._recorder = part_store.new_builds.get(result.key) or part_store.NewBuild(None, None)
         part_store.new_builds.discard(result.key)
 
@@ -53,11 +55,13 @@ class Parts:
             compilation = self._compilation(f"{kernel.label} has not been compiled")
             expression = next((text for text, symbol in result.binary.names.items() if symbol == kernel.symbol), "")
             is_expected = expression in usage.asked and not usage.is_broad
-            part = compilation.part(expression, kernel.symbol, is_expected or self._compiled < usage.most_parts)
+            may_compile = is_expected or self._is_first or self._compiled < usage.most_parts
+            part = compilation.part(expression, kernel.symbol, may_compile)
             self._unit = compilation.unit
             if part:
                 self._compiled += part.is_new and not is_expected
                 part_store.link(tiers, result.key, kernel.symbol, part)
+        self._is_first = False
         self.note_use(kernel, is_refused=part is not None and part.binary is None)
         if part is None or part.binary is None:
             return None

@@ -3,7 +3,7 @@
 Either gives the same kernels, so a record that is missing or that is another source's costs only time. It is among
 the cache's `parts`:
 
-    record = JSON: {"kernels": number, "asked": [expression], "refused": [expression]}
+    record = JSON: {"kernels": number, "asked": [expression], "refused": [expression], "ptx_bytes": number}
 """
 
 from collections.abc import Mapping
@@ -17,6 +17,8 @@ from jitcache.core import codec
 LEAST_KERNELS, LEAST_PTX_BYTES = 6, 200_000
 #: A source with this many kernels is large even if it was never built.
 MANY_KERNELS = 64
+#: A part takes about a quarter of the time in which this much PTX is made and assembled.
+_PTX_BYTES_PER_PART = 1_000_000
 
 
 class Usage(NamedTuple):
@@ -28,25 +30,29 @@ class Usage(NamedTuple):
     asked: tuple[str, ...] = ()
     #: Those of them that could not be parts.
     refused: tuple[str, ...] = ()
+    #: The size of the PTX in its latest whole binary, or 0 if it has had none.
+    ptx_bytes: int = 0
 
     @property
     def _spare(self) -> int:
         """So many parts add little to the time of a program that goes on to ask for every kernel."""
-        return max(1, min(3, self.kernels // 6), self.kernels // 48)
+        by_size = self.ptx_bytes // _PTX_BYTES_PER_PART if self.ptx_bytes else max(3, self.kernels // 48)
+        return min(by_size, self.kernels // 6)
 
     @property
     def is_broad(self) -> bool:
         """Whether the program asked for so many kernels that the whole binary is quicker than their parts."""
-        return len(self.asked) > max(self._spare, self.kernels // 8)
+        return len(self.asked) > max(2, self._spare, self.kernels // 8)
 
     @property
     def favours_parts(self) -> bool:
-        return bool(self.kernels) and not self.refused and (self.kernels >= MANY_KERNELS or not self.is_broad)
+        """Whether to check the source first. For the largest, that costs little even if the whole is then needed."""
+        return bool(self.kernels) and not self.refused and (self._spare > 3 or not self.is_broad)
 
     @property
     def most_parts(self) -> int:
-        """The number of parts that a module may compile before it turns to the whole binary."""
-        return 1 if self.is_broad else self._spare
+        """The number of parts that a module may compile, beyond those that were `asked` for before."""
+        return 0 if self.is_broad else self._spare
 
 
 def _key(identity: str) -> str:
@@ -69,7 +75,7 @@ class Recorder:
         self._tiers, self._identity, self._expressions = tiers, identity, expressions
         #: The use of the build before this one.
         self.earlier = earlier._replace(kernels=len(expressions))
-        self._usage = Usage(len(expressions))
+        self._usage = self.earlier._replace(asked=(), refused=())
         store(tiers, identity, self._usage)
 
     def add(self, symbol: str, is_refused: bool = False) -> None:
@@ -77,5 +83,5 @@ class Recorder:
         usage, expression = self._usage, self._expressions.get(symbol)
         if expression and expression not in usage.asked and not usage.is_broad:
             refused = (expression,) if is_refused or expression in self.earlier.refused else ()
-            self._usage = Usage(usage.kernels, (*usage.asked, expression), usage.refused + refused)
+            self._usage = usage._replace(asked=(*usage.asked, expression), refused=usage.refused + refused)
             store(self._tiers, self._identity, self._usage)

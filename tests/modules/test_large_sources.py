@@ -8,7 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import standin
-from support import ARCH, HIDE_NVCC, ROOT, cli, code, files_in, fresh, processes, python, write
+from support import ARCH, HIDE_NVCC, ROOT, cli, code, files_in, fresh, processes, python, without_slots, write
 
 from jitcache import CacheMissError, CompileError, CompilerWarning, LogicError, SourceModule, UsageError, build
 from jitcache.building import part_store, usage
@@ -105,7 +105,7 @@ def test_a_source_is_large_by_its_previous_build(monkeypatch, messages):
 def test_a_program_that_asks_for_every_kernel_gets_the_whole(monkeypatch, messages):
     monkeypatch.setattr(usage, "LEAST_PTX_BYTES", 1000)
     SourceModule(PLAIN, arch=ARCH)
-    for edit, parts, checks in ((1, 3, 1), (2, 0, 0), (3, 0, 0)):
+    for edit, parts, checks in ((1, 1, 1), (2, 0, 0), (3, 0, 0)):
         messages.clear()
         module = SourceModule(PLAIN + f"int a{edit};", arch=ARCH)
         functions = [module.get_function(f"filler{n}") for n in range(24)]
@@ -285,17 +285,6 @@ template <> __global__ void special(char *x) { *x = -@; }
 void sums(int);
 void launch() { maps<short, op_a><<<1, 1>>>(0); maps<int, op_a><<<1, 1>>>(0); special<long><<<1, 1>>>(0); mixes<<<1, 1>>>(0, 0); packs<<<1, 1>>>(0); }
 """
-
-
-def without_slots(text):
-    """Instructions without the numbers that choose a slot in the table of addresses, in bank 4."""
-    words = [int.from_bytes(text[at : at + 16], "little") for at in range(0, len(text), 16)]
-    uses = [word >> 54 & 31 == 4 and word & 0xFFF in (0xAB9, 0xB82) for word in words]
-    # A function's address is loaded through a register, which a move sets.
-    return [
-        word & ~(0x3FFFFF << 32) if used or (any(uses) and word & 0xFFF == 0x802) else word
-        for word, used in zip(words, uses, strict=True)
-    ]
 
 
 @pytest.mark.parametrize("options", [[], ["--use_fast_math", "-lineinfo"]], ids=str)
