@@ -25,16 +25,10 @@ class Part(NamedTuple):
     is_new: bool = False
 
 
-class NewBuild(NamedTuple):
-    """What the build of a large source leaves for its module."""
-
-    #: The preprocessed source, from which later code comes even if the files change. None with a whole binary.
-    unit: Any
-    recorder: Recorder | None
-
-
-#: By result key. A module takes its own as soon as the build returns.
-new_builds: LruCache[str, NewBuild] = LruCache(16)
+#: What a build leaves for its module, by result key: the preprocessed source, from which later code comes even if the
+#: files change, and the recorder of its use.
+units: LruCache[str, Any] = LruCache(4)
+recorders: LruCache[str, Recorder] = LruCache(16)
 
 
 def fetch(tiers: Tiers, key: str) -> Part | None:

@@ -11,8 +11,8 @@ from typing import TYPE_CHECKING, Any
 
 from jitcache.building import part_store, usage
 from jitcache.building.compilation import Compilation
-from jitcache.building.lookup import Miss, make_hit
-from jitcache.building.part_store import NewBuild, Part
+from jitcache.building.lookup import Hit, Miss, make_hit
+from jitcache.building.part_store import Part
 from jitcache.building.usage import Recorder, Usage
 from jitcache.cache.manifest.variant import Variant
 from jitcache.cache.storage import entry, format
@@ -60,6 +60,12 @@ class PartialCompilation(_PartMaker):
 
     _request: Request
 
+    def _fetch_or_compile(self, preprocessed: object, started: int) -> Hit:
+        hit = super()._fetch_or_compile(preprocessed, started)
+        if hit.result.is_partial:
+            part_store.units.put(hit.result.key, preprocessed)
+        return hit
+
     def _compile(self, preprocessed: Any, key: str, reason: str) -> tuple[BuildResult, object]:
         from jitcache.toolchain.nvcc import outline
 
@@ -71,7 +77,6 @@ class PartialCompilation(_PartMaker):
         if self._request.name_expressions:
             if (part := self._part(unit, None)) is None or part.binary is None:
                 return super()._compile(unit, key, reason)
-            part_store.new_builds.put(key, NewBuild(unit, None))
             return BuildResult(part.binary, key, "compiled", reason, is_partial=True), None
         earlier = usage.load(self._tiers, identity) or Usage()
         if not earlier.favours_parts:
@@ -83,7 +88,7 @@ class PartialCompilation(_PartMaker):
         if binary is None or len(binary.kernels) < usage.LEAST_KERNELS:
             return self._compile_whole(unit, key, reason, identity, earlier._replace(refused=("",)))
         expressions = {symbol: expression for expression, symbol in binary.names.items()}
-        part_store.new_builds.put(key, NewBuild(unit, Recorder(self._tiers, identity, expressions, earlier)))
+        part_store.recorders.put(key, Recorder(self._tiers, identity, expressions, earlier))
         return BuildResult(binary, key, "compiled", reason, is_partial=True), None
 
     def _compile_whole(
@@ -97,13 +102,10 @@ class PartialCompilation(_PartMaker):
             unit = unit.in_context(unit.command.context._replace(deadline=deadline))
         output: Any
         result, output = super()._compile(unit, key, reason)
-        count = len(result.binary.kernels)
-        if count >= usage.MANY_KERNELS or (
-            count >= usage.LEAST_KERNELS and len(result.binary.ptx) >= usage.LEAST_PTX_BYTES
-        ):
+        if usage.is_large(result.binary):
             expressions = registered_kernels(readable(output.passes[0].lowered_stubs))
-            earlier = earlier._replace(ptx_bytes=len(result.binary.ptx))
-            part_store.new_builds.put(key, NewBuild(None, Recorder(self._tiers, identity, expressions, earlier)))
+            earlier = earlier._replace(size=len(result.binary.image))
+            part_store.recorders.put(key, Recorder(self._tiers, identity, expressions, earlier))
         elif earlier.kernels:
             usage.store(self._tiers, identity, Usage())
         return result, output
@@ -135,7 +137,7 @@ class PartialCompilation(_PartMaker):
             super()._store_entry(result, variant)
             return
         # `jitcache export` compiles the whole binary from this request.
-        content = entry.encode(result.binary, {"request": self._request._asdict()})
+        content = entry.encode(result.binary, {"request": self._request._asdict(), "cwd": scratch.working_directory()})
         self._tiers.put_if_room("parts", result.key, content)
 
 
@@ -160,8 +162,8 @@ class LaterCompilation(_PartMaker):
                 break
         if self.unit is None:
             raise UsageError(
-                f"{self._query.name} needs more of its code compiled, but a header or the compiler has changed since "
-                "its module was made. Build the module again."
+                f"{self._query.name} needs more of its code compiled, but a header or the compiler has changed or "
+                "gone since its module was made. Build the module again."
             )
         return self.unit.in_context(context)._replace(is_kept=True)
 

@@ -6,7 +6,8 @@ A part that is in the cache starts no process, so `partial_compilation` is impor
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterator
+import os
+from functools import partial
 from typing import TYPE_CHECKING
 
 from jitcache.building import part_store, pipeline, query
@@ -15,14 +16,14 @@ from jitcache.building.options import Job
 from jitcache.building.usage import Usage
 from jitcache.cache.storage import entry
 from jitcache.cache.storage.disk import DiskStore
-from jitcache.core import codec
+from jitcache.core import codec, scratch
 from jitcache.core.binary import Binary, BuildResult
 from jitcache.core.config import Settings
 from jitcache.core.deadline import Deadline
 from jitcache.core.kernel import Kernel, Kernels
 from jitcache.core.request import Request
 from jitcache.errors import Error
-from jitcache.toolchain import discovery
+from jitcache.toolchain import discovery, options
 
 if TYPE_CHECKING:
     from jitcache.building.partial_compilation import LaterCompilation
@@ -36,8 +37,9 @@ class Parts:
         self._tiers, self._compiled = pipeline.tiers_of(job, settings), 0
         #: Whether no kernel has been asked for. The first may always be a part.
         self._is_first = True
-        self._unit, self._recorder = part_store.new_builds.get(result.key) or part_store.NewBuild(None, None)
-        part_store.new_builds.discard(result.key)
+        self._unit, self._recorder = part_store.units.get(result.key), part_store.recorders.get(result.key)
+        part_store.recorders.discard(result.key)
+        self._folder = scratch.working_directory()
 
     def note_use(self, kernel: Kernel, is_refused: bool = False) -> None:
         """Remember that the program asks for a kernel, so that the build after the next edit can allow for that."""
@@ -82,7 +84,7 @@ class Parts:
 
     def _lookup(self) -> Lookup:
         job, settings = self._job, self._settings
-        return Lookup(query.for_request(job.request, settings), self._tiers, settings, Deadline(job.timeout))
+        return Lookup(query.for_request(self._request(), settings), self._tiers, settings, Deadline(job.timeout))
 
     def _compilation(self, reason: str) -> LaterCompilation:
         miss = Miss(self._lookup(), reason)
@@ -90,27 +92,41 @@ class Parts:
             discovery.require_nvcc(self._job.request.nvcc, self._settings.environ)
         from jitcache.building.partial_compilation import LaterCompilation
 
-        return LaterCompilation(miss, self._job.request, self._result, self._unit)
+        return LaterCompilation(miss, self._request(), self._result, self._unit)
+
+    def _request(self) -> Request:
+        """The job's request, whose folders mean what they did when it was built."""
+        request = self._job.request
+        if scratch.working_directory() == self._folder:
+            return request
+        located = partial(os.path.join, self._folder)
+        folders, flags = map(located, request.include_dirs), options.with_folders(request.options, located)
+        return request._replace(include_dirs=tuple(folders), options=flags)
 
 
-def complete_all(store: DiskStore, settings: Settings) -> Iterator[str]:
-    """Compile the whole binary of each partial result in a folder. Gives the name of each source for which that fails.
+def complete_all(store: DiskStore, settings: Settings) -> list[str]:
+    """Compile the whole binary of each partial result in a folder. Returns the sources for which that fails.
 
-    A result whose files have changed since cannot be completed. That is no failure if a later version can.
+    A file that has been edited since gives its latest version alone. This changes the working directory meanwhile.
     """
     from jitcache.cache.storage import eviction
 
-    is_complete: dict[str, bool] = {}
+    failed, done, home = list[tuple[str, Request]](), set[Request](), scratch.working_directory()
     for item in eviction.scan(store.base):
         content = store.peek("parts", item.key) if item.kind == "parts" else None
         about = entry.description(content) if content and entry.decode(content) else {}
-        if "request" in about and not store.read("entries", item.key):
-            job = Job(codec.convert(Request, about["request"]), store.folder)
-            name = job.request.filename
-            is_complete.setdefault(name, False)
-            with contextlib.suppress(Error):
+        if "request" not in about:
+            continue
+        job = Job(codec.convert(Request, about["request"]), store.folder)
+        # The versions of one file, or of one text with edited headers, have this in common.
+        versions = job.request._replace(source="") if job.request.path else job.request
+        failed.append((job.request.filename, versions))
+        with contextlib.suppress(OSError):
+            os.chdir(about["cwd"])
+        with contextlib.suppress(Error):
+            if not store.read("entries", item.key):
                 result = pipeline.run_one(job, settings, None, None, True, may_compile=False, takes_partial=True)
-                if result.key == item.key:
-                    Parts(job, settings, result).whole()
-                is_complete[name] = True
-    return (name for name, is_done in is_complete.items() if not is_done)
+                Parts(job, settings, result).whole()
+            done.add(versions)
+        os.chdir(home or "/")
+    return sorted({name for name, versions in failed if versions not in done})

@@ -3,7 +3,7 @@
 Either gives the same kernels, so a record that is missing or that is another source's costs only time. It is among
 the cache's `parts`:
 
-    record = JSON: {"kernels": number, "asked": [expression], "refused": [expression], "ptx_bytes": number}
+    record = JSON: {"kernels": number, "asked": [expression], "refused": [expression], "size": number}
 """
 
 from collections.abc import Mapping
@@ -12,13 +12,19 @@ from typing import NamedTuple
 from jitcache.cache.storage.format import make_key
 from jitcache.cache.storage.tiers import Tiers
 from jitcache.core import codec
+from jitcache.core.binary import Binary
 
-#: A source is large if its whole binary had this many kernels, and this much PTX.
-LEAST_KERNELS, LEAST_PTX_BYTES = 6, 200_000
-#: A source with this many kernels is large even if it was never built.
+#: A source is large if its whole binary has at least this many kernels and bytes.
+LEAST_KERNELS, LEAST_BYTES = 6, 130_000
+#: A source with this many kernels is large whatever their size, and even if it was never built.
 MANY_KERNELS = 64
-#: A part takes about a quarter of the time in which this much PTX is made and assembled.
-_PTX_BYTES_PER_PART = 1_000_000
+#: A part takes about a quarter of the time in which this much of a binary is made.
+_BYTES_PER_PART = 600_000
+
+
+def is_large(whole: Binary) -> bool:
+    count = len(whole.kernels)
+    return count >= MANY_KERNELS or (count >= LEAST_KERNELS and len(whole.image) >= LEAST_BYTES)
 
 
 class Usage(NamedTuple):
@@ -30,13 +36,13 @@ class Usage(NamedTuple):
     asked: tuple[str, ...] = ()
     #: Those of them that could not be parts.
     refused: tuple[str, ...] = ()
-    #: The size of the PTX in its latest whole binary, or 0 if it has had none.
-    ptx_bytes: int = 0
+    #: The bytes of its latest whole binary, or 0 if it has had none.
+    size: int = 0
 
     @property
     def _spare(self) -> int:
         """So many parts add little to the time of a program that goes on to ask for every kernel."""
-        by_size = self.ptx_bytes // _PTX_BYTES_PER_PART if self.ptx_bytes else max(3, self.kernels // 48)
+        by_size = self.size // _BYTES_PER_PART if self.size else max(3, self.kernels // 48)
         return min(by_size, self.kernels // 6)
 
     @property

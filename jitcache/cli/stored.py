@@ -187,7 +187,7 @@ def clear(args: Namespace) -> Report:
 def export(args: Namespace) -> Report:
     secret = config.settings().secret
     store = _store(args)
-    for name in sorted(complete_all(store, config.settings())):
+    for name in complete_all(store, config.settings()):
         log.warn(
             f"this bundle lacks {name}, which was only compiled a kernel at a time and cannot be compiled whole now. "
             "Build it with jitcache.build, or export where its files and nvcc are as they were."

@@ -7,10 +7,10 @@ from typing import Any
 
 from jitcache.building import arguments
 from jitcache.building.arguments import Arch, CacheDir, Folders, Options, Source, StrPath
-from jitcache.building.artifact import Artifact
+from jitcache.building.artifact import Artifact, result_of
 from jitcache.building.builds import run_job, warn_about_log
 from jitcache.building.options import BuildOptions, Job
-from jitcache.building.usage import LEAST_KERNELS
+from jitcache.building.usage import is_large
 from jitcache.core import config
 from jitcache.core.attributes import old_names
 from jitcache.core.cxx.template import KernelTemplate
@@ -83,7 +83,7 @@ class SourceModule(LazyModule):
     @property
     def _has_many_kernels(self) -> bool:
         """Whether an instance is better compiled without the other kernels."""
-        return self._is_lazy and (self._is_partial or len(self._described.kernels) >= LEAST_KERNELS)
+        return self._is_lazy and (self._is_partial or is_large(result_of(self.artifact).binary))
 
     def _load_after_build(self, job: Job) -> None:
         load_or_rebuild(self, lambda reason: run_job(job, config.settings(), recompile=reason))
@@ -101,7 +101,7 @@ class SourceModule(LazyModule):
         Raises:
             LogicError: There is no such kernel, or the instance uses a device variable that must stay single.
             ArgumentError: `name` is not a str.
-            CompileError: The instance does not compile, or ptxas refuses a kernel of a large source.
+            CompileError: The instance does not compile, or code cannot be generated for a kernel of a large source.
             UsageError: A header or the compiler has changed since this module was built.
         """
         return super().get_function(name, check=check)

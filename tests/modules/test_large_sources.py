@@ -20,6 +20,7 @@ from jitcache.toolchain.nvcc import own_headers
 from jitcache.toolchain.trimming import index
 
 ALONE, CHECKED, WHOLE = " alone", "checking, because", "compiling, because"
+RELAXED = "--expt-relaxed-constexpr"
 FILLER = "".join(f"__global__ void filler{n}(int *x) {{ x[{n}] = {n}; }}\n" for n in range(24))
 PLAIN = (
     FILLER
@@ -52,7 +53,7 @@ def large(monkeypatch):
 
 def new_process():
     memory.results.clear()
-    part_store.new_builds.clear()
+    part_store.units.clear()
 
 
 def instructions(function):
@@ -91,7 +92,7 @@ def test_a_source_with_very_many_kernels_is_large_at_once(messages):
 def test_a_source_is_large_by_its_previous_build(monkeypatch, messages):
     assert not SourceModule(PLAIN, arch=ARCH)._is_partial
     assert not SourceModule(PLAIN + "int a;", arch=ARCH)._is_partial and not messages(CHECKED)
-    monkeypatch.setattr(usage, "LEAST_PTX_BYTES", 1000)
+    monkeypatch.setattr(usage, "LEAST_BYTES", 1000)
     monkeypatch.setattr("jitcache.building.partial_compilation.cores", lambda: 2)
     SourceModule(PLAIN + "int b;", arch=ARCH).get_function("scale")
     module = SourceModule(PLAIN.replace("2 * x", "3 * x"), arch=ARCH)
@@ -103,7 +104,7 @@ def test_a_source_is_large_by_its_previous_build(monkeypatch, messages):
 
 
 def test_a_program_that_asks_for_every_kernel_gets_the_whole(monkeypatch, messages):
-    monkeypatch.setattr(usage, "LEAST_PTX_BYTES", 1000)
+    monkeypatch.setattr(usage, "LEAST_BYTES", 1000)
     SourceModule(PLAIN, arch=ARCH)
     for edit, parts, checks in ((1, 1, 1), (2, 0, 0), (3, 0, 0)):
         messages.clear()
@@ -148,7 +149,14 @@ assert "jitcache.building.compilation" not in sys.modules
 
 @pytest.mark.parametrize(
     ("old", "new"),
-    [("x[7] = 7", "x[7] = absent"), ("twice(float x)", "twice(float x, int)"), ("= N;", "= N; static_assert(N < 2);")],
+    [
+        ("x[7] = 7", "x[7] = absent"),
+        ("twice(float x)", "twice(float x, int)"),
+        ("= N;", "= N; static_assert(N < 2);"),
+        ("__device__ float twice", "float twice"),
+        ("x[7] = 7; }", "x[7] = 7; } int host; __global__ void k(int *x) { *x = host; }"),
+        ("x[7] = 7; }", "x[7] = 7;"),
+    ],
 )
 def test_an_error_anywhere_is_raised_by_the_module(old, new, large):
     large(PLAIN).get_function("filler0")
@@ -203,13 +211,15 @@ LOOP = """(float *p) {
         ("namespace { __device__", "}", "f"),
         ("namespace { struct S { __device__", "}; }", "S().f"),
         ("namespace { struct U; } template <class> struct S { static __device__", "};", "S<U>::f"),
+        ("static constexpr", "", "f"),
     ],
 )
 def test_a_function_that_is_fitted_to_its_callers(head, end, name, large, messages):
     alone = f"{head} int f(int a, int b) {{ return (a + b - 1) / b; }} {end}\n"
     alone += "__global__ void k" + LOOP.replace("CALL", f"{name}(t + 1, 256)")
     source = alone + "__global__ void other" + LOOP.replace("CALL", f"{name}(t + 1, 128)") + FILLER
-    assert bare(alone)["k(float*)"] != bare(source)["k(float*)"] == instructions(large(source).get_function("k"))
+    function = large(source, options=[RELAXED]).get_function("k")
+    assert bare(alone, RELAXED)["k(float*)"] != bare(source, RELAXED)["k(float*)"] == instructions(function)
     assert messages("depends on how other kernels call")
 
 
@@ -226,6 +236,12 @@ def test_a_function_that_is_fitted_to_its_callers(head, end, name, large, messag
         (
             "__device__ int f(bool b) { static int n; return n += b; } __global__ void k(int *x) { *x = f(0); }",
             "variable",
+        ),
+        ("__constant__ const int t[2] = {1, 2}; __global__ void k(int *x) { *x = t[*x]; }", "constant memory"),
+        ("__shared__ int s[8]; __global__ void k(int *x) { s[*x] = 1; *x = s[x[1]]; }", "same shared"),
+        (
+            "static __device__ auto f() { return [](int a) { return a; }; } __global__ void k(int *x) { *x = f()(1); }",
+            "lambda",
         ),
         ("__device__ void f() {} __global__ void k(void (**p)()) { *p = f; }", "address"),
         ("__global__ void k(void (**p)()) { (*p)(); }", "address"),
@@ -246,7 +262,7 @@ def test_a_kernel_that_needs_the_whole_binary(source, reason, large, messages, c
 
 
 def test_a_kernel_that_was_refused_spares_later_edits_the_check(monkeypatch, messages):
-    monkeypatch.setattr(usage, "LEAST_PTX_BYTES", 1000)
+    monkeypatch.setattr(usage, "LEAST_BYTES", 1000)
     source = PLAIN + "__device__ int n; __global__ void k() { n++; }"
     for edit, name in enumerate(["k", "k", "k", "k", "scale", "scale"]):
         function = SourceModule(source + f"int a{edit};", arch=ARCH).get_function(name)
@@ -274,6 +290,8 @@ static __device__ float op_a(float x) { return x + @; }
 struct Packed { char c; int i; };
 #pragma pack(pop)
 using Index = unsigned;
+struct Host { friend __global__ void __launch_bounds__(1024, 2) tiles(float *); };
+__global__ void tiles(float *x) { __shared__ float a[@], b[4]; a[threadIdx.x] = b[1] = *x; __syncthreads(); *x = a[1] + b[int(*x)]; }
 __global__ void sums(Pair *x) { x[0] = x[1] + x[2]; x[3].a = std::numeric_limits<Pair>::digits; }
 namespace deep { extern "C" __global__ void picks(int *x) { *x = pick(Tag()) + ::pick(1) + LEVEL; } }
 namespace { __global__ void mixes(float *x, int n) { x[0] = mix(x[1]) + mix(n) + Late().get(n); } }
@@ -355,6 +373,20 @@ def test_a_module_keeps_its_text_when_its_files_go(large):
     assert build(source, arch=ARCH, no_extern_c=True, options=[], include_dirs=["include"]).key != module.artifact.key
 
 
+def test_a_module_from_the_cache_after_a_change_of_directory(large, monkeypatch):
+    write("include/value.h", "#define VALUE 5")
+    source = '#include "value.h"\n' + PLAIN
+    large(source, include_dirs=["include"])
+    new_process()
+    module = large(source, include_dirs=["include"])
+    monkeypatch.chdir("include")
+    assert is_part(module.get_function("scale")) and module.artifact.image
+
+
+def test_a_small_sources_instance_is_whole():
+    assert not is_part(SourceModule(PLAIN, arch=ARCH).get_function("fill<char, 3>"))
+
+
 def test_threads_share_one_set_of_variables(large):
     module = large(PLAIN + "__device__ int n; __global__ void up() { n++; } __global__ void down() { n--; }")
     with ThreadPoolExecutor(4) as pool:
@@ -369,8 +401,14 @@ def test_a_bundle_has_the_whole_binary(large, tmp_path):
     header = write("gone.h", "int gone;")
     large(write("gone.cu", '#include "gone.h"\n' + PLAIN))
     header.unlink()
-    exported = cli("export", "kernels.zip")
-    assert "wrote 1 binary" in exported.stdout and "gone.cu" in exported.stderr and "kernels.cu" not in exported.stderr
+    write("include/near.h", "int near;")
+    large('#include "near.h"\n' + PLAIN, include_dirs=["include"])
+    large(PLAIN + '__global__ void bad() { asm volatile("no.such.thing;"); }')
+    exported = cli("export", "../kernels.zip", cwd="include")
+    assert "lacks kernel.cu" in exported.stderr
+    assert (
+        "wrote 2 binaries" in exported.stdout and "gone.cu" in exported.stderr and "kernels.cu" not in exported.stderr
+    )
     program = """
 import pathlib, sys, jitcache
 module = jitcache.SourceModule(pathlib.Path("kernels.cu"), arch=sys.argv[1], no_extern_c=True, options=[])

@@ -14,7 +14,7 @@ from jitcache.toolchain import diagnostics
 from jitcache.toolchain.binary import binaries
 from jitcache.toolchain.cxx.linkage import Linkage, for_retry
 from jitcache.toolchain.cxx.text import readable
-from jitcache.toolchain.nvcc import trimmed
+from jitcache.toolchain.nvcc import front_end, trimmed
 from jitcache.toolchain.nvcc.command import PHASES
 from jitcache.toolchain.nvcc.dry_run import DryRun
 from jitcache.toolchain.nvcc.own_headers import OwnHeaders
@@ -49,40 +49,55 @@ class Output(NamedTuple):
 
 
 def compile_unit(unit: Unit, flags: Sequence[str] = ()) -> Output:
-    """Compile, and repeat that without the `extern "C"` block if the block may have made it fail.
+    """Compile. `flags` are for nvcc, beyond the request's."""
+    return _output(unit, *_compile(unit, flags, stops_early=False))
 
-    `flags` are for nvcc, beyond the request's.
-    """
-    results = _compile_passes(unit, linkage := unit.linkage, flags)
+
+def check_unit(unit: Unit) -> tuple[ProcessResult, str]:
+    """Run only the front end on a unit of one pass. Returns its result, and the stubs that it wrote."""
+    (result,), _ = _compile(unit, (), stops_early=True)
+    return result, readable(_kept_file(unit, 0, "cudafe1.stub.c"))
+
+
+def _compile(unit: Unit, flags: Sequence[str], stops_early: bool) -> tuple[list[ProcessResult], Linkage]:
+    """Compile, and repeat that without the `extern "C"` block if the block may have made it fail."""
+    results = _compile_passes(unit, linkage := unit.linkage, flags, stops_early)
     if unit.linkage == "C" and results[-1].status:
         unit.runner.check_installation(results[-1])
         printed, codes = results[-1].stderr + results[-1].stdout, [each.text.user_code for each in unit.passes]
         if results[-1].status < 0 or diagnostics.may_blame_linkage(printed, codes):
             log.debug('trying again without extern "C"')
-            results = _compile_passes(unit, linkage := for_retry(codes), flags)
+            results = _compile_passes(unit, linkage := for_retry(codes), flags, stops_early)
     unit.runner.check(results[-1], f"nvcc could not compile {unit.command.request.filename}")
-    return _output(unit, results, linkage)
+    return results, linkage
 
 
-def _compile_passes(unit: Unit, linkage: Linkage, flags: Sequence[str]) -> list[ProcessResult]:
+def _compile_passes(unit: Unit, linkage: Linkage, flags: Sequence[str], stops_early: bool) -> list[ProcessResult]:
     """Compile each pass, up to the first that fails."""
     # Internal symbols are named after this number. Like the result key, it depends only on the code.
     results, seed = [], zlib.crc32(unit.key_of(unit.passes[0]))
     for index in range(len(unit.passes)):
-        results.append(_run(unit, index, linkage, [*flags, *_arguments(unit, index, seed)]))
+        results.append(_run(unit, index, linkage, [*flags, *_arguments(unit, index, seed)], stops_early))
         if results[-1].status:
             break
     return results
 
 
-def _run(unit: Unit, index: int, linkage: Linkage, arguments: Sequence[str]) -> ProcessResult:
+def _run(unit: Unit, index: int, linkage: Linkage, arguments: Sequence[str], stops_early: bool) -> ProcessResult:
     """Write a pass's text to its file, and run nvcc on it."""
     each = unit.passes[index]
     own = OwnHeaders(unit, each, linkage)
 
     def run(headers: dict[bytes, bytes]) -> ProcessResult:
-        scratch.write(unit.command.pass_file(index, "cup"), each.text.render(linkage, trimmed=headers))
-        return trimmed.compile_and_prepare(unit, each, arguments, own.segments)
+        text = each.text.render(linkage, trimmed=headers)
+        scratch.write(unit.command.pass_file(index, "cup"), text + front_end.ENDING if stops_early else text)
+        with unit.runner.started(arguments) as child:
+
+            def wait() -> ProcessResult:
+                result = child.wait(unit.command.context.deadline)
+                return front_end.without_ending(result) if stops_early else result
+
+            return trimmed.while_preparing(unit, each, wait, own.segments)
 
     result = run(headers := trimmed.trimmed_together([(unit, each)], own.roots, own.trimmable))
     if is_repeated := bool(headers) and trimmed.must_repeat_whole(unit, result, bool(own.trimmable)):
@@ -115,11 +130,11 @@ def naming_flags(seed: int, compiler: str) -> list[str]:
 
 def _arguments(unit: Unit, index: int, seed: int) -> list[str]:
     command, target, source = unit.command, unit.command.request.target, unit.command.pass_file(index, "cup")
-    front_end = naming_flags(seed, unit.runner.compiler)
+    for_cicc = naming_flags(seed, unit.runner.compiler)
     if target not in ("cubin", "fatbin"):  # For the other targets, the lowered C is written only on request.
         for flag, extension in (("gen_device", "gpu"), ("stub", "stub.c"), ("gen_c", "c")):
-            front_end += [f"--{flag}_file_name", command.pass_file(index, f"cudafe1.{extension}")]
-    arguments = [*PHASES[target], *unit.passes[index].arch_flags, *command.flags.common, "-Xcicc", ",".join(front_end)]
+            for_cicc += [f"--{flag}_file_name", command.pass_file(index, f"cudafe1.{extension}")]
+    arguments = [*PHASES[target], *unit.passes[index].arch_flags, *command.flags.common, "-Xcicc", ",".join(for_cicc)]
     if unit.dry_run.real_archs:
         arguments += ["-Xptxas", ",".join(assembler_flags(unit))]
     if len(unit.passes) > 1:

@@ -11,10 +11,10 @@ from jitcache.core.binary import Binary
 from jitcache.core.deadline import Deadline
 from jitcache.core.kernel import Kernel, Kernels
 from jitcache.toolchain.binary.demangle import demangle, split_function
+from jitcache.toolchain.cxx.linkage import is_malformed
 from jitcache.toolchain.cxx.templates import kernel_templates
-from jitcache.toolchain.cxx.text import readable
-from jitcache.toolchain.nvcc import trimmed
-from jitcache.toolchain.nvcc.compile import compile_unit, is_recent
+from jitcache.toolchain.nvcc import front_end, trimmed
+from jitcache.toolchain.nvcc.compile import check_unit, is_recent
 from jitcache.toolchain.nvcc.signatures import shown_log
 from jitcache.toolchain.nvcc.unit import Unit
 from jitcache.toolchain.signatures.registered import name_in, registered_kernels
@@ -31,7 +31,7 @@ def can_split(unit: Unit) -> bool:
         return False
     if unit.command.reports_resources or any(_NEEDS_WHOLE.match(word) for step in unit.dry_run.steps for word in step):
         return False
-    return trimmed.can_trim(unit, unit.passes[0])
+    return trimmed.can_trim(unit, unit.passes[0]) and not is_malformed(unit.passes[0].text.user_code)
 
 
 def _declared_kernels(unit: Unit) -> Iterator[str]:
@@ -49,9 +49,9 @@ def check(unit: Unit) -> Binary | None:
 
     The outline's kernels have no parameters. Its `names` give the symbol for the C++ expression of each.
     """
-    each, output = unit.passes[0], compile_unit(unit, ["-fdevice-syntax-only"])
-    (compiled,) = output.passes
-    if not (expressions := registered_kernels(readable(compiled.lowered_stubs))):
+    each, (result, stubs) = unit.passes[0], check_unit(unit)
+    expressions = {symbol: text for symbol, text in registered_kernels(stubs).items() if front_end.NAME not in symbol}
+    if not expressions:
         return None
     kernels = [
         Kernel((split_function(demangle(symbol)) or (name_in(expression),))[0], symbol, ())
@@ -60,7 +60,7 @@ def check(unit: Unit) -> Binary | None:
     names = {expression: symbol for symbol, expression in expressions.items()}
     declared = kernel_templates([*each.text.outline(forced=True), *each.outline], each.text.includes)
     templates = {template.name: template for template in declared}.values()
-    messages = shown_log(unit, [compiled.result.stderr + compiled.result.stdout])
+    messages = shown_log(unit, [result.stderr + result.stdout])
     return Binary(b"", "cubin", unit.arch, Kernels(kernels, names, templates), names, messages, unit.runner.compiler)
 
 

@@ -16,6 +16,7 @@ from typing import NamedTuple
 
 from jitcache.core import codec, log
 from jitcache.core.fork import cached_property
+from jitcache.toolchain.cxx import lexer
 from jitcache.toolchain.cxx.linkage import Linkage
 from jitcache.toolchain.cxx.text import encode
 from jitcache.toolchain.nvcc import trimmed
@@ -23,6 +24,9 @@ from jitcache.toolchain.nvcc.line_markers import Segment
 from jitcache.toolchain.nvcc.unit import Pass, Unit
 from jitcache.toolchain.trimming import index, reach
 from jitcache.toolchain.trimming.reach import IndexedText
+
+#: An `auto` parameter makes a template too.
+_TEMPLATE = re.compile(r"\btemplate\b|[(,] ?(?:const )?auto\b")
 
 
 class _Record(NamedTuple):
@@ -39,25 +43,37 @@ class _Record(NamedTuple):
 
 
 def _later_declarations(headers: Sequence[Segment], later: Iterable[Segment]) -> str | None:
-    """A digest of what the code after some headers declares for their use, such as specialisations. None in doubt."""
+    """A digest of the declarations after some headers that those can reach, such as a type that they left incomplete.
+
+    It is None if a template is among them, since unused code in the headers may be all that instantiates it.
+    """
     from jitcache.toolchain.trimming.indexing import interfaces
     from jitcache.toolchain.trimming.split import SplitError
 
     def is_mentioned(name: str) -> bool:
-        word = re.compile(re.escape(name.encode("latin-1")) + rb"\b")
-        return any(word.search(each.code) for each in headers)
+        word = re.escape(name.encode("latin-1"))
+        pattern = re.compile(rb"%s\b(?<!\w%s)" % (word, word))
+        return any(pattern.search(each.code) for each in headers)
 
     try:
         found = [pair for each in later if not each.system and each.has_tokens for pair in interfaces(each.marked)]
     except SplitError:
         return None
-    names = {name for own, _ in found for name in own or ()}
+    by_name: dict[str | None, list[int]] = {None: []}
+    for position, (own, _) in enumerate(found):
+        for name in (None,) if own is None else own:
+            by_name.setdefault(name, []).append(position)
+    names = set(filter(None, by_name))
     if len(names) > 100:  # One pass over the headers is then quicker than a search for each name.
         names &= set().union(*(reach.names_in(each.code) for each in headers))
     else:
         names = set(filter(is_mentioned, names))
-    texts = (text for own, text in found if own is None or not names.isdisjoint(own))
-    return hashlib.md5(encode("\n".join(texts)), usedforsecurity=False).hexdigest()
+    left, reached = [None, *names], set[int]()
+    while left:
+        reached.update(new := by_name.pop(left.pop(), []))
+        left += (name for position in new for name in lexer.identifiers(found[position][1]))
+    text = "\n".join(found[position][1] for position in sorted(reached))
+    return None if _TEMPLATE.search(text) else hashlib.md5(encode(text), usedforsecurity=False).hexdigest()
 
 
 class OwnHeaders:
@@ -139,7 +155,7 @@ class OwnHeaders:
         elif is_same and (stored.is_refused or (self.trimmable and count == stored.trimmed)):
             return
         else:
-            later, roots = self._first(count)[1], self._leading_to(set(templates))
-            is_known = later is not None and roots is not None
-            record = _Record(self._digests, count if is_known else 0, later or "", sorted(roots or ()))
+            later = self._first(count)[1]
+            roots = None if later is None else self._leading_to(set(templates))
+            record = _Record(self._digests, 0 if roots is None else count, later or "", sorted(roots or ()))
         store.store_index(self._key, codec.dump(record._asdict()))

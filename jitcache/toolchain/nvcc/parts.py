@@ -33,7 +33,10 @@ from jitcache.toolchain.signatures.registered import name_in
 
 #: A slice has lost the users of some of its declarations.
 _FLAGS = ("-diag-suppress", "177,550")
-_DEVICE = re.compile(r"__attribute__\(\(device\)\)(?=(?:[^;={}()]|\(\(.*?\)\))*\((?!\())")
+#: In a function's head, a word that lets device code call it.
+_DEVICE = re.compile(r"(?:__attribute__\(\(device\)\)|\bconstexpr\b(?! *\())(?=(?:[^;={}()]|\(\(.*?\)\))*\((?!\())")
+_LAMBDA = re.compile(r"(?:=|\breturn)\s*\[")
+_STATIC_SHARED = re.compile(rb"(?m)^\s*\.shared [^;]*?([\w$]+)(?:\[\d*\])?;")
 _CLASS_KEYS = {"struct", "class", "union"}
 _SALTED_PROBE = re.compile(rf"({NAME_PROBE}0_)\w+".encode())
 _ALIGNED_DYNAMIC_SHARED = re.compile(
@@ -135,6 +138,19 @@ def _doubts(unit: Unit, binary: Binary, output: Output, generic: Output) -> Iter
     reached = with_uses(found, ptx.functions, ptx.declared, named)[0].variables
     if used := [name for name in named if name in reached or name not in ptx.declared]:
         yield f"it uses the variable {demangle(used[0])}"
+    in_bank = [name for name, each in ptx.declared.items() if each.is_constant]
+    if with_uses(found, ptx.functions, ptx.declared, in_bank)[0].variables:
+        yield "it reads constant memory, which is laid out for all kernels"
+    shared = (demangle(name.decode()).removeprefix("void ") for name in _STATIC_SHARED.findall(compiled.ptx))
+    if found[0].shared_bytes and not all(
+        each.startswith((f"{found[0].name}(", f"{found[0].name}::")) for each in shared
+    ):
+        yield "other kernels may use the same shared memory variable, which decides its place"
+    internal = (
+        item for item in unit.passes[0].outline if "static" in item.tokens or "" in item.namespace or "=" in item.tokens
+    )
+    if any("auto" in item.tokens and _LAMBDA.search(item.head + item.body) and not item.is_kernel for item in internal):
+        yield "other kernels may call the same lambda"
     if any(not each.is_kernel or ".callprototype" in each.body for each in ptx.functions):
         yield "it calls a function that is not inlined, or takes the address of one"
     text = unit.passes[0].text

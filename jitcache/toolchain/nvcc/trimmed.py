@@ -203,14 +203,6 @@ def _store_indexes(indexes: dict[bytes, _NewIndex], store: HeaderStore) -> None:
         store.store_index(_fields(marked), content)
 
 
-def compile_and_prepare(
-    unit: Unit, each: Pass, arguments: Sequence[str], others: Iterable[Segment] = ()
-) -> ProcessResult:
-    """Run nvcc on a pass."""
-    with unit.runner.started(arguments) as child:
-        return while_preparing(unit, each, partial(child.wait, unit.command.context.deadline), others)
-
-
 def while_preparing(
     unit: Unit, each: Pass, compile: Callable[[], ProcessResult], others: Iterable[Segment] = ()
 ) -> ProcessResult:

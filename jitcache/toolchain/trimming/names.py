@@ -32,6 +32,7 @@ _EXPLICIT_INSTANTIATION = re.compile(rf"(?:inline |static )? *template\b(?! *{AN
 _TEMPLATE = re.compile(rf"\btemplate *{ANGLES}")
 _INLINE_OR_STATIC = re.compile(r"\b(?:inline|__inline|__inline__|constexpr|consteval|static)\b")
 _MEMORY_SPACE = re.compile(r"\(\( ?(global|device|constant|managed|shared) ?\)\)")
+_FRIEND_KERNEL = re.compile(r"friend\b[^;{]*\(\(global\)\)|\(\(global\)\)[^;{]*\bfriend\b")
 _STATIC = re.compile(r"static\b|\(\((?:constant|managed)\)\)")
 #: `T x(1)` looks like a prototype.
 _VALUE_IN_PARENTHESES = re.compile(r"\( ?[-+\d]")
@@ -61,6 +62,8 @@ class Header:
             return ()
         if is_function(skeleton):
             return self._function_names(chunk.head, skeleton)
+        if _FRIEND_KERNEL.search(self._code, start, chunk.end):  # Its attributes apply to the kernel.
+            return None
         declarators = _NOT_DECLARED.sub("", skeleton)
         if _ALWAYS_IN_EFFECT.search(declarators):
             return None

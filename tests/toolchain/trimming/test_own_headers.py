@@ -68,9 +68,21 @@ def test_the_headers_before_an_edited_one_are_trimmed(edit):
             {"after": "struct Mine { int field; };"},
             {"after": "struct Mine { int renamed; };"},
         ),
+        (
+            "struct Mine; template <class T> int size(T *x) { static_assert(sizeof(*x) < 99); return 1; }"
+            "inline int f(Mine *x) { return size(x); }",
+            {"after": "constexpr int N = 8; struct Mine { char field[N]; };"},
+            {"after": "constexpr int N = 800; struct Mine { char field[N]; };"},
+        ),
         ("inline int f() { return 1; }", {}, {"after": "inline int f() { return 2; }"}),
     ],
-    ids=["the text before", "a specialisation", "a type that is completed later", "a second definition"],
+    ids=[
+        "the text before",
+        "a specialisation",
+        "a type that is completed later",
+        "a constant in that",
+        "a second definition",
+    ],
 )
 def test_an_edit_that_breaks_unused_code_gives_its_error(header, good, bad, edit):
     write("library.h", UNUSED + header)
@@ -91,6 +103,13 @@ void *const registered = (void *)fill<char>;
 """
     write("library.h", '#include "small.h"\n' + UNUSED + kernel * (where == "library.h") + launchers)
     assert [edit(source(value)) for value in (1, 2)] == [False, True]
+
+
+def test_a_header_that_uses_a_later_template_is_not_trimmed(edit):
+    write("library.h", UNUSED + "template <class T> void start(T *); inline void api(float *x) { start(x); }")
+    later = "template <class T> __global__ void fill(T *x) { *x = 1; }"
+    later += "template <class T> void start(T *x) { fill<<<1, 1>>>(x); }"
+    assert not any(edit(source(value, after=later)) for value in (1, 2, 3))
 
 
 def test_a_header_that_warns_is_not_trimmed(edit):
