@@ -81,23 +81,23 @@ class PartialCompilation(_PartMaker):
         earlier = usage.load(self._tiers, identity) or Usage()
         if not earlier.favours_parts:
             with contextlib.suppress(outline.ManyKernels):
-                return self._compile_whole(unit, key, reason, identity, earlier)
+                return self._compile_whole(unit, key, reason, identity, earlier, watches=not earlier.kernels)
         log.info("%s: checking, because %s", self._query.name, reason)
         with self._compiling_ahead(unit, () if earlier.is_broad else earlier.asked):
             binary = outline.check(unit)
         if binary is None or len(binary.kernels) < usage.LEAST_KERNELS:
-            return self._compile_whole(unit, key, reason, identity, earlier._replace(refused=("",)))
+            return self._compile_whole(unit, key, reason, identity, earlier, watches=False)
         expressions = {symbol: expression for expression, symbol in binary.names.items()}
         part_store.recorders.put(key, Recorder(self._tiers, identity, expressions, earlier))
         return BuildResult(binary, key, "compiled", reason, is_partial=True), None
 
     def _compile_whole(
-        self, unit: Unit, key: str, reason: str, identity: str, earlier: Usage
+        self, unit: Unit, key: str, reason: str, identity: str, earlier: Usage, *, watches: bool
     ) -> tuple[BuildResult, object]:
-        """Compile, and record whether the source is large. Raises `ManyKernels`, unless parts were refused."""
+        """Compile, and record whether the source is large. If it `watches`, it may raise `ManyKernels`."""
         from jitcache.toolchain.nvcc import outline
 
-        if not earlier.refused:
+        if watches:
             deadline = outline.UntilManyKernels(unit, usage.MANY_KERNELS)
             unit = unit.in_context(unit.command.context._replace(deadline=deadline))
         output: Any

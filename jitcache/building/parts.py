@@ -80,6 +80,8 @@ class Parts:
         else:
             result = self._compilation("all of its kernels are needed").whole()
         self._unit = None
+        if self._recorder:
+            self._recorder.set_size(result.binary)
         return result
 
     def _lookup(self) -> Lookup:

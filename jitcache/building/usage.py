@@ -84,6 +84,11 @@ class Recorder:
         self._usage = self.earlier._replace(asked=(), refused=())
         store(tiers, identity, self._usage)
 
+    def set_size(self, whole: Binary) -> None:
+        """Note the size of the whole binary, which was compiled after all."""
+        self._usage = self._usage._replace(size=len(whole.image))
+        store(self._tiers, self._identity, self._usage)
+
     def add(self, symbol: str, is_refused: bool = False) -> None:
         """Note that the program has asked for a kernel."""
         usage, expression = self._usage, self._expressions.get(symbol)

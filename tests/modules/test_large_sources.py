@@ -81,12 +81,16 @@ def test_a_kernel_is_compiled_when_it_is_asked_for(large, messages):
     assert module.artifact == whole and whole.miss_reason == "it has only been compiled a kernel at a time"
 
 
-def test_a_source_with_very_many_kernels_is_large_at_once(messages):
+def test_a_source_with_very_many_kernels_is_large_at_once(monkeypatch):
+    monkeypatch.setattr(usage, "_BYTES_PER_PART", 1 << 30)
     body = "float s = 0; for (int i = 0; i < 40; i++) s += sinf(x[i] * N); x[0] = s;"
     source = f"template <int N> __global__ void k(float *x) {{ {body} }}\n"
     source += "".join(f"template __global__ void k<{n}>(float *);\n" for n in range(usage.MANY_KERNELS))
     module = SourceModule(source, arch=ARCH)
     assert is_part(module.get_function("k<5>")) and module._is_partial
+    functions = [module.get_function(name) for name in module._described.kernels]
+    assert sum(map(is_part, functions)) == 3
+    assert not SourceModule(source + "int edit;", arch=ARCH)._is_partial
 
 
 def test_a_source_is_large_by_its_previous_build(monkeypatch, messages):
