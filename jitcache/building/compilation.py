@@ -54,19 +54,18 @@ class Compilation(Generic[RequestT]):
                 raise (second if isinstance(second, CompileTimeoutError) else error) from None
 
     def _attempt(self, request: RequestT, uses_long_long: bool) -> Hit:
-        started = time.time_ns()
-        with self._compiling(started) as context:
+        with self._compiling() as (context, started):
             preprocessed = self._backend.preprocess(request, context._replace(uses_long_long=uses_long_long))
             return self._fetch_or_compile(preprocessed, started)
 
     @contextlib.contextmanager
-    def _compiling(self, started: int) -> Iterator[BuildContext]:
-        """Give a context, tell the listeners, and report a failure of the disk as the toolchain's."""
+    def _compiling(self) -> Iterator[tuple[BuildContext, int]]:
+        """Give what `_context` gives, tell the listeners, and report a failure of the disk as the toolchain's."""
         try:
-            with self._context(started) as context, contextlib.ExitStack() as listeners:
+            with self._context() as entered, contextlib.ExitStack() as listeners:
                 for listener in hooks.while_compiling:
                     listeners.enter_context(listener(self._query.name))
-                yield context
+                yield entered
         except OSError as problem:
             if isinstance(problem, Error):  # A CompileTimeoutError is an OSError.
                 raise
@@ -149,8 +148,8 @@ class Compilation(Generic[RequestT]):
         return variant._replace(compiler=material.compiler, log=material.log, fallback=material.fallback)
 
     @contextlib.contextmanager
-    def _context(self, started: int) -> Iterator[BuildContext]:
-        """Give the backend a temporary folder, and what it needs from the cache."""
+    def _context(self) -> Iterator[tuple[BuildContext, int]]:
+        """Give the backend a temporary folder, and what it needs from the cache. Also gives the time at the start."""
         query, tiers, settings = self._query, self._tiers, self._settings
         hashing: dict[str, Task[object]] = {}
 
@@ -165,10 +164,12 @@ class Compilation(Generic[RequestT]):
             return digests.examine(path, tiers.local)[0]
 
         with scratch.temporary_folder(keep=self._keep) as folder:
+            # Making the folder changed its parent, in which `__has_include` may look. That is no change of an input.
+            started = time.time_ns()
             if self._keep:
                 print(f"jitcache: the intermediate files are kept in {folder}", file=sys.stderr)
             trims = settings.trim_headers and tiers.local and not self._keep
-            yield BuildContext(
+            context = BuildContext(
                 folder=folder,
                 deadline=self._deadline,
                 environ=settings.environ,
@@ -179,3 +180,4 @@ class Compilation(Generic[RequestT]):
                 header_store=HeaderCache(query, tiers, settings.environ, started) if trims else None,
                 hash_ahead=hash_ahead,
             )
+            yield context, started

@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import contextlib
+import tempfile
 import threading
-import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
@@ -13,16 +13,17 @@ from jitcache.building import part_store, usage
 from jitcache.building.compilation import Compilation
 from jitcache.building.lookup import Hit, Miss, make_hit
 from jitcache.building.part_store import Part
-from jitcache.building.usage import Recorder, Usage
+from jitcache.building.usage import Instance, Recorder, Usage
 from jitcache.cache.manifest.variant import Variant
 from jitcache.cache.storage import entry, format
 from jitcache.core import log, scratch
 from jitcache.core.binary import BuildResult
+from jitcache.core.deadline import Deadline
 from jitcache.core.dependencies import RootedPath
 from jitcache.core.request import Request
 from jitcache.core.threads import Task, cores
 from jitcache.errors import CompileError, CompileTimeoutError, Error, UsageError
-from jitcache.toolchain.backend import BuildContext
+from jitcache.toolchain.backend import Backend, BuildContext
 from jitcache.toolchain.cxx.text import readable
 from jitcache.toolchain.nvcc.backend import NvccBackend
 from jitcache.toolchain.signatures.registered import name_in, registered_kernels
@@ -30,13 +31,16 @@ from jitcache.toolchain.signatures.registered import name_in, registered_kernels
 if TYPE_CHECKING:
     from jitcache.toolchain.nvcc.unit import Unit
 
+#: With less preprocessed text, an instance takes too little time to be worth building ahead.
+_LEAST_BYTES_FOR_INSTANCES = 2 << 20
+
 
 class _PartMaker(Compilation[Request]):
     def _part(self, unit: Unit, expression: str | None, may_compile: bool = True) -> Part | None:
         """Fetch or compile the part for `parts.sliced`. None if there can be none, or if it may not be compiled."""
         from jitcache.toolchain.nvcc import parts
 
-        with scratch.temporary_folder() as folder:
+        with tempfile.TemporaryDirectory(dir=unit.command.context.folder, ignore_cleanup_errors=True) as folder:
             sliced = parts.sliced(unit.in_context(unit.command.context._replace(folder=folder)), expression)
             if sliced is None:
                 return None
@@ -60,6 +64,12 @@ class PartialCompilation(_PartMaker):
 
     _request: Request
 
+    def __init__(
+        self, miss: Miss, backend: Backend[Request, Any, Any], build_instance: Callable[[Instance, Deadline], object]
+    ) -> None:
+        super().__init__(miss, backend)
+        self._build_instance = build_instance
+
     def _fetch_or_compile(self, preprocessed: object, started: int) -> Hit:
         hit = super()._fetch_or_compile(preprocessed, started)
         if hit.result.is_partial:
@@ -79,12 +89,19 @@ class PartialCompilation(_PartMaker):
                 return super()._compile(unit, key, reason)
             return BuildResult(part.binary, key, "compiled", reason, is_partial=True), None
         earlier = usage.load(self._tiers, identity) or Usage()
+        with self._compiling_ahead(unit, earlier):
+            return self._check_or_compile(unit, key, reason, identity, earlier)
+
+    def _check_or_compile(
+        self, unit: Unit, key: str, reason: str, identity: str, earlier: Usage
+    ) -> tuple[BuildResult, object]:
+        from jitcache.toolchain.nvcc import outline
+
         if not earlier.favours_parts:
             with contextlib.suppress(outline.ManyKernels):
                 return self._compile_whole(unit, key, reason, identity, earlier, watches=not earlier.kernels)
         log.info("%s: checking, because %s", self._query.name, reason)
-        with self._compiling_ahead(unit, () if earlier.is_broad else earlier.asked):
-            binary = outline.check(unit)
+        binary = outline.check(unit)
         if binary is None or len(binary.kernels) < usage.LEAST_KERNELS:
             return self._compile_whole(unit, key, reason, identity, earlier, watches=False)
         expressions = {symbol: expression for expression, symbol in binary.names.items()}
@@ -102,27 +119,36 @@ class PartialCompilation(_PartMaker):
             unit = unit.in_context(unit.command.context._replace(deadline=deadline))
         output: Any
         result, output = super()._compile(unit, key, reason)
+        size = sum(len(segment.code) for segment in unit.passes[0].text.segments)
         if usage.is_large(result.binary):
             expressions = registered_kernels(readable(output.passes[0].lowered_stubs))
             earlier = earlier._replace(size=len(result.binary.image))
             part_store.recorders.put(key, Recorder(self._tiers, identity, expressions, earlier))
-        elif earlier.kernels:
+        elif result.binary.kernels.templates and size >= _LEAST_BYTES_FOR_INSTANCES:
+            part_store.recorders.put(key, Recorder(self._tiers, identity, {}, Usage()))
+        elif earlier != Usage():
             usage.store(self._tiers, identity, Usage())
         return result, output
 
     @contextlib.contextmanager
-    def _compiling_ahead(self, unit: Unit, expressions: Sequence[str]) -> Iterator[None]:
-        """Compile the parts for these kernels on the other cores, and wait for them unless the block raises."""
+    def _compiling_ahead(self, unit: Unit, earlier: Usage) -> Iterator[None]:
+        """Compile on the other cores what the program asked for last time, and wait for it unless the block raises."""
         context, cancel = unit.command.context, threading.Event()
-        ahead = unit.in_context(context._replace(deadline=context.deadline.until(cancel)))
+        deadline = context.deadline.until(cancel)
+        ahead = unit.in_context(context._replace(deadline=deadline))
+        works: list[Callable[[], object]] = [
+            partial(self._build_instance, each, deadline) for each in earlier.instances
+        ]
+        if earlier.favours_parts and not earlier.is_broad:
+            works += (partial(self._part, ahead, expression) for expression in earlier.asked)
 
-        def compile_each(queue: Iterator[str]) -> None:
-            with contextlib.suppress(Error, OSError):  # The program meets the error if it asks for the kernel.
-                for expression in queue:
-                    self._part(ahead, expression)
+        def do_each(queue: Iterator[Callable[[], object]]) -> None:
+            for work in queue:
+                with contextlib.suppress(Error, OSError):  # The program meets the error if it asks for the kernel.
+                    work()
 
         # A part takes two processes.
-        tasks = list(map(Task, [partial(compile_each, iter(expressions))] * min(len(expressions), cores() // 2)))
+        tasks = list(map(Task, [partial(do_each, iter(works))] * min(len(works), cores() // 2)))
         try:
             yield
             for task in tasks:
@@ -171,7 +197,7 @@ class LaterCompilation(_PartMaker):
         """The part for one of the outline's kernels. None if it should come from the whole binary."""
         from jitcache.toolchain.binary.demangle import demangle
 
-        with self._compiling(time.time_ns()) as context:
+        with self._compiling() as (context, _):
             part = self._part(self._preprocessed(context), expression, may_compile) if expression else None
         is_other = part and part.binary and demangle(part.binary.names[expression]) != demangle(symbol)
         return None if is_other else part
@@ -180,7 +206,7 @@ class LaterCompilation(_PartMaker):
         """Fetch the whole binary, or compile and store it. The manifest has its key already."""
         if self.unit is None and (stored := self._tiers.fetch(self._result.key, self._deadline)):
             return stored
-        with self._compiling(time.time_ns()) as context, contextlib.ExitStack() as stack:
+        with self._compiling() as (context, _), contextlib.ExitStack() as stack:
             unit = self._preprocessed(context)
             key = format.make_key(self._backend.key(unit).fields)
             if (result := self._fetch_or_lock(key, stack)) is None:

@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING
 from jitcache.building import part_store, pipeline, query
 from jitcache.building.lookup import Hit, Lookup, Miss, try_cache
 from jitcache.building.options import Job
-from jitcache.building.usage import Usage
+from jitcache.building.usage import Instance, Usage
 from jitcache.cache.storage import entry
 from jitcache.cache.storage.disk import DiskStore
 from jitcache.core import codec, scratch
@@ -45,6 +45,11 @@ class Parts:
         """Remember that the program asks for a kernel, so that the build after the next edit can allow for that."""
         if self._recorder:
             self._recorder.add(kernel.symbol, is_refused)
+
+    def note_instance(self, instance: Instance) -> None:
+        """Like `note_use`, for an instance that was built on demand."""
+        if self._recorder:
+            self._recorder.add_instance(instance)
 
     def binary_of(self, kernel: Kernel) -> Binary | None:
         """A binary with one kernel of the partial result, or None if that should come from the whole binary."""

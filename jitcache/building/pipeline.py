@@ -20,6 +20,7 @@ from jitcache.toolchain import discovery
 
 if TYPE_CHECKING:
     from jitcache.building.libraries import Link
+    from jitcache.building.usage import Instance
     from jitcache.toolchain.backend import Backend
 
     MakeBackend = Callable[[], Backend[Request, Any, Any]]
@@ -161,7 +162,11 @@ def _handle_miss(job: Job, miss: Miss, exact: bool, may_compile: bool, make_back
         if miss.lookup.takes_partial and (request.backend, request.target) == ("nvcc", "cubin"):
             from jitcache.building.partial_compilation import PartialCompilation
 
-            return PartialCompilation(miss, backend).run(request, request.name_expressions)
+            def build_instance(instance: Instance, deadline: Deadline) -> object:
+                own, is_partial = job.with_instances([instance.name]).with_flags(instance.flags), instance.takes_partial
+                return run_one(own, miss.lookup.settings, deadline, None, False, True, takes_partial=is_partial)
+
+            return PartialCompilation(miss, backend, build_instance).run(request, request.name_expressions)
         from jitcache.building.compilation import Compilation
 
         return Compilation(miss, backend, keep=job.keep or config.debugging).run(request, request.name_expressions)

@@ -1,9 +1,10 @@
-"""What is remembered of a large source from one edit to the next, to choose between its parts and its whole binary.
+"""What is remembered of a source's use from one edit to the next: what to compile ahead, and whether in parts.
 
-Either gives the same kernels, so a record that is missing or that is another source's costs only time. It is among
-the cache's `parts`:
+The kernels are the same either way, so a record that is missing or that is another source's costs only time. It is
+among the cache's `parts`:
 
-    record = JSON: {"kernels": number, "asked": [expression], "refused": [expression], "size": number}
+    record = JSON: {"kernels": number, "asked": [expression], "refused": [expression], "size": number,
+                    "instances": [[name, [flag], bool]]}
 """
 
 from collections.abc import Mapping
@@ -20,11 +21,22 @@ LEAST_KERNELS, LEAST_BYTES = 6, 130_000
 MANY_KERNELS = 64
 #: A part takes about a quarter of the time in which this much of a binary is made.
 _BYTES_PER_PART = 600_000
+#: A guess, for a source that has never been compiled whole.
+_BYTES_PER_KERNEL = 8000
+_MOST_INSTANCES = 4
 
 
 def is_large(whole: Binary) -> bool:
     count = len(whole.kernels)
     return count >= MANY_KERNELS or (count >= LEAST_KERNELS and len(whole.image) >= LEAST_BYTES)
+
+
+class Instance(NamedTuple):
+    """An instance that was built on demand."""
+
+    name: str
+    flags: tuple[str, ...]
+    takes_partial: bool
 
 
 class Usage(NamedTuple):
@@ -38,6 +50,7 @@ class Usage(NamedTuple):
     refused: tuple[str, ...] = ()
     #: The bytes of its latest whole binary, or 0 if it has had none.
     size: int = 0
+    instances: tuple[Instance, ...] = ()
 
     @property
     def _spare(self) -> int:
@@ -81,8 +94,14 @@ class Recorder:
         self._tiers, self._identity, self._expressions = tiers, identity, expressions
         #: The use of the build before this one.
         self.earlier = earlier._replace(kernels=len(expressions))
-        self._usage = self.earlier._replace(asked=(), refused=())
+        self._usage = Usage(len(expressions), size=earlier.size or len(expressions) * _BYTES_PER_KERNEL)
         store(tiers, identity, self._usage)
+
+    def add_instance(self, instance: Instance) -> None:
+        """Note that the program has had an instance built."""
+        if len(self._usage.instances) < _MOST_INSTANCES:
+            self._usage = self._usage._replace(instances=(*self._usage.instances, instance))
+            store(self._tiers, self._identity, self._usage)
 
     def set_size(self, whole: Binary) -> None:
         """Note the size of the whole binary, which was compiled after all."""

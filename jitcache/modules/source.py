@@ -10,7 +10,7 @@ from jitcache.building.arguments import Arch, CacheDir, Folders, Options, Source
 from jitcache.building.artifact import Artifact, result_of
 from jitcache.building.builds import run_job, warn_about_log
 from jitcache.building.options import BuildOptions, Job
-from jitcache.building.usage import is_large
+from jitcache.building.usage import Instance, is_large
 from jitcache.core import config
 from jitcache.core.attributes import old_names
 from jitcache.core.cxx.template import KernelTemplate
@@ -158,7 +158,7 @@ class SourceModule(LazyModule):
         return built.names[name]
 
     def _instantiate(self, job: Job, name: str) -> SourceModule:
-        flags = include_flags(name, self._described.kernels.find_template)
+        flags = tuple(include_flags(name, self._described.kernels.find_template))
         instance = type(self).__new__(type(self))  # A subclass's constructor may take other arguments.
         try:
             own = job.with_instances(arguments.words(name, "the name")).with_flags(flags)
@@ -169,6 +169,8 @@ class SourceModule(LazyModule):
                 error.msg = f"{name} is not among this module's kernels ({listing}), and cannot be built: {error.msg}"
             raise
         self._check_unchanged(job, name)
+        if self._parts:
+            self._parts.note_instance(Instance(name, flags, self._has_many_kernels))
         if instance._described.state:
             instance._follow_variables(self._variable_owner)
             instance._is_instance = True

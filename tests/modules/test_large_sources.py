@@ -352,6 +352,19 @@ def test_an_instance_and_a_constant_leave_out_the_other_kernels(large, messages)
         large(source + "int a;").get_function("fill<void, 1>")
 
 
+def test_an_instance_is_built_beside_its_edited_module(monkeypatch):
+    monkeypatch.setattr("jitcache.building.partial_compilation.cores", lambda: 2)
+    source = "#include <cooperative_groups.h>\ntemplate <class T> __global__ void fill(T *x) { *x = VALUE; }"
+    SourceModule(source.replace("VALUE", "1"), arch=ARCH).get_function("fill<int>")
+    module = SourceModule(source.replace("VALUE", "2"), arch=ARCH)
+    with processes() as started:
+        function = module.get_function("fill<int>")
+    expected = bare(source.replace("VALUE", "2") + "template __global__ void fill(int *);")
+    assert not started and instructions(function) == expected["void fill<int>(int*)"]
+    # An instance that no longer compiles is no error until it is asked for.
+    assert SourceModule(source.replace("VALUE", "T::value"), arch=ARCH).get_function("fill")
+
+
 def test_a_pickle_has_the_whole_binary(large):
     function = large(PLAIN).get_function("scale")
     copy = pickle.loads(pickle.dumps(function))

@@ -4,6 +4,8 @@ import os
 import shutil
 import subprocess
 import sys
+import tempfile
+import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -182,3 +184,15 @@ def test_the_same_source_gives_the_same_bytes():
     source = "namespace { __global__ void k(int *x) { *x = 1; } }"
     images = {build(source, NVCC, ["-w"], arch=ARCH, cache_dir=False, no_extern_c=True).image for _ in range(2)}
     assert len(images) == 1
+
+
+def test_a_source_in_the_temporary_folder_that_probes_for_a_header(tmp_path, monkeypatch):
+    """Where file times are exact, making the build's own folder must not look like a change beside the source."""
+    make = tempfile.mkdtemp
+    monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
+    monkeypatch.setattr(tempfile, "mkdtemp", lambda **arguments: time.sleep(0.05) or make(**arguments))
+    path = write(tmp_path / "k.cu", "#if __has_include(<absent.h>)\n#endif\n" + store(1))
+    build(path, arch=ARCH)
+    with processes() as started:
+        assert build(path, arch=ARCH).origin == "memory"
+    assert not started

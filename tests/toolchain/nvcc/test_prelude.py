@@ -282,3 +282,10 @@ def test_a_pedantic_host_compiler_has_nothing_to_say(edit):
     options = ["-Xcompiler", "-pedantic-errors,-Wall,-Wextra,-Werror"]
     for value in (1, 2):
         edit(f"#include <stdint.h>\n{store(value)}", True, options=options)
+
+
+@pytest.mark.parametrize(("name", "resumes"), [("<absent.h>", True), ('"absent.h"', False)])
+def test_a_file_whose_header_probes_for_another(name, resumes, edit):
+    write("src/probing.h", f"#if defined(__has_include)\n#if !__has_include({name})\n#define V 1\n#endif\n#endif\n")
+    assert not edit('#include "probing.h"\n' + STORE, True)
+    assert edit('#include "probing.h"\n\n' + STORE, True) == resumes
