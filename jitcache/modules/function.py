@@ -117,12 +117,8 @@ class Function(KernelFunction):
     def __reduce__(self) -> tuple[Any, ...]:
         # An instance that was compiled alone may have another symbol in the whole binary.
         is_known = self._holder is self.module or self.module.artifact.kernels.matches(self.kernel.symbol)
-        return _unpickle, (
-            self.module,
-            self.kernel.symbol if is_known else self.kernel.name,
-            self.check,
-            self.arg_format,
-        )
+        name = self.kernel.symbol if is_known else self.kernel.name
+        return _unpickle, (self.module, name, self.check, self.arg_format)
 
     def __repr__(self) -> str:
         return f"<Function {self.kernel.signature}>"

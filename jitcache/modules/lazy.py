@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import time
+import weakref
 from typing import TYPE_CHECKING, Any
 
 from jitcache.building.artifact import Artifact, artifact_of, result_of
@@ -45,7 +46,9 @@ class LazyModule(Module):
     _artifact, _module_loader, _variable_owner = _FromWhole(), _FromWhole(), _FromWhole()
     #: The partial result, until there is an artifact.
     _partial: Artifact | None = None
-    #: None unless the source is large.
+    #: For an instance that is a part, the module whose variables its whole binary will follow.
+    _parent: weakref.ref[Module] | None = None
+    #: None unless the source is large, or its use is recorded.
     _parts: Parts | None = None
     #: The module of each kernel's part, by its symbol.
     _holders: dict[str, Module]
@@ -60,9 +63,8 @@ class LazyModule(Module):
                 warn_if_newer(artifact)
         else:
             self.artifact = artifact
-        if result.is_partial or (
-            result.origin == "compiled" and (artifact.kernels.templates or is_large(result.binary))
-        ):
+        is_recorded = result.origin == "compiled" and (artifact.kernels.templates or is_large(result.binary))
+        if result.is_partial or is_recorded:
             from jitcache.building.parts import Parts
 
             self._parts = Parts(job, settings, result)
@@ -88,10 +90,16 @@ class LazyModule(Module):
             raise AttributeError(f"this {type(self).__name__} has not been built")
         started = time.perf_counter()
         artifact = artifact_of(self._parts.whole(), started, self._partial._job)
+        new = VariableOwner(artifact)
+        parent = self._parent() if self._parent and artifact.state else None
+        if parent:
+            new.loader.copy_variables_of(parent._variable_owner.loader)
+            self._is_instance = True
         # Another thread may be here too, and both must get the same variables.
-        owner = vars(self).setdefault("_variable_owner", VariableOwner(artifact))
-        self._module_loader, self._artifact = owner.loader, owner.artifact
-        if owner.artifact is artifact and artifact.log != self._partial.log:
+        own = vars(self).setdefault("_whole", new)
+        self._variable_owner = parent._variable_owner if parent else own
+        self._module_loader, self._artifact = own.loader, own.artifact
+        if own is new and artifact.log != self._partial.log:
             warn_about_log(artifact)
 
     def _find_kernel(self, name: str) -> tuple[Module, Kernel]:

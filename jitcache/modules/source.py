@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import weakref
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
@@ -171,7 +172,9 @@ class SourceModule(LazyModule):
         self._check_unchanged(job, name)
         if self._parts:
             self._parts.note_instance(Instance(name, flags, self._has_many_kernels))
-        if instance._described.state:
+        if instance._is_partial:
+            instance._parent = weakref.ref(self)
+        elif instance.artifact.state:
             instance._follow_variables(self._variable_owner)
             instance._is_instance = True
         return instance
@@ -196,9 +199,8 @@ class SourceModule(LazyModule):
         # Equal images prove nothing: a template with no instance leaves no code.
         if again.key == self._described.key:
             return None
-        if (
-            again.compiler != self._described.compiler and not self._is_partial
-        ):  # As after unpickling elsewhere. Keys then always differ.
+        # Another compiler, as after unpickling elsewhere, always gives another key.
+        if again.compiler != self._described.compiler and not self._is_partial:
             now, then = (
                 {tuple(param._replace(layout=None) for param in kernel.params) for kernel in each.kernels.values()}
                 for each in (again, self.artifact)

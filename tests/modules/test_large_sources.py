@@ -404,6 +404,16 @@ def test_a_small_sources_instance_is_whole():
     assert not is_part(SourceModule(PLAIN, arch=ARCH).get_function("fill<char, 3>"))
 
 
+def test_the_whole_binary_of_an_instance_has_no_variables_of_its_own(large):
+    module = large(PLAIN + "__device__ int count; __global__ void up() { count++; }")
+    function = module.get_function("fill<short, 3>")
+    assert is_part(function) and module._is_partial
+    assert function.module.artifact.state
+    with pytest.raises(LogicError, match="its own copy of count"):
+        function.module.get_function("up")
+    assert function.module._module_loader.owner is module._module_loader
+
+
 def test_threads_share_one_set_of_variables(large):
     module = large(PLAIN + "__device__ int n; __global__ void up() { n++; } __global__ void down() { n--; }")
     with ThreadPoolExecutor(4) as pool:

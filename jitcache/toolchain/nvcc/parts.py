@@ -34,7 +34,7 @@ from jitcache.toolchain.signatures.registered import name_in
 #: A slice has lost the users of some of its declarations.
 _FLAGS = ("-diag-suppress", "177,550")
 #: In a function's head, a word that lets device code call it.
-_DEVICE = re.compile(r"(?:__attribute__\(\(device\)\)|\bconstexpr\b(?! *\())(?=(?:[^;={}()]|\(\(.*?\)\))*\((?!\())")
+_DEVICE = re.compile(r"(?:__attribute__\(\(device\)\)|\bconstexpr\b(?!\s*\())(?=(?:[^;={}()]|\(\(.*?\)\))*\((?!\())")
 _LAMBDA = re.compile(r"(?:=|\breturn)\s*\[")
 _STATIC_SHARED = re.compile(rb"(?m)^\s*\.shared [^;]*?([\w$]+)(?:\[\d*\])?;")
 _CLASS_KEYS = {"struct", "class", "union"}
@@ -153,12 +153,8 @@ def _doubts(unit: Unit, binary: Binary, output: Output, generic: Output) -> Iter
         yield "other kernels may call the same lambda"
     if any(not each.is_kernel or ".callprototype" in each.body for each in ptx.functions):
         yield "it calls a function that is not inlined, or takes the address of one"
-    text = unit.passes[0].text
-    if (
-        found[0].shared_bytes
-        and b".extern .shared" in compiled.ptx
-        and text.segments[-1].code.endswith(_ALIGNMENT_MARK)
-    ):
+    is_aligned = unit.passes[0].text.segments[-1].code.endswith(_ALIGNMENT_MARK)
+    if found[0].shared_bytes and b".extern .shared" in compiled.ptx and is_aligned:
         yield "another kernel may decide the alignment of its dynamic shared memory"
     if not any(ours == theirs for ours, theirs in zip(_code(output, symbol), _code(generic, symbol), strict=True)):
         yield "its code depends on how other kernels call its functions"
