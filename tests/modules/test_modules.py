@@ -206,6 +206,7 @@ def test_an_unlinked_module_says_so_and_hasattr_answers():
     module = DynamicModule(arch=ARCH)
     assert {name for name in dir(module) if not hasattr(module, name)} == {
         "_artifact",
+        "_described",
         "artifact",
         "_module_loader",
         "ptx",

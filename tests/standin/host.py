@@ -70,8 +70,8 @@ def _on_launch(symbol, sizes, params):
 def install():
     build = SourceModule._build
 
-    def remember(module, job):
-        build(module, job)
+    def remember(module, job, **options):
+        build(module, job)  # The CPU runs kernels by their whole binaries, so no part will do.
         _modules[module.artifact.image] = module
 
     SourceModule._build = remember

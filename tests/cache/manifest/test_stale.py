@@ -437,8 +437,11 @@ def test_nvrtcs_builtins_are_in_its_key(monkeypatch):
 
     @contextlib.contextmanager
     def with_other_builtins(self, *arguments):
-        with real(self, *arguments) as context:
-            yield context._replace(digest=lambda path: "other" if "nvrtc-builtins" in path else context.digest(path))
+        with real(self, *arguments) as (context, started):
+            yield (
+                context._replace(digest=lambda path: "other" if "nvrtc-builtins" in path else context.digest(path)),
+                started,
+            )
 
     assert build(store(1), arch=ARCH, backend="nvrtc", cache_dir="second").key == before.key
     monkeypatch.setattr(Compilation, "_context", with_other_builtins)
