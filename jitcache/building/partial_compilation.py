@@ -1,4 +1,7 @@
-"""Handles the misses of a `SourceModule`, for which a large source is checked first and compiled in parts later."""
+"""Handles the misses of a `SourceModule`, for which a large source is checked first and compiled in parts later.
+
+The later stages are imported where they are used, so that the preprocessor need not wait for that.
+"""
 
 from __future__ import annotations
 
@@ -26,7 +29,6 @@ from jitcache.errors import CompileError, CompileTimeoutError, Error, UsageError
 from jitcache.toolchain.backend import Backend, BuildContext
 from jitcache.toolchain.cxx.text import readable
 from jitcache.toolchain.nvcc.backend import NvccBackend
-from jitcache.toolchain.signatures.registered import name_in, registered_kernels
 
 if TYPE_CHECKING:
     from jitcache.toolchain.nvcc.unit import Unit
@@ -39,6 +41,7 @@ class _PartMaker(Compilation[Request]):
     def _part(self, unit: Unit, expression: str | None, may_compile: bool = True) -> Part | None:
         """Fetch or compile the part for `parts.sliced`. None if there can be none, or if it may not be compiled."""
         from jitcache.toolchain.nvcc import parts
+        from jitcache.toolchain.signatures.registered import name_in
 
         with tempfile.TemporaryDirectory(dir=unit.command.context.folder, ignore_cleanup_errors=True) as folder:
             sliced = parts.sliced(unit.in_context(unit.command.context._replace(folder=folder)), expression)
@@ -113,6 +116,7 @@ class PartialCompilation(_PartMaker):
     ) -> tuple[BuildResult, object]:
         """Compile, and record whether the source is large. If it `watches`, it may raise `ManyKernels`."""
         from jitcache.toolchain.nvcc import outline
+        from jitcache.toolchain.signatures.registered import registered_kernels
 
         if watches:
             deadline = outline.UntilManyKernels(unit, usage.MANY_KERNELS)

@@ -9,7 +9,6 @@ from typing import TYPE_CHECKING, Any
 from jitcache.building.artifact import Artifact, artifact_of, result_of
 from jitcache.building.builds import warn_about_log
 from jitcache.building.options import Job
-from jitcache.building.usage import is_large
 from jitcache.core.binary import BuildResult
 from jitcache.core.config import Settings
 from jitcache.core.kernel import Kernel
@@ -63,8 +62,9 @@ class LazyModule(Module):
                 warn_if_newer(artifact)
         else:
             self.artifact = artifact
-        is_recorded = result.origin == "compiled" and (artifact.kernels.templates or is_large(result.binary))
-        if result.is_partial or is_recorded:
+        if result.is_partial or (
+            result.origin == "compiled" and (artifact.kernels.templates or len(artifact.kernels) > 1)
+        ):
             from jitcache.building.parts import Parts
 
             self._parts = Parts(job, settings, result)

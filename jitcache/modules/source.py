@@ -11,7 +11,6 @@ from jitcache.building.arguments import Arch, CacheDir, Folders, Options, Source
 from jitcache.building.artifact import Artifact, result_of
 from jitcache.building.builds import run_job, warn_about_log
 from jitcache.building.options import BuildOptions, Job
-from jitcache.building.usage import Instance, is_large
 from jitcache.core import config
 from jitcache.core.attributes import old_names
 from jitcache.core.cxx.template import KernelTemplate
@@ -84,6 +83,8 @@ class SourceModule(LazyModule):
     @property
     def _has_many_kernels(self) -> bool:
         """Whether an instance is better compiled without the other kernels."""
+        from jitcache.building.usage import is_large
+
         return self._is_lazy and (self._is_partial or is_large(result_of(self.artifact).binary))
 
     def _load_after_build(self, job: Job) -> None:
@@ -171,6 +172,8 @@ class SourceModule(LazyModule):
             raise
         self._check_unchanged(job, name)
         if self._parts:
+            from jitcache.building.usage import Instance
+
             self._parts.note_instance(Instance(name, flags, self._has_many_kernels))
         if instance._is_partial:
             instance._parent = weakref.ref(self)
