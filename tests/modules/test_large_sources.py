@@ -171,6 +171,16 @@ def test_an_error_anywhere_is_raised_by_the_module(old, new, large):
     assert ours.value.stderr == whole.value.stderr
 
 
+@pytest.mark.parametrize(
+    "options",
+    ["-w", "-Werror all-warnings", "--brief-diagnostics=true", "-std=c++11", "-std=c++20", "-Xcudafe --error_limit=1"],
+)
+def test_stopping_the_front_end_leaves_no_message(options, large):
+    module = SourceModule(PLAIN, arch=ARCH, options=options)
+    assert not module._described.log and module.get_function("scale")
+    assert module._is_partial or "error_limit" in options
+
+
 def test_the_assemblers_error_comes_from_its_kernel(large):
     module = large(PLAIN + '__global__ void bad() { asm volatile("no.such.thing;"); }')
     assert is_part(module.get_function("scale"))
@@ -294,11 +304,12 @@ static __device__ float op_a(float x) { return x + @; }
 struct Packed { char c; int i; };
 #pragma pack(pop)
 using Index = unsigned;
+template <class T, class = void> __device__ auto squared(T x) { auto f = [](T y) { return y * y; }; return f(x); }
 struct Host { friend __global__ void __launch_bounds__(1024, 2) tiles(float *); };
 __global__ void tiles(float *x) { __shared__ float a[@], b[4]; a[threadIdx.x] = b[1] = *x; __syncthreads(); *x = a[1] + b[int(*x)]; }
 __global__ void sums(Pair *x) { x[0] = x[1] + x[2]; x[3].a = std::numeric_limits<Pair>::digits; }
 namespace deep { extern "C" __global__ void picks(int *x) { *x = pick(Tag()) + ::pick(1) + LEVEL; } }
-namespace { __global__ void mixes(float *x, int n) { x[0] = mix(x[1]) + mix(n) + Late().get(n); } }
+namespace { __global__ void mixes(float *x, int n) { x[0] = mix(squared(x[1])) + mix(n) + Late().get(n); } }
 static __global__ void packs(Packed *x) { x[Index(@)].i = sizeof(Packed); }
 __global__ void looks(int *x) { assert(*x < @); printf("%d", table[*x]); }
 template <class T, float (*op)(float)> __global__ void maps(T *x) { x[Width<T>::value] = op(x[0]); }

@@ -10,6 +10,7 @@ from jitcache.core import scratch
 from jitcache.core.binary import Binary
 from jitcache.core.deadline import Deadline
 from jitcache.core.kernel import Kernel, Kernels
+from jitcache.errors import CompileError
 from jitcache.toolchain.binary.demangle import demangle, split_function
 from jitcache.toolchain.cxx.linkage import is_malformed
 from jitcache.toolchain.cxx.templates import kernel_templates
@@ -49,7 +50,12 @@ def check(unit: Unit) -> Binary | None:
 
     The outline's kernels have no parameters. Its `names` give the symbol for the C++ expression of each.
     """
-    each, (result, stubs) = unit.passes[0], check_unit(unit)
+    try:
+        each, (result, stubs) = unit.passes[0], check_unit(unit)
+    except CompileError as error:
+        if front_end.NAME not in error.stderr:
+            raise
+        return None  # Some flag has changed the form of the messages.
     expressions = {symbol: text for symbol, text in registered_kernels(stubs).items() if front_end.NAME not in symbol}
     if not expressions:
         return None

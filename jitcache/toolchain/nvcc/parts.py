@@ -19,7 +19,7 @@ from jitcache.toolchain.binary import binaries
 from jitcache.toolchain.binary.demangle import demangle
 from jitcache.toolchain.cxx import constants, lexer
 from jitcache.toolchain.cxx.brackets import closing
-from jitcache.toolchain.cxx.declarations import declarations
+from jitcache.toolchain.cxx.declarations import Declaration, declarations
 from jitcache.toolchain.cxx.text import edited, encode, readable
 from jitcache.toolchain.nvcc import trimmed
 from jitcache.toolchain.nvcc.compile import Output, compile_unit
@@ -146,10 +146,7 @@ def _doubts(unit: Unit, binary: Binary, output: Output, generic: Output) -> Iter
         each.startswith((f"{found[0].name}(", f"{found[0].name}::")) for each in shared
     ):
         yield "other kernels may use the same shared memory variable, which decides its place"
-    internal = (
-        item for item in unit.passes[0].outline if "static" in item.tokens or "" in item.namespace or "=" in item.tokens
-    )
-    if any("auto" in item.tokens and _LAMBDA.search(item.head + item.body) and not item.is_kernel for item in internal):
+    if any(map(_gives_internal_lambda, unit.passes[0].outline)):
         yield "other kernels may call the same lambda"
     if any(not each.is_kernel or ".callprototype" in each.body for each in ptx.functions):
         yield "it calls a function that is not inlined, or takes the address of one"
@@ -158,6 +155,14 @@ def _doubts(unit: Unit, binary: Binary, output: Output, generic: Output) -> Iter
         yield "another kernel may decide the alignment of its dynamic shared memory"
     if not any(ours == theirs for ours, theirs in zip(_code(output, symbol), _code(generic, symbol), strict=True)):
         yield "its code depends on how other kernels call its functions"
+
+
+def _gives_internal_lambda(item: Declaration) -> bool:
+    """Whether a declaration is a lambda or may return one, which cannot be marked as having unknown callers."""
+    if "auto" not in item.tokens or item.is_kernel:
+        return False
+    is_internal = "static" in item.tokens or "" in item.namespace
+    return bool(_LAMBDA.search(item.head + item.body if is_internal else item.head))
 
 
 def _code(output: Output, symbol: str) -> tuple[str, bytes]:
