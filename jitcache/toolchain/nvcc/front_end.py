@@ -23,9 +23,9 @@ _SUMMARY = re.compile(r"(?m)^(\d+) errors? (detected in .*\n?)")
 
 
 def without_ending(result: ProcessResult) -> ProcessResult:
-    """The result that the front end would have given without `ENDING`."""
+    """The result that the front end would have given without `ENDING`. It is unchanged if that is not known."""
     ours, summary = _OURS.findall(result.stderr).count("error"), _SUMMARY.search(result.stderr)
-    if not (ours and summary):
+    if not (ours and summary) or "\nCompilation terminated" in result.stderr:
         return result
     left = int(summary[1]) - ours
     line = f"{left} error{'s' * (left > 1)} {summary[2]}" if left else ""
