@@ -120,7 +120,9 @@ class OwnHeaders:
         headers = [each for each in segments[:count] if each.marked in own]
         indexes = trimmed.indexes_of(self._unit, headers).items()
         texts = {marked: text for marked, text in indexes if text and text.index.ends}
-        return texts, _later_declarations(headers, segments[count:]) if texts else None
+        # Code that is trimmed away may reach a later declaration through a header that is not trimmed.
+        earlier = [each for each in segments[:count] if not self._is_standard(each)]
+        return texts, _later_declarations(earlier, segments[count:]) if texts else None
 
     @cached_property
     def trimmable(self) -> dict[bytes, IndexedText]:

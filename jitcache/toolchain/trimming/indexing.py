@@ -75,11 +75,12 @@ def make_index(marked: bytes) -> Index:
 
 
 def interfaces(marked: bytes) -> Iterator[tuple[Collection[str] | None, str]]:
-    """The names of each declaration, and its masked text without a function's body. Raises `SplitError`."""
-    code = _mask(marked.decode("latin-1"))[0]
+    """The names of each declaration, and its text without a function's body. Raises `SplitError`."""
+    code = _mask(text := marked.decode("latin-1"))[0]
     chunks = split(code)
     header, start = Header(code, chunks), 0
     for chunk in chunks:
         has_body = is_function(chunk.skeleton or "") and not _EVALUATED.search(chunk.head)
-        yield header.names(chunk, start), chunk.head if has_body else " ".join(code[start : chunk.end].split())
+        whole = "" if has_body else " ".join(re.sub(r'\n# \d+ ".*', "", text[start : chunk.end]).split())
+        yield header.names(chunk, start), whole or chunk.head
         start = chunk.end

@@ -71,8 +71,8 @@ def test_the_headers_before_an_edited_one_are_trimmed(edit):
         (
             "struct Mine; template <class T> int size(T *x) { static_assert(sizeof(*x) < 99); return 1; }"
             "inline int f(Mine *x) { return size(x); }",
-            {"after": "constexpr int N = 8; struct Mine { char field[N]; };"},
-            {"after": "constexpr int N = 800; struct Mine { char field[N]; };"},
+            {"after": "constexpr int N = 'A'; struct Mine { char field[N]; };"},
+            {"after": "constexpr int N = 'z'; struct Mine { char field[N]; };"},
         ),
         ("inline int f() { return 1; }", {}, {"after": "inline int f() { return 2; }"}),
     ],
@@ -105,8 +105,12 @@ void *const registered = (void *)fill<char>;
     assert [edit(source(value)) for value in (1, 2)] == [False, True]
 
 
-def test_a_header_that_uses_a_later_template_is_not_trimmed(edit):
-    write("library.h", UNUSED + "template <class T> void start(T *); inline void api(float *x) { start(x); }")
+@pytest.mark.parametrize("where", ["library.h", "small.h"])
+def test_a_header_that_uses_a_later_template_is_not_trimmed(where, edit):
+    declared = "template <class T> void start(T *); template <class T> void pass_on(T *x) { start(x); }\n"
+    write("small.h", declared * (where == "small.h") + "#include <cuda_fp16.h>")
+    unused = UNUSED + declared * (where == "library.h") + "inline void api(float *x) { pass_on(x); }"
+    write("library.h", '#include "small.h"\n' + unused)
     later = "template <class T> __global__ void fill(T *x) { *x = 1; }"
     later += "template <class T> void start(T *x) { fill<<<1, 1>>>(x); }"
     assert not any(edit(source(value, after=later)) for value in (1, 2, 3))
