@@ -33,9 +33,9 @@ recorders: LruCache[str, Recorder] = LruCache(16)
 
 def fetch(tiers: Tiers, key: str) -> Part | None:
     """The part with this key."""
-    if tiers.get("parts", key) == _NEEDS_WHOLE:
-        return Part(key, None)
-    return Part(key, found.binary) if (found := tiers.fetch_partial(key)) else None
+    if found := tiers.fetch_partial(key):
+        return Part(key, found.binary)
+    return Part(key, None) if tiers.get("parts", key) == _NEEDS_WHOLE else None
 
 
 def store(tiers: Tiers, part: Part) -> None:

@@ -89,9 +89,9 @@ def run_one(
     # What an added bundle may serve depends on which parts of the request came from the settings.
     variables = query.variables(settings, request.backend)
     memory_key = (request, tiers, variables, shipped.bundles and job.own, settings.require_hit)
-    # What is in memory may be a substitute, so an exact build skips it.
     if takes_partial and not recompile and (result := memory.get((memory_key, "partial"), settings.environ)):
         return result
+    # What is in memory may be a substitute, so an exact build skips it.
     return fetch_or_make(memory_key, settings, make_lookup, on_miss, use_memory=not exact, recompile=recompile)
 
 

@@ -124,9 +124,10 @@ class Template(Dispatcher):
     def _built(self) -> list[Kernel]:
         from jitcache.runtime.launch.instances import built_instances
 
-        # Only the whole binary has the parameters of them all.
-        named = built_instances(self._template, self._given, self.module._described.kernels)
-        return named and built_instances(self._template, self._given, self.module.artifact.kernels)
+        found = built_instances(self._template, self._given, self.module._described.kernels)
+        if found and self.module._is_partial:  # Only the whole binary has the parameters of them all.
+            return built_instances(self._template, self._given, self.module.artifact.kernels)
+        return found
 
     def _function_of(self, built: Kernel) -> Any:
         """The `Function` for one of the instances that `_built` gives."""

@@ -16,7 +16,7 @@ from jitcache.cache import memory
 from jitcache.cache.storage import entry, format
 from jitcache.core import codec
 from jitcache.toolchain.binary.demangle import demangle
-from jitcache.toolchain.nvcc import own_headers
+from jitcache.toolchain.nvcc import own_headers, trimmed
 from jitcache.toolchain.trimming import index
 
 ALONE, CHECKED, WHOLE = " alone", "checking, because", "compiling, because"
@@ -495,4 +495,6 @@ def test_the_stored_samples_open():
     assert part.kernels["scale"].signature == "scale(float* x, int n = 4)" and code(part.image)
     assert codec.load(usage.Usage, sample("usage.json")).asked == ("*(void ( *)(float *, int))scale",)
     assert index.decode(sample("index.json")).emitted
+    (chunks,), names = codec.load(trimmed.StoredBase, sample("base.json"))
+    assert chunks and "threadIdx" in names
     assert codec.load(own_headers._Record, sample("own-headers.json")).roots == ["fill", "launch"]

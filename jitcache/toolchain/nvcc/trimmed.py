@@ -10,7 +10,7 @@ import contextlib
 import threading
 from collections.abc import Callable, Collection, Hashable, Iterable, Mapping, Sequence
 from functools import partial
-from typing import TypeVar
+from typing import NamedTuple, TypeVar
 
 from jitcache.core import codec, fork, log, turns
 from jitcache.core.deadline import POLL, Deadline
@@ -29,6 +29,15 @@ from jitcache.toolchain.trimming.reach import IndexedText
 T = TypeVar("T")
 #: An index that has just been made, and its encoded form.
 _NewIndex = tuple[index.Index, bytes]
+
+
+class StoredBase(NamedTuple):
+    """A `reach.Base` as it is stored, in a JSON array. Its key holds `index.VERSION`, through the texts' digests."""
+
+    #: The chunks of each text, in the order of those digests.
+    chunks: list[list[int]]
+    names: list[str]
+
 
 #: A smaller header is not worth an index.
 MIN_BYTES = 4096
@@ -70,19 +79,16 @@ def digest_of(unit: Unit, marked: bytes) -> str:
 
 
 def _base(unit: Unit, texts: Mapping[bytes, IndexedText]) -> reach.Base:
-    """`reach.base_of` the texts that have stored indexes. It is stored too, if they are large:
-
-    base = JSON: [[[chunk]], [name]]
-    """
+    """What any code reaches in those of the texts that have stored indexes. It is stored too, if they are large."""
     store = unit.command.context.header_store
     texts = {marked: text for marked, text in texts.items() if _indexed.get(marked)}
     if store is None or sum(map(len, texts)) < _MIN_BYTES_FOR_BASE:
         return reach.Base()
     ordered = sorted(texts, key=partial(digest_of, unit))
     fields = [b"base", *(digest_of(unit, marked).encode() for marked in ordered)]
-    stored = codec.load_or_none(tuple[list[list[int]], list[str]], store.fetch_index(fields))
-    if stored and len(stored[0]) == len(ordered):
-        return reach.Base(dict(zip(map(texts.__getitem__, ordered), stored[0], strict=True)), stored[1])
+    stored = codec.load_or_none(StoredBase, store.fetch_index(fields))
+    if stored and len(stored.chunks) == len(ordered):
+        return reach.Base(dict(zip(map(texts.__getitem__, ordered), stored.chunks, strict=True)), stored.names)
     base = reach.base_of(list(texts.values()))
     store.store_index(fields, codec.dump([[sorted(base.chunks[texts[each]]) for each in ordered], sorted(base.names)]))
     return base
