@@ -12,8 +12,8 @@ from jitcache.core.cxx.parameter import Field, Param
 from jitcache.core.cxx.type_names import numbers_in
 from jitcache.core.kernel import ENTRY_REVISION, Kernels, Variable
 
-#: The `Kernels.revision` of versions 0.2, 0.6, 0.7 and 0.10.
-_HAS_LAYOUTS, _HAS_FIXES, _HAS_WRITES, _HAS_DEFAULTS = 1, 2, 3, 5
+#: The `Kernels.revision` of versions 0.2, 0.6, 0.7, 0.10 and 0.13.
+_HAS_LAYOUTS, _HAS_FIXES, _HAS_WRITES, _HAS_DEFAULTS, _HAS_ACCESSES = 1, 2, 3, 5, 6
 _EARLIER = "an earlier version of jitcache built it"
 
 
@@ -37,6 +37,8 @@ def reason_to_recompile(binary: Binary, require_hit: bool) -> str | None:
             return f"{_EARLIER}, and may have misread its structs, enums, variables or templates"
     if (kernels or kernels.templates or binary.state) and kernels.revision < _HAS_DEFAULTS and not require_hit:
         return f"{_EARLIER}, and did not record its default arguments and all that its kernels use"
+    if kernels and not kernels.library and kernels.revision < _HAS_ACCESSES and not require_hit:
+        return f"{_EARLIER}, and did not record where its kernels load and store"
     return None
 
 
@@ -82,6 +84,8 @@ def restore_old_header(header: dict[str, Any], kernels: Kernels) -> None:
     details = header["details"]
     if not _HAS_LAYOUTS <= details["version"] <= ENTRY_REVISION:
         del header["details"]
+    if details["version"] < _HAS_ACCESSES:
+        details["kernels"] = [row[: 6 if kernels.library else 5] for row in details["kernels"]]
     if details["version"] < _HAS_DEFAULTS:
         details["kernels"] = [[*row[:2], row[2] and row[2][:4]] for row in details["kernels"]]
         details["templates"] = [row[:4] for row in details["templates"]]

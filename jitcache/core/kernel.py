@@ -12,7 +12,7 @@ from jitcache.errors import LogicError
 
 #: Raise this when a fix changes a binary or its signatures, and list what it changes in `compat.entries`. It is
 #: stored as the version of an entry's details.
-ENTRY_REVISION = 5
+ENTRY_REVISION = 6
 
 _LONGEST_LABEL = 120
 
@@ -98,6 +98,8 @@ class Kernel(NamedTuple):
         variables: The symbols of the variables among `Kernels.variables` that it uses.
         result: The type that a host function returns, which may be `void`. None for a kernel. A host function's
             `params` lack its `cudaStream_t`, which is filled in.
+        accesses: Where it loads and stores, in a private format, by which a launch that would overrun an array is
+            refused. It has an item for each arch that differs, and is empty where nothing is known.
     """
 
     name: str
@@ -111,6 +113,7 @@ class Kernel(NamedTuple):
     defaults: tuple[Default | None, ...] = ()
     variables: tuple[str, ...] = ()
     result: Param | None = None
+    accesses: tuple[bytes, ...] = ()
 
     @property
     def returns_value(self) -> bool:

@@ -126,8 +126,10 @@ static PyObject *set_plan(PyObject *self, PyObject *args)
     if (owner != Py_None) {
         if (!PyTuple_Check(owner))
             return PyErr_Format(PyExc_TypeError, "a plan is a tuple or None");
-        if (!PyArg_ParseTuple(owner, "SnOO!", &rules, &plan.count, &objects, &PyList_Type, &plan.shapes))
+        if (!PyArg_ParseTuple(owner, "SnOO!O", &rules, &plan.count, &objects, &PyList_Type, &plan.shapes, &plan.bounds))
             return NULL;
+        if (plan.bounds != Py_None && !Py_IS_TYPE(plan.bounds, &BoundsType))
+            return PyErr_Format(PyExc_TypeError, "a plan ends with a Bounds or None");
         plan.owner = Py_NewRef(owner);
         plan.rules = (const ParamRule *)PyBytes_AS_STRING(rules);
     }
@@ -337,10 +339,11 @@ PyMODINIT_FUNC PyInit__fast(void)
 {
     PyObject *module = PyModule_Create(&definition);
     int ok = module && (dtype_bits = PyDict_New()) && PyModule_AddType(module, &LauncherType) == 0 &&
-             PyModule_AddType(module, &DispatcherType) == 0;
+             PyModule_AddType(module, &DispatcherType) == 0 && PyModule_AddType(module, &BoundsType) == 0;
 #define INTERN(name) ok = ok && (name_##name = PyUnicode_InternFromString(#name));
 #define EXPORT(name) ok = ok && PyModule_AddIntConstant(module, #name, name) == 0;
     NAMES(INTERN) CONVERSIONS(EXPORT) READERS(EXPORT) ORDERS(EXPORT) ASPECTS(EXPORT) CUDA_CONSTANTS(EXPORT)
+    OPERATIONS(EXPORT) TABLE_CONSTANTS(EXPORT)
     EXPORT(MAX_PARAMS) EXPORT(MAX_BYTES) EXPORT(OTHER_ELEMENT) EXPORT(RECORD) EXPORT(COMPUTED_DEFAULT)
     if (!ok)
         Py_CLEAR(module);

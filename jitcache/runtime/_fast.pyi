@@ -18,6 +18,7 @@ ASPECT_VALUE: int
 READ_ALLOCATION: int
 READ_ATTRIBUTES: int
 READ_BYTES: int
+READ_CHECKED: int
 READ_CUPY: int
 READ_FLOAT: int
 READ_GPUARRAY: int
@@ -29,6 +30,33 @@ READ_STRIDED: int
 READ_TENSOR: int
 READ_TENSOR_MAP: int
 READ_UNSIGNED: int
+
+class Bounds:
+    """Checks launches against an access table, for parameters of these sizes, or raises `ValueError`.
+
+    `room_of` takes an array and its address. It gives the bytes of its storage before and from there, or None.
+    """
+
+    def __init__(
+        self, table: bytes, sizes: tuple[int, ...], room_of: Callable[[Any, int], tuple[int, int] | None], /
+    ) -> None: ...
+    def find(
+        self,
+        data: tuple[bytes, ...],
+        grid: Sequence[int],
+        block: Sequence[int],
+        shared: int,
+        arrays: tuple[tuple[int, int, int, object], ...],
+        /,
+    ) -> tuple[Any, ...] | None:
+        """The fields of a `Witness` for a launch whose parameters have these bytes, or None. No size may be 0.
+
+        Each of `arrays` is the position and the offset of an address, the array's bytes, and the array. That is None
+        if the array is to be taken for all of its storage.
+        """
+
+    def allow_stray_reads(self) -> None:
+        """From now on, report a load only if its value reaches a store."""
 
 class Dispatcher:
     """Calls the instance that the attribute `_dispatch` or the method `instance_for` gives, or else `_call`."""
@@ -59,7 +87,7 @@ class Launcher:
     def _try_prepared_call(self, grid: Any, block: Any, stream: Any, *args: Any, shared_size: int = 0) -> bool:
         """Make a `prepared_async_call` if the compiled path can, and say whether it did."""
 
-    def _set_plan(self, prepared: bool, plan: tuple[bytes, int, object, object] | None, check: bool, /) -> None:
+    def _set_plan(self, prepared: bool, plan: tuple[bytes, int, object, object, object] | None, check: bool, /) -> None:
         """Set the plan for plain or for prepared calls. With None, those calls go to Python."""
 
     def _bind(

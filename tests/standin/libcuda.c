@@ -412,6 +412,10 @@ int cuPointerGetAttributes(unsigned count, int *attributes, void **out, void *po
             *(char *)out[i] = !range && is_all_managed();
         else if (attributes[i] == 9)
             *(int *)out[i] = range ? range->device : -2;
+        else if (attributes[i] == 11)
+            *(void **)out[i] = range ? range->start : NULL;
+        else if (attributes[i] == 12)
+            *(size_t *)out[i] = range ? range->size : 0;
         else
             return INVALID_VALUE;
     }

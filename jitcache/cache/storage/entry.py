@@ -8,6 +8,7 @@ What version 0.2 and later added is under the header's `details`, which has a ve
 details that it does not know, so all releases can share a cache.
 """
 
+import binascii
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Annotated, Any, Literal, NamedTuple
 
@@ -43,6 +44,8 @@ class _KernelDetails(NamedTuple):
     defaults: tuple[tuple[int, str, str | None], ...] = ()
     variables: tuple[str, ...] = ()
     result: _FieldRow | None = None
+    #: From version 6, each access table in Base64.
+    accesses: tuple[str, ...] = ()
 
 
 class _Details(NamedTuple):
@@ -109,11 +112,13 @@ def _encode_details(kernels: Kernels) -> dict[str, Any]:
         given = ((at, each) for at, each in enumerate(kernel.defaults) if each)
         return [[at, text, None if data is None else data.hex()] for at, (text, data) in given]
 
-    rows = [
-        [k.local_bytes, [position_of(param.layout) for param in k.params], k.writes, defaults_of(k), k.variables]
-        + ([k.result and row_of(Field(k.result, 0))] if kernels.library else [])
-        for k in kernels.values()
-    ]
+    def details_of(k: Kernel) -> list[object]:
+        layouts = [position_of(param.layout) for param in k.params]
+        result = k.result and row_of(Field(k.result, 0))
+        tables = [binascii.b2a_base64(table, newline=False).decode() for table in k.accesses]
+        return [k.local_bytes, layouts, k.writes, defaults_of(k), k.variables, result, tables]
+
+    rows = list(map(details_of, kernels.values()))
     declared = {symbol: [each.field and row_of(each.field), *each[1:]] for symbol, each in kernels.variables.items()}
     details = {"version": kernels.revision, "structs": structs, "kernels": rows, "templates": kernels.templates}
     optional = {"declared": declared, "library": kernels.library}
@@ -160,7 +165,7 @@ def _decode_kernels(header: _Header) -> Kernels:
         params = tuple(Param(*row, _struct_at(at, structs)) for row, at in zip(rows, own.layouts, strict=True))
         defaults = _decode_defaults(own.defaults, params) if own.defaults else ()
         result = _decode_field(own.result, structs).param if own.result else None
-        later = (own.local_bytes, own.writes, defaults, own.variables, result)
+        later = (own.local_bytes, own.writes, defaults, own.variables, result, _decode_tables(own.accesses))
         kernels.append(Kernel._make((name, symbol, params, *resources, *later)))
     variables = {
         symbol: Variable._make((row and _decode_field(row, structs), *rest))
@@ -171,6 +176,13 @@ def _decode_kernels(header: _Header) -> Kernels:
 
         variables = entries.variables_of(details.variables)
     return Kernels(kernels, header.names, details.templates, variables, version, details.library)
+
+
+def _decode_tables(texts: Iterable[str]) -> tuple[bytes, ...]:
+    try:
+        return tuple(map(binascii.a2b_base64, texts))
+    except ValueError:
+        raise MalformedRecord("an access table is not Base64") from None
 
 
 def _decode_defaults(

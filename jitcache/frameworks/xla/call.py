@@ -15,6 +15,7 @@ from jitcache.modules.function import Function
 from jitcache.runtime.cuda.api import has_gpu
 from jitcache.runtime.interop.errors import ArgumentMismatch
 from jitcache.runtime.launch.binding import bind, launch_keywords
+from jitcache.runtime.launch.bounds import harmful_overrun
 from jitcache.runtime.launch.config import config_for
 from jitcache.runtime.launch.keywords import own_keywords
 from jitcache.tuning.kernel import TunedKernel
@@ -101,8 +102,8 @@ def call(kernel: Any, /, *args: Any, **launch: Any) -> Any:
         The outputs in the order of their parameters, as a tuple, or the output itself if there is only one.
 
     Raises:
-        ArgumentError: An argument does not fit the kernel's signature, a number that must be static is traced, or
-            the kernel stores through an array that is not returned.
+        ArgumentError: An argument does not fit the kernel's signature, a number that must be static is traced, the
+            kernel stores through an array that is not returned, or it would overrun an array.
         LaunchError: The sizes are beyond the device's limits.
         UnsupportedError: jitcache's C extension was not built.
     """
@@ -141,6 +142,9 @@ def call(kernel: Any, /, *args: Any, **launch: Any) -> Any:
     arguments = function._recorded_arguments(values, 0, _not_jax())
     # With no GPU, a function can still be traced. Running it then gives the handler's error.
     key = handler.load(function, config) if has_gpu() else None
+    is_checked = key and function.check and not function.module._is_debugged  # Debug mode makes a launch of its own.
+    if is_checked and (overrun := harmful_overrun(function.kernel, arguments, config)):
+        overrun.report(arguments)
 
     buffers = Buffers(function.kernel, arguments.uses)
     operands, results = buffers.operands, buffers.results

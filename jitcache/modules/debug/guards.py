@@ -22,7 +22,7 @@ from jitcache.modules.debug.groups import Array, ArrayGroup
 from jitcache.runtime.cuda import api
 from jitcache.runtime.cuda.device import current_context
 from jitcache.runtime.cuda.module import ModuleLoader
-from jitcache.runtime.launch.uses import Output, Snapshot
+from jitcache.runtime.launch.uses import Output, Place, Snapshot
 from jitcache.runtime.memory.allocation import mem_alloc
 from jitcache.runtime.memory.regions import copy_region, download
 
@@ -133,6 +133,11 @@ class Copies:
         before, after = start + self._before[group], start + self.shifts[group]
         offset = self._differences.first(before, after, end - start)
         return None if offset is None else start + offset
+
+    def is_guarded(self, place: Place, offset: int) -> bool:
+        """Whether a write at this offset from the array at `place` goes to a copy or to its bands."""
+        arrays = ((array, span) for group, span in self._spans.items() for array in group.arrays)
+        return any(array.use.place == place and array.region.address + offset in span for array, span in arrays)
 
     def stray_write(self) -> StrayWrite | None:
         """The first write to a copy that went anywhere but to an element of a writable array."""

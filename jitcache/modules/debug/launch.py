@@ -16,6 +16,7 @@ from jitcache.modules.debug.guards import Copies
 from jitcache.runtime.cuda import api
 from jitcache.runtime.cuda.context import relaxed_capture
 from jitcache.runtime.cuda.module import ModuleLoader
+from jitcache.runtime.launch.bounds import Overrun
 from jitcache.runtime.launch.python_path import Launch
 from jitcache.runtime.launch.rules import has_pointer
 from jitcache.runtime.launch.uses import RecordedArguments
@@ -32,12 +33,24 @@ class DebugLaunch(Launch):
     allows_compiled_path = False
     _arguments_class = RecordedArguments
     _arguments: RecordedArguments
+    #: A write that a plain launch is refused for. It is left to the guard bands if they can take it.
+    _overrun: Overrun | None = None
 
     def __init__(
         self, loader: ModuleLoader, kernel: Kernel, check: bool, args: Sequence[Any], options: Mapping[str, Any]
     ) -> None:
         super().__init__(loader, kernel, check, args, options)
         self._call = reports.Call(kernel, args, self._arguments.uses, self.config)
+
+    def _refuse(self, overrun: Overrun) -> None:
+        if overrun.witness.is_store and overrun.array and not self.capturing:
+            self._overrun = overrun
+        else:
+            super()._refuse(overrun)
+
+    def _refuse_unless_guarded(self, copies: Copies | None) -> None:
+        if (found := self._overrun) and not (copies and copies.is_guarded(found.witness.place, found.witness.offset)):
+            super()._refuse(found)
 
     def enqueue(self, stream: int | None = None) -> None:
         if stream is None and not self.capturing:
@@ -63,9 +76,11 @@ class DebugLaunch(Launch):
             variables = addresses.variables_of(self._loader)
             copies = self._make_copies(variables, stream)
             if copies is None:
+                self._refuse_unless_guarded(None)
                 return self._run(enqueue, stream)
             data = list(self._arguments.data)
             try:
+                self._refuse_unless_guarded(copies)
                 for group, shift in copies.shifts.items():
                     for use, region in group.arrays:
                         self._arguments.set_address(use.position, use.offset, region.address + shift)

@@ -69,10 +69,34 @@ static inline const DLTensor *describe(const Described *described, const Reader 
     return reader->exchange->describe(value, storage) ? NULL : storage;
 }
 
+/* Notes the bytes of an array whose address is written to `place`. */
+static inline int add_extent(Call *call, const void *place, int64_t bytes, PyObject *array)
+{
+    if (!call->checks_bounds)
+        return 1;
+    if (call->uses->extent_count == MAX_PARAMS || bytes < 0)
+        return 0;
+    call->uses->extents[call->uses->extent_count++] = (Extent){place, bytes, Py_NewRef(array)};
+    return 1;
+}
+
+/* The same for an array that is not a tensor. PyCUDA's allocations do not know their size, and count as raw. */
+static int add_extent_of(Call *call, const void *place, const Reader *reader, PyObject *array)
+{
+    uint64_t bytes;
+    if (!call->checks_bounds || (reader->kind == READ_ALLOCATION && reader->detail != Py_True))
+        return 1;
+    int has_layout = reader->kind == READ_GPUARRAY && reader->detail == Py_True;
+    PyObject *holder = has_layout ? PyObject_GetAttr(array, name__layout) : Py_NewRef(array);
+    int ok = holder && take_unsigned(PyObject_GetAttr(holder, has_layout ? name_end : name_nbytes), &bytes);
+    Py_XDECREF(holder);
+    return ok && add_extent(call, place, (int64_t)bytes, array);
+}
+
 /* The read_ functions take an array's address and note its stream. `any_strides` lifts the check of contiguity. */
 
 ALWAYS_INLINE int read_tensor(Call *call, const ParamRule *rule, const Reader *reader, PyObject *value, int any_strides,
-                              Geometry *geometry, uint64_t *address)
+                              Geometry *geometry, uint64_t *address, const void *place)
 {
     DLTensor storage;
     const DLTensor *tensor = describe(call->described, reader, value, &storage);
@@ -81,9 +105,13 @@ ALWAYS_INLINE int read_tensor(Call *call, const ParamRule *rule, const Reader *r
     *address = (uintptr_t)tensor->data + tensor->byte_offset;
     if (geometry && !geometry_of_tensor(tensor, geometry))
         return 0;
-    if (call->check && !((any_strides || contiguous_count(tensor->ndim, tensor->shape, tensor->strides, 0)) &&
-                         takes_element(rule, element_of_tensor(tensor)) && holds_its_values(reader, value)))
-        return 0;
+    if (call->check) {
+        int64_t count =
+            any_strides ? spanned_count(tensor) : contiguous_count(tensor->ndim, tensor->shape, tensor->strides, 0);
+        if (!(count || any_strides) || !takes_element(rule, element_of_tensor(tensor)) ||
+            !holds_its_values(reader, value) || !add_extent(call, place, count * (tensor->bits / 8), value))
+            return 0;
+    }
     if (rule->may_write) {
         if (call->uses->tensor_count == MAX_PARAMS)
             return 0;
@@ -201,6 +229,15 @@ static int read_gpuarray(Call *call, const ParamRule *rule, const Reader *reader
     return ok;
 }
 
+static int read_checked(Call *call, PyObject *value, uint64_t *address, const void *place)
+{
+    uint64_t bytes;
+    call->has_raw_address = 1;
+    return PyTuple_GET_SIZE(value) == 3 && unsigned_of(PyTuple_GET_ITEM(value, 0), address) &&
+           unsigned_of(PyTuple_GET_ITEM(value, 1), &bytes) &&
+           add_extent(call, place, (int64_t)bytes, PyTuple_GET_ITEM(value, 2));
+}
+
 /* A null address, which an empty array may have, is left to Python. */
 static inline int is_usable(const Call *call, const ParamRule *rule, uint64_t address)
 {
@@ -216,7 +253,7 @@ static inline int read_array(Call *call, const ParamRule *rule, const Reader *re
     int ok = 0;
     any_strides |= geometry != NULL;
     if (reader->kind == READ_TENSOR)
-        ok = read_tensor(call, rule, reader, value, any_strides, geometry, &address);
+        ok = read_tensor(call, rule, reader, value, any_strides, geometry, &address, out);
     else if (reader->kind == READ_CUPY)
         ok = read_cupy(call, rule, reader, value, any_strides, &address) &&
              (!geometry || geometry_of_array(value, geometry));
@@ -225,6 +262,10 @@ static inline int read_array(Call *call, const ParamRule *rule, const Reader *re
              (!geometry || geometry_of_array(value, geometry));
     else if (reader->kind == READ_ALLOCATION && !geometry)
         ok = read_allocation(call, rule, reader, value, &address);
+    else if (reader->kind == READ_CHECKED && !geometry)
+        ok = read_checked(call, value, &address, out);
+    if (reader->kind != READ_TENSOR && reader->kind != READ_CHECKED)
+        ok = ok && add_extent_of(call, out, reader, value);
     memcpy(out, &address, 8);
     return ok && is_usable(call, rule, address) && (!geometry || put_geometry(rule, geometry, out));
 }

@@ -51,6 +51,19 @@ static int64_t contiguous_count(int ndim, const int64_t *shape, const int64_t *s
     return count;
 }
 
+/* Returns the number of elements from a tensor's first to its last, with any gaps. */
+static int64_t spanned_count(const DLTensor *tensor)
+{
+    uint64_t count = 1;
+    for (int axis = 0; axis < tensor->ndim; axis++) {
+        uint64_t extent = (uint64_t)tensor->shape[axis];
+        if (!extent)
+            return 0;
+        count += (extent - 1) * (tensor->strides ? (uint64_t)tensor->strides[axis] : count);
+    }
+    return (int64_t)count;
+}
+
 /* Writes the low `size` bytes of a number. The byte order is little-endian. */
 static inline void put_bytes_of(uint64_t number, size_t size, void *out)
 {

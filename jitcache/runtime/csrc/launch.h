@@ -3,6 +3,7 @@
 
 #include <strings.h>
 
+#include "bounds.h"
 #include "shapes.h"
 #include "values.h"
 
@@ -136,7 +137,8 @@ static inline int convert_all(Call *call, const Plan *plan, PyObject *const *arg
         PyObject *value = args[source];
         const Reader *reader = rule->conversion == CONVERT_POINTER ? known_reader_for(value) : NULL;
         int ok = reader && reader->kind == READ_TENSOR /* The commonest argument is spared two calls. */
-                     ? read_tensor(call, rule, reader, value, 0, NULL, storage) && is_usable(call, rule, *storage)
+                     ? read_tensor(call, rule, reader, value, 0, NULL, storage, storage) &&
+                           is_usable(call, rule, *storage)
                      : convert(call, rule, value, storage);
         if (!ok)
             return 0;
@@ -192,13 +194,15 @@ static inline int convert_and_launch(Launcher *self, int prepared, Call *call, P
     call->device = binding->device;
     call->pdl &= binding->has_pdl;
     call->check = plan.check;
+    call->checks_bounds = plan.check && plan.bounds != Py_None;
 
     uint64_t storage[(MAX_BYTES + 16 * MAX_PARAMS) / 8];
     void *params[MAX_PARAMS];
     Py_INCREF(plan.owner); /* Reading an argument can run Python, and another thread can then call prepare(). */
-    int ok = convert_all(call, &plan, args, storage, params);
+    int ok = convert_all(call, &plan, args, storage, params) &&
+             (!call->checks_bounds || is_in_bounds((Bounds *)plan.bounds, call, params));
     if (!ok && call->check && checks_are_off() && clear_argument_error()) {
-        call->check = 0;
+        call->check = call->checks_bounds = 0;
         call->last_asked = NULL;
         while (call->uses->tensor_count)
             Py_DECREF(call->uses->tensors[--call->uses->tensor_count]);
@@ -261,7 +265,7 @@ static void note_writes(const Uses *uses)
 static int launch(Launcher *self, int prepared, Call *call, PyObject *const *args, Py_ssize_t count)
 {
     Uses uses;
-    uses.count = uses.tensor_count = 0;
+    uses.count = uses.tensor_count = uses.extent_count = 0;
     call->uses = &uses;
     int ok = convert_and_launch(self, prepared, call, args, count);
     call->uses = NULL;
@@ -271,6 +275,8 @@ static int launch(Launcher *self, int prepared, Call *call, PyObject *const *arg
         Py_DECREF(uses.states[uses.count]);
     while (uses.tensor_count--)
         Py_DECREF(uses.tensors[uses.tensor_count]);
+    while (uses.extent_count--)
+        Py_DECREF(uses.extents[uses.extent_count].array);
     return ok;
 }
 

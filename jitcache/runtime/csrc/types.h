@@ -58,6 +58,7 @@ enum {
     X(READ_CUPY)         /* A CuPy array. None. */ \
     X(READ_GPUARRAY)     /* A GPUArray. Whether it is jitcache's, and not PyCUDA's. */ \
     X(READ_ALLOCATION)   /* Untyped device memory. Whether it is jitcache's, and not PyCUDA's. */ \
+    X(READ_CHECKED)      /* A CheckedArray of shortcut.py. None. */ \
     X(READ_STRIDED)      /* A Strided. None. */ \
     X(READ_TENSOR_MAP)   /* A TensorMap. None. */ \
     X(READ_HANDLE)       /* Another library's tensor map, texture or surface. The function that gives its bytes. */ \
@@ -70,7 +71,7 @@ enum {
     X(is_neg) X(_call) X(_prepared_call) X(_prepared_async_call) X(stream_state) X(untracked) X(torch) \
     X(cupy) X(pycuda) X(threads) X(pdl) X(texrefs) X(shape) X(strides) X(itemsize) X(array) X(_address) X(_data) \
     X(_dispatch) X(instance_for) X(users) X(is_shared) X(event) X(has_moved) X(_readonly) X(_memory) X(_view_offset) \
-    X(_layout) X(_pointer) X(_context_id) X(_finish)
+    X(_layout) X(_pointer) X(_context_id) X(_finish) X(nbytes) X(end)
 
 #define ENUMERATE(name) name,
 #define DECLARE(name) static PyObject *name_##name;
@@ -101,6 +102,7 @@ typedef struct {
     const ParamRule *rules;
     Py_ssize_t count;
     PyObject *shapes; /* A list, which shapes.h describes. */
+    PyObject *bounds; /* A Bounds, or None. */
     int check;        /* Whether arrays are checked. */
 } Plan;
 
@@ -203,6 +205,14 @@ typedef struct {
     DLTensor tensors[MAX_DESCRIBED];
 } Described;
 
+/* Where an array's address was written, and the bytes from there that are taken to be its own. If `array` is not
+ * NULL, they may be fewer than its storage has. */
+typedef struct {
+    const char *place;
+    int64_t bytes;
+    PyObject *array;
+} Extent;
+
 /* The memory of a launch. It has the StreamState of each piece, if the launch may have to wait for other streams. */
 typedef struct {
     int count;
@@ -210,6 +220,8 @@ typedef struct {
     char writes[MAX_PARAMS + 1];
     int tensor_count;
     PyObject *tensors[MAX_PARAMS]; /* The torch tensors that the kernel may write. Each holds a reference. */
+    int extent_count;
+    Extent extents[MAX_PARAMS]; /* Each holds a reference to its array. */
 } Uses;
 
 /* One launch, while it is being put together. */
@@ -220,6 +232,7 @@ typedef struct {
     int cooperative, pdl, device;
     unsigned long long context; /* The current context's id. */
     int check;         /* Whether arrays are checked. */
+    int checks_bounds; /* Whether their extents are needed too. */
     void *stream;
     int stream_known;  /* Whether `stream` has been set. */
     int stream_given;  /* Whether the caller passed a stream. */

@@ -102,6 +102,12 @@ def device_pointer(address: int, allow_pageable: bool = False) -> int | None:
     return (seen or None) if allow_pageable or memory_type else None
 
 
+def mappable_range(address: int) -> tuple[int, int]:
+    """The start and the size of the allocation or the reserved range that holds an address. Both may be 0."""
+    start, size = _pointer_attributes(address, ("RANGE_START_ADDR", "RANGE_SIZE"))
+    return int(start), int(size)
+
+
 def is_pinned(address: int) -> bool:
     """Whether this is host memory that the device reads and writes in place."""
     return memory_at(address)[1] == _MEMORYTYPE_HOST

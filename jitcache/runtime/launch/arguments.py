@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import struct
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -43,6 +43,31 @@ _FOR_THE_CPU = "If it is the CPU that reads it, pass the array's ctypes.data."
 _warned: set[tuple[str, tuple[Param, ...]]] = set()
 
 
+class PlacedArray(NamedTuple):
+    """An array in a launch. It goes into the parameter at `position`, or into the field at the end of `path`."""
+
+    array: Any
+    info: ArrayInfo
+    rule: ParamRule
+    position: int
+    path: Sequence[tuple[str, Member, Any]]
+
+    @property
+    def place(self) -> tuple[int, int]:
+        """The position of its parameter, and the offset of its address in that."""
+        return self.position, sum(member.offset for _, member, _ in self.path) if self.path else 0
+
+    @property
+    def has_storage(self) -> bool:
+        """Whether it is in device memory already, of which it may be only a part."""
+        return not (self.info.is_abstract or is_handler(self.array))
+
+    def name_in(self, kernel: Kernel) -> str:
+        """The parameter's name, followed by the path to a field, as in `job.rows[1]`."""
+        name = kernel.params[self.position].name or f"arg{self.position}"
+        return name + "".join(label for label, _, _ in self.path)
+
+
 class Arguments:
     """The arguments of one launch, checked and converted. Creating this changes nothing on the device.
 
@@ -74,6 +99,8 @@ class Arguments:
         self._values, self._stream = values, stream
         #: A description of each array, apart from those in `handlers`.
         self.infos: list[ArrayInfo] = []
+        #: Every array with its place, if arrays are checked.
+        self.placed: list[PlacedArray] = []
         #: The torch tensors that the kernel may write.
         self.written_tensors: list[Any] = []
         #: The bytes of each parameter.
@@ -230,22 +257,23 @@ class Arguments:
                 self.has_raw_address = True
         if not self._check:
             return pointer
+        self.placed.append(tuple.__new__(PlacedArray, (array, info, rule, len(self.data), self._path)))
         try:
             check_array(rule, info, any_strides)
             is_in_place = has_no_memory or (pointer and info.device == self._device)
             return pointer if is_in_place else device_address(info, self._device)
         except ArgumentMismatch as mismatch:
             is_for_cpu = self._kernel.result and isinstance(array, np.ndarray) and "pinned" in mismatch.needs
-            self._report(f"{self._explain(mismatch)} {_FOR_THE_CPU if is_for_cpu else _HOW_TO_SKIP}")
+            self.report(self._explain(mismatch), _FOR_THE_CPU if is_for_cpu else _HOW_TO_SKIP)
             return pointer
 
     def _field_offset(self) -> int:
         """How far into its parameter the field that is being converted starts."""
         return sum(member.offset for _, member, _ in self._path)
 
-    def _report(self, message: str) -> None:
+    def report(self, problem: str, advice: str = _HOW_TO_SKIP) -> None:
         """Raise, warn about or ignore a failed array check, as `JITCACHE_CHECK` says."""
-        mode = settings().check
+        mode, message = settings().check, f"{problem} {advice}"
         if mode == "error":
             raise ArgumentError(message) from None
         if mode == "warn" and (key := (self._kernel.symbol, self._kernel.params)) not in _warned:

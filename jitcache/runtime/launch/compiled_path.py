@@ -39,6 +39,7 @@ from jitcache.runtime.launch import arrays, values
 from jitcache.runtime.launch.binding import Sources, default_of, is_empty
 from jitcache.runtime.launch.keywords import own_keywords
 from jitcache.runtime.launch.rules import Member, ParamRule, rules_for
+from jitcache.runtime.launch.shortcut import CheckedArray
 from jitcache.runtime.launch.tensor_map import TensorMap
 from jitcache.runtime.launch.values import attributes_of
 from jitcache.runtime.memory.allocation import allocations
@@ -104,6 +105,8 @@ def _reader_for(cls: Any) -> tuple[int, object] | None:
         return _fast.READ_BYTES, ctypes.Structure
     if cls is Strided or cls is TensorMap:
         return _fast.READ_STRIDED if cls is Strided else _fast.READ_TENSOR_MAP, None
+    if cls is CheckedArray:
+        return _fast.READ_CHECKED, None
     if attributes_of(cls) is not None:
         return _fast.READ_ATTRIBUTES, None
     if read := handle_reader(cls):
@@ -135,6 +138,7 @@ class Plan(NamedTuple):
     objects: list[object]
     #: What `add_shape` has made. The list only grows.
     shapes: list[tuple[Any, ...]]
+    bounds: _fast.Bounds | None = None
 
 
 class _FitCache(dict[Any, Any]):

@@ -77,12 +77,15 @@ class Launcher(_Base):
     ) -> None:
         """Set up the compiled path to take later calls, either plain or prepared ones, in `context`."""
         if COMPILED and self._installed_for[prepared] != context.id:
+            from jitcache.runtime.launch.bounds import bounds_for
             from jitcache.runtime.launch.compiled_path import enable, plan_for
             from jitcache.runtime.launch.rules import rules_for
             from jitcache.runtime.launch.shortcut import Shortcut
 
             enable()
             plan = plan_for(kernel.params, kernel.writes, kernel.defaults)
+            if plan and (bounds := bounds_for(kernel)):  # Python decides any launch in which the first finds a witness.
+                plan = plan._replace(bounds=bounds[0])
             flags = (loaded.has_clusters, loaded.required_block is not None, loaded.grid_counts_clusters)
             limits = (*flags, loaded.has_variables, loaded.is_host, default_blocks(loaded), loaded.required_cluster)
             copies = loaded.copies.address if loaded.copies else 0

@@ -20,6 +20,7 @@ from jitcache.runtime.cuda.stream_state import UNKNOWN, busy, order_work
 from jitcache.runtime.interop.readers import address_of, context_for
 from jitcache.runtime.interop.tensors import version_bumper
 from jitcache.runtime.launch.arguments import Arguments
+from jitcache.runtime.launch.bounds import Overrun, harmful_overrun
 from jitcache.runtime.launch.config import config_for
 from jitcache.runtime.memory.allocation import owns_memory, pooled_memory
 
@@ -67,6 +68,13 @@ class Launch:
             )
         if self.capturing and self._arguments.handlers:
             raise UsageError(f"{kernel.name}: In, Out and InOut cannot be captured in a graph. Pass device arrays.")
+        if check and kernel.accesses:
+            self.place_handlers()
+            if overrun := harmful_overrun(kernel, self._arguments, config):
+                self._refuse(overrun)
+
+    def _refuse(self, overrun: Overrun) -> None:
+        overrun.report(self._arguments)
 
     def _choose_stream(self, given: Any) -> StreamOrdering:
         """Pick the launch's stream, and the other streams that it must be ordered with."""

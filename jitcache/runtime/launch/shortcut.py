@@ -1,8 +1,8 @@
 """Launches on the default stream that the compiled path makes, with a little help from Python.
 
 That is to read `In`, `Out` and the arrays that come by a protocol, such as Numba's and JAX's, or to time the kernel.
-Those arrays get the Python path's checks, and go on as addresses. Any other call, and any that fails a check, is left
-to the Python path.
+Those arrays get the Python path's checks, and go on as addresses and sizes. Any other call, and any that fails a check,
+is left to the Python path.
 """
 
 from __future__ import annotations
@@ -31,6 +31,12 @@ _MOST_REMEMBERED = 64
 
 #: The positions of the `In` and `Out` arguments, and of the arrays that are read here.
 _Roles = tuple[list[int], list[int]]
+
+
+class CheckedArray(tuple[int, int, Any]):
+    """The address, the bytes and the object of an array that has passed the Python path's checks."""
+
+    __slots__ = ()
 
 
 class Shortcut:
@@ -91,7 +97,8 @@ class Shortcut:
                 ):
                     return False
                 check_array(rule, info, False)
-                info.is_written, values[position] = rule.may_write and not info.readonly, device_address(info, device)
+                info.is_written = rule.may_write and not info.readonly
+                values[position] = CheckedArray((device_address(info, device), info.nbytes, args[position]))
                 infos.append(info)
             if copied and not self._can_copy(copied, args):
                 return False

@@ -11,7 +11,7 @@ from jitcache.runtime.cuda import api
 from jitcache.runtime.interop.array_info import ArrayInfo
 from jitcache.runtime.interop.classes import handle_reader
 from jitcache.runtime.interop.errors import ArgumentMismatch
-from jitcache.runtime.launch.arguments import Arguments
+from jitcache.runtime.launch.arguments import Arguments, PlacedArray
 from jitcache.runtime.launch.arrays import is_handler
 from jitcache.runtime.launch.rules import ParamRule, has_pointer, rules_for
 from jitcache.runtime.launch.tensor_map import MAPPED_ARRAY, TensorMap
@@ -116,7 +116,7 @@ class RecordedArguments(Arguments):
         elif self._only_abstract:
             raise self._only_abstract
         position = len(self.data)
-        name = (self.kernel.params[position].name or f"arg{position}") + "".join(label for label, _, _ in self._path)
+        name = PlacedArray(array, info, rule, position, self._path).name_in(self.kernel)
         is_writable = rule.is_writable or rule.conversion == "unknown"
         self.uses.append(ArrayUse(array, info, rule, position, self._field_offset(), rule.may_write, is_writable, name))
         is_table = rule.is_indirect and rule.param is not MAPPED_ARRAY

@@ -10,7 +10,7 @@ from typing import NamedTuple
 from jitcache.core.lru import LruCache
 from jitcache.errors import UsageError
 from jitcache.toolchain.ptx import parser
-from jitcache.toolchain.ptx.variables import Declared, declared_variables
+from jitcache.toolchain.ptx.variables import Declared, declared_variables, dynamic_shared
 
 _ELF = b"\x7fELF"
 _FATBIN = b"\x50\xed\x55\xba"
@@ -54,6 +54,8 @@ class Contents(NamedTuple):
     functions: Sequence[parser.Function] = ()
     #: What PTX says of each variable.
     declared: Mapping[str, Declared] = {}
+    #: The symbols under which PTX uses dynamic shared memory.
+    shared: Sequence[str] = ()
 
 
 def kind_of(image: bytes) -> str | None:
@@ -104,7 +106,8 @@ def read_ptx(image: bytes) -> Contents:
     }
     target = re.search(r"\.target\s+(?:sm|compute)_(\w+)", text)
     declared = declared_variables(text)
-    return Contents(f"compute_{target[1]}" if target else "", kernels, list(declared), functions, declared)
+    arch = f"compute_{target[1]}" if target else ""
+    return Contents(arch, kernels, list(declared), functions, declared, dynamic_shared(text))
 
 
 def _string(strings: bytes, at: int) -> str:

@@ -16,6 +16,7 @@ from jitcache.toolchain.binary.binaries import KernelInfo
 from jitcache.toolchain.binary.demangle import demangle, split_function
 from jitcache.toolchain.cxx import lexer
 from jitcache.toolchain.cxx.declarations import Declaration
+from jitcache.toolchain.ptx.accesses import with_accesses
 from jitcache.toolchain.ptx.variables import describe_variables, with_uses
 from jitcache.toolchain.ptx.writes import with_writes
 
@@ -53,6 +54,13 @@ def with_resources(kernels: Iterable[Kernel], report: str) -> list[Kernel]:
             figures = (used[1], used[2] or 0, *(local.groups() if local else (0, 0)))
             usage[symbol] = dict(zip(_RESOURCES, map(int, figures), strict=True))
     return [kernel._replace(**usage.get(kernel.symbol, {})) for kernel in kernels]
+
+
+def with_effects(kernels: Iterable[Kernel], contents: Sequence[binaries.Contents]) -> list[Kernel]:
+    """Add what each kernel may write, and where it loads and stores, from the PTX of each arch."""
+    archs = [({each.name: each for each in arch.functions}, arch.shared) for arch in contents]
+    kernels = with_writes(kernels, [arch.functions for arch in contents])
+    return [with_accesses(kernel, archs) if kernel.writes else kernel for kernel in kernels]
 
 
 def without_report(log: str) -> str:
@@ -150,11 +158,12 @@ def from_image(image: bytes, known: Mapping[str, Kernel] | None = None) -> Binar
                 params=sized,
                 spill_bytes=earlier.spill_bytes,
                 writes=earlier.writes,
+                accesses=earlier.accesses,
                 defaults=earlier.defaults,
             )
         kernels.append(kernel)
     if contents.functions:
-        kernels = with_writes(kernels, [contents.functions])
+        kernels = with_effects(kernels, [contents])
     return Binary(image, kind, contents.arch, Kernels(kernels), variable_names(contents.variables))
 
 

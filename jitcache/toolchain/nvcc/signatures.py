@@ -20,7 +20,6 @@ from jitcache.toolchain.cxx.text import readable
 from jitcache.toolchain.nvcc.compile import Output
 from jitcache.toolchain.nvcc.evaluator import Evaluator
 from jitcache.toolchain.nvcc.unit import Unit
-from jitcache.toolchain.ptx.writes import with_writes
 from jitcache.toolchain.signatures.layouts import merge_archs, with_field_layouts, with_layouts
 from jitcache.toolchain.signatures.lowered_c import LoweredC
 from jitcache.toolchain.signatures.lowered_types import LoweredTypes
@@ -73,7 +72,7 @@ def read_signatures(unit: Unit, output: Output) -> Binary:
                 )
         templates.update((template.name, template) for template in kernel_templates(outline, each.text.includes))
     printed = [re.sub(r"(?m)^#\$ .*\n?", "", each.result.stderr) + each.result.stdout for each in output.passes]
-    kernels = with_writes(describe.with_resources(kernels, "".join(printed)), [c.functions for c in all_contents])
+    kernels = describe.with_effects(describe.with_resources(kernels, "".join(printed)), all_contents)
     kernels, variables = describe.with_variables(kernels, all_contents, fields, declarations)
     ptx = b"\n".join(each.ptx.rstrip(b"\0") for each in output.passes if each.ptx)  # A pass may make only LTO-IR.
     return Binary(

@@ -12,7 +12,6 @@ from jitcache.toolchain.binary import describe
 from jitcache.toolchain.cxx.templates import kernel_templates
 from jitcache.toolchain.nvrtc.compile import Output
 from jitcache.toolchain.nvrtc.preprocess import Unit
-from jitcache.toolchain.ptx.writes import with_writes
 from jitcache.toolchain.signatures import probe
 
 _ASKS_FOR_REPORT = re.compile(r"-Xptxas=(?:.*[ ,])?(?:-v|--verbose)(?:[ ,].*)?")
@@ -26,7 +25,7 @@ def read_signatures(unit: Unit, output: Output) -> Binary:
     names = describe.variable_names(contents.variables)
     names.update(zip(request.name_expressions, output.symbols, strict=True))
     messages = final.log if any(map(_ASKS_FOR_REPORT.fullmatch, unit.flags)) else describe.without_report(final.log)
-    kernels = with_writes(describe.with_resources(output.kernels, final.log), [contents.functions])
+    kernels = describe.with_effects(describe.with_resources(output.kernels, final.log), [contents])
     kernels, variables = describe.with_variables(kernels, [contents], output.variables, output.outline)
     return Binary(
         final.image,

@@ -51,7 +51,7 @@ class Operand(NamedTuple):
     @property
     def number(self) -> int | None:
         """The value of an integer literal, or None for any other operand."""
-        return _integer(self.text)
+        return integer(self.text)
 
     @property
     def offset(self) -> int | None:
@@ -59,7 +59,7 @@ class Operand(NamedTuple):
         name, plus, added = self.text.strip("[]").partition(",")[0].partition("+")
         if "-" in name or "[" in name:
             return None
-        return _integer(added) if plus else 0
+        return integer(added) if plus else 0
 
 
 class Instruction(NamedTuple):
@@ -78,6 +78,12 @@ class Instruction(NamedTuple):
         if self.scope or "{" in self.text or "(" in self.text:
             return [Operand(text, self._names(text)) for text in _OPERAND.findall(self.text)]
         return list(map(_plain_operand, self.text.split(","))) if self.text.strip() else []
+
+    def texts(self) -> list[str]:
+        """The text of each operand, with the full names and no spaces. This is much quicker than `operands`."""
+        text, scope = self.text, self.scope
+        text = "".join((_NAME.sub(lambda name: scope.get(name[0], name[0]), text) if scope else text).split())
+        return _OPERAND.findall(text) if "{" in text or "(" in text else text.split(",")
 
     def destinations(self) -> list[str]:
         """The names in the first operand, which is where an instruction that has a result puts it."""
@@ -135,7 +141,8 @@ def _declared(text: str) -> Iterator[str]:
         yield from (f"{name}{number}" for number in range(int(count[:5]))) if count else (name,)
 
 
-def _integer(text: str) -> int | None:
+def integer(text: str) -> int | None:
+    """The value of an integer literal, or None for any other text."""
     found = _INTEGER.fullmatch(text.strip())
     return found and (int(found[1] + found[2], 16) if found[2] else int(found[1] + found[3]))
 

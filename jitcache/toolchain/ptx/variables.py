@@ -15,6 +15,7 @@ _DECLARATION = re.compile(
     r"(?:\[(?P<count>\d*)\]\s*)?(?:=(?P<initial>[^;]*))?;",
     re.MULTILINE,
 )
+_DYNAMIC_SHARED = re.compile(r"\.extern\s+\.shared\s[^;\[]*?([\w$]+)\s*\[\s*\]")
 _SYMBOL = re.compile(r"(?<![\w.$%])[A-Za-z_$][\w$]*")
 
 
@@ -35,6 +36,11 @@ def declared_variables(text: str) -> dict[str, Declared]:
         size = (int(bits[1][:4]) // 8 if bits else 0) * int((match["count"] or "1")[:20])
         found[match["symbol"]] = Declared(match["space"] == "const", size, match["initial"] or "")
     return found
+
+
+def dynamic_shared(text: str) -> list[str]:
+    """The symbols of the `extern __shared__` arrays in PTX that has no comments."""
+    return _DYNAMIC_SHARED.findall(text)
 
 
 def with_uses(

@@ -216,14 +216,14 @@ def _concatenated(parts: Iterable[tuple[int, int]]) -> int:
     return mask
 
 
-def _pointer_bytes(param: Param) -> int:
+def pointer_bytes(param: Param) -> int:
     """The bytes of a parameter that are pointers, or of which nothing is known."""
     if (fields := param.fields) is None:
         may_be_pointer = param.kind in ("pointer", "struct", "unknown") and param.size >= POINTER_SIZE
         return span(0, param.size) if may_be_pointer else 0
     mask = 0
     for field in fields:
-        item = _pointer_bytes(field.param)
+        item = pointer_bytes(field.param)
         for index in range(math.prod(field.shape) if item else 0):
             mask |= item << (field.offset + index * field.param.size)
     return mask
@@ -239,7 +239,7 @@ def _ranges(mask: int, params: Sequence[Param]) -> Iterator[Range]:
 
 def _writes_of(kernel: Kernel, modules: Sequence[_Module]) -> Writes | None:
     params, total = kernel.params, _Effects()
-    pointers = _concatenated((param.size, _pointer_bytes(param)) for param in params)
+    pointers = _concatenated((param.size, pointer_bytes(param)) for param in params)
     tracked = _concatenated(
         (param.size, span(0, param.size) if param.size >= POINTER_SIZE and param.kind != "float" else 0)
         for param in params

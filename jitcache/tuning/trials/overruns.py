@@ -4,13 +4,12 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Iterable, Iterator, Sequence
-from typing import Any
 
 from jitcache.core.cxx.types import POINTER_SIZE
 from jitcache.errors import Error, KernelError
 from jitcache.runtime.cuda import api
 from jitcache.runtime.interop.classes import TENSOR_MAP_BYTES
-from jitcache.runtime.interop.readers import array_kind, info_of
+from jitcache.runtime.interop.storage import storage_of
 from jitcache.runtime.launch.arrays import is_handler
 from jitcache.runtime.launch.python_path import Launch
 from jitcache.runtime.launch.uses import ArrayUse, Output, has_room_for, managed_memory, region_of, scratch_memory
@@ -24,29 +23,13 @@ _LEAST_GUARD, _MOST_GUARD, _ALIGNMENT = 1 << 16, 1 << 22, 256
 _POISON = 0xA5
 
 
-def _allocation_of(array: Any) -> tuple[int, int] | None:
-    """The address and the size of the memory that an array's library allocated for it, if the library tells."""
-    kind = array_kind(array.__class__)
-    if kind == "torch":
-        return (storage := array.untyped_storage()).data_ptr(), storage.nbytes()
-    if kind == "cupy":
-        return array.data.mem.ptr, array.data.mem.size
-    if kind in ("gpuarray", "numpy") and array.base is not None and (found := _allocation_of(array.base)):
-        return found
-    if kind == "gpuarray":
-        return _allocation_of(array.gpudata)
-    if kind in ("numpy", "allocation", "buffer") and (info := info_of(array)) and info.nbytes:
-        return info.pointer, info.nbytes
-    return None
-
-
 def _reach_of(use: ArrayUse) -> range:
     """The addresses at which a kernel may use an array. A span has its own size, but a pointer may be a mere base."""
     region = region_of(use)
     start, size = region.lowest, 0
     if not (use.rule.view or is_handler(use.array)):
         with contextlib.suppress(Error):  # The driver does not know all host memory.
-            start, size = _allocation_of(use.array) or mem_get_address_range(region.lowest)
+            start, size = storage_of(use.array) or mem_get_address_range(region.lowest)
     is_inside = start <= region.lowest and region.end <= start + size
     return range(start, start + size) if is_inside else region.span
 

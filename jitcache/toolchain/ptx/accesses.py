@@ -1,0 +1,241 @@
+"""Makes a kernel's access table, whose format `core/accesses.py` describes."""
+
+from __future__ import annotations
+
+import contextlib
+import heapq
+import itertools
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from typing import NamedTuple
+
+from jitcache.core import accesses as table
+from jitcache.core.cxx.parameter import Param
+from jitcache.core.cxx.types import POINTER_SIZE
+from jitcache.core.kernel import Kernel
+from jitcache.toolchain.ptx.execution import Access, Execution
+from jitcache.toolchain.ptx.expressions import FALSE, TRUE, Graph, Node, TooComplex
+from jitcache.toolchain.ptx.flow import span
+from jitcache.toolchain.ptx.parser import Function
+from jitcache.toolchain.ptx.writes import pointer_bytes
+
+#: A kernel with more instructions gets no table.
+_MAX_INSTRUCTIONS = 4000
+#: What is left of an address after an `and` or a `rem` with a number up to this tells only its alignment.
+_MAX_ALIGNMENT = 4096
+_NUMBERS = {op: number for number, op in enumerate(table.OPERATIONS)}
+
+
+class _Row(NamedTuple):
+    """A node of the table."""
+
+    op: str
+    detail: tuple[int, int]
+    #: The positions of rows, followed by any number that the operation takes.
+    operands: tuple[int, ...]
+    #: A bit for each variable that it depends on.
+    variables: int = 0
+    #: Whether a pointer is a part of its value. As an offset, it could lead from one array to another.
+    has_pointer: bool = False
+
+
+class _Place(NamedTuple):
+    """What some accesses have in common, which differ only by a constant number of bytes."""
+
+    is_load: bool
+    base: int
+    offset: int
+    #: The row that tells whether the loaded value reaches a store.
+    is_used: int
+    size: int
+
+
+def _uses(graph: Graph, stores: Iterable[Access]) -> dict[Node, Node]:
+    """For each value, the condition under which it is sure to reach one of these stores."""
+    uses: dict[Node, Node] = {}
+    waiting: list[tuple[int, Node]] = []
+
+    def use(node: Node, condition: Node) -> None:
+        if node.has_data and condition is not FALSE:
+            if node not in uses:
+                heapq.heappush(waiting, (-node.number, node))
+            uses[node] = graph.either(condition, uses.get(node, FALSE))
+
+    for store in stores:
+        for value in (store.address, *store.values):
+            use(value, store.condition)
+    while waiting:  # A value's users come after it, so they are done first.
+        condition = uses[node := heapq.heappop(waiting)[1]]
+        if node.op in ("select", "branch"):
+            test, yes, no = node.args
+            use(yes, graph.both(condition, graph.truth(test)))
+            use(no, graph.both(condition, graph.negated(graph.truth(test))))
+            if node.op == "select" or not (yes.args or no.args):
+                use(test, condition)
+        elif node.op in ("data", "add", "carried"):
+            for source in node.args:
+                use(source, condition)
+    return uses
+
+
+class _Builder:
+    """Collects the expressions that can be known before a launch, and packs them."""
+
+    def __init__(self, graph: Graph, params: Sequence[Param], converted: Collection[Node]) -> None:
+        self._graph, self._params, self._converted = graph, params, converted
+        self._pointers = list(map(pointer_bytes, params))
+        self._rows = [_Row("unknown", (64, 0), ())]
+        self._positions: dict[Node, int] = {}
+        self._constants: dict[int, int] = {}
+        self._inputs: dict[Node, int] = {}
+        #: By the rows of a condition and of its part for the whole launch: the least and the most that is added.
+        self._groups: dict[tuple[int, int], dict[_Place, tuple[int, int]]] = {}
+        self._split = graph.splitter(lambda node: node.op == "shared" or self._is_pointer(node))
+        self._surely = graph.quantified(lambda test: not self._row(test), graph.both)
+        self._for_launch = graph.quantified(lambda test: bool(self._rows[self._row(test)].variables), graph.either)
+
+    def _is_pointer(self, node: Node) -> bool:
+        if node.op != "input" or node.detail[2] != POINTER_SIZE:
+            return False
+        position, offset, _ = node.detail
+        if self._params[position].kind == "unknown":
+            return node in self._converted
+        return not span(offset, POINTER_SIZE) & ~self._pointers[position]
+
+    def add_all(self, accesses: Sequence[Access]) -> None:
+        """Add the accesses whose addresses and conditions can be known."""
+        graph, found = self._graph, [(access, self._split(access.address)) for access in accesses]
+        # A store to shared memory does not count, since a tile is often loaded whole and used in part.
+        stores = (
+            access
+            for access, parts in found
+            if access.is_store and (access.opcode.space == "global" or (parts and parts[0].op == "input"))
+        )
+        uses = _uses(graph, stores)
+        for access, parts in found:
+            if not parts or access.opcode.space not in ("", "shared" if parts[0].op == "shared" else "global"):
+                continue
+            if (condition := self._surely(access.condition)) is not FALSE:
+                used = (FALSE if access.is_store else uses.get(value, FALSE) for value in access.values)
+                self._add(access, *parts, condition, used)
+
+    def _add(self, access: Access, base: Node, offset: Node, condition: Node, uses: Iterable[Node]) -> None:
+        """Add the items of an access. `uses` has the condition under which each reaches a store."""
+        offset, added = self._graph.without_constant(offset)
+        bits = 32 if base.op == "shared" else 64  # The evaluator wraps the sum around at this width.
+        added, size = (added + (1 << bits - 1)) % (1 << bits) - (1 << bits - 1), access.opcode.size
+        if not (row := self._row(offset)) or self._rows[row].has_pointer or abs(added) >> 30:
+            return
+        key = self._row(condition), self._row(self._for_launch(condition))
+        pointer = table.SHARED if base.op == "shared" else self._input(base)
+        for at, used in zip(itertools.count(added, size), uses):
+            is_used = self._row(self._surely(self._graph.given(used, condition)))
+            place, places = _Place(not access.is_store, pointer, row, is_used, size), self._groups.setdefault(key, {})
+            least, most = places.get(place, (at, at))
+            places[place] = min(least, at), max(most, at)
+
+    def _input(self, node: Node) -> int:
+        if node not in self._inputs and len(self._inputs) == table.MAX_INPUTS:
+            raise TooComplex
+        return self._inputs.setdefault(node, len(self._inputs))
+
+    def _row(self, node: Node) -> int:
+        """The position of a node's row. It is 0 if the value is never known."""
+        if (position := self._positions.get(node)) is None:
+            position = self._positions[node] = self._new_row(node)
+        return position
+
+    def _new_row(self, node: Node) -> int:
+        op = node.op
+        if op in ("data", "parameter", "shared"):
+            return 0
+        if op == "carried" or (op == "branch" and node.args[1:] == (TRUE, FALSE)):
+            return self._row(node.args[0])
+        if op == "constant":
+            row = _Row(op, (64, 0), (self._constants.setdefault(node.detail, len(self._constants)),))
+        elif op == "input":
+            row = _Row(op, (64, 0), (self._input(node),), 0, self._is_pointer(node))
+        elif op in ("size", "index"):
+            row = _Row(op, (64, 0), (node.detail,), (op == "index") << node.detail)
+        elif op == "iteration":
+            last = self._row(node.args[0])
+            row = _Row(op, (64, 0), (last, 6 + node.detail), self._rows[last].variables | 64 << node.detail)
+        elif not (row := self._operation("select" if op == "branch" else op, node)).operands:
+            return 0
+        if len(self._rows) == table.MAX_NODES:
+            raise TooComplex
+        self._rows.append(row)
+        return len(self._rows) - 1
+
+    def _operation(self, op: str, node: Node) -> _Row:
+        """The row of an operation on other nodes. It has no operands if it is never known."""
+        operands, variables, has_pointer = list[int](), 0, False
+        for arg in node.args:
+            if not (position := self._row(arg)) and (op != "select" or not operands):
+                return self._rows[0]
+            operands.append(position)
+            variables |= self._rows[position].variables
+            has_pointer |= self._rows[position].has_pointer
+        if op == "select" and not any(operands[1:]):
+            return self._rows[0]
+        is_small = op in ("and", "rem") and node.args[1].op == "constant" and node.args[1].detail <= _MAX_ALIGNMENT
+        has_pointer = has_pointer and not is_small and op not in ("less", "equal", "trips")
+        return _Row(op, node.detail or (64, 0), tuple(operands), variables, has_pointer)
+
+    def packed(self) -> bytes:
+        """The table, which is empty if it has no access."""
+        if not self._groups:
+            return b""
+        groups, accesses = [], list[bytes]()
+        for variables, _, key, places in sorted(self._ordered_groups(), key=lambda each: (each[0] >> 6, *each[1:3])):
+            count = len(accesses)
+            for place, ends in sorted(places.items()):
+                fields = place.offset, place.is_used, place.base, place.size, not place.is_load
+                accesses += (table.ACCESS.pack(added, *fields) for added in sorted(set(ends), reverse=True))
+            groups.append(table.GROUP.pack(*key, len(accesses) - count, variables))
+        nodes = [
+            table.NODE.pack(_NUMBERS[op], _level(variables), *detail, *(*operands, 0, 0, 0)[:3])
+            for op, detail, operands, variables, _ in self._rows
+        ]
+        inputs = [table.INPUT.pack(*node.detail, self._is_pointer(node)) for node in self._inputs]
+        parts = (list(map(table.CONSTANT.pack, self._constants)), accesses, nodes, groups, inputs)
+        return table.HEADER.pack(table.VERSION, *map(len, parts)) + b"".join(b"".join(part) for part in parts)
+
+    def _ordered_groups(self) -> Iterator[tuple[int, bool, tuple[int, int], dict[_Place, tuple[int, int]]]]:
+        """Each group after its variables, and whether it only loads. The simplest are to be searched first."""
+        for key, places in self._groups.items():
+            variables = self._rows[key[0]].variables
+            for place in places:
+                variables |= self._rows[place.offset].variables
+            yield variables, all(place.is_load for place in places), key, places
+
+
+def _level(variables: int) -> int:
+    return max(variables.bit_length() - 4, 2) if variables >> 3 else int(variables > 0)
+
+
+def table_for(
+    function: Function, params: Sequence[Param], shared: Collection[str], callees: Mapping[str, Function]
+) -> bytes:
+    """A kernel's table. It is empty if nothing is known, and lacks whatever would take too long to find."""
+    is_too_large = function.body.count(";") > _MAX_INSTRUCTIONS
+    if is_too_large or ".blocksareclusters" in function.directives:  # The launch's grid is then not the kernel's.
+        return b""
+    try:
+        execution = Execution(function, shared, callees)
+    except TooComplex:
+        return b""
+    builder = _Builder(execution.graph, params, execution.converted)
+    with contextlib.suppress(TooComplex, RecursionError):
+        execution.run()
+        builder.add_all(execution.accesses)
+    return builder.packed()
+
+
+def with_accesses(kernel: Kernel, archs: Sequence[tuple[Mapping[str, Function], Collection[str]]]) -> Kernel:
+    """Add a kernel's tables. `archs` has each arch's functions by name, and its names of dynamic shared memory."""
+    tables = [
+        table_for(functions[kernel.symbol], kernel.params, shared, functions)
+        for functions, shared in archs
+        if kernel.symbol in functions
+    ]
+    return kernel._replace(accesses=tuple(dict.fromkeys(tables)) if all(tables) else ())
