@@ -43,7 +43,8 @@ TYPES = {
     "pair": "Pair",
 }
 #: `LEAK` lets a parameter escape, so that only `const` says whether the kernel writes through it.
-LEAK = "\n#define LEAK(x) { extern __shared__ char sink[]; memcpy(sink, &x, sizeof x); }\n"
+LEAK = "\n#define LEAK(x) { __shared__ char sink[sizeof x]; memcpy(sink, &x, sizeof x); KEEP(sink); }\n"
+LEAK += '#define KEEP(sink) asm volatile("" :: "l"(sink) : "memory")\n'
 SOURCE = (
     LEAK
     + """

@@ -50,6 +50,8 @@ class Tensor:
         self.numel, self.element_size = lambda: math.prod(shape), lambda: np.dtype(dtype).itemsize
         self.get_device = lambda: self.device.index
         self.shape, self.stride = shape, lambda: strides
+        storage = SimpleNamespace(data_ptr=lambda: int(self.memory), nbytes=lambda: 1024, resizable=lambda: True)
+        self.untyped_storage = lambda: storage
         self.is_conj, self.is_neg = lambda: conj, lambda: neg
         self.__dlpack_device__ = lambda: (2, self.device.index)
 
@@ -60,9 +62,10 @@ class ndarray:
     def __init__(self, dtype="float32", contiguous=True):
         self.memory, self.dtype, self.nbytes = driver.mem_alloc(1024), np.dtype(dtype), 1024
         self.data = SimpleNamespace(ptr=int(self.memory), device_id=self.memory.context.device.ordinal)
+        self.data.mem, self.base = SimpleNamespace(ptr=self.data.ptr, size=1024), None
         self.shape, self.strides = (4,), (self.dtype.itemsize if contiguous else 2 * self.dtype.itemsize,)
         self.itemsize = self.dtype.itemsize
-        self._c_contiguous, self.flags = contiguous, SimpleNamespace(c_contiguous=contiguous)
+        self._c_contiguous, self.flags = contiguous, SimpleNamespace(c_contiguous=contiguous, forc=contiguous)
 
 
 def _increment_version(tensors):

@@ -16,7 +16,6 @@ from jitcache.modules.debug.guards import Copies
 from jitcache.runtime.cuda import api
 from jitcache.runtime.cuda.context import relaxed_capture
 from jitcache.runtime.cuda.module import ModuleLoader
-from jitcache.runtime.launch.bounds import Overrun
 from jitcache.runtime.launch.python_path import Launch
 from jitcache.runtime.launch.rules import has_pointer
 from jitcache.runtime.launch.uses import RecordedArguments
@@ -33,8 +32,6 @@ class DebugLaunch(Launch):
     allows_compiled_path = False
     _arguments_class = RecordedArguments
     _arguments: RecordedArguments
-    #: A write that a plain launch is refused for. It is left to the guard bands if they can take it.
-    _overrun: Overrun | None = None
 
     def __init__(
         self, loader: ModuleLoader, kernel: Kernel, check: bool, args: Sequence[Any], options: Mapping[str, Any]
@@ -42,15 +39,14 @@ class DebugLaunch(Launch):
         super().__init__(loader, kernel, check, args, options)
         self._call = reports.Call(kernel, args, self._arguments.uses, self.config)
 
-    def _refuse(self, overrun: Overrun) -> None:
-        if overrun.witness.is_store and overrun.array and not self.capturing:
-            self._overrun = overrun
-        else:
-            super()._refuse(overrun)
+    def refuse_overrun(self, is_call: bool = False) -> None:
+        """A call's stray write is left to the guard bands, which tell where it starts."""
+        if not (is_call and self._overrun and self._overrun.witness.is_store and not self.capturing):
+            super().refuse_overrun()
 
     def _refuse_unless_guarded(self, copies: Copies | None) -> None:
         if (found := self._overrun) and not (copies and copies.is_guarded(found.witness.place, found.witness.offset)):
-            super()._refuse(found)
+            super().refuse_overrun()
 
     def enqueue(self, stream: int | None = None) -> None:
         if stream is None and not self.capturing:

@@ -51,6 +51,8 @@ static const uint8_t STARTS[][3] = {
 };
 /* A search downwards begins with this one. */
 enum { LOWEST_START = 3 };
+/* In a loop that strides over a block or over the grid, these may have one more iteration than later threads. */
+static const uint8_t LONGEST_LOOPS[][3] = {{HIGHEST, FIRST, LAST}, {FIRST, FIRST, LAST}};
 
 static void note_outside(Search *self, const Access *access, int64_t offset, Room room)
 {
@@ -97,7 +99,9 @@ static int probe(Search *self)
  * thread can have fewer iterations. */
 static int is_accepted(Search *self)
 {
-    if (!probe(self) || (self->group->variables >> LOOP && (self->is_up ? self->sum < self->best : self->sum > self->best)))
+    if (!probe(self))
+        return 0;
+    if (self->group->variables >> LOOP && (self->is_up ? self->sum < self->best : self->sum > self->best))
         return 0;
     self->best = self->sum;
     return 1;
@@ -200,6 +204,14 @@ static int try_start(Search *self, const uint8_t *start, int is_repeated)
     return !(is_repeated && clock == self->values.clock) && probe(self);
 }
 
+static void move_up(Search *self)
+{
+    move_all(self);
+    for (int variable = 0; variable < LOOP; variable++)
+        if (self->group->variables >> variable & 1)
+            self->highest[variable] = self->values.point[variable];
+}
+
 static void search_group(Search *self)
 {
     size_t start = 0, count = sizeof STARTS / sizeof *STARTS;
@@ -208,10 +220,10 @@ static void search_group(Search *self)
     if (start == count)
         return;
     self->is_up = 1;
-    move_all(self);
-    for (int variable = 0; variable < LOOP; variable++)
-        if (self->group->variables >> variable & 1)
-            self->highest[variable] = self->values.point[variable];
+    move_up(self);
+    for (size_t i = 0; i < 2 && self->group->variables >> LOOP; i++)
+        if (try_start(self, LONGEST_LOOPS[i], 1) && self->sum > self->best)
+            move_up(self);
     self->is_up = 0;
     for (start = 0; start < count; start++)
         if (try_start(self, STARTS[(LOWEST_START + start) % count], start > 0)) {

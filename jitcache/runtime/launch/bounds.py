@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import struct
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING, NamedTuple
 
 from jitcache.core import log
@@ -79,19 +79,17 @@ def _versions_of(arguments: Arguments) -> Iterator[tuple[bytes, ...]]:
         yield tuple(map(bytes, data))
 
 
-def find_overrun(
-    kernel: Kernel, arguments: Arguments, config: LaunchConfig, only: Collection[int] | None = None
-) -> Overrun | None:
-    """Look for an access outside an array's storage, or outside the elements of `only` the arrays at these positions.
+def find_overrun(kernel: Kernel, arguments: Arguments, config: LaunchConfig) -> Overrun | None:
+    """Look for an access outside an array's storage, or outside dynamic shared memory.
 
     Which of a fatbin's archs will run is not known here, so each must have a witness.
     """
     if not (tables := bounds_for(kernel)) or 0 in config.grid:
         return None
     extents = tuple(
-        (*each.place, each.info.nbytes, each.array if only is None and each.has_storage else None)
+        (*each.place, each.info.nbytes, each.array if each.has_storage else None)
         for each in arguments.placed
-        if each.info.nbytes is not None and (only is None or each.position in only)
+        if each.info.nbytes is not None
     )
     witnesses = []
     for data in _versions_of(arguments):

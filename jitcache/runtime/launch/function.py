@@ -102,10 +102,13 @@ class KernelFunction(Launcher):
 
         return RecordedArguments(self.kernel, args, device, self._check, only_abstract=only_abstract)
 
-    def _new_launch(self, args: Sequence[Any], options: Mapping[str, Any], prepared: bool = False) -> Launch:
-        """Check a call, and set up the compiled path to take later ones."""
+    def _new_launch(
+        self, args: Sequence[Any], options: Mapping[str, Any], prepared: bool = False, is_call: bool = False
+    ) -> Launch:
+        """Check a call, and set up the compiled path to take later ones. `is_call` is as for `refuse_overrun`."""
         kernel = self._prepared if prepared and self._prepared else self.kernel
         launch = self._launch_class()(self._loader, kernel, self._check, *bind(kernel, args, options))
+        launch.refuse_overrun(is_call)
         if launch.allows_compiled_path:
             self._install_plan(self._loader, launch.context, launch.loaded_kernel, kernel, self._check, prepared)
         return launch
@@ -124,7 +127,7 @@ class KernelFunction(Launcher):
                 seconds := shortcut.time(functools.partial(self._try_call, *args, **options | {"stream": 0}), args)
             ):
                 return seconds()
-        launch = self._new_launch(args, options)
+        launch = self._new_launch(args, options, is_call=True)
         if time_kernel:
             return launch.run_timed()()
         launch.run()
@@ -207,7 +210,7 @@ class KernelFunction(Launcher):
                 "shared_size=; the stream is the third argument of prepared_async_call."
             )
         options = {"grid": grid, "block": block, "stream": stream, "shared": shared_size}
-        return self._new_launch(args, options, prepared=True)
+        return self._new_launch(args, options, prepared=True, is_call=True)
 
     def _prepared_call(self, grid: Any, block: Any, *args: Any, **options: Any) -> None:
         self._prepared_launch(grid, block, None, args, **options).run()

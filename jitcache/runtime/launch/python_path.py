@@ -31,7 +31,7 @@ _BYTES_OFFSET = bytes.__basicsize__ - 1
 
 
 class Launch:
-    """One call of a kernel. Creating it checks the call and chooses its stream, and `run` then launches it.
+    """One call of a kernel. Creating it checks the call and chooses its stream. `refuse_overrun` and `run` follow.
 
     Args:
         loader: The module that holds the kernel.
@@ -47,6 +47,7 @@ class Launch:
     _arguments_class = Arguments
     #: What `order_work` has left to do once the kernel is queued.
     _finish_ordering: Callable[[], None] | None = None
+    _overrun: Overrun | None = None
     #: What a host function has returned.
     result: Any = None
 
@@ -70,11 +71,12 @@ class Launch:
             raise UsageError(f"{kernel.name}: In, Out and InOut cannot be captured in a graph. Pass device arrays.")
         if check and kernel.accesses:
             self.place_handlers()
-            if overrun := harmful_overrun(kernel, self._arguments, config):
-                self._refuse(overrun)
+            self._overrun = harmful_overrun(kernel, self._arguments, config)
 
-    def _refuse(self, overrun: Overrun) -> None:
-        overrun.report(self._arguments)
+    def refuse_overrun(self, is_call: bool = False) -> None:
+        """Raise `ArgumentError` if the kernel would overrun an array. `is_call` says that it is about to run, once."""
+        if self._overrun:
+            self._overrun.report(self._arguments)
 
     def _choose_stream(self, given: Any) -> StreamOrdering:
         """Pick the launch's stream, and the other streams that it must be ordered with."""

@@ -58,9 +58,8 @@ def with_resources(kernels: Iterable[Kernel], report: str) -> list[Kernel]:
 
 def with_effects(kernels: Iterable[Kernel], contents: Sequence[binaries.Contents]) -> list[Kernel]:
     """Add what each kernel may write, and where it loads and stores, from the PTX of each arch."""
-    archs = [({each.name: each for each in arch.functions}, arch.shared) for arch in contents]
     kernels = with_writes(kernels, [arch.functions for arch in contents])
-    return [with_accesses(kernel, archs) if kernel.writes else kernel for kernel in kernels]
+    return with_accesses(kernels, [(arch.functions, arch.shared) for arch in contents])
 
 
 def without_report(log: str) -> str:

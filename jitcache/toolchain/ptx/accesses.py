@@ -15,11 +15,15 @@ from jitcache.core.kernel import Kernel
 from jitcache.toolchain.ptx.execution import Access, Execution
 from jitcache.toolchain.ptx.expressions import FALSE, TRUE, Graph, Node, TooComplex
 from jitcache.toolchain.ptx.flow import span
+from jitcache.toolchain.ptx.opcodes import Opcode
 from jitcache.toolchain.ptx.parser import Function
 from jitcache.toolchain.ptx.writes import pointer_bytes
 
 #: A kernel with more instructions gets no table.
 _MAX_INSTRUCTIONS = 4000
+#: A module's kernels get tables, the smallest first, up to this many instructions plus one in so many of them all.
+#: That keeps the work to a few percent of the compiler's.
+_FREE_INSTRUCTIONS, _SHARE = 8000, 3
 #: What is left of an address after an `and` or a `rem` with a number up to this tells only its alignment.
 _MAX_ALIGNMENT = 4096
 _NUMBERS = {op: number for number, op in enumerate(table.OPERATIONS)}
@@ -111,11 +115,17 @@ class _Builder:
             if access.is_store and (access.opcode.space == "global" or (parts and parts[0].op == "input"))
         )
         uses = _uses(graph, stores)
+        # An access that each side of a test on loaded data makes is sure to happen, though neither is alone.
+        unsure: dict[tuple[Node, Opcode], Access] = {}
         for access, parts in found:
             if not parts or access.opcode.space not in ("", "shared" if parts[0].op == "shared" else "global"):
                 continue
+            used = [FALSE if access.is_store else uses.get(value, FALSE) for value in access.values]
+            if self._surely(access.condition) is not access.condition:
+                if other := unsure.get(key := (access.address, access.opcode)):
+                    access = access._replace(condition=graph.either(access.condition, other.condition))
+                unsure[key] = access
             if (condition := self._surely(access.condition)) is not FALSE:
-                used = (FALSE if access.is_store else uses.get(value, FALSE) for value in access.values)
                 self._add(access, *parts, condition, used)
 
     def _add(self, access: Access, base: Node, offset: Node, condition: Node, uses: Iterable[Node]) -> None:
@@ -213,12 +223,11 @@ def _level(variables: int) -> int:
     return max(variables.bit_length() - 4, 2) if variables >> 3 else int(variables > 0)
 
 
-def table_for(
+def _table(
     function: Function, params: Sequence[Param], shared: Collection[str], callees: Mapping[str, Function]
 ) -> bytes:
     """A kernel's table. It is empty if nothing is known, and lacks whatever would take too long to find."""
-    is_too_large = function.body.count(";") > _MAX_INSTRUCTIONS
-    if is_too_large or ".blocksareclusters" in function.directives:  # The launch's grid is then not the kernel's.
+    if ".blocksareclusters" in function.directives:  # The launch's grid is then not the kernel's.
         return b""
     try:
         execution = Execution(function, shared, callees)
@@ -231,11 +240,19 @@ def table_for(
     return builder.packed()
 
 
-def with_accesses(kernel: Kernel, archs: Sequence[tuple[Mapping[str, Function], Collection[str]]]) -> Kernel:
-    """Add a kernel's tables. `archs` has each arch's functions by name, and its names of dynamic shared memory."""
-    tables = [
-        table_for(functions[kernel.symbol], kernel.params, shared, functions)
-        for functions, shared in archs
-        if kernel.symbol in functions
-    ]
-    return kernel._replace(accesses=tuple(dict.fromkeys(tables)) if all(tables) else ())
+def with_accesses(
+    kernels: Sequence[Kernel], archs: Sequence[tuple[Sequence[Function], Collection[str]]]
+) -> list[Kernel]:
+    """Add the tables of the kernels whose writes are known. `archs` has each arch's functions and shared symbols."""
+    tables: dict[str, list[bytes]] = {kernel.symbol: [] for kernel in kernels if kernel.writes}
+    params = {kernel.symbol: kernel.params for kernel in kernels}
+    for functions, shared in archs:
+        by_name = {each.name: each for each in functions}
+        sizes = {each.name: each.body.count(";") for each in functions}
+        left = _FREE_INSTRUCTIONS + sum(sizes.values()) // _SHARE
+        for symbol in sorted(tables.keys() & sizes, key=lambda symbol: (sizes[symbol], symbol)):
+            left -= sizes[symbol]
+            is_skipped = left < 0 or sizes[symbol] > _MAX_INSTRUCTIONS
+            tables[symbol].append(b"" if is_skipped else _table(by_name[symbol], params[symbol], shared, by_name))
+    known = {symbol: tuple(dict.fromkeys(each)) for symbol, each in tables.items() if all(each)}
+    return [kernel._replace(accesses=known.get(kernel.symbol, ())) for kernel in kernels]

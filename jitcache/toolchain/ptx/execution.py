@@ -25,6 +25,8 @@ _SPECIAL = {
 #: The instructions that access as many bytes as their type has, at the address that they are given.
 _ACCESS = re.compile(r"(?:ldu?|st|atom|red)\.(?!async|bulk)(?!.*::cluster)")
 _COPY = re.compile(r"cp\.async\.c[ag]\.")
+_TILE = re.compile(r"wmma\.(?:load|store)\.([a-d])\..*\.m(\d+)n(\d+)k(\d+)\..*[fsu](8|16|32|64)$")
+_TILE_AXES = {"a": "mk", "b": "kn", "c": "mn", "d": "mn"}
 _REGISTER = re.compile(r"(?<![\w.$#])[A-Za-z_$%][\w$#]*")
 _MAY_NOT_RETURN = re.compile(r"\b(?:trap|exit|brkpt|call)\b")
 
@@ -274,6 +276,17 @@ class Execution:
             if len(operands) == 3:  # A further operand may cut the load short.
                 self._note(opcode._replace(size=size, space="global"), self._value(operands[1]), False, [ZERO])
 
+    def _access_tile(self, detail: tuple[Opcode, int, int], operands: Sequence[str]) -> None:
+        """Note the first and the last element of a matrix for the tensor cores, whose lines are a stride apart."""
+        graph, (opcode, lines, length) = self.graph, detail
+        if len(operands) > 1:
+            first = self._value(operands[opcode.role == "load"])
+            stride = graph.extend(self._value(operands[2]), 32, 0) if operands[2:] else graph.constant(length)
+            line = graph.add(first, graph.apply("mul", (stride, graph.constant((lines - 1) * opcode.size))))
+            for address in (first, graph.add(line, graph.constant((length - 1) * opcode.size))):
+                self._note(opcode, address, opcode.role == "store", [ZERO])
+        self._write_all(operands[0])
+
     def _note(self, opcode: Opcode, address: Node, is_store: bool, values: Sequence[Node]) -> None:
         if len(values) == opcode.lanes and (opcode.space != "shared" or self._has_shared):
             self.accesses.append(Access(self._condition, address, opcode, is_store, values))
@@ -293,6 +306,10 @@ def _decode(text: str) -> tuple[Callable[..., bool | None], object]:
         return Execution._store if opcode.role == "store" else Execution._load, opcode
     if _COPY.match(text):
         return Execution._copy, opcode
+    if (tile := _TILE.match(text)) and opcode.space in ("", "global", "shared"):
+        sizes = dict(zip("mnk", map(int, tile.groups()[1:4]), strict=True))
+        lines, length = (sizes[each] for each in _TILE_AXES[tile[1]][:: 1 if ".row" in text else -1])
+        return Execution._access_tile, (opcode._replace(size=int(tile[5]) // 8), lines, length)
     if opcode.name == "cvta" and opcode.space in ("global", "shared", "param") and "::cluster" not in text:
         return Execution._convert_address, opcode.space
     if opcode.name == "mov" and text.count(".") == 1 and opcode.size:

@@ -201,7 +201,7 @@ def test_in_and_out():
     assert driver.from_device_like(int.from_bytes(calls[2]["params"][1], "little"), x).tolist() == [0, 1, 2, 3]
     assert not y.any()  # The stand-in runs no kernel, and an Out starts as zeros.
     standin.calls()
-    saxpy(1, In(x[:0]), InOut(z), 4, block=1)
+    module().get_function("saxpy", check=False)(1, In(x[:0]), InOut(z), 4, block=1)
     assert (z.tolist(), len(standin.calls("copy"))) == ([1] * 4, 2)
     with pytest.raises(ArgumentError):
         saxpy(1, source, InOut(z), 4.0, block=1)

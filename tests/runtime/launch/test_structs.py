@@ -266,7 +266,7 @@ POINTERS = {
 @standin.isolated
 def test_a_pointer_checks_the_dtype_and_the_alignment_of_whatever_it_points_to(backend):
     kernels = (
-        f"__global__ void k{n}({element} *p) {{ *(char *)(p + 1) = sizeof(*p); }}\n"
+        f"__global__ void k{n}({element} *p) {{ if (threadIdx.x) *(char *)(p + 1) = sizeof(*p); }}\n"
         for n, element in enumerate(POINTERS)
     )
     module = jitcache.SourceModule(POINTEES + "".join(kernels), backend=backend)
