@@ -11,6 +11,7 @@ HERE = Path(__file__).parent
 folder = Path(sys.argv[1]) if sys.argv[1:] else None
 NEEDS = {
     "launch": "torch, cupy",
+    "overruns": "torch",
     "debug": "torch",
     "memory": "torch, cupy",
     "arrays": "torch, cupy",
@@ -30,7 +31,19 @@ if folder:
     folder.mkdir(parents=True, exist_ok=True)
 
 failed = False
-NAMES = ("launch", "writes", "debug", "memory", "arrays", "operations", "frameworks", "tuning", "builds", "host")
+NAMES = (
+    "launch",
+    "writes",
+    "overruns",
+    "debug",
+    "memory",
+    "arrays",
+    "operations",
+    "frameworks",
+    "tuning",
+    "builds",
+    "host",
+)
 for name in (*NAMES, "extensions", "scale"):
     print(f"\n== {name}", flush=True)
     if name in NEEDS and not can_run(name):

@@ -2,8 +2,9 @@
 
     python benchmarks/writes.py [FILE.cu ...] [-- NVCC FLAG ...]
 
-The first figure is the reader's time over that of the rest of the miss. The second needs a GPU and torch, and compares
-two kernels that take one tensor or eight, of which one writes them all and the other writes none.
+The first figures are the time of finding the writes, and of making the access tables, over that of the rest of a miss.
+The second needs a GPU and torch, and compares two kernels that take one tensor or eight, of which one writes them all
+and the other writes none.
 """
 
 import functools
@@ -16,6 +17,7 @@ from pathlib import Path
 
 import jitcache
 from jitcache.toolchain.binary.binaries import read_ptx
+from jitcache.toolchain.ptx.accesses import with_accesses
 from jitcache.toolchain.ptx.writes import with_writes
 
 EXAMPLES = Path(__file__).parents[1] / "examples"
@@ -25,17 +27,24 @@ BATCH = 400
 
 
 def share_of_a_miss(source, flags, backend):
-    misses, reads = [], []
-    for _ in range(3):
-        with tempfile.TemporaryDirectory() as folder:
+    """The seconds of a miss after an edit, and what finding the writes and the accesses each add to the rest of it."""
+    text, misses = source.read_text() if isinstance(source, Path) else source, []
+    folders = [source.parent] if isinstance(source, Path) else []
+    with tempfile.TemporaryDirectory() as folder:
+        for edit in range(4):
             start = time.perf_counter()
-            artifact = jitcache.build(source, arch="sm_90", options=flags, backend=backend, cache_dir=folder)
+            edited = f"{text}\n__device__ int edit{edit};"
+            artifact = jitcache.build(
+                edited, arch="sm_90", options=flags, backend=backend, cache_dir=folder, include_dirs=folders
+            )
             misses.append(time.perf_counter() - start)
-            functions = read_ptx(str(artifact.ptx).encode()).functions
-        start = time.perf_counter()
-        with_writes(artifact.kernels.values(), [functions])
-        reads.append(time.perf_counter() - start)
-    return min(misses), min(reads) / (min(misses) - min(reads))
+        contents, kernels = read_ptx(str(artifact.ptx).encode()), list(artifact.kernels.values())
+    steps = (
+        lambda: with_writes(kernels, [contents.functions]),
+        lambda: with_accesses(kernels, [(contents.functions, contents.shared)]),
+    )
+    writes, accesses = (min(timeit.repeat(step, "gc.enable()", number=1, repeat=3)) for step in steps)
+    return min(misses), writes / (min(misses) - writes), accesses / (min(misses) - accesses)
 
 
 def microseconds_for_a_bump(torch, count):
@@ -64,8 +73,10 @@ def main():
         for backend in ("nvcc", "nvrtc")
     ]
     for name, source, its_flags, backend in rows:
-        seconds, share = share_of_a_miss(source, its_flags, backend)
-        print(f"{name}, {backend}: a miss takes {seconds:.3f} s, and reading the PTX adds {share:.1%}; target 3%")
+        seconds, writes, accesses = share_of_a_miss(source, its_flags, backend)
+        print(
+            f"{name}, {backend}: a miss takes {seconds:.3f} s. Its writes add {writes:.1%}, its accesses {accesses:.1%}"
+        )
     try:
         import torch
     except ImportError:

@@ -45,7 +45,7 @@ if TYPE_CHECKING:
     from jitcache.tuning.autotune import autotune as autotune
     from jitcache.tuning.kernel import TunedKernel as TunedKernel
 
-__version__ = "0.12.0"
+__version__ = "0.13.0"
 #: The version, under PyCUDA's names.
 VERSION = tuple(int(part) for part in __version__.split(".")[:3])
 VERSION_STATUS = ""

@@ -18,6 +18,7 @@ NEED_A_GPU = {
     "README.md",
     "tutorial.md",
     "debugging.md",
+    "overruns.md",
     "launching.md",
     "arguments.md",
     "variables.md",

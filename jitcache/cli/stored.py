@@ -96,8 +96,8 @@ def listing(args: Namespace) -> Report:
     return Report({"entries": found, **({"timings": tunings} if tunings else {})}, parts)
 
 
-def _without(item: Kernel | Param, field: str) -> dict[str, Any]:
-    return {name: value for name, value in item._asdict().items() if name != field}
+def _without(item: Kernel | Param, *fields: str) -> dict[str, Any]:
+    return {name: value for name, value in item._asdict().items() if name not in fields}
 
 
 def details(args: Namespace) -> Report:
@@ -117,7 +117,11 @@ def details(args: Namespace) -> Report:
     ]
     kernels = binary.kernels.values()
     data["kernels"] = [
-        {**_without(k, "writes"), "signature": k.signature, "params": [_without(p, "layout") for p in k.params]}
+        {
+            **_without(k, "writes", "accesses"),
+            "signature": k.signature,
+            "params": [_without(p, "layout") for p in k.params],
+        }
         for k in kernels
     ]
     rows = [(k.signature, k.registers, k.shared_bytes, k.local_bytes, k.spill_bytes) for k in kernels]

@@ -115,6 +115,9 @@ class Kernel(NamedTuple):
     result: Param | None = None
     accesses: tuple[bytes, ...] = ()
 
+    def __repr__(self) -> str:
+        return f"Kernel({', '.join(f'{name}={value!r}' for name, value in zip(self._fields[:-1], self, strict=False))})"
+
     @property
     def returns_value(self) -> bool:
         """Whether a call gives Python a value. A returned `cudaError_t` is raised, or else is None."""

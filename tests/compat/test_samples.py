@@ -96,6 +96,18 @@ def test_what_version_0_10_stored():
     assert variant.is_imported
 
 
+def test_the_access_table_that_version_0_13_stored():
+    fast = pytest.importorskip("jitcache.runtime._fast")
+    kernels = entry.decode((ROOT / "tests/samples/v0.13/entry").read_bytes()).kernels
+    assert (kernels.revision, kernels["k"].signature) == (6, "k(const float* x, float* y, int n)")
+    bounds, data = (
+        fast.Bounds(*kernels["k"].accesses, (8, 8, 4), None),
+        (bytes(8), bytes(8), (100).to_bytes(4, "little")),
+    )
+    found = [bounds.find(data, (2, 1, 1), (8, 1, 1), 0, ((0, 0, size, None),)) for size in (200, 196)]
+    assert found == [None, (True, False, (0, 0), 196, 4, (0, 196), (0, 0, 0), (3, 0, 0))]
+
+
 def test_the_library_and_its_recording_that_version_0_10_stored():
     kernels = entry.decode((ROOT / "tests/samples/v0.10/library-entry").read_bytes()).kernels
     function = kernels["f"]

@@ -473,3 +473,20 @@ def test_an_old_jax_is_told_which_version_is_needed():
         pytest.raises(jitcache.UnsupportedError, match=r"0\.10 or"),
     ):
         handler.target.__wrapped__(True)
+
+
+def test_an_overrun_is_refused_when_it_is_traced():
+    def doubled(x, n):
+        return call(twice, x, jax.ShapeDtypeStruct(x.shape, x.dtype), n, block=32, grid=4)
+
+    for run in (doubled, jax.jit(doubled, static_argnums=1)):
+        assert run(jnp.ones(100), 100).tolist() == [2] * 100
+        with pytest.raises(jitcache.ArgumentError, match=r"twice would write out\[100\], but out has 100 elements"):
+            run(jnp.ones(100), 101)
+
+
+@pytest.mark.parametrize("test", ["x == y", "x != y"])
+def test_no_overrun_is_refused_that_depends_on_where_xla_puts_the_arrays(test):
+    source = f"__global__ void k(const float *x, float *y) {{ y[{test} ? 9 : 0] = 1; }}"
+    function = jitcache.SourceModule(source).get_function("k")
+    assert jax.eval_shape(lambda x: call(function, x, x, block=1), jnp.ones(4)).shape == (4,)

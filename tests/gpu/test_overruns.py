@@ -148,7 +148,7 @@ def test_a_tuning_rejects_a_config_before_it_runs():
     fill = jitcache.autotune(source, "fill", space={"BLOCK": [64, 100, 128]}, launch=launch)
     fill(y := zeros(1000))
     assert y.get().all()
-    errors = {trial.config["BLOCK"]: trial.error for trial in fill.tune(y).trials}
+    errors = {trial.config["BLOCK"]: trial.error for trial in fill.trials}
     assert errors[100] is None and all("would write y[1023]" in errors[block] for block in (64, 128))
     with pytest.raises(ArgumentError, match="would write y"):
         fill(zeros(1001))

@@ -637,3 +637,18 @@ def test_an_eager_launch_runs_no_python():
 def test_a_meta_tensor_beside_a_real_one_is_refused():
     with pytest.raises(jitcache.ArgumentError, match=r"argument 1 .* needs a tensor that has data"):
         twice(torch.empty(8, device="meta"), rand(8), 8, block=8)
+
+
+@pytest.mark.skipif(not COMPILED, reason="the check is in the C extension")
+@pytest.mark.parametrize("backend", ["inductor", "aot_eager"])
+def test_an_overrun_is_refused_for_each_dynamic_size(backend):
+    def padded(x):
+        out = torch.empty_like(x)
+        twice(x, out, (x.numel() + 31) // 32 * 32, block=32, grid=(x.numel() + 31) // 32)
+        return out
+
+    compiled = torch.compile(padded, fullgraph=True, dynamic=True, backend=backend)
+    for size in (64, 96):
+        torch.testing.assert_close(compiled(x := rand(size)), 2 * x)
+        with pytest.raises(jitcache.ArgumentError, match=rf"twice would write out\[{size - 1}\]"):
+            compiled(rand(size - 1))

@@ -20,7 +20,7 @@ from jitcache.cache.storage import timings
 SOURCE = """
 #include "step.h"
 static_assert(N != 13, "unlucky");
-__global__ void add(float* y, int n) { y[threadIdx.x] += STEP * (N % 100); }
+__global__ void add(float* y, int n) { if (threadIdx.x < n) y[threadIdx.x] += STEP * (N % 100); }
 """
 
 

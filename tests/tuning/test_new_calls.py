@@ -22,7 +22,7 @@ from jitcache.tuning.trials import comparers, overruns
 SOURCE = """
 template <int K> __global__ void copy(float* x, float* y, float* extra, int n) {
     if (K == 2) *(float4*)y = *(float4*)x;
-    else if (K != 3) y[threadIdx.x] = x[threadIdx.x] + K * n;
+    else if (K != 3) *y = *x + K * n;
     if (K == 4) *extra = 1;
 }"""
 

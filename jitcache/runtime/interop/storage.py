@@ -22,7 +22,7 @@ def storage_of(array: Any) -> tuple[int, int] | None:
         return (storage.data_ptr(), storage.nbytes()) if storage.resizable() else None
     if kind == "cupy":
         memory, whole = array.data.mem, array if array.base is None else array.base
-        if type(memory).__name__ == "UnownedMemory":
+        if type(memory).__name__ in ("UnownedMemory", "DLPackMemory"):
             return None
         is_rounded = whole.data.ptr == memory.ptr and whole.flags.forc and memory.size - whole.nbytes < _CUPY_ROUNDING
         return memory.ptr, whole.nbytes if is_rounded else memory.size

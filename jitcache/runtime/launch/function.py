@@ -170,7 +170,7 @@ class KernelFunction(Launcher):
         if options.pop("time_kernel", False):
             raise ArgumentError("benchmark() does its own timing, so leave out time_kernel=")
         values, keywords = bind(self.kernel, args, options)
-        launch = self._new_launch(values, keywords)
+        launch = self._new_launch(values, keywords, is_call=not graph)
         arguments = self._recorded_arguments(values, launch.loaded_kernel.device) if restore else None
         return measure(launch, warmup, repeat, graph, flush_cache, arguments)
 

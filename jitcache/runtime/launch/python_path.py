@@ -74,7 +74,7 @@ class Launch:
             self._overrun = harmful_overrun(kernel, self._arguments, config)
 
     def refuse_overrun(self, is_call: bool = False) -> None:
-        """Raise `ArgumentError` if the kernel would overrun an array. `is_call` says that it is about to run, once."""
+        """Raise `ArgumentError` if the kernel would overrun an array. With `is_call`, it is to run as a call does."""
         if self._overrun:
             self._overrun.report(self._arguments)
 
