@@ -103,6 +103,9 @@ class CacheMissError(Error):
 class ArgumentError(Error, TypeError):
     """An argument has the wrong type. For a kernel's argument, nothing was launched."""
 
+    #: Whether a kernel would have gone outside an array.
+    _is_overrun = False
+
 
 class UsageError(Error, ValueError):
     """An argument, a setting or a file has a value that makes no sense."""

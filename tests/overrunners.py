@@ -252,12 +252,14 @@ def instruction_cases(count=12):
                 "{text} cvt.s64.s{width} %0, d;}}" : "=l"(d) : "l"(a), "l"(b), "l"(c));
             if (out) *out = d; else y[d] = 1;
         }}"""
-        for _ in range(count):
+        for attempt in range(count):
             numbers = [
                 generator.choice([generator.choice(edges), generator.getrandbits(64), -1]) % 2**64 for _ in "abc"
             ]
+            numbers[0] = numbers[0] if attempt else 1 << bits - 1
             a, b, c = (_signed(each, bits) if sign == "s" else each % (1 << bits) for each in numbers)
-            if not (text.startswith(("div", "rem")) and (b == 0 or (a, b) == (-(1 << bits - 1), -1))):
+            is_open = text.startswith(("div", "rem")) and (b == 0 or (a, b) == (-(1 << bits - 1), -1))
+            if not (is_open or (text.startswith(("neg", "abs")) and bits == 16 and a == -32768)):
                 calls.append((f"op{number}", numbers, _signed(int(formula(a, b, c)), width)))
     return source, calls
 

@@ -128,10 +128,11 @@ static PyObject *set_plan(PyObject *self, PyObject *args)
             return PyErr_Format(PyExc_TypeError, "a plan is a tuple or None");
         if (!PyArg_ParseTuple(owner, "SnOO!O", &rules, &plan.count, &objects, &PyList_Type, &plan.shapes, &plan.bounds))
             return NULL;
-        if (plan.bounds != Py_None && !Py_IS_TYPE(plan.bounds, &BoundsType))
-            return PyErr_Format(PyExc_TypeError, "a plan ends with a Bounds or None");
-        plan.owner = Py_NewRef(owner);
         plan.rules = (const ParamRule *)PyBytes_AS_STRING(rules);
+        if (plan.bounds != Py_None &&
+            !(Py_IS_TYPE(plan.bounds, &BoundsType) && fits_plan(&((Bounds *)plan.bounds)->table, &plan)))
+            return PyErr_Format(PyExc_ValueError, "a plan ends with None, or a Bounds for its parameters");
+        plan.owner = Py_NewRef(owner);
     }
     PyObject *previous = ((Launcher *)self)->plans[prepared].owner;
     ((Launcher *)self)->plans[prepared] = plan;

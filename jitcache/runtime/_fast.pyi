@@ -32,14 +32,12 @@ READ_TENSOR_MAP: int
 READ_UNSIGNED: int
 
 class Bounds:
-    """Checks launches against an access table, for parameters of these sizes, or raises `ValueError`.
+    """Checks launches against an access table. Raises `ValueError` if that is not valid.
 
     `room_of` takes an array and its address. It gives the bytes of its storage before and from there, or None.
     """
 
-    def __init__(
-        self, table: bytes, sizes: tuple[int, ...], room_of: Callable[[Any, int], tuple[int, int] | None], /
-    ) -> None: ...
+    def __init__(self, table: bytes, room_of: Callable[[Any, int], tuple[int, int] | None], /) -> None: ...
     def find(
         self,
         data: tuple[bytes, ...],

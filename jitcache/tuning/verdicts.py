@@ -6,7 +6,7 @@ import re
 from collections.abc import Iterable, Iterator, Sequence
 
 from jitcache.cache.storage.timings import StoredTrial
-from jitcache.errors import CacheMissError, CompileError, Error, KernelError, ToolchainError, TuningError
+from jitcache.errors import ArgumentError, CacheMissError, CompileError, Error, KernelError, ToolchainError, TuningError
 from jitcache.tuning.space import label
 
 # A trial's error starts with one of these.
@@ -32,6 +32,12 @@ _SHOWN_GROUPS, _SHOWN_CONFIGS = 10, 3
 
 class Postponed(Exception):
     """A call cannot be tuned. The one argument is `IN_CAPTURE` or `NO_EFFECT`."""
+
+
+def of_refusal(error: Error) -> str:
+    """The error of a trial whose launch was refused."""
+    is_overrun = isinstance(error, ArgumentError) and error._is_overrun
+    return f"{STRAYED}: {str(error).splitlines()[0]}" if is_overrun else f"{UNFIT}: {error}"
 
 
 def kind_of(error: str | None) -> str:
@@ -101,7 +107,7 @@ def disagreement(name: str, first: str, other: str) -> str:
 def warnings_about(name: str, baseline: str | None, trials: Sequence[StoredTrial]) -> Iterator[str]:
     """Warn if configs make stray writes, or if at least half of those that ran disagree with `baseline`."""
     if strayed := trials_with(trials, STRAYED):
-        example = f"With {label(strayed[0].config)}, it made a {strayed[0].error}"
+        example = f"With {label(strayed[0].config)}, there is a {strayed[0].error}"
         yield f"{name}: {len(strayed)} of {len(trials)} configs write where they must not, and cannot win. {example}"
     wrong = len(trials_with(trials, WRONG))
     ran = wrong + sum(trial.error is None for trial in trials)

@@ -101,7 +101,7 @@ def test_the_access_table_that_version_0_13_stored():
     kernels = entry.decode((ROOT / "tests/samples/v0.13/entry").read_bytes()).kernels
     assert (kernels.revision, kernels["k"].signature) == (6, "k(const float* x, float* y, int n)")
     bounds, data = (
-        fast.Bounds(*kernels["k"].accesses, (8, 8, 4), None),
+        fast.Bounds(*kernels["k"].accesses, None),
         (bytes(8), bytes(8), (100).to_bytes(4, "little")),
     )
     found = [bounds.find(data, (2, 1, 1), (8, 1, 1), 0, ((0, 0, size, None),)) for size in (200, 196)]

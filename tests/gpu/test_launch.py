@@ -197,7 +197,7 @@ def test_cooperative_launch():
     reverse(stage, out, block=32, grid=16, cooperative=True)
     assert out.get().tolist() == list(range(15, -1, -1))
     with pytest.raises(jitcache.LaunchError, match="resident all at once"):
-        reverse(stage, out, block=1024, grid=100_000, cooperative=True)
+        reverse(*(gpuarray.zeros(100_000, np.int32) for _ in range(2)), block=1024, grid=100_000, cooperative=True)
 
 
 def test_clusters():

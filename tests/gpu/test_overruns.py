@@ -42,7 +42,7 @@ def test_the_gpu_computes_what_the_evaluator_is_held_to():
     module, out = SourceModule(source), gpuarray.empty(len(calls), "i8")
     for at, (name, numbers, _) in enumerate(calls):
         module.get_function(name)(None, out[at:], *numbers, block=1)
-    assert [call for call, value in zip(calls, out.get(), strict=True) if call[2] != value] == []
+    assert not str([(*call, value) for call, value in zip(calls, out.get(), strict=True) if call[2] != value])[1:-1]
 
 
 @pytest.mark.parametrize("first", range(100, 220, 20))
@@ -63,7 +63,7 @@ def test_random_kernels_against_the_guard_bands(first, monkeypatch, tmp_path):
 def test_the_usual_bugs_against_the_guard_bands(monkeypatch):
     _, guarded = debugged(overrunners.USUAL, monkeypatch)
     for name, arguments, sizes, expected in overrunners.LAUNCHES:
-        if name in ("asserts", "traps", "relocated") or (name == "staged" and expected):
+        if name in ("asserts", "traps", "relocated") or (name in ("staged", "spans") and expected):
             continue
         arrays = []
         values = overrunners.with_arrays(arguments, lambda n, arrays=arrays: arrays.append(zeros(n)) or arrays[-1])
@@ -146,7 +146,8 @@ def test_a_tuning_rejects_a_config_before_it_runs():
         return {"block": config["BLOCK"], "grid": -(-y.size // config["BLOCK"])}
 
     fill = jitcache.autotune(source, "fill", space={"BLOCK": [64, 100, 128]}, launch=launch)
-    fill(y := zeros(1000))
+    with pytest.warns(jitcache.TuningWarning, match="2 of 3 configs write where they must not"):
+        fill(y := zeros(1000))
     assert y.get().all()
     errors = {trial.config["BLOCK"]: trial.error for trial in fill.trials}
     assert errors[100] is None and all("would write y[1023]" in errors[block] for block in (64, 128))

@@ -15,7 +15,7 @@ from jitcache.modules.function import Function
 from jitcache.runtime.cuda.api import has_gpu
 from jitcache.runtime.interop.errors import ArgumentMismatch
 from jitcache.runtime.launch.binding import bind, launch_keywords
-from jitcache.runtime.launch.bounds import harmful_overrun
+from jitcache.runtime.launch.bounds import find_overrun
 from jitcache.runtime.launch.config import config_for
 from jitcache.runtime.launch.keywords import own_keywords
 from jitcache.tuning.kernel import TunedKernel
@@ -143,7 +143,7 @@ def call(kernel: Any, /, *args: Any, **launch: Any) -> Any:
     # With no GPU, a function can still be traced. Running it then gives the handler's error.
     key = handler.load(function, config) if has_gpu() else None
     is_checked = key and function.check and not function.module._is_debugged  # Debug mode makes a launch of its own.
-    if is_checked and (overrun := harmful_overrun(function.kernel, arguments, config)):
+    if is_checked and (overrun := find_overrun(function.kernel, arguments, config, is_traced=True)):
         overrun.report(arguments)
 
     buffers = Buffers(function.kernel, arguments.uses)

@@ -80,20 +80,16 @@ static inline int add_extent(Call *call, const void *place, int64_t bytes, PyObj
     return 1;
 }
 
-/* The same for an array that is not a tensor. PyCUDA's allocations do not know their size, and count as raw. */
-static int add_extent_of(Call *call, const void *place, const Reader *reader, PyObject *array)
+/* The same for an array whose bytes are an attribute of `holder`. */
+static int add_extent_from(Call *call, const void *place, PyObject *holder, PyObject *name, PyObject *array)
 {
     uint64_t bytes;
-    if (!call->checks_bounds || (reader->kind == READ_ALLOCATION && reader->detail != Py_True))
-        return 1;
-    int has_layout = reader->kind == READ_GPUARRAY && reader->detail == Py_True;
-    PyObject *holder = has_layout ? PyObject_GetAttr(array, name__layout) : Py_NewRef(array);
-    int ok = holder && take_unsigned(PyObject_GetAttr(holder, has_layout ? name_end : name_nbytes), &bytes);
-    Py_XDECREF(holder);
-    return ok && add_extent(call, place, (int64_t)bytes, array);
+    return !call->checks_bounds ||
+           (take_unsigned(PyObject_GetAttr(holder, name), &bytes) && add_extent(call, place, (int64_t)bytes, array));
 }
 
-/* The read_ functions take an array's address and note its stream. `any_strides` lifts the check of contiguity. */
+/* The read_ functions take an array's address and note its stream. `any_strides` lifts the check of contiguity, and
+ * `place` is where the address will go. */
 
 ALWAYS_INLINE int read_tensor(Call *call, const ParamRule *rule, const Reader *reader, PyObject *value, int any_strides,
                               Geometry *geometry, uint64_t *address, const void *place)
@@ -196,7 +192,7 @@ static int read_allocation(Call *call, const ParamRule *rule, const Reader *read
 }
 
 static int read_gpuarray(Call *call, const ParamRule *rule, const Reader *reader, PyObject *value, int any_strides,
-                         uint64_t *address)
+                         uint64_t *address, const void *place)
 {
     int is_ours = reader->detail == Py_True;
     PyObject *memory = PyObject_GetAttr(value, is_ours ? name__memory : name_gpudata);
@@ -212,7 +208,8 @@ static int read_gpuarray(Call *call, const ParamRule *rule, const Reader *reader
     if (ok && call->check) { /* Our layout has `forc` and `dtype`, and is quicker to read than the array's properties. */
         PyObject *flags = PyObject_GetAttr(value, is_ours ? name__layout : name_flags);
         ok = flags && (any_strides || attribute_is(flags, name_forc, Py_True)) &&
-             takes_dtype(rule, is_ours ? flags : value);
+             takes_dtype(rule, is_ours ? flags : value) &&
+             add_extent_from(call, place, is_ours ? flags : value, is_ours ? name_end : name_nbytes, value);
         Py_XDECREF(flags);
     }
     if (!ok || !is_ours) /* PyCUDA's GPUArray has no stream_state. */
@@ -256,16 +253,16 @@ static inline int read_array(Call *call, const ParamRule *rule, const Reader *re
         ok = read_tensor(call, rule, reader, value, any_strides, geometry, &address, out);
     else if (reader->kind == READ_CUPY)
         ok = read_cupy(call, rule, reader, value, any_strides, &address) &&
+             add_extent_from(call, out, value, name_nbytes, value) &&
              (!geometry || geometry_of_array(value, geometry));
     else if (reader->kind == READ_GPUARRAY)
-        ok = read_gpuarray(call, rule, reader, value, any_strides, &address) &&
+        ok = read_gpuarray(call, rule, reader, value, any_strides, &address, out) &&
              (!geometry || geometry_of_array(value, geometry));
-    else if (reader->kind == READ_ALLOCATION && !geometry)
-        ok = read_allocation(call, rule, reader, value, &address);
+    else if (reader->kind == READ_ALLOCATION && !geometry) /* PyCUDA's allocations do not know their size. */
+        ok = read_allocation(call, rule, reader, value, &address) &&
+             (reader->detail != Py_True || add_extent_from(call, out, value, name_nbytes, value));
     else if (reader->kind == READ_CHECKED && !geometry)
         ok = read_checked(call, value, &address, out);
-    if (reader->kind != READ_TENSOR && reader->kind != READ_CHECKED)
-        ok = ok && add_extent_of(call, out, reader, value);
     memcpy(out, &address, 8);
     return ok && is_usable(call, rule, address) && (!geometry || put_geometry(rule, geometry, out));
 }

@@ -1,6 +1,7 @@
 /* The type Bounds, which checks launches against one access table and remembers its verdicts. */
 #pragma once
 
+#include "objects.h"
 #include "witness.h"
 
 /* How many verdicts a table remembers. Each is stored as a hash of its launch, with the base of its witness in the
@@ -23,14 +24,26 @@ static inline uint64_t mixed(uint64_t one, uint64_t other, uint64_t salt)
     return (uint64_t)product ^ (uint64_t)(product >> 64);
 }
 
-/* Asks Python for the room in an array's storage. */
-static int widen(const Bounds *self, PyObject *array, uint64_t address, Room *room)
+/* Gives an array the room in its storage. That of a torch tensor is first read from its memory, which is much quicker
+ * than asking Python. `array` becomes NULL once Python has had the last word. */
+static int widen(const Bounds *self, PyObject **array, uint64_t address, Room *room)
 {
+    const Reader *reader = known_reader_for(*array);
+    if (reader && reader->storage[0]) {
+        const uint64_t *storage = ((const uint64_t ***)*array)[reader->storage[0]][reader->storage[1]];
+        uint64_t start = storage ? storage[reader->storage[2]] : 0, size = storage ? storage[reader->storage[3]] : 0;
+        Room found = {(int64_t)(address - start), (int64_t)(start + size - address)};
+        if (found.before >= 0 && found.after >= 0 && (found.before != room->before || found.after != room->after)) {
+            *room = found;
+            return 1;
+        }
+    }
     long long before = INT64_MAX, after = INT64_MAX;
-    PyObject *answer = PyObject_CallFunction(self->room_of, "OK", array, (unsigned long long)address);
+    PyObject *answer = PyObject_CallFunction(self->room_of, "OK", *array, (unsigned long long)address);
     int ok = answer && (answer == Py_None || PyArg_ParseTuple(answer, "LL", &before, &after));
     Py_XDECREF(answer);
     *room = (Room){before, after};
+    *array = NULL;
     return ok;
 }
 
@@ -86,11 +99,19 @@ ALWAYS_INLINE int judge(Bounds *self, void *const *params, const unsigned *sizes
             }
             return verdict == STRAY_READ && self->allows_stray_reads ? FITS : verdict;
         }
-        if (!widen(self, arrays[base], inputs[base], &rooms[base]))
+        if (!widen(self, &arrays[base], inputs[base], &rooms[base]))
             return -1;
-        arrays[base] = NULL;
         hash += mixed((uint64_t)rooms[base].before, (uint64_t)rooms[base].after, 3 + MAX_INPUTS + (unsigned)base);
     }
+}
+
+/* Whether all that a table reads is inside a plan's parameters. */
+static int fits_plan(const Table *table, const Plan *plan)
+{
+    for (const Input *each = table->inputs; each < table->inputs + table->counts.inputs; each++)
+        if (each->position >= plan->count || (unsigned)each->offset + each->size > plan->rules[each->position].size)
+            return 0;
+    return 1;
 }
 
 /* Whether a launch of the compiled path may go on. */
@@ -151,18 +172,12 @@ static PyObject *bounds_find(PyObject *object, PyObject *args)
 
 static PyObject *bounds_new(PyTypeObject *type, PyObject *args, PyObject *Py_UNUSED(keywords))
 {
-    PyObject *data, *sizes, *room_of;
+    PyObject *data, *room_of;
     Table table;
-    if (!PyArg_ParseTuple(args, "SO!O", &data, &PyTuple_Type, &sizes, &room_of))
+    if (!PyArg_ParseTuple(args, "SO", &data, &room_of))
         return NULL;
-    int ok = read_table(&table, PyBytes_AS_STRING(data), (size_t)PyBytes_GET_SIZE(data));
-    for (unsigned i = 0; ok && i < table.counts.inputs; i++) {
-        const Input *input = &table.inputs[i];
-        ok = input->position < PyTuple_GET_SIZE(sizes) &&
-             input->offset + input->size <= PyLong_AsLong(PyTuple_GET_ITEM(sizes, input->position));
-    }
-    if (!ok)
-        return PyErr_Occurred() ? NULL : PyErr_Format(PyExc_ValueError, "this is not a table for these parameters");
+    if (!read_table(&table, PyBytes_AS_STRING(data), (size_t)PyBytes_GET_SIZE(data)))
+        return PyErr_Format(PyExc_ValueError, "this is not a table of a known version");
     Bounds *self = (Bounds *)type->tp_alloc(type, 0);
     if (self) {
         self->table = table;

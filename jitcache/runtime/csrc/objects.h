@@ -32,7 +32,8 @@ static const Reader *add_reader(PyTypeObject *type)
         PyObject *capsule, *bumper;
         unsigned long long test;
         unsigned short *keys = reader.tracer_keys;
-        if (PyArg_ParseTuple(reader.detail, "OO(KHHH)nnK", &capsule, &bumper, &test, &keys[0], &keys[1], &keys[2],
+        if (PyArg_ParseTuple(reader.detail, "OO(KHHH)(nnnn)nnK", &capsule, &bumper, &test, &keys[0], &keys[1], &keys[2],
+                             &reader.storage[0], &reader.storage[1], &reader.storage[2], &reader.storage[3],
                              &reader.object_index, &reader.keys_index, &reader.negation)) {
             *(void **)&reader.has_dispatch_key = (void *)(uintptr_t)test;
             Py_XSETREF(version_bumper, Py_NewRef(bumper));

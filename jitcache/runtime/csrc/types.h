@@ -148,6 +148,7 @@ typedef struct {
     const ExchangeApi *exchange;
     Py_ssize_t object_index, keys_index;
     unsigned long long negation;
+    Py_ssize_t storage[4]; /* See `find_storage` in tensors.py. */
     /* A launch goes to Python while a tracer runs. See `find_tracer_test` in tensors.py. */
     _Bool (*has_dispatch_key)(uint16_t);
     unsigned short tracer_keys[3];

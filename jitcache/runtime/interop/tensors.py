@@ -15,8 +15,8 @@ from typing import Any
 
 from jitcache.runtime.interop.readers import array_kind
 
-# The largest size of torch's `TensorImpl`, in 8-byte words, and of its version counter, in 4-byte ones.
-_TENSOR_WORDS, _COUNTER_WORDS = 26, 7
+# How far to search torch's `TensorImpl` and `StorageImpl`, in 8-byte words, and its version counter, in 4-byte ones.
+_TENSOR_WORDS, _STORAGE_WORDS, _COUNTER_WORDS = 26, 10, 7
 
 
 def _word(address: int, index: int) -> int:
@@ -61,6 +61,30 @@ def find_negation_bit() -> tuple[int, int, int]:
         if pointer is not None and flags is not None and bit.bit_count() == 1:
             return pointer, flags, bit
     return 0, 0, 0
+
+
+@functools.cache
+def find_storage() -> tuple[int, ...]:
+    """Find where torch records a tensor's storage.
+
+    Returns:
+        The indexes of the word in the Python object that points to the `TensorImpl`, of the word in that which points
+            to the `StorageImpl`, and of that one's address and size. If they cannot be found, all are zero.
+    """
+    torch = sys.modules["torch"]
+    with _searching(torch):
+        tensors = [torch.empty(size, device="cpu")[1:] for size in (1001, 77)]
+        storages = [each.untyped_storage() for each in tensors]
+        addresses = [each._cdata for each in storages]
+        found = (
+            _find_implementation(tensors),
+            _find(addresses, [each._cdata for each in tensors], _TENSOR_WORDS),
+            _find([each.data_ptr() for each in storages], addresses, _STORAGE_WORDS),
+            _find([each.nbytes() for each in storages], addresses, _STORAGE_WORDS),
+        )
+        if None not in found:
+            return tuple(each or 0 for each in found)
+    return 0, 0, 0, 0
 
 
 def find_tracer_test() -> tuple[int, ...]:

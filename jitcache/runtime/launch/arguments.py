@@ -36,7 +36,7 @@ from jitcache.runtime.launch.rules import Member, ParamRule, rules_for
 from jitcache.runtime.launch.tensor_map import TensorMap, array_rule
 from jitcache.runtime.launch.values import encode, has_members, pair_up, raw_bytes
 
-_HOW_TO_SKIP = "To skip the array checks, use get_function(name, check=False) or JITCACHE_CHECK=off."
+HOW_TO_SKIP = "To skip the array checks, use get_function(name, check=False) or JITCACHE_CHECK=off."
 _FOR_THE_CPU = "If it is the CPU that reads it, pass the array's ctypes.data."
 
 # Under JITCACHE_CHECK=warn, the kernels that have had their one warning.
@@ -51,16 +51,6 @@ class PlacedArray(NamedTuple):
     rule: ParamRule
     position: int
     path: Sequence[tuple[str, Member, Any]]
-
-    @property
-    def place(self) -> tuple[int, int]:
-        """The position of its parameter, and the offset of its address in that."""
-        return self.position, sum(member.offset for _, member, _ in self.path) if self.path else 0
-
-    @property
-    def has_storage(self) -> bool:
-        """Whether it is in device memory already, of which it may be only a part."""
-        return not (self.info.is_abstract or is_handler(self.array))
 
     def name_in(self, kernel: Kernel) -> str:
         """The parameter's name, followed by the path to a field, as in `job.rows[1]`."""
@@ -99,8 +89,9 @@ class Arguments:
         self._values, self._stream = values, stream
         #: A description of each array, apart from those in `handlers`.
         self.infos: list[ArrayInfo] = []
-        #: Every array with its place, if arrays are checked.
+        #: The arrays that are checked for overruns, and for each, what `Bounds.find` takes.
         self.placed: list[PlacedArray] = []
+        self.extents: list[tuple[int, int, int, object]] = []
         #: The torch tensors that the kernel may write.
         self.written_tensors: list[Any] = []
         #: The bytes of each parameter.
@@ -257,27 +248,31 @@ class Arguments:
                 self.has_raw_address = True
         if not self._check:
             return pointer
-        self.placed.append(tuple.__new__(PlacedArray, (array, info, rule, len(self.data), self._path)))
+        if self._kernel.accesses and info.nbytes is not None:
+            position, path = len(self.data), self._path
+            in_storage = None if has_no_memory or info.is_abstract else array
+            self.extents.append((position, self._field_offset() if path else 0, info.nbytes, in_storage))
+            self.placed.append(tuple.__new__(PlacedArray, (array, info, rule, position, path)))
         try:
             check_array(rule, info, any_strides)
             is_in_place = has_no_memory or (pointer and info.device == self._device)
             return pointer if is_in_place else device_address(info, self._device)
         except ArgumentMismatch as mismatch:
             is_for_cpu = self._kernel.result and isinstance(array, np.ndarray) and "pinned" in mismatch.needs
-            self.report(self._explain(mismatch), _FOR_THE_CPU if is_for_cpu else _HOW_TO_SKIP)
+            self.report(ArgumentError(f"{self._explain(mismatch)} {_FOR_THE_CPU if is_for_cpu else HOW_TO_SKIP}"))
             return pointer
 
     def _field_offset(self) -> int:
         """How far into its parameter the field that is being converted starts."""
         return sum(member.offset for _, member, _ in self._path)
 
-    def report(self, problem: str, advice: str = _HOW_TO_SKIP) -> None:
+    def report(self, error: ArgumentError) -> None:
         """Raise, warn about or ignore a failed array check, as `JITCACHE_CHECK` says."""
-        mode, message = settings().check, f"{problem} {advice}"
+        mode = settings().check
         if mode == "error":
-            raise ArgumentError(message) from None
+            raise error from None
         if mode == "warn" and (key := (self._kernel.symbol, self._kernel.params)) not in _warned:
-            log.warn(message, ArgumentWarning)
+            log.warn(str(error), ArgumentWarning)
             _warned.add(key)
 
     def _explain(self, mismatch: ArgumentMismatch) -> str:

@@ -4,19 +4,19 @@ from __future__ import annotations
 
 import functools
 import struct
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import TYPE_CHECKING, NamedTuple
 
 from jitcache.core import log
 from jitcache.core.config import settings
 from jitcache.core.kernel import Kernel
-from jitcache.errors import ArgumentWarning
+from jitcache.errors import ArgumentError, ArgumentWarning
 from jitcache.runtime.interop.storage import room_around
+from jitcache.runtime.launch.arguments import HOW_TO_SKIP, Arguments, PlacedArray
 
 if TYPE_CHECKING:
     from jitcache.runtime._fast import Bounds
     from jitcache.runtime.cuda.kernel import Dims
-    from jitcache.runtime.launch.arguments import Arguments, PlacedArray
     from jitcache.runtime.launch.config import LaunchConfig
 
 #: More bytes than any array has.
@@ -50,70 +50,58 @@ class Overrun(NamedTuple):
     def report(self, arguments: Arguments) -> None:
         """Raise `ArgumentError`, or do what else `JITCACHE_CHECK` says."""
         fix = "the kernel's bounds test, and the sizes that it is given" if self.array else "shared=, which is in bytes"
-        arguments.report(f"{self.text}{' Nothing was launched.' if settings().check == 'error' else ''} Check {fix}.")
-
-
-def bounds_for(kernel: Kernel) -> Sequence[Bounds]:
-    """What checks a kernel's launches, with an item for each of its tables. It is empty if nothing does."""
-    return _bounds(kernel.symbol, kernel.accesses, *(param.size for param in kernel.params)) if kernel.accesses else ()
+        outcome = " Nothing was launched." if settings().check == "error" else ""
+        error = ArgumentError(f"{self.text}{outcome}\nCheck {fix}. {HOW_TO_SKIP}")
+        error._is_overrun = True
+        arguments.report(error)
 
 
 @functools.lru_cache(maxsize=4096)
-def _bounds(symbol: str, tables: tuple[bytes, ...], *sizes: int) -> Sequence[Bounds]:
+def bounds_for(symbol: str, tables: tuple[bytes, ...]) -> Sequence[Bounds]:
+    """What checks the launches of a kernel, with an item for each of its tables. It is empty if nothing does."""
     try:
         from jitcache.runtime._fast import Bounds
 
-        return [Bounds(table, sizes, room_around) for table in tables]
+        return [Bounds(table, room_around) for table in tables]
     except (ImportError, ValueError) as problem:
         log.info("launches of %s are not checked for overruns: %s", symbol, problem)
         return ()
 
 
-def _versions_of(arguments: Arguments) -> Iterator[tuple[bytes, ...]]:
-    """The bytes of the parameters. Arrays that have no memory yet share one address, and are also tried apart."""
-    yield tuple(arguments.data)
-    if abstract := [each for each in arguments.placed if each.info.is_abstract]:
-        data = list(map(bytearray, arguments.data))
-        for number, each in enumerate(abstract):
-            struct.pack_into("<Q", data[each.position], each.place[1], each.info.pointer + number * _APART)
-        yield tuple(map(bytes, data))
+def _set_apart(arguments: Arguments) -> tuple[bytes, ...]:
+    """The bytes of the parameters, with an address of its own for each array that has no memory yet."""
+    data = list(map(bytearray, arguments.data))
+    for number, (array, (position, offset, *_)) in enumerate(zip(arguments.placed, arguments.extents, strict=True)):
+        if array.info.is_abstract:
+            struct.pack_into("<Q", data[position], offset, array.info.pointer + number * _APART)
+    return tuple(map(bytes, data))
 
 
-def find_overrun(kernel: Kernel, arguments: Arguments, config: LaunchConfig) -> Overrun | None:
-    """Look for an access outside an array's storage, or outside dynamic shared memory.
+def find_overrun(kernel: Kernel, arguments: Arguments, config: LaunchConfig, is_traced: bool = False) -> Overrun | None:
+    """The overrun for which a launch is to be refused, if any. A kernel's first harmless one gives a warning.
 
-    Which of a fatbin's archs will run is not known here, so each must have a witness.
+    Which of a fatbin's archs will run is not known here, so each must have a witness. So must a traced launch both
+    with one address for all its arrays, and with one for each.
     """
-    if not (tables := bounds_for(kernel)) or 0 in config.grid:
+    if not (tables := bounds_for(kernel.symbol, kernel.accesses)) or 0 in config.grid:
         return None
-    extents = tuple(
-        (*each.place, each.info.nbytes, each.array if each.has_storage else None)
-        for each in arguments.placed
-        if each.info.nbytes is not None
-    )
-    witnesses = []
-    for data in _versions_of(arguments):
+    witnesses, extents = [], tuple(arguments.extents)
+    for data in (tuple(arguments.data), _set_apart(arguments)) if is_traced else (tuple(arguments.data),):
         for table in tables:
             if not (found := table.find(data, config.grid, config.block, config.shared, extents)):
                 return None
             witnesses.append(Witness(*found))
     witness = min(witnesses, key=lambda each: each.is_harmful)
-    array = next((each for each in arguments.placed if each.place == witness.place), None)
+    pairs = zip(arguments.placed, extents, strict=True)
+    array = next((each for each, extent in pairs if extent[:2] == witness.place), None)
     access = _describe(kernel, witness, array) if array else _describe_shared(witness)
-    text = f"{kernel.label} would {'write' if witness.is_store else 'read'} {access}"
-    return Overrun(witness, array, f"{text}: block {witness.block}, thread {witness.thread}.")
-
-
-def harmful_overrun(kernel: Kernel, arguments: Arguments, config: LaunchConfig) -> Overrun | None:
-    """The overrun for which a launch is to be refused, if any. The first of a kernel's other reads gives a warning."""
-    if (overrun := find_overrun(kernel, arguments, config)) is None or overrun.witness.is_harmful:
-        return overrun
+    verb = "write" if witness.is_store else "read"
+    text = f"{kernel.label} would {verb} {access}: block {witness.block}, thread {witness.thread}."
+    if witness.is_harmful:
+        return Overrun(witness, array, text)
     if settings().check != "off":
-        advice = (
-            "The value is not known to reach a store, so the launch goes on. If that is meant, ignore this warning."
-        )
-        log.warn(f"{overrun.text} {advice}", ArgumentWarning)
-        for table in bounds_for(kernel):
+        log.warn(f"{text} The value is not known to reach a store, so the launch goes on.", ArgumentWarning)
+        for table in tables:
             table.allow_stray_reads()
     return None
 

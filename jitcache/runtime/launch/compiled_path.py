@@ -34,7 +34,7 @@ from jitcache.runtime.interop.errors import ArgumentMismatch
 from jitcache.runtime.interop.readers import array_kind
 from jitcache.runtime.interop.strided import Strided
 from jitcache.runtime.interop.structs import dtype_of_ctype
-from jitcache.runtime.interop.tensors import find_negation_bit, find_tracer_test, version_bumper
+from jitcache.runtime.interop.tensors import find_negation_bit, find_storage, find_tracer_test, version_bumper
 from jitcache.runtime.launch import arrays, values
 from jitcache.runtime.launch.binding import Sources, default_of, is_empty
 from jitcache.runtime.launch.keywords import own_keywords
@@ -116,7 +116,7 @@ def _reader_for(cls: Any) -> tuple[int, object] | None:
         exchange = getattr(cls, "__dlpack_c_exchange_api__", None)
         if type(exchange).__name__ != "PyCapsule":
             return None
-        return _fast.READ_TENSOR, (exchange, version_bumper(), find_tracer_test(), *find_negation_bit())
+        return _fast.READ_TENSOR, (exchange, version_bumper(), find_tracer_test(), find_storage(), *find_negation_bit())
     if library == group == "cupy":
         return _fast.READ_CUPY, None
     if library in ("jitcache", "pycuda") and group == "gpuarray":

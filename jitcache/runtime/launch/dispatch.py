@@ -84,8 +84,8 @@ class Launcher(_Base):
 
             enable()
             plan = plan_for(kernel.params, kernel.writes, kernel.defaults)
-            if plan and (bounds := bounds_for(kernel)):  # Python decides any launch in which the first finds a witness.
-                plan = plan._replace(bounds=bounds[0])
+            if plan and kernel.accesses and (bounds := bounds_for(kernel.symbol, kernel.accesses)):
+                plan = plan._replace(bounds=bounds[0])  # Python decides any launch in which this finds a witness.
             flags = (loaded.has_clusters, loaded.required_block is not None, loaded.grid_counts_clusters)
             limits = (*flags, loaded.has_variables, loaded.is_host, default_blocks(loaded), loaded.required_cluster)
             copies = loaded.copies.address if loaded.copies else 0

@@ -20,7 +20,7 @@ from jitcache.runtime.cuda.stream_state import UNKNOWN, busy, order_work
 from jitcache.runtime.interop.readers import address_of, context_for
 from jitcache.runtime.interop.tensors import version_bumper
 from jitcache.runtime.launch.arguments import Arguments
-from jitcache.runtime.launch.bounds import Overrun, harmful_overrun
+from jitcache.runtime.launch.bounds import Overrun, find_overrun
 from jitcache.runtime.launch.config import config_for
 from jitcache.runtime.memory.allocation import owns_memory, pooled_memory
 
@@ -71,7 +71,7 @@ class Launch:
             raise UsageError(f"{kernel.name}: In, Out and InOut cannot be captured in a graph. Pass device arrays.")
         if check and kernel.accesses:
             self.place_handlers()
-            self._overrun = harmful_overrun(kernel, self._arguments, config)
+            self._overrun = find_overrun(kernel, self._arguments, config)
 
     def refuse_overrun(self, is_call: bool = False) -> None:
         """Raise `ArgumentError` if the kernel would overrun an array. With `is_call`, it is to run as a call does."""

@@ -60,9 +60,11 @@ def _uses(graph: Graph, stores: Iterable[Access]) -> dict[Node, Node]:
 
     def use(node: Node, condition: Node) -> None:
         if node.has_data and condition is not FALSE:
-            if node not in uses:
+            if (known := uses.get(node)) is None:
                 heapq.heappush(waiting, (-node.number, node))
-            uses[node] = graph.either(condition, uses.get(node, FALSE))
+                uses[node] = condition
+            elif known is not condition:
+                uses[node] = graph.either(condition, known)
 
     for store in stores:
         for value in (store.address, *store.values):

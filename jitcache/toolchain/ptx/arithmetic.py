@@ -141,14 +141,19 @@ def _plain(kind: tuple[int, int], name: str) -> tuple[int, Formula] | None:
     if name in ("shl", "shr"):  # The amount always has 32 bits.
         return 2, lambda g, a, b: g.node(name, (a, g.extend(b, 32, 0)), kind if name == "shr" else None)
     if name == "neg":
-        return 1, lambda g, a: g.apply("sub", (ZERO, a))
+        return 1, functools.partial(_negative, kind)
     if name == "not":
         return 1, lambda g, a: g.apply("sub", (g.constant(-1), a))
     if name == "abs":
-        return 1, lambda g, a: g.node("max", (a, g.apply("sub", (ZERO, a))), kind)
+        return 1, lambda g, a: g.node("max", (a, _negative(kind, g, a)), kind)
     if name in ("bfe", "bfi"):
         return 3 + (name == "bfi"), functools.partial(_bit_field, kind)
     return None
+
+
+def _negative(kind: tuple[int, int], g: Graph, a: Node) -> Node:
+    """The GPU may keep a 17th bit when it negates -32768. As a quotient, that result is unknown."""
+    return g.node("div", (a, g.constant(-1)), kind) if kind[0] == 16 else g.apply("sub", (ZERO, a))
 
 
 def _bit_field(kind: tuple[int, int], g: Graph, a: Node, *others: Node) -> Node:

@@ -145,10 +145,10 @@ class Graph:
         return result
 
     def both(self, one: Node, other: Node) -> Node:
-        return one if one is other else self.select(one, other, FALSE)
+        return one if one is other or other is TRUE else other if one is TRUE else self.select(one, other, FALSE)
 
     def either(self, one: Node, other: Node) -> Node:
-        return one if one is other else self.select(one, TRUE, other)
+        return one if one is other or other is FALSE else other if one is FALSE else self.select(one, TRUE, other)
 
     def negated(self, condition: Node) -> Node:
         return self.select(condition, FALSE, TRUE)

@@ -68,7 +68,7 @@ class Check:
                 if error.code in STICKY:
                     raise
                 self._unfit.append(error.with_traceback(None))
-                self._reject(texts, f"{verdicts.UNFIT}: {error}")
+                self._reject(texts, verdicts.of_refusal(error))
         return None if name in self.rejected else self._runs[name]
 
     def _least_alignment(self, rows: bool) -> int:

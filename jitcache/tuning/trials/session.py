@@ -165,7 +165,7 @@ class Session:
                 raise
             if isinstance(error, ArgumentError) or (isinstance(error, LogicError) and error.code is None):
                 self._call_errors.append(error)
-            return _Attempt(texts, build, f"{verdicts.UNFIT}: {error}")
+            return _Attempt(texts, build, verdicts.of_refusal(error))
         run = Run(label(texts), build, function, launch)
         return _Attempt(texts, build, candidate=self._measurements.candidate(run))
 

@@ -35,7 +35,7 @@ def witness(kernel, *numbers, length=8, block=(1, 1, 1)):
         (each % (1 << 8 * size)).to_bytes(size, "little") for each, size in zip((1 << 40, *numbers), sizes, strict=True)
     )
     for table in kernel.accesses:
-        if found := _fast.Bounds(table, sizes, None).find(data, (1, 1, 1), block, 0, ((0, 0, length, None),)):
+        if found := _fast.Bounds(table, None).find(data, (1, 1, 1), block, 0, ((0, 0, length, None),)):
             return Witness(*found)
     return None
 
@@ -65,6 +65,8 @@ def test_each_integer_instruction_is_exact(monkeypatch):
         "div.s32 %i, %i, %n;",
         "rem.u32 %i, 50, %n;",
         "add.s32 %m, %n, -2147483648; div.s32 %i, %m, -1;",
+        "mov.b16 %h, -32768; neg.s16 %h, %h; cvt.s32.s16 %i, %h;",
+        "mov.b16 %h, -32768; abs.s16 %h, %h; cvt.s32.s16 %i, %h;",
         "newer.b32 %i, %n;",
         "add.sat.s32 %i, %i, 1;",
         "addc.u32 %i, %i, 1;",
@@ -170,7 +172,7 @@ def test_a_damaged_table_is_refused_or_harmless(changes, n):
         assert found is None or found.block == found.thread == (0, 0, 0)
     for cut in (table[:-1], struct.pack("<H", accesses.VERSION + 1) + table[2:]):
         with pytest.raises(ValueError, match="not a table"):
-            _fast.Bounds(bytes(cut), (8, 4), None)
+            _fast.Bounds(bytes(cut), None)
 
 
 WORDS = [
