@@ -115,6 +115,15 @@ class _Checks:
                 f"GPU {index}", "ok", f"{device.name()}, {self._gpu_archs[-1]}, {size_text(device.total_memory())}"
             )
 
+    def extension(self) -> Iterator[Finding]:
+        from jitcache.runtime.launch.dispatch import COMPILED
+
+        if not COMPILED:
+            detail = "not built, so launches are slower and are not checked for overruns, and JAX cannot launch"
+            yield Finding(
+                "C extension", "note", detail, "Install a C compiler and Python's headers, then jitcache again."
+            )
+
     def mismatches(self) -> Iterator[Finding]:
         for backend, (name, known) in self._compilers.items():
             severity: Any = "problem" if backend == self._settings.backend else "note"
@@ -208,7 +217,15 @@ def run(args: Namespace) -> Report:
     findings = [Finding("jitcache", "ok", f"{__version__} on Python {sys.version.split()[0]}")]
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")  # The findings say the same.
-        for part in (checks.nvcc, checks.libraries, checks.devices, checks.mismatches, checks.trials, checks.caches):
+        for part in (
+            checks.nvcc,
+            checks.libraries,
+            checks.devices,
+            checks.extension,
+            checks.mismatches,
+            checks.trials,
+            checks.caches,
+        ):
             findings += part()
     variables = _variables(dict(settings.environ))
     fixes = [f"\n{f.subject}: {f.fix}" for f in findings if f.fix and f.status == "note"]

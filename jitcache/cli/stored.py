@@ -120,12 +120,16 @@ def details(args: Namespace) -> Report:
         {
             **_without(k, "writes", "accesses"),
             "signature": k.signature,
+            "overrun_check": bool(k.accesses),
             "params": [_without(p, "layout") for p in k.params],
         }
         for k in kernels
     ]
-    rows = [(k.signature, k.registers, k.shared_bytes, k.local_bytes, k.spill_bytes) for k in kernels]
-    table = Table(("kernel", "registers", "shared", "local", "spills"), rows)
+    rows = [
+        (k.signature, k.registers, k.shared_bytes, k.local_bytes, k.spill_bytes, "yes" if k.accesses else "no")
+        for k in kernels
+    ]
+    table = Table(("kernel", "registers", "shared", "local", "spills", "overrun check"), rows)
     return Report(data | {"log": binary.log}, [Table((), facts), "", table, *filter(None, [binary.log])])
 
 

@@ -84,8 +84,6 @@ def restore_old_header(header: dict[str, Any], kernels: Kernels) -> None:
     details = header["details"]
     if not _HAS_LAYOUTS <= details["version"] <= ENTRY_REVISION:
         del header["details"]
-    if details["version"] < _HAS_ACCESSES:
-        details["kernels"] = [row[: 6 if kernels.library else 5] for row in details["kernels"]]
     if details["version"] < _HAS_DEFAULTS:
         details["kernels"] = [[*row[:2], row[2] and row[2][:4]] for row in details["kernels"]]
         details["templates"] = [row[:4] for row in details["templates"]]

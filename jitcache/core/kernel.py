@@ -11,7 +11,7 @@ from jitcache.core.cxx.types import INTEGERS
 from jitcache.errors import LogicError
 
 #: Raise this when a fix changes a binary or its signatures, and list what it changes in `compat.entries`. It is
-#: stored as the version of an entry's details.
+#: stored as the version of an entry's details, with the one exception that `cache.storage.entry` gives.
 ENTRY_REVISION = 6
 
 _LONGEST_LABEL = 120

@@ -155,6 +155,13 @@ def test_doctor(cache):
         assert done.returncode == 1 and fix in done.stderr
 
 
+def test_doctor_says_what_is_lost_without_the_extension():
+    code = (
+        "import sys; sys.modules['jitcache.runtime._fast'] = None; import jitcache.cli; jitcache.cli.main(['doctor'])"
+    )
+    assert "not checked for overruns" in python(code).stdout
+
+
 def test_doctor_names_a_driver_that_is_too_old():
     import standin
 

@@ -55,6 +55,16 @@ def test_an_entry_without_readable_details_is_a_miss(details, cache):
     assert SourceModule(SOURCE).artifact.origin == "disk"
 
 
+@standin.isolated
+def test_an_entry_with_no_access_tables_is_a_miss_unless_a_hit_is_required(cache):
+    age_entry(cache, lambda header: header["details"].pop("accesses"))
+    os.environ["JITCACHE_REQUIRE_HIT"] = "1"
+    assert SourceModule(SOURCE).artifact.kernels["many"].accesses == ()
+    del os.environ["JITCACHE_REQUIRE_HIT"]
+    artifact = SourceModule(SOURCE).artifact
+    assert "did not record where its kernels load" in artifact.miss_reason and artifact.kernels["many"].accesses
+
+
 @pytest.mark.parametrize("version", [3, 4])
 @standin.isolated
 def test_an_entry_from_before_defaults_is_a_miss_unless_a_hit_is_required(version, cache):

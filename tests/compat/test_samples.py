@@ -100,6 +100,10 @@ def test_the_access_table_that_version_0_13_stored():
     fast = pytest.importorskip("jitcache.runtime._fast")
     kernels = entry.decode((ROOT / "tests/samples/v0.13/entry").read_bytes()).kernels
     assert (kernels.revision, kernels["k"].signature) == (6, "k(const float* x, float* y, int n)")
+    # Version 0.12 reads no later version of the details, and ignores their keys that it does not know.
+    assert b'"details":{"version":5,' in entry.encode(
+        entry.decode((ROOT / "tests/samples/v0.13/entry").read_bytes()), {}
+    )
     bounds, data = (
         fast.Bounds(*kernels["k"].accesses, None),
         (bytes(8), bytes(8), (100).to_bytes(4, "little")),

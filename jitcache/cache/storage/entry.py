@@ -20,6 +20,8 @@ from jitcache.core.cxx.template import KernelTemplate
 from jitcache.core.cxx.types import Kind
 from jitcache.core.kernel import ENTRY_REVISION, Default, Kernel, Kernels, Library, Variable, Writes
 
+_WITH_ACCESSES = 6
+
 #: A `Param` without its layout.
 _ParamRow = tuple[str | None, str, int, Kind, str | None, bool]
 #: A `Kernel` up to its `spill_bytes`.
@@ -44,8 +46,6 @@ class _KernelDetails(NamedTuple):
     defaults: tuple[tuple[int, str, str | None], ...] = ()
     variables: tuple[str, ...] = ()
     result: _FieldRow | None = None
-    #: From version 6, each access table in Base64.
-    accesses: tuple[str, ...] = ()
 
 
 class _Details(NamedTuple):
@@ -59,6 +59,9 @@ class _Details(NamedTuple):
     #: From version 5, each `Variable`.
     declared: Mapping[str, tuple[_FieldRow | None, int | None, bool, str | None, bool]] = {}
     library: Library | None = None
+    #: Each kernel's access tables in Base64. Details of version 5 that have these are of revision 6, whose number is
+    #: not stored, so that earlier releases go on using the entry.
+    accesses: list[tuple[str, ...]] | None = None
 
 
 class _Header(NamedTuple):
@@ -112,15 +115,16 @@ def _encode_details(kernels: Kernels) -> dict[str, Any]:
         given = ((at, each) for at, each in enumerate(kernel.defaults) if each)
         return [[at, text, None if data is None else data.hex()] for at, (text, data) in given]
 
-    def details_of(k: Kernel) -> list[object]:
-        layouts = [position_of(param.layout) for param in k.params]
-        result = k.result and row_of(Field(k.result, 0))
-        tables = [binascii.b2a_base64(table, newline=False).decode() for table in k.accesses]
-        return [k.local_bytes, layouts, k.writes, defaults_of(k), k.variables, result, tables]
-
-    rows = list(map(details_of, kernels.values()))
+    rows = [
+        [k.local_bytes, [position_of(param.layout) for param in k.params], k.writes, defaults_of(k), k.variables]
+        + ([k.result and row_of(Field(k.result, 0))] if kernels.library else [])
+        for k in kernels.values()
+    ]
     declared = {symbol: [each.field and row_of(each.field), *each[1:]] for symbol, each in kernels.variables.items()}
     details = {"version": kernels.revision, "structs": structs, "kernels": rows, "templates": kernels.templates}
+    if kernels.revision == _WITH_ACCESSES:
+        tables = [[binascii.b2a_base64(each, newline=False).decode() for each in k.accesses] for k in kernels.values()]
+        details |= {"version": _WITH_ACCESSES - 1, "accesses": tables}
     optional = {"declared": declared, "library": kernels.library}
     return details | {name: value for name, value in optional.items() if value}
 
@@ -154,18 +158,20 @@ def _decode_kernels(header: _Header) -> Kernels:
         details = codec.convert(_Details, header.details)
     else:
         details = _Details(version, [], [_KernelDetails(None, [None] * len(row[2])) for row in header.kernels], ())
-    if [len(row[2]) for row in header.kernels] != [len(each.layouts) for each in details.kernels]:
+    tables = details.accesses or [()] * len(details.kernels)
+    counts = [len(row[2]) for row in header.kernels]
+    if counts != [len(each.layouts) for each in details.kernels] or len(tables) != len(counts):
         raise MalformedRecord("the details are those of other kernels")
     for template in details.templates:
         for site in template.sites:
             if site.parameter >= len(template.parameters) or min(site.parameter, site.argument, site.axis) < 0:
                 raise MalformedRecord("a template's deduction site is not valid")
     structs, kernels = _decode_structs(details.structs), []
-    for (name, symbol, rows, *resources), own in zip(header.kernels, details.kernels, strict=True):
+    for (name, symbol, rows, *resources), own, texts in zip(header.kernels, details.kernels, tables, strict=True):
         params = tuple(Param(*row, _struct_at(at, structs)) for row, at in zip(rows, own.layouts, strict=True))
         defaults = _decode_defaults(own.defaults, params) if own.defaults else ()
         result = _decode_field(own.result, structs).param if own.result else None
-        later = (own.local_bytes, own.writes, defaults, own.variables, result, _decode_tables(own.accesses))
+        later = (own.local_bytes, own.writes, defaults, own.variables, result, _decode_tables(texts))
         kernels.append(Kernel._make((name, symbol, params, *resources, *later)))
     variables = {
         symbol: Variable._make((row and _decode_field(row, structs), *rest))
@@ -175,7 +181,8 @@ def _decode_kernels(header: _Header) -> Kernels:
         from jitcache.compat import entries
 
         variables = entries.variables_of(details.variables)
-    return Kernels(kernels, header.names, details.templates, variables, version, details.library)
+    revision = _WITH_ACCESSES if version == _WITH_ACCESSES - 1 and details.accesses is not None else version
+    return Kernels(kernels, header.names, details.templates, variables, revision, details.library)
 
 
 def _decode_tables(texts: Iterable[str]) -> tuple[bytes, ...]:

@@ -36,7 +36,7 @@ from jitcache.runtime.launch.rules import Member, ParamRule, rules_for
 from jitcache.runtime.launch.tensor_map import TensorMap, array_rule
 from jitcache.runtime.launch.values import encode, has_members, pair_up, raw_bytes
 
-HOW_TO_SKIP = "To skip the array checks, use get_function(name, check=False) or JITCACHE_CHECK=off."
+_HOW_TO_SKIP = "To skip the array checks, use get_function(name, check=False) or JITCACHE_CHECK=off."
 _FOR_THE_CPU = "If it is the CPU that reads it, pass the array's ctypes.data."
 
 # Under JITCACHE_CHECK=warn, the kernels that have had their one warning.
@@ -259,7 +259,7 @@ class Arguments:
             return pointer if is_in_place else device_address(info, self._device)
         except ArgumentMismatch as mismatch:
             is_for_cpu = self._kernel.result and isinstance(array, np.ndarray) and "pinned" in mismatch.needs
-            self.report(ArgumentError(f"{self._explain(mismatch)} {_FOR_THE_CPU if is_for_cpu else HOW_TO_SKIP}"))
+            self.report(ArgumentError(f"{self._explain(mismatch)} {_FOR_THE_CPU if is_for_cpu else _HOW_TO_SKIP}"))
             return pointer
 
     def _field_offset(self) -> int:

@@ -12,7 +12,7 @@ from jitcache.core.config import settings
 from jitcache.core.kernel import Kernel
 from jitcache.errors import ArgumentError, ArgumentWarning
 from jitcache.runtime.interop.storage import room_around
-from jitcache.runtime.launch.arguments import HOW_TO_SKIP, Arguments, PlacedArray
+from jitcache.runtime.launch.arguments import Arguments, PlacedArray
 
 if TYPE_CHECKING:
     from jitcache.runtime._fast import Bounds
@@ -50,8 +50,14 @@ class Overrun(NamedTuple):
     def report(self, arguments: Arguments) -> None:
         """Raise `ArgumentError`, or do what else `JITCACHE_CHECK` says."""
         fix = "the kernel's bounds test, and the sizes that it is given" if self.array else "shared=, which is in bytes"
-        outcome = " Nothing was launched." if settings().check == "error" else ""
-        error = ArgumentError(f"{self.text}{outcome}\nCheck {fix}. {HOW_TO_SKIP}")
+        if self.witness.offset < 0 and self.witness.room[1] >= 1 << 31:
+            fix = "whether a 32-bit index overflows. If so, compute it as a size_t"
+        if settings().check == "error":
+            error = ArgumentError(
+                f"{self.text} Nothing was launched.\nCheck {fix}. JITCACHE_CHECK=warn would let it run."
+            )
+        else:
+            error = ArgumentError(f"{self.text} Check {fix}.")
         error._is_overrun = True
         arguments.report(error)
 
@@ -100,7 +106,8 @@ def find_overrun(kernel: Kernel, arguments: Arguments, config: LaunchConfig, is_
     if witness.is_harmful:
         return Overrun(witness, array, text)
     if settings().check != "off":
-        log.warn(f"{text} The value is not known to reach a store, so the launch goes on.", ArgumentWarning)
+        advice = "The kernel may not use that value, so the launch goes on. If it does, the load needs a bounds test."
+        log.warn(f"{text} {advice}", ArgumentWarning)
         for table in tables:
             table.allow_stray_reads()
     return None

@@ -92,7 +92,8 @@ def test_a_32_bit_index_that_overflows():
     y = libraries.Tensor("int8", shape=(n := 3 << 30,))
     libraries.install()
     y.untyped_storage().nbytes = lambda: n
-    assert "y[-" in refusal(function(source.replace("INDEX", "int")), y, n, threads=n, block=256)
+    message = refusal(function(source.replace("INDEX", "int")), y, n, threads=n, block=256)
+    assert "y[-" in message and "32-bit index overflows" in message
     assert refusal(function(source.replace("INDEX", "long")), y, n, threads=n, block=256) is None
 
 
