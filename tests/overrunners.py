@@ -14,6 +14,7 @@ import jitcache
 
 USUAL = r"""
 #include <cassert>
+#include <cuda_fp16.h>
 #include <cuda/std/mdspan>
 #include <cuda/std/span>
 #define I (int)(blockIdx.x * blockDim.x + threadIdx.x)
@@ -71,6 +72,8 @@ __global__ void staged(float *y) {
     y[I] = stage[blockDim.x - 1 - threadIdx.x];
 }
 __global__ void printing(float *y, int n) { if (n < 0) printf("%d", n); y[I] = pow(n, 0.1); }
+__global__ void total(float *y, int n) { if (I == n - 1) y[I + 1] = 1; }
+__global__ void either(float *a, float *b, int flag) { (flag ? a : b)[I] = 1; }
 __global__ void optional(XY) { y[I] = x ? x[I] : 0; }
 
 // None of these goes outside its arrays if they hold zeros, and no launch can tell.
@@ -99,6 +102,22 @@ __global__ void tile_in_part(XY, int n) {
     __syncthreads();
     if (I < n) y[I] = tile[n - 1 - threadIdx.x];
 }
+__global__ void low_half(XY, int n) {
+    __half2 pair = __floats2half2_rn(*(const volatile float *)&x[min(I, n - 1)], *(const volatile float *)&x[I]);
+    if (I < n) ((__half2 *)y)[I] = pair; else *(__half *)y = pair.x;
+}
+__global__ void replaced(const volatile float *x, float *y, int n) {
+    float v = x[I];
+    for (int k = 0;; k++) { __syncthreads(); if (k >= n / 50) break; if (I >= n) v = x[k]; }
+    y[min(I, n - 1)] = v;
+}
+__global__ void scratch(XY, int n) {
+    __shared__ float tile[128];
+    (n > 1024 ? y : tile)[I] = x[I];
+    __syncthreads();
+    if (I < n) y[I] = tile[n - 1 - I];
+}
+__global__ void capped(const volatile float *x, float *y, int n) { y[min(I, n - 1)] = fminf(x[I], I < n ? 9 : -INFINITY); }
 __global__ void last_word(const char *x, float *y, int n) { if (I < n) y[I] = ((const int *)x)[I]; }
 """.replace("XY", "const float *x, float *y")
 _ONE, _FOUR, _PLANE = {"block": 64}, {"block": 256, "grid": 4}, {"block": (16, 16), "grid": (5, 5)}
@@ -159,6 +178,11 @@ LAUNCHES = [
     ("staged", ["64"], {"block": 64, "shared": 64}, "byte 252 of dynamic shared memory, but the launch has shared=64"),
     ("staged", ["64"], _ONE, "shared=0"),
     ("printing", ["63", 1], _ONE, r"y\[63\]"),
+    ("total", ["701", 700], _FOUR, None),
+    ("total", ["700", 700], _FOUR, r"y\[700\].*block \(2, 0, 0\), thread \(187,"),
+    *(("either", [*sizes, flag], _ONE, None) for sizes, flag in ((["64", "1"], 1), (["1", "64"], 0))),
+    ("either", ["63", "64", 1], _ONE, r"a\[63\]"),
+    ("either", ["64", "63", 0], _ONE, r"b\[63\]"),
     ("optional", [None, "64"], _ONE, None),
     ("optional", ["63", "64"], _ONE, r"x\[63\]"),
     *((name, ["2", "1"], _ONE, None) for name in ("gather", "flagged", "leaves", "loaded_limit", "calls", "relocated")),

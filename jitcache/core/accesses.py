@@ -24,8 +24,9 @@ NODE = struct.Struct("<BBBBHHH")
 #: The accesses that happen under one condition. It has the node of that condition, that of the part of it which is
 #: the same for the whole launch, the number of its accesses, and a bit for each variable that they depend on.
 GROUP = struct.Struct("<HHHH")
-#: Some bytes of a parameter: its position, their offset, their number, and whether they are a pointer.
-INPUT = struct.Struct("<HHB?")
+#: Some bytes of a parameter: its position, their offset and their number. The last field is 1 for a pointer, 2 for one
+#: that is compared with another, and otherwise 0.
+INPUT = struct.Struct("<HHBB")
 
 #: The operations, in the order of their numbers, each with how many of its operands are nodes.
 OPERATIONS = {

@@ -80,12 +80,13 @@ static inline int add_extent(Call *call, const void *place, int64_t bytes, PyObj
     return 1;
 }
 
-/* The same for an array whose bytes are an attribute of `holder`. */
+/* The same for an array whose bytes are an attribute of `holder`. With no `name`, only its storage can tell. */
 static int add_extent_from(Call *call, const void *place, PyObject *holder, PyObject *name, PyObject *array)
 {
-    uint64_t bytes;
-    return !call->checks_bounds ||
-           (take_unsigned(PyObject_GetAttr(holder, name), &bytes) && add_extent(call, place, (int64_t)bytes, array));
+    uint64_t bytes = 0;
+    if (call->checks_bounds && name && !take_unsigned(PyObject_GetAttr(holder, name), &bytes))
+        return 0;
+    return add_extent(call, place, (int64_t)bytes, array);
 }
 
 /* The read_ functions take an array's address and note its stream. `any_strides` lifts the check of contiguity, and
@@ -122,6 +123,11 @@ ALWAYS_INLINE int read_tensor(Call *call, const ParamRule *rule, const Reader *r
     call->last_asked = reader;
     call->stream_chosen = 1;
     return !reader->exchange->current_stream(DL_CUDA, call->device, &stream) && use_stream(call, (uintptr_t)stream);
+}
+
+static int has_gaps(PyObject *cupy_array)
+{
+    return !attribute_is(cupy_array, name__c_contiguous, Py_True);
 }
 
 static int read_cupy(Call *call, const ParamRule *rule, const Reader *reader, PyObject *value, int any_strides,
@@ -209,7 +215,8 @@ static int read_gpuarray(Call *call, const ParamRule *rule, const Reader *reader
         PyObject *flags = PyObject_GetAttr(value, is_ours ? name__layout : name_flags);
         ok = flags && (any_strides || attribute_is(flags, name_forc, Py_True)) &&
              takes_dtype(rule, is_ours ? flags : value) &&
-             add_extent_from(call, place, is_ours ? flags : value, is_ours ? name_end : name_nbytes, value);
+             (is_ours ? add_extent_from(call, place, flags, name_end, value)
+                      : add_extent_from(call, place, value, any_strides ? NULL : name_nbytes, value));
         Py_XDECREF(flags);
     }
     if (!ok || !is_ours) /* PyCUDA's GPUArray has no stream_state. */
@@ -253,7 +260,7 @@ static inline int read_array(Call *call, const ParamRule *rule, const Reader *re
         ok = read_tensor(call, rule, reader, value, any_strides, geometry, &address, out);
     else if (reader->kind == READ_CUPY)
         ok = read_cupy(call, rule, reader, value, any_strides, &address) &&
-             add_extent_from(call, out, value, name_nbytes, value) &&
+             add_extent_from(call, out, value, any_strides && has_gaps(value) ? NULL : name_nbytes, value) &&
              (!geometry || geometry_of_array(value, geometry));
     else if (reader->kind == READ_GPUARRAY)
         ok = read_gpuarray(call, rule, reader, value, any_strides, &address, out) &&

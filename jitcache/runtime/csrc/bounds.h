@@ -7,7 +7,7 @@
 /* How many verdicts a table remembers. Each is stored as a hash of its launch, with the base of its witness in the
  * lowest byte and the verdict in the next two bits. A collision can only let a launch pass, as a miss of the search can. */
 enum { REMEMBERED = 256, HASH_SHIFT = 10 };
-/* A pointer's bits above these change from launch to launch, and are left out of the hash. */
+/* A pointer's bits above these change from launch to launch, and are hashed only if it is compared with another. */
 enum { ALIGNMENT_BITS = 127 };
 
 typedef struct {
@@ -79,7 +79,7 @@ ALWAYS_INLINE int judge(Bounds *self, void *const *params, const unsigned *sizes
                 arrays[i] = extents[at].array;
                 break;
             }
-        value = input->is_pointer && value ? (value & ALIGNMENT_BITS) + 1 : value;
+        value = input->is_pointer == 1 && value ? (value & ALIGNMENT_BITS) + 1 : value;
         hash += mixed(value, (uint64_t)rooms[i].after, 3 + i);
     }
     for (;;) {

@@ -31,8 +31,9 @@ def storage_of(array: Any) -> tuple[int, int] | None:
         return storage_of(memory if isinstance(memory, Resource) or array.base is None else array.base)
     if kind == "numpy" and isinstance(array.base, np.ndarray):
         return storage_of(array.base)
-    owns_memory = kind == "numpy" and (array.base is None or isinstance(array.base, Resource))
-    info = info_of(array) if owns_memory or kind in ("allocation", "buffer", "jax") else None
+    owner = array.base if kind == "numpy" else array
+    is_whole = kind == "jax" or (kind in ("numpy", "allocation") and (owner is None or isinstance(owner, Resource)))
+    info = info_of(array) if is_whole else None
     return (info.pointer, info.nbytes) if info and info.nbytes is not None else None
 
 

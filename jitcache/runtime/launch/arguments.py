@@ -251,7 +251,8 @@ class Arguments:
         if self._kernel.accesses and info.nbytes is not None:
             position, path = len(self.data), self._path
             in_storage = None if has_no_memory or info.is_abstract else array
-            self.extents.append((position, self._field_offset() if path else 0, info.nbytes, in_storage))
+            nbytes = info.nbytes if info.strides is None or in_storage is None else 0  # With gaps, its storage tells.
+            self.extents.append((position, self._field_offset() if path else 0, nbytes, in_storage))
             self.placed.append(tuple.__new__(PlacedArray, (array, info, rule, position, path)))
         try:
             check_array(rule, info, any_strides)

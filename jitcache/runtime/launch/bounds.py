@@ -124,7 +124,7 @@ def _describe_shared(witness: Witness) -> str:
 def _describe(kernel: Kernel, witness: Witness, array: PlacedArray) -> str:
     """Name the element that is outside, in the parameter's own type, and say how many there are."""
     name, (before, after) = array.name_in(kernel), witness.room
-    size = array.rule.element_size or array.info.itemsize
+    size = array.rule.element_size or array.info.itemsize or 1
     count = (array.info.nbytes or 0) // size
     text = f"{name}[{_first_outside(witness) // size}], but {name} has {count} element{'' if count == 1 else 's'}"
     if array.info.shape is not None and array.info.itemsize != size:

@@ -5,15 +5,15 @@ from __future__ import annotations
 import contextlib
 import heapq
 import itertools
-from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 from jitcache.core import accesses as table
 from jitcache.core.cxx.parameter import Param
 from jitcache.core.cxx.types import POINTER_SIZE
 from jitcache.core.kernel import Kernel
-from jitcache.toolchain.ptx.execution import Access, Execution
-from jitcache.toolchain.ptx.expressions import FALSE, TRUE, Graph, Node, TooComplex
+from jitcache.toolchain.ptx.execution import Access, Execution, returning_functions
+from jitcache.toolchain.ptx.expressions import FALSE, TRUE, ZERO, Graph, Node, TooComplex
 from jitcache.toolchain.ptx.flow import span
 from jitcache.toolchain.ptx.opcodes import Opcode
 from jitcache.toolchain.ptx.parser import Function
@@ -38,8 +38,8 @@ class _Row(NamedTuple):
     operands: tuple[int, ...]
     #: A bit for each variable that it depends on.
     variables: int = 0
-    #: Whether a pointer is a part of its value. As an offset, it could lead from one array to another.
-    has_pointer: bool = False
+    #: A bit for each input that is a pointer and a part of its value. An offset could then lead to another array.
+    pointers: int = 0
 
 
 class _Place(NamedTuple):
@@ -59,7 +59,7 @@ def _uses(graph: Graph, stores: Iterable[Access]) -> dict[Node, Node]:
     waiting: list[tuple[int, Node]] = []
 
     def use(node: Node, condition: Node) -> None:
-        if node.has_data and condition is not FALSE:
+        if node.loaded and condition is not FALSE:
             if (known := uses.get(node)) is None:
                 heapq.heappush(waiting, (-node.number, node))
                 uses[node] = condition
@@ -95,9 +95,15 @@ class _Builder:
         self._inputs: dict[Node, int] = {}
         #: By the rows of a condition and of its part for the whole launch: the least and the most that is added.
         self._groups: dict[tuple[int, int], dict[_Place, tuple[int, int]]] = {}
-        self._split = graph.splitter(lambda node: node.op == "shared" or self._is_pointer(node))
+        #: For some of those, the row of a condition that leads the search to where they hold.
+        self._guides: dict[tuple[int, int], int] = {}
+        #: A bit for each input that is a pointer and is compared with another.
+        self._compared = 0
         self._surely = graph.quantified(lambda test: not self._row(test), graph.both)
         self._for_launch = graph.quantified(lambda test: bool(self._rows[self._row(test)].variables), graph.either)
+
+    def _is_base(self, node: Node) -> bool:
+        return node.op == "shared" or self._is_pointer(node)
 
     def _is_pointer(self, node: Node) -> bool:
         if node.op != "input" or node.detail[2] != POINTER_SIZE:
@@ -109,35 +115,54 @@ class _Builder:
 
     def add_all(self, accesses: Sequence[Access]) -> None:
         """Add the accesses whose addresses and conditions can be known."""
-        graph, found = self._graph, [(access, self._split(access.address)) for access in accesses]
+        graph = self._graph
+        split, split_strictly = (graph.splitter(self._is_base, is_strict) for is_strict in (False, True))
+
+        def is_global(access: Access) -> bool:
+            space = access.opcode.space
+            return space == "global" if space else {base.op for base in split_strictly(access.address)} == {"input"}
+
         # A store to shared memory does not count, since a tile is often loaded whole and used in part.
-        stores = (
-            access
-            for access, parts in found
-            if access.is_store and (access.opcode.space == "global" or (parts and parts[0].op == "input"))
-        )
-        uses = _uses(graph, stores)
+        uses = _uses(graph, (access for access in accesses if access.is_store and is_global(access)))
         # An access that each side of a test on loaded data makes is sure to happen, though neither is alone.
-        unsure: dict[tuple[Node, Opcode], Access] = {}
-        for access, parts in found:
-            if not parts or access.opcode.space not in ("", "shared" if parts[0].op == "shared" else "global"):
+        unsure: dict[tuple[Node, Opcode], Node] = {}
+        for access in accesses:
+            if not (offsets := split(access.address)):
                 continue
+            if (condition := self._surely(access.condition)) is not access.condition:
+                key = access.address, access.opcode
+                unsure[key] = graph.either(access.condition, unsure.get(key, FALSE))
+                condition = self._surely(unsure[key])
             used = [FALSE if access.is_store else uses.get(value, FALSE) for value in access.values]
-            if self._surely(access.condition) is not access.condition:
-                if other := unsure.get(key := (access.address, access.opcode)):
-                    access = access._replace(condition=graph.either(access.condition, other.condition))
-                unsure[key] = access
-            if (condition := self._surely(access.condition)) is not FALSE:
-                self._add(access, *parts, condition, used)
+            for base, offset in offsets.items():
+                if condition is not FALSE and access.opcode.space in (
+                    "",
+                    "shared" if base.op == "shared" else "global",
+                ):
+                    self._add(access, base, offset, condition, used)
+
+    def _guide(self, condition: Node) -> int:
+        """For a condition such as `i == n - 1`, which a search would not hit on, the row of `i <= n - 1`. Or else 0."""
+        while condition.args and FALSE in condition.args[1:]:
+            test, yes, no = condition.args
+            if test.op == "equal" and no is FALSE and ZERO not in test.args:
+                limit, index = sorted(test.args, key=lambda side: self._rows[self._row(side)].variables)
+                if 0 < self._rows[self._row(test)].variables < 1 << 6:
+                    is_past = self._graph.node("less", (limit, index), (test.detail[0], table.SIGNED))
+                    return self._row(self._graph.negated(self._graph.truth(is_past)))
+            condition = yes if no is FALSE else no
+        return 0
 
     def _add(self, access: Access, base: Node, offset: Node, condition: Node, uses: Iterable[Node]) -> None:
         """Add the items of an access. `uses` has the condition under which each reaches a store."""
         offset, added = self._graph.without_constant(offset)
         bits = 32 if base.op == "shared" else 64  # The evaluator wraps the sum around at this width.
         added, size = (added + (1 << bits - 1)) % (1 << bits) - (1 << bits - 1), access.opcode.size
-        if not (row := self._row(offset)) or self._rows[row].has_pointer or abs(added) >> 30:
+        if not (row := self._row(offset)) or self._rows[row].pointers or abs(added) >> 30:
             return
         key = self._row(condition), self._row(self._for_launch(condition))
+        if key not in self._groups:
+            self._guides[key] = self._guide(condition)
         pointer = table.SHARED if base.op == "shared" else self._input(base)
         for at, used in zip(itertools.count(added, size), uses):
             is_used = self._row(self._surely(self._graph.given(used, condition)))
@@ -165,7 +190,7 @@ class _Builder:
         if op == "constant":
             row = _Row(op, (64, 0), (self._constants.setdefault(node.detail, len(self._constants)),))
         elif op == "input":
-            row = _Row(op, (64, 0), (self._input(node),), 0, self._is_pointer(node))
+            row = _Row(op, (64, 0), (self._input(node),), 0, self._is_pointer(node) << self._input(node))
         elif op in ("size", "index"):
             row = _Row(op, (64, 0), (node.detail,), (op == "index") << node.detail)
         elif op == "iteration":
@@ -180,18 +205,19 @@ class _Builder:
 
     def _operation(self, op: str, node: Node) -> _Row:
         """The row of an operation on other nodes. It has no operands if it is never known."""
-        operands, variables, has_pointer = list[int](), 0, False
+        operands, variables, pointers = list[int](), 0, 0
         for arg in node.args:
             if not (position := self._row(arg)) and (op != "select" or not operands):
                 return self._rows[0]
             operands.append(position)
             variables |= self._rows[position].variables
-            has_pointer |= self._rows[position].has_pointer
+            pointers |= self._rows[position].pointers
         if op == "select" and not any(operands[1:]):
             return self._rows[0]
         is_small = op in ("and", "rem") and node.args[1].op == "constant" and node.args[1].detail <= _MAX_ALIGNMENT
-        has_pointer = has_pointer and not is_small and op not in ("less", "equal", "trips")
-        return _Row(op, node.detail or (64, 0), tuple(operands), variables, has_pointer)
+        if (is_test := op in ("less", "equal", "trips")) and pointers.bit_count() > 1:
+            self._compared |= pointers
+        return _Row(op, node.detail or (64, 0), tuple(operands), variables, 0 if is_small or is_test else pointers)
 
     def packed(self) -> bytes:
         """The table, which is empty if it has no access."""
@@ -199,6 +225,8 @@ class _Builder:
             return b""
         groups, accesses = [], list[bytes]()
         for variables, _, key, places in sorted(self._ordered_groups(), key=lambda each: (each[0] >> 6, *each[1:3])):
+            if guide := self._guides[key]:  # The next search starts where this one ends.
+                groups.append(table.GROUP.pack(guide, key[1], 0, self._rows[guide].variables))
             count = len(accesses)
             for place, ends in sorted(places.items()):
                 fields = place.offset, place.is_used, place.base, place.size, not place.is_load
@@ -208,7 +236,10 @@ class _Builder:
             table.NODE.pack(_NUMBERS[op], _level(variables), *detail, *(*operands, 0, 0, 0)[:3])
             for op, detail, operands, variables, _ in self._rows
         ]
-        inputs = [table.INPUT.pack(*node.detail, self._is_pointer(node)) for node in self._inputs]
+        inputs = [
+            table.INPUT.pack(*node.detail, self._is_pointer(node) + (self._compared >> at & 1))
+            for node, at in self._inputs.items()
+        ]
         parts = (list(map(table.CONSTANT.pack, self._constants)), accesses, nodes, groups, inputs)
         return table.HEADER.pack(table.VERSION, *map(len, parts)) + b"".join(b"".join(part) for part in parts)
 
@@ -225,14 +256,12 @@ def _level(variables: int) -> int:
     return max(variables.bit_length() - 4, 2) if variables >> 3 else int(variables > 0)
 
 
-def _table(
-    function: Function, params: Sequence[Param], shared: Collection[str], callees: Mapping[str, Function]
-) -> bytes:
+def _table(function: Function, params: Sequence[Param], shared: Collection[str], returning: Collection[str]) -> bytes:
     """A kernel's table. It is empty if nothing is known, and lacks whatever would take too long to find."""
     if ".blocksareclusters" in function.directives:  # The launch's grid is then not the kernel's.
         return b""
     try:
-        execution = Execution(function, shared, callees)
+        execution = Execution(function, shared, returning)
     except TooComplex:
         return b""
     builder = _Builder(execution.graph, params, execution.converted)
@@ -249,12 +278,12 @@ def with_accesses(
     tables: dict[str, list[bytes]] = {kernel.symbol: [] for kernel in kernels if kernel.writes}
     params = {kernel.symbol: kernel.params for kernel in kernels}
     for functions, shared in archs:
-        by_name = {each.name: each for each in functions}
+        by_name, returning = {each.name: each for each in functions}, returning_functions(functions)
         sizes = {each.name: each.body.count(";") for each in functions}
         left = _FREE_INSTRUCTIONS + sum(sizes.values()) // _SHARE
         for symbol in sorted(tables.keys() & sizes, key=lambda symbol: (sizes[symbol], symbol)):
             left -= sizes[symbol]
             is_skipped = left < 0 or sizes[symbol] > _MAX_INSTRUCTIONS
-            tables[symbol].append(b"" if is_skipped else _table(by_name[symbol], params[symbol], shared, by_name))
+            tables[symbol].append(b"" if is_skipped else _table(by_name[symbol], params[symbol], shared, returning))
     known = {symbol: tuple(dict.fromkeys(each)) for symbol, each in tables.items() if all(each)}
     return [kernel._replace(accesses=known.get(kernel.symbol, ())) for kernel in kernels]

@@ -9,13 +9,16 @@ from typing import Literal, NamedTuple
 
 from jitcache.core.accesses import SIGNED
 from jitcache.toolchain.ptx.expressions import FALSE, TRUE, ZERO, Graph, Node
+from jitcache.toolchain.ptx.opcodes import describe
 
 #: Takes the graph and an instruction's sources.
 Formula = Callable[..., Node]
-#: Which sources are sure to have an effect on a result, whatever the others are. With "scaled", that is any added term,
-#: and the first source if the second is a small constant. With "loaded", it is one that comes straight from memory.
-#: Any other could be a pack of values, of which the result keeps only some.
-PassedOn = Literal["all", "scaled", "loaded", "none"]
+#: Which sources are sure to have an effect on a result:
+#: "product"  An added term, and a factor if the other is a constant that keeps its low byte.
+#: "shift"    The first, if it is shifted by only a few bits.
+#: "extreme"  All, unless one is chosen by a condition, as a mask is.
+#: "loaded"   One that comes straight from memory. Any other could have its value in the bits that are dropped.
+PassesOn = Literal["all", "product", "shift", "extreme", "loaded", "none"]
 
 _INTEGER = re.compile(r"([bus])(8|16|32|64)")
 #: For each comparison: its operation, whether the operands are swapped, and whether the result is negated.
@@ -34,8 +37,8 @@ _LOGIC: dict[str, Formula] = {
     "not": Graph.negated,
     "mov": lambda _, a: a,
 }
-_FLOAT_ARITHMETIC = re.compile("abs|add|cos|cvt|div|ex2|fma|lg2|mad|max|min|mul|neg|rcp|r?sqrt|setp|sin|sub|tanh")
-_INTEGER_ARITHMETIC = ("abs", "add", "max", "min", "neg", "not", "setp", "sub", "xor")
+_FLOAT_ARITHMETIC = re.compile("abs|add|cos|cvt|div|ex2|fma|lg2|mad|mul|neg|rcp|r?sqrt|setp|sin|sub|tanh")
+_INTEGER_ARITHMETIC = ("abs", "add", "neg", "not", "setp", "sub", "xor")
 
 
 class Operation(NamedTuple):
@@ -44,7 +47,23 @@ class Operation(NamedTuple):
     formula: Formula | None
     #: Whether the formula is of use even if a source is not known.
     takes_data: bool
-    passes_on: PassedOn
+    passes_on: PassesOn
+    #: The largest pack of values that it keeps whole, and the one that it makes. Each is in bytes, or 1 for no pack.
+    kept: int
+    pack: int
+
+    def passed_on(self, sources: list[Node]) -> list[Node]:
+        """Those of an instruction's sources that are sure to have an effect on its result."""
+        rule = self.passes_on
+        if rule in ("product", "shift"):
+            number = sources[1].detail if sources[1:] and sources[1].op == "constant" else None
+            is_kept = number is not None and (number % 256 != 0 if rule == "product" else number < 8)
+            sources = sources[:is_kept] + sources[2:]
+        elif rule == "loaded":
+            sources = [each for each in sources if each.detail == "loaded"]
+        elif rule == "none" or (rule == "extreme" and any(each.op == "select" and not each.loaded for each in sources)):
+            return []
+        return [each for each in sources if 0 < each.loaded <= self.kept]
 
 
 def integer_type(word: str) -> tuple[int, int] | None:
@@ -56,19 +75,25 @@ def integer_type(word: str) -> tuple[int, int] | None:
 def operation_for(opcode: str) -> Operation:
     """What an opcode computes."""
     sources, formula = _formula(opcode) or (0, None)
-    return Operation(sources, formula, opcode.startswith("selp") or opcode.endswith(".pred"), _passes_on(opcode))
+    takes_data, passes_on = opcode.startswith("selp") or opcode.endswith(".pred"), _passes_on(opcode)
+    kept = describe(opcode).size if passes_on in ("all", "extreme") and not opcode.startswith(("cvt", "setp")) else 1
+    packed = re.match(r"cvt\..*?(?:(16x2|pack)|x2)", opcode)
+    return Operation(sources, formula, takes_data, passes_on, max(kept, 1), (4 if packed[1] else 2) if packed else 1)
 
 
-def _passes_on(opcode: str) -> PassedOn:
+def _passes_on(opcode: str) -> PassesOn:
     name, *words = opcode.split(".")
     types = [found for word in words if (found := integer_type(word))]
     if words[-1:] == ["pred"] or _LOGIC.keys() & words:
         return "none"
     if name == "cvt" and len(types) == 2:
         return "all" if types[0][0] >= types[1][0] else "loaded"
+    if name in ("min", "max"):
+        return "extreme"
+    if types and name in ("mul", "mad", "shl", "shr"):
+        return "none" if "hi" in words else "shift" if name.startswith("sh") else "product"
     if types and name != "cvt":
-        is_scaled = name in ("mul", "mad", "shl") and "hi" not in words
-        return "all" if name in _INTEGER_ARITHMETIC else "scaled" if is_scaled else "none"
+        return "all" if name in _INTEGER_ARITHMETIC else "none"
     return "all" if _FLOAT_ARITHMETIC.fullmatch(name) else "none"
 
 

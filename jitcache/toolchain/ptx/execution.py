@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import functools
 import re
-from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from typing import NamedTuple
 
 from jitcache.toolchain.ptx.arithmetic import Operation, integer_type, operation_for
@@ -46,14 +46,14 @@ class Access(NamedTuple):
 
 
 class Execution:
-    """The accesses of one kernel. `shared` are the names of dynamic shared memory, and `callees` all functions."""
+    """The accesses of one kernel. `shared` names dynamic shared memory, and `returning` the functions that return."""
 
-    def __init__(self, kernel: Function, shared: Collection[str], callees: Mapping[str, Function]) -> None:
+    def __init__(self, kernel: Function, shared: Collection[str], returning: Collection[str]) -> None:
         self.graph = graph = Graph()
         self.accesses: list[Access] = []
         #: The values that the code has converted to global addresses.
         self.converted: set[Node] = set()
-        self._callees, self._sizes = callees, [each.size for each in kernel.parameters]
+        self._returning, self._sizes = returning, [each.size for each in kernel.parameters]
         known = {each.name: graph.node("parameter", (), at) for at, each in enumerate(kernel.parameters)}
         known |= dict.fromkeys(shared, graph.node("shared")) | {"WARP_SZ": graph.constant(32)}
         self._registers: dict[str, Assignment] = {name: (TRUE, node, None) for name, node in known.items()}
@@ -99,7 +99,8 @@ class Execution:
         targets = (operands[0] for at in order for _, operands in self._code[at])
         assigned = (name for target in targets for name in _registers_in(target))
         before = {name: registers.get(name) for name in assigned}
-        starts = {name: (loop.carry(), self._read(old, entered)) for name, old in before.items() if old}
+        values = {name: self._read(old, entered) for name, old in before.items() if old}
+        starts = {name: (loop.carry(value), value) for name, value in values.items()}
         registers.update((name, (TRUE, node, None)) for name, (node, _) in starts.items())
         exits = self._run_blocks(order, entered, depth + 1)
         repeats = exits.pop(first, FALSE)
@@ -185,7 +186,7 @@ class Execution:
                 value = graph.add(value, self._value(f"%tid.{axis}"))
             value = graph.node("and", (value, graph.constant(31)))
         else:
-            return graph.new(has_data=False)
+            return graph.new(loaded=0)
         self._registers[operand] = TRUE, value, None
         return value
 
@@ -201,8 +202,7 @@ class Execution:
     def _call(self, _: None, operands: Sequence[str]) -> bool:
         has_result = operands[0][:1] == "(" and len(operands) > 1
         self._write_all(operands[0] * has_result)
-        callee = self._callees.get(name := operands[has_result])
-        return name == "vprintf" or not (callee is None or _MAY_NOT_RETURN.search(callee.body))
+        return operands[has_result] in self._returning
 
     def _other(self, _: None, operands: Sequence[str]) -> None:
         self._write_all(operands[0])
@@ -216,7 +216,7 @@ class Execution:
     def _move(self, bits: int, operands: Sequence[str]) -> None:
         graph, values, count = self.graph, self._items(operands[-1]), operands[0].count(",") + 1
         if len(values) > 1:
-            values = [graph.new("data", tuple(values))]
+            values = [graph.data(values, bits // 8)]
         elif count > 1 and (values[0].op == "data" or bits > 64):
             values = [graph.new("data", tuple(values) * (values[0].detail == "loaded")) for _ in range(count)]
         elif count > 1:
@@ -234,12 +234,7 @@ class Execution:
                     break
             else:
                 return self._write_one(target, operation.formula(self.graph, *values))
-        if operation.passes_on == "scaled":
-            is_scaled = len(values) > 1 and values[1].op == "constant" and 0 < values[1].detail < 32
-            values = values[:is_scaled] + values[2:]
-        elif operation.passes_on != "all":
-            values = [each for each in values if operation.passes_on == "loaded" and each.detail == "loaded"]
-        return self._write_one(target, self.graph.new("data", tuple(values)))
+        return self._write_one(target, self.graph.data(operation.passed_on(values), operation.pack))
 
     def _write_one(self, operand: str, value: Node) -> None:
         if operand[:1] == "%" and operand[1:].isalnum():
@@ -289,7 +284,13 @@ class Execution:
 
     def _note(self, opcode: Opcode, address: Node, is_store: bool, values: Sequence[Node]) -> None:
         if len(values) == opcode.lanes and (opcode.space != "shared" or self._has_shared):
+            values = [value if value.loaded <= opcode.size else ZERO for value in values]
             self.accesses.append(Access(self._condition, address, opcode, is_store, values))
+
+
+def returning_functions(functions: Iterable[Function]) -> set[str]:
+    """The names of the functions whose calls are sure to return."""
+    return {"vprintf", *(each.name for each in functions if not (each.is_kernel or _MAY_NOT_RETURN.search(each.body)))}
 
 
 @functools.lru_cache(maxsize=4096)

@@ -6,7 +6,7 @@ branches that meet again add up to the very condition that they started from.
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from jitcache.core.accesses import SIGNED
@@ -32,21 +32,22 @@ class Node:
     `detail` is a constant's value, an input's place, a number of a variable, or an operation's bits and flags.
     """
 
-    __slots__ = ("args", "detail", "has_data", "number", "op")
+    __slots__ = ("args", "detail", "loaded", "number", "op")
 
-    def __init__(self, op: str, args: tuple[Node, ...], detail: Any, number: int, has_data: bool) -> None:
+    def __init__(self, op: str, args: tuple[Node, ...], detail: Any, number: int, loaded: int) -> None:
         self.op, self.args, self.detail = op, args, detail
         #: Its place in the order of creation.
         self.number = number
-        #: Whether a loaded value could be a part of it.
-        self.has_data = has_data
+        #: 0 if no loaded value can be a part of it. For a pack of values, its bytes, all of which a user must keep
+        #: to be sure of any one. Otherwise 1.
+        self.loaded = loaded
 
 
-FALSE, TRUE = (Node("constant", (), value, value, False) for value in (0, 1))
+FALSE, TRUE = (Node("constant", (), value, value, 0) for value in (0, 1))
 ZERO = FALSE
 
-#: Gives the base that an expression is built on and what is added to it, or None.
-Split = tuple[Node, Node] | None
+#: For each base that an expression may be built on, what is added to it. That is unknown where the base is another.
+Offsets = dict[Node, Node]
 
 
 class Graph:
@@ -58,16 +59,22 @@ class Graph:
         self._nodes: dict[tuple[Any, ...], Node] = {("constant", (), 0): FALSE, ("constant", (), 1): TRUE}
         self._results: dict[tuple[Node, ...], Node] = {}
 
-    def new(self, op: str = "data", args: tuple[Node, ...] = (), detail: Any = None, has_data: bool = True) -> Node:
+    def new(self, op: str = "data", args: tuple[Node, ...] = (), detail: Any = None, loaded: int = 1) -> Node:
         """A node that equals no other."""
         self.count = number = self.count + 1
-        return Node(op, args, detail, number - 1, has_data)
+        return Node(op, args, detail, number - 1, loaded)
+
+    def data(self, sources: Sequence[Node], loaded: int = 1) -> Node:
+        """An unknown value that is made from these. It is a pack if one of them is."""
+        for source in sources:
+            loaded = source.loaded if source.loaded > loaded else loaded
+        return self.new("data", tuple(sources), None, loaded)
 
     def node(self, op: str, args: tuple[Node, ...] = (), detail: Any = None) -> Node:
         """The one node that has these parts."""
         if (found := self._nodes.get(key := (op, args, detail))) is None:
-            has_data = bool(args) and (args[0].has_data or args[-1].has_data or (len(args) == 3 and args[1].has_data))
-            found = self._nodes[key] = self.new(op, args, detail, has_data)
+            loaded = max(args[0].loaded, args[len(args) // 2].loaded, args[-1].loaded) if args else 0
+            found = self._nodes[key] = self.new(op, args, detail, loaded)
         return found
 
     def constant(self, value: int) -> Node:
@@ -183,26 +190,29 @@ class Graph:
 
         return without
 
-    def splitter(self, is_base: Callable[[Node], bool]) -> Callable[[Node], Split]:
-        """A function that takes an expression apart into a base and what is added to that."""
-        done: dict[Node, Split] = {}
+    def splitter(self, is_base: Callable[[Node], bool], is_strict: bool) -> Callable[[Node], Offsets]:
+        """A function that takes an expression apart. If `is_strict`, it gives nothing for one that may have no base."""
+        done: dict[Node, Offsets] = {}
 
-        def split(node: Node) -> Split:
+        def split(node: Node) -> Offsets:
             if node not in done:
-                done[node] = (node, ZERO) if is_base(node) else parts_of(node.op, *node.args) if node.args else None
+                done[node] = {node: ZERO} if is_base(node) else parts_of(node.op, *node.args) if node.args else {}
             return done[node]
 
-        def parts_of(op: str, first: Node, *others: Node) -> Split:
+        def parts_of(op: str, first: Node, *others: Node) -> Offsets:
             if op in ("add", "sub") and (found := split(first)):
-                return found[0], self.apply(op, (found[1], others[0]))
-            if op == "add" and (found := split(others[0])):
-                return found[0], self.add(first, found[1])
-            if op == "select" and (found := split(others[0]) or split(others[1])):
-                yes, no = (arm[1] if arm and arm[0] is found[0] else self.new() for arm in map(split, others))
-                return found[0], self.select(first, yes, no)
-            if op in ("carried", "extend") and (found := split(first)):
-                return found if op == "carried" or found[0].op == "shared" else None  # That address has any width.
-            return None
+                return {base: self.apply(op, (offset, others[0])) for base, offset in found.items()}
+            if op == "add":
+                return {base: self.add(first, offset) for base, offset in split(others[0]).items()}
+            if op == "select":
+                yes, no = map(split, others)
+                bases = yes | no if (yes and no) or not is_strict else {}
+                return {
+                    base: self.select(first, yes.get(base) or self.new(), no.get(base) or self.new()) for base in bases
+                }
+            if op == "extend":  # The address of shared memory has any width.
+                return split(first) if [base.op for base in split(first)] == ["shared"] else {}
+            return split(first) if op == "carried" else {}
 
         return split
 

@@ -47,14 +47,14 @@ class Loop:
 
     def __init__(self, graph: Graph, depth: int) -> None:
         self._graph, self._first = graph, graph.count
-        self._iteration = graph.new("iteration", (), depth, has_data=False) if depth < MAX_DEPTH else None
+        self._iteration = graph.new("iteration", (), depth, loaded=0) if depth < MAX_DEPTH else None
         self._varies: dict[Node, bool] = {self._iteration: True} if self._iteration else {}
         #: The start and the step of each register that has a step.
         self._inductions: dict[Node, tuple[Node, Node]] = {}
 
-    def carry(self) -> Node:
+    def carry(self, start: Node) -> Node:
         """A node for a register that the loop changes, as it is at the start of an iteration."""
-        self._varies[node := self._graph.new("carried")] = True
+        self._varies[node := self._graph.new("carried", loaded=max(start.loaded, 1))] = True
         return node
 
     def close(self, carried: Mapping[Node, tuple[Node, Node]], repeats: Node) -> Callable[[Node], Node]:
@@ -65,19 +65,19 @@ class Loop:
             repeats: The condition under which there is another iteration.
         """
         graph, iteration, sums = self._graph, self._iteration or ZERO, {}
-        split = graph.splitter(carried.__contains__)
-        steps = {node: found[1] for node, (_, end) in carried.items() if (found := split(end)) and found[0] is node}
+        split = graph.splitter(carried.__contains__, is_strict=True)
+        steps = {node: found[node] for node, (_, end) in carried.items() if list(found := split(end)) == [node]}
         for node, (start, end) in carried.items():
             if self._iteration and node in steps and not self._changes(steps[node]):
                 self._inductions[node] = start, steps[node]
             elif _accumulates(end, node, {}):
-                sums[end] = graph.new("data", (end, start))
+                sums[end] = graph.data((end, start))
         is_first = graph.truth(graph.node("equal", (iteration, ZERO), _UNSIGNED)) if self._iteration else TRUE
         last = self._last_iteration(repeats) if self._iteration else ZERO
         for node, (start, _) in carried.items():
             if node in self._inductions:
                 node.args = (graph.add(start, graph.apply("mul", (iteration, steps[node]))),)
-                node.has_data = node.args[0].has_data
+                node.loaded = node.args[0].loaded
             else:
                 node.args = (graph.select(is_first, start, graph.new()),)
         if not self._iteration:
@@ -86,7 +86,7 @@ class Loop:
         return self._substitution(graph.select(self._substitution(last, {})(repeats), graph.new(), last), sums)
 
     def _changes(self, node: Node) -> bool:
-        """Whether a value may differ between iterations. An unknown one need not count, since it is never used."""
+        """Whether a value may differ between iterations. An unknown part does not count, as it yields no number."""
         if node.number < self._first or node.op == "data":
             return False
         if node not in self._varies:

@@ -152,6 +152,36 @@ def test_a_remembered_verdict_holds_only_for_its_own_sizes():
 
 
 @standin.isolated
+def test_it_does_not_hold_for_other_pointers_that_the_kernel_compares():
+    call = function("__global__ void k(float *y, float *end) { for (; y < end; y++) *y = 1; }")
+    y = floats(64)
+    assert not refusal(call, y, int(y.gpudata) + 256) and refusal(call, y, int(y.gpudata) + 512)
+
+
+@standin.isolated
+def test_a_view_with_more_elements_than_memory_is_bound_by_the_memory():
+    put = function(SHIFTED)
+    libraries.install()
+    for library in ("torch", "cupy", "interface"):
+        view = Strided(libraries.like(library, np.broadcast_to(np.zeros(1, "f4"), 1000)))
+        assert not refusal(put, view, 0) and refusal(put, view, 256), library
+    assert refusal(put, Strided(floats(9)[::-1]), 1)
+
+
+@standin.isolated
+def test_a_holder_of_a_part_of_an_allocation_may_reach_the_rest():
+    class Part(driver.PointerHolderBase):
+        memory, nbytes = driver.mem_alloc(1024), 16
+
+        def get_pointer(self):
+            return int(self.memory)
+
+    put = function(SHIFTED)
+    for array in (Part(), gpuarray.GPUArray(4, "f4", gpudata=Part())):
+        assert not refusal(put, array, 255) and refusal(put, array, 256)
+
+
+@standin.isolated
 def test_raw_addresses_are_not_checked_but_the_arrays_beside_them_are():
     call, y = function("__global__ void k(const float *x, float *y) { y[9] = x[9]; }"), floats(4)
     assert refusal(call, int(y.gpudata), int(y.gpudata)) is None
@@ -161,7 +191,7 @@ def test_raw_addresses_are_not_checked_but_the_arrays_beside_them_are():
 @standin.isolated
 def test_a_load_that_reaches_no_store_gives_one_warning():
     module = jitcache.SourceModule(overrunners.USUAL)
-    for name in ("prefetch", "masked", "tile_in_part", "last_word"):
+    for name in ("prefetch", "masked", "tile_in_part", "low_half", "replaced", "scratch", "capped", "last_word"):
         kernel, y = module.get_function(name), floats(102)
         x = gpuarray.empty(406, "u1") if name == "last_word" else floats(102)
         with pytest.warns(ArgumentWarning, match=rf"{name} would read x\[\d+\], but x has .*the launch goes on"):
