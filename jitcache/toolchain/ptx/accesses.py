@@ -95,7 +95,7 @@ class _Builder:
         self._inputs: dict[Node, int] = {}
         #: By the rows of a condition and of its part for the whole launch: the least and the most that is added.
         self._groups: dict[tuple[int, int], dict[_Place, tuple[int, int]]] = {}
-        #: For some of those, the row of a condition that leads the search to where they hold.
+        #: For each of those, 0 or the row of a condition that leads the search to where they hold.
         self._guides: dict[tuple[int, int], int] = {}
         #: A bit for each input that is a pointer and is compared with another.
         self._compared = 0
@@ -135,10 +135,8 @@ class _Builder:
                 condition = self._surely(unsure[key])
             used = [FALSE if access.is_store else uses.get(value, FALSE) for value in access.values]
             for base, offset in offsets.items():
-                if condition is not FALSE and access.opcode.space in (
-                    "",
-                    "shared" if base.op == "shared" else "global",
-                ):
+                space = "shared" if base.op == "shared" else "global"
+                if condition is not FALSE and access.opcode.space in ("", space):
                     self._add(access, base, offset, condition, used)
 
     def _guide(self, condition: Node) -> int:
