@@ -260,20 +260,20 @@ class Arguments:
             return pointer if is_in_place else device_address(info, self._device)
         except ArgumentMismatch as mismatch:
             is_for_cpu = self._kernel.result and isinstance(array, np.ndarray) and "pinned" in mismatch.needs
-            self.report(ArgumentError(f"{self._explain(mismatch)} {_FOR_THE_CPU if is_for_cpu else _HOW_TO_SKIP}"))
+            self.report(f"{self._explain(mismatch)} {_FOR_THE_CPU if is_for_cpu else _HOW_TO_SKIP}")
             return pointer
 
     def _field_offset(self) -> int:
         """How far into its parameter the field that is being converted starts."""
         return sum(member.offset for _, member, _ in self._path)
 
-    def report(self, error: ArgumentError) -> None:
+    def report(self, message: str, is_overrun: bool = False) -> None:
         """Raise, warn about or ignore a failed array check, as `JITCACHE_CHECK` says."""
         mode = settings().check
         if mode == "error":
-            raise error from None
+            raise _refusal(message, is_overrun) from None
         if mode == "warn" and (key := (self._kernel.symbol, self._kernel.params)) not in _warned:
-            log.warn(str(error), ArgumentWarning)
+            log.warn(message, ArgumentWarning)
             _warned.add(key)
 
     def _explain(self, mismatch: ArgumentMismatch) -> str:
@@ -286,6 +286,13 @@ class Arguments:
             way = (param.name or "") + "".join(label for label, _, _ in self._path)
             subject = f"in {subject}, {way.lstrip('.')} ({member.rule.param._replace(name=None)})"
         return explain(f"{self._kernel.label}: {subject}", mismatch, value)
+
+
+def _refusal(message: str, is_overrun: bool) -> ArgumentError:
+    """The error of a failed check. In a variable of a frame that raises it, it would keep the arrays alive."""
+    error = ArgumentError(message)
+    error._is_overrun = is_overrun
+    return error
 
 
 def explain(subject: str, mismatch: ArgumentMismatch, value: Any) -> str:

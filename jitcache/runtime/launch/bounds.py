@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, NamedTuple
 from jitcache.core import log
 from jitcache.core.config import settings
 from jitcache.core.kernel import Kernel
-from jitcache.errors import ArgumentError, ArgumentWarning
+from jitcache.errors import ArgumentWarning
 from jitcache.runtime.interop.storage import room_around
 from jitcache.runtime.launch.arguments import Arguments, PlacedArray
 
@@ -52,14 +52,8 @@ class Overrun(NamedTuple):
         fix = "the kernel's bounds test, and the sizes that it is given" if self.array else "shared=, which is in bytes"
         if self.witness.offset < 0 and self.witness.room[1] >= 1 << 31:
             fix = "whether a 32-bit index overflows. If so, compute it as a size_t"
-        if settings().check == "error":
-            error = ArgumentError(
-                f"{self.text} Nothing was launched.\nCheck {fix}. JITCACHE_CHECK=warn would let it run."
-            )
-        else:
-            error = ArgumentError(f"{self.text} Check {fix}.")
-        error._is_overrun = True
-        arguments.report(error)
+        refused = f"{self.text} Nothing was launched.\nCheck {fix}. JITCACHE_CHECK=warn would let it run."
+        arguments.report(refused if settings().check == "error" else f"{self.text} Check {fix}.", is_overrun=True)
 
 
 @functools.lru_cache(maxsize=4096)

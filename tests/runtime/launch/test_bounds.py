@@ -269,9 +269,9 @@ def test_checking_keeps_no_array_alive_and_passes_on_an_error_of_its_library():
     put, whole = function(SHIFTED), floats(256)
     view = whole[1:]
     count = sys.getrefcount(view)
+    gc.disable()
     for at in (0, -1, -2) * 50:
-        refusal(put, view, at)
-    gc.collect()
+        refusal(put.function, view, at, block=1)
     assert sys.getrefcount(view) == count
     libraries.install()
     tensor = libraries.Tensor()
