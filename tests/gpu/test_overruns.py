@@ -114,17 +114,19 @@ def test_each_librarys_views_reach_their_storage_and_no_further():
     torch, cupy = pytest.importorskip("torch"), pytest.importorskip("cupy")
     put = SourceModule(PUT).get_function("put")
     wholes = [torch.zeros(1000, device="cuda"), cupy.zeros(1000, "f4"), zeros(1000), driver.managed_zeros(1000, "f4")]
-    for whole in (*wholes, torch.zeros(1000).pin_memory()):
+    for whole in wholes:
         for _ in range(2):
             assert [refusal(put, whole[10:14], at, block=1) for at in (-10, 0, 989)] == [None] * 3, type(whole)
-            assert "from y[-10] to y[989]" in refusal(put, whole[10:14], 990, block=1)
+            assert "from y[-10] to y[989]" in str(refusal(put, whole[10:14], 990, block=1)), type(whole)
             assert refusal(put, whole[10:14], -11, block=1) and refusal(put, whole, 1000, block=1)
         driver.Context.synchronize()
     tensor, array = (each[10:14] for each in wholes[:2])
     borrowed = [torch.from_dlpack(array), torch.as_tensor(array, device="cuda"), cupy.from_dlpack(tensor)]
+    borrowed.append(torch.zeros(1000).pin_memory()[10:14])  # torch cannot resize its storage either.
     for view in (*borrowed, cupy.asarray(tensor), cupy.ndarray(4, "f4", array.data)):
         assert [refusal(put, view, at, block=1) for at in (-10, 989)] == [None] * 2, view
-        assert refusal(put, view, 1 << 40, block=1)
+        assert refusal(put, view, 1 << 40, block=1), view
+    driver.Context.synchronize()
 
 
 @pytest.mark.parametrize("library", ["numba.cuda", "pycuda.gpuarray"])

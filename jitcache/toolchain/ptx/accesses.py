@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import gc
 import heapq
 import itertools
 from collections.abc import Collection, Iterable, Iterator, Sequence
@@ -254,6 +255,19 @@ def _level(variables: int) -> int:
     return max(variables.bit_length() - 4, 2) if variables >> 3 else int(variables > 0)
 
 
+@contextlib.contextmanager
+def _without_collections() -> Iterator[None]:
+    """Pause the garbage collector. So many live nodes would make it scan the whole heap, as large as torch's."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
+
+
+@_without_collections()
 def _table(function: Function, params: Sequence[Param], shared: Collection[str], returning: Collection[str]) -> bytes:
     """A kernel's table. It is empty if nothing is known, and lacks whatever would take too long to find."""
     if ".blocksareclusters" in function.directives:  # The launch's grid is then not the kernel's.

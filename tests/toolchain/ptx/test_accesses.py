@@ -1,6 +1,7 @@
 """A kernel's access table, as the C extension evaluates it."""
 
 import contextlib
+import gc
 import struct
 
 import overrunners
@@ -144,6 +145,15 @@ def test_a_required_block_is_used_whatever_the_launch_gives():
 def test_the_lane_follows_from_the_thread():
     found = witness(kernel_of(f"mov.u32 %i, %laneid; {STORE}"), 0, block=(5, 3, 3))
     assert found.offset == (found.thread[0] + 5 * found.thread[1] + 15 * found.thread[2]) % 32
+
+
+@pytest.mark.parametrize("is_enabled", [True, False])
+def test_the_garbage_collector_is_left_as_it_was(is_enabled):
+    try:
+        (gc.enable if is_enabled else gc.disable)()
+        assert kernel_of(STORE).accesses and gc.isenabled() == is_enabled
+    finally:
+        gc.enable()
 
 
 def test_the_work_for_a_module_is_limited():
