@@ -4,7 +4,7 @@
 
 The first figures are the time of finding the writes, and of making the access tables, over that of the rest of a miss.
 The second needs a GPU and torch, and compares two kernels that take one tensor or eight, of which one writes them all
-and the other writes none.
+and the other writes none. It includes the overrun check, which only the first kernel needs.
 """
 
 import functools
